@@ -1,0 +1,154 @@
+//! `kernelyard call`.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::path::Path;
+
+use clap::Args;
+use kernelyard::{Access, DType, JobBuilder, Operation, Result, Runtime, Tensor, TensorArg, Value};
+use serde_json::json;
+
+use crate::npy::Array;
+use crate::{assignment, output, wrong_call};
+
+/// Values shown of an output that is not saved.
+const PREVIEW: usize = 12;
+
+#[derive(Args)]
+pub struct Call {
+    /// The operation
+    op: String,
+    /// Its inputs: NAME=FILE.npy for a tensor, NAME=NUMBER for a scalar
+    #[arg(value_name = "NAME=VALUE", value_parser = assignment)]
+    inputs: Vec<(String, String)>,
+    /// Save an output (repeatable). One that is not saved is shown
+    #[arg(long, value_name = "NAME=FILE.npy", value_parser = assignment)]
+    out: Vec<(String, String)>,
+    /// Run this many jobs, each from the files' values
+    #[arg(long, value_name = "N", default_value = "1")]
+    repeat: NonZeroU64,
+}
+
+/// A call's arguments.
+struct Arguments<'a> {
+    scalars: Vec<(&'a str, Value)>,
+    tensors: Vec<(&'a TensorArg, Tensor)>,
+    /// For each tensor that a job updates in place, its position and its first values.
+    originals: Vec<(usize, Array)>,
+}
+
+impl Call {
+    pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        let operation = runtime.operation(&self.op)?;
+        self.check_outputs(&operation)?;
+        let mut arguments = self.arguments(runtime, &operation)?;
+
+        let mut served = BTreeMap::<String, u64>::new();
+        let report = loop {
+            let report = arguments.job(runtime, &self.op).submit()?.wait()?;
+            *served.entry(report.selection().chosen.kernel.clone()).or_default() += 1;
+            if served.values().sum::<u64>() == self.repeat.get() {
+                break report;
+            }
+            for (position, original) in &arguments.originals {
+                arguments.tensors[*position].1 = original.to_tensor(runtime)?;
+            }
+        };
+
+        let (mut text, mut outputs) = (String::new(), serde_json::Map::new());
+        for (arg, tensor) in arguments.tensors.iter().filter(|(arg, _)| arg.access.writes()) {
+            let (name, shape, array) = (&arg.name, tensor.shape(), Array::from_tensor(tensor)?);
+            let file = self.out.iter().find(|(key, _)| key == name).map(|(_, file)| file);
+            file.map(|file| array.write(Path::new(file))).transpose()?;
+            let end = file.map_or_else(
+                || format!("= {}", array.preview(PREVIEW)),
+                |file| format!("saved to {file}"),
+            );
+            text += &format!("{name}: {} {shape:?} {end}\n", arg.dtype);
+            outputs
+                .insert(name.clone(), json!({ "type": arg.dtype, "shape": shape, "file": file }));
+        }
+        if json {
+            return output::print_json(
+                &json!({ "outputs": outputs, "served": served, "selection": report.selection() }),
+            );
+        }
+        if self.repeat.get() > 1 {
+            let counts =
+                Vec::from_iter(served.iter().map(|(kernel, jobs)| format!("{jobs} by {kernel}")));
+            text += &format!("jobs served: {}\n", counts.join(", "));
+        }
+        output::print(&format!("{text}kernel: {}", report.selection()))
+    }
+
+    fn check_outputs(&self, operation: &Operation) -> Result<()> {
+        for (position, (name, file)) in self.out.iter().enumerate() {
+            let (_, arg) =
+                operation.tensor(name).map_err(|error| wrong_call(format!("--out: {error}")))?;
+            if !arg.access.writes() {
+                return Err(wrong_call(format!("--out: {} only reads `{name}`", self.op)));
+            }
+            if self.out[..position].iter().any(|earlier| earlier.0 == *name || earlier.1 == *file) {
+                return Err(wrong_call(format!("--out: {name}={file} repeats a name or a file")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads the inputs, and makes the outputs that the signature sizes from them.
+    fn arguments<'a>(
+        &'a self,
+        runtime: &Runtime,
+        operation: &'a Operation,
+    ) -> Result<Arguments<'a>> {
+        let mut arguments =
+            Arguments { scalars: Vec::new(), tensors: Vec::new(), originals: Vec::new() };
+        for (name, text) in &self.inputs {
+            let is_scalar = operation.scalars().iter().any(|arg| arg.name == *name);
+            match (operation.tensor(name), text.parse::<Value>()) {
+                (_, Ok(value)) => arguments.scalars.push((name, value)),
+                (_, Err(error)) if is_scalar => {
+                    return Err(wrong_call(format!("{}: `{name}`: {error}", self.op)));
+                }
+                (Err(error), _) => return Err(wrong_call(format!("{}: {error}", self.op))),
+                (Ok((_, arg)), _) => {
+                    let array = Array::read(Path::new(text), arg.dtype)?;
+                    arguments.tensors.push((arg, array.to_tensor(runtime)?));
+                    if arg.access == Access::ReadWrite {
+                        arguments.originals.push((arguments.tensors.len() - 1, array));
+                    }
+                }
+            }
+        }
+
+        let absent = |arg: &&TensorArg| self.inputs.iter().all(|(name, _)| *name != arg.name);
+        if let Some(TensorArg { name, .. }) =
+            operation.tensors().iter().filter(absent).find(|arg| arg.access.reads())
+        {
+            return Err(wrong_call(format!(
+                "{}: the argument `{name}` is missing; give it as {name}=FILE.npy",
+                self.op
+            )));
+        }
+        for arg in operation.tensors().iter().filter(absent) {
+            let shape = arguments.job(runtime, &self.op).shape(&arg.name)?;
+            let zeros = match arg.dtype {
+                DType::I32 => runtime.zeros::<i32>(shape),
+                DType::U32 => runtime.zeros::<u32>(shape),
+                _ => runtime.zeros::<f32>(shape),
+            };
+            arguments.tensors.push((arg, zeros?));
+        }
+        Ok(arguments)
+    }
+}
+
+impl Arguments<'_> {
+    fn job<'a>(&'a self, runtime: &'a Runtime, operation: &'a str) -> JobBuilder<'a> {
+        let job = self
+            .scalars
+            .iter()
+            .fold(runtime.job(operation), |job, (name, value)| job.arg(name, value.clone()));
+        self.tensors.iter().fold(job, |job, (arg, tensor)| job.arg(&arg.name, tensor))
+    }
+}

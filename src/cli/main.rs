@@ -1,0 +1,147 @@
+//! The `kernelyard` command, built on the library's public API alone.
+
+mod call;
+mod data;
+mod devices;
+mod explain;
+mod npy;
+mod output;
+mod run;
+mod serve;
+mod spot_check;
+mod table;
+mod workload;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use kernelyard::{Error, ErrorKind, Result, Runtime, RuntimeBuilder};
+
+/// Serves compute jobs on CPUs and GPUs, and learns the fastest kernel while it does.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a workload, and show what is learned
+    Run(run::Run),
+    /// Run an operation on .npy files
+    Call(call::Call),
+    /// Show the choice for a shape, its reason and the alternatives
+    Explain(explain::Explain),
+    /// List the devices
+    Devices,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options of every command")]
+struct Settings {
+    /// Settings in TOML, which these flags override
+    #[arg(long, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A kernel file to register, or a folder of them (repeatable)
+    #[arg(long, global = true, value_name = "PATH")]
+    kernels: Vec<PathBuf>,
+    /// Use only this device: cpu, gpu, or a name from `devices` (repeatable)
+    #[arg(long, global = true, value_name = "NAME")]
+    device: Vec<String>,
+    /// The file that keeps what is learned [default: in the user's cache folder]
+    #[arg(long, global = true, value_name = "PATH")]
+    profile: Option<PathBuf>,
+    /// Start knowing nothing, and save nothing
+    #[arg(long, global = true, conflicts_with = "profile")]
+    no_profile: bool,
+    /// Serve Prometheus metrics on HOST:PORT, or on a port of loopback
+    #[arg(long, global = true, value_name = "ADDRESS")]
+    metrics: Option<String>,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Settings {
+    fn start(&self) -> Result<Runtime> {
+        let mut builder =
+            self.config.as_ref().map_or(Ok(Runtime::builder()), RuntimeBuilder::from_config)?;
+        builder = self.kernels.iter().fold(builder, RuntimeBuilder::kernels);
+        builder = self.profile.iter().fold(builder, RuntimeBuilder::profile);
+        builder = self.metrics.iter().fold(builder, RuntimeBuilder::metrics);
+        if !self.device.is_empty() {
+            builder = builder.devices(&self.device);
+        }
+        if self.no_profile {
+            builder = builder.without_profile();
+        }
+        builder.build()
+    }
+}
+
+fn main() -> ExitCode {
+    // Mesa's layer that orders GPUs for a display complains on stderr where there is no display.
+    // SAFETY: no other thread exists yet to read the environment.
+    unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    let cli = Cli::parse_from(command_first(std::env::args_os()));
+    let log =
+        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN);
+    log.without_time().with_target(false).init();
+
+    match execute(&cli) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::from(if error.kind() == ErrorKind::Call { 2 } else { 1 })
+        }
+    }
+}
+
+/// Moves the flags that stand before the command's name to just after it. Left on both sides, a
+/// repeatable flag would keep only its later values.
+fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi::OsString> {
+    const SWITCHES: [&str; 2] = ["--json", "--no-profile"];
+
+    let mut args: Vec<_> = args.collect();
+    let mut position = 1;
+    while let Some(arg) = args.get(position).map(|arg| arg.to_string_lossy()) {
+        if Command::has_subcommand(&arg) {
+            args[1..=position].rotate_right(1);
+            break;
+        }
+        position += if arg.contains('=') || SWITCHES.contains(&&*arg) { 1 } else { 2 };
+    }
+    args
+}
+
+fn execute(cli: &Cli) -> Result<()> {
+    let runtime = cli.settings.start()?;
+    let json = cli.settings.json;
+    match &cli.command {
+        Command::Run(run) => run.execute(&runtime, json),
+        Command::Call(call) => call.execute(&runtime, json),
+        Command::Explain(explain) => explain.execute(&runtime, json),
+        Command::Devices => devices::execute(&runtime, json),
+    }
+}
+
+/// A mistake on the command line, which exits with 2.
+fn wrong_call(message: impl Display) -> Error {
+    Error::new(ErrorKind::Call, message)
+}
+
+/// A fault in a file, which exits with 1.
+fn bad_file(path: &Path, message: impl Display) -> Error {
+    Error::new(ErrorKind::Config, format!("{}: {message}", path.display()))
+}
+
+/// Reads `NAME=VALUE`.
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    Ok((name.trim().into(), value.trim().into()))
+}

@@ -1,0 +1,63 @@
+//! How results look on stdout.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use kernelyard::{Error, ErrorKind, Problem, Result};
+
+/// With fewer operations than this for each byte moved, memory sets the pace.
+const COMPUTE_BOUND: f64 = 4.0;
+
+/// Prints a result. A reader that has gone, such as `head`, is no failure.
+pub fn print(text: &str) -> Result<()> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Config, format!("cannot write to stdout: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn print_json(value: &serde_json::Value) -> Result<()> {
+    print(&format!("{value:#}"))
+}
+
+/// Lines of aligned columns. A heading that starts with `>` aligns its column to the right.
+pub fn columns<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
+    let rows: Vec<[String; N]> = [titles].into_iter().chain(rows).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).zip(headings).map(|((cell, width), heading)| {
+            let padding = " ".repeat(width - cell.chars().count());
+            if heading.starts_with('>') { padding + cell } else { format!("{cell}{padding}") }
+        });
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+/// The rate at which a job of this time works, in the unit that bounds it.
+pub fn speed(problem: &Problem, time: Option<Duration>) -> String {
+    let (flops, bytes) = (problem.flops(), problem.bytes() as f64);
+    let Some(seconds) = time.map(|time| time.as_secs_f64()).filter(|_| bytes > 0.0) else {
+        return "-".into();
+    };
+    let (rate, unit) = match flops / seconds {
+        _ if flops < COMPUTE_BOUND * bytes => (bytes / seconds / 1e9, "GB/s"),
+        rate if rate < 1e12 => (rate / 1e9, "GFLOP/s"),
+        rate => (rate / 1e12, "TFLOP/s"),
+    };
+    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| rate < bound).count();
+    format!("{rate:.decimals$} {unit}")
+}
+
+/// The share of device time that went to trials.
+pub fn learning_share(serving: Duration, learning: Duration) -> f64 {
+    if learning.is_zero() { 0.0 } else { learning.div_duration_f64(serving + learning) }
+}

@@ -1,0 +1,184 @@
+//! `kernelyard run`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use kernelyard::{Error, ErrorKind, Problem, Result, Runtime};
+use serde_json::json;
+
+use crate::output::{self, learning_share, speed};
+use crate::serve::{Served, is_same, serve};
+use crate::workload::{self, Shape};
+use crate::{assignment, spot_check, table, wrong_call};
+
+/// Without `--for`, each shape is served this long, up to the total.
+const EACH: Duration = Duration::from_secs(2);
+const TOTAL: Duration = Duration::from_secs(60);
+
+/// The progress bar's steps for one shape.
+const STEPS: u64 = 100;
+
+#[derive(Args)]
+pub struct Run {
+    /// A workload in TOML, or with --op a CSV table of shapes [default: a built-in workload]
+    file: Option<PathBuf>,
+    /// The operation whose dimensions and scalars name the table's columns
+    #[arg(long, requires = "file")]
+    op: Option<String>,
+    /// Serve only the table's rows with this value in this column (repeatable)
+    #[arg(long = "where", value_name = "COLUMN=VALUE", requires = "op", value_parser = assignment)]
+    filters: Vec<(String, String)>,
+    /// How long to serve, shared equally among the shapes [default: 2s a shape, at most 60s]
+    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+    time: Option<Duration>,
+}
+
+/// A shape that was served, and how far its output is from the f64 answer.
+struct Line<'a> {
+    problem: &'a Problem,
+    served: Served,
+    error: Option<f64>,
+}
+
+impl Run {
+    pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        let shapes = self.shapes(runtime)?;
+        let count = shapes.len() as u32;
+        let each = self.time.unwrap_or((EACH * count).min(TOTAL)) / count;
+
+        let bar = ProgressBar::new(u64::from(count) * STEPS);
+        bar.set_style(
+            ProgressStyle::with_template("{bar:24} {prefix}  {wide_msg}")
+                .expect("the template is valid"),
+        );
+        let (mut lines, mut failures) = (Vec::new(), Vec::new());
+        for (index, shape) in shapes.iter().enumerate() {
+            let title = format!("[{}/{count}] {}", index + 1, shape.problem);
+            if bar.is_hidden() {
+                eprintln!("{title}");
+            }
+            bar.set_prefix(title);
+            // One shape that fails, say for its size, does not cost the others their results.
+            match line(runtime, shape, each, &bar, index as u64 * STEPS) {
+                Ok(line) => lines.push(line),
+                Err(error) => failures.push(format!("{}: {error}", shape.problem)),
+            }
+        }
+        bar.finish_and_clear();
+
+        let wrong = lines.iter().filter(|line| line.error > Some(spot_check::TOLERANCE));
+        failures.extend(
+            wrong.map(|line| format!("{}: the result differs from the f64 answer", line.problem)),
+        );
+        if json {
+            output::print_json(
+                &json!({ "shapes": Vec::from_iter(lines.iter().map(Line::json)), "failures": failures }),
+            )?;
+        } else if !lines.is_empty() {
+            output::print(&report(&lines))?;
+        }
+        if failures.is_empty() {
+            return Ok(());
+        }
+        let summary =
+            format!("{} of {count} shapes failed\n{}", failures.len(), failures.join("\n"));
+        Err(Error::new(ErrorKind::Kernel, summary))
+    }
+
+    fn shapes(&self, runtime: &Runtime) -> Result<Vec<Shape>> {
+        match (&self.file, &self.op) {
+            (None, _) => workload::built_in(runtime),
+            (Some(path), Some(op)) => table::read(path, &runtime.operation(op)?, &self.filters),
+            (Some(path), None)
+                if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("csv")) =>
+            {
+                Err(wrong_call("a table of shapes needs --op, to say which operation it is for"))
+            }
+            (Some(path), None) => workload::read(runtime, path),
+        }
+    }
+}
+
+fn line<'a>(
+    runtime: &Runtime,
+    shape: &'a Shape,
+    time: Duration,
+    bar: &ProgressBar,
+    start: u64,
+) -> Result<Line<'a>> {
+    let problem = &shape.problem;
+    let mut served = serve(runtime, shape, time, |elapsed, selection| {
+        let position = start + (elapsed.div_duration_f64(time).min(1.0) * STEPS as f64) as u64;
+        if position != bar.position() {
+            let chosen = &selection.chosen;
+            bar.set_message(format!(
+                "{} on {} with {chosen}",
+                speed(problem, chosen.time),
+                chosen.device
+            ));
+            bar.set_position(position);
+        }
+    })?;
+    let error = spot_check::error(problem, &std::mem::take(&mut served.tensors))?;
+    Ok(Line { problem, served, error })
+}
+
+impl Line<'_> {
+    fn cells(&self) -> [String; 8] {
+        let Served { first, selection, .. } = &self.served;
+        let (learned, share) =
+            (&selection.chosen, learning_share(selection.serving_time, selection.learning_time));
+        [
+            self.problem.to_string(),
+            if first.device == learned.device {
+                first.to_string()
+            } else {
+                format!("{first} on {}", first.device)
+            },
+            speed(self.problem, first.time),
+            if is_same(first, learned) { "the same".into() } else { learned.to_string() },
+            speed(self.problem, learned.time),
+            learned.device.clone(),
+            format!("{:.1}%", 100.0 * share),
+            self.error.map_or("-".into(), |error| format!("{error:.0e}")),
+        ]
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let Served { first, selection, jobs, sustained, .. } = &self.served;
+        json!({
+            "operation": self.problem.operation().name(),
+            "shape": serde_json::Map::from_iter(self.problem.values().map(|(name, value)| (name.into(), value.into()))),
+            "flops": self.problem.flops(),
+            "bytes": self.problem.bytes(),
+            "jobs": jobs,
+            "first": first,
+            "learned": selection.chosen,
+            "candidates": selection.candidates().count(),
+            "learning_share": learning_share(selection.serving_time, selection.learning_time),
+            "sustained_seconds": sustained.map(|time| time.as_secs_f64()),
+            "error": self.error,
+        })
+    }
+}
+
+fn report(lines: &[Line<'_>]) -> String {
+    let headings = [
+        "shape",
+        "first choice",
+        ">speed",
+        "learned choice",
+        ">speed",
+        "device",
+        ">learning",
+        ">error",
+    ];
+    let jobs: u64 = lines.iter().map(|line| line.served.jobs).sum();
+    format!(
+        "{}\n{jobs} jobs served. Speeds are from median kernel times. `learning` is the share of device time in\n\
+         trials. `error` is the largest relative error in a sample of the last output, against f64.",
+        output::columns(headings, lines.iter().map(Line::cells))
+    )
+}

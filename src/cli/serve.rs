@@ -1,0 +1,77 @@
+//! A stream of equal jobs on seeded data.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use kernelyard::{Candidate, KernelSelection, Result, Runtime, Tensor};
+
+use crate::data;
+use crate::workload::Shape;
+
+/// About this much work is kept submitted, so that the device never waits for this thread.
+const AHEAD: Duration = Duration::from_millis(20);
+const FEWEST_AHEAD: usize = 2;
+const MOST_AHEAD: usize = 1024;
+
+pub struct Served {
+    pub tensors: Vec<Tensor>,
+    /// What served the first job, with its latest time.
+    pub first: Candidate,
+    /// The choice after the last job.
+    pub selection: KernelSelection,
+    pub jobs: u64,
+    /// Wall-clock time for each job in the last quarter, with every trial and overhead.
+    pub sustained: Option<Duration>,
+}
+
+/// Serves at least one job, and goes on for about `time`. `progress` hears of each wait.
+pub fn serve(
+    runtime: &Runtime,
+    shape: &Shape,
+    time: Duration,
+    mut progress: impl FnMut(Duration, &KernelSelection),
+) -> Result<Served> {
+    let operation = shape.problem.operation();
+    let tensors = data::tensors(runtime, &shape.problem)?;
+    let mut job = runtime.job(operation.name());
+    for (arg, tensor) in operation.tensors().iter().zip(&tensors) {
+        job = job.arg(&arg.name, tensor);
+    }
+    for (name, value) in &shape.scalars {
+        job = job.arg(name, value.clone());
+    }
+
+    let started = Instant::now();
+    let first = job.submit()?.wait()?.selection().chosen.clone();
+    let (mut jobs, mut ahead, mut in_flight) = (1, FEWEST_AHEAD, VecDeque::new());
+    let mut last_quarter = None;
+    loop {
+        while in_flight.len() < ahead && started.elapsed() < time {
+            in_flight.push_back(job.submit()?);
+        }
+        // Half are waited for at once, the newest first, so that this thread seldom wakes.
+        let mut oldest = in_flight.drain(..in_flight.len().div_ceil(2)).rev();
+        let Some(newest) = oldest.next() else { break };
+        let report = newest.wait()?;
+        jobs += 1 + oldest.len() as u64;
+        oldest.try_for_each(|job| job.wait().map(drop))?;
+
+        let each = report.selection().chosen.time.unwrap_or(AHEAD);
+        ahead = (AHEAD.div_duration_f64(each) as usize).clamp(FEWEST_AHEAD, MOST_AHEAD);
+        if started.elapsed() >= time - time / 4 {
+            last_quarter.get_or_insert((Instant::now(), jobs));
+        }
+        progress(started.elapsed(), report.selection());
+    }
+    let counted = last_quarter.filter(|&(_, before)| jobs > before);
+    let sustained = counted.map(|(since, before)| since.elapsed().div_f64((jobs - before) as f64));
+
+    let selection = runtime.explain(&shape.problem)?;
+    let first =
+        selection.candidates().find(|other| is_same(other, &first)).cloned().unwrap_or(first);
+    Ok(Served { tensors, first, selection, jobs, sustained })
+}
+
+pub fn is_same(a: &Candidate, b: &Candidate) -> bool {
+    (&a.device, &a.kernel, &a.parameters) == (&b.device, &b.kernel, &b.parameters)
+}

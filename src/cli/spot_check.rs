@@ -1,0 +1,49 @@
+//! An answer that owes nothing to any kernel: a sample of a seeded job's output, again in f64.
+
+use kernelyard::{Problem, Result, Tensor};
+
+use crate::data;
+
+/// Elements checked, besides the first and the last.
+const SAMPLES: usize = 62;
+
+/// f32 arithmetic stays far under this, and a term that is dropped or misplaced does not.
+pub const TOLERANCE: f64 = 1e-3;
+
+/// The largest error among the samples, relative to the larger of each one's size and their
+/// typical size. Only the operations whose formulas are here have one.
+pub fn error(problem: &Problem, tensors: &[Tensor]) -> Result<Option<f64>> {
+    let input = |position, index| f64::from(data::element(position, index));
+    let values: Vec<usize> = problem.values().map(|(_, value)| value as usize).collect();
+    let exact: Box<dyn Fn(usize) -> f64> = match (problem.operation().name(), &values[..]) {
+        ("add", _) => Box::new(|index| input(0, index) + input(1, index)),
+        ("softmax", &[_, cols]) => Box::new(move |index| {
+            let first = index - index % cols;
+            input(0, index).exp() / (first..first + cols).map(|i| input(0, i).exp()).sum::<f64>()
+        }),
+        ("matmul", &[m, n, k, a_t, b_t]) => Box::new(move |index| {
+            let (row, col) = (index / n, index % n);
+            let a = |term| input(0, if a_t == 1 { term * m + row } else { row * k + term });
+            let b = |term| input(1, if b_t == 1 { col * k + term } else { term * n + col });
+            (0..k).map(|term| a(term) * b(term)).sum()
+        }),
+        _ => return Ok(None),
+    };
+
+    let output: Vec<f32> = tensors[tensors.len() - 1].read()?;
+    let Some(last) = output.len().checked_sub(1) else { return Ok(Some(0.0)) };
+    let mut random = fastrand::Rng::with_seed(0);
+    let indices = [0, last].into_iter().chain((0..SAMPLES).map(|_| random.usize(..=last)));
+    let pairs: Vec<(f64, f64)> =
+        indices.map(|index| (output[index].into(), exact(index))).collect();
+    let typical = pairs.iter().map(|(_, exact)| exact.abs()).sum::<f64>() / pairs.len() as f64;
+    let relative = |&(got, exact): &(f64, f64)| {
+        (got - exact).abs() / exact.abs().max(typical).max(f64::MIN_POSITIVE)
+    };
+    // `max` would skip a NaN.
+    Ok(pairs
+        .iter()
+        .map(relative)
+        .map(|error| if error.is_nan() { f64::INFINITY } else { error })
+        .reduce(f64::max))
+}

@@ -1,0 +1,147 @@
+//! A table of shapes, as a person or a spreadsheet saves it.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use csv::StringRecord;
+use kernelyard::{Operation, Result, Value};
+
+use crate::workload::{Shape, read_text};
+use crate::{bad_file, wrong_call};
+
+const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
+
+/// The shapes in the rows where each of `filters` (a column and a value) holds.
+pub fn read(
+    path: &Path,
+    operation: &Arc<Operation>,
+    filters: &[(String, String)],
+) -> Result<Vec<Shape>> {
+    let text = read_text(path)?;
+    let (header, mut rows) = SEPARATORS
+        .iter()
+        .find_map(|&separator| split(&text, separator, operation))
+        .ok_or_else(|| {
+            let (name, dimensions) = (operation.name(), operation.dimensions().join("`, `"));
+            bad_file(
+                path,
+                format!("no row is a header with the columns `{dimensions}`, which {name} needs"),
+            )
+        })?;
+    let column = |name: &str| {
+        let mut matches = header.iter().enumerate().filter(|(_, title)| is_title(title, name));
+        match (matches.next(), matches.next()) {
+            (_, Some(_)) => Err(bad_file(path, format!("there are two columns `{name}`"))),
+            (only, None) => Ok(only.map(|(index, _)| index)),
+        }
+    };
+
+    // Tables that were pasted together repeat their header.
+    rows.retain(|row| *row != header);
+    let mut used = BTreeSet::new();
+    for (name, wanted) in filters {
+        let titles = header.iter().collect::<Vec<_>>().join(", ");
+        let index = column(name)?.ok_or_else(|| {
+            wrong_call(format!("--where: there is no column `{name}` among {titles}"))
+        })?;
+        let seen: BTreeSet<String> = rows.iter().map(|row| cell(row, index).to_owned()).collect();
+        rows.retain(|row| is_match(cell(row, index), wanted));
+        if rows.is_empty() {
+            let seen = Vec::from_iter(seen.into_iter().take(20)).join(", ");
+            return Err(wrong_call(format!(
+                "--where: no row has {name}={wanted}; the column has {seen}"
+            )));
+        }
+        used.insert(index);
+    }
+    if rows.is_empty() {
+        return Err(bad_file(path, "the table has no rows under its header"));
+    }
+
+    let mut columns = Vec::new();
+    for name in operation.dimensions().iter().chain(operation.scalars().iter().map(|arg| &arg.name))
+    {
+        columns.extend(column(name)?.map(|index| (name, index)));
+    }
+    used.extend(columns.iter().map(|(_, index)| index));
+    // A misspelt scalar would otherwise take its default without a word.
+    if operation.scalars().iter().any(|arg| columns.iter().all(|(name, _)| **name != arg.name)) {
+        for (_, title) in header
+            .iter()
+            .enumerate()
+            .filter(|(index, title)| !used.contains(index) && !title.is_empty())
+        {
+            tracing::warn!(
+                "{}: the column `{title}` is no dimension or scalar, and is ignored",
+                path.display()
+            );
+        }
+    }
+
+    let shape = |row: &StringRecord| -> Result<Shape, String> {
+        if row.iter().skip(header.len()).any(|cell| !cell.is_empty()) {
+            return Err(format!("it has {} cells, and the header has {}", row.len(), header.len()));
+        }
+        let mut values = Vec::new();
+        for &(name, index) in columns.iter().filter(|&&(_, index)| !cell(row, index).is_empty()) {
+            values.push((
+                name.clone(),
+                value(cell(row, index)).map_err(|error| format!("`{name}`: {error}"))?,
+            ));
+        }
+        Shape::new(operation, &values).map_err(|error| error.to_string())
+    };
+    let located =
+        |row: &StringRecord, error| bad_file(path, format!("line {}: {error}", line(row, &text)));
+    rows.iter().map(|row| shape(row).map_err(|error| located(row, error))).collect()
+}
+
+/// The header and the rows under it, if this separator gives a row that names every dimension.
+fn split(
+    text: &str,
+    separator: u8,
+    operation: &Operation,
+) -> Option<(StringRecord, Vec<StringRecord>)> {
+    let mut options = csv::ReaderBuilder::new();
+    options.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+    let mut rows = options.from_reader(text.as_bytes()).into_records().flatten();
+    let names = |row: &StringRecord, name: &String| row.iter().any(|title| is_title(title, name));
+    let header = rows.find(|row| operation.dimensions().iter().all(|name| names(row, name)))?;
+    let has_data =
+        |row: &StringRecord| row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#');
+    Some((header, rows.filter(has_data).collect()))
+}
+
+/// Whether a column's title is this name, in any letter case and with a space for an underscore.
+fn is_title(title: &str, name: &str) -> bool {
+    let plain = |text: &str| text.to_lowercase().replace([' ', '-'], "_");
+    plain(title) == plain(name)
+}
+
+fn is_match(cell: &str, wanted: &str) -> bool {
+    let number = |text| value(text).ok()?.as_i64();
+    cell.to_lowercase() == wanted.to_lowercase()
+        || number(cell).is_some_and(|n| Some(n) == number(wanted))
+}
+
+fn cell(row: &StringRecord, index: usize) -> &str {
+    row.get(index).unwrap_or_default()
+}
+
+/// A spreadsheet may save 128 as 128.0 or 128.00. But 128.000 may be 128,000, so it stays a float,
+/// which no dimension accepts.
+fn value(cell: &str) -> Result<Value> {
+    match cell.to_lowercase().as_str() {
+        "yes" => Ok(true.into()),
+        "no" => Ok(false.into()),
+        _ => cell.strip_suffix(".0").or(cell.strip_suffix(".00")).unwrap_or(cell).parse(),
+    }
+}
+
+/// The line that a row starts on. The reader's own position is before any blank lines above it.
+fn line(row: &StringRecord, text: &str) -> usize {
+    let after = &text[row.position().map_or(0, |position| position.byte() as usize)..];
+    let before = &text[..text.len() - after.trim_start_matches(['\r', '\n']).len()];
+    before.matches('\n').count().max(before.matches('\r').count()) + 1
+}

@@ -1,0 +1,91 @@
+//! The shapes to serve, and workload files that list them.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use kernelyard::{DType, Operation, Problem, Result, Runtime, Value};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::bad_file;
+
+const BUILT_IN: &str = include_str!("../../config/workload.toml");
+
+/// The most that a workload or a table of shapes may hold.
+const MAX_BYTES: u64 = 16 << 20;
+
+/// The value of a float scalar that has no default and is not given.
+const ANY_FLOAT: f64 = 0.5;
+
+/// A problem, and the scalars that its jobs are given.
+pub struct Shape {
+    pub problem: Problem,
+    pub scalars: Vec<(String, Value)>,
+}
+
+impl Shape {
+    pub fn new(operation: &Arc<Operation>, values: &[(String, Value)]) -> Result<Self> {
+        let problem = Problem::new(
+            operation,
+            values.iter().map(|(name, value)| (name.as_str(), value.clone())),
+        )?;
+        let scalars = operation.scalars().iter().filter_map(|arg| {
+            let given = values.iter().find(|(name, _)| *name == arg.name).cloned();
+            let needed = arg.default.is_none() && arg.dtype == DType::F32;
+            given.or(needed.then(|| (arg.name.clone(), ANY_FLOAT.into())))
+        });
+        Ok(Self { problem, scalars: scalars.collect() })
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Workload {
+    #[serde(default)]
+    shape: Vec<Spanned<Entry>>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    op: String,
+    #[serde(flatten)]
+    values: IndexMap<String, Value>,
+}
+
+pub fn built_in(runtime: &Runtime) -> Result<Vec<Shape>> {
+    parse(runtime, Path::new("the built-in workload"), BUILT_IN)
+}
+
+pub fn read(runtime: &Runtime, path: &Path) -> Result<Vec<Shape>> {
+    parse(runtime, path, &read_text(path)?)
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| bad_file(path, error))? as u64 > MAX_BYTES {
+        return Err(bad_file(path, format!("the file is over {} MiB", MAX_BYTES >> 20)));
+    }
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+fn parse(runtime: &Runtime, path: &Path, text: &str) -> Result<Vec<Shape>> {
+    let workload: Workload =
+        toml::from_str(text).map_err(|error| bad_file(path, error.to_string().trim_end()))?;
+    if workload.shape.is_empty() {
+        return Err(bad_file(path, "the workload has no [[shape]]"));
+    }
+    let shape = |entry: Spanned<Entry>| {
+        let (start, Entry { op, values }) = (entry.span().start, entry.into_inner());
+        let shape = runtime
+            .operation(&op)
+            .and_then(|operation| Shape::new(&operation, &Vec::from_iter(values)));
+        shape.map_err(|error| {
+            bad_file(path, format!("line {}: {error}", text[..start].matches('\n').count() + 1))
+        })
+    };
+    workload.shape.into_iter().map(shape).collect()
+}

@@ -1,0 +1,161 @@
+//! The runtime's settings. config/default.toml describes each key.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use etcetera::BaseStrategy;
+use serde::{Deserialize, Deserializer};
+
+use crate::document::Document;
+use crate::error::{Error, ErrorKind, Result};
+
+const MOST_THREADS: usize = 1024;
+const MOST_ADMITTED: usize = 1 << 24;
+
+/// Whether the runtime learns.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Mode {
+    /// Runs trials within the budget, and moves to faster kernels once they are proven.
+    Learn,
+    /// Runs no trials: each device serves with the profile's choice, or with its reference.
+    Frozen,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Config {
+    pub devices: Devices,
+    pub kernels: Kernels,
+    pub selector: Selector,
+    pub profile: Profile,
+    pub scheduler: Scheduler,
+    pub metrics: Metrics,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Devices {
+    #[serde(rename = "use")]
+    pub wanted: Vec<String>,
+    pub threads: usize,
+    pub timestamps: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Kernels {
+    pub paths: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Selector {
+    pub mode: Mode,
+    pub budget: f64,
+    #[serde(deserialize_with = "duration")]
+    pub max_trial: Duration,
+    pub seed: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Profile {
+    pub enabled: bool,
+    pub path: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Scheduler {
+    pub admission_limit: usize,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Metrics {
+    pub listen: Option<String>,
+}
+
+impl Default for Devices {
+    fn default() -> Self {
+        Self { wanted: Vec::new(), threads: 0, timestamps: true }
+    }
+}
+
+impl Default for Selector {
+    fn default() -> Self {
+        Self { mode: Mode::Learn, budget: 0.05, max_trial: Duration::from_secs(1), seed: 0 }
+    }
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self { enabled: true, path: None }
+    }
+}
+
+impl Default for Scheduler {
+    fn default() -> Self {
+        Self { admission_limit: 4096 }
+    }
+}
+
+impl Config {
+    /// Reads a file, whose paths are relative to its own folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut config: Self = Document::read(path, ErrorKind::Config)?.parse_toml()?;
+        config.check().map_err(|error| error.at(path.display()))?;
+        let folder = path.parent().unwrap_or(path);
+        for listed in config.kernels.paths.iter_mut().chain(&mut config.profile.path) {
+            *listed = folder.join(&listed);
+        }
+        Ok(config)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        within("selector.budget", self.selector.budget, 0.0, 1.0)?;
+        within("devices.threads", self.devices.threads, 0, MOST_THREADS)?;
+        within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MOST_ADMITTED)
+    }
+
+    /// The profile's file, unless profiles are off or the user has no cache folder.
+    pub fn profile_path(&self) -> Option<PathBuf> {
+        let cached = || {
+            Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("kernelyard/profile.json"))
+        };
+        self.profile.path.clone().or_else(cached).filter(|_| self.profile.enabled)
+    }
+}
+
+fn within<T: PartialOrd + std::fmt::Display>(key: &str, value: T, least: T, most: T) -> Result<()> {
+    if least <= value && value <= most {
+        return Ok(());
+    }
+    Err(Error::config(format!("`{key}` is {value}, but must be from {least} to {most}")))
+}
+
+fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let time = String::deserialize(deserializer)
+        .ok()
+        .and_then(|text| humantime::parse_duration(&text).ok());
+    time.ok_or_else(|| {
+        serde::de::Error::custom("expected a time with its unit, in quotes, such as \"250ms\"")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_shipped_file_lists_the_defaults() {
+        let file = Document::new(
+            "default.toml",
+            include_str!("../config/default.toml"),
+            ErrorKind::Config,
+        );
+        assert_eq!(file.parse_toml::<Config>().unwrap(), Config::default());
+    }
+}

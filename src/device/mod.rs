@@ -1,0 +1,85 @@
+//! Device actors: a thread for each device, which owns its queue, kernels and memory.
+
+mod actor;
+mod cpu;
+mod gpu;
+#[cfg(test)]
+pub(crate) mod sim;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::error::{Error, Result, suggest};
+use crate::kernel::{ComputeKernel, DeviceInfo, Target};
+use crate::message::{Done, Order, TensorId};
+
+pub(crate) use actor::Actor;
+
+/// Compiles a kernel into its device's cache, from any thread, and says how long that took.
+type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Duration> + Send + Sync>;
+
+/// What an actor drives. An `Err` from any method means that the device is lost.
+pub(crate) trait Backend: Send {
+    fn info(&self) -> &DeviceInfo;
+
+    /// Runs an actor's loop, wherever this device needs it to run.
+    fn host(self: Box<Self>, actor: Actor);
+
+    fn compiler(&self) -> Compiler {
+        Arc::new(|_| Ok(Duration::ZERO))
+    }
+
+    /// Carries out an order now, and returns its result, or queues it for [`Self::poll`].
+    fn start(&mut self, order: Order) -> Result<Option<Done>>;
+
+    /// Submits what is queued, and returns what has finished. Does not wait.
+    fn poll(&mut self) -> Result<Vec<Done>> {
+        Ok(Vec::new())
+    }
+
+    fn free(&mut self, _tensor: TensorId) {}
+}
+
+/// Opens the devices that `wanted` names, or every one if it names none. The CPU comes first.
+pub(crate) fn open(
+    wanted: &[String],
+    threads: usize,
+    timestamps: bool,
+) -> Result<Vec<Box<dyn Backend>>> {
+    let is_cpu = |name: &String| name.eq_ignore_ascii_case("cpu");
+    let picks = |name: &String, device: &DeviceInfo| {
+        [&device.name, &device.model, &device.target.to_string()]
+            .iter()
+            .any(|n| n.eq_ignore_ascii_case(name))
+    };
+    let is_wanted =
+        |device: &DeviceInfo| wanted.is_empty() || wanted.iter().any(|name| picks(name, device));
+
+    // Loading drivers takes a while, so a runtime for the CPU alone does not.
+    let cpu_alone = !wanted.is_empty() && wanted.iter().all(is_cpu);
+    let adapters = if cpu_alone { Vec::new() } else { gpu::adapters(timestamps) };
+    let cpu = cpu::describe(threads);
+    let found: Vec<&DeviceInfo> =
+        [&cpu].into_iter().chain(adapters.iter().map(|a| &a.info)).collect();
+    if let Some(name) = wanted.iter().find(|name| !found.iter().any(|device| picks(name, device))) {
+        let hint = if name.eq_ignore_ascii_case(&Target::Gpu.to_string()) {
+            ": no Vulkan, Metal or Direct3D 12 driver offers one".into()
+        } else {
+            suggest(name, found.iter().map(|device| device.name.as_str()))
+        };
+        return Err(Error::config(format!("there is no device `{name}`{hint}")));
+    }
+
+    let mut devices: Vec<Box<dyn Backend>> = Vec::new();
+    if is_wanted(&cpu) {
+        devices.push(Box::new(cpu::Cpu::open(cpu)?));
+    }
+    for adapter in adapters.into_iter().filter(|adapter| is_wanted(&adapter.info)) {
+        match gpu::Gpu::open(adapter) {
+            Ok(gpu) => devices.push(Box::new(gpu)),
+            Err(error) if wanted.is_empty() => tracing::warn!("going on without a GPU: {error}"),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(devices)
+}

@@ -1,0 +1,101 @@
+//! A simulated device, for tests.
+//!
+//! It runs CPU kernels for their values, in memory of its own, so tensors must be moved to it and
+//! from it. Its times come from a script and advance a virtual clock, so nothing waits.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::{Actor, Backend, cpu};
+use crate::error::Result;
+use crate::host::HostBuffer;
+use crate::kernel::{DeviceInfo, DeviceKind, Limits, Target};
+use crate::message::{Action, Done, Operand, Order, TensorId};
+
+/// Given an order and the time on the device's clock, says how long it takes or how it fails.
+type Script = Box<dyn FnMut(&Order, Duration) -> Result<Duration> + Send>;
+
+pub(crate) struct Sim {
+    info: DeviceInfo,
+    script: Script,
+    memory: HashMap<TensorId, HostBuffer>,
+    pub clock: Duration,
+}
+
+impl Sim {
+    /// A device of any `kind` but `Cpu` has its own memory.
+    pub fn new(
+        name: &str,
+        kind: DeviceKind,
+        script: impl FnMut(&Order, Duration) -> Result<Duration> + Send + 'static,
+    ) -> Self {
+        let info = DeviceInfo {
+            name: name.into(),
+            kind,
+            target: Target::Cpu,
+            model: format!("simulated {name}"),
+            driver: "none".into(),
+            timestamps: true,
+            limits: Limits { max_threads: 1, ..Limits::NONE },
+        };
+        Self { info, script: Box::new(script), memory: HashMap::new(), clock: Duration::ZERO }
+    }
+
+    pub fn buffers(&self) -> usize {
+        self.memory.len()
+    }
+
+    fn local(&mut self, tensor: &Operand) -> Operand {
+        if self.info.kind == DeviceKind::Cpu {
+            return tensor.clone();
+        }
+        let buffer =
+            self.memory.entry(tensor.id).or_insert_with(|| HostBuffer::zeros(tensor.host.len()));
+        Operand { id: tensor.id, host: buffer.clone() }
+    }
+
+    fn execute(&mut self, action: Action) -> Result<()> {
+        let local = match action {
+            Action::Run { kernel, tensors, scalars } => Action::Run {
+                kernel,
+                tensors: tensors.iter().map(|t| self.local(t)).collect(),
+                scalars,
+            },
+            Action::Copy { from, to } => {
+                Action::Copy { from: self.local(&from), to: self.local(&to) }
+            }
+            Action::Poison(tensor) => Action::Poison(self.local(&tensor)),
+            Action::Upload(tensor) => Action::Copy { to: self.local(&tensor), from: tensor },
+            Action::Download(tensor) => Action::Copy { from: self.local(&tensor), to: tensor },
+        };
+        cpu::execute(&local).map(drop)
+    }
+}
+
+impl Backend for Sim {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn host(mut self: Box<Self>, actor: Actor) {
+        actor.run(&mut *self);
+    }
+
+    fn start(&mut self, order: Order) -> Result<Option<Done>> {
+        let outcome = (self.script)(&order, self.clock).and_then(|time| {
+            self.clock += time;
+            self.execute(order.action).map(|()| time)
+        });
+        let device_time = outcome.as_ref().ok().copied().filter(|_| order.timed);
+        Ok(Some(Done {
+            task: order.task,
+            result: outcome.map(drop),
+            device_time,
+            host_time: Duration::ZERO,
+        }))
+    }
+
+    fn free(&mut self, tensor: TensorId) {
+        self.memory.remove(&tensor);
+    }
+}

@@ -1,0 +1,106 @@
+//! The one error type, and the wording that errors share.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+/// A result whose error is kernelyard's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, where, and what to do about it.
+///
+/// Cloning is cheap, since one failure can reach many waiters.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+/// Whose fault an [`Error`] is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting is wrong, or a file other than a kernel file.
+    Config,
+    /// A kernel file is wrong, or a kernel failed to compile or run.
+    Kernel,
+    /// The call is wrong: an unknown name, a missing argument, a shape or type that does not fit.
+    Call,
+    /// A device failed, or memory ran out.
+    Device,
+    /// The runtime has shut down.
+    ShutDown,
+}
+
+impl Error {
+    /// Makes an error, for a CPU kernel to return.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    /// Whose fault it is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn config(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn kernel(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Kernel, message)
+    }
+
+    pub(crate) fn call(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Call, message)
+    }
+
+    pub(crate) fn device(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Device, message)
+    }
+
+    pub(crate) fn shut_down() -> Self {
+        Self::new(ErrorKind::ShutDown, "the runtime has shut down")
+    }
+
+    /// Puts `place` in front of the message.
+    pub(crate) fn at(self, place: impl fmt::Display) -> Self {
+        Self::new(self.kind, format!("{place}: {self}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.kind, self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// The end of a message about an unknown name: the nearest known name, or else a list of them.
+pub(crate) fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    /// Below this likeness a guess misleads more often than it helps.
+    const NEAR: f64 = 0.7;
+    const MOST_LISTED: usize = 20;
+
+    let known: Vec<&str> = known.into_iter().collect();
+    let likeness = |name: &str| strsim::jaro(&unknown.to_lowercase(), &name.to_lowercase());
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        None => String::new(),
+        Some(name) if likeness(name) >= NEAR => format!("; did you mean `{name}`?"),
+        Some(_) if known.len() > MOST_LISTED => String::new(),
+        Some(_) => format!("; the choices are `{}`", known.join("`, `")),
+    }
+}
+
+/// The text that a panic carried.
+pub(crate) fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    let owned = payload.downcast_ref::<String>().map(String::as_str);
+    owned.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}

@@ -1,0 +1,100 @@
+//! A tensor's bytes in the host's memory.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+
+/// A cache line, so that no SIMD load straddles two.
+const ALIGNMENT: usize = 64;
+
+/// Aligned bytes.
+pub(crate) struct Bytes {
+    // Padded by hand: a zeroed allocation of bytes is lazy, and one of an aligned type is not.
+    padded: Vec<u8>,
+    start: usize,
+}
+
+impl Bytes {
+    pub fn zeroed(len: usize) -> Result<Self> {
+        let mut padded = bytemuck::try_zeroed_vec::<u8>(len + ALIGNMENT)
+            .map_err(|()| Error::device(format!("the host has no memory for {len} bytes")))?;
+        let start = padded.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        padded.truncate(start + len);
+        Ok(Self { padded, start })
+    }
+
+    pub fn copied(source: &[u8]) -> Result<Self> {
+        let mut bytes = Self::zeroed(source.len())?;
+        bytes.copy_from_slice(source);
+        Ok(bytes)
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.padded[self.start..]
+    }
+}
+
+impl DerefMut for Bytes {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.padded[self.start..]
+    }
+}
+
+/// The host's copy of a tensor: zeros until it is written. Clones are the same buffer.
+///
+/// Contents are copied on write, so a slow reader never holds up the next writer.
+#[derive(Clone)]
+pub(crate) struct HostBuffer {
+    len: usize,
+    contents: Arc<Mutex<Option<Arc<Bytes>>>>,
+}
+
+impl HostBuffer {
+    pub fn zeros(len: usize) -> Self {
+        Self { len, contents: Arc::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Another buffer with today's contents, which later writes to this one leave alone.
+    pub fn snapshot(&self) -> Self {
+        Self { len: self.len, contents: Arc::new(Mutex::new(self.contents.lock().clone())) }
+    }
+
+    pub fn load(&self) -> Result<Arc<Bytes>> {
+        let contents = self.contents.lock().clone();
+        contents.map_or_else(|| Bytes::zeroed(self.len).map(Arc::new), Ok)
+    }
+
+    /// Takes the contents out to change them. [`Self::store`] puts them back.
+    pub fn take(&self) -> Result<Bytes> {
+        let contents = self.contents.lock().take();
+        match contents.map(Arc::try_unwrap) {
+            None => Bytes::zeroed(self.len),
+            Some(Ok(unshared)) => Ok(unshared),
+            Some(Err(shared)) => Bytes::copied(&shared),
+        }
+    }
+
+    pub fn store(&self, bytes: Bytes) {
+        // Freed after the lock is released.
+        let _replaced = self.contents.lock().replace(Arc::new(bytes));
+    }
+}
+
+impl From<Bytes> for HostBuffer {
+    fn from(bytes: Bytes) -> Self {
+        let buffer = Self::zeros(bytes.len());
+        buffer.store(bytes);
+        buffer
+    }
+}

@@ -1,0 +1,148 @@
+//! A choice, as it is explained to the user.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+use crate::kernel::Value;
+
+/// Which candidate serves a problem, and why.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct KernelSelection {
+    /// The candidate that serves.
+    pub chosen: Candidate,
+    /// How often its samples beat those of the next fastest candidate, from 0 to 1. It is 0 until
+    /// both have been timed, and near 0.5 for a tie.
+    pub confidence: f64,
+    /// Why it serves.
+    pub reason: Reason,
+    /// Every other candidate that has been considered, the fastest first.
+    pub alternatives: Vec<Candidate>,
+    /// Device time spent on this problem's jobs.
+    #[serde(rename = "serving_seconds", serialize_with = "seconds")]
+    pub serving_time: Duration,
+    /// Device time spent on this problem's trials, with their copies and reference runs.
+    #[serde(rename = "learning_seconds", serialize_with = "seconds")]
+    pub learning_time: Duration,
+}
+
+/// A kernel with its parameters on a device: the thing that is timed and chosen.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Candidate {
+    /// The device's name.
+    pub device: String,
+    /// The kernel's name.
+    pub kernel: String,
+    /// Its tuned parameters.
+    #[serde(serialize_with = "map")]
+    pub parameters: Vec<(String, Value)>,
+    /// The median of its latest samples.
+    #[serde(rename = "seconds", serialize_with = "optional_seconds")]
+    pub time: Option<Duration>,
+    /// How many samples that is.
+    pub samples: usize,
+    /// Whether it may serve.
+    pub standing: Standing,
+}
+
+/// Whether a candidate may write a caller's tensor.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Standing {
+    /// Yes: its author vouches for it.
+    Reference,
+    /// Yes: it has agreed with a reference on this problem.
+    Proven,
+    /// Not yet: it has only run into scratch memory.
+    Unproven,
+    /// No, for this reason.
+    Rejected(String),
+}
+
+/// Why a candidate serves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// Nothing has been timed, so this is the reference on the device that looks fastest.
+    FirstGuess,
+    /// It is a reference, and nothing has been proven faster.
+    Reference,
+    /// It is the fastest of the proven candidates.
+    Fastest,
+    /// Another device looks faster, but this one finishes sooner with transfers and queues.
+    Placement,
+    /// It is a reference, and proving another would take longer than `max_trial`.
+    TrialTooLong,
+}
+
+impl KernelSelection {
+    /// The chosen candidate, then the alternatives.
+    pub fn candidates(&self) -> impl Iterator<Item = &Candidate> {
+        std::iter::once(&self.chosen).chain(&self.alternatives)
+    }
+}
+
+impl fmt::Display for KernelSelection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.chosen, self.chosen.device)?;
+        if let Some(time) = self.chosen.time {
+            write!(f, " ({time:.2?})")?;
+        }
+        write!(f, ": {}", self.reason)
+    }
+}
+
+/// The kernel and its parameters: `tiled BM=64 BN=128`.
+impl fmt::Display for Candidate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.kernel)?;
+        self.parameters.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+impl fmt::Display for Standing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Reference => f.write_str("reference"),
+            Self::Proven => f.write_str("proven"),
+            Self::Unproven => f.write_str("unproven"),
+            Self::Rejected(why) => write!(f, "rejected: {why}"),
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::FirstGuess => {
+                "nothing is timed yet, so the reference serves on the device that looks fastest"
+            }
+            Self::Reference => "it is the reference, and nothing has been proven faster",
+            Self::Fastest => "it is the fastest proven candidate",
+            Self::Placement => "with transfers and queues counted, this device finishes first",
+            Self::TrialTooLong => {
+                "it is the reference, and a proof would take longer than `max_trial`"
+            }
+        })
+    }
+}
+
+fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    time.as_secs_f64().serialize(serializer)
+}
+
+fn optional_seconds<S: Serializer>(
+    time: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    time.map(|time| time.as_secs_f64()).serialize(serializer)
+}
+
+fn map<S: Serializer>(pairs: &[(String, Value)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(pairs.iter().map(|(name, value)| (name, value)))
+}

@@ -1,0 +1,107 @@
+//! Settings, from Rust.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Core, Runtime};
+use crate::config::{Config, Mode};
+use crate::device;
+use crate::error::Result;
+
+/// A runtime's settings. Each method sets the config key that it names.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct RuntimeBuilder {
+    config: Config,
+}
+
+impl RuntimeBuilder {
+    /// The settings in a TOML file, to change further.
+    pub fn from_config(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { config: Config::read(path.as_ref())? })
+    }
+
+    /// `devices.use`: `cpu`, `gpu` for every GPU, or devices' names. With none, all are used.
+    pub fn devices(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.config.devices.wanted = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// `devices.threads`: the CPU device's threads, or 0 for one for each core.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.config.devices.threads = threads;
+        self
+    }
+
+    /// `devices.timestamps`: whether GPU kernels are timed by the device's clock, where it has one.
+    pub fn timestamps(mut self, timestamps: bool) -> Self {
+        self.config.devices.timestamps = timestamps;
+        self
+    }
+
+    /// Adds to `kernels.paths` a kernel file, or a folder whose `*.toml` are kernel files.
+    pub fn kernels(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.kernels.paths.push(path.into());
+        self
+    }
+
+    /// `selector.mode`: whether the runtime learns.
+    pub fn mode(mut self, mode: Mode) -> Self {
+        self.config.selector.mode = mode;
+        self
+    }
+
+    /// `selector.budget`: the share of serving time that learning may add, from 0 to 1.
+    pub fn budget(mut self, share: f64) -> Self {
+        self.config.selector.budget = share;
+        self
+    }
+
+    /// `selector.max_trial`: a trial that is predicted to take longer is not run.
+    pub fn max_trial(mut self, time: Duration) -> Self {
+        self.config.selector.max_trial = time;
+        self
+    }
+
+    /// `selector.seed`: seeds the search and the data of proofs.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.config.selector.seed = seed;
+        self
+    }
+
+    /// `profile.path`: the file that keeps what is learned. This also sets `profile.enabled`.
+    pub fn profile(mut self, path: impl Into<PathBuf>) -> Self {
+        (self.config.profile.enabled, self.config.profile.path) = (true, Some(path.into()));
+        self
+    }
+
+    /// `profile.enabled = false`: starts knowing nothing, and saves nothing.
+    pub fn without_profile(mut self) -> Self {
+        self.config.profile.enabled = false;
+        self
+    }
+
+    /// `scheduler.admission_limit`: the jobs and reads in flight at which `submit` waits.
+    pub fn admission_limit(mut self, jobs: usize) -> Self {
+        self.config.scheduler.admission_limit = jobs;
+        self
+    }
+
+    /// `metrics.listen`: serves `/metrics` on `HOST:PORT`, or on a port of loopback.
+    pub fn metrics(mut self, address: impl Into<String>) -> Self {
+        self.config.metrics.listen = Some(address.into());
+        self
+    }
+
+    /// Opens the devices, registers the kernels and starts the actors.
+    pub fn build(self) -> Result<Runtime> {
+        self.config.check()?;
+        let devices = &self.config.devices;
+        self.build_on(device::open(&devices.wanted, devices.threads, devices.timestamps)?)
+    }
+
+    pub(super) fn build_on(&self, backends: Vec<Box<dyn device::Backend>>) -> Result<Runtime> {
+        Ok(Runtime { core: Arc::new(Core::start(&self.config, backends)?) })
+    }
+}

@@ -1,0 +1,117 @@
+//! Orders jobs, places them and moves their tensors.
+//!
+//! A pure state machine: events in, commands out, with no threads, clock or I/O. Tasks and
+//! tensors are entities ([`components`]). Each system is one file, and drains a work list:
+//!
+//! ```text
+//! admit → resolve → place → transfer → dispatch (→ trial) → retire
+//! ```
+//!
+//! Two rules carry the rest:
+//! - A task is dispatched after its predecessors on the same device are dispatched, and after
+//!   those elsewhere have finished. Devices finish in order, so tasks that share a tensor retire
+//!   in the order that they were submitted.
+//! - So when a task retires, each tensor that it read is still at the version that it read, and
+//!   that tensor's poison says whether the task's result can be trusted.
+
+mod admit;
+mod components;
+mod dispatch;
+mod place;
+mod resolve;
+mod retire;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod trial;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use slotmap::SlotMap;
+use smallvec::SmallVec;
+
+use crate::error::Result;
+use crate::host::HostBuffer;
+use crate::kernel::{DeviceKind, Value};
+use crate::message::{
+    Choice, DeviceId, DeviceMessage, Done, Route, Sample, TaskId, TensorId, TrialOutcome,
+};
+use components::{Queue, Task, Tensor};
+
+/// One call of an operation, with its arguments in the signature's order.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub route: Arc<Route>,
+    pub tensors: SmallVec<[TensorId; 4]>,
+    pub scalars: SmallVec<[Value; 2]>,
+}
+
+/// `W` is whatever the driver needs to wake a waiter. The scheduler only hands it back.
+pub(crate) enum Event<W> {
+    Submit(Job, W),
+    /// Brings a tensor to the host, after the jobs that write it.
+    Read(TensorId, W),
+    /// The tensor's last handle is gone.
+    Release(TensorId),
+    Done(Done),
+    /// The budget has room for one more trial.
+    AllowTrial,
+}
+
+pub(crate) enum Command<W> {
+    /// Must reach the device before any later one does.
+    Device(DeviceId, DeviceMessage),
+    /// A job has ended, on the device and with the kernel of this choice.
+    Finish(W, Choice, Result<()>),
+    Deliver(W, Result<HostBuffer>),
+    Sample(Sample),
+    Trial(TrialOutcome),
+    /// Memory to give back once the scheduler's lock is released.
+    Discard(HostBuffer),
+}
+
+pub(crate) struct World<W> {
+    tasks: SlotMap<TaskId, Task<W>>,
+    tensors: SlotMap<TensorId, Tensor>,
+    queues: Vec<Queue>,
+    /// Tasks with nothing left to wait for at their present stage.
+    unblocked: VecDeque<TaskId>,
+    trial_allowed: bool,
+    trial: Option<trial::Running>,
+    commands: Vec<Command<W>>,
+}
+
+impl<W> World<W> {
+    pub fn new(devices: impl IntoIterator<Item = DeviceKind>) -> Self {
+        let queues = devices.into_iter().enumerate();
+        Self {
+            tasks: SlotMap::with_key(),
+            tensors: SlotMap::with_key(),
+            queues: queues.map(|(index, kind)| Queue::new(DeviceId(index), kind)).collect(),
+            unblocked: VecDeque::new(),
+            trial_allowed: false,
+            trial: None,
+            commands: Vec::new(),
+        }
+    }
+
+    /// Takes in some news, and runs the systems until nothing more can move.
+    pub fn handle(&mut self, events: impl IntoIterator<Item = Event<W>>) -> Vec<Command<W>> {
+        for event in events {
+            match event {
+                Event::Submit(job, waiter) => self.admit_job(job, waiter),
+                Event::Read(tensor, waiter) => self.admit_read(tensor, Some(waiter)),
+                Event::Release(tensor) => self.release(tensor),
+                Event::Done(done) => self.retire(done),
+                Event::AllowTrial => self.trial_allowed = true,
+            }
+        }
+        loop {
+            self.resolve();
+            if !self.dispatch() {
+                return std::mem::take(&mut self.commands);
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! The runtime's own threads.
+
+use std::cell::Cell;
+use std::thread::JoinHandle;
+
+use crate::error::{Error, Result};
+
+thread_local! {
+    static OWN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this is one of a runtime's threads, on which waiting for the runtime could never end.
+pub(crate) fn is_own_thread() -> bool {
+    OWN.get()
+}
+
+pub(crate) fn mark_own_thread() {
+    OWN.set(true);
+}
+
+/// Starts a named thread.
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
+        mark_own_thread();
+        body();
+    });
+    thread.map_err(|error| Error::device(format!("cannot start the thread {name}: {error}")))
+}
