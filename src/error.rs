@@ -90,7 +90,8 @@ pub(crate) fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str
     const MOST_LISTED: usize = 20;
 
     let known: Vec<&str> = known.into_iter().collect();
-    let likeness = |name: &str| strsim::jaro(&unknown.to_lowercase(), &name.to_lowercase());
+    let plain = |name: &str| name.to_lowercase().replace(['_', '-'], "");
+    let likeness = |name: &str| strsim::jaro(&plain(unknown), &plain(name));
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         None => String::new(),
         Some(name) if likeness(name) >= NEAR => format!("; did you mean `{name}`?"),

@@ -64,7 +64,7 @@ fn report(problem: &Problem, selection: &KernelSelection, most: usize) -> String
         format!("{problem}\nchoice:     {chosen} on {}\nreason:     {reason}\n", chosen.device);
     if *confidence > 0.0 {
         text += &format!(
-            "confidence: {:.0}% of its samples beat the runner-up's\n",
+            "confidence: {:.0}% that no alternative below is clearly faster\n",
             100.0 * confidence
         );
     }

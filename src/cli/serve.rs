@@ -31,6 +31,8 @@ pub fn serve(
     time: Duration,
     mut progress: impl FnMut(Duration, &KernelSelection),
 ) -> Result<Served> {
+    // A shape that no kernel can run is refused before its data is made.
+    runtime.explain(&shape.problem)?;
     let operation = shape.problem.operation();
     let tensors = data::tensors(runtime, &shape.problem)?;
     let mut job = runtime.job(operation.name());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{DType, KernelTemplate, Operation, Target};
+use super::{DType, Fingerprint, KernelTemplate, Operation, Point, Target};
 
 /// A kernel's number within its runtime.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -76,4 +76,16 @@ impl KernelDescriptor {
 pub(crate) struct Implementations {
     pub operation: Arc<Operation>,
     pub kernels: Vec<KernelDescriptor>,
+}
+
+impl Implementations {
+    /// Identifies the references, in whatever order they were registered.
+    pub fn references(&self) -> Fingerprint {
+        let identity = |kernel: &KernelDescriptor| {
+            let defaults = Vec::from_iter(kernel.template.space.values(Point::DEFAULT));
+            kernel.template.fingerprint.and(&format!("{defaults:?}")).0
+        };
+        let references = self.kernels.iter().filter(|kernel| kernel.reference);
+        Fingerprint(references.map(identity).fold(0, |all, one| all ^ one))
+    }
 }

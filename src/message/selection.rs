@@ -13,8 +13,8 @@ use crate::kernel::Value;
 pub struct KernelSelection {
     /// The candidate that serves.
     pub chosen: Candidate,
-    /// How often its samples beat those of the next fastest candidate, from 0 to 1. It is 0 until
-    /// both have been timed, and near 0.5 for a tie.
+    /// From 0 to 1, how often its samples hold against the fastest alternative's, which must be
+    /// 3% shorter to win. It is 0 until both have been timed.
     pub confidence: f64,
     /// Why it serves.
     pub reason: Reason,

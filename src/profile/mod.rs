@@ -164,9 +164,6 @@ fn key(device: &DeviceInfo) -> String {
 }
 
 fn replace(candidates: &mut Vec<Saved>, saved: Saved) {
-    if saved.serving {
-        candidates.iter_mut().for_each(|other| other.serving = false);
-    }
     match candidates.iter_mut().find(|other| other.fingerprint == saved.fingerprint) {
         Some(older) => *older = saved,
         None => candidates.push(saved),

@@ -1,1 +1,236 @@
+//! The whole runtime on simulated devices, whose times are known.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::{Runtime, RuntimeBuilder};
+use crate::device::Backend;
+use crate::device::sim::Sim;
+use crate::error::{ErrorKind, Result};
+use crate::kernel::{DeviceKind, KernelFile, Problem};
+use crate::message::{Action, KernelSelection, Order, Reason, Standing};
+
+const MICROSECOND: Duration = Duration::from_micros(1);
+
+/// `X` and `Y` of a run, or nothing for a copy or a fill.
+fn parameters(order: &Order) -> Option<[i64; 2]> {
+    let Action::Run { kernel, .. } = &order.action else { return None };
+    let mut values = kernel.parameters().filter_map(|(_, value)| value.as_i64());
+    Some([values.next()?, values.next()?])
+}
+
+/// A device on which a run takes `micros(X, Y)`.
+fn device(
+    name: &str,
+    kind: DeviceKind,
+    mut micros: impl FnMut(i64, i64) -> i64 + Send + 'static,
+) -> Box<dyn Backend> {
+    Box::new(Sim::new(name, kind, move |order, _| {
+        Ok(MICROSECOND * parameters(order).map_or(1, |[x, y]| micros(x, y)) as u32)
+    }))
+}
+
+fn builder() -> RuntimeBuilder {
+    Runtime::builder().without_profile()
+}
+
+/// A runtime with the operation `double`, whose 400 variants are all right but `X=19`.
+fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Backend>>) -> Runtime {
+    let toml = format!(
+        r#"[operation]
+        name = "double"
+        args = [
+          {{ name = "x", access = "read", type = "f32", shape = ["n"] }},
+          {{ name = "out", access = "write", type = "f32", shape = ["n"] }},
+        ]
+        [[kernel]]
+        name = "loop"
+        function = "loop"
+        reference = true
+        tune = {{ X = {values:?}, Y = {values:?} }}"#,
+        values = Vec::from_iter(0..20)
+    );
+    let rt = builder.build_on(devices).unwrap();
+    let file = KernelFile::from_text("double.toml", &toml).function("loop", "1", |call| {
+        let factor = if call.integer::<i64>("X")? == 19 { 2.01 } else { 2.0 };
+        let x = call.input::<f32>("x")?;
+        call.output::<f32>("out")?.iter_mut().zip(x).for_each(|(out, x)| *out = factor * x);
+        Ok(())
+    });
+    rt.register(file).unwrap();
+    rt
+}
+
+/// Serves one checked job, and returns the choice once the selector has heard of it.
+fn serve(rt: &Runtime, n: usize) -> Result<KernelSelection> {
+    let (x, out) = (rt.tensor([n], &vec![1.5f32; n])?, rt.zeros::<f32>([n])?);
+    rt.job("double").arg("x", &x).arg("out", &out).submit()?.wait()?;
+    assert_eq!(out.read::<f32>()?, vec![3.0; n]);
+    rt.explain(&Problem::new(&rt.operation("double")?, [("n", n)])?)
+}
+
+fn serve_until(rt: &Runtime, n: usize, done: impl Fn(&KernelSelection) -> bool) -> KernelSelection {
+    let started = Instant::now();
+    loop {
+        let selection = serve(rt, n).unwrap();
+        if done(&selection) {
+            return selection;
+        }
+        assert!(started.elapsed() < Duration::from_secs(120), "stuck at {selection}");
+    }
+}
+
+fn is_at(micros: u32) -> impl Fn(&KernelSelection) -> bool {
+    move |selection| selection.chosen.time == Some(MICROSECOND * micros)
+}
+
+fn bowl(x: i64, y: i64) -> i64 {
+    1000 + 50 * ((x - 13).abs() + (y - 6).abs())
+}
+
+#[test]
+fn the_search_finds_the_fastest_variant_without_trying_most() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    let selection = serve_until(&rt, 8, is_at(1000));
+    assert_eq!(selection.chosen.to_string(), "loop X=13 Y=6");
+    assert_eq!(
+        (selection.reason, &selection.chosen.standing),
+        (Reason::Fastest, &Standing::Proven)
+    );
+    assert!(selection.alternatives.len() < 60, "{} were tried", selection.alternatives.len());
+}
+
+#[test]
+fn a_new_shape_tries_its_neighbours_winner_first() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    serve_until(&rt, 8, is_at(1000));
+    let selection = serve_until(&rt, 9, |selection| selection.reason == Reason::Fastest);
+    assert_eq!(selection.chosen.to_string(), "loop X=13 Y=6");
+}
+
+#[test]
+fn the_fastest_variant_never_serves_if_it_is_wrong() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, |x, _| 3000 - 100 * x)]);
+    let rejected = |selection: &KernelSelection| {
+        selection.candidates().any(|c| matches!(c.standing, Standing::Rejected(_)))
+    };
+    serve_until(&rt, 8, |selection| is_at(1200)(selection) && rejected(selection));
+    (0..500).for_each(|_| assert!(is_at(1200)(&serve(&rt, 8).unwrap())));
+}
+
+#[test]
+fn learning_stays_within_the_budget_plus_one_trial_over_many_shapes() {
+    // Nothing beats the reference, so nothing is saved. A trial is three runs and a fill.
+    const ONE_TRIAL: f64 = 3.0 * 3000.0 + 1.0;
+    let micros = Arc::new(Mutex::new((0.0, 0.0, 0.0f64)));
+    let tally = micros.clone();
+    let sim = Sim::new("sim", DeviceKind::DiscreteGpu, move |order, _| {
+        let time = parameters(order).map_or(1, |point| if point == [0, 0] { 1000 } else { 3000 });
+        let (serving, learning, worst_excess) = &mut *tally.lock();
+        *if order.trial { &mut *learning } else { &mut *serving } += f64::from(time);
+        *worst_excess = worst_excess.max(*learning - 0.05 * *serving);
+        Ok(MICROSECOND * time)
+    });
+    let rt = start(builder(), vec![Box::new(sim)]);
+    (0..6000).for_each(|job| _ = serve(&rt, 1 + job % 10).unwrap());
+    let (serving, learning, worst_excess) = *micros.lock();
+    assert!(worst_excess <= ONE_TRIAL, "{worst_excess} µs over");
+    assert!(learning > 0.025 * serving, "only {learning} µs of trials in {serving}");
+}
+
+#[test]
+fn no_trial_runs_when_frozen_or_with_no_budget_or_past_max_trial() {
+    let cases = [
+        (builder().mode(crate::Mode::Frozen), Reason::Reference),
+        (builder().budget(0.0), Reason::Reference),
+        (builder().max_trial(MICROSECOND * 1500), Reason::TrialTooLong),
+    ];
+    for (builder, reason) in cases {
+        let rt = start(builder, vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+        (0..300).for_each(|_| drop(serve(&rt, 8).unwrap()));
+        let last = serve(&rt, 8).unwrap();
+        assert_eq!(
+            (last.reason, last.alternatives.len(), last.learning_time),
+            (reason, 0, Duration::ZERO)
+        );
+    }
+}
+
+#[test]
+fn the_choice_follows_a_winner_that_slows_down_and_recovers() {
+    let hot = Arc::new(AtomicBool::new(false));
+    let heat = hot.clone();
+    let time = move |x, y| {
+        if (x, y) == (13, 6) && heat.load(Ordering::Relaxed) { 3000 } else { bowl(x, y) }
+    };
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, time)]);
+    serve_until(&rt, 8, is_at(1000));
+    hot.store(true, Ordering::Relaxed);
+    serve_until(&rt, 8, is_at(1050));
+    hot.store(false, Ordering::Relaxed);
+    serve_until(&rt, 8, is_at(1000));
+}
+
+#[test]
+fn spikes_and_a_cold_first_run_do_not_mislead() {
+    let (mut runs, mut seen) = (0, std::collections::HashSet::new());
+    let time = move |x, y| {
+        runs += 1;
+        bowl(x, y)
+            * if seen.insert((x, y)) {
+                20
+            } else if runs % 50 == 0 {
+                100
+            } else {
+                1
+            }
+    };
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, time)]);
+    serve_until(&rt, 8, is_at(1000));
+    (0..1000).for_each(|_| assert!(is_at(1000)(&serve(&rt, 8).unwrap())));
+}
+
+#[test]
+fn work_moves_to_the_device_that_is_really_faster() {
+    // A job this small looks faster on a CPU.
+    let devices = vec![
+        device("slow", DeviceKind::Cpu, |_, _| 5000),
+        device("fast", DeviceKind::DiscreteGpu, |_, _| 1000),
+    ];
+    let rt = start(builder(), devices);
+    assert_eq!(serve(&rt, 8).unwrap().chosen.device, "slow");
+    serve_until(&rt, 8, |selection| selection.chosen.device == "fast");
+}
+
+#[test]
+fn a_device_that_panics_fails_its_jobs_and_hangs_nobody() {
+    let sim = Sim::new("sim", DeviceKind::DiscreteGpu, |_, _| panic!("the driver is gone"));
+    let rt = start(builder(), vec![Box::new(sim)]);
+    for _ in 0..2 {
+        let error = serve(&rt, 8).unwrap_err();
+        assert_eq!(
+            (error.kind(), error.to_string().as_str()),
+            (ErrorKind::Device, "sim is lost: the driver is gone")
+        );
+    }
+    rt.shutdown().unwrap();
+}
+
+#[test]
+fn a_trial_whose_scratch_does_not_fit_fails_no_job_and_is_tried_again() {
+    let mut fills = 0;
+    let sim = Sim::new("sim", DeviceKind::DiscreteGpu, move |order, _| {
+        fills += usize::from(matches!(order.action, Action::Poison(_)));
+        if fills <= 2 && matches!(order.action, Action::Poison(_)) {
+            return Err(crate::Error::device("no room"));
+        }
+        Ok(MICROSECOND * parameters(order).map_or(1, |[x, y]| bowl(x, y)) as u32)
+    });
+    let rt = start(builder(), vec![Box::new(sim)]);
+    let selection = serve_until(&rt, 8, is_at(1000));
+    let untimed = selection.candidates().filter(|candidate| candidate.samples == 0).count();
+    assert!(untimed <= 1, "only the one in trial now may have no time, not {untimed}");
+}

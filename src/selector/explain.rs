@@ -92,7 +92,7 @@ impl Study {
         };
         KernelSelection {
             chosen: describe(lane, chosen, context),
-            confidence: comparable.map_or(0.0, |other| chosen.confidence_over(other)),
+            confidence: comparable.map_or(0.0, |other| chosen.confidence_against(other)),
             reason,
             alternatives,
             serving_time: self.account.serving,

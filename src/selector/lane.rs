@@ -4,17 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::prior;
-use super::record::Record;
+use super::record::{HYSTERESIS, Record};
 use super::search::Search;
 use crate::error::Error;
 use crate::kernel::{DeviceInfo, Fingerprint, KernelDescriptor, Point, Problem};
 use crate::message::{DeviceId, Standing};
 use crate::profile::Saved;
 
-/// A challenger must take less than this share of the serving time, so that ties do not flap.
-const HYSTERESIS: f64 = 0.97;
-
-/// It must show that in this many samples, unless its share is under `CLEAR_WIN`.
+/// A challenger must win in this many samples, unless its share of the time is under `CLEAR_WIN`.
 const SAMPLES_TO_WIN: usize = 5;
 const CLEAR_WIN: f64 = 0.7;
 
@@ -107,8 +104,12 @@ impl Lane {
                 self.records.push(Record::new(restored, entry.standing_under(references)));
             }
             entry.samples().for_each(|time| self.records[index].add(time));
-            if entry.serving && self.records[index].may_serve() {
-                self.serving = Some(index);
+            // Processes that share a profile may each have left a winner of their own.
+            let record = &self.records[index];
+            let is_better =
+                |other: &Record| other.standing == Standing::Proven && other.time() < record.time();
+            if entry.serving && record.may_serve() && !self.serving().is_some_and(is_better) {
+                (self.serving, self.baseline) = (Some(index), Some(index));
             }
         }
         self.baseline = self.baseline.or(self.serving);

@@ -10,6 +10,9 @@ use crate::message::Standing;
 /// Samples kept: enough for a median to shrug off spikes, few enough for it to follow a change.
 const WINDOW: usize = 15;
 
+/// A challenger must take less than this share of the serving time, so that ties do not flap.
+pub(super) const HYSTERESIS: f64 = 0.97;
+
 pub(super) struct Record {
     pub kernel: Arc<ComputeKernel>,
     pub standing: Standing,
@@ -44,11 +47,13 @@ impl Record {
         matches!(self.standing, Standing::Rejected(_))
     }
 
-    /// The share of pairs of samples in which this candidate's is the shorter, drawn towards one
-    /// half where the pairs are few.
-    pub fn confidence_over(&self, other: &Self) -> f64 {
-        let pairs = self.samples.iter().flat_map(|a| other.samples.iter().map(move |b| a.cmp(b)));
-        let wins: f64 = pairs.map(|order| (1.0 - f64::from(order as i8)) / 2.0).sum();
-        (wins + 1.0) / ((self.samples.len() * other.samples.len()) as f64 + 2.0)
+    /// The share of pairs of samples in which `other` does not win by the hysteresis, drawn
+    /// towards one half where the pairs are few.
+    pub fn confidence_against(&self, other: &Self) -> f64 {
+        let holds = |ours: &Duration| {
+            other.samples.iter().filter(|&&theirs| theirs >= ours.mul_f64(HYSTERESIS)).count()
+        };
+        let held: usize = self.samples.iter().map(holds).sum();
+        (held + 1) as f64 / (self.samples.len() * other.samples.len() + 2) as f64
     }
 }

@@ -29,6 +29,7 @@ const REST: u32 = 400;
 const READBACK_BYTES_PER_SECOND: f64 = 2e9;
 
 /// The trial that a study is waiting for.
+#[derive(Clone, Copy)]
 struct Pending {
     lane: usize,
     next: Move,
@@ -45,6 +46,8 @@ pub(super) struct Study {
     references: Fingerprint,
     samples: usize,
     pending: Option<Pending>,
+    /// A trial that showed nothing, through no fault of its candidate.
+    retry: Option<Pending>,
     /// The serving time until which there are no trials, and until which there are no reviews.
     rest_until: Duration,
     review_at: Duration,
@@ -63,6 +66,7 @@ impl Study {
             references: Fingerprint(0),
             samples: 0,
             pending: None,
+            retry: None,
             rest_until: Duration::ZERO,
             review_at: Duration::ZERO,
         };
@@ -72,9 +76,7 @@ impl Study {
 
     /// Takes in those of an operation's kernels that are new to it.
     pub fn add(&mut self, all: &Implementations, context: &Context) {
-        let references = all.kernels.iter().filter(|kernel| kernel.is_reference());
-        self.references =
-            Fingerprint(references.fold(0, |sum, kernel| sum ^ kernel.template().fingerprint.0));
+        self.references = all.references();
         for (lane, info) in self.lanes.iter_mut().zip(&context.devices) {
             let saved = context.profile.get(&self.problem, info);
             for kernel in &all.kernels {
@@ -125,7 +127,7 @@ impl Study {
         if !due || !self.account.is_solvent(context.budget) || self.problem.output_bytes() == 0 {
             return None;
         }
-        let pending = self.next_move(context, random)?;
+        let pending = self.retry.take().or_else(|| self.next_move(context, random))?;
         let lane = &self.lanes[pending.lane];
         let steps = match pending.next {
             Move::Time(index) => {
@@ -158,8 +160,9 @@ impl Study {
         times: &[Duration],
         cost: Duration,
     ) -> Option<&Lane> {
-        let Pending { lane, next: Move::Time(index) | Move::Prove(index), review } =
-            self.pending.take()?;
+        let pending = self.pending.take()?;
+        let Pending { lane, next: Move::Time(index) | Move::Prove(index), review } = pending;
+        self.retry = Some(pending).filter(|_| verdict == Verdict::Inconclusive);
         self.account.learning += cost;
         let lane = &mut self.lanes[lane];
         let rested = self.account.serving + cost.max(lane.time()) * REST;

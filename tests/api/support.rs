@@ -1,0 +1,62 @@
+//! Runtimes and data for tests.
+
+use std::time::{Duration, Instant};
+
+use kernelyard::{KernelFile, Mode, Result, Runtime, RuntimeBuilder};
+
+/// Every test that names a device runs on both. A machine with no GPU driver fails them.
+pub const DEVICES: [&str; 2] = ["cpu", "gpu"];
+
+pub fn on(device: &str) -> RuntimeBuilder {
+    Runtime::builder().devices([device]).without_profile()
+}
+
+pub fn frozen(device: &str) -> Runtime {
+    on(device).mode(Mode::Frozen).build().expect("scripts/test installs a software GPU driver")
+}
+
+/// Values from -1 to 1 that have no symmetry.
+pub fn signed(count: usize, seed: u64) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+pub fn message<T>(result: Result<T>) -> String {
+    result.err().expect("this should have failed").to_string()
+}
+
+/// Repeats `step` until it says that it is done. The limit only keeps a failure from hanging.
+pub fn until(what: &str, mut step: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !step() {
+        assert!(started.elapsed() < Duration::from_secs(180), "never happened: {what}");
+    }
+}
+
+/// `y += a * x`, with these `[[kernel]]` tables.
+pub fn saxpy(kernels: &str) -> KernelFile {
+    let operation = r#"[operation]
+name = "saxpy"
+args = [
+  { name = "x", access = "read", type = "f32", shape = ["n"] },
+  { name = "y", access = "read_write", type = "f32", shape = ["n"] },
+  { name = "a", type = "f32" },
+]
+"#;
+    KernelFile::from_text("saxpy.toml", &format!("{operation}{kernels}"))
+}
+
+/// A shader for [`saxpy`] that runs `body` for each index `i`.
+pub fn saxpy_shader(body: &str) -> String {
+    format!(
+        "struct Params {{ a: f32, n: u32 }}
+@group(0) @binding(0) var<uniform> p: Params;
+@group(0) @binding(1) var<storage, read> x: array<f32>;
+@group(0) @binding(2) var<storage, read_write> y: array<f32>;
+@compute @workgroup_size(64)
+fn main(@builtin(global_invocation_id) id: vec3u) {{
+    let i = id.x;
+    if i < p.n {{ {body} }}
+}}"
+    )
+}

@@ -1,0 +1,275 @@
+//! The `kernelyard` command.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A folder to run in, which is also the user's cache folder.
+struct Shell(TempDir);
+
+struct Ran {
+    status: i32,
+    stdout: String,
+    stderr: String,
+}
+
+impl Shell {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    fn run(&self, line: &str) -> Ran {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kernelyard"));
+        command
+            .args(line.split(' '))
+            .current_dir(self.0.path())
+            .env("XDG_CACHE_HOME", self.0.path());
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Ran {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    fn json(&self, line: &str) -> Value {
+        let ran = self.run(&format!("{line} --json"));
+        assert_eq!(ran.status, 0, "{}", ran.stderr);
+        serde_json::from_str(&ran.stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&self, line: &str, status: i32, expected: &str) {
+        let ran = self.run(line);
+        assert!(ran.stderr.contains(expected), "{line}: {}", ran.stderr);
+        assert_eq!((ran.status, ran.stdout.as_str()), (status, ""), "{line}");
+    }
+
+    fn read_npy(&self, name: &str) -> (Vec<u64>, Vec<f32>) {
+        let file =
+            npyz::NpyFile::new(std::fs::File::open(self.0.path().join(name)).unwrap()).unwrap();
+        (file.shape().to_vec(), file.into_vec().unwrap())
+    }
+}
+
+/// A .npy file, byte by byte, with `values` as they are stored.
+fn npy(descr: &str, fortran: bool, shape: &str, values: &[f32]) -> Vec<u8> {
+    let order = if fortran { "True" } else { "False" };
+    let header = format!(
+        "{:117}\n",
+        format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': {shape}, }}")
+    );
+    let encode = if descr.starts_with('>') { f32::to_be_bytes } else { f32::to_le_bytes };
+    [
+        b"\x93NUMPY\x01\x00\x76\x00",
+        header.as_bytes(),
+        &Vec::from_iter(values.iter().copied().flat_map(encode)),
+    ]
+    .concat()
+}
+
+#[test]
+fn call_reads_either_axis_order_and_either_byte_order() {
+    let shell = Shell::new();
+    shell.write("a.npy", npy("<f4", true, "(2, 3)", &[1.0, 4.0, 2.0, 5.0, 3.0, 6.0]));
+    shell.write("b.npy", npy(">f4", false, "(1, 3)", &[1.0, 10.0, -100.0]));
+    for device in ["cpu", "gpu"] {
+        let result = shell
+            .json(&format!("--device {device} call matmul a=a.npy b=b.npy b_t=true --out c=c.npy"));
+        assert_eq!(result["outputs"]["c"]["shape"], json!([2, 1]));
+        assert_eq!(shell.read_npy("c.npy"), (vec![2, 1], vec![-279.0, -546.0]));
+    }
+
+    // Element [i, j, k] is 100i + 10j + k.
+    let stored = Vec::from_iter((0..24).map(|at| (at % 2 * 100 + at / 2 % 3 * 10 + at / 6) as f32));
+    shell.write("x.npy", npy(">f4", true, "(2, 3, 4)", &stored));
+    shell.json("call add a=x.npy b=x.npy --out out=out.npy");
+    let doubled =
+        Vec::from_iter((0..24).map(|at| 2.0 * (at / 12 * 100 + at / 4 % 3 * 10 + at % 4) as f32));
+    assert_eq!(shell.read_npy("out.npy"), (vec![2, 3, 4], doubled));
+}
+
+#[test]
+fn call_works_on_empty_arrays_and_on_single_numbers() {
+    let shell = Shell::new();
+    shell.write("none.npy", npy("<f4", true, "(0, 3)", &[]));
+    shell.write("one.npy", npy("<f4", false, "()", &[2.5]));
+    shell.json("call softmax x=none.npy --out out=out.npy");
+    assert_eq!(shell.read_npy("out.npy"), (vec![0, 3], vec![]));
+    assert!(shell.run("call add a=one.npy b=one.npy").stdout.starts_with("out: f32 [] = 5.0\n"));
+}
+
+#[test]
+fn each_repeat_of_a_users_kernel_starts_from_the_files() {
+    let shell = Shell::new();
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/axpby");
+    for file in example.read_dir().unwrap().flatten() {
+        shell.write(file.file_name().to_str().unwrap(), std::fs::read(file.path()).unwrap());
+    }
+    shell.write("x.npy", npy("<f4", false, "(3,)", &[1.0, 2.0, 3.0]));
+    let result =
+        shell.json("call axpby x=x.npy y=x.npy a=2.5 b=-1 --out y=y.npy --repeat 40 --kernels .");
+    assert_eq!(shell.read_npy("y.npy").1, [1.5, 3.0, 4.5]);
+    assert_eq!(
+        result["served"].as_object().unwrap().values().flat_map(Value::as_u64).sum::<u64>(),
+        40
+    );
+}
+
+#[test]
+fn a_wrong_call_exits_with_2_and_a_broken_file_with_1() {
+    let shell = Shell::new();
+    let good = npy("<f4", false, "(2, 2)", &[0.0; 4]);
+    shell.write("x.npy", &good);
+    shell.write("cut.npy", &good[..good.len() - 1]);
+    shell.write("huge.npy", npy("<f4", false, "(4294967296, 4294967296, 2)", &[]));
+    shell.write("double.npy", npy("<f8", false, "(1,)", &[0.0; 2]));
+    shell.write("text.npy", "1,2,3");
+    shell.write("bad.toml", "[selector]\nbudjet = 1");
+
+    shell.fails("call softmux x=x.npy", 2, "did you mean `softmax`?");
+    shell.fails("call add a=x.npy", 2, "the argument `b` is missing");
+    shell.fails("call add a=x.npy b=2", 2, "`b` must be a tensor");
+    shell.fails("call softmax x=x.npy --out x=y.npy", 2, "softmax only reads `x`");
+    shell.fails(
+        "call softmax x=double.npy",
+        2,
+        "double.npy holds '<f8', but the argument must hold f32",
+    );
+    shell.fails("call softmax x=x.npy --repeat 0", 2, "--repeat");
+    shell.fails("explain matmul m=1 n=1", 2, "the dimension `k` is missing");
+    shell.fails("explain add n=many", 2, "`n`: `many` is not a number");
+    shell.fails("call softmax x=absent.npy", 1, "absent.npy: ");
+    shell.fails("call softmax x=text.npy", 1, "text.npy: this is not a .npy file");
+    shell.fails("call softmax x=cut.npy", 1, "cut.npy: the file is cut short");
+    shell.fails("call softmax x=huge.npy", 1, "huge.npy: the file is cut short");
+    shell.fails("call softmax x=x.npy --out out=absent/y.npy", 1, "absent/y.npy: ");
+    shell.fails(
+        "devices --config bad.toml",
+        1,
+        "bad.toml:2: unknown key `budjet`; did you mean `budget`?",
+    );
+}
+
+#[test]
+fn flags_count_on_both_sides_of_the_command() {
+    let shell = Shell::new();
+    let targets = |line| {
+        Vec::from_iter(
+            shell.json(line)["devices"].as_array().unwrap().iter().map(|d| d["target"].clone()),
+        )
+    };
+    assert_eq!(targets("--device cpu devices"), ["cpu"]);
+    assert_eq!(targets("--no-profile --device=cpu devices --device gpu0"), ["cpu", "gpu"]);
+}
+
+#[test]
+fn the_built_in_workload_gives_a_line_for_each_shape() {
+    let ran = Shell::new().run("run --for 800ms --device cpu");
+    assert_eq!(ran.status, 0, "{}", ran.stderr);
+    let headings = Vec::from_iter(
+        ran.stdout.lines().next().unwrap().split("  ").map(str::trim).filter(|h| !h.is_empty()),
+    );
+    assert_eq!(
+        headings,
+        [
+            "shape",
+            "first choice",
+            "speed",
+            "learned choice",
+            "speed",
+            "device",
+            "learning",
+            "error"
+        ]
+    );
+    assert_eq!(ran.stdout.lines().filter(|line| line.contains(" cpu ")).count(), 8);
+    assert!(ran.stderr.contains("[8/8] add n=4000000"));
+}
+
+#[test]
+fn explain_knows_what_an_earlier_run_learned() {
+    let shell = Shell::new();
+    shell.write("work.toml", "[[shape]]\nop = 'softmax'\nrows = 3\ncols = 500");
+    let explain = || shell.json("explain softmax rows=3 cols=500 --device cpu");
+    assert_eq!(explain()["reason"], "first_guess");
+    let run = shell.json("run work.toml --for 1s --device cpu");
+    let (learned, explained) = (&run["shapes"][0]["learned"], explain());
+    assert_eq!(
+        (&explained["chosen"]["kernel"], &explained["chosen"]["parameters"]),
+        (&learned["kernel"], &learned["parameters"])
+    );
+    assert!(
+        explained["chosen"]["seconds"].is_f64() && explained["alternatives"][0]["seconds"].is_f64()
+    );
+}
+
+#[test]
+fn a_table_gives_the_same_shapes_however_it_was_saved() {
+    let shell = Shell::new();
+    let utf16 = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    let tables: [Vec<u8>; 5] = [
+        "set,m,n,k,a_t,b_t\nx,5,3,129,0,1\ny,9,9,9,0,0\nx,1,127,4,1,0\n".into(),
+        "\u{feff}Set; M; N; K; A T; B_T\r\nX;5;3;129;FALSE;TRUE\r\n;;;;;\r\n\r\ny;9;9;9;0;0\r\nx;1;127;4;TRUE;FALSE".into(),
+        "Shapes, by set\n\nk\tn\tm\tb_t\ta_t\tset\n129.0\t3\t5\t1\t\tx\n4\t127\t1\t\t1\tx\n".into(),
+        "\"set\",\"m\",\"n\",\"k\",\"a_t\",\"b_t\",\n# small\n\"x\",\"5\",\"3\",\"129\",\"no\",\"yes\",\nx,1,127,4,1\n".into(),
+        utf16("\u{feff}set\tm\tn\tk\ta_t\tb_t\r\nx\t5\t3\t129\t0\t1\r\nx\t1\t127\t4\t1\t0\r\n"),
+    ];
+    for table in tables {
+        shell.write("shapes.csv", table);
+        let result = shell.json("run --op matmul shapes.csv --where set=x --for 0s");
+        let lines = result["shapes"].as_array().unwrap();
+        let expected = [
+            json!({"m": 5, "n": 3, "k": 129, "a_t": 0, "b_t": 1}),
+            json!({"m": 1, "n": 127, "k": 4, "a_t": 1, "b_t": 0}),
+        ];
+        assert_eq!(Vec::from_iter(lines.iter().map(|line| line["shape"].clone())), expected);
+        assert!(lines.iter().all(|line| line["error"].as_f64().unwrap() < 1e-5));
+    }
+}
+
+#[test]
+fn a_table_that_is_ambiguous_or_wrong_is_refused_with_its_line() {
+    let shell = Shell::new();
+    let cases = [
+        ("m,n\n1,2", "no row is a header with the columns `m`, `n`, `k`"),
+        ("m,n,k\n", "no rows under its header"),
+        ("m,n,k,K\n1,2,3,4", "there are two columns `k`"),
+        ("m;n;k\n1;2;3\n\n\n1.000;2;3", "line 5: matmul: `m` is 1.0, but a size is a whole number"),
+        ("m,n,k\r\n1,2,3\r\n1,024,2,3", "line 3: it has 4 cells, and the header has 3"),
+        ("m;n;k\n1,024;2;3", "line 2: `m`: `1,024` is not a number"),
+        ("m,n,k\n1,,3", "line 2: matmul: the dimension `n` is missing"),
+    ];
+    for (table, expected) in cases {
+        shell.write("shapes.csv", table);
+        shell.fails("run --op matmul shapes.csv --device cpu", 1, expected);
+    }
+    shell.write("shapes.csv", "set,n\nsmall,1\nlarge,2");
+    shell.fails(
+        "run --op add shapes.csv --where set=huge",
+        2,
+        "no row has set=huge; the column has large, small",
+    );
+    shell.fails("run shapes.csv", 2, "needs --op");
+}
+
+#[test]
+fn a_shape_that_fails_does_not_cost_the_others_their_results() {
+    let shell = Shell::new();
+    shell.write("shapes.csv", "n\n2000000000\n7");
+    let ran = shell.run("run --op add shapes.csv --for 0s --device gpu");
+    assert!(
+        ran.stdout.contains("add n=7")
+            && ran.stderr.contains("1 of 2 shapes failed\nadd n=2000000000: "),
+        "{}",
+        ran.stderr
+    );
+    assert_eq!(ran.status, 1);
+}
