@@ -11,7 +11,7 @@ pub(crate) use order::{
     Action, DeviceId, DeviceMessage, Done, Operand, Order, POISON, TaskId, TensorId,
 };
 pub(crate) use plan::{Choice, Plan, Route, Sample};
-pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
+pub(crate) use trial::{Seeded, Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
 
 use std::sync::Arc;
 
@@ -29,6 +29,8 @@ pub(crate) enum RegistryMessage {
 pub(crate) enum SelectorMessage {
     /// An operation has new kernels.
     Kernels(Arc<Implementations>),
+    /// A problem has been given a route.
+    Met(Problem),
     Sample(Sample),
     Trial(TrialOutcome),
     Explain(Problem, oneshot::Sender<Result<KernelSelection>>),

@@ -1,7 +1,7 @@
 //! What the selector publishes for the scheduler, and the timings that come back.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -31,18 +31,13 @@ pub(crate) struct Route {
     pub problem: Problem,
     plan: Mutex<Plan>,
     trial: Mutex<Option<Trial>>,
-    /// Jobs dispatched since the last one that was timed.
-    untimed: AtomicU32,
+    /// For each device, the jobs dispatched since the last one that was timed.
+    untimed: Mutex<Vec<u32>>,
 }
 
 impl Route {
     pub fn new(problem: Problem, plan: Plan) -> Self {
-        Self {
-            problem,
-            plan: Mutex::new(plan),
-            trial: Mutex::new(None),
-            untimed: AtomicU32::new(0),
-        }
+        Self { problem, plan: Mutex::new(plan), trial: Mutex::new(None), untimed: Mutex::default() }
     }
 
     pub fn plan(&self) -> Plan {
@@ -63,9 +58,13 @@ impl Route {
     }
 
     /// Counts one job. If it is to be timed, gives the number of jobs that its time stands for.
-    pub fn count_job(&self, sample_every: u32) -> Option<u32> {
-        let jobs = self.untimed.fetch_add(1, Ordering::Relaxed) + 1;
-        (jobs >= sample_every).then(|| self.untimed.swap(0, Ordering::Relaxed))
+    pub fn count_job(&self, choice: &Choice) -> Option<u32> {
+        let (mut untimed, device) = (self.untimed.lock(), choice.device.0);
+        if untimed.len() <= device {
+            untimed.resize(device + 1, 0);
+        }
+        untimed[device] += 1;
+        (untimed[device] >= choice.sample_every).then(|| std::mem::take(&mut untimed[device]))
     }
 }
 

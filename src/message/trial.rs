@@ -3,25 +3,40 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::DeviceId;
 use crate::error::Error;
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, Problem};
+use crate::kernel::{ComputeKernel, Problem, Value};
 
 /// Some runs to attach to the next job of a problem.
 pub(crate) struct Trial {
     pub problem: Problem,
+    /// Never empty. The last is the candidate on the job's own data.
     pub steps: Vec<Step>,
     /// Whether each step's outputs are brought to the host, to be compared.
     pub keep_outputs: bool,
+}
+
+impl Trial {
+    pub fn candidate(&self) -> &Step {
+        &self.steps[self.steps.len() - 1]
+    }
+}
+
+/// Arguments to use in place of the job's, in the signature's order.
+#[derive(Clone)]
+pub(crate) struct Seeded {
+    pub tensors: Vec<HostBuffer>,
+    pub scalars: SmallVec<[Value; 2]>,
 }
 
 /// One kernel, run into fresh scratch tensors.
 pub(crate) struct Step {
     pub device: DeviceId,
     pub kernel: Arc<ComputeKernel>,
-    /// A buffer for each tensor argument, to use in place of the job's.
-    pub data: Option<Vec<HostBuffer>>,
+    pub data: Option<Seeded>,
     pub runs: u32,
 }
 
@@ -43,7 +58,8 @@ pub(crate) struct StepOutcome {
 
 /// The first thing that went wrong in a trial.
 pub(crate) struct TrialFailure {
-    /// The step whose own kernel failed. With none, the cause lies elsewhere: memory, an input.
+    /// The step whose own kernel failed. With none, the cause lies elsewhere: memory, an input, or
+    /// the job itself.
     pub step: Option<usize>,
     pub error: Error,
 }

@@ -48,11 +48,11 @@ enum Verdict {
 }
 
 impl Saved {
-    pub fn new<'a>(
+    pub fn new(
         kernel: &ComputeKernel,
         standing: &Standing,
         references: Fingerprint,
-        samples: impl IntoIterator<Item = &'a Duration>,
+        samples: impl Iterator<Item = Duration>,
         serving: bool,
     ) -> Self {
         let values = kernel.template().space.values(kernel.point);
@@ -61,7 +61,7 @@ impl Saved {
             parameters: values.map(|(name, value)| (name.into(), value)).collect(),
             fingerprint: kernel.fingerprint,
             serving,
-            nanoseconds: samples.into_iter().map(|time| time.as_nanos() as u64).collect(),
+            nanoseconds: samples.map(|time| time.as_nanos() as u64).collect(),
             verdict: match standing {
                 Standing::Proven => Some(Verdict::Proven),
                 Standing::Rejected(why) => Some(Verdict::Rejected(why.clone())),

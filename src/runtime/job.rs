@@ -10,7 +10,7 @@ use super::wait::block_on;
 use super::{Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{Implementations, Operation, Problem, Sizes, TensorArg, Value};
-use crate::message::{KernelSelection, Route, TensorId};
+use crate::message::{KernelSelection, Route, SelectorMessage, TensorId};
 use crate::scheduler::{self, Event};
 
 type Scalars = SmallVec<[Value; 2]>;
@@ -184,7 +184,10 @@ impl<'a> JobBuilder<'a> {
             return Ok(route.clone());
         }
         let route = Route::new(problem.clone(), core.context.first_plan(&problem, kernels)?);
-        Ok(core.routes.entry(problem).or_insert(Arc::new(route)).clone())
+        let route = core.routes.entry(problem.clone()).or_insert(Arc::new(route)).clone();
+        // Only the selector removes routes, so it must hear of one whose jobs give no sample.
+        let _ = core.driver.selector.send(SelectorMessage::Met(problem));
+        Ok(route)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The whole runtime on simulated devices, whose times are known.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -14,6 +14,9 @@ use crate::kernel::{DeviceKind, KernelFile, Problem};
 use crate::message::{Action, KernelSelection, Order, Reason, Standing};
 
 const MICROSECOND: Duration = Duration::from_micros(1);
+
+/// Every variant fails on this.
+const BAD_DATA: f32 = 666.0;
 
 /// `X` and `Y` of a run, or nothing for a copy or a fill.
 fn parameters(order: &Order) -> Option<[i64; 2]> {
@@ -57,6 +60,9 @@ fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Backend>>) -> Runtime {
     let file = KernelFile::from_text("double.toml", &toml).function("loop", "1", |call| {
         let factor = if call.integer::<i64>("X")? == 19 { 2.01 } else { 2.0 };
         let x = call.input::<f32>("x")?;
+        if x[0] == BAD_DATA {
+            return Err(crate::Error::kernel("bad data"));
+        }
         call.output::<f32>("out")?.iter_mut().zip(x).for_each(|(out, x)| *out = factor * x);
         Ok(())
     });
@@ -66,9 +72,13 @@ fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Backend>>) -> Runtime {
 
 /// Serves one checked job, and returns the choice once the selector has heard of it.
 fn serve(rt: &Runtime, n: usize) -> Result<KernelSelection> {
-    let (x, out) = (rt.tensor([n], &vec![1.5f32; n])?, rt.zeros::<f32>([n])?);
+    serve_value(rt, n, 1.5)
+}
+
+fn serve_value(rt: &Runtime, n: usize, value: f32) -> Result<KernelSelection> {
+    let (x, out) = (rt.tensor([n], &vec![value; n])?, rt.zeros::<f32>([n])?);
     rt.job("double").arg("x", &x).arg("out", &out).submit()?.wait()?;
-    assert_eq!(out.read::<f32>()?, vec![3.0; n]);
+    assert_eq!(out.read::<f32>()?, vec![2.0 * value; n]);
     rt.explain(&Problem::new(&rt.operation("double")?, [("n", n)])?)
 }
 
@@ -233,4 +243,74 @@ fn a_trial_whose_scratch_does_not_fit_fails_no_job_and_is_tried_again() {
     let selection = serve_until(&rt, 8, is_at(1000));
     let untimed = selection.candidates().filter(|candidate| candidate.samples == 0).count();
     assert!(untimed <= 1, "only the one in trial now may have no time, not {untimed}");
+}
+
+#[test]
+fn jobs_on_zeros_prove_nothing() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    for _ in 0..3000 {
+        let selection = serve_value(&rt, 1000, 0.0).unwrap();
+        assert_eq!(selection.chosen.standing, Standing::Reference);
+    }
+    serve_until(&rt, 1000, |selection| selection.reason == Reason::Fastest);
+}
+
+#[test]
+fn a_job_with_bad_data_is_not_held_against_the_candidate_that_rode_with_it() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..3000 {
+        (0..random.u32(..2)).for_each(|_| assert!(serve_value(&rt, 8, BAD_DATA).is_err()));
+        let selection = serve(&rt, 8).unwrap();
+        assert!(selection.candidates().all(|c| !c.standing.to_string().contains("bad data")));
+    }
+}
+
+#[test]
+fn learning_goes_on_after_a_spell_in_which_everything_was_slow() {
+    // The reference is the runner-up, so it is reviewed often and takes over in the slow spell.
+    let (slowdown, reference_runs) = (Arc::new(AtomicI64::new(1)), Arc::new(AtomicI64::new(0)));
+    let (factor, runs) = (slowdown.clone(), reference_runs.clone());
+    let time = move |x, y| match (x, y) {
+        (0, 0) => {
+            runs.fetch_add(1, Ordering::Relaxed);
+            20_000
+        }
+        (1.., _) => 10_000 * factor.load(Ordering::Relaxed),
+        _ => 30_000,
+    };
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, time)]);
+    serve_until(&rt, 8, is_at(10_000));
+    let before = reference_runs.load(Ordering::Relaxed);
+    // Once for a proof that may be under way, and then for reviews.
+    serve_until(&rt, 8, |_| reference_runs.load(Ordering::Relaxed) > before + 2);
+    slowdown.store(4, Ordering::Relaxed);
+    let slow = serve_until(&rt, 8, is_at(20_000));
+    assert_eq!(slow.chosen.standing, Standing::Reference);
+    slowdown.store(1, Ordering::Relaxed);
+    serve_until(&rt, 8, is_at(10_000));
+}
+
+#[test]
+fn a_device_whose_first_job_was_cold_gets_another_look() {
+    let mut cold = true;
+    let warms_up = move |_, _| if std::mem::take(&mut cold) { 900_000 } else { 100 };
+    let devices = vec![
+        device("warms", DeviceKind::Cpu, warms_up),
+        device("steady", DeviceKind::DiscreteGpu, |_, _| 5000),
+    ];
+    let rt = start(builder(), devices);
+    serve_until(&rt, 8, |selection| selection.chosen.device == "steady");
+    serve_until(&rt, 8, |selection| selection.chosen.device == "warms");
+}
+
+#[test]
+fn problems_past_the_limit_are_forgotten_though_they_gave_no_sample() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::Cpu, bowl)]);
+    for cols in 1..=9000 {
+        let failing = rt.tensor([cols], &vec![BAD_DATA; cols]).unwrap();
+        rt.job("double").arg("x", &failing).arg("out", &failing).submit().unwrap();
+    }
+    serve(&rt, 1).unwrap();
+    assert!(rt.core.routes.len() <= 8192, "{} routes", rt.core.routes.len());
 }

@@ -73,10 +73,10 @@ impl<W> World<W> {
                 let latest = plan.iter().find(|latest| latest.device == device).cloned();
                 let choice =
                     choice.insert(latest.or(choice.clone()).expect("a placed job has a choice"));
-                *stands_for = job.route.count_job(choice.sample_every);
+                *stands_for = job.route.count_job(choice);
                 let (mut job, kernel, timed) =
                     (job.clone(), choice.kernel.clone(), stands_for.is_some());
-                self.attach_trial(&job, device);
+                self.attach_trial(id, &job, device);
                 self.separate_overlaps(id, &mut job, device);
                 (self.run(&kernel, &job), timed)
             }

@@ -28,6 +28,7 @@ impl<W> World<W> {
             let step = if let Work::Scratch { step, .. } = task.work { step } else { None };
             self.retire_trial_task(step, &done, inherited.is_some());
         }
+        self.retire_carrier(&done);
         match (task.work, done.result) {
             (Work::Job { waiter, choice: Some(choice), stands_for, .. }, result) => {
                 if let (Ok(()), Some(time), Some(jobs)) = (&result, done.device_time, stands_for) {

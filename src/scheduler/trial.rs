@@ -9,11 +9,14 @@ use super::components::{Task, Tensors, Work};
 use super::{Command, Job, World};
 use crate::kernel::Access;
 use crate::message::{
-    Action, DeviceId, Done, Step, StepOutcome, TensorId, Trial, TrialFailure, TrialOutcome,
+    Action, DeviceId, Done, Step, StepOutcome, TaskId, TensorId, Trial, TrialFailure, TrialOutcome,
 };
 
 /// The one trial in flight.
 pub(super) struct Running {
+    /// The job that it rides with.
+    pub carrier: TaskId,
+    /// Its own tasks and the carrier.
     pub unfinished: usize,
     cost: Duration,
     steps: Vec<StepOutcome>,
@@ -25,14 +28,15 @@ pub(super) struct Running {
 
 impl<W> World<W> {
     /// Starts the trial on offer for a job that is being dispatched, if the budget allows one.
-    pub(super) fn attach_trial(&mut self, job: &Job, device: DeviceId) {
+    pub(super) fn attach_trial(&mut self, carrier: TaskId, job: &Job, device: DeviceId) {
         if !self.trial_allowed || self.trial.is_some() {
             return;
         }
         let Some(trial) = job.route.take_trial() else { return };
         self.trial_allowed = false;
         self.trial = Some(Running {
-            unfinished: 0,
+            carrier,
+            unfinished: 1,
             cost: Duration::ZERO,
             steps: Vec::new(),
             failure: None,
@@ -75,6 +79,9 @@ impl<W> World<W> {
 
         let problem = step.kernel.problem();
         let mut call = job.clone();
+        if let Some(data) = &step.data {
+            call.scalars = data.scalars.clone();
+        }
         for (position, arg) in problem.operation().tensors().iter().enumerate() {
             call.tensors[position] = match (arg.access, &step.data) {
                 (Access::Write, _) => {
@@ -84,7 +91,7 @@ impl<W> World<W> {
                     start(self, Task::new(work, Tensors::new(), smallvec![output]));
                     output
                 }
-                (_, Some(data)) => self.tensor(data[position].snapshot()),
+                (_, Some(data)) => self.tensor(data.tensors[position].snapshot()),
                 (Access::Read, None) if ahead => continue,
                 (_, None) => self.snapshot(job.tensors[position], home, true),
             };
@@ -100,7 +107,7 @@ impl<W> World<W> {
         outputs
     }
 
-    /// Books one of the trial's tasks, and reports the trial after its last.
+    /// Books one of the trial's tasks.
     pub(super) fn retire_trial_task(&mut self, step: Option<usize>, done: &Done, inherited: bool) {
         let Some(running) = &mut self.trial else { return };
         running.cost += done.host_time + done.device_time.unwrap_or_default();
@@ -113,6 +120,24 @@ impl<W> World<W> {
                 running.failure.get_or_insert(failure);
             }
         }
+        self.count_down_trial();
+    }
+
+    /// If the job has failed too, its data is at fault and not the candidate.
+    pub(super) fn retire_carrier(&mut self, done: &Done) {
+        let Some(running) = self.trial.as_mut().filter(|running| running.carrier == done.task)
+        else {
+            return;
+        };
+        if let Err(error) = &done.result {
+            running.failure = Some(TrialFailure { step: None, error: error.clone() });
+        }
+        self.count_down_trial();
+    }
+
+    /// Reports the trial once nothing of it is left.
+    fn count_down_trial(&mut self) {
+        let Some(running) = &mut self.trial else { return };
         running.unfinished -= 1;
         if let Some(Running { trial: Some(trial), cost, steps, failure, scratch, .. }) =
             self.trial.take_if(|running| running.unfinished == 0)

@@ -13,7 +13,7 @@ use super::Context;
 use super::learner::{Effect, Finding, Learner};
 use super::proof::{self, Verdict};
 use crate::background::Background;
-use crate::error::Error;
+
 use crate::kernel::Problem;
 use crate::message::{DeviceMessage, Route, SelectorMessage, Trial, TrialOutcome};
 use crate::telemetry::Metrics;
@@ -57,6 +57,7 @@ impl Actor {
                 }
                 message = mailbox.recv() => match message {
                     Some(SelectorMessage::Kernels(kernels)) => self.learner.add_kernels(kernels),
+                    Some(SelectorMessage::Met(problem)) => _ = self.learner.meet(&problem),
                     Some(SelectorMessage::Sample(sample)) => {
                         self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
                         self.learner.sample(&sample);
@@ -98,8 +99,11 @@ impl Actor {
     }
 
     fn judge(&mut self, mut outcome: TrialOutcome) {
-        let timed = if outcome.trial.keep_outputs { proof::REAL_STEP } else { 0 };
-        let times = std::mem::take(&mut outcome.steps[timed].times);
+        let times = outcome
+            .steps
+            .last_mut()
+            .map(|step| std::mem::take(&mut step.times))
+            .unwrap_or_default();
         let unjudged = Finding {
             times,
             cost: Some(outcome.cost),
@@ -147,8 +151,10 @@ async fn offer(
         let _ = devices[step.device.0].send(DeviceMessage::Compile(step.kernel.clone(), reply));
         match compiled.await {
             Ok(Ok(_)) => {}
-            Ok(Err(error)) => return Some(finding(&trial, proof::blame(Some(index), &error))),
-            Err(_) => return Some(finding(&trial, proof::blame(None, &Error::shut_down()))),
+            Ok(Err(error)) => {
+                return Some(finding(&trial, proof::blame(&trial, Some(index), &error)));
+            }
+            Err(_) => return Some(finding(&trial, Verdict::Inconclusive)),
         }
     }
     routes.get(&trial.problem)?.offer(trial);
@@ -158,7 +164,9 @@ async fn offer(
 fn finding(trial: &Trial, verdict: Verdict) -> Finding {
     Finding {
         problem: trial.problem.clone(),
-        device: trial.steps[0].device,
+        device: trial.candidate().device,
+        candidate: trial.candidate().kernel.fingerprint,
+        proof: trial.keep_outputs,
         verdict,
         times: Vec::new(),
         cost: None,

@@ -37,7 +37,7 @@ impl Study {
                 device: lane.device,
                 kernel: record.kernel.clone(),
                 predicted: lane.time(),
-                sample_every: if record.samples.len() < FIRST_SAMPLES { 1 } else { sparse },
+                sample_every: if record.samples().len() < FIRST_SAMPLES { 1 } else { sparse },
                 selection: Arc::new(self.selection(lane, record, lane.device == fastest, context)),
             }
         };
@@ -62,7 +62,7 @@ impl Study {
         let runner_up =
             others.first().map(|&(_, record)| record).filter(|record| !record.is_rejected());
         let comparable =
-            runner_up.filter(|other| !other.samples.is_empty() && !chosen.samples.is_empty());
+            runner_up.filter(|other| other.time().is_some() && chosen.time().is_some());
 
         let mut alternatives: Vec<_> =
             others.iter().map(|(lane, record)| describe(lane, record, context)).collect();
@@ -86,7 +86,7 @@ impl Study {
         let reason = match chosen.standing {
             _ if !fastest => Reason::Placement,
             Standing::Proven => Reason::Fastest,
-            _ if chosen.samples.is_empty() => Reason::FirstGuess,
+            _ if chosen.time().is_none() => Reason::FirstGuess,
             _ if self.can_prove(lane, context) => Reason::Reference,
             _ => Reason::TrialTooLong,
         };
@@ -123,7 +123,7 @@ fn describe(lane: &Lane, record: &Record, context: &Context) -> Candidate {
         kernel: record.kernel.template().name().into(),
         parameters: record.kernel.parameters().map(|(name, value)| (name.into(), value)).collect(),
         time: record.time(),
-        samples: record.samples.len(),
+        samples: record.samples().len(),
         standing: record.standing.clone(),
     }
 }

@@ -40,8 +40,12 @@ pub(super) struct Lane {
     pub baseline: Option<usize>,
     /// The record that the latest trials were for. Only its samples are fresh enough to win with.
     sitting: Option<usize>,
-    guess: Duration,
+    pub guess: Duration,
     reviews: usize,
+    /// A trial that showed nothing, through no fault of its candidate.
+    pub retry: Option<Move>,
+    /// The problem's serving time until which this lane has no trials.
+    pub rest_until: Duration,
 }
 
 impl Lane {
@@ -56,6 +60,8 @@ impl Lane {
             sitting: None,
             guess: prior::guess(problem, info),
             reviews: 0,
+            retry: None,
+            rest_until: Duration::ZERO,
         }
     }
 
@@ -129,19 +135,21 @@ impl Lane {
     }
 
     /// The trial that settles a question which is already open.
-    pub fn unfinished_business(&self) -> Option<Move> {
-        if let Some(untimed) = self.serving.filter(|&index| self.records[index].samples.is_empty())
-        {
+    pub fn unfinished_business(&mut self) -> Option<Move> {
+        if self.retry.is_some() {
+            return self.retry.take();
+        }
+        if let Some(untimed) = self.serving.filter(|&index| self.records[index].time().is_none()) {
             return Some(Move::Time(untimed));
         }
         if let Some((index, share)) =
             self.sitting.and_then(|index| Some((index, self.share(index)?)))
         {
-            if self.has_won(index) {
+            if self.has_won(index) && !self.records[index].may_serve() {
                 return Some(Move::Prove(index));
             }
             if share < HYSTERESIS
-                || (share < NEAR_MISS && self.records[index].samples.len() < SAMPLES_TO_LOSE)
+                || (share < NEAR_MISS && self.records[index].samples().len() < SAMPLES_TO_LOSE)
             {
                 return Some(Move::Time(index));
             }
@@ -198,7 +206,7 @@ impl Lane {
     ) -> bool {
         let record = &mut self.records[index];
         if self.sitting.replace(index) != Some(index) && !times.is_empty() {
-            record.samples.clear();
+            record.start_afresh();
         }
         times.iter().for_each(|&time| record.add(time));
         if let Some(standing) = standing {
@@ -215,7 +223,7 @@ impl Lane {
     }
 
     fn has_won(&self, index: usize) -> bool {
-        let enough = self.records[index].samples.len() >= SAMPLES_TO_WIN;
+        let enough = self.records[index].samples().len() >= SAMPLES_TO_WIN;
         self.share(index).is_some_and(|share| share < CLEAR_WIN || (share < HYSTERESIS && enough))
     }
 

@@ -12,7 +12,7 @@ use super::explain::FIRST_SAMPLES;
 use super::proof::Verdict;
 use super::study::Study;
 use crate::error::{Error, Result};
-use crate::kernel::{Implementations, Problem};
+use crate::kernel::{Fingerprint, Implementations, Problem};
 use crate::message::{DeviceId, KernelSelection, Plan, Sample, Trial};
 use crate::profile::Profile;
 
@@ -38,6 +38,8 @@ pub(super) enum Effect {
 pub(super) struct Finding {
     pub problem: Problem,
     pub device: DeviceId,
+    pub candidate: Fingerprint,
+    pub proof: bool,
     pub verdict: Verdict,
     /// The candidate's times on the real job.
     pub times: Vec<Duration>,
@@ -95,7 +97,7 @@ impl Learner {
 
     pub fn sample(&mut self, sample: &Sample) {
         let problem = sample.kernel.problem();
-        let Some(index) = self.studies.get_index_of(problem).or_else(|| self.begin(problem)) else {
+        let Some(index) = self.meet(problem) else {
             return;
         };
         self.samples += 1;
@@ -105,7 +107,7 @@ impl Learner {
         self.account += entry.study.sample(sample);
 
         let lane = &entry.study.lanes[sample.device.0];
-        let young = lane.serving().is_some_and(|record| record.samples.len() <= FIRST_SAMPLES);
+        let young = lane.serving().is_some_and(|record| record.samples().len() <= FIRST_SAMPLES);
         if young
             || (lane.time().div_duration_f64(entry.published[sample.device.0]) - 1.0).abs() > STALE
         {
@@ -122,6 +124,9 @@ impl Learner {
         self.account.learning += cost;
         self.trial_allowed &= finding.cost.is_none();
         let Some((index, _, entry)) = self.studies.get_full_mut(&finding.problem) else { return };
+        if !entry.study.awaits(finding.device, finding.candidate, finding.proof) {
+            return;
+        }
         if let Some(lane) = entry.study.conclude(finding.verdict, &finding.times, cost) {
             self.effects.push(Effect::Switched(finding.problem, lane.device));
         }
@@ -156,7 +161,11 @@ impl Learner {
             .ok_or_else(|| Error::call(format!("{problem} belongs to another runtime")))
     }
 
-    fn begin(&mut self, problem: &Problem) -> Option<usize> {
+    /// The index of a problem's study, which begins now if the problem is new.
+    pub fn meet(&mut self, problem: &Problem) -> Option<usize> {
+        if let Some(index) = self.studies.get_index_of(problem) {
+            return Some(index);
+        }
         if self.studies.len() == MOST_STUDIES {
             self.studies.sort_by_cached_key(|_, entry| std::cmp::Reverse(entry.last_served));
             let forgotten = self.studies.drain(MOST_STUDIES / 2..);
@@ -165,7 +174,9 @@ impl Learner {
         let study = Study::new(problem.clone(), self.kernels(problem).ok()?, &self.context);
         let published = study.lanes.iter().map(|lane| lane.time()).collect();
         Some(
-            self.studies.insert_full(problem.clone(), Entry { study, last_served: 0, published }).0,
+            self.studies
+                .insert_full(problem.clone(), Entry { study, last_served: self.samples, published })
+                .0,
         )
     }
 

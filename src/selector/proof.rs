@@ -1,22 +1,21 @@
 //! What a candidate must do before it may serve, and the judging of it.
 //!
-//! A proof has two rounds, each a run of the candidate and a run of a reference on equal inputs.
-//! The first is on seeded data of both signs at a miniature of the problem, since a warm-up's data
-//! may be too tame to show a fault. The second is on a real job, at the exact shape.
+//! A proof has two rounds, each a run of a reference and a run of the candidate on equal inputs.
+//! The first is on seeded data and scalars, since a warm-up's may be too tame to show a fault. The
+//! second is on a real job.
 
 use std::sync::Arc;
 
-use crate::error::Result;
-use crate::host::{Bytes, HostBuffer};
-use crate::kernel::{ComputeKernel, DType, DeviceInfo, Problem, TensorArg};
-use crate::message::{DeviceId, POISON, Step, TrialOutcome};
+use crate::error::{Error, Result};
+use crate::host::Bytes;
+use crate::kernel::{
+    Access, ComputeKernel, DType, DeviceInfo, Problem, ScalarArg, TensorArg, Value,
+};
+use crate::message::{DeviceId, POISON, Seeded, Step, Trial, TrialOutcome};
 
 /// A miniature keeps each dimension's remainder by this, or by a multiple, so that it is as
 /// ragged or as aligned as the problem.
 const SMALLEST_MODULUS: i64 = 64;
-
-/// The position among a proof's steps of the candidate's run on the real job.
-pub(super) const REAL_STEP: usize = 2;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Verdict {
@@ -32,7 +31,14 @@ pub(super) enum Verdict {
 /// A kernel on a device.
 pub(super) type Runner<'a> = (DeviceId, &'a Arc<ComputeKernel>);
 
-/// A proof's steps. As in every trial, the even ones are the candidate's.
+/// Whether the seeded round must be at the exact shape, and not at a miniature. Poison cannot show
+/// an element that an update in place has skipped, and nor can a real job that adds zero to it.
+pub(super) fn needs_full_size(problem: &Problem) -> bool {
+    problem.operation().tensors().iter().any(|arg| arg.access == Access::ReadWrite)
+}
+
+/// A proof's steps, for a reference and a candidate. The reference goes first, so that data which
+/// neither can take is not held against the candidate.
 pub(super) fn steps(
     pair: [Runner<'_>; 2],
     devices: &[DeviceInfo],
@@ -54,7 +60,7 @@ fn miniatures(pair: [Runner<'_>; 2], devices: &[DeviceInfo]) -> [Arc<ComputeKern
     let mut modulus = SMALLEST_MODULUS;
     loop {
         let small = problem.shrunk(|size| size.min(modulus + size % modulus));
-        if small == *problem {
+        if small == *problem || needs_full_size(problem) {
             return pair.map(|(_, kernel)| kernel.clone());
         }
         let resized = pair.map(|(device, kernel)| {
@@ -62,14 +68,14 @@ fn miniatures(pair: [Runner<'_>; 2], devices: &[DeviceInfo]) -> [Arc<ComputeKern
                 kernel.template().at(kernel.point, &small, &devices[device.0].limits).ok();
             resized.filter(|resized| resized.fingerprint == kernel.fingerprint)
         });
-        if let [Some(candidate), Some(reference)] = resized {
-            return [Arc::new(candidate), Arc::new(reference)];
+        if let [Some(reference), Some(candidate)] = resized {
+            return [Arc::new(reference), Arc::new(candidate)];
         }
         modulus *= 4;
     }
 }
 
-fn seeded(problem: &Problem, random: &mut fastrand::Rng) -> Result<Vec<HostBuffer>> {
+fn seeded(problem: &Problem, random: &mut fastrand::Rng) -> Result<Seeded> {
     let fill = |arg: &TensorArg| {
         let mut bytes = Bytes::zeroed(problem.bytes_of(arg))?;
         bytemuck::cast_slice_mut::<u8, u32>(&mut bytes).fill_with(|| match arg.dtype {
@@ -79,13 +85,20 @@ fn seeded(problem: &Problem, random: &mut fastrand::Rng) -> Result<Vec<HostBuffe
         });
         Ok(bytes.into())
     };
-    problem.operation().tensors().iter().map(fill).collect()
+    let tensors = problem.operation().tensors().iter().map(fill).collect::<Result<_>>()?;
+    // Between 0 and 1, which suits a scale, a rate and a decay alike.
+    let scalar = |arg: &ScalarArg| match problem.get(&arg.name) {
+        Some(mode) => Value::Int(mode).cast(arg.dtype),
+        None => Ok(Value::from(0.25 + 0.5 * random.f32())),
+    };
+    let scalars = problem.operation().scalars().iter().map(scalar).collect::<Result<_>>()?;
+    Ok(Seeded { tensors, scalars })
 }
 
 /// What a finished trial says of its candidate. This reads every output that was kept.
 pub(super) fn judge(outcome: &TrialOutcome) -> Verdict {
     match &outcome.failure {
-        Some(failure) => blame(failure.step, &failure.error),
+        Some(failure) => blame(&outcome.trial, failure.step, &failure.error),
         None if outcome.trial.keep_outputs => {
             compare_rounds(outcome).unwrap_or(Verdict::Inconclusive)
         }
@@ -94,10 +107,15 @@ pub(super) fn judge(outcome: &TrialOutcome) -> Verdict {
 }
 
 /// The verdict when the kernel of this step, or something else, has failed.
-pub(super) fn blame(step: Option<usize>, error: &crate::error::Error) -> Verdict {
-    match step {
-        Some(step) if step % 2 == 0 => Verdict::Rejected(error.to_string()),
-        _ => Verdict::Inconclusive,
+pub(super) fn blame(trial: &Trial, step: Option<usize>, error: &Error) -> Verdict {
+    let is_candidates = |step: usize| {
+        let (step, candidate) = (&trial.steps[step], trial.candidate());
+        (step.device, step.kernel.fingerprint) == (candidate.device, candidate.kernel.fingerprint)
+    };
+    if step.is_some_and(is_candidates) {
+        Verdict::Rejected(error.to_string())
+    } else {
+        Verdict::Inconclusive
     }
 }
 
@@ -106,9 +124,8 @@ fn compare_rounds(outcome: &TrialOutcome) -> Result<Verdict> {
     for (steps, results) in outcome.trial.steps.chunks(2).zip(outcome.steps.chunks(2)) {
         let problem = steps[0].kernel.problem();
         let written = problem.operation().tensors().iter().filter(|arg| arg.access.writes());
-        // Only the last round, on the real job, decides whether the inputs were telling.
-        telling = false;
-        for ((arg, got), wanted) in written.zip(&results[0].outputs).zip(&results[1].outputs) {
+        let exact = *problem == outcome.trial.problem;
+        for ((arg, wanted), got) in written.zip(&results[0].outputs).zip(&results[1].outputs) {
             let (got, wanted) = (got.load()?, wanted.load()?);
             let (got, wanted) = (bytemuck::cast_slice(&got), bytemuck::cast_slice(&wanted));
             if let Some(difference) = first_difference(got, wanted, arg.dtype, arg.tolerance) {
@@ -118,7 +135,7 @@ fn compare_rounds(outcome: &TrialOutcome) -> Result<Verdict> {
                     arg.name
                 )));
             }
-            telling |= wanted.iter().any(|&word| is_telling(word, arg.dtype));
+            telling |= exact && wanted.iter().any(|&word| is_telling(word, arg.dtype));
         }
     }
     Ok(if telling { Verdict::Agreed } else { Verdict::Inconclusive })

@@ -25,8 +25,8 @@ const MOST_RUNS: u32 = 3;
 /// next. With the trials that follow a close call, that is still under 1%.
 const REST: u32 = 400;
 
-/// How fast a proof's outputs come back from a GPU.
-const READBACK_BYTES_PER_SECOND: f64 = 2e9;
+/// How fast a proof's data goes to a GPU and comes back.
+const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
 
 /// The trial that a study is waiting for.
 #[derive(Clone, Copy)]
@@ -46,10 +46,8 @@ pub(super) struct Study {
     references: Fingerprint,
     samples: usize,
     pending: Option<Pending>,
-    /// A trial that showed nothing, through no fault of its candidate.
-    retry: Option<Pending>,
-    /// The serving time until which there are no trials, and until which there are no reviews.
-    rest_until: Duration,
+
+    /// The serving time until which there are no reviews.
     review_at: Duration,
 }
 
@@ -66,8 +64,7 @@ impl Study {
             references: Fingerprint(0),
             samples: 0,
             pending: None,
-            retry: None,
-            rest_until: Duration::ZERO,
+
             review_at: Duration::ZERO,
         };
         study.add(kernels, context);
@@ -115,24 +112,32 @@ impl Study {
         self.samples >= SAMPLES_BEFORE_TRIALS
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.pending.is_some()
+    /// Whether this is the trial that it asked for. One that a forgotten study asked for is not.
+    pub fn awaits(&self, device: DeviceId, candidate: Fingerprint, proof: bool) -> bool {
+        self.pending.is_some_and(
+            |Pending { lane, next: next @ (Move::Time(index) | Move::Prove(index)), .. }| {
+                let asked = (
+                    lane,
+                    self.lanes[lane].records[index].kernel.fingerprint,
+                    matches!(next, Move::Prove(_)),
+                );
+                asked == (device.0, candidate, proof)
+            },
+        )
     }
 
     /// The next trial, if one is due and this problem's own jobs have paid for the last.
     pub fn next_trial(&mut self, context: &Context, random: &mut fastrand::Rng) -> Option<Trial> {
-        let due = self.is_ready_for_trials()
-            && !self.is_waiting()
-            && self.account.serving >= self.rest_until;
+        let due = self.is_ready_for_trials() && self.pending.is_none();
         if !due || !self.account.is_solvent(context.budget) || self.problem.output_bytes() == 0 {
             return None;
         }
-        let pending = self.retry.take().or_else(|| self.next_move(context, random))?;
+        let pending = self.next_move(context, random)?;
         let lane = &self.lanes[pending.lane];
         let steps = match pending.next {
             Move::Time(index) => {
                 let record = &lane.records[index];
-                let time = record.time().unwrap_or(lane.time());
+                let time = record.best_time().unwrap_or(lane.time());
                 if time > context.max_trial {
                     return None;
                 }
@@ -143,8 +148,8 @@ impl Study {
             Move::Prove(index) => {
                 let (witness, reference) = self.witness(lane)?;
                 let pair = [
-                    (lane.device, &lane.records[index].kernel),
                     (witness.device, &reference.kernel),
+                    (lane.device, &lane.records[index].kernel),
                 ];
                 proof::steps(pair, &context.devices, random).ok()?
             }
@@ -162,7 +167,7 @@ impl Study {
     ) -> Option<&Lane> {
         let pending = self.pending.take()?;
         let Pending { lane, next: Move::Time(index) | Move::Prove(index), review } = pending;
-        self.retry = Some(pending).filter(|_| verdict == Verdict::Inconclusive);
+
         self.account.learning += cost;
         let lane = &mut self.lanes[lane];
         let rested = self.account.serving + cost.max(lane.time()) * REST;
@@ -170,8 +175,9 @@ impl Study {
             self.review_at = rested;
         }
         if verdict == Verdict::Inconclusive || (verdict == Verdict::Timed && times.is_empty()) {
-            self.rest_until = rested;
+            lane.rest_until = rested;
         }
+        lane.retry = Some(pending.next).filter(|_| verdict == Verdict::Inconclusive && !review);
         let standing = match verdict {
             Verdict::Agreed => Some(Standing::Proven),
             Verdict::Rejected(why) => Some(Standing::Rejected(why)),
@@ -187,10 +193,14 @@ impl Study {
                 .iter()
                 .filter(|l| context.devices[l.device.0].kind != DeviceKind::Cpu)
                 .count();
-            let readback =
-                (on_gpus * self.problem.output_bytes()) as f64 / READBACK_BYTES_PER_SECOND;
-            let runs = lane.time() + reference.time().unwrap_or(witness.time());
-            runs + Duration::from_secs_f64(readback) <= context.max_trial
+            let seeded =
+                if proof::needs_full_size(&self.problem) { self.problem.bytes() } else { 0 };
+            let bytes = on_gpus as u64 * (self.problem.output_bytes() as u64 + seeded);
+            let candidate = lane.serving().and_then(Record::best_time).unwrap_or(lane.guess);
+            let round = candidate + reference.best_time().unwrap_or(witness.time());
+            let runs = round * if seeded > 0 { 2 } else { 1 };
+            runs + Duration::from_secs_f64(bytes as f64 / TRANSFER_BYTES_PER_SECOND)
+                <= context.max_trial
         })
     }
 
@@ -198,13 +208,13 @@ impl Study {
     pub fn save(&self, profile: &mut Profile, context: &Context) {
         for (lane, info) in self.lanes.iter().zip(&context.devices) {
             for (index, record) in lane.records.iter().enumerate() {
-                if record.is_rejected() || !record.samples.is_empty() {
+                if record.is_rejected() || record.time().is_some() {
                     let serving = lane.serving == Some(index);
                     let saved = Saved::new(
                         &record.kernel,
                         &record.standing,
                         self.references,
-                        &record.samples,
+                        record.history(),
                         serving,
                     );
                     profile.put(&self.problem, info, saved);
@@ -216,13 +226,21 @@ impl Study {
     /// On each device open questions come before new variants. A look back at old ones is last.
     fn next_move(&mut self, context: &Context, random: &mut fastrand::Rng) -> Option<Pending> {
         let best = self.lanes.iter().filter(|lane| lane.serving.is_some()).map(Lane::time).min()?;
-        let hopeful = |&index: &usize| {
+        let is_near = |index: usize, time: Duration| {
             // A software GPU runs on the CPU's own cores, so it gets no benefit of the doubt.
             let software = context.devices[index].kind == DeviceKind::SoftwareGpu;
-            let near = self.lanes[index].time() <= best * if software { 1 } else { MOST_GAIN };
-            (near || self.active == Some(index)) && self.can_prove(&self.lanes[index], context)
+            self.active == Some(index) || time <= best * if software { 1 } else { MOST_GAIN }
         };
-        let mut lanes: Vec<usize> = (0..self.lanes.len()).filter(hopeful).collect();
+        let rested = (0..self.lanes.len())
+            .filter(|&index| self.account.serving >= self.lanes[index].rest_until);
+        // A device that measured far worse than it looks may only have had a cold start.
+        let reviewed: Vec<usize> = rested
+            .filter(|&index| is_near(index, self.lanes[index].time().min(self.lanes[index].guess)))
+            .collect();
+        let mut lanes = reviewed.clone();
+        lanes.retain(|&index| {
+            is_near(index, self.lanes[index].time()) && self.can_prove(&self.lanes[index], context)
+        });
         let attention = |lane: &Lane| attention(lane.records.len(), lane.time(), best);
         lanes.sort_by(|&a, &b| attention(&self.lanes[a]).total_cmp(&attention(&self.lanes[b])));
 
@@ -234,7 +252,7 @@ impl Study {
                 return Some(Pending { lane: index, next, review: false });
             }
         }
-        let lane = *random.choice(&lanes).filter(|_| self.account.serving >= self.review_at)?;
+        let lane = *random.choice(&reviewed).filter(|_| self.account.serving >= self.review_at)?;
         let next = self.lanes[lane].review(self.active != Some(lane))?;
         Some(Pending { lane, next, review: true })
     }

@@ -35,11 +35,15 @@ pub fn explain(rt: &Runtime) -> KernelSelection {
 
 /// Serves one job, checks its result, and names its kernel.
 pub fn serve(rt: &Runtime, x: &[f32]) -> String {
-    let y = Vec::from_iter(x.iter().map(|x| 3.0 * x));
+    serve_scaled(rt, x, 2.0)
+}
+
+fn serve_scaled(rt: &Runtime, x: &[f32], a: f32) -> String {
+    let y = signed(N, 9);
     let (tx, ty) = (rt.tensor([N], x).unwrap(), rt.tensor([N], &y).unwrap());
     let report =
-        rt.job("saxpy").arg("x", &tx).arg("y", &ty).arg("a", 2).submit().unwrap().wait().unwrap();
-    let expected = Vec::from_iter(x.iter().zip(y).map(|(x, y)| y + 2.0 * x));
+        rt.job("saxpy").arg("x", &tx).arg("y", &ty).arg("a", a).submit().unwrap().wait().unwrap();
+    let expected = Vec::from_iter(x.iter().zip(y).map(|(x, y)| y + a * x));
     assert!(ty.read::<f32>().unwrap() == expected, "a wrong result from {}", report.selection());
     report.selection().chosen.kernel.clone()
 }
@@ -51,9 +55,9 @@ fn standing(rt: &Runtime, kernel: &str) -> Option<Standing> {
         .map(|c| c.standing.clone())
 }
 
-fn rejection(rt: &Runtime, kernel: &str, x: &[f32]) -> String {
+fn rejection(rt: &Runtime, kernel: &str, x: &[f32], a: f32) -> String {
     until("the kernel is rejected", || {
-        assert_ne!(serve(rt, x), kernel);
+        assert_ne!(serve_scaled(rt, x, a), kernel);
         matches!(standing(rt, kernel), Some(Standing::Rejected(_)))
     });
     standing(rt, kernel).unwrap().to_string()
@@ -98,36 +102,33 @@ fn the_choice_changes_within_a_queue_and_trials_never_touch_what_jobs_update() {
 #[test]
 fn a_shader_that_drops_the_tail_is_rejected() {
     let rt = eager("gpu", shaders(SLOW, &[("short", FAST, "n // 64")]));
-    assert!(rejection(&rt, "short", &signed(N, 1)).contains("`y`[64] is "));
+    assert!(rejection(&rt, "short", &signed(N, 1), 2.0).contains("`y`[4096] is "));
 }
 
 #[test]
-fn a_shader_that_is_wrong_only_at_the_real_size_is_rejected() {
+fn a_shader_that_is_wrong_only_at_the_real_size_is_rejected_though_every_job_adds_zeros() {
     let rt = eager("gpu", shaders(SLOW, &[("capped", FAST, "min(ceil_div(n, 64), 32)")]));
-    assert!(
-        rejection(&rt, "capped", &signed(N, 1))
-            .contains("on a job's data for saxpy n=4099, `y`[2048] is ")
-    );
+    assert!(rejection(&rt, "capped", &[0.0; N], 2.0).contains("saxpy n=4099, `y`[2048] is "));
+}
+
+#[test]
+fn a_shader_that_misuses_a_scalar_is_rejected_though_that_scalar_is_always_zero() {
+    let rt = eager("gpu", shaders(SLOW, &[("minus", "y[i] -= p.a * x[i];", "ceil_div(n, 64)")]));
+    assert!(rejection(&rt, "minus", &signed(N, 1), 0.0).contains("on seeded data"));
+}
+
+#[test]
+fn a_shader_that_is_wrong_only_on_large_values_is_rejected_by_a_real_job() {
+    let clamps = "y[i] += p.a * clamp(x[i], -1.0, 1.0);";
+    let rt = eager("gpu", shaders(SLOW, &[("clamps", clamps, "ceil_div(n, 64)")]));
+    assert!(rejection(&rt, "clamps", &[8.0; N], 2.0).contains("on a job's data"));
 }
 
 #[test]
 fn a_shader_that_loses_the_sign_is_rejected_though_every_job_is_positive() {
     let rt =
         eager("gpu", shaders(SLOW, &[("unsigned", "y[i] += p.a * abs(x[i]);", "ceil_div(n, 64)")]));
-    assert!(rejection(&rt, "unsigned", &[0.5; N]).contains("on seeded data"));
-}
-
-#[test]
-fn jobs_on_zeros_prove_nothing() {
-    let rt = eager("gpu", shaders(SLOW, &[("capped", FAST, "min(ceil_div(n, 64), 32)")]));
-    // Three samples come from its first trial, and the fourth from a proof.
-    until("a proof has run", || {
-        assert_eq!(serve(&rt, &[0.0; N]), "slow");
-        explain(&rt)
-            .candidates()
-            .any(|candidate| candidate.kernel == "capped" && candidate.samples > 3)
-    });
-    assert_eq!(standing(&rt, "capped"), Some(Standing::Unproven));
+    assert!(rejection(&rt, "unsigned", &[0.5; N], 2.0).contains("on seeded data"));
 }
 
 #[test]
@@ -182,7 +183,10 @@ fn a_cpu_kernel_that_panics_in_a_trial_is_rejected_and_no_job_fails() {
             .function("ok", "1", cpu_saxpy)
             .function("bad", "1", |_| panic!("on purpose")),
     );
-    assert_eq!(rejection(&rt, "bad", &signed(N, 1)), "rejected: saxpy/bad: panicked: on purpose");
+    assert_eq!(
+        rejection(&rt, "bad", &signed(N, 1), 2.0),
+        "rejected: saxpy/bad: panicked: on purpose"
+    );
 }
 
 #[test]
