@@ -75,6 +75,7 @@ pub(crate) struct Scheduler {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Metrics {
+    #[serde(deserialize_with = "address")]
     pub listen: Option<String>,
 }
 
@@ -103,13 +104,14 @@ impl Default for Scheduler {
 }
 
 impl Config {
-    /// Reads a file, whose paths are relative to its own folder.
+    /// Reads a file, whose paths are relative to its own folder, or to home after a `~`.
     pub fn read(path: &Path) -> Result<Self> {
         let mut config: Self = Document::read(path, ErrorKind::Config)?.parse_toml()?;
         config.check().map_err(|error| error.at(path.display()))?;
         let folder = path.parent().unwrap_or(path);
         for listed in config.kernels.paths.iter_mut().chain(&mut config.profile.path) {
-            *listed = folder.join(&listed);
+            let in_home = listed.strip_prefix("~").ok().zip(std::env::home_dir());
+            *listed = in_home.map_or_else(|| folder.join(&*listed), |(rest, home)| home.join(rest));
         }
         Ok(config)
     }
@@ -143,6 +145,14 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
     time.ok_or_else(|| {
         serde::de::Error::custom("expected a time with its unit, in quotes, such as \"250ms\"")
     })
+}
+
+fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    match toml::Value::deserialize(deserializer)? {
+        toml::Value::Integer(port) => Ok(Some(port.to_string())),
+        toml::Value::String(address) => Ok(Some(address)),
+        _ => Err(serde::de::Error::custom("expected a port, or \"HOST:PORT\"")),
+    }
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
 //! The `kernelyard` command.
 
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -24,13 +25,17 @@ impl Shell {
         std::fs::write(self.0.path().join(name), contents).unwrap();
     }
 
-    fn run(&self, line: &str) -> Ran {
+    fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kernelyard"));
         command
             .args(line.split(' '))
             .current_dir(self.0.path())
             .env("XDG_CACHE_HOME", self.0.path());
-        let output = command.output().unwrap();
+        command
+    }
+
+    fn run(&self, line: &str) -> Ran {
+        let output = self.command(line).output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
         Ran {
             status: output.status.code().unwrap(),
@@ -143,6 +148,9 @@ fn a_wrong_call_exits_with_2_and_a_broken_file_with_1() {
         2,
         "double.npy holds '<f8', but the argument must hold f32",
     );
+    shell.fails("call softmax x=x.npy out=y.npy", 2, "write --out out=y.npy");
+    shell.write("work.toml", "\n[[shape]]\nop = 'add'\nn = \"5\"");
+    shell.fails("run work.toml", 1, "work.toml: line 2: `n` is \"5\", not a number");
     shell.fails("call softmax x=x.npy --repeat 0", 2, "--repeat");
     shell.fails("explain matmul m=1 n=1", 2, "the dimension `k` is missing");
     shell.fails("explain add n=many", 2, "`n`: `many` is not a number");
@@ -218,7 +226,7 @@ fn a_table_gives_the_same_shapes_however_it_was_saved() {
     let tables: [Vec<u8>; 5] = [
         "set,m,n,k,a_t,b_t\nx,5,3,129,0,1\ny,9,9,9,0,0\nx,1,127,4,1,0\n".into(),
         "\u{feff}Set; M; N; K; A T; B_T\r\nX;5;3;129;FALSE;TRUE\r\n;;;;;\r\n\r\ny;9;9;9;0;0\r\nx;1;127;4;TRUE;FALSE".into(),
-        "Shapes, by set\n\nk\tn\tm\tb_t\ta_t\tset\n129.0\t3\t5\t1\t\tx\n4\t127\t1\t\t1\tx\n".into(),
+        "Shapes, by set\n\nk\tn\tm\tb_t\ta_t\tset\n1.29E+02\t3.0\t5\t1\t\tx\n4\t127\t1\t\t1\tx\n".into(),
         "\"set\",\"m\",\"n\",\"k\",\"a_t\",\"b_t\",\n# small\n\"x\",\"5\",\"3\",\"129\",\"no\",\"yes\",\nx,1,127,4,1\n".into(),
         utf16("\u{feff}set\tm\tn\tk\ta_t\tb_t\r\nx\t5\t3\t129\t0\t1\r\nx\t1\t127\t4\t1\t0\r\n"),
     ];
@@ -242,16 +250,18 @@ fn a_table_that_is_ambiguous_or_wrong_is_refused_with_its_line() {
         ("m,n\n1,2", "no row is a header with the columns `m`, `n`, `k`"),
         ("m,n,k\n", "no rows under its header"),
         ("m,n,k,K\n1,2,3,4", "there are two columns `k`"),
-        ("m;n;k\n1;2;3\n\n\n1.000;2;3", "line 5: matmul: `m` is 1.0, but a size is a whole number"),
+        ("m;n;k\n1;2;3\n\n\n1.000;2;3", "line 5: `m` is 1.000, which can be read two ways"),
+        ("m,n,k\n1.5,2,3", "line 2: matmul: `m` is 1.5, but a size is a whole number"),
+        ("m,n,k,note\n1,2,3,\"a\n4,5,6,b\n", "line 2: a quote is never closed"),
         ("m,n,k\r\n1,2,3\r\n1,024,2,3", "line 3: it has 4 cells, and the header has 3"),
-        ("m;n;k\n1,024;2;3", "line 2: `m`: `1,024` is not a number"),
+        ("m;n;k\n1,024;2;3", "line 2: `m` is 1,024, which can be read two ways"),
         ("m,n,k\n1,,3", "line 2: matmul: the dimension `n` is missing"),
     ];
     for (table, expected) in cases {
         shell.write("shapes.csv", table);
         shell.fails("run --op matmul shapes.csv --device cpu", 1, expected);
     }
-    shell.write("shapes.csv", "set,n\nsmall,1\nlarge,2");
+    shell.write("shapes.csv", "set,n\nsmall,1\nlarge,2\nTotal,3");
     shell.fails(
         "run --op add shapes.csv --where set=huge",
         2,
@@ -272,4 +282,30 @@ fn a_shape_that_fails_does_not_cost_the_others_their_results() {
         ran.stderr
     );
     assert_eq!(ran.status, 1);
+}
+
+#[test]
+fn closed_pipes_are_no_failure() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let shell = Shell::new();
+    let mut command = shell.command("run --for 0s --device cpu");
+    assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupted_run_shows_its_table_and_ends() {
+    let shell = Shell::new();
+    let mut command = shell.command("run --for 1h --device cpu");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let (mut stderr, mut notes) = (BufReader::new(child.stderr.take().unwrap()), String::new());
+    stderr.read_line(&mut notes).unwrap();
+    let kill = format!("kill -TERM {}", child.id());
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    stderr.read_to_string(&mut notes).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert!(notes.contains("error: interrupted"), "{notes}");
+    assert!(String::from_utf8(output.stdout).unwrap().contains("learned choice"));
+    assert_eq!(output.status.code(), Some(1));
 }

@@ -8,8 +8,12 @@ override PER_THREAD: u32;
 @group(0) @binding(2) var<uniform> call: Call;
 
 @compute @workgroup_size(BLOCK)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lane: u32) {
-    let first = group.x * BLOCK * PER_THREAD;
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) lane: u32,
+) {
+    let first = (group.y * groups.x + group.x) * BLOCK * PER_THREAD;
     let end = min(first + BLOCK * PER_THREAD, call.n);
     for (var i = first + lane; i < end; i += BLOCK) {
         y[i] = call.a * x[i] + call.b * y[i];

@@ -9,7 +9,7 @@ use kernelyard::{Access, DType, JobBuilder, Operation, Result, Runtime, Tensor, 
 use serde_json::json;
 
 use crate::npy::Array;
-use crate::{assignment, output, wrong_call};
+use crate::{assignment, interrupt, output, wrong_call};
 
 /// Values shown of an output that is not saved.
 const PREVIEW: usize = 12;
@@ -45,6 +45,7 @@ impl Call {
 
         let mut served = BTreeMap::<String, u64>::new();
         let report = loop {
+            interrupt::check()?;
             let report = arguments.job(runtime, &self.op).submit()?.wait()?;
             *served.entry(report.selection().chosen.kernel.clone()).or_default() += 1;
             if served.values().sum::<u64>() == self.repeat.get() {
@@ -111,6 +112,13 @@ impl Call {
                     return Err(wrong_call(format!("{}: `{name}`: {error}", self.op)));
                 }
                 (Err(error), _) => return Err(wrong_call(format!("{}: {error}", self.op))),
+                (Ok((_, arg)), _)
+                    if !arg.access.reads() && self.out.iter().all(|(out, _)| out != name) =>
+                {
+                    return Err(wrong_call(format!(
+                        "`{name}` is an output; to save it, write --out {name}={text}"
+                    )));
+                }
                 (Ok((_, arg)), _) => {
                     let array = Array::read(Path::new(text), arg.dtype)?;
                     arguments.tensors.push((arg, array.to_tensor(runtime)?));

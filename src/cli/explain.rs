@@ -52,7 +52,7 @@ impl Explain {
             if self.all { usize::MAX } else { LISTED },
         ))?;
         if selection.reason == Reason::FirstGuess && self.time.is_none() {
-            eprintln!("\nThis shape has not been learned. Add `--for 5s` to serve it first.");
+            output::note("\nThis shape has not been learned. Add `--for 5s` to serve it first.");
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ mod call;
 mod data;
 mod devices;
 mod explain;
+mod interrupt;
 mod npy;
 mod output;
 mod run;
@@ -91,12 +92,12 @@ fn main() -> ExitCode {
     let cli = Cli::parse_from(command_first(std::env::args_os()));
     let log =
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN);
-    log.without_time().with_target(false).init();
+    log.log_internal_errors(false).without_time().with_target(false).init();
 
     match execute(&cli) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            output::note(&format!("error: {error}"));
             ExitCode::from(if error.kind() == ErrorKind::Call { 2 } else { 1 })
         }
     }
@@ -122,12 +123,14 @@ fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi
 fn execute(cli: &Cli) -> Result<()> {
     let runtime = cli.settings.start()?;
     let json = cli.settings.json;
+    interrupt::listen();
     match &cli.command {
         Command::Run(run) => run.execute(&runtime, json),
         Command::Call(call) => call.execute(&runtime, json),
         Command::Explain(explain) => explain.execute(&runtime, json),
         Command::Devices => devices::execute(&runtime, json),
-    }
+    }?;
+    interrupt::check()
 }
 
 /// A mistake on the command line, which exits with 2.
@@ -142,6 +145,7 @@ fn bad_file(path: &Path, message: impl Display) -> Error {
 
 /// Reads `NAME=VALUE`.
 fn assignment(text: &str) -> Result<(String, String), String> {
-    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
+    let parts = text.split_once('=').filter(|(_, value)| !value.is_empty());
+    let (name, value) = parts.ok_or("write it as NAME=VALUE")?;
     Ok((name.trim().into(), value.trim().into()))
 }

@@ -1,7 +1,7 @@
 //! Tensors in NumPy's .npy files.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
@@ -47,20 +47,11 @@ impl Array {
             )));
         }
 
-        // Checked before anything is allocated, since a header can claim any size.
-        let held = file
-            .get_ref()
-            .metadata()
-            .map_err(fail)?
-            .len()
-            .saturating_sub(file.stream_position().map_err(fail)?);
-        if header
-            .shape()
-            .iter()
-            .try_fold(4, |bytes: u64, &axis| bytes.checked_mul(axis))
-            .is_none_or(|bytes| bytes > held)
-        {
-            let shape = header.shape();
+        // A header can claim any size, so memory grows only with the data that is really there.
+        let claimed = header.shape().iter().fold(4, |bytes: u64, &axis| bytes.saturating_mul(axis));
+        let mut data = Vec::new();
+        if (file.take(claimed).read_to_end(&mut data).map_err(fail)? as u64) < claimed {
+            let (held, shape) = (data.len(), header.shape());
             return Err(bad_file(
                 path,
                 format!(
@@ -70,7 +61,7 @@ impl Array {
         }
 
         let shape: Vec<usize> = header.shape().iter().map(|&axis| axis as usize).collect();
-        let file = NpyFile::with_header(header, file);
+        let file = NpyFile::with_header(header, &data[..]);
         let values = match dtype {
             DType::I32 => row_major(file, &shape).map(Values::I32),
             DType::U32 => row_major(file, &shape).map(Values::U32),

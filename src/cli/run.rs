@@ -1,6 +1,6 @@
 //! `kernelyard run`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::output::{self, learning_share, speed};
 use crate::serve::{Served, is_same, serve};
 use crate::workload::{self, Shape};
-use crate::{assignment, spot_check, table, wrong_call};
+use crate::{assignment, interrupt, spot_check, table, wrong_call};
 
 /// Without `--for`, each shape is served this long, up to the total.
 const EACH: Duration = Duration::from_secs(2);
@@ -50,14 +50,14 @@ impl Run {
 
         let bar = ProgressBar::new(u64::from(count) * STEPS);
         bar.set_style(
-            ProgressStyle::with_template("{bar:24} {prefix}  {wide_msg}")
+            ProgressStyle::with_template("{bar:12} {prefix}  {wide_msg}")
                 .expect("the template is valid"),
         );
         let (mut lines, mut failures) = (Vec::new(), Vec::new());
-        for (index, shape) in shapes.iter().enumerate() {
+        for (index, shape) in shapes.iter().enumerate().take_while(|_| interrupt::check().is_ok()) {
             let title = format!("[{}/{count}] {}", index + 1, shape.problem);
             if bar.is_hidden() {
-                eprintln!("{title}");
+                output::note(&title);
             }
             bar.set_prefix(title);
             // One shape that fails, say for its size, does not cost the others their results.
@@ -90,15 +90,20 @@ impl Run {
     fn shapes(&self, runtime: &Runtime) -> Result<Vec<Shape>> {
         match (&self.file, &self.op) {
             (None, _) => workload::built_in(runtime),
+            (Some(path), Some(_)) if has_extension(path, "toml") => {
+                Err(wrong_call("a workload names its own operations, so leave --op out"))
+            }
             (Some(path), Some(op)) => table::read(path, &runtime.operation(op)?, &self.filters),
-            (Some(path), None)
-                if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("csv")) =>
-            {
+            (Some(path), None) if has_extension(path, "csv") => {
                 Err(wrong_call("a table of shapes needs --op, to say which operation it is for"))
             }
             (Some(path), None) => workload::read(runtime, path),
         }
     }
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(extension))
 }
 
 fn line<'a>(
@@ -177,8 +182,9 @@ fn report(lines: &[Line<'_>]) -> String {
     ];
     let jobs: u64 = lines.iter().map(|line| line.served.jobs).sum();
     format!(
-        "{}\n{jobs} jobs served. Speeds are from median kernel times. `learning` is the share of device time in\n\
-         trials. `error` is the largest relative error in a sample of the last output, against f64.",
+        "{}\nJobs served: {jobs}. Speeds are from median kernel times.\n\
+         learning: the share of device time in trials.\n\
+         error: the largest relative error in a sample of the output, against f64.",
         output::columns(headings, lines.iter().map(Line::cells))
     )
 }

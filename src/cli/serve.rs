@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use kernelyard::{Candidate, KernelSelection, Result, Runtime, Tensor};
 
-use crate::data;
 use crate::workload::Shape;
+use crate::{data, interrupt};
 
 /// About this much work is kept submitted, so that the device never waits for this thread.
 const AHEAD: Duration = Duration::from_millis(20);
@@ -48,7 +48,7 @@ pub fn serve(
     let (mut jobs, mut ahead, mut in_flight) = (1, FEWEST_AHEAD, VecDeque::new());
     let mut last_quarter = None;
     loop {
-        while in_flight.len() < ahead && started.elapsed() < time {
+        while in_flight.len() < ahead && started.elapsed() < time && interrupt::check().is_ok() {
             in_flight.push_back(job.submit()?);
         }
         // Half are waited for at once, the newest first, so that this thread seldom wakes.

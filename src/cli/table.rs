@@ -37,8 +37,15 @@ pub fn read(
         }
     };
 
-    // Tables that were pasted together repeat their header.
-    rows.retain(|row| *row != header);
+    // A quote that is never closed takes every later line into its cell.
+    if let Some(last) =
+        rows.last().filter(|last| last.iter().any(|cell| cell.contains(['\n', '\r'])))
+        && text[start(last)..].matches('"').count() % 2 == 1
+    {
+        return Err(bad_file(path, format!("line {}: a quote is never closed", line(last, &text))));
+    }
+    // Tables that were pasted together repeat their header, and a spreadsheet adds a total.
+    rows.retain(|row| *row != header && !is_title(&row[0], "total"));
     let mut used = BTreeSet::new();
     for (name, wanted) in filters {
         let titles = header.iter().collect::<Vec<_>>().join(", ");
@@ -85,6 +92,12 @@ pub fn read(
         }
         let mut values = Vec::new();
         for &(name, index) in columns.iter().filter(|&&(_, index)| !cell(row, index).is_empty()) {
+            if operation.dimensions().contains(name) && has_thousands(cell(row, index)) {
+                let cell = cell(row, index);
+                return Err(format!(
+                    "`{name}` is {cell}, which can be read two ways; write digits alone"
+                ));
+            }
             values.push((
                 name.clone(),
                 value(cell(row, index)).map_err(|error| format!("`{name}`: {error}"))?,
@@ -129,8 +142,14 @@ fn cell(row: &StringRecord, index: usize) -> &str {
     row.get(index).unwrap_or_default()
 }
 
-/// A spreadsheet may save 128 as 128.0 or 128.00. But 128.000 may be 128,000, so it stays a float,
-/// which no dimension accepts.
+/// Whether a point or a comma in a number may be there to mark thousands.
+fn has_thousands(cell: &str) -> bool {
+    let is_group =
+        |digits: &str| digits.len() == 3 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    cell.rsplit_once(['.', ',']).is_some_and(|(_, last)| is_group(last))
+}
+
+/// A spreadsheet may save a flag as a word, and 1 as 1.0 or 1.00.
 fn value(cell: &str) -> Result<Value> {
     match cell.to_lowercase().as_str() {
         "yes" => Ok(true.into()),
@@ -141,7 +160,11 @@ fn value(cell: &str) -> Result<Value> {
 
 /// The line that a row starts on. The reader's own position is before any blank lines above it.
 fn line(row: &StringRecord, text: &str) -> usize {
-    let after = &text[row.position().map_or(0, |position| position.byte() as usize)..];
+    let after = &text[start(row)..];
     let before = &text[..text.len() - after.trim_start_matches(['\r', '\n']).len()];
     before.matches('\n').count().max(before.matches('\r').count()) + 1
+}
+
+fn start(row: &StringRecord) -> usize {
+    row.position().map_or(0, |position| position.byte() as usize)
 }

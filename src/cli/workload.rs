@@ -1,16 +1,16 @@
 //! The shapes to serve, and workload files that list them.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use indexmap::IndexMap;
 use kernelyard::{DType, Operation, Problem, Result, Runtime, Value};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::bad_file;
+use crate::{bad_file, wrong_call};
 
 const BUILT_IN: &str = include_str!("../../config/workload.toml");
 
@@ -52,7 +52,7 @@ struct Workload {
 struct Entry {
     op: String,
     #[serde(flatten)]
-    values: IndexMap<String, Value>,
+    values: toml::Table,
 }
 
 pub fn built_in(runtime: &Runtime) -> Result<Vec<Shape>> {
@@ -73,19 +73,26 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 fn parse(runtime: &Runtime, path: &Path, text: &str) -> Result<Vec<Shape>> {
-    let workload: Workload =
-        toml::from_str(text).map_err(|error| bad_file(path, error.to_string().trim_end()))?;
+    let fail = |start: usize, message: &dyn Display| {
+        let line = text.bytes().take(start).filter(|&byte| byte == b'\n').count() + 1;
+        bad_file(path, format!("line {line}: {message}"))
+    };
+    let workload: Workload = toml::from_str(text)
+        .map_err(|error| fail(error.span().unwrap_or_default().start, &error.message()))?;
     if workload.shape.is_empty() {
         return Err(bad_file(path, "the workload has no [[shape]]"));
     }
-    let shape = |entry: Spanned<Entry>| {
-        let (start, Entry { op, values }) = (entry.span().start, entry.into_inner());
-        let shape = runtime
-            .operation(&op)
-            .and_then(|operation| Shape::new(&operation, &Vec::from_iter(values)));
-        shape.map_err(|error| {
-            bad_file(path, format!("line {}: {error}", text[..start].matches('\n').count() + 1))
-        })
+    let shape = |Entry { op, values }: &Entry| {
+        let value = |(name, value): (&String, &toml::Value)| match value.clone().try_into() {
+            Ok(value) => Ok((name.clone(), value)),
+            Err(_) => {
+                Err(wrong_call(format!("`{name}` is {value}, not a number, `true` or `false`")))
+            }
+        };
+        Shape::new(&runtime.operation(op)?, &values.iter().map(value).collect::<Result<Vec<_>>>()?)
     };
-    workload.shape.into_iter().map(shape).collect()
+    let located = |entry: &Spanned<Entry>| {
+        shape(entry.get_ref()).map_err(|error| fail(entry.span().start, &error))
+    };
+    workload.shape.iter().map(located).collect()
 }

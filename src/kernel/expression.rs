@@ -81,7 +81,12 @@ impl Expression {
             Err(error) => Err(self.error(scope, &format!("fails ({})", describe(&error)))),
             Ok(value) if value.kind() == ValueKind::Bool => Ok(value.is_true().into()),
             Ok(value) => (value.as_i64().filter(|_| value.is_integer())).ok_or_else(|| {
-                self.error(scope, &format!("is {value}, which is no 64-bit integer,"))
+                self.error(
+                    scope,
+                    &format!(
+                        "is {value}, which is no 64-bit integer (divide with `//` or `ceil_div`),"
+                    ),
+                )
             }),
         }
     }
@@ -102,9 +107,11 @@ pub(super) fn expand(source: &Document, scope: &Scope) -> Result<String> {
     if !source.text.contains("{%") && !source.text.contains("{{") {
         return Ok(source.text.clone());
     }
-    ENGINE
-        .render_named_str(&source.name, &source.text, &scope.0)
-        .map_err(|error| source.error(error.range().unwrap_or_default(), describe(&error)))
+    ENGINE.render_named_str(&source.name, &source.text, &scope.0).map_err(|error| {
+        let span = error.range().unwrap_or_default();
+        let quoted = source.text.get(span.clone()).and_then(|text| text.lines().next());
+        source.error(span, format!("{}, in `{}`", describe(&error), quoted.unwrap_or_default()))
+    })
 }
 
 fn describe(error: &minijinja::Error) -> String {

@@ -25,7 +25,8 @@ pub struct KernelFile {
 impl KernelFile {
     /// Reads a file. Its shaders are looked for beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let document = Document::read(path.as_ref(), ErrorKind::Kernel)?;
+        let document = Document::read(path.as_ref(), ErrorKind::Kernel)
+            .map_err(|error| error.at("cannot read a kernel file"))?;
         let folder = path.as_ref().parent().map(Path::to_owned);
         Ok(Self { document, folder, sources: HashMap::new(), functions: HashMap::new() })
     }

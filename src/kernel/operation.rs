@@ -148,6 +148,9 @@ impl Operation {
         let fail = |message: String| file.error(table.name.span(), message);
         let args = table.args.iter().map(|arg| arg.name.get_ref());
         check_names(args.chain(&dimensions).map(String::as_str)).map_err(fail)?;
+        if table.name.get_ref().is_empty() {
+            return Err(fail("the operation's name is empty".into()));
+        }
         if !tensors.iter().any(|arg| arg.access.writes()) {
             return Err(fail("the operation writes no tensor".into()));
         }

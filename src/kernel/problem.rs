@@ -74,6 +74,10 @@ impl Problem {
         for name in operation.dimensions() {
             match find(name) {
                 Some(&Value::Int(size @ 0..)) => values.push(size),
+                // As in 1e6. One too large for an i64 saturates, and is past the limit below.
+                Some(&Value::Float(size @ 0.0..)) if size.fract() == 0.0 => {
+                    values.push(size as i64)
+                }
                 Some(other) => {
                     return Err(Error::call(format!(
                         "`{name}` is {other}, but a size is a whole number from 0"

@@ -67,20 +67,19 @@ impl Study {
         let mut alternatives: Vec<_> =
             others.iter().map(|(lane, record)| describe(lane, record, context)).collect();
         for lane in &self.lanes {
-            // Other variants than its defaults may have been admitted.
-            let untried = |name: &String| {
-                !lane.records.iter().any(|record| record.kernel.template().name() == name)
-            };
-            alternatives.extend(lane.excluded.iter().filter(|(name, _)| untried(name)).map(
-                |(name, why)| Candidate {
+            alternatives.extend(lane.excluded.iter().map(|(template, why)| {
+                Candidate {
                     device: context.devices[lane.device.0].name.clone(),
-                    kernel: name.clone(),
-                    parameters: Vec::new(),
+                    kernel: template.name().into(),
+                    parameters: template
+                        .parameters()
+                        .map(|(name, values)| (name.into(), values[0].clone()))
+                        .collect(),
                     time: None,
                     samples: 0,
                     standing: Standing::Rejected(why.to_string()),
-                },
-            ));
+                }
+            }));
         }
 
         let reason = match chosen.standing {
@@ -109,11 +108,11 @@ impl Study {
                     device.name, device.target
                 );
             }
-            for (kernel, why) in &lane.excluded {
-                message += &format!("\n  `{kernel}` on {}: {why}", device.name);
+            for (template, why) in &lane.excluded {
+                message += &format!("\n  `{}` on {}: {why}", template.name(), device.name);
             }
         }
-        Error::call(message)
+        Error::kernel(message)
     }
 }
 

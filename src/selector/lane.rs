@@ -7,7 +7,7 @@ use super::prior;
 use super::record::{HYSTERESIS, Record};
 use super::search::Search;
 use crate::error::Error;
-use crate::kernel::{DeviceInfo, Fingerprint, KernelDescriptor, Point, Problem};
+use crate::kernel::{DeviceInfo, Fingerprint, KernelDescriptor, KernelTemplate, Point, Problem};
 use crate::message::{DeviceId, Standing};
 use crate::profile::Saved;
 
@@ -34,7 +34,7 @@ pub(super) struct Lane {
     pub records: Vec<Record>,
     pub searches: Vec<Search>,
     /// Kernels whose defaults cannot run here, and why.
-    pub excluded: Vec<(String, Error)>,
+    pub excluded: Vec<(Arc<KernelTemplate>, Error)>,
     pub serving: Option<usize>,
     /// What served before anything was learned in this process.
     pub baseline: Option<usize>,
@@ -84,7 +84,7 @@ impl Lane {
         self.searches.push(Search::new(template.clone()));
         let first = self.records.len();
         match template.at(Point::DEFAULT, problem, &info.limits) {
-            Err(why) => self.excluded.push((template.name().into(), why)),
+            Err(why) => self.excluded.push((template.clone(), why)),
             Ok(default) if kernel.is_reference() => {
                 self.serving.get_or_insert(first);
                 self.records.push(Record::new(default, Standing::Reference));

@@ -151,20 +151,31 @@ fn a_variant_that_does_not_compile_is_set_aside_and_the_rest_go_on() {
 
 #[test]
 fn an_output_left_half_written_is_rejected_though_the_last_result_is_still_there() {
-    let rt = on("gpu").budget(1.0).build().unwrap();
-    let toml = "operation = 'softmax'\n[[kernel]]\nname = 'idle'\nsource = 's'\nworkgroups = [1]";
-    let idle = "@compute @workgroup_size(1) fn main() {}";
-    rt.register(KernelFile::from_text("idle.toml", toml).source("s", idle)).unwrap();
-    let (x, out) =
-        (rt.tensor([64, 3], &signed(64 * 3, 1)).unwrap(), rt.zeros::<f32>([64, 3]).unwrap());
-    until("`idle` is rejected", || {
-        let report =
-            rt.job("softmax").arg("x", &x).arg("out", &out).submit().unwrap().wait().unwrap();
-        assert_ne!(report.selection().chosen.kernel, "idle");
-        report
-            .selection()
-            .candidates()
-            .any(|c| c.kernel == "idle" && c.standing.to_string().contains("`out`[0] is unwritten"))
+    let toml = r#"
+        [operation]
+        name = "copy"
+        args = [
+          { name = "x", access = "read", type = "f32", shape = ["n"] },
+          { name = "y", access = "write", type = "f32", shape = ["n"] },
+          { name = "a", type = "f32", default = 1 },
+        ]
+        [[kernel]]
+        name = "slow"
+        source = "slow"
+        reference = true
+        workgroups = ["ceil_div(n, 64)"]
+        [[kernel]]
+        name = "half"
+        source = "fast"
+        workgroups = ["ceil_div(n, 128)"]"#;
+    let shader = |body: &str| saxpy_shader(&body.replace("+=", "="));
+    let file = KernelFile::from_text("copy.toml", toml);
+    let rt = eager("gpu", file.source("slow", &shader(SLOW)).source("fast", &shader(FAST)));
+    let (x, y) = (rt.tensor([N], &signed(N, 1)).unwrap(), rt.zeros::<f32>([N]).unwrap());
+    until("`half` is rejected", || {
+        let report = rt.job("copy").arg("x", &x).arg("y", &y).submit().unwrap().wait().unwrap();
+        assert_eq!(report.selection().chosen.kernel, "slow");
+        report.selection().candidates().any(|c| c.standing.to_string().contains("] is unwritten"))
     });
 }
 

@@ -161,7 +161,7 @@ fn pack(
         let word = match value.and_then(|value| value.cast(*dtype)) {
             Ok(Value::Float(number)) => (number as f32).to_bits(),
             Ok(whole) => whole.as_i64().unwrap_or_default() as u32,
-            Err(error) => return Err(error.at(format!("the uniform `{name}`"))),
+            Err(error) => return Err(Error::kernel(error).at(format!("the uniform `{name}`"))),
         };
         bytes[*offset..][..4].copy_from_slice(&word.to_le_bytes());
     }
