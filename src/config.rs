@@ -1,16 +1,22 @@
 //! The runtime's settings. config/default.toml describes each key.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::BaseStrategy;
 use serde::{Deserialize, Deserializer};
 
-use crate::document::Document;
+use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::Value;
 
 const MOST_THREADS: usize = 1024;
 const MOST_ADMITTED: usize = 1 << 24;
+
+/// A job and the trial that rides with it must fit in the cache together.
+const FEWEST_CACHED: usize = 8;
+const MOST_CACHED: usize = 1 << 16;
 
 /// Whether the runtime learns.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -43,10 +49,13 @@ pub(crate) struct Devices {
     pub timestamps: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Kernels {
     pub paths: Vec<PathBuf>,
+    pub watch: bool,
+    pub cache: usize,
+    pub params: HashMap<String, Value>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -85,6 +94,12 @@ impl Default for Devices {
     }
 }
 
+impl Default for Kernels {
+    fn default() -> Self {
+        Self { paths: Vec::new(), watch: false, cache: 512, params: HashMap::new() }
+    }
+}
+
 impl Default for Selector {
     fn default() -> Self {
         Self { mode: Mode::Learn, budget: 0.05, max_trial: Duration::from_secs(1), seed: 0 }
@@ -106,7 +121,8 @@ impl Default for Scheduler {
 impl Config {
     /// Reads a file, whose paths are relative to its own folder, or to home after a `~`.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut config: Self = Document::read(path, ErrorKind::Config)?.parse_toml()?;
+        let file = Document::new(&Contents::read(path, ErrorKind::Config)?, ErrorKind::Config)?;
+        let mut config: Self = file.parse_toml()?;
         config.check().map_err(|error| error.at(path.display()))?;
         let folder = path.parent().unwrap_or(path);
         for listed in config.kernels.paths.iter_mut().chain(&mut config.profile.path) {
@@ -118,6 +134,7 @@ impl Config {
 
     pub fn check(&self) -> Result<()> {
         within("selector.budget", self.selector.budget, 0.0, 1.0)?;
+        within("kernels.cache", self.kernels.cache, FEWEST_CACHED, MOST_CACHED)?;
         within("devices.threads", self.devices.threads, 0, MOST_THREADS)?;
         within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MOST_ADMITTED)
     }
@@ -161,11 +178,7 @@ mod tests {
 
     #[test]
     fn the_shipped_file_lists_the_defaults() {
-        let file = Document::new(
-            "default.toml",
-            include_str!("../config/default.toml"),
-            ErrorKind::Config,
-        );
-        assert_eq!(file.parse_toml::<Config>().unwrap(), Config::default());
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("config/default.toml");
+        assert_eq!(Config::read(&path).unwrap(), Config::default());
     }
 }

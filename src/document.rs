@@ -9,45 +9,60 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, ErrorKind, Result, suggest};
 
-/// The most that a config file, kernel file or shader may hold.
-const MAX_BYTES: u64 = 4 << 20;
+/// The most that a config file, a kernel file, a shader or a template's expansion may hold.
+pub(crate) const MAX_BYTES: usize = 4 << 20;
 
-#[derive(Debug, Clone)]
+/// A file's bytes under the name that errors call it by.
+#[derive(Clone)]
+pub(crate) struct Contents {
+    pub name: String,
+    pub bytes: Vec<u8>,
+}
+
+impl Contents {
+    /// Reads no more than it takes to see that a file is past the limit.
+    pub fn read(path: &Path, kind: ErrorKind) -> Result<Self> {
+        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| Error::new(kind, error).at(&name))?;
+        Ok(Self { name, bytes })
+    }
+
+    pub fn check_size(&self, kind: ErrorKind) -> Result<()> {
+        if self.bytes.len() <= MAX_BYTES {
+            return Ok(());
+        }
+        Err(Error::new(kind, format!("the file is over {} MiB", MAX_BYTES >> 20)).at(&self.name))
+    }
+}
+
 pub(crate) struct Document {
     pub name: String,
     pub text: String,
+    /// The offset of each line break.
+    breaks: Vec<usize>,
     /// The kind of every error about this file.
     kind: ErrorKind,
 }
 
 impl Document {
-    pub fn new(name: &str, text: &str, kind: ErrorKind) -> Self {
-        Self { name: name.into(), text: text.trim_start_matches('\u{feff}').into(), kind }
-    }
-
-    pub fn read(path: &Path, kind: ErrorKind) -> Result<Self> {
-        let name = path.display().to_string();
-        let mut text = String::new();
-        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
-            Err(error) => Err(Error::new(kind, error).at(name)),
-            Ok(bytes) if bytes as u64 > MAX_BYTES => {
-                Err(Error::new(kind, format!("the file is over {} MiB", MAX_BYTES >> 20)).at(name))
-            }
-            Ok(_) => Ok(Self::new(&name, &text, kind)),
-        }
+    pub fn new(contents: &Contents, kind: ErrorKind) -> Result<Self> {
+        contents.check_size(kind)?;
+        // A checkout on Windows must give a kernel the same identity.
+        let text = encoding_rs::UTF_8.decode(&contents.bytes).0.replace("\r\n", "\n");
+        let breaks = text.match_indices('\n').map(|(offset, _)| offset).collect();
+        Ok(Self { name: contents.name.clone(), text, breaks, kind })
     }
 
     pub fn parse_toml<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(&self.text).map_err(|error| {
-            let message = reword(error.message().trim_end());
-            self.error(error.span().unwrap_or_default(), message)
-        })
+        toml::from_str(&self.text)
+            .map_err(|error| self.error(error.span().unwrap_or_default(), reword(&error)))
     }
 
     /// `name:line` for a range of bytes.
     pub fn place(&self, span: Range<usize>) -> String {
-        let breaks = self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        format!("{}:{}", self.name, breaks + 1)
+        format!("{}:{}", self.name, self.breaks.partition_point(|&at| at < span.start) + 1)
     }
 
     pub fn error(&self, span: Range<usize>, message: impl std::fmt::Display) -> Error {
@@ -56,11 +71,15 @@ impl Document {
 }
 
 /// Turns serde's "unknown field `x`, expected one of `a`, `b`" into a suggestion.
-fn reword(message: &str) -> String {
+pub(crate) fn reword(error: &toml::de::Error) -> String {
+    let message = error.message().trim_end();
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
         Some(key) if message.starts_with("unknown field") => {
             format!("unknown key `{key}`{}", suggest(key, quoted))
+        }
+        Some(word) if message.starts_with("unknown variant") => {
+            format!("unknown value `{word}`{}", suggest(word, quoted))
         }
         _ => message.into(),
     }

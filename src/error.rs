@@ -85,19 +85,39 @@ impl std::error::Error for Error {}
 
 /// The end of a message about an unknown name: the nearest known name, or else a list of them.
 pub(crate) fn suggest<'a>(unknown: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    /// Below this likeness a guess misleads more often than it helps.
-    const NEAR: f64 = 0.7;
     const MOST_LISTED: usize = 20;
 
     let known: Vec<&str> = known.into_iter().collect();
-    let plain = |name: &str| name.to_lowercase().replace(['_', '-'], "");
-    let likeness = |name: &str| strsim::jaro(&plain(unknown), &plain(name));
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        None => String::new(),
-        Some(name) if likeness(name) >= NEAR => format!("; did you mean `{name}`?"),
-        Some(_) if known.len() > MOST_LISTED => String::new(),
-        Some(_) => format!("; the choices are `{}`", known.join("`, `")),
+    match suggest_nearest(unknown, known.iter().copied()) {
+        none if none.is_empty() && (1..=MOST_LISTED).contains(&known.len()) => {
+            format!("; the choices are `{}`", known.join("`, `"))
+        }
+        hint => hint,
     }
+}
+
+/// [`suggest`], where a list of every known name would not help.
+pub(crate) fn suggest_nearest<'a>(
+    unknown: &str,
+    known: impl IntoIterator<Item = &'a str>,
+) -> String {
+    /// Below this likeness a guess misleads more often than it helps.
+    const NEAR: f64 = 0.7;
+    /// Likeness takes quadratic time, and no name that a person types is longer.
+    const LONGEST: usize = 64;
+
+    let plain = |name: &str| -> String {
+        name.chars()
+            .filter(|c| !matches!(c, '_' | '-'))
+            .take(LONGEST)
+            .flat_map(char::to_lowercase)
+            .collect()
+    };
+    let wanted = plain(unknown);
+    let scored = known.into_iter().map(|name| (strsim::jaro(&wanted, &plain(name)), name));
+    let nearest =
+        scored.filter(|&(likeness, _)| likeness >= NEAR).max_by(|a, b| a.0.total_cmp(&b.0));
+    nearest.map_or(String::new(), |(_, name)| format!("; did you mean `{name}`?"))
 }
 
 /// The text that a panic carried.

@@ -21,14 +21,20 @@ mod thread;
 // Starting a runtime, and giving it work.
 pub use config::Mode;
 pub use error::{Error, ErrorKind, Result};
-pub use kernel::{DType, Element, Value};
-pub use runtime::{Argument, Job, JobBuilder, JobReport, Runtime, RuntimeBuilder, Tensor};
+pub use half::f16;
+pub use kernel::{DType, Value};
+pub use runtime::{
+    Argument, Job, JobBuilder, JobReport, Runtime, RuntimeBuilder, SeededJob, Tensor,
+};
 
 // Asking what it has, and what it chose.
 pub use kernel::{Access, Operation, Problem, ScalarArg, TensorArg};
-pub use kernel::{DeviceInfo, DeviceKind, Limits, Target};
+pub use kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
 pub use message::{Candidate, KernelSelection, Reason, Standing};
+pub use registry::{KernelCounts, KernelQuery};
 
 // Bringing kernels, and looking into them.
-pub use kernel::{ComputeKernel, Kernel, KernelDescriptor, KernelId, KernelTemplate};
-pub use kernel::{CpuCall, KernelFile};
+pub use kernel::{ComputeKernel, ComputePass, Kernel, KernelCache};
+pub use kernel::{CpuCall, KernelDescriptor, KernelFile, KernelId};
+pub use kernel::{KernelTemplate, Parameter, ParameterType};
+pub use runtime::{CheckOutcome, KernelCheck};

@@ -5,6 +5,9 @@ use std::thread::JoinHandle;
 
 use crate::error::{Error, Result};
 
+/// Shader compilers recurse as deep as a shader nests. Only the part that is used takes memory.
+const STACK_BYTES: usize = 64 << 20;
+
 thread_local! {
     static OWN: Cell<bool> = const { Cell::new(false) };
 }
@@ -20,9 +23,10 @@ pub(crate) fn mark_own_thread() {
 
 /// Starts a named thread.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(|| {
-        mark_own_thread();
-        body();
-    });
+    let thread =
+        std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(|| {
+            mark_own_thread();
+            body();
+        });
     thread.map_err(|error| Error::device(format!("cannot start the thread {name}: {error}")))
 }

@@ -1,7 +1,7 @@
 //! The `kernelyard` command.
 
 use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
+
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
@@ -23,6 +23,12 @@ impl Shell {
 
     fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         std::fs::write(self.0.path().join(name), contents).unwrap();
+    }
+
+    /// saxpy.toml, with the reference `plain`.
+    fn write_saxpy(&self) {
+        self.write("saxpy.toml", include_str!("saxpy/kernels.toml"));
+        self.write("plain.wgsl", include_str!("saxpy/plain.wgsl"));
     }
 
     fn command(&self, line: &str) -> Command {
@@ -114,13 +120,10 @@ fn call_works_on_empty_arrays_and_on_single_numbers() {
 #[test]
 fn each_repeat_of_a_users_kernel_starts_from_the_files() {
     let shell = Shell::new();
-    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/axpby");
-    for file in example.read_dir().unwrap().flatten() {
-        shell.write(file.file_name().to_str().unwrap(), std::fs::read(file.path()).unwrap());
-    }
+    shell.write_saxpy();
     shell.write("x.npy", npy("<f4", false, "(3,)", &[1.0, 2.0, 3.0]));
     let result =
-        shell.json("call axpby x=x.npy y=x.npy a=2.5 b=-1 --out y=y.npy --repeat 40 --kernels .");
+        shell.json("call saxpy x=x.npy y=x.npy a=0.5 --out y=y.npy --repeat 40 --kernels .");
     assert_eq!(shell.read_npy("y.npy").1, [1.5, 3.0, 4.5]);
     assert_eq!(
         result["served"].as_object().unwrap().values().flat_map(Value::as_u64).sum::<u64>(),
@@ -150,7 +153,7 @@ fn a_wrong_call_exits_with_2_and_a_broken_file_with_1() {
     );
     shell.fails("call softmax x=x.npy out=y.npy", 2, "write --out out=y.npy");
     shell.write("work.toml", "\n[[shape]]\nop = 'add'\nn = \"5\"");
-    shell.fails("run work.toml", 1, "work.toml: line 2: `n` is \"5\", not a number");
+    shell.fails("run work.toml", 1, "work.toml: line 2: add: `n` is \"5\", but a size is");
     shell.fails("call softmax x=x.npy --repeat 0", 2, "--repeat");
     shell.fails("explain matmul m=1 n=1", 2, "the dimension `k` is missing");
     shell.fails("explain add n=many", 2, "`n`: `many` is not a number");

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::path::Path;
 
 use clap::Args;
-use kernelyard::{Access, DType, JobBuilder, Operation, Result, Runtime, Tensor, TensorArg, Value};
+use kernelyard::{Access, JobBuilder, Operation, Result, Runtime, Tensor, TensorArg, Value};
 use serde_json::json;
 
 use crate::npy::Array;
@@ -33,8 +33,8 @@ pub struct Call {
 struct Arguments<'a> {
     scalars: Vec<(&'a str, Value)>,
     tensors: Vec<(&'a TensorArg, Tensor)>,
-    /// For each tensor that a job updates in place, its position and its first values.
-    originals: Vec<(usize, Array)>,
+    /// The file of each of the first tensors. Only one that a job updates in place keeps its values.
+    files: Vec<Array>,
 }
 
 impl Call {
@@ -51,23 +51,28 @@ impl Call {
             if served.values().sum::<u64>() == self.repeat.get() {
                 break report;
             }
-            for (position, original) in &arguments.originals {
-                arguments.tensors[*position].1 = original.to_tensor(runtime)?;
+            for ((arg, tensor), file) in arguments.tensors.iter_mut().zip(&arguments.files) {
+                if arg.access == Access::ReadWrite {
+                    *tensor = file.to_tensor(runtime)?;
+                }
             }
         };
 
         let (mut text, mut outputs) = (String::new(), serde_json::Map::new());
         for (arg, tensor) in arguments.tensors.iter().filter(|(arg, _)| arg.access.writes()) {
-            let (name, shape, array) = (&arg.name, tensor.shape(), Array::from_tensor(tensor)?);
+            let (name, shape, array) =
+                (&arg.name, tensor.shape(), Array::from_tensor(tensor, &arguments.files)?);
             let file = self.out.iter().find(|(key, _)| key == name).map(|(_, file)| file);
             file.map(|file| array.write(Path::new(file))).transpose()?;
             let end = file.map_or_else(
                 || format!("= {}", array.preview(PREVIEW)),
                 |file| format!("saved to {file}"),
             );
-            text += &format!("{name}: {} {shape:?} {end}\n", arg.dtype);
-            outputs
-                .insert(name.clone(), json!({ "type": arg.dtype, "shape": shape, "file": file }));
+            text += &format!("{name}: {} {shape:?} {end}\n", tensor.dtype());
+            outputs.insert(
+                name.clone(),
+                json!({ "type": tensor.dtype(), "shape": shape, "file": file }),
+            );
         }
         if json {
             return output::print_json(
@@ -103,9 +108,9 @@ impl Call {
         operation: &'a Operation,
     ) -> Result<Arguments<'a>> {
         let mut arguments =
-            Arguments { scalars: Vec::new(), tensors: Vec::new(), originals: Vec::new() };
+            Arguments { scalars: Vec::new(), tensors: Vec::new(), files: Vec::new() };
         for (name, text) in &self.inputs {
-            let is_scalar = operation.scalars().iter().any(|arg| arg.name == *name);
+            let is_scalar = operation.variables().any(|variable| variable == name);
             match (operation.tensor(name), text.parse::<Value>()) {
                 (_, Ok(value)) => arguments.scalars.push((name, value)),
                 (_, Err(error)) if is_scalar => {
@@ -120,18 +125,23 @@ impl Call {
                     )));
                 }
                 (Ok((_, arg)), _) => {
-                    let array = Array::read(Path::new(text), arg.dtype)?;
+                    let array = Array::read(Path::new(text), arg)?;
                     arguments.tensors.push((arg, array.to_tensor(runtime)?));
-                    if arg.access == Access::ReadWrite {
-                        arguments.originals.push((arguments.tensors.len() - 1, array));
-                    }
+                    arguments.files.push(if arg.access == Access::ReadWrite {
+                        array
+                    } else {
+                        array.without_values()
+                    });
                 }
             }
         }
 
         let absent = |arg: &&TensorArg| self.inputs.iter().all(|(name, _)| *name != arg.name);
-        if let Some(TensorArg { name, .. }) =
-            operation.tensors().iter().filter(absent).find(|arg| arg.access.reads())
+        if let Some(TensorArg { name, .. }) = operation
+            .tensors()
+            .iter()
+            .filter(absent)
+            .find(|arg| arg.access.reads() && !arg.is_optional())
         {
             return Err(wrong_call(format!(
                 "{}: the argument `{name}` is missing; give it as {name}=FILE.npy",
@@ -139,13 +149,10 @@ impl Call {
             )));
         }
         for arg in operation.tensors().iter().filter(absent) {
-            let shape = arguments.job(runtime, &self.op).shape(&arg.name)?;
-            let zeros = match arg.dtype {
-                DType::I32 => runtime.zeros::<i32>(shape),
-                DType::U32 => runtime.zeros::<u32>(shape),
-                _ => runtime.zeros::<f32>(shape),
-            };
-            arguments.tensors.push((arg, zeros?));
+            if !arg.is_optional() || self.out.iter().any(|(name, _)| *name == arg.name) {
+                let zeros = arguments.job(runtime, &self.op).output(&arg.name)?;
+                arguments.tensors.push((arg, zeros));
+            }
         }
         Ok(arguments)
     }

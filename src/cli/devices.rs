@@ -19,8 +19,9 @@ pub fn execute(runtime: &Runtime, json: bool) -> Result<()> {
             device.driver.clone(),
             if device.timestamps { "device clock" } else { "host clock" }.into(),
             if device.kind == DeviceKind::Cpu { "-".into() } else { largest },
+            output::list(&device.features),
         ]
     };
-    let headings = ["name", "kind", "model", "driver", "timed by", ">largest tensor"];
+    let headings = ["name", "kind", "model", "driver", "timed by", ">largest tensor", "features"];
     output::print(&output::columns(headings, runtime.devices().iter().map(row)))
 }

@@ -40,7 +40,7 @@ impl Explain {
         }
         let shape = Shape::new(&runtime.operation(&self.op)?, &values)?;
         let selection = match self.time {
-            Some(time) => serve(runtime, &shape, time, |_, _| ())?.selection,
+            Some(time) => serve(runtime, &shape, time, |_, _| ())?.0.selection,
             None => runtime.explain(&shape.problem)?,
         };
         if json {

@@ -1,10 +1,11 @@
 //! The `kernelyard` command, built on the library's public API alone.
 
 mod call;
-mod data;
+mod check;
 mod devices;
 mod explain;
 mod interrupt;
+mod kernels;
 mod npy;
 mod output;
 mod run;
@@ -18,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use kernelyard::{Error, ErrorKind, Result, Runtime, RuntimeBuilder};
+use kernelyard::{Error, ErrorKind, Result, Runtime, RuntimeBuilder, Value};
 
 /// Serves compute jobs on CPUs and GPUs, and learns the fastest kernel while it does.
 #[derive(Parser)]
@@ -38,6 +39,10 @@ enum Command {
     Call(call::Call),
     /// Show the choice for a shape, its reason and the alternatives
     Explain(explain::Explain),
+    /// Validate kernel files, and run their kernels against the reference
+    Check(check::Check),
+    /// List the registered kernels
+    Kernels(kernels::Kernels),
     /// List the devices
     Devices,
 }
@@ -51,6 +56,12 @@ struct Settings {
     /// A kernel file to register, or a folder of them (repeatable)
     #[arg(long, global = true, value_name = "PATH")]
     kernels: Vec<PathBuf>,
+    /// The value of a fixed parameter, in every kernel that has it (repeatable)
+    #[arg(long, global = true, value_name = "NAME=VALUE", value_parser = assignment)]
+    param: Vec<(String, String)>,
+    /// Take in each saved edit of those kernel files while serving
+    #[arg(long, global = true)]
+    watch: bool,
     /// Use only this device: cpu, gpu, or a name from `devices` (repeatable)
     #[arg(long, global = true, value_name = "NAME")]
     device: Vec<String>,
@@ -75,6 +86,13 @@ impl Settings {
         builder = self.kernels.iter().fold(builder, RuntimeBuilder::kernels);
         builder = self.profile.iter().fold(builder, RuntimeBuilder::profile);
         builder = self.metrics.iter().fold(builder, RuntimeBuilder::metrics);
+        for (name, text) in &self.param {
+            builder =
+                builder.parameter(name, text.parse().unwrap_or_else(|_| Value::from(&**text)));
+        }
+        if self.watch {
+            builder = builder.watch(true);
+        }
         if !self.device.is_empty() {
             builder = builder.devices(&self.device);
         }
@@ -90,8 +108,9 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet to read the environment.
     unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     let cli = Cli::parse_from(command_first(std::env::args_os()));
-    let log =
-        tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN);
+    // Whoever edits a kernel wants to hear what became of the edit.
+    let level = if cli.settings.watch { tracing::Level::INFO } else { tracing::Level::WARN };
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
     log.log_internal_errors(false).without_time().with_target(false).init();
 
     match execute(&cli) {
@@ -106,7 +125,7 @@ fn main() -> ExitCode {
 /// Moves the flags that stand before the command's name to just after it. Left on both sides, a
 /// repeatable flag would keep only its later values.
 fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi::OsString> {
-    const SWITCHES: [&str; 2] = ["--json", "--no-profile"];
+    const SWITCHES: [&str; 3] = ["--json", "--no-profile", "--watch"];
 
     let mut args: Vec<_> = args.collect();
     let mut position = 1;
@@ -128,6 +147,8 @@ fn execute(cli: &Cli) -> Result<()> {
         Command::Run(run) => run.execute(&runtime, json),
         Command::Call(call) => call.execute(&runtime, json),
         Command::Explain(explain) => explain.execute(&runtime, json),
+        Command::Check(check) => check.execute(&runtime, json),
+        Command::Kernels(kernels) => kernels.execute(&runtime, json),
         Command::Devices => devices::execute(&runtime, json),
     }?;
     interrupt::check()

@@ -1,57 +1,59 @@
 //! Tensors in NumPy's .npy files.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
-use kernelyard::{DType, Element, Result, Runtime, Tensor};
-use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
+use kernelyard::{DType, Result, Runtime, Tensor, TensorArg, f16};
+use npyz::{Endianness, NpyHeader, Order, TypeChar, WriterBuilder};
 
+use crate::output::list;
 use crate::{bad_file, wrong_call};
 
 /// NumPy itself reads no longer header.
 const MAX_HEADER_BYTES: u64 = 10_240;
 
-/// An array in row-major order.
+/// Each number type, with its kind in a header and its name in NumPy.
+const NUMBERS: [(DType, TypeChar, &str); 7] = [
+    (DType::F16, TypeChar::Float, "float16"),
+    (DType::F32, TypeChar::Float, "float32"),
+    (DType::F64, TypeChar::Float, "float64"),
+    (DType::I8, TypeChar::Int, "int8"),
+    (DType::U8, TypeChar::Uint, "uint8"),
+    (DType::I32, TypeChar::Int, "int32"),
+    (DType::U32, TypeChar::Uint, "uint32"),
+];
+
+/// An array in row-major order, and in this machine's byte order.
 pub struct Array {
     shape: Vec<usize>,
-    values: Values,
-}
-
-enum Values {
-    F32(Vec<f32>),
-    I32(Vec<i32>),
-    U32(Vec<u32>),
+    dtype: DType,
+    /// For structs, the fields that their file gave them.
+    fields: Option<npyz::DType>,
+    bytes: Vec<u8>,
 }
 
 impl Array {
-    /// Reads a file in either axis order and either byte order, for an argument of this type.
-    pub fn read(path: &Path, dtype: DType) -> Result<Self> {
+    /// Reads a file in either axis order and either byte order, for this argument.
+    pub fn read(path: &Path, arg: &TensorArg) -> Result<Self> {
         let fail = |error: io::Error| bad_file(path, error);
         let mut file = BufReader::new(File::open(path).map_err(fail)?);
         let header = NpyHeader::from_reader(file.by_ref().take(MAX_HEADER_BYTES))
             .map_err(|error| bad_file(path, format!("this is not a .npy file ({error})")))?;
-
-        let (kind, numpy_name) = match dtype {
-            DType::I32 => (TypeChar::Int, "int32"),
-            DType::U32 => (TypeChar::Uint, "uint32"),
-            _ => (TypeChar::Float, "float32"),
-        };
-        if !matches!(header.dtype(), npyz::DType::Plain(t) if t.type_char() == kind && t.size_field() == 4)
-        {
-            let (path, held) = (path.display(), header.dtype().descr());
-            let advice = format!("save it with `.astype(np.{numpy_name})`");
-            return Err(wrong_call(format!(
-                "{path} holds {held}, but the argument must hold {dtype}; {advice}"
-            )));
-        }
+        let held = header.dtype();
+        let dtype = dtype_of(&held)
+            .filter(|dtype| arg.dtypes.contains(dtype))
+            .ok_or_else(|| wrong_type(path, &held, &arg.dtypes))?;
 
         // A header can claim any size, so memory grows only with the data that is really there.
-        let claimed = header.shape().iter().fold(4, |bytes: u64, &axis| bytes.saturating_mul(axis));
-        let mut data = Vec::new();
-        if (file.take(claimed).read_to_end(&mut data).map_err(fail)? as u64) < claimed {
-            let (held, shape) = (data.len(), header.shape());
+        let claimed = header
+            .shape()
+            .iter()
+            .fold(dtype.size() as u64, |bytes, &axis| bytes.saturating_mul(axis));
+        let mut bytes = Vec::new();
+        if (file.take(claimed).read_to_end(&mut bytes).map_err(fail)? as u64) < claimed {
+            let (held, shape) = (bytes.len(), header.shape());
             return Err(bad_file(
                 path,
                 format!(
@@ -59,90 +61,168 @@ impl Array {
                 ),
             ));
         }
-
-        let shape: Vec<usize> = header.shape().iter().map(|&axis| axis as usize).collect();
-        let file = NpyFile::with_header(header, &data[..]);
-        let values = match dtype {
-            DType::I32 => row_major(file, &shape).map(Values::I32),
-            DType::U32 => row_major(file, &shape).map(Values::U32),
-            _ => row_major(file, &shape).map(Values::F32),
-        };
-        Ok(Self { shape, values: values.map_err(fail)? })
+        to_native_order(&held, &mut bytes);
+        if header.order() == Order::Fortran {
+            bytes = row_major(&bytes, &header, dtype.size());
+        }
+        let shape = header.shape().iter().map(|&axis| axis as usize).collect();
+        Ok(Self {
+            shape,
+            dtype,
+            fields: matches!(held, npyz::DType::Record(_)).then(|| native(&held)),
+            bytes,
+        })
     }
 
-    pub fn from_tensor(tensor: &Tensor) -> Result<Self> {
-        let values = match tensor.dtype() {
-            DType::I32 => Values::I32(tensor.read()?),
-            DType::U32 => Values::U32(tensor.read()?),
-            _ => Values::F32(tensor.read()?),
-        };
-        Ok(Self { shape: tensor.shape().into(), values })
+    /// Structs take the fields of an input of the same type, if there is one.
+    pub fn from_tensor<'a>(
+        tensor: &Tensor,
+        inputs: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<Self> {
+        let alike = inputs.into_iter().find(|input| input.dtype == tensor.dtype());
+        let fields = alike.and_then(|input| input.fields.clone());
+        Ok(Self {
+            shape: tensor.shape().into(),
+            dtype: tensor.dtype(),
+            fields,
+            bytes: tensor.read_bytes()?,
+        })
     }
 
     pub fn to_tensor(&self, runtime: &Runtime) -> Result<Tensor> {
-        match &self.values {
-            Values::F32(values) => runtime.tensor(&self.shape, values),
-            Values::I32(values) => runtime.tensor(&self.shape, values),
-            Values::U32(values) => runtime.tensor(&self.shape, values),
-        }
+        runtime.tensor_from_bytes(&self.shape, self.dtype, &self.bytes)
+    }
+
+    /// Only what [`Self::from_tensor`] asks of an input.
+    pub fn without_values(self) -> Self {
+        Self { bytes: Vec::new(), ..self }
     }
 
     /// The first few values, as text.
     pub fn preview(&self, most: usize) -> String {
-        fn list<T: std::fmt::Debug>(values: &[T], most: usize) -> String {
-            let shown = values.iter().take(most).map(|value| format!("{value:?}"));
-            Vec::from_iter(shown.chain((values.len() > most).then(|| "...".into()))).join(", ")
+        fn show<T: bytemuck::Pod + std::fmt::Debug>(bytes: &[u8]) -> String {
+            format!("{:?}", bytemuck::pod_read_unaligned::<T>(bytes))
         }
-        match &self.values {
-            Values::F32(values) => list(values, most),
-            Values::I32(values) => list(values, most),
-            Values::U32(values) => list(values, most),
-        }
+        let show = match self.dtype {
+            DType::F16 => show::<f16>,
+            DType::F32 => show::<f32>,
+            DType::F64 => show::<f64>,
+            DType::I8 => show::<i8>,
+            DType::U8 => show::<u8>,
+            DType::I32 => show::<i32>,
+            DType::U32 => show::<u32>,
+            _ => return "(save it with --out to see its fields)".into(),
+        };
+        let elements = self.bytes.chunks(self.dtype.size());
+        let more = (elements.len() > most).then(|| "...".into());
+        Vec::from_iter(elements.take(most).map(show).chain(more)).join(", ")
     }
 
     /// Replaces the file whole, or not at all.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let written = match &self.values {
-            Values::F32(values) => write(path, &self.shape, values),
-            Values::I32(values) => write(path, &self.shape, values),
-            Values::U32(values) => write(path, &self.shape, values),
+        let kind = NUMBERS
+            .iter()
+            .find(|(dtype, ..)| *dtype == self.dtype)
+            .map_or(TypeChar::RawData, |&(_, kind, _)| kind);
+        let dtype = self.fields.clone().unwrap_or_else(|| plain(kind, self.dtype.size() as u64));
+        let shape = Vec::from_iter(self.shape.iter().map(|&axis| axis as u64));
+        let write = || {
+            let options = npyz::WriteOptions::new_header_only().dtype(dtype).shape(&shape);
+            let mut file = options.writer(AtomicWriteFile::open(path)?).write_header_only()?;
+            file.write_all(&self.bytes)?;
+            file.commit()
         };
-        written.map_err(|error| bad_file(path, error))
+        write().map_err(|error| bad_file(path, error))
     }
 }
 
-fn row_major<T: Element + npyz::Deserialize>(
-    file: NpyFile<impl Read>,
-    shape: &[usize],
-) -> io::Result<Vec<T>> {
-    let (order, strides) = (file.order(), file.strides().to_vec());
-    let stored: Vec<T> = file.into_vec()?;
-    if order == Order::C {
-        return Ok(stored);
-    }
-    let offset = |mut index: usize| {
-        let mut offset = 0;
-        for (&axis, &stride) in shape.iter().zip(&strides).rev() {
-            (offset, index) = (offset + index % axis * stride as usize, index / axis);
+fn dtype_of(held: &npyz::DType) -> Option<DType> {
+    let size = held.num_bytes().filter(|_| !held.uses_pickled_array())?;
+    match held {
+        npyz::DType::Plain(plain) if plain.type_char() != TypeChar::RawData => {
+            let number = NUMBERS
+                .iter()
+                .find(|(dtype, kind, _)| (*kind, dtype.size()) == (plain.type_char(), size));
+            number.map(|&(dtype, ..)| dtype)
         }
-        offset
-    };
-    Ok((0..stored.len()).map(|index| stored[offset(index)]).collect())
+        _ => Some(DType::Struct(size)),
+    }
 }
 
-fn write<T: Element + npyz::AutoSerialize>(
-    path: &Path,
-    shape: &[usize],
-    values: &[T],
-) -> io::Result<()> {
-    let mut file = AtomicWriteFile::open(path)?;
-    let mut buffered = BufWriter::new(&mut file);
-    let shape: Vec<u64> = shape.iter().map(|&axis| axis as u64).collect();
-    let mut writer =
-        npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut buffered).begin_nd()?;
-    writer.extend(values.iter().copied())?;
-    writer.finish()?;
-    buffered.flush()?;
-    drop(buffered);
-    file.commit()
+fn wrong_type(path: &Path, held: &npyz::DType, wanted: &[DType]) -> kernelyard::Error {
+    let advice = match NUMBERS.iter().find(|(dtype, ..)| *dtype == wanted[0]) {
+        Some((.., name)) => format!("save it with `.astype(np.{name})`"),
+        None => "give its dtype the offsets and the `itemsize` of the shader's struct".into(),
+    };
+    let (path, held, wanted) = (path.display(), held.descr(), list(wanted).replace(", ", " or "));
+    wrong_call(format!("{path} holds {held}, but the argument must hold {wanted}; {advice}"))
+}
+
+/// A type in this machine's byte order.
+fn plain(kind: TypeChar, size: u64) -> npyz::DType {
+    let order = if size == 1 || kind == TypeChar::RawData {
+        Endianness::Irrelevant
+    } else {
+        Endianness::of_machine()
+    };
+    npyz::DType::Plain(
+        format!("{}{}{size}", order.to_str(), kind.to_str())
+            .parse()
+            .expect("these kinds take these sizes"),
+    )
+}
+
+fn is_swapped(held: &npyz::TypeStr) -> bool {
+    let is_number = NUMBERS.iter().any(|&(_, kind, _)| kind == held.type_char());
+    is_number && ![Endianness::Irrelevant, Endianness::of_machine()].contains(&held.endianness())
+}
+
+fn native(held: &npyz::DType) -> npyz::DType {
+    match held {
+        npyz::DType::Plain(number) if is_swapped(number) => {
+            plain(number.type_char(), number.size_field())
+        }
+        npyz::DType::Plain(_) => held.clone(),
+        npyz::DType::Array(len, element) => npyz::DType::Array(*len, native(element).into()),
+        npyz::DType::Record(fields) => npyz::DType::Record(
+            fields
+                .iter()
+                .map(|field| npyz::Field { name: field.name.clone(), dtype: native(&field.dtype) })
+                .collect(),
+        ),
+    }
+}
+
+/// Swaps the bytes of each number that needs it, in any count of elements of this type.
+fn to_native_order(held: &npyz::DType, bytes: &mut [u8]) {
+    let size = |dtype: &npyz::DType| dtype.num_bytes().unwrap_or_default();
+    match held {
+        _ if bytes.is_empty() || native(held) == *held => {}
+        npyz::DType::Plain(_) => bytes.chunks_mut(size(held)).for_each(<[u8]>::reverse),
+        npyz::DType::Array(_, element) => to_native_order(element, bytes),
+        npyz::DType::Record(fields) => {
+            for mut rest in bytes.chunks_mut(size(held)) {
+                for field in fields {
+                    to_native_order(
+                        &field.dtype,
+                        rest.split_off_mut(..size(&field.dtype)).unwrap_or_default(),
+                    );
+                }
+            }
+        }
+    }
+}
+
+fn row_major(stored: &[u8], header: &NpyHeader, size: usize) -> Vec<u8> {
+    let offset = |mut index: u64| {
+        let mut offset = 0;
+        for (&axis, &stride) in header.shape().iter().zip(header.strides()).rev() {
+            (offset, index) = (offset + index % axis * stride, index / axis);
+        }
+        offset as usize * size
+    };
+    (0..(stored.len() / size) as u64)
+        .flat_map(|index| &stored[offset(index)..][..size])
+        .copied()
+        .collect()
 }

@@ -1,5 +1,6 @@
 //! How results look on stdout.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -27,13 +28,22 @@ pub fn print_json(value: &serde_json::Value) -> Result<()> {
     print(&format!("{value:#}"))
 }
 
+/// Items with commas between them, or a dash for none.
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
+    if items.is_empty() { "-".into() } else { items.join(", ") }
+}
+
 /// Lines of aligned columns. A heading that starts with `>` aligns its column to the right.
 pub fn columns<const N: usize>(
     headings: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-    let rows: Vec<[String; N]> = [titles].into_iter().chain(rows).collect();
+    // A name from a user's file must not break a line, or steer the terminal.
+    let printable = |cell: String| cell.replace(char::is_control, "\u{fffd}");
+    let rows: Vec<[String; N]> =
+        [titles].into_iter().chain(rows).map(|row| row.map(printable)).collect();
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use kernelyard::{Error, ErrorKind, Problem, Result, Runtime};
+use kernelyard::{Error, ErrorKind, Problem, Result, Runtime, Value};
 use serde_json::json;
 
 use crate::output::{self, learning_share, speed};
@@ -114,7 +114,7 @@ fn line<'a>(
     start: u64,
 ) -> Result<Line<'a>> {
     let problem = &shape.problem;
-    let mut served = serve(runtime, shape, time, |elapsed, selection| {
+    let (served, data) = serve(runtime, shape, time, |elapsed, selection| {
         let position = start + (elapsed.div_duration_f64(time).min(1.0) * STEPS as f64) as u64;
         if position != bar.position() {
             let chosen = &selection.chosen;
@@ -126,7 +126,7 @@ fn line<'a>(
             bar.set_position(position);
         }
     })?;
-    let error = spot_check::error(problem, &std::mem::take(&mut served.tensors))?;
+    let error = spot_check::error(problem, &data)?;
     Ok(Line { problem, served, error })
 }
 
@@ -155,7 +155,7 @@ impl Line<'_> {
         let Served { first, selection, jobs, sustained, .. } = &self.served;
         json!({
             "operation": self.problem.operation().name(),
-            "shape": serde_json::Map::from_iter(self.problem.values().map(|(name, value)| (name.into(), value.into()))),
+            "shape": serde_json::Map::from_iter(self.problem.values().map(|(name, value)| (name.into(), json!(value.as_i64().map_or(value.clone(), Value::Int))))),
             "flops": self.problem.flops(),
             "bytes": self.problem.bytes(),
             "jobs": jobs,

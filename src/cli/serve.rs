@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use kernelyard::{Candidate, KernelSelection, Result, Runtime, Tensor};
+use kernelyard::{Candidate, KernelSelection, Result, Runtime, SeededJob};
 
+use crate::interrupt;
 use crate::workload::Shape;
-use crate::{data, interrupt};
 
 /// About this much work is kept submitted, so that the device never waits for this thread.
 const AHEAD: Duration = Duration::from_millis(20);
@@ -14,7 +14,6 @@ const FEWEST_AHEAD: usize = 2;
 const MOST_AHEAD: usize = 1024;
 
 pub struct Served {
-    pub tensors: Vec<Tensor>,
     /// What served the first job, with its latest time.
     pub first: Candidate,
     /// The choice after the last job.
@@ -30,18 +29,14 @@ pub fn serve(
     shape: &Shape,
     time: Duration,
     mut progress: impl FnMut(Duration, &KernelSelection),
-) -> Result<Served> {
+) -> Result<(Served, SeededJob)> {
     // A shape that no kernel can run is refused before its data is made.
     runtime.explain(&shape.problem)?;
-    let operation = shape.problem.operation();
-    let tensors = data::tensors(runtime, &shape.problem)?;
-    let mut job = runtime.job(operation.name());
-    for (arg, tensor) in operation.tensors().iter().zip(&tensors) {
-        job = job.arg(&arg.name, tensor);
-    }
+    let mut data = runtime.seeded_job(&shape.problem, 0)?;
     for (name, value) in &shape.scalars {
-        job = job.arg(name, value.clone());
+        data = data.scalar(name, value.clone())?;
     }
+    let job = data.job();
 
     let started = Instant::now();
     let first = job.submit()?.wait()?.selection().chosen.clone();
@@ -71,9 +66,10 @@ pub fn serve(
     let selection = runtime.explain(&shape.problem)?;
     let first =
         selection.candidates().find(|other| is_same(other, &first)).cloned().unwrap_or(first);
-    Ok(Served { tensors, first, selection, jobs, sustained })
+    Ok((Served { first, selection, jobs, sustained }, data))
 }
 
 pub fn is_same(a: &Candidate, b: &Candidate) -> bool {
-    (&a.device, &a.kernel, &a.parameters) == (&b.device, &b.kernel, &b.parameters)
+    (&a.device, &a.kernel, a.version, &a.parameters)
+        == (&b.device, &b.kernel, b.version, &b.parameters)
 }

@@ -67,13 +67,12 @@ pub fn read(
     }
 
     let mut columns = Vec::new();
-    for name in operation.dimensions().iter().chain(operation.scalars().iter().map(|arg| &arg.name))
-    {
+    for name in operation.variables() {
         columns.extend(column(name)?.map(|index| (name, index)));
     }
     used.extend(columns.iter().map(|(_, index)| index));
     // A misspelt scalar would otherwise take its default without a word.
-    if operation.scalars().iter().any(|arg| columns.iter().all(|(name, _)| **name != arg.name)) {
+    if operation.scalars().iter().any(|arg| columns.iter().all(|(name, _)| *name != arg.name)) {
         for (_, title) in header
             .iter()
             .enumerate()
@@ -92,14 +91,16 @@ pub fn read(
         }
         let mut values = Vec::new();
         for &(name, index) in columns.iter().filter(|&&(_, index)| !cell(row, index).is_empty()) {
-            if operation.dimensions().contains(name) && has_thousands(cell(row, index)) {
+            if operation.dimensions().iter().any(|dimension| dimension == name)
+                && has_thousands(cell(row, index))
+            {
                 let cell = cell(row, index);
                 return Err(format!(
                     "`{name}` is {cell}, which can be read two ways; write digits alone"
                 ));
             }
             values.push((
-                name.clone(),
+                name.to_owned(),
                 value(cell(row, index)).map_err(|error| format!("`{name}`: {error}"))?,
             ));
         }

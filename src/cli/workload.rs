@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use kernelyard::{DType, Operation, Problem, Result, Runtime, Value};
+use kernelyard::{Operation, Problem, Result, Runtime, Value};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -17,10 +17,7 @@ const BUILT_IN: &str = include_str!("../../config/workload.toml");
 /// The most that a workload or a table of shapes may hold.
 const MAX_BYTES: u64 = 16 << 20;
 
-/// The value of a float scalar that has no default and is not given.
-const ANY_FLOAT: f64 = 0.5;
-
-/// A problem, and the scalars that its jobs are given.
+/// A problem, and the scalars that its jobs are given. The others are seeded.
 pub struct Shape {
     pub problem: Problem,
     pub scalars: Vec<(String, Value)>,
@@ -34,8 +31,7 @@ impl Shape {
         )?;
         let scalars = operation.scalars().iter().filter_map(|arg| {
             let given = values.iter().find(|(name, _)| *name == arg.name).cloned();
-            let needed = arg.default.is_none() && arg.dtype == DType::F32;
-            given.or(needed.then(|| (arg.name.clone(), ANY_FLOAT.into())))
+            given.or(arg.default.clone().map(|default| (arg.name.clone(), default)))
         });
         Ok(Self { problem, scalars: scalars.collect() })
     }

@@ -2,15 +2,16 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
-use super::Backend;
+use super::Device;
 use crate::background::Background;
 use crate::error::{Error, Result, panic_message};
-use crate::kernel::Kernel;
-use crate::message::{DeviceMessage, Done, TaskId};
+use crate::kernel::{ComputeKernel, Fingerprint, Kernel};
+use crate::message::{DeviceMessage, Done, TaskId, Urgency};
 
 /// How long an actor stays awake after its last news. Waking a parked thread takes about as long.
 const SPIN: Duration = Duration::from_micros(60);
@@ -21,11 +22,23 @@ const POLL: Duration = Duration::from_micros(50);
 /// Messages taken in a row before the device is polled.
 const BURST: usize = 256;
 
+/// What an actor tells the scheduler.
+pub(crate) enum Report {
+    Done(Vec<Done>),
+    Compiled(Fingerprint, Box<Result<Kernel>>),
+}
+
+/// Where compiles run: apart, so that no job waits behind a trial's.
+#[derive(Clone)]
+pub(crate) struct Compilers {
+    pub for_jobs: Background,
+    pub for_trials: Background,
+}
+
 pub(crate) struct Actor {
     mailbox: Receiver<DeviceMessage>,
-    /// Hands finished orders to the scheduler.
-    report: Box<dyn Fn(Vec<Done>) + Send>,
-    background: Background,
+    report: Arc<dyn Fn(Report) + Send + Sync>,
+    compilers: Compilers,
     /// Orders taken and not yet reported, the oldest first.
     unfinished: VecDeque<TaskId>,
     /// Why the device can do nothing more.
@@ -35,19 +48,19 @@ pub(crate) struct Actor {
 impl Actor {
     pub fn new(
         mailbox: Receiver<DeviceMessage>,
-        background: Background,
-        report: impl Fn(Vec<Done>) + Send + 'static,
+        compilers: Compilers,
+        report: impl Fn(Report) + Send + Sync + 'static,
     ) -> Self {
         Self {
             mailbox,
-            report: Box::new(report),
-            background,
+            report: Arc::new(report),
+            compilers,
             unfinished: VecDeque::new(),
             lost: None,
         }
     }
 
-    pub(super) fn run(mut self, backend: &mut dyn Backend) {
+    pub(super) fn run(mut self, device: &mut dyn Device) {
         let mailbox = self.mailbox.clone();
         let mut last_news = Instant::now();
         loop {
@@ -65,43 +78,45 @@ impl Actor {
                 match message {
                     DeviceMessage::Order(order) => {
                         self.unfinished.push_back(order.task);
-                        self.drive(backend, |backend| Ok(Vec::from_iter(backend.start(order)?)));
+                        self.drive(device, |device| Ok(Vec::from_iter(device.start(order)?)));
                     }
-                    DeviceMessage::Free(tensor) => backend.free(tensor),
-                    DeviceMessage::Compile(kernel, reply) => {
-                        let (compile, device) = (backend.compiler(), backend.info().name.clone());
-                        self.background.run(move || {
-                            let compute_kernel = (*kernel).clone();
-                            let compiled = compile(&kernel);
-                            let _ = reply.send(compiled.map(|compile_time| Kernel {
-                                compute_kernel,
-                                device,
-                                compile_time,
-                            }));
-                        });
+                    DeviceMessage::Free(tensor) => device.free(tensor),
+                    DeviceMessage::Compile(kernel, urgency) => {
+                        self.compile(device, kernel, urgency)
                     }
+                    DeviceMessage::Evict(kernel) => device.evict(kernel),
                     DeviceMessage::Stop => return,
                 }
                 last_news = Instant::now();
             }
-            if !self.unfinished.is_empty() && self.drive(backend, |backend| backend.poll()) {
+            if !self.unfinished.is_empty() && self.drive(device, |device| device.poll()) {
                 last_news = Instant::now();
             }
         }
+    }
+
+    fn compile(&self, device: &dyn Device, kernel: Arc<ComputeKernel>, urgency: Urgency) {
+        let (compiler, report) = (device.compiler(), self.report.clone());
+        let threads = match urgency {
+            Urgency::Now => &self.compilers.for_jobs,
+            Urgency::Whenever => &self.compilers.for_trials,
+        };
+        threads
+            .run(move || report(Report::Compiled(kernel.fingerprint, Box::new(compiler(&kernel)))));
     }
 
     /// Makes one call to the device, and reports what it finished, if anything. Once a device has
     /// failed or panicked, every order fails, so that no waiter hangs.
     fn drive(
         &mut self,
-        backend: &mut dyn Backend,
-        call: impl FnOnce(&mut dyn Backend) -> Result<Vec<Done>>,
+        device: &mut dyn Device,
+        call: impl FnOnce(&mut dyn Device) -> Result<Vec<Done>>,
     ) -> bool {
         let outcome = match &self.lost {
             Some(error) => Err(error.clone()),
-            None => catch_unwind(AssertUnwindSafe(|| call(backend)))
+            None => catch_unwind(AssertUnwindSafe(|| call(device)))
                 .unwrap_or_else(|panic| Err(Error::device(panic_message(&*panic))))
-                .map_err(|cause| Error::device(format!("{} is lost: {cause}", backend.info().name)))
+                .map_err(|cause| Error::device(format!("{} is lost: {cause}", device.info().name)))
                 .inspect_err(|error| tracing::error!("{error}")),
         };
         let finished = outcome.unwrap_or_else(|error| {
@@ -118,7 +133,7 @@ impl Actor {
             return false;
         }
         self.unfinished.drain(..finished.len());
-        (self.report)(finished);
+        (self.report)(Report::Done(finished));
         true
     }
 }

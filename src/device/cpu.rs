@@ -4,11 +4,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Actor, Backend};
+use super::{Actor, Device};
 use crate::error::{Error, Result, panic_message};
 use crate::host::Bytes;
-use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind, Limits, Slot, Target, Value};
-use crate::message::{Action, Done, Operand, Order, POISON};
+use crate::kernel::data::poison;
+use crate::kernel::{
+    Backend, ComputeKernel, DeviceInfo, DeviceKind, Feature, Limits, Slot, Target, Value,
+};
+use crate::message::{Action, Done, Operand, Order};
 use crate::thread::mark_own_thread;
 
 /// The CPU device with this many threads; with 0, one for each core.
@@ -21,6 +24,8 @@ pub(super) fn describe(threads: usize) -> DeviceInfo {
         name: "cpu".into(),
         kind: DeviceKind::Cpu,
         target: Target::Cpu,
+        backend: Backend::Native,
+        features: vec![Feature::F16, Feature::F64],
         model: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
         driver: format!("{threads} thread{}", if threads == 1 { "" } else { "s" }),
         timestamps: false,
@@ -45,7 +50,7 @@ impl Cpu {
     }
 }
 
-impl Backend for Cpu {
+impl Device for Cpu {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -72,7 +77,7 @@ pub(super) fn execute(action: &Action) -> Result<Duration> {
         Action::Copy { from, to } => to.host.store(Bytes::copied(&from.host.load()?)?),
         Action::Poison(tensor) => {
             let mut bytes = tensor.host.take()?;
-            bytemuck::cast_slice_mut(&mut bytes).fill(POISON);
+            poison(&mut bytes);
             tensor.host.store(bytes);
         }
         Action::Upload(_) | Action::Download(_) => {}

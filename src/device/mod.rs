@@ -7,27 +7,29 @@ mod gpu;
 pub(crate) mod sim;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::error::{Error, Result, suggest};
-use crate::kernel::{ComputeKernel, DeviceInfo, Target};
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Target};
 use crate::message::{Done, Order, TensorId};
 
-pub(crate) use actor::Actor;
+pub(crate) use actor::{Actor, Compilers, Report};
 
-/// Compiles a kernel into its device's cache, from any thread, and says how long that took.
-type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Duration> + Send + Sync>;
+/// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.
+type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Kernel> + Send + Sync>;
 
 /// What an actor drives. An `Err` from any method means that the device is lost.
-pub(crate) trait Backend: Send {
+pub(crate) trait Device: Send {
     fn info(&self) -> &DeviceInfo;
 
     /// Runs an actor's loop, wherever this device needs it to run.
     fn host(self: Box<Self>, actor: Actor);
 
     fn compiler(&self) -> Compiler {
-        Arc::new(|_| Ok(Duration::ZERO))
+        let name = self.info().name.clone();
+        Arc::new(move |kernel| Ok(Kernel::new(kernel, &name)))
     }
+
+    fn evict(&mut self, _kernel: Fingerprint) {}
 
     /// Carries out an order now, and returns its result, or queues it for [`Self::poll`].
     fn start(&mut self, order: Order) -> Result<Option<Done>>;
@@ -45,7 +47,7 @@ pub(crate) fn open(
     wanted: &[String],
     threads: usize,
     timestamps: bool,
-) -> Result<Vec<Box<dyn Backend>>> {
+) -> Result<Vec<Box<dyn Device>>> {
     let is_cpu = |name: &String| name.eq_ignore_ascii_case("cpu");
     let picks = |name: &String, device: &DeviceInfo| {
         [&device.name, &device.model, &device.target.to_string()]
@@ -70,7 +72,7 @@ pub(crate) fn open(
         return Err(Error::config(format!("there is no device `{name}`{hint}")));
     }
 
-    let mut devices: Vec<Box<dyn Backend>> = Vec::new();
+    let mut devices: Vec<Box<dyn Device>> = Vec::new();
     if is_wanted(&cpu) {
         devices.push(Box::new(cpu::Cpu::open(cpu)?));
     }

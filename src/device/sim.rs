@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::{Actor, Backend, cpu};
+use super::{Actor, Device, cpu};
 use crate::error::Result;
 use crate::host::HostBuffer;
-use crate::kernel::{DeviceInfo, DeviceKind, Limits, Target};
+use crate::kernel::{Backend, DeviceInfo, DeviceKind, Limits, Target};
 use crate::message::{Action, Done, Operand, Order, TensorId};
 
 /// Given an order and the time on the device's clock, says how long it takes or how it fails.
@@ -33,6 +33,8 @@ impl Sim {
             name: name.into(),
             kind,
             target: Target::Cpu,
+            backend: Backend::Native,
+            features: Vec::new(),
             model: format!("simulated {name}"),
             driver: "none".into(),
             timestamps: true,
@@ -72,7 +74,7 @@ impl Sim {
     }
 }
 
-impl Backend for Sim {
+impl Device for Sim {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }

@@ -1,56 +1,39 @@
-//! A template with its values filled in, and the same once it is compiled.
+//! A template with its values filled in.
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use twox_hash::XxHash64;
-
-use super::expression::{Scope, expand};
 use super::template::Code;
-use super::{CpuCall, KernelTemplate, Point, Problem, Shader, Slot, Value};
+use super::{CpuCall, Fingerprint, KernelTemplate, Point, Problem, Shader, Slot, Value};
 use crate::error::{Error, Result};
-
-/// A hash of all that affects a kernel, which is the same in every process.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Fingerprint(pub u64);
-
-impl Fingerprint {
-    pub fn of(text: &str) -> Self {
-        Self(0).and(text)
-    }
-
-    pub fn and(self, text: &str) -> Self {
-        Self(XxHash64::oneshot(self.0, text.as_bytes()))
-    }
-}
 
 /// A [`KernelTemplate`] with its values filled in, for one problem.
 #[derive(Clone)]
 pub struct ComputeKernel {
-    template: Arc<KernelTemplate>,
-    problem: Problem,
+    pub(super) template: Arc<KernelTemplate>,
+    pub(super) problem: Problem,
     pub(crate) point: Point,
-    /// The values of the template's constant names.
-    constants: Vec<i64>,
-    workgroups: [u32; 3],
+    /// A value for each name in the template's scope.
+    pub(super) frame: Vec<Value>,
     /// Equal for two kernels that can share one compile.
     pub(crate) fingerprint: Fingerprint,
 }
 
-impl ComputeKernel {
-    pub(super) fn new(
-        template: Arc<KernelTemplate>,
-        problem: Problem,
-        point: Point,
-        constants: Vec<i64>,
-        workgroups: [u32; 3],
-    ) -> Self {
-        let fingerprint = template.fingerprint.and(&format!("{constants:?}"));
-        Self { template, problem, point, constants, workgroups, fingerprint }
-    }
+/// One shader of a [`ComputeKernel`], and how it is launched.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ComputePass {
+    /// Its source, with the template expanded. SPIR-V has none, so this is empty.
+    pub source: String,
+    /// The name of its entry point.
+    pub entry_point: String,
+    /// The threads in a workgroup, along each axis.
+    pub local_size: [u32; 3],
+    /// The threads along each axis, for each time that it runs.
+    pub global_sizes: Vec<[u64; 3]>,
+}
 
+impl ComputeKernel {
     /// The template that it fills in.
     pub fn template(&self) -> &Arc<KernelTemplate> {
         &self.template
@@ -61,68 +44,63 @@ impl ComputeKernel {
         &self.problem
     }
 
-    /// The value of each tuned parameter.
-    pub fn parameters(&self) -> impl Iterator<Item = (&str, Value)> {
-        self.template.space.values(self.point).map(|(name, value)| (name, Value::Int(value)))
+    /// The value of each parameter, fixed and tuned.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let names = self.template.parameters().iter().map(|parameter| parameter.name.as_str());
+        names.filter_map(|name| Some((name, &self.frame[self.template.scope.slot(name)?])))
     }
 
-    /// The shader's source with the template expanded. Fails for a CPU kernel.
-    pub fn source(&self) -> Result<String> {
-        Ok(self.shader()?.source)
-    }
-
-    /// The name of the shader's entry point. Fails for a CPU kernel.
-    pub fn entry_point(&self) -> Result<String> {
-        Ok(self.shader()?.entry_point().name.clone())
-    }
-
-    /// The threads in a workgroup, along each axis. Fails for a CPU kernel.
-    pub fn local_size(&self) -> Result<[u32; 3]> {
-        self.shader()?.workgroup_size()
-    }
-
-    /// The threads in the whole dispatch, along each axis. Fails for a CPU kernel.
-    pub fn global_size(&self) -> Result<[u64; 3]> {
-        let local = self.local_size()?;
-        Ok(std::array::from_fn(|axis| u64::from(local[axis]) * u64::from(self.workgroups[axis])))
-    }
-
-    /// The workgroups in a dispatch, along each axis.
-    pub fn workgroups(&self) -> [u32; 3] {
-        self.workgroups
-    }
-
-    pub(super) fn constants(&self) -> impl Iterator<Item = (&str, i64)> {
-        self.template.constant_names().zip(self.constants.iter().copied())
-    }
-
-    /// The value that a kernel sees under `name`, in a job with these scalars.
-    pub(crate) fn value(&self, name: &str, scalars: &[Value]) -> Option<Value> {
-        let scalar = self.problem.operation().scalars().iter().position(|arg| arg.name == name);
-        let constant = || self.constants().find(|(key, _)| *key == name).map(|(_, value)| value);
-        match scalar {
-            Some(index) => scalars.get(index).cloned(),
-            None => self.problem.get(name).or_else(constant).map(Value::Int),
-        }
-    }
-
-    pub(crate) fn shader(&self) -> Result<Shader> {
-        let Code::Shader(template) = &self.template.code else {
-            return Err(Error::call(format!(
-                "{} is a CPU kernel, and has no shader",
-                self.template
-            )));
+    /// Its shaders, in the order that they run. A CPU kernel has none.
+    ///
+    /// A launch that depends on a job's scalar is given for that scalar's default, or else for 1.
+    pub fn passes(&self) -> Result<Vec<ComputePass>> {
+        let describe = |shader: Shader| ComputePass {
+            entry_point: shader.entry_point().into(),
+            local_size: shader.local_size,
+            source: shader.source,
+            global_sizes: Vec::new(),
         };
-        let source = expand(template, &Scope::new(self.constants()))?;
-        Shader::reflect(source, template, self)
+        let mut passes = Vec::from_iter(self.shaders()?.into_iter().map(describe));
+        self.for_each_dispatch(&[], |dispatch| {
+            let pass = &mut passes[dispatch.pass];
+            let threads = |axis: usize| {
+                u64::from(pass.local_size[axis]) * u64::from(dispatch.workgroups[axis])
+            };
+            pass.global_sizes.push(std::array::from_fn(threads));
+            Ok(())
+        })?;
+        Ok(passes)
+    }
+
+    /// The value of each tuned parameter.
+    pub(crate) fn tuned(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.template.space.values(self.point)
+    }
+
+    /// Its frame in a job with these scalars.
+    pub(super) fn frame_with(&self, scalars: &[Value]) -> Vec<Value> {
+        let mut frame = self.frame.clone();
+        frame[self.problem.operation().scalar_slots()][..scalars.len()].clone_from_slice(scalars);
+        frame
+    }
+
+    /// The value under `name`, in a job with these scalars.
+    pub(super) fn value<'a>(&'a self, name: &str, scalars: &'a [Value]) -> Option<&'a Value> {
+        let slot = self.template.scope.slot(name)?;
+        let scalar = slot.checked_sub(self.problem.operation().scalar_slots().start);
+        scalar.and_then(|index| scalars.get(index)).or(Some(&self.frame[slot]))
+    }
+
+    pub(crate) fn shaders(&self) -> Result<Vec<Shader>> {
+        self.template.shaders(&self.frame)
     }
 
     /// Calls a CPU kernel, with a slot for each tensor argument.
     pub(crate) fn call(&self, slots: Vec<Slot<'_>>, scalars: &[Value]) -> Result<()> {
-        let Code::Function { function, .. } = &self.template.code else {
+        let Code::Function(function) = &self.template.code else {
             return Err(Error::call(format!("{} is a shader, and has no function", self.template)));
         };
-        function(&mut CpuCall::new(self, slots, scalars))
+        (function.body)(&mut CpuCall::new(self, slots, scalars))
     }
 }
 
@@ -130,7 +108,7 @@ impl ComputeKernel {
 impl fmt::Display for ComputeKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.template)?;
-        self.parameters().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+        self.tuned().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }
 
@@ -138,16 +116,4 @@ impl fmt::Debug for ComputeKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ComputeKernel({self} for {})", self.problem)
     }
-}
-
-/// A [`ComputeKernel`] compiled for one device. That device's actor owns the handle.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Kernel {
-    /// What was compiled.
-    pub compute_kernel: ComputeKernel,
-    /// The name of the device.
-    pub device: String,
-    /// How long its compile took, whenever that was.
-    pub compile_time: Duration,
 }

@@ -1,53 +1,117 @@
 //! The registry's records.
 
+use std::fmt;
 use std::sync::Arc;
 
-use super::{DType, Fingerprint, KernelTemplate, Operation, Point, Target};
+use indexmap::IndexMap;
+use serde::Serialize;
 
-/// A kernel's number within its runtime.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+use super::schema::KernelTable;
+use super::{DType, Draft, Fingerprint, KernelTemplate, Operation, Target};
+use crate::error::Result;
+
+/// A kernel's number within its runtime. It stays the same when the kernel is replaced.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct KernelId(pub(crate) u64);
 
-/// The registry's record of one implementation of an operation.
-#[derive(Debug, Clone)]
-pub struct KernelDescriptor {
-    pub(crate) id: KernelId,
-    pub(super) version: u32,
-    pub(super) reference: bool,
-    pub(super) tags: Vec<String>,
-    pub(super) template: Arc<KernelTemplate>,
+impl fmt::Display for KernelId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The registry's record of one implementation of an operation. Clones are cheap.
+#[derive(Clone)]
+pub struct KernelDescriptor(Arc<Record>);
+
+struct Record {
+    id: KernelId,
+    template: Arc<KernelTemplate>,
+    /// `operation/kernel` in lower case, for look-ups.
+    key: String,
+    precisions: Vec<DType>,
+    targets: Vec<Target>,
+    /// The file that it came from, and its position there.
+    draft: Arc<Draft>,
+    position: usize,
+    /// The oldest version that may go on serving. Those after it were saved edits.
+    oldest_in_use: u32,
 }
 
 impl KernelDescriptor {
+    /// The kernel at `position` in a file. It takes over the id of `earlier`, with the next version
+    /// if it differs or if `always_new`.
+    pub(crate) fn read(
+        draft: &Arc<Draft>,
+        position: usize,
+        operation: &Arc<Operation>,
+        id: KernelId,
+        earlier: Option<&Self>,
+        always_new: bool,
+    ) -> Result<Self> {
+        let table = &draft.table.kernel[position];
+        let mut template = KernelTemplate::parse(table, operation, &draft.materials)?;
+        if let Some(earlier) = earlier.map(Self::template) {
+            template.follow(earlier, always_new);
+        }
+        let runs_on = template.target();
+        let targets = match (table.target, runs_on) {
+            (None, _) => vec![runs_on],
+            (Some(label), _) if label == runs_on => vec![runs_on],
+            (Some(label @ Target::Generic), _) | (Some(label @ Target::Simd), Target::Cpu) => {
+                vec![runs_on, label]
+            }
+            (Some(label), _) => {
+                return Err(draft.mistake(
+                    position,
+                    format!("a {runs_on} kernel cannot have the target {label}"),
+                ));
+            }
+        };
+        let (key, precisions) = (template.to_string().to_lowercase(), template.precisions());
+        let oldest_in_use = earlier
+            .filter(|_| !always_new)
+            .map_or(template.version, |earlier| earlier.0.oldest_in_use);
+        Ok(Self(Arc::new(Record {
+            id,
+            oldest_in_use,
+            template: template.into(),
+            key,
+            precisions,
+            targets,
+            draft: draft.clone(),
+            position,
+        })))
+    }
+
     /// Its number, which no other kernel of this runtime has.
     pub fn id(&self) -> KernelId {
-        self.id
+        self.0.id
     }
 
     /// Its name, which is unique within its operation.
     pub fn name(&self) -> &str {
-        self.template.name()
+        self.template().name()
     }
 
     /// The operation that it implements.
     pub fn operation(&self) -> &Arc<Operation> {
-        &self.template.operation
+        &self.template().operation
     }
 
-    /// Which registration under this name it is, counted from 1.
+    /// 1 when it is registered, and one more each time that it is replaced.
     pub fn version(&self) -> u32 {
-        self.version
+        self.template().version
     }
 
-    /// The type of the first tensor that it writes.
-    pub fn precision(&self) -> DType {
-        let output = self.operation().tensors().iter().find(|arg| arg.access.writes());
-        output.map_or(DType::F32, |arg| arg.dtype)
+    /// The types that the first tensor which it writes can have.
+    pub fn precisions(&self) -> &[DType] {
+        &self.0.precisions
     }
 
-    /// The devices that it is written for.
-    pub fn target(&self) -> Target {
-        self.template.target()
+    /// [`Target::Cpu`] or [`Target::Gpu`], then any narrower target that its file gives.
+    pub fn targets(&self) -> &[Target] {
+        &self.0.targets
     }
 
     /// The operations for each element of its first output: a number or an expression.
@@ -57,35 +121,92 @@ impl KernelDescriptor {
 
     /// Its author's labels.
     pub fn tags(&self) -> &[String] {
-        &self.tags
+        &self.table().tags
     }
 
     /// Whether its author vouches for it, with its parameters at their defaults.
     pub fn is_reference(&self) -> bool {
-        self.reference
+        self.table().reference
+    }
+
+    /// The name of the kernel file that it came from.
+    pub fn file(&self) -> &str {
+        self.0.draft.name()
     }
 
     /// Its source, parameters and constraints.
     pub fn template(&self) -> &Arc<KernelTemplate> {
-        &self.template
+        &self.0.template
+    }
+
+    /// Whether both are the very same record.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn key(&self) -> &str {
+        &self.0.key
+    }
+
+    /// Whether an earlier version, where it is proven and serves, may stay until it is beaten.
+    pub(crate) fn tolerates(&self, earlier: &KernelTemplate) -> bool {
+        earlier.version >= self.0.oldest_in_use
+    }
+
+    pub(crate) fn origin(&self) -> (&Arc<Draft>, usize) {
+        (&self.0.draft, self.0.position)
+    }
+
+    fn table(&self) -> &KernelTable {
+        &self.0.draft.table.kernel[self.0.position]
     }
 }
 
-/// An operation and its kernels, in the order that they were registered.
-#[derive(Clone)]
+impl fmt::Debug for KernelDescriptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "KernelDescriptor({}, id {}, version {})",
+            self.template(),
+            self.id(),
+            self.version()
+        )
+    }
+}
+
+/// An operation and its kernels.
 pub(crate) struct Implementations {
     pub operation: Arc<Operation>,
-    pub kernels: Vec<KernelDescriptor>,
+    /// By name, in the order that they were registered.
+    pub kernels: IndexMap<Arc<str>, KernelDescriptor>,
+    pub references: Vec<KernelDescriptor>,
+    /// Identifies the references, in whatever order they were registered. A proof is only as good
+    /// as they are.
+    pub trust: Fingerprint,
 }
 
 impl Implementations {
-    /// Identifies the references, in whatever order they were registered.
-    pub fn references(&self) -> Fingerprint {
-        let identity = |kernel: &KernelDescriptor| {
-            let defaults = Vec::from_iter(kernel.template.space.values(Point::DEFAULT));
-            kernel.template.fingerprint.and(&format!("{defaults:?}")).0
-        };
-        let references = self.kernels.iter().filter(|kernel| kernel.reference);
-        Fingerprint(references.map(identity).fold(0, |all, one| all ^ one))
+    /// Fails if two references could be meant for one job.
+    pub fn new(
+        operation: Arc<Operation>,
+        kernels: IndexMap<Arc<str>, KernelDescriptor>,
+    ) -> Result<Self> {
+        let mut references: Vec<KernelDescriptor> = Vec::new();
+        for kernel in kernels.values().filter(|kernel| kernel.is_reference()) {
+            if let Some(other) =
+                references.iter().find(|other| other.template().overlaps(kernel.template()))
+            {
+                let (name, target) = (other.name(), other.template().target());
+                return Err(kernel.0.draft.mistake(
+                    kernel.0.position,
+                    format!("`{name}` is already the {target} reference"),
+                ));
+            }
+            references.push(kernel.clone());
+        }
+        let trust = references
+            .iter()
+            .fold(0, |all, kernel| all ^ kernel.template().default_fingerprint().0);
+        Ok(Self { operation, kernels, references, trust: Fingerprint(trust) })
     }
 }

@@ -1,45 +1,66 @@
-//! A kernel file, with the shaders and functions that it names.
+//! A kernel file, and where its shaders, functions and parameters come from.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
-use super::schema::{FileTable, KernelTable, OperationKey};
-use super::template::Code;
-use super::{CpuCall, Implementations, KernelDescriptor, KernelId, KernelTemplate, Operation};
-use crate::document::Document;
+use super::function::Function;
+use super::{CpuCall, Draft, Value};
+use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result, suggest};
 
 /// A TOML file that defines an operation and its kernels, or adds kernels to an operation.
 ///
-/// It is checked when [`Runtime::register`](crate::Runtime::register) takes it.
+/// It is read and checked when [`Runtime::register`](crate::Runtime::register) takes it.
+#[derive(Clone)]
 pub struct KernelFile {
-    document: Document,
-    /// Where shaders are read from, unless they were given as text.
-    folder: Option<PathBuf>,
-    sources: HashMap<String, Document>,
-    functions: HashMap<String, Code>,
+    origin: Origin,
+    sources: HashMap<String, Vec<u8>>,
+    functions: HashMap<String, Function>,
+    parameters: HashMap<String, Value>,
+}
+
+#[derive(Clone)]
+enum Origin {
+    Path(PathBuf),
+    Text(Contents),
 }
 
 impl KernelFile {
-    /// Reads a file. Its shaders are looked for beside it.
+    /// The file at a path. Its shaders are looked for beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let document = Document::read(path.as_ref(), ErrorKind::Kernel)
-            .map_err(|error| error.at("cannot read a kernel file"))?;
-        let folder = path.as_ref().parent().map(Path::to_owned);
-        Ok(Self { document, folder, sources: HashMap::new(), functions: HashMap::new() })
+        let path = path.as_ref();
+        std::fs::metadata(path)
+            .map_err(|error| Error::kernel(error).at(format!("cannot read {}", path.display())))?;
+        Ok(Self::new(Origin::Path(path.into())))
+    }
+
+    /// The file at a path, or each kernel file in a folder (`*.toml` with an `operation`).
+    pub fn open_all(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        let path = path.as_ref();
+        if !path.is_dir() {
+            return Ok(vec![Self::open(path)?]);
+        }
+        let mut files = Self::tomls_in(path)?;
+        files.retain(|file| !file.is_of_another_kind());
+        if files.is_empty() {
+            return Err(
+                Error::config("the folder holds no kernel file (*.toml)").at(path.display())
+            );
+        }
+        Ok(files)
     }
 
     /// Takes a file's text. Errors call it `name`.
     pub fn from_text(name: &str, toml: &str) -> Self {
-        let document = Document::new(name, toml, ErrorKind::Kernel);
-        Self { document, folder: None, sources: HashMap::new(), functions: HashMap::new() }
+        Self::new(Origin::Text(Contents { name: name.into(), bytes: toml.into() }))
     }
 
-    /// Gives the text of the shader that the file names with `source = "NAME"`.
-    pub fn source(mut self, name: &str, text: &str) -> Self {
-        self.sources.insert(name.into(), Document::new(name, text, ErrorKind::Kernel));
+    /// Gives the text or the SPIR-V of a file that it names or includes, in place of one on disk.
+    pub fn source(mut self, name: &str, contents: impl AsRef<[u8]>) -> Self {
+        self.sources.insert(name.into(), contents.as_ref().into());
         self
     }
 
@@ -52,99 +73,143 @@ impl KernelFile {
         version: &str,
         function: impl Fn(&mut CpuCall<'_>) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let code = Code::Function { version: version.into(), function: Arc::new(function) };
-        self.functions.insert(name.into(), code);
+        self.functions
+            .insert(name.into(), Function { version: version.into(), body: Arc::new(function) });
         self
     }
 
-    /// Whether it only adds kernels to an operation that is defined elsewhere.
-    pub(crate) fn extends(&self) -> bool {
-        let table = self.document.parse_toml::<FileTable>();
-        table.is_ok_and(|table| matches!(table.operation.get_ref(), OperationKey::Existing(_)))
+    /// Gives the fixed parameter of this name its value, in each of the file's kernels that has it.
+    pub fn parameter(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.parameters.insert(name.into(), value.into());
+        self
     }
 
-    /// The file's operation with all of its kernels: those that `registered` has, then the file's.
-    pub(crate) fn load(
+    /// Whether it only adds kernels to an operation, and so must be registered after that.
+    pub fn extends(&self) -> bool {
+        self.keys().is_ok_and(|table| table.get("operation").is_some_and(toml::Value::is_str))
+    }
+
+    /// Each `*.toml` in a folder, whatever it holds.
+    pub(crate) fn tomls_in(folder: &Path) -> Result<Vec<Self>> {
+        let listed =
+            folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut paths: Vec<PathBuf> =
+            listed.map_err(|error| Error::config(error).at(folder.display()))?;
+        paths.retain(|path| {
+            let is_toml =
+                path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+            // An editor's lock file may end in `.toml` too.
+            is_toml
+                && !path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+        });
+        paths.sort();
+        Ok(paths.into_iter().map(|path| Self::new(Origin::Path(path))).collect())
+    }
+
+    /// Whether it is sound TOML for some other purpose, such as a workload or a config.
+    pub(crate) fn is_of_another_kind(&self) -> bool {
+        self.keys()
+            .is_ok_and(|table| !table.contains_key("operation") && !table.contains_key("kernel"))
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        match &self.origin {
+            Origin::Path(path) => Some(path),
+            Origin::Text(_) => None,
+        }
+    }
+
+    /// Reads it and all that it names. `shared` has values for the parameters of every file.
+    /// `stamps` learns of each file that was tried, even if this fails.
+    pub(crate) fn read(
         &self,
-        registered: impl Fn(&str) -> Result<Arc<Implementations>>,
-        mut next_id: impl FnMut() -> KernelId,
-    ) -> Result<Implementations> {
-        let file = &self.document;
-        let table: FileTable = file.parse_toml()?;
-        let mut all = match table.operation.get_ref() {
-            OperationKey::Existing(name) => Arc::unwrap_or_clone(
-                registered(name).map_err(|e| file.error(table.operation.span(), e))?,
-            ),
-            OperationKey::New(new) if registered(new.name.get_ref()).is_ok() => {
-                let name = &new.name;
-                let advice = format!("to add kernels to it, write `operation = \"{name}\"`");
-                return Err(
-                    file.error(name.span(), format!("`{name}` is already registered; {advice}"))
-                );
-            }
-            OperationKey::New(new) => Implementations {
-                operation: Arc::new(Operation::parse(new, file)?),
-                kernels: Vec::new(),
-            },
+        shared: &HashMap<String, Value>,
+        stamps: &mut Stamps,
+    ) -> Result<Draft> {
+        let file = self.document(stamps)?;
+        let folder = self.path().and_then(Path::parent);
+        let read = |name: &str| match (self.sources.get(name), folder) {
+            (Some(bytes), _) => Ok(Contents { name: name.into(), bytes: bytes.clone() }),
+            (None, Some(folder)) => stamps.read(&folder.join(name)),
+            (None, None) => Err(Error::kernel(format!("give `{name}` with `KernelFile::source`"))),
         };
-
-        for kernel in &table.kernel {
-            let fail = |message: String| {
-                file.error(kernel.name.span(), format!("`{}`: {message}", kernel.name))
-            };
-            let code = self.code(kernel).map_err(|error| fail(error.to_string()))?;
-            let template = KernelTemplate::parse(kernel, code, &all.operation, file)?;
-            for other in &all.kernels {
-                if other.name() == template.name() {
-                    return Err(fail("the operation already has a kernel of that name".into()));
-                }
-                if kernel.reference && other.reference && other.target() == template.target() {
-                    return Err(fail(format!(
-                        "`{}` is already the {} reference",
-                        other.name(),
-                        other.target()
-                    )));
-                }
-            }
-            let (reference, tags) = (kernel.reference, kernel.tags.clone());
-            all.kernels.push(KernelDescriptor {
-                id: next_id(),
-                version: 1,
-                reference,
-                tags,
-                template,
-            });
+        let parameters = shared.clone().into_iter().chain(self.parameters.clone()).collect();
+        let draft = Draft::new(file, self.functions.clone(), parameters, read)?;
+        match self
+            .parameters
+            .keys()
+            .find(|name| draft.fixed_parameters().all(|known| known != *name))
+        {
+            Some(name) => Err(draft.error(format!(
+                "no kernel has `{name}` in its `params`{}",
+                suggest(name, draft.fixed_parameters())
+            ))),
+            None => Ok(draft),
         }
-        if !all.kernels.iter().any(KernelDescriptor::is_reference) {
-            let message =
-                "no kernel has `reference = true`, so there is none to prove the others against";
-            return Err(file.error(table.operation.span(), message));
-        }
-        Ok(all)
     }
 
-    fn code(&self, kernel: &KernelTable) -> Result<Code> {
-        match (&kernel.source, &kernel.function) {
-            (Some(name), None) => match (self.sources.get(name), &self.folder) {
-                (Some(source), _) => Ok(Code::Shader(source.clone())),
-                (None, Some(folder)) => {
-                    Document::read(&folder.join(name), ErrorKind::Kernel).map(Code::Shader)
-                }
-                (None, None) => {
-                    Err(Error::kernel(format!("give `{name}` with `KernelFile::source`")))
-                }
-            },
-            (None, Some(name)) => self.functions.get(name).cloned().ok_or_else(|| {
-                let hint = suggest(name, self.functions.keys().map(String::as_str));
-                Error::kernel(format!("`KernelFile::function` has not given `{name}`{hint}"))
-            }),
-            _ => Err(Error::kernel("a kernel needs either `source` or `function`")),
+    fn new(origin: Origin) -> Self {
+        Self {
+            origin,
+            sources: HashMap::new(),
+            functions: HashMap::new(),
+            parameters: HashMap::new(),
+        }
+    }
+
+    fn keys(&self) -> Result<toml::Table> {
+        self.document(&mut Stamps::default())?.parse_toml()
+    }
+
+    fn document(&self, stamps: &mut Stamps) -> Result<Document> {
+        match &self.origin {
+            Origin::Path(path) => Document::new(&stamps.read(path)?, ErrorKind::Kernel),
+            Origin::Text(contents) => Document::new(contents, ErrorKind::Kernel),
+        }
+    }
+}
+
+/// Its path, or the name that it was given.
+impl fmt::Display for KernelFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.origin {
+            Origin::Path(path) => path.display().fmt(f),
+            Origin::Text(contents) => contents.name.fmt(f),
         }
     }
 }
 
 impl fmt::Debug for KernelFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "KernelFile({})", self.document.name)
+        write!(f, "KernelFile({self})")
     }
+}
+
+/// Some files, and what would show that one has been saved again. Paths and not handles are kept,
+/// since many editors save by renaming a new file over the old.
+#[derive(Default, PartialEq)]
+pub(crate) struct Stamps(Vec<(PathBuf, Option<Stamp>)>);
+
+type Stamp = (u64, Option<SystemTime>, Option<SystemTime>);
+
+impl Stamps {
+    /// A file that is yet to be read, and so counts as changed.
+    pub fn unread(path: &Path) -> Self {
+        Self(vec![(path.into(), None)])
+    }
+
+    /// The same files as they are now.
+    pub fn again(&self) -> Self {
+        Self(self.0.iter().map(|(path, _)| (path.clone(), stamp(path))).collect())
+    }
+
+    /// The stamp comes first, so that a save in between is not missed.
+    fn read(&mut self, path: &Path) -> Result<Contents> {
+        self.0.push((path.into(), stamp(path)));
+        Contents::read(path, ErrorKind::Kernel)
+    }
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    path.metadata().ok().map(|about| (about.len(), about.modified().ok(), about.created().ok()))
 }

@@ -2,10 +2,19 @@
 
 use std::sync::Arc;
 
-use super::{ComputeKernel, Element, Value};
-use crate::error::{Error, Result};
+use bytemuck::Pod;
 
-pub(super) type Function = Arc<dyn Fn(&mut CpuCall<'_>) -> Result<()> + Send + Sync>;
+use super::{ComputeKernel, DType, Value};
+use crate::error::{Error, Result, suggest};
+
+type Body = dyn Fn(&mut CpuCall<'_>) -> Result<()> + Send + Sync;
+
+#[derive(Clone)]
+pub(super) struct Function {
+    /// Stands for the code, which cannot be hashed.
+    pub version: Arc<str>,
+    pub body: Arc<Body>,
+}
 
 /// One tensor argument's bytes.
 pub(crate) enum Slot<'a> {
@@ -33,10 +42,10 @@ impl<'a> CpuCall<'a> {
         Self { kernel, slots, scalars }
     }
 
-    /// The elements of a `read` argument, in row-major order.
-    pub fn input<T: Element>(&self, name: &str) -> Result<&'a [T]> {
+    /// The elements of a `read` argument, in row-major order. One that was left out has none.
+    pub fn input<T: Pod>(&self, name: &str) -> Result<&'a [T]> {
         match self.slots[self.slot::<T>(name)?] {
-            Slot::Input(bytes) => Ok(bytemuck::cast_slice(bytes)),
+            Slot::Input(bytes) => bytemuck::try_cast_slice(bytes).map_err(Error::kernel),
             Slot::Output(_) => {
                 Err(Error::kernel(format!("`{name}` is written: take it with `output`")))
             }
@@ -44,11 +53,15 @@ impl<'a> CpuCall<'a> {
     }
 
     /// The elements of a `write` or `read_write` argument. Each can be taken once.
-    pub fn output<T: Element>(&mut self, name: &str) -> Result<&'a mut [T]> {
+    pub fn output<T: Pod>(&mut self, name: &str) -> Result<&'a mut [T]> {
         let slot = self.slot::<T>(name)?;
         match &mut self.slots[slot] {
-            Slot::Output(bytes) => (bytes.take().map(bytemuck::cast_slice_mut))
-                .ok_or_else(|| Error::kernel(format!("`{name}` was taken twice"))),
+            Slot::Output(bytes) => {
+                let bytes = bytes
+                    .take()
+                    .ok_or_else(|| Error::kernel(format!("`{name}` was taken twice")))?;
+                bytemuck::try_cast_slice_mut(bytes).map_err(Error::kernel)
+            }
             Slot::Input(_) => {
                 Err(Error::kernel(format!("`{name}` is only read: take it with `input`")))
             }
@@ -66,22 +79,26 @@ impl<'a> CpuCall<'a> {
         })
     }
 
-    /// A float scalar.
+    /// A scalar or a parameter that is a number.
     pub fn float(&self, name: &str) -> Result<f64> {
         self.value(name)?.as_f64().ok_or_else(|| Error::kernel(format!("`{name}` is not a number")))
     }
 
-    fn value(&self, name: &str) -> Result<Value> {
-        let unknown =
-            || Error::kernel(format!("there is no dimension, scalar or parameter `{name}`"));
-        self.kernel.value(name, self.scalars).ok_or_else(unknown)
+    /// The value of any name that the kernel's expressions can use, such as a type variable or a
+    /// parameter that is text.
+    pub fn value(&self, name: &str) -> Result<&'a Value> {
+        self.kernel.value(name, self.scalars).ok_or_else(|| {
+            let hint = suggest(name, self.kernel.template.scope.names());
+            Error::kernel(format!("there is no dimension, scalar or parameter `{name}`{hint}"))
+        })
     }
 
-    fn slot<T: Element>(&self, name: &str) -> Result<usize> {
-        let (index, arg) = self.kernel.problem().operation().tensor(name).map_err(Error::kernel)?;
-        if arg.dtype != T::DTYPE {
-            return Err(Error::kernel(format!("`{name}` holds {}, not {}", arg.dtype, T::DTYPE)));
+    fn slot<T: Pod>(&self, name: &str) -> Result<usize> {
+        let problem = self.kernel.problem();
+        let (index, arg) = problem.operation().tensor(name).map_err(Error::kernel)?;
+        match (problem.dtype(arg), DType::of::<T>()) {
+            (held, asked) if held == asked => Ok(index),
+            (held, asked) => Err(Error::kernel(format!("`{name}` holds {held}, not {asked}"))),
         }
-        Ok(index)
     }
 }

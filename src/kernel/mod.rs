@@ -1,32 +1,43 @@
 //! What to compute and the ways to compute it, as plain data. Nothing here runs anything.
+//!
+//! A [`KernelFile`] is read into a [`Draft`], whose tables become an [`Operation`] and a
+//! [`KernelTemplate`] for each kernel. A call gives a [`Problem`], and a template filled in for
+//! one is a [`ComputeKernel`].
 
+mod compiled;
 mod compute;
+pub(crate) mod data;
 mod descriptor;
+mod draft;
+mod dtype;
 mod expression;
 mod file;
+mod fingerprint;
 mod function;
 mod operation;
-mod problem;
 mod schema;
 mod shader;
-mod space;
 mod target;
 mod template;
 mod value;
 
-pub use compute::{ComputeKernel, Kernel};
+pub use compiled::{Kernel, KernelCache};
+pub use compute::{ComputeKernel, ComputePass};
 pub use descriptor::{KernelDescriptor, KernelId};
+pub use dtype::DType;
 pub use file::KernelFile;
 pub use function::CpuCall;
-pub use operation::{Access, Operation, ScalarArg, TensorArg};
-pub use problem::Problem;
-pub use target::{DeviceInfo, DeviceKind, Limits, Target};
-pub use template::KernelTemplate;
-pub use value::{DType, Element, Value};
+pub use operation::{Access, Operation, Problem, ScalarArg, TensorArg};
+pub use target::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
+pub use template::{KernelTemplate, Parameter, ParameterType};
+pub use value::Value;
 
-pub(crate) use compute::Fingerprint;
 pub(crate) use descriptor::Implementations;
+pub(crate) use draft::Draft;
+pub(crate) use dtype::tensor_bytes;
+pub(crate) use file::Stamps;
+pub(crate) use fingerprint::Fingerprint;
 pub(crate) use function::Slot;
-pub(crate) use problem::{Sizes, tensor_bytes};
-pub(crate) use shader::{Binding, Member, Resource, Shader};
-pub(crate) use space::{Point, Space};
+pub(crate) use operation::{Call, Given, Scalars};
+pub(crate) use shader::{Binding, Extent, Resource, Shader};
+pub(crate) use template::Point;

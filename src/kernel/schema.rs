@@ -8,7 +8,15 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::{Access, DType, Value};
+use super::operation::Role;
+use super::{Access, Backend, DType, Feature, ParameterType, Target, Value};
+
+/// An expression's text. A plain number needs no quotes.
+pub(super) type Formula = Spanned<Value>;
+
+pub(super) type TypesTable = IndexMap<String, Spanned<Vec<DType>>>;
+
+pub(super) type BindTable = IndexMap<String, Spanned<BindEntry>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,15 +28,20 @@ pub(super) struct FileTable {
 
 pub(super) enum OperationKey {
     Existing(String),
-    New(OperationTable),
+    New(Box<OperationTable>),
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OperationTable {
     pub name: Spanned<String>,
-    pub flops_per_element: Option<Spanned<Formula>>,
+    pub flops_per_element: Option<Formula>,
+    #[serde(default)]
+    pub types: TypesTable,
+    pub structs: Option<Spanned<String>>,
     pub args: Vec<ArgTable>,
+    #[serde(default)]
+    pub require: Vec<Formula>,
 }
 
 #[derive(Deserialize)]
@@ -36,54 +49,117 @@ pub(super) struct OperationTable {
 pub(super) struct ArgTable {
     pub name: Spanned<String>,
     #[serde(rename = "type")]
-    pub dtype: DType,
+    pub type_name: Spanned<String>,
     pub access: Option<Access>,
-    pub shape: Option<Vec<String>>,
+    pub shape: Option<Vec<Formula>>,
+    #[serde(default)]
+    pub optional: bool,
     pub transposed_if: Option<String>,
     pub compare: Option<CompareTable>,
+    pub range: Option<[Formula; 2]>,
     pub default: Option<Value>,
+    pub role: Option<Role>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub(super) struct CompareTable {
-    pub tolerance: f64,
+    pub tolerance: Option<Formula>,
+    pub scale: Option<Formula>,
+    pub count: Option<Formula>,
+    pub any_order: bool,
+    pub outliers: f64,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct KernelTable {
     pub name: Spanned<String>,
-    pub source: Option<String>,
+    pub source: Option<Spanned<String>>,
     pub function: Option<String>,
+    pub template: Option<bool>,
     #[serde(default)]
     pub reference: bool,
     #[serde(default)]
     pub tags: Vec<String>,
+    pub target: Option<Target>,
     #[serde(default)]
-    pub tune: IndexMap<String, Vec<i64>>,
+    pub features: Vec<Feature>,
     #[serde(default)]
-    pub derive: IndexMap<String, Spanned<Formula>>,
+    pub backends: Vec<Backend>,
     #[serde(default)]
-    pub when: Vec<Spanned<Formula>>,
+    pub types: TypesTable,
     #[serde(default)]
-    pub workgroups: Vec<Spanned<Formula>>,
+    pub params: IndexMap<String, Spanned<toml::Value>>,
+    #[serde(default)]
+    pub tune: IndexMap<String, Spanned<Vec<Value>>>,
+    #[serde(default)]
+    pub derive: IndexMap<String, Formula>,
+    #[serde(default)]
+    pub when: Vec<Formula>,
+    pub entry: Option<Spanned<String>>,
+    #[serde(default)]
+    pub workgroups: Vec<Formula>,
+    #[serde(default)]
+    pub bind: BindTable,
+    #[serde(default)]
+    pub scratch: Vec<ScratchTable>,
+    #[serde(default)]
+    pub pass: Vec<Spanned<PassTable>>,
 }
 
-/// An expression's text. A plain number needs no quotes.
+/// An entry of `params` that is more than a value.
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a whole number or an expression in quotes")]
-pub(super) enum Formula {
-    Number(i64),
-    Text(String),
+#[serde(deny_unknown_fields)]
+pub(super) struct ParameterTable {
+    #[serde(rename = "type")]
+    pub kind: ParameterType,
+    pub default: Option<Value>,
 }
 
-impl fmt::Display for Formula {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(number) => number.fmt(f),
-            Self::Text(text) => text.fmt(f),
-        }
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ScratchTable {
+    pub name: Spanned<String>,
+    #[serde(rename = "type")]
+    pub type_name: Spanned<String>,
+    pub shape: Vec<Formula>,
+    #[serde(default)]
+    pub zeroed: bool,
+}
+
+#[derive(Default, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct PassTable {
+    pub source: Option<Spanned<String>>,
+    pub entry: Option<Spanned<String>>,
+    pub workgroups: Vec<Formula>,
+    pub repeat: Option<Formula>,
+    pub bind: BindTable,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(
+    untagged,
+    expecting = "expected a name, an expression or a list of them (a key such as \"0.1\" needs its quotes)"
+)]
+pub(super) enum BindEntry {
+    One(Value),
+    Many(Vec<Value>),
+}
+
+impl FileTable {
+    /// Every shader that the file names, and whether it may be a template.
+    pub fn sources(&self) -> impl Iterator<Item = (&Spanned<String>, bool)> {
+        let structs = match self.operation.get_ref() {
+            OperationKey::New(table) => table.structs.as_ref(),
+            OperationKey::Existing(_) => None,
+        };
+        let of_kernels = self.kernel.iter().flat_map(|kernel| {
+            let of_passes = kernel.pass.iter().flat_map(|pass| &pass.get_ref().source);
+            kernel.source.iter().chain(of_passes).map(|name| (name, kernel.template != Some(false)))
+        });
+        structs.map(|name| (name, false)).into_iter().chain(of_kernels)
     }
 }
 
@@ -104,7 +180,7 @@ impl<'de> Deserialize<'de> for OperationKey {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<OperationKey, A::Error> {
-                OperationTable::deserialize(MapAccessDeserializer::new(map)).map(OperationKey::New)
+                Deserialize::deserialize(MapAccessDeserializer::new(map)).map(OperationKey::New)
             }
         }
 

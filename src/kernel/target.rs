@@ -2,27 +2,69 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-/// The family of devices that a kernel is written for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize)]
+use super::Value;
+use super::expression::{Known, Scope};
+
+/// The name under which a repeated pass knows which time it is, counted from 0.
+pub(super) const PASS_INDEX: &str = "pass_index";
+
+/// What a kernel is written for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Target {
-    /// A Rust function.
+    /// The host's cores: a Rust function.
     Cpu,
-    /// A shader.
+    /// A GPU: a shader.
     Gpu,
+    /// A function that its author says uses vector instructions.
+    Simd,
+    /// A function or a shader that its author says is tuned for no hardware.
+    Generic,
 }
 
-impl fmt::Display for Target {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cpu => "cpu",
-            Self::Gpu => "gpu",
-        })
-    }
+/// The interface through which a device is driven.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Backend {
+    /// None: the device runs Rust functions.
+    Native,
+    /// Vulkan.
+    Vulkan,
+    /// Metal.
+    Metal,
+    /// Direct3D 12.
+    Dx12,
 }
+
+/// Something that not every device can do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Feature {
+    /// Arithmetic on 16-bit floats.
+    F16,
+    /// Arithmetic on 64-bit floats.
+    F64,
+    /// Operations across the threads of a subgroup.
+    Subgroups,
+    /// Matrix products by a whole subgroup.
+    CooperativeMatrices,
+}
+
+macro_rules! displayed_as_in_files {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.serialize(f)
+            }
+        }
+    )*};
+}
+displayed_as_in_files!(Target, Backend, Feature);
 
 /// The class of a device, which says how fast it is until it has been measured.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -58,8 +100,12 @@ pub struct DeviceInfo {
     pub name: String,
     /// Its class.
     pub kind: DeviceKind,
-    /// The kernels that it runs.
+    /// The kernels that it runs: those for [`Target::Cpu`], or those for [`Target::Gpu`].
     pub target: Target,
+    /// How it is driven.
+    pub backend: Backend,
+    /// What it can do that others may not.
+    pub features: Vec<Feature>,
     /// The maker's name for it.
     pub model: String,
     /// Its back end, driver and driver version; for the CPU, its thread count.
@@ -87,21 +133,64 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// What WebGPU promises of every GPU.
+    pub(super) const LEAST: Self = Self {
+        max_threads: 256,
+        max_workgroup_bytes: 16 << 10,
+        max_workgroups: 65_535,
+        max_loop_iterations: u32::MAX,
+        max_tensor_bytes: 128 << 20,
+    };
+
     pub(crate) const NONE: Self = Self {
         max_threads: u32::MAX,
         max_workgroup_bytes: u32::MAX,
         max_workgroups: u32::MAX,
         max_loop_iterations: u32::MAX,
-        max_tensor_bytes: super::problem::MAX_TENSOR_BYTES,
+        max_tensor_bytes: super::dtype::MAX_TENSOR_BYTES,
     };
+}
 
-    pub(super) fn named(&self) -> [(&'static str, i64); 5] {
-        [
-            ("max_threads", self.max_threads.into()),
-            ("max_workgroup_bytes", self.max_workgroup_bytes.into()),
-            ("max_workgroups", self.max_workgroups.into()),
-            ("max_loop_iterations", self.max_loop_iterations.into()),
-            ("max_tensor_bytes", self.max_tensor_bytes as i64),
-        ]
-    }
+/// What expressions can ask of a device, in the order of [`built_in_values`].
+const DEVICE_NAMES: [&str; 9] = [
+    "max_threads",
+    "max_workgroup_bytes",
+    "max_workgroups",
+    "max_loop_iterations",
+    "max_tensor_bytes",
+    "supports_f16",
+    "supports_f64",
+    "supports_subgroups",
+    "supports_cooperative_matrices",
+];
+
+pub(super) const FEATURES: [Feature; 4] =
+    [Feature::F16, Feature::F64, Feature::Subgroups, Feature::CooperativeMatrices];
+
+/// An operation's scope, followed by the names that every kernel has.
+pub(super) fn with_built_ins(operation: &Scope) -> Result<Scope, String> {
+    let mut scope = operation.clone();
+    DEVICE_NAMES.iter().try_for_each(|name| scope.declare(name, Known::Early).map(drop))?;
+    scope.declare(PASS_INDEX, Known::PerDispatch)?;
+    Ok(scope)
+}
+
+/// The values of the names that [`with_built_ins`] adds.
+pub(super) fn built_in_values(
+    limits: &Limits,
+    features: &[Feature],
+) -> impl Iterator<Item = Value> {
+    let narrow = [
+        limits.max_threads,
+        limits.max_workgroup_bytes,
+        limits.max_workgroups,
+        limits.max_loop_iterations,
+    ];
+    let supported = FEATURES.map(|feature| features.contains(&feature).into());
+    narrow
+        .map(Value::from)
+        .into_iter()
+        .chain([Value::Int(limits.max_tensor_bytes as i64)])
+        .chain(supported)
+        .chain([Value::Int(0)])
 }

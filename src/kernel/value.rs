@@ -1,69 +1,17 @@
-//! The types of tensors and scalars.
+//! The values of scalars, dimensions and parameters.
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::DType;
 use crate::error::{Error, Result};
 
-/// The type of a tensor's elements, or of a scalar.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum DType {
-    /// A 32-bit float.
-    F32,
-    /// A signed 32-bit integer.
-    I32,
-    /// An unsigned 32-bit integer.
-    U32,
-    /// A flag. Only scalars have this type, and a shader sees a `u32`.
-    Bool,
-}
-
-impl DType {
-    /// The bytes in one element.
-    pub fn size(self) -> usize {
-        4
-    }
-}
-
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::F32 => "f32",
-            Self::I32 => "i32",
-            Self::U32 => "u32",
-            Self::Bool => "bool",
-        })
-    }
-}
-
-/// A Rust type that a tensor can hold: `f32`, `i32` or `u32`.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// Its name in a signature.
-    const DTYPE: DType;
-}
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-macro_rules! elements {
-    ($($rust:ty => $dtype:ident),*) => {$(
-        impl sealed::Sealed for $rust {}
-
-        impl Element for $rust {
-            const DTYPE: DType = DType::$dtype;
-        }
-    )*};
-}
-elements!(f32 => F32, i32 => I32, u32 => U32);
-
-/// The value of a scalar, a dimension or a parameter.
+/// The value of a scalar, a dimension, a type variable or a parameter.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = "expected a number, `true` or `false`")]
+#[serde(untagged, expecting = "expected a number, `true`, `false`, or text in quotes")]
 #[non_exhaustive]
 pub enum Value {
     /// A flag.
@@ -72,6 +20,10 @@ pub enum Value {
     Int(i64),
     /// Any other number.
     Float(f64),
+    /// A word or other text.
+    Text(Arc<str>),
+    /// A data type. Text that names one serves as well.
+    Type(DType),
 }
 
 impl Value {
@@ -80,16 +32,25 @@ impl Value {
         match *self {
             Self::Bool(flag) => Some(flag.into()),
             Self::Int(number) => Some(number),
-            Self::Float(_) => None,
+            _ => None,
         }
     }
 
     /// As a float, if it is a number.
     pub fn as_f64(&self) -> Option<f64> {
         match *self {
-            Self::Bool(_) => None,
             Self::Int(number) => Some(number as f64),
             Self::Float(number) => Some(number),
+            _ => None,
+        }
+    }
+
+    /// As a data type, if it is one or names one.
+    pub fn as_dtype(&self) -> Option<DType> {
+        match self {
+            Self::Type(dtype) => Some(*dtype),
+            Self::Text(name) => DType::named(name),
+            _ => None,
         }
     }
 
@@ -97,10 +58,13 @@ impl Value {
     pub(crate) fn cast(&self, dtype: DType) -> Result<Self> {
         let whole = self.as_i64();
         let cast = match dtype {
-            DType::F32 => self.as_f64().map(Self::Float),
+            DType::F16 | DType::F32 | DType::F64 => self.as_f64().map(Self::Float),
+            DType::I8 => whole.filter(|&n| i8::try_from(n).is_ok()).map(Self::Int),
+            DType::U8 => whole.filter(|&n| u8::try_from(n).is_ok()).map(Self::Int),
             DType::I32 => whole.filter(|&n| i32::try_from(n).is_ok()).map(Self::Int),
             DType::U32 => whole.filter(|&n| u32::try_from(n).is_ok()).map(Self::Int),
             DType::Bool => whole.filter(|n| matches!(n, 0 | 1)).map(|n| Self::Bool(n == 1)),
+            DType::Struct(_) => None,
         };
         cast.ok_or_else(|| Error::call(format!("{self} is not a valid {dtype}")))
     }
@@ -115,7 +79,8 @@ macro_rules! values {
         }
     )*};
 }
-values!(bool => Bool, i32 => Int, u32 => Int, i64 => Int, f32 => Float, f64 => Float);
+values!(bool => Bool, i8 => Int, u8 => Int, i32 => Int, u32 => Int, i64 => Int);
+values!(half::f16 => Float, f32 => Float, f64 => Float, &str => Text, String => Text, DType => Type);
 
 impl From<usize> for Value {
     fn from(value: usize) -> Self {
@@ -127,12 +92,13 @@ impl From<usize> for Value {
 impl FromStr for Value {
     type Err = Error;
 
-    /// Reads a number, or `true` or `false` in any letter case.
+    /// Reads a number, `true`, `false` or a type's name, in any letter case.
     fn from_str(text: &str) -> Result<Self> {
         let word = text.trim().to_lowercase();
         (word.parse().map(Self::Bool).ok())
             .or_else(|| word.parse().map(Self::Int).ok())
             .or_else(|| word.parse().map(Self::Float).ok())
+            .or_else(|| DType::named(&word).map(Self::Type))
             .ok_or_else(|| Error::call(format!("`{text}` is not a number, `true` or `false`")))
     }
 }
@@ -143,6 +109,8 @@ impl fmt::Display for Value {
             Self::Bool(flag) => flag.fmt(f),
             Self::Int(number) => number.fmt(f),
             Self::Float(number) => write!(f, "{number:?}"),
+            Self::Text(text) => text.fmt(f),
+            Self::Type(dtype) => dtype.fmt(f),
         }
     }
 }

@@ -4,11 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
-use tokio::sync::oneshot;
 
 use crate::error::Result;
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, Kernel, Value};
+use crate::kernel::{ComputeKernel, Fingerprint, Scalars};
 
 slotmap::new_key_type! {
     /// A job, or a transfer or other step that the scheduler adds around one.
@@ -19,9 +18,6 @@ slotmap::new_key_type! {
 /// A position in the runtime's list of devices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct DeviceId(pub usize);
-
-/// The word that fills a trial's outputs beforehand: as an f32, a NaN that no arithmetic makes.
-pub(crate) const POISON: u32 = 0x7fda_dbad;
 
 /// A tensor, as a device finds it. A device's own copy holds zeros until it is first written.
 #[derive(Clone)]
@@ -36,13 +32,13 @@ pub(crate) enum Action {
     Run {
         kernel: Arc<ComputeKernel>,
         tensors: SmallVec<[Operand; 4]>,
-        scalars: SmallVec<[Value; 2]>,
+        scalars: Scalars,
     },
     Copy {
         from: Operand,
         to: Operand,
     },
-    /// Fills a tensor with [`POISON`].
+    /// Fills a tensor with a word that shows what a kernel leaves unwritten.
     Poison(Operand),
     Upload(Operand),
     Download(Operand),
@@ -53,7 +49,7 @@ pub(crate) struct Order {
     pub task: TaskId,
     pub action: Action,
     pub timed: bool,
-    /// Whether it is part of a trial, whose failure must not take a job with it.
+    /// Whether it is part of a trial or a check, whose failure must not take a job with it.
     pub trial: bool,
 }
 
@@ -70,6 +66,16 @@ pub(crate) enum DeviceMessage {
     Order(Order),
     Free(TensorId),
     /// Compiles beside the queue, so that no order waits for it.
-    Compile(Arc<ComputeKernel>, oneshot::Sender<Result<Kernel>>),
+    Compile(Arc<ComputeKernel>, Urgency),
+    /// Lets go of a compiled kernel.
+    Evict(Fingerprint),
     Stop,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// A caller waits for it.
+    Now,
+    /// It is for a trial.
+    Whenever,
 }

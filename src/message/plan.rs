@@ -1,10 +1,9 @@
 //! What the selector publishes for the scheduler, and the timings that come back.
 
 use std::sync::Arc;
-
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{DeviceId, KernelSelection, Trial};
 use crate::kernel::{ComputeKernel, Problem};
@@ -49,12 +48,9 @@ impl Route {
         let _replaced = std::mem::replace(&mut *self.plan.lock(), plan);
     }
 
-    pub fn offer(&self, trial: Trial) {
-        *self.trial.lock() = Some(trial);
-    }
-
-    pub fn take_trial(&self) -> Option<Trial> {
-        self.trial.lock().take()
+    /// The trial on offer to its next job.
+    pub fn trial(&self) -> MutexGuard<'_, Option<Trial>> {
+        self.trial.lock()
     }
 
     /// Counts one job. If it is to be timed, gives the number of jobs that its time stands for.

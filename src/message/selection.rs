@@ -36,6 +36,8 @@ pub struct Candidate {
     pub device: String,
     /// The kernel's name.
     pub kernel: String,
+    /// The kernel's version. After an edit, an older one serves until it is beaten.
+    pub version: u32,
     /// Its tuned parameters.
     #[serde(serialize_with = "map")]
     pub parameters: Vec<(String, Value)>,
@@ -97,10 +99,13 @@ impl fmt::Display for KernelSelection {
     }
 }
 
-/// The kernel and its parameters: `tiled BM=64 BN=128`.
+/// The kernel, its version if that is not the first, and its parameters: `tiled v2 BM=64 BN=128`.
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.kernel)?;
+        if self.version > 1 {
+            write!(f, " v{}", self.version)?;
+        }
         self.parameters.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::SmallVec;
-
 use super::DeviceId;
 use crate::error::Error;
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, Problem, Value};
+use crate::kernel::data::Seeded;
+use crate::kernel::{ComputeKernel, Problem};
 
 /// Some runs to attach to the next job of a problem.
 pub(crate) struct Trial {
+    /// No other trial has it.
+    pub id: u64,
     pub problem: Problem,
     /// Never empty. The last is the candidate on the job's own data.
     pub steps: Vec<Step>,
@@ -25,17 +26,11 @@ impl Trial {
     }
 }
 
-/// Arguments to use in place of the job's, in the signature's order.
-#[derive(Clone)]
-pub(crate) struct Seeded {
-    pub tensors: Vec<HostBuffer>,
-    pub scalars: SmallVec<[Value; 2]>,
-}
-
 /// One kernel, run into fresh scratch tensors.
 pub(crate) struct Step {
     pub device: DeviceId,
     pub kernel: Arc<ComputeKernel>,
+    /// Arguments to use in place of the job's.
     pub data: Option<Seeded>,
     pub runs: u32,
 }

@@ -10,7 +10,7 @@ use atomic_write_file::AtomicWriteFile;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Problem};
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Problem, Value};
 use crate::message::Standing;
 
 const FORMAT: u32 = 1;
@@ -27,11 +27,11 @@ pub(crate) struct Profile {
 }
 
 /// One candidate on one problem.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Saved {
     pub kernel: String,
-    pub parameters: BTreeMap<String, i64>,
+    pub parameters: BTreeMap<String, Value>,
     pub fingerprint: Fingerprint,
     pub serving: bool,
     nanoseconds: Vec<u64>,
@@ -40,7 +40,7 @@ pub(crate) struct Saved {
     references: Fingerprint,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Verdict {
     Proven,
@@ -55,10 +55,9 @@ impl Saved {
         samples: impl Iterator<Item = Duration>,
         serving: bool,
     ) -> Self {
-        let values = kernel.template().space.values(kernel.point);
         Self {
             kernel: kernel.template().name().into(),
-            parameters: values.map(|(name, value)| (name.into(), value)).collect(),
+            parameters: kernel.tuned().map(|(name, value)| (name.into(), value.clone())).collect(),
             fingerprint: kernel.fingerprint,
             serving,
             nanoseconds: samples.map(|time| time.as_nanos() as u64).collect(),

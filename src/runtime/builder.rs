@@ -8,6 +8,7 @@ use super::{Core, Runtime};
 use crate::config::{Config, Mode};
 use crate::device;
 use crate::error::Result;
+use crate::kernel::Value;
 
 /// A runtime's settings. Each method sets the config key that it names.
 #[derive(Debug, Clone, Default)]
@@ -43,6 +44,24 @@ impl RuntimeBuilder {
     /// Adds to `kernels.paths` a kernel file, or a folder whose `*.toml` are kernel files.
     pub fn kernels(mut self, path: impl Into<PathBuf>) -> Self {
         self.config.kernels.paths.push(path.into());
+        self
+    }
+
+    /// `kernels.watch`: whether each saved edit of a kernel file or of its shaders is taken in.
+    pub fn watch(mut self, watch: bool) -> Self {
+        self.config.kernels.watch = watch;
+        self
+    }
+
+    /// `kernels.cache`: the compiled kernels that each GPU keeps.
+    pub fn kernel_cache(mut self, kernels: usize) -> Self {
+        self.config.kernels.cache = kernels;
+        self
+    }
+
+    /// Adds to `kernels.params` a value for the fixed parameter of this name, in every kernel.
+    pub fn parameter(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.config.kernels.params.insert(name.into(), value.into());
         self
     }
 
@@ -101,7 +120,7 @@ impl RuntimeBuilder {
         self.build_on(device::open(&devices.wanted, devices.threads, devices.timestamps)?)
     }
 
-    pub(super) fn build_on(&self, backends: Vec<Box<dyn device::Backend>>) -> Result<Runtime> {
-        Ok(Runtime { core: Arc::new(Core::start(&self.config, backends)?) })
+    pub(super) fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {
+        Ok(Runtime { core: Arc::new(Core::start(&self.config, devices)?) })
     }
 }

@@ -8,17 +8,18 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
 
 use super::JobReport;
+use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
-use crate::kernel::DeviceInfo;
-use crate::message::{DeviceMessage, Sample, SelectorMessage, TensorId};
+use crate::kernel::{DeviceInfo, Kernel, KernelCache};
+use crate::message::{DeviceId, DeviceMessage, Sample, SelectorMessage, TensorId};
 use crate::scheduler::{Command, Event, World};
 use crate::telemetry::Metrics;
 
 /// Past this many unread samples the selector has fallen behind, and new ones are dropped.
 const MOST_UNREAD_SAMPLES: usize = 4096;
 
-/// Who waits for a job or a read. Its place under the admission limit ends with it.
+/// Who waits for a job, a read or a compile. Its place under the admission limit ends with it.
 pub(super) struct Waiter {
     reply: Reply,
     _admission: OwnedSemaphorePermit,
@@ -27,6 +28,7 @@ pub(super) struct Waiter {
 pub(super) enum Reply {
     Job(Arc<SetOnce<Result<JobReport>>>),
     Read(oneshot::Sender<Result<HostBuffer>>),
+    Kernel(oneshot::Sender<Result<Kernel>>),
 }
 
 pub(super) struct Driver {
@@ -44,11 +46,13 @@ impl Driver {
         infos: &[DeviceInfo],
         devices: Vec<Sender<DeviceMessage>>,
         selector: mpsc::UnboundedSender<SelectorMessage>,
-        admission_limit: usize,
+        config: &Config,
         metrics: Arc<Metrics>,
     ) -> Self {
+        let (kinds, admission_limit) =
+            (Vec::from_iter(infos.iter().map(|info| info.kind)), config.scheduler.admission_limit);
         Self {
-            world: Mutex::new(World::new(infos.iter().map(|info| info.kind))),
+            world: Mutex::new(World::new(&kinds, config.kernels.cache)),
             admission: Arc::new(Semaphore::new(admission_limit)),
             admission_limit: admission_limit as u32,
             devices,
@@ -63,6 +67,10 @@ impl Driver {
             return Err(Error::shut_down());
         }
         Ok(make(&mut self.world.lock()))
+    }
+
+    pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
+        self.world.lock().kernel_cache(device)
     }
 
     /// Waits for a place under the admission limit.
@@ -101,6 +109,11 @@ impl Driver {
             Command::Deliver(waiter, contents) => {
                 if let Reply::Read(reply) = waiter.reply {
                     let _ = reply.send(contents);
+                }
+            }
+            Command::Compiled(waiter, kernel) => {
+                if let Reply::Kernel(reply) = waiter.reply {
+                    let _ = reply.send(*kernel);
                 }
             }
             Command::Sample(sample) => self.sample(sample),

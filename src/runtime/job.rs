@@ -1,21 +1,24 @@
 //! One call of an operation: building it, submitting it and waiting for it.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use tokio::sync::SetOnce;
 
 use super::driver::Reply;
 use super::wait::block_on;
 use super::{Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
-use crate::kernel::{Implementations, Operation, Problem, Sizes, TensorArg, Value};
-use crate::message::{KernelSelection, Route, SelectorMessage, TensorId};
+use crate::kernel::{Call, Given, Implementations, Operation, Problem, Scalars, TensorArg, Value};
+use crate::message::{KernelSelection, Route, SelectorMessage};
 use crate::scheduler::{self, Event};
 
-type Scalars = SmallVec<[Value; 2]>;
+/// A call's tensors in the signature's order, and its other arguments by name.
+type Tensors<'a> = SmallVec<[Option<&'a Tensor>; 4]>;
+type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
 
-/// What [`JobBuilder::arg`] takes: a `&Tensor`, a number or a `bool`.
+/// What [`JobBuilder::arg`] takes: a `&Tensor`, a number, a `bool` or a [`DType`](crate::DType).
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Argument<'a> {
@@ -51,7 +54,7 @@ impl<'a> JobBuilder<'a> {
         Self { runtime, operation, args: Vec::new() }
     }
 
-    /// Gives the argument of this name.
+    /// Gives the argument of this name, or a dimension or a type that no input settles.
     ///
     /// A tensor may be both an input and an output: it is then read as it was before the job.
     pub fn arg(mut self, name: &'a str, value: impl Into<Argument<'a>>) -> Self {
@@ -59,14 +62,12 @@ impl<'a> JobBuilder<'a> {
         self
     }
 
-    /// The shape that a tensor argument must have, given the arguments so far.
-    pub fn shape(&self, name: &str) -> Result<Vec<usize>> {
+    /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
+    pub fn output(&self, name: &str) -> Result<Tensor> {
         let operation = self.runtime.operation(self.operation)?;
-        let shape = || {
-            let scalars = self.scalars(&operation)?;
-            self.sizes(&operation, &scalars)?.shape(operation.tensor(name)?.1)
-        };
-        shape().map_err(|error| error.at(self.operation))
+        let expected = || self.call(&operation)?.0.expected(operation.tensor(name)?.1);
+        let (shape, dtype) = expected().map_err(|error| error.at(self.operation))?;
+        self.runtime.zeros_of(&shape, dtype)
     }
 
     /// Queues the job behind those that it depends on. Blocks only at the admission limit.
@@ -80,7 +81,18 @@ impl<'a> JobBuilder<'a> {
         let kernels = core.index.get(self.operation)?;
         let (problem, tensors, scalars) =
             self.check(&kernels.operation).map_err(|error| error.at(self.operation))?;
-        let job = scheduler::Job { route: self.route(problem, &kernels)?, tensors, scalars };
+        let route = self.route(problem, &kernels)?;
+        // Each optional argument that is left out has an empty tensor in its place.
+        let tensors = tensors.into_iter().map(|given| match given {
+            Some(tensor) => Ok(Cow::Borrowed(tensor)),
+            None => self.runtime.zeros::<u32>([0]).map(Cow::Owned),
+        });
+        let tensors: SmallVec<[_; 4]> = tensors.collect::<Result<_>>()?;
+        let job = scheduler::Job {
+            route,
+            tensors: tensors.iter().map(|tensor| tensor.id()).collect(),
+            scalars,
+        };
 
         let outcome = Arc::new(SetOnce::new());
         let waiter = core.driver.admit(Reply::Job(outcome.clone())).await?;
@@ -88,106 +100,108 @@ impl<'a> JobBuilder<'a> {
         Ok(Job { outcome })
     }
 
-    fn check(
-        &self,
-        operation: &Arc<Operation>,
-    ) -> Result<(Problem, SmallVec<[TensorId; 4]>, Scalars)> {
-        let scalars = self.scalars(operation)?;
-        let sizes = self.sizes(operation, &scalars)?;
-        let mut ids = SmallVec::new();
-        for arg in operation.tensors() {
+    fn check(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {
+        let missing =
+            |arg: &TensorArg| Error::call(format!("the argument `{}` is missing", arg.name));
+        let is_given = |arg: &&TensorArg| {
+            arg.is_optional() || self.args.iter().any(|(name, _)| *name == arg.name)
+        };
+        if let Some(arg) = operation.tensors().iter().find(|arg| !is_given(arg)) {
+            // A misspelt name is the likelier cause, and has the more useful message.
+            self.sort(operation)?;
+            return Err(missing(arg));
+        }
+        let (call, tensors) = self.call(operation)?;
+        let (scalars, problem) = (call.scalars()?, call.problem()?);
+        let all = || operation.tensors().iter().zip(tensors.iter().copied());
+        for (position, (arg, tensor)) in all().enumerate() {
             let name = &arg.name;
-            let tensor = self
-                .tensor(arg)?
-                .ok_or_else(|| Error::call(format!("the argument `{name}` is missing")))?;
-            let id = (tensor.id_in(self.runtime))
-                .ok_or_else(|| Error::call(format!("`{name}` is a tensor of another runtime")))?;
-            let mut earlier = operation.tensors().iter().zip(&ids);
-            if let Some((other, _)) = earlier
-                .find(|&(other, &seen)| seen == id && other.access.writes() && arg.access.writes())
+            let tensor = match (tensor, problem.has(arg)) {
+                (Some(tensor), true) => tensor,
+                (None, false) => continue,
+                (None, true) => return Err(missing(arg)),
+                (Some(_), false) => {
+                    return Err(Error::call(format!(
+                        "`{name}` is given, and is also said to be left out"
+                    )));
+                }
+            };
+            if !tensor.is_in(self.runtime) {
+                return Err(Error::call(format!("`{name}` is a tensor of another runtime")));
+            }
+            let mut earlier = all()
+                .take(position)
+                .filter(|(other, _)| other.access.writes() && arg.access.writes());
+            if let Some((other, _)) =
+                earlier.find(|(_, other)| other.is_some_and(|other| other.id() == tensor.id()))
             {
                 return Err(Error::call(format!(
                     "the outputs `{}` and `{name}` are the same tensor",
                     other.name
                 )));
             }
-            ids.push(id);
         }
-        let problem = sizes.problem()?;
-        drop(sizes);
-        Ok((problem, ids, scalars))
+        Ok((problem, tensors, scalars))
     }
 
-    /// Checks every name, and returns the value of each scalar in the signature.
-    fn scalars(&self, operation: &Operation) -> Result<Scalars> {
-        let tensors = operation.tensors().iter().map(|arg| arg.name.as_str());
-        let known = tensors.chain(operation.scalars().iter().map(|arg| arg.name.as_str()));
-        for (position, &(name, _)) in self.args.iter().enumerate() {
-            if !known.clone().any(|known| known == name) {
-                return Err(Error::call(format!(
-                    "there is no argument `{name}`{}",
-                    suggest(name, known)
-                )));
-            }
-            if self.args[..position].iter().any(|&(earlier, _)| earlier == name) {
-                return Err(Error::call(format!("`{name}` is given twice")));
-            }
-        }
-        let scalars = operation.scalars().iter().map(|arg| match self.given(&arg.name) {
-            Some(Argument::Tensor(_)) => Err(Error::call(format!(
-                "`{}` must be a {} scalar, not a tensor",
-                arg.name, arg.dtype
-            ))),
-            Some(Argument::Scalar(value)) => arg.resolve(Some(value)),
-            None => arg.resolve(None),
+    fn call<'s>(&self, operation: &'s Arc<Operation>) -> Result<(Call<'s>, Tensors<'a>)>
+    where
+        'a: 's,
+    {
+        let (values, tensors) = self.sort(operation)?;
+        let given = tensors.iter().map(|tensor| {
+            tensor.map(|tensor| Given { shape: tensor.shape(), dtype: tensor.dtype() })
         });
-        scalars.collect()
+        Ok((Call::new(operation, &values, &SmallVec::<[_; 4]>::from_iter(given))?, tensors))
     }
 
-    /// What the tensors that have been given say of the dimensions.
-    fn sizes<'s>(
-        &'s self,
-        operation: &'s Arc<Operation>,
-        scalars: &'s [Value],
-    ) -> Result<Sizes<'s>> {
-        let mut sizes = Sizes::new(operation, scalars);
-        for arg in operation.tensors() {
-            if let Some(tensor) = self.tensor(arg)? {
-                sizes.fit(arg, tensor.shape())?;
-            }
+    /// Checks every name, and parts the values from the tensors.
+    fn sort(&self, operation: &Operation) -> Result<(Values<'a>, Tensors<'a>)> {
+        let (mut values, mut tensors): (_, Tensors<'a>) =
+            (Values::new(), smallvec![None; operation.tensors().len()]);
+        for &(name, ref argument) in &self.args {
+            let position = operation.tensors().iter().position(|arg| arg.name == name);
+            let complaint = match (position, argument) {
+                (Some(position), Argument::Tensor(tensor)) => {
+                    match tensors[position].replace(tensor) {
+                        None => continue,
+                        Some(_) => format!("`{name}` is given twice"),
+                    }
+                }
+                (Some(_), Argument::Scalar(value)) => {
+                    format!("`{name}` must be a tensor, not the scalar {value}")
+                }
+                (None, _) if operation.variables().all(|known| known != name) => {
+                    let tensors = operation.tensors().iter().map(|arg| arg.name.as_str());
+                    let known =
+                        tensors.chain(operation.scalars().iter().map(|arg| arg.name.as_str()));
+                    format!("there is no argument `{name}`{}", suggest(name, known))
+                }
+                (None, Argument::Tensor(_)) => format!("`{name}` must be a scalar, not a tensor"),
+                (None, Argument::Scalar(value)) => {
+                    values.push((name, value.clone()));
+                    continue;
+                }
+            };
+            return Err(Error::call(complaint));
         }
-        Ok(sizes)
+        Ok((values, tensors))
     }
 
-    fn tensor(&self, arg: &TensorArg) -> Result<Option<&'a Tensor>> {
-        let TensorArg { name, dtype, .. } = arg;
-        match self.given(name) {
-            None => Ok(None),
-            Some(&Argument::Tensor(tensor)) if tensor.dtype() == *dtype => Ok(Some(tensor)),
-            Some(Argument::Tensor(tensor)) => Err(Error::call(format!(
-                "`{name}` holds {}, but must hold {dtype}",
-                tensor.dtype()
-            ))),
-            Some(Argument::Scalar(value)) => {
-                Err(Error::call(format!("`{name}` must be a tensor, not the scalar {value}")))
-            }
-        }
-    }
-
-    fn given(&self, name: &str) -> Option<&Argument<'a>> {
-        self.args.iter().find(|(key, _)| *key == name).map(|(_, value)| value)
-    }
-
-    fn route(&self, problem: Problem, kernels: &Implementations) -> Result<Arc<Route>> {
+    fn route(&self, problem: Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
         let core = &self.runtime.core;
         if let Some(route) = core.routes.get(&problem) {
             return Ok(route.clone());
         }
-        let route = Route::new(problem.clone(), core.context.first_plan(&problem, kernels)?);
-        let route = core.routes.entry(problem.clone()).or_insert(Arc::new(route)).clone();
-        // Only the selector removes routes, so it must hear of one whose jobs give no sample.
+        let route =
+            Arc::new(Route::new(problem.clone(), core.context.first_plan(&problem, kernels)?));
+        // Only the selector updates and removes routes, so it must hear of each. While the entry is
+        // held, it cannot act on a change of kernels that comes after the look at the index.
+        let entry = core.routes.entry(problem.clone());
         let _ = core.driver.selector.send(SelectorMessage::Met(problem));
-        Ok(route)
+        let is_current =
+            core.index.find(self.operation).is_some_and(|now| Arc::ptr_eq(&now, kernels));
+        Ok(if is_current { entry.or_insert(route).clone() } else { route })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Start-up and shutdown: the threads, and how they are wired together.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -11,15 +11,18 @@ use super::driver::Driver;
 use super::wait::block_on;
 use crate::background::Background;
 use crate::config::{Config, Mode};
-use crate::device::{self, Backend};
+use crate::device::{self, Compilers, Device, Report};
 use crate::error::{Error, Result};
-use crate::kernel::KernelFile;
-use crate::message::{DeviceMessage, RegistryMessage, SelectorMessage};
+
+use crate::message::{DeviceId, DeviceMessage, RegistryMessage, SelectorMessage};
 use crate::profile::Profile;
 use crate::scheduler::Event;
 use crate::telemetry::{self, Metrics};
 use crate::thread::spawn;
 use crate::{ops, registry, selector};
+
+/// So that one slow compile does not keep the first job of another kernel waiting.
+const COMPILE_THREADS: usize = 4;
 
 /// What every handle and tensor of one runtime shares.
 pub(super) struct Core {
@@ -36,23 +39,27 @@ pub(super) struct Core {
 /// The runtime's threads. Dropping this ends them, once every job has ended.
 struct Threads {
     driver: Arc<Driver>,
-    background: Background,
+    compilers: Compilers,
     handles: Vec<JoinHandle<()>>,
 }
 
 impl Core {
-    pub fn start(config: &Config, backends: Vec<Box<dyn Backend>>) -> Result<Self> {
+    pub fn start(config: &Config, opened: Vec<Box<dyn Device>>) -> Result<Self> {
         let (selector, selector_mailbox) = mpsc::unbounded_channel();
         let (registry, registry_mailbox) = mpsc::unbounded_channel();
         let index = Arc::new(registry::Index::default());
-        let mut registry_actor = registry::Actor::new(index.clone(), selector.clone());
-        for file in ops::files().into_iter().chain(kernel_files(&config.kernels.paths)?) {
-            registry_actor.register(&file)?;
-        }
+        let infos = Vec::from_iter(opened.iter().map(|device| device.info().clone()));
+        let registry_actor = registry::Actor::new(
+            &config.kernels,
+            ops::files(),
+            infos.clone(),
+            index.clone(),
+            selector.clone(),
+        )?;
 
         let (profile, profile_path) = read_profile(config);
         let context = Arc::new(selector::Context {
-            devices: backends.iter().map(|backend| backend.info().clone()).collect(),
+            devices: infos,
             profile,
             budget: config.selector.budget,
             max_trial: config.selector.max_trial,
@@ -69,34 +76,31 @@ impl Core {
         let names = context.devices.iter().map(|device| device.name.clone());
         let metrics = Arc::new(Metrics::new(recorder.transpose()?, names.collect()));
         let (devices, mailboxes): (Vec<_>, Vec<_>) =
-            backends.iter().map(|_| crossbeam_channel::unbounded()).unzip();
-        let limit = config.scheduler.admission_limit;
-        let driver = Arc::new(Driver::new(
-            &context.devices,
-            devices.clone(),
-            selector,
-            limit,
-            metrics.clone(),
-        ));
+            opened.iter().map(|_| crossbeam_channel::unbounded()).unzip();
+        let driver =
+            Arc::new(Driver::new(&context.devices, devices, selector, config, metrics.clone()));
 
-        let (background, handle) = Background::start()?;
-        let mut threads = Threads {
-            driver: driver.clone(),
-            background: background.clone(),
-            handles: vec![handle],
-        };
-        for (backend, mailbox) in backends.into_iter().zip(mailboxes) {
+        let mut handles = Vec::new();
+        let background = Background::start("kernelyard-background", 1, &mut handles)?;
+        let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
+        let compilers = Compilers { for_jobs, for_trials: background.clone() };
+        let mut threads = Threads { driver: driver.clone(), compilers: compilers.clone(), handles };
+        for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
             let driver = driver.clone();
-            let report = move |done: Vec<_>| driver.tell(done.into_iter().map(Event::Done));
-            let actor = device::Actor::new(mailbox, background.clone(), report);
-            let name = format!("kernelyard-{}", backend.info().name);
-            threads.handles.push(spawn(&name, move || backend.host(actor))?);
+            let actor =
+                device::Actor::new(mailbox, compilers.clone(), move |report| match report {
+                    Report::Done(done) => driver.tell(done.into_iter().map(Event::Done)),
+                    Report::Compiled(fingerprint, kernel) => {
+                        driver.tell([Event::Compiled(DeviceId(index), fingerprint, kernel)])
+                    }
+                });
+            let name = format!("kernelyard-{}", device.info().name);
+            threads.handles.push(spawn(&name, move || device.host(actor))?);
         }
 
         let (routes, scheduler) = (Arc::new(selector::Routes::new()), driver.clone());
         let links = selector::Links {
             routes: routes.clone(),
-            devices,
             allow_trial: Box::new(move || scheduler.tell([Event::AllowTrial])),
             unread_samples: driver.unread_samples.clone(),
             background,
@@ -147,7 +151,8 @@ impl Drop for Threads {
         pollster::block_on(self.driver.drain());
         let _ = self.driver.selector.send(SelectorMessage::Stop);
         self.driver.devices.iter().for_each(|device| _ = device.send(DeviceMessage::Stop));
-        self.background.stop();
+        self.compilers.for_jobs.stop();
+        self.compilers.for_trials.stop();
         self.handles.drain(..).for_each(|handle| _ = handle.join());
     }
 }
@@ -197,31 +202,4 @@ fn read_profile(config: &Config) -> (Profile, Option<PathBuf>) {
             (Profile::default(), None)
         }
     }
-}
-
-/// The kernel files at these paths. Those that define an operation come before those that add to
-/// one, so the order of the paths does not matter.
-fn kernel_files(paths: &[PathBuf]) -> Result<Vec<KernelFile>> {
-    let mut files = Vec::new();
-    for path in paths {
-        let listed = if path.is_dir() { toml_files(path)? } else { vec![path.clone()] };
-        files.extend(listed.iter().map(KernelFile::open).collect::<Result<Vec<_>>>()?);
-    }
-    files.sort_by_cached_key(KernelFile::extends);
-    Ok(files)
-}
-
-fn toml_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let listed =
-        folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut files: Vec<PathBuf> =
-        listed.map_err(|error| Error::config(error).at(folder.display()))?;
-    files.retain(|path| {
-        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
-    });
-    files.sort();
-    if files.is_empty() {
-        return Err(Error::config("the folder holds no kernel file (*.toml)").at(folder.display()));
-    }
-    Ok(files)
 }

@@ -1,9 +1,12 @@
 //! The handle that callers hold, with its tensors and jobs.
 
 mod builder;
+mod check;
 mod driver;
 mod job;
+mod kernels;
 mod lifecycle;
+mod seeded;
 mod tensor;
 #[cfg(test)]
 mod tests;
@@ -13,18 +16,20 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use tokio::sync::oneshot;
 
-use crate::error::{Error, Result, suggest};
-use crate::host::Bytes;
-use crate::kernel::{ComputeKernel, DeviceInfo, Element, Kernel, KernelDescriptor, KernelFile};
-use crate::kernel::{Operation, Problem, tensor_bytes};
-use crate::message::{DeviceMessage, KernelSelection, RegistryMessage, SelectorMessage};
+use crate::error::{Error, Result};
+use crate::host::{Bytes, HostBuffer};
+use crate::kernel::{DType, DeviceInfo, Problem, tensor_bytes};
+use crate::message::{KernelSelection, SelectorMessage};
 use lifecycle::Core;
 use wait::block_on;
 
 pub use builder::RuntimeBuilder;
+pub use check::{CheckOutcome, KernelCheck};
 pub use job::{Argument, Job, JobBuilder, JobReport};
+pub use seeded::SeededJob;
 pub use tensor::Tensor;
 
 /// A handle to a running kernelyard. Clones share it, and any thread or executor may use it.
@@ -53,28 +58,33 @@ impl Runtime {
     }
 
     /// A tensor with a copy of these values, in row-major order.
-    pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
-        let shape = shape.as_ref();
-        let elements = tensor_bytes(shape, T::DTYPE)? / T::DTYPE.size();
-        if elements != values.len() {
-            let given = values.len();
+    ///
+    /// `T` is a number, or a struct that is laid out as the shader's is.
+    pub fn tensor<T: Pod>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
+        tensor_bytes(shape.as_ref(), DType::of::<T>())?;
+        self.tensor_from_bytes(shape, DType::of::<T>(), bytemuck::cast_slice(values))
+    }
+
+    /// [`Self::tensor`], for a type that is known only at run time.
+    pub fn tensor_from_bytes(
+        &self,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        let (shape, wanted) = (shape.as_ref(), tensor_bytes(shape.as_ref(), dtype)?);
+        if wanted != bytes.len() {
+            let (wanted, given) = (wanted / dtype.size(), bytes.len() as f64 / dtype.size() as f64);
             return Err(Error::call(format!(
-                "the shape {shape:?} holds {elements} values, but {given} were given"
+                "the shape {shape:?} holds {wanted} values, but {given} were given"
             )));
         }
-        let host = Bytes::copied(bytemuck::cast_slice(values))?.into();
-        Ok(Tensor::new(self, self.core.driver.create(|world| world.tensor(host))?, shape, T::DTYPE))
+        self.adopt(Bytes::copied(bytes)?.into(), shape, dtype)
     }
 
     /// A tensor of zeros. It takes no memory until a job uses it.
-    pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
-        let bytes = tensor_bytes(shape.as_ref(), T::DTYPE)?;
-        Ok(Tensor::new(
-            self,
-            self.core.driver.create(|world| world.zeros(bytes))?,
-            shape.as_ref(),
-            T::DTYPE,
-        ))
+    pub fn zeros<T: Pod>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
+        self.zeros_of(shape.as_ref(), DType::of::<T>())
     }
 
     /// Begins a call of an operation. Any mistake in it is reported when it is submitted.
@@ -85,26 +95,6 @@ impl Runtime {
     /// The devices in use.
     pub fn devices(&self) -> &[DeviceInfo] {
         &self.core.context.devices
-    }
-
-    /// An operation's signature.
-    pub fn operation(&self, name: &str) -> Result<Arc<Operation>> {
-        Ok(self.core.index.get(name)?.operation.clone())
-    }
-
-    /// Every kernel, in the order that they were registered.
-    pub fn kernels(&self) -> Vec<KernelDescriptor> {
-        self.core.index.descriptors()
-    }
-
-    /// Adds a file's operation and kernels: all of them, or none if it has a mistake.
-    pub fn register(&self, file: KernelFile) -> Result<()> {
-        block_on(self.register_async(file))
-    }
-
-    /// [`Self::register`], without blocking.
-    pub async fn register_async(&self, file: KernelFile) -> Result<()> {
-        ask(|reply| _ = self.core.registry.send(RegistryMessage::Register(file, reply))).await
     }
 
     /// Which candidate serves a problem now, why, and what else was considered.
@@ -120,28 +110,6 @@ impl Runtime {
         .await
     }
 
-    /// Compiles a kernel for the device with this name. That does not make it serve.
-    pub fn compile(&self, kernel: &ComputeKernel, device: &str) -> Result<Kernel> {
-        block_on(self.compile_async(kernel, device))
-    }
-
-    /// [`Self::compile`], without blocking.
-    pub async fn compile_async(&self, kernel: &ComputeKernel, device: &str) -> Result<Kernel> {
-        let names = || self.devices().iter().map(|info| info.name.as_str());
-        let index = (names().position(|name| name == device)).ok_or_else(|| {
-            Error::call(format!("there is no device `{device}`{}", suggest(device, names())))
-        })?;
-        let target = kernel.template().target();
-        if self.devices()[index].target != target {
-            return Err(Error::call(format!(
-                "{kernel} is a {target} kernel, which {device} cannot run"
-            )));
-        }
-        let kernel = Arc::new(kernel.clone());
-        ask(|reply| _ = self.core.driver.devices[index].send(DeviceMessage::Compile(kernel, reply)))
-            .await
-    }
-
     /// Waits for every submitted job, saves the profile and ends the runtime's threads.
     ///
     /// After it, every handle and tensor of this runtime gives [`ErrorKind::ShutDown`].
@@ -154,6 +122,15 @@ impl Runtime {
     /// [`Self::shutdown`], without blocking.
     pub async fn shutdown_async(&self) -> Result<()> {
         self.core.stop().await
+    }
+
+    fn adopt(&self, host: HostBuffer, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        Ok(Tensor::new(self, self.core.driver.create(|world| world.tensor(host))?, shape, dtype))
+    }
+
+    fn zeros_of(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let bytes = tensor_bytes(shape, dtype)?;
+        Ok(Tensor::new(self, self.core.driver.create(|world| world.zeros(bytes))?, shape, dtype))
     }
 }
 

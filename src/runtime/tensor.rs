@@ -3,13 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use tokio::sync::oneshot;
 
 use super::Runtime;
 use super::driver::Reply;
 use super::wait::block_on;
 use crate::error::{Error, Result};
-use crate::kernel::{DType, Element};
+use crate::host::HostBuffer;
+use crate::kernel::DType;
 use crate::message::TensorId;
 use crate::scheduler::Event;
 
@@ -44,34 +46,55 @@ impl Tensor {
     /// Its values in row-major order, after every job submitted so far that writes it.
     ///
     /// If the job that wrote it failed, or one that this depended on, that error is returned.
-    pub fn read<T: Element>(&self) -> Result<Vec<T>> {
+    pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
         block_on(self.read_async())
     }
 
     /// [`Self::read`], without blocking. It takes its place among the jobs when it is first polled.
-    pub async fn read_async<T: Element>(&self) -> Result<Vec<T>> {
-        if T::DTYPE != self.dtype() {
+    pub async fn read_async<T: Pod>(&self) -> Result<Vec<T>> {
+        if DType::of::<T>() != self.dtype() {
             return Err(Error::call(format!(
                 "the tensor holds {}, not {}",
                 self.dtype(),
-                T::DTYPE
+                DType::of::<T>()
             )));
         }
-        let driver = &self.0.runtime.core.driver;
-        let (reply, contents) = oneshot::channel();
-        let waiter = driver.admit(Reply::Read(reply)).await?;
-        driver.tell([Event::Read(self.0.id, waiter)]);
-        let bytes = contents.await.map_err(|_| Error::shut_down())??.load()?;
+        self.read_as().await
+    }
 
-        let (elements, mut values): (&[T], _) = (bytemuck::cast_slice(&bytes), Vec::new());
+    /// [`Self::read`], for a type that is known only at run time.
+    pub fn read_bytes(&self) -> Result<Vec<u8>> {
+        block_on(self.read_bytes_async())
+    }
+
+    /// [`Self::read_bytes`], without blocking.
+    pub async fn read_bytes_async(&self) -> Result<Vec<u8>> {
+        self.read_as().await
+    }
+
+    async fn read_as<T: Pod>(&self) -> Result<Vec<T>> {
+        let bytes = self.contents().await?.load()?;
+        let (elements, mut values) =
+            (bytemuck::try_cast_slice(&bytes).map_err(Error::call)?, Vec::new());
         values.try_reserve_exact(elements.len()).map_err(Error::device)?;
         values.extend_from_slice(elements);
         Ok(values)
     }
 
-    /// Its id, if it is one of this runtime's.
-    pub(super) fn id_in(&self, runtime: &Runtime) -> Option<TensorId> {
-        Arc::ptr_eq(&self.0.runtime.core, &runtime.core).then_some(self.0.id)
+    pub(super) async fn contents(&self) -> Result<HostBuffer> {
+        let driver = &self.0.runtime.core.driver;
+        let (reply, contents) = oneshot::channel();
+        let waiter = driver.admit(Reply::Read(reply)).await?;
+        driver.tell([Event::Read(self.0.id, waiter)]);
+        contents.await.map_err(|_| Error::shut_down())?
+    }
+
+    pub(super) fn id(&self) -> TensorId {
+        self.0.id
+    }
+
+    pub(super) fn is_in(&self, runtime: &Runtime) -> bool {
+        Arc::ptr_eq(&self.0.runtime.core, &runtime.core)
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::{Runtime, RuntimeBuilder};
-use crate::device::Backend;
+use crate::device::Device;
 use crate::device::sim::Sim;
 use crate::error::{ErrorKind, Result};
 use crate::kernel::{DeviceKind, KernelFile, Problem};
@@ -30,7 +30,7 @@ fn device(
     name: &str,
     kind: DeviceKind,
     mut micros: impl FnMut(i64, i64) -> i64 + Send + 'static,
-) -> Box<dyn Backend> {
+) -> Box<dyn Device> {
     Box::new(Sim::new(name, kind, move |order, _| {
         Ok(MICROSECOND * parameters(order).map_or(1, |[x, y]| micros(x, y)) as u32)
     }))
@@ -41,7 +41,7 @@ fn builder() -> RuntimeBuilder {
 }
 
 /// A runtime with the operation `double`, whose 400 variants are all right but `X=19`.
-fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Backend>>) -> Runtime {
+fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Device>>) -> Runtime {
     let toml = format!(
         r#"[operation]
         name = "double"

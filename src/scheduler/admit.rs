@@ -6,7 +6,7 @@ use std::time::Duration;
 use smallvec::{SmallVec, smallvec};
 
 use super::components::{Memory, Replica, Task, Tasks, Tensor, Tensors, Work};
-use super::{Job, World};
+use super::{Job, Rehearsal, World};
 use crate::host::HostBuffer;
 use crate::kernel::{Access, Problem};
 use crate::message::{Operand, TaskId, TensorId};
@@ -41,6 +41,16 @@ impl<W> World<W> {
             reads,
             writes,
         ));
+    }
+
+    pub(super) fn admit_rehearsal(
+        &mut self,
+        Rehearsal { device, kernel, tensors, scalars }: Rehearsal,
+    ) {
+        let (_, outputs) = accesses(kernel.problem(), &tensors);
+        let work = Work::Scratch { action: self.run(&kernel, &tensors, &scalars), step: None };
+        // It reads its outputs too, since what they hold beforehand is part of the test.
+        self.admit(Task { device: Some(device), ..Task::new(work, tensors, outputs) });
     }
 
     pub(super) fn admit_read(&mut self, tensor: TensorId, waiter: Option<W>) {

@@ -62,7 +62,7 @@ pub(super) enum Work<W> {
         tensor: TensorId,
         to: Memory,
     },
-    /// A copy or fill, or a run of the trial's step with this number.
+    /// A copy, a fill or a rehearsal, or a run of the trial's step with this number.
     Scratch {
         action: Action,
         step: Option<usize>,

@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::components::{Queue, Stage, Task, Work};
 use super::{Command, Job, World};
-use crate::kernel::{Access, ComputeKernel};
+use crate::kernel::{Access, ComputeKernel, Scalars};
 use crate::message::{Action, DeviceId, DeviceMessage, Order, TaskId, TensorId};
 
 /// A device is given about this much work ahead: enough that it never idles between reports, and
@@ -25,12 +25,15 @@ impl Queue {
 }
 
 impl<W> World<W> {
-    /// Returns whether anything was dispatched.
+    /// Returns whether any task has moved.
     pub(super) fn dispatch(&mut self) -> bool {
         let mut any = false;
         for device in (0..self.queues.len()).map(DeviceId) {
             while let Some(id) = self.queues[device.0].next() {
-                self.send(id, device);
+                match self.choose(id, device).filter(|kernel| !self.is_compiled(device, kernel)) {
+                    Some(missing) => self.hold(id, device, &missing),
+                    None => self.send(id, device),
+                }
                 any = true;
             }
         }
@@ -60,25 +63,42 @@ impl<W> World<W> {
         copy
     }
 
-    pub(super) fn run(&self, kernel: &Arc<ComputeKernel>, job: &Job) -> Action {
-        let tensors = job.tensors.iter().map(|&tensor| self.operand(tensor)).collect();
-        Action::Run { kernel: kernel.clone(), tensors, scalars: job.scalars.clone() }
+    pub(super) fn run(
+        &self,
+        kernel: &Arc<ComputeKernel>,
+        tensors: &[TensorId],
+        scalars: &Scalars,
+    ) -> Action {
+        let tensors = tensors.iter().map(|&tensor| self.operand(tensor)).collect();
+        Action::Run { kernel: kernel.clone(), tensors, scalars: scalars.clone() }
+    }
+
+    /// The kernel that a task runs, which for a job is the latest choice on its device.
+    fn choose(&mut self, id: TaskId, device: DeviceId) -> Option<Arc<ComputeKernel>> {
+        match &mut self.tasks[id].work {
+            Work::Job { job, choice: Some(choice), .. } => {
+                if let Some(latest) = job.route.plan().iter().find(|latest| latest.device == device)
+                {
+                    choice.clone_from(latest);
+                }
+                Some(choice.kernel.clone())
+            }
+            Work::Scratch { action: Action::Run { kernel, .. }, .. } => Some(kernel.clone()),
+            _ => None,
+        }
     }
 
     fn send(&mut self, id: TaskId, device: DeviceId) {
         let task = &mut self.tasks[id];
         let (action, timed) = match &mut task.work {
             Work::Job { job, choice, stands_for, .. } => {
-                let plan = job.route.plan();
-                let latest = plan.iter().find(|latest| latest.device == device).cloned();
-                let choice =
-                    choice.insert(latest.or(choice.clone()).expect("a placed job has a choice"));
+                let choice = choice.as_ref().expect("a placed job has a choice");
                 *stands_for = job.route.count_job(choice);
                 let (mut job, kernel, timed) =
                     (job.clone(), choice.kernel.clone(), stands_for.is_some());
                 self.attach_trial(id, &job, device);
                 self.separate_overlaps(id, &mut job, device);
-                (self.run(&kernel, &job), timed)
+                (self.run(&kernel, &job.tensors, &job.scalars), timed)
             }
             Work::Transfer { action, .. } | Work::Scratch { action, .. } => {
                 (action.clone(), task.trial)
@@ -86,12 +106,17 @@ impl<W> World<W> {
             Work::Read(_) => unreachable!("a read has no device"),
         };
 
+        if let Action::Run { kernel, .. } = &action {
+            self.caches[device.0].touch(kernel.fingerprint);
+        }
         let task = &mut self.tasks[id];
+        let trial =
+            task.trial || matches!(task.work, Work::Scratch { action: Action::Run { .. }, .. });
         task.stage = Stage::Dispatched;
         let queue = &mut self.queues[device.0];
         queue.in_flight += 1;
         queue.in_flight_time += task.predicted;
-        let order = Order { task: id, action, timed, trial: task.trial };
+        let order = Order { task: id, action, timed, trial };
         self.commands.push(Command::Device(device, DeviceMessage::Order(order)));
         let waiting = std::mem::take(&mut task.links.woken_by_dispatch);
         self.wake(waiting);

@@ -4,7 +4,7 @@
 //! tensors are entities ([`components`]). Each system is one file, and drains a work list:
 //!
 //! ```text
-//! admit → resolve → place → transfer → dispatch (→ trial) → retire
+//! admit → resolve → place → transfer → (compile →) dispatch (→ trial) → retire
 //! ```
 //!
 //! Two rules carry the rest:
@@ -15,6 +15,7 @@
 //!   that tensor's poison says whether the task's result can be trusted.
 
 mod admit;
+mod compile;
 mod components;
 mod dispatch;
 mod place;
@@ -33,7 +34,7 @@ use smallvec::SmallVec;
 
 use crate::error::Result;
 use crate::host::HostBuffer;
-use crate::kernel::{DeviceKind, Value};
+use crate::kernel::{ComputeKernel, DeviceKind, Fingerprint, Kernel, Scalars};
 use crate::message::{
     Choice, DeviceId, DeviceMessage, Done, Route, Sample, TaskId, TensorId, TrialOutcome,
 };
@@ -44,17 +45,28 @@ use components::{Queue, Task, Tensor};
 pub(crate) struct Job {
     pub route: Arc<Route>,
     pub tensors: SmallVec<[TensorId; 4]>,
-    pub scalars: SmallVec<[Value; 2]>,
+    pub scalars: Scalars,
+}
+
+/// One run of any kernel, into tensors that no caller has. Reading them tells how it went.
+pub(crate) struct Rehearsal {
+    pub device: DeviceId,
+    pub kernel: Arc<ComputeKernel>,
+    pub tensors: SmallVec<[TensorId; 4]>,
+    pub scalars: Scalars,
 }
 
 /// `W` is whatever the driver needs to wake a waiter. The scheduler only hands it back.
 pub(crate) enum Event<W> {
     Submit(Job, W),
+    Rehearse(Rehearsal),
+    Compile(DeviceId, Arc<ComputeKernel>, W),
     /// Brings a tensor to the host, after the jobs that write it.
     Read(TensorId, W),
     /// The tensor's last handle is gone.
     Release(TensorId),
     Done(Done),
+    Compiled(DeviceId, Fingerprint, Box<Result<Kernel>>),
     /// The budget has room for one more trial.
     AllowTrial,
 }
@@ -65,6 +77,7 @@ pub(crate) enum Command<W> {
     /// A job has ended, on the device and with the kernel of this choice.
     Finish(W, Choice, Result<()>),
     Deliver(W, Result<HostBuffer>),
+    Compiled(W, Box<Result<Kernel>>),
     Sample(Sample),
     Trial(TrialOutcome),
     /// Memory to give back once the scheduler's lock is released.
@@ -75,6 +88,7 @@ pub(crate) struct World<W> {
     tasks: SlotMap<TaskId, Task<W>>,
     tensors: SlotMap<TensorId, Tensor>,
     queues: Vec<Queue>,
+    caches: Vec<compile::Cache<W>>,
     /// Tasks with nothing left to wait for at their present stage.
     unblocked: VecDeque<TaskId>,
     trial_allowed: bool,
@@ -83,12 +97,14 @@ pub(crate) struct World<W> {
 }
 
 impl<W> World<W> {
-    pub fn new(devices: impl IntoIterator<Item = DeviceKind>) -> Self {
-        let queues = devices.into_iter().enumerate();
+    /// Each device keeps `cached` compiled kernels.
+    pub fn new(devices: &[DeviceKind], cached: usize) -> Self {
+        let queues = devices.iter().enumerate();
         Self {
             tasks: SlotMap::with_key(),
             tensors: SlotMap::with_key(),
-            queues: queues.map(|(index, kind)| Queue::new(DeviceId(index), kind)).collect(),
+            queues: queues.map(|(index, &kind)| Queue::new(DeviceId(index), kind)).collect(),
+            caches: devices.iter().map(|_| compile::Cache::new(cached)).collect(),
             unblocked: VecDeque::new(),
             trial_allowed: false,
             trial: None,
@@ -101,6 +117,11 @@ impl<W> World<W> {
         for event in events {
             match event {
                 Event::Submit(job, waiter) => self.admit_job(job, waiter),
+                Event::Rehearse(rehearsal) => self.admit_rehearsal(rehearsal),
+                Event::Compile(device, kernel, caller) => self.compile_for(caller, device, kernel),
+                Event::Compiled(device, fingerprint, kernel) => {
+                    self.compiled(device, fingerprint, *kernel)
+                }
                 Event::Read(tensor, waiter) => self.admit_read(tensor, Some(waiter)),
                 Event::Release(tensor) => self.release(tensor),
                 Event::Done(done) => self.retire(done),

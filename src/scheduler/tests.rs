@@ -1,20 +1,27 @@
 //! The scheduler alone, driving simulated devices in the order of their virtual clocks.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Command, Event, Job, World};
-use crate::device::Backend;
+use crate::device::Device;
 use crate::device::sim::Sim;
 use crate::error::{Error, Result};
 use crate::host::Bytes;
-use crate::kernel::{DeviceKind, Implementations, KernelFile, KernelId, Problem, Value};
+use crate::kernel::{
+    ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel, KernelDescriptor,
+};
+use crate::kernel::{KernelFile, KernelId, Point, Problem, Value};
 use crate::message::{Action, Choice, DeviceId, DeviceMessage, Route, Step, TensorId, Trial};
 use crate::selector::Context;
 
 const LENGTH: usize = 5;
 const KINDS: [DeviceKind; 3] = [DeviceKind::Cpu, DeviceKind::DiscreteGpu, DeviceKind::DiscreteGpu];
+
+/// The kernel has more variants than a device keeps.
+const VARIANTS: u64 = 12;
+const CACHED: usize = 8;
 
 /// A job with this salt fails.
 const FATAL: u32 = 13;
@@ -38,6 +45,7 @@ fn kernels() -> Implementations {
         name = "loop"
         function = "loop"
         reference = true
+        tune = { V = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11] }
     "#;
     let file = KernelFile::from_text("mix.toml", toml).function("loop", "1", |call| {
         let (a, salt) = (call.input::<u32>("a")?, call.float("salt")? as u32);
@@ -50,7 +58,10 @@ fn kernels() -> Implementations {
         }
         Ok(())
     });
-    file.load(|_| Err(Error::call("none")), || KernelId(0)).unwrap()
+    let draft = Arc::new(file.read(&Default::default(), &mut Default::default()).unwrap());
+    let operation = Arc::new(draft.operation().unwrap().unwrap());
+    let kernel = KernelDescriptor::read(&draft, 0, &operation, KernelId(0), None, false).unwrap();
+    Implementations::new(operation, [("loop".into(), kernel)].into()).unwrap()
 }
 
 #[derive(Default)]
@@ -65,6 +76,13 @@ struct Bench {
     world: World<usize>,
     devices: Vec<Sim>,
     mailboxes: [VecDeque<DeviceMessage>; 3],
+    /// The kernels that each device holds, and those that are on their way.
+    compiled: [HashSet<Fingerprint>; 3],
+    compiling: Vec<(DeviceId, Arc<ComputeKernel>)>,
+    /// Whether compiles never end.
+    stalled: bool,
+    /// The variant that new routes have.
+    variant: Point,
     problem: Problem,
     choices: Vec<Choice>,
     /// By waiter: a job's device or a read's values.
@@ -96,7 +114,11 @@ impl Bench {
         choices.sort_by_key(|choice| choice.device.0);
 
         Self {
-            world: World::new(KINDS),
+            world: World::new(&KINDS, CACHED),
+            compiled: Default::default(),
+            compiling: Vec::new(),
+            variant: Point::DEFAULT,
+            stalled: false,
             devices,
             mailboxes: Default::default(),
             problem,
@@ -110,6 +132,12 @@ impl Bench {
     fn route(&self, times: &[(usize, u64)]) -> Arc<Route> {
         let choice = |&(device, time): &(usize, u64)| Choice {
             predicted: Duration::from_micros(time),
+            kernel: self.choices[device]
+                .kernel
+                .template()
+                .at(self.variant, &self.problem, self.devices[device].info())
+                .unwrap()
+                .into(),
             ..self.choices[device].clone()
         };
         Arc::new(Route::new(self.problem.clone(), times.iter().map(choice).collect()))
@@ -168,7 +196,7 @@ impl Bench {
                     }
                     continue;
                 }
-                Command::Sample(_) | Command::Discard(_) => continue,
+                Command::Sample(_) | Command::Discard(_) | Command::Compiled(..) => continue,
             };
             assert!(self.results[waiter].replace(result).is_none(), "a waiter was answered twice");
         }
@@ -188,16 +216,38 @@ impl Bench {
     fn step(&mut self) -> bool {
         let busy = (0..KINDS.len()).filter(|&device| !self.mailboxes[device].is_empty());
         let Some(device) = busy.min_by_key(|&device| self.devices[device].clock) else {
-            return false;
+            return self.finish_compile();
         };
         match self.mailboxes[device].pop_front().unwrap() {
             DeviceMessage::Order(order) => {
+                if let Action::Run { kernel, .. } = &order.action {
+                    assert!(
+                        device == 0 || self.compiled[device].contains(&kernel.fingerprint),
+                        "{kernel} is not compiled"
+                    );
+                }
                 let done = self.devices[device].start(order).unwrap().unwrap();
                 self.tell(Event::Done(done));
             }
             DeviceMessage::Free(tensor) => self.devices[device].free(tensor),
-            _ => unreachable!(),
+            DeviceMessage::Compile(kernel, _) => self.compiling.push((DeviceId(device), kernel)),
+            DeviceMessage::Evict(kernel) => assert!(self.compiled[device].remove(&kernel)),
+            DeviceMessage::Stop => unreachable!(),
         }
+        true
+    }
+
+    fn finish_compile(&mut self) -> bool {
+        let Some((device, kernel)) = (!self.stalled).then(|| self.compiling.pop()).flatten() else {
+            return false;
+        };
+        assert!(self.compiled[device.0].insert(kernel.fingerprint), "{kernel} is compiled twice");
+        assert!(self.compiled[device.0].len() <= CACHED + 1);
+        self.tell(Event::Compiled(
+            device,
+            kernel.fingerprint,
+            Box::new(Ok(Kernel::new(&kernel, "sim"))),
+        ));
         true
     }
 
@@ -235,6 +285,7 @@ fn random_graphs_equal_sequential_execution_and_leak_nothing() {
                     let times = Vec::from_iter(
                         (0..random.u32(1..3)).map(|_| (random.usize(..3), random.u64(1..8000))),
                     );
+                    bench.variant = Point(random.u64(..VARIANTS) * random.u64(..2));
                     let route = bench.route(&times);
                     if random.u32(..4) == 0 {
                         let step = |device: usize| Step {
@@ -244,7 +295,8 @@ fn random_graphs_equal_sequential_execution_and_leak_nothing() {
                             runs: 1,
                         };
                         let steps = vec![step(random.usize(..3)), step(random.usize(..3))];
-                        route.offer(Trial {
+                        route.trial().replace(Trial {
+                            id: 0,
                             problem: bench.problem.clone(),
                             steps,
                             keep_outputs: true,
@@ -272,10 +324,11 @@ fn random_graphs_equal_sequential_execution_and_leak_nothing() {
             assert_eq!(bench.result(waiter).ok(), expected, "seed {seed}");
         }
         for (waiter, succeeds) in jobs {
-            let result = bench.result(waiter).map(drop).map_err(|error| error.to_string());
+            let cause = |error: Error| error.to_string().split_once(": ").unwrap().1.to_owned();
+            let result = bench.result(waiter).map(drop).map_err(cause);
             assert_eq!(
                 result,
-                if succeeds { Ok(()) } else { Err("mix/loop: fatal salt".into()) },
+                if succeeds { Ok(()) } else { Err("fatal salt".into()) },
                 "seed {seed}"
             );
             failures += usize::from(!succeeds);
@@ -302,7 +355,7 @@ fn a_chain_on_a_gpu_takes_one_upload_and_one_download_and_does_not_wait_between_
     assert_eq!(bench.result(read).unwrap(), [(0..100).fold(1, |y, _| mix(0, y, 1).0); LENGTH]);
     assert_eq!(
         (bench.tally.uploads, bench.tally.downloads, bench.tally.most_in_flight),
-        (1, 1, 102)
+        (1, 1, 101)
     );
 }
 
@@ -360,7 +413,8 @@ fn a_trial_on_another_device_holds_up_no_chain() {
         data: None,
         runs: 1,
     };
-    route.offer(Trial {
+    route.trial().replace(Trial {
+        id: 0,
         problem: bench.problem.clone(),
         steps: vec![step(), step()],
         keep_outputs: true,
@@ -377,4 +431,24 @@ fn a_trial_on_another_device_holds_up_no_chain() {
     assert_eq!(bench.devices[0].clock, Duration::from_secs(3600));
     bench.result(overwrites_a).unwrap();
     assert_eq!(bench.tally.trials, 1);
+}
+
+#[test]
+fn a_job_that_waits_for_a_compile_lets_later_jobs_pass_on_its_device() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let submit = |bench: &mut Bench, variant| {
+        bench.variant = Point(variant);
+        let (route, tensors) =
+            (bench.route(&[(1, 10)]), [(); 3].map(|()| bench.tensor(&[1; LENGTH])));
+        bench.submit(&route, tensors, 0)
+    };
+    let first = submit(&mut bench, 0);
+    bench.result(first).unwrap();
+
+    bench.stalled = true;
+    let (waiting, passing) = (submit(&mut bench, 1), submit(&mut bench, 0));
+    bench.result(passing).unwrap();
+    assert!(bench.results[waiting].is_none());
+    bench.stalled = false;
+    bench.result(waiting).unwrap();
 }

@@ -27,12 +27,9 @@ pub(super) struct Running {
 }
 
 impl<W> World<W> {
-    /// Starts the trial on offer for a job that is being dispatched, if the budget allows one.
+    /// Starts the trial on offer for a job that is being dispatched, if it can.
     pub(super) fn attach_trial(&mut self, carrier: TaskId, job: &Job, device: DeviceId) {
-        if !self.trial_allowed || self.trial.is_some() {
-            return;
-        }
-        let Some(trial) = job.route.take_trial() else { return };
+        let Some(trial) = job.route.trial().take_if(|trial| self.can_start(trial)) else { return };
         self.trial_allowed = false;
         self.trial = Some(Running {
             carrier,
@@ -59,6 +56,15 @@ impl<W> World<W> {
         }
     }
 
+    /// Whether the budget allows a trial, and its kernels are compiled. No job waits for those.
+    fn can_start(&mut self, trial: &Trial) -> bool {
+        let missing = trial.steps.iter().find(|step| !self.is_compiled(step.device, &step.kernel));
+        if let Some(step) = missing {
+            self.prepare(step.device, &step.kernel);
+        }
+        missing.is_none() && self.trial_allowed && self.trial.is_none()
+    }
+
     /// Makes a step's tensors and tasks, and returns its outputs.
     ///
     /// On the job's own device a step runs just ahead of the job and shares its inputs. Anywhere
@@ -82,10 +88,10 @@ impl<W> World<W> {
         if let Some(data) = &step.data {
             call.scalars = data.scalars.clone();
         }
-        for (position, arg) in problem.operation().tensors().iter().enumerate() {
+        for (position, (arg, bytes)) in problem.arguments().enumerate() {
             call.tensors[position] = match (arg.access, &step.data) {
                 (Access::Write, _) => {
-                    let output = self.zeros(problem.bytes_of(arg));
+                    let output = self.zeros(bytes);
                     let work =
                         Work::Scratch { action: Action::Poison(self.operand(output)), step: None };
                     start(self, Task::new(work, Tensors::new(), smallvec![output]));
@@ -100,7 +106,10 @@ impl<W> World<W> {
 
         let (_, outputs) = accesses(problem, &call.tensors);
         for _ in 0..step.runs {
-            let work = Work::Scratch { action: self.run(&step.kernel, &call), step: Some(index) };
+            let work = Work::Scratch {
+                action: self.run(&step.kernel, &call.tensors, &call.scalars),
+                step: Some(index),
+            };
             // It reads its outputs too: their poison is what shows an element left unwritten.
             start(self, Task::new(work, call.tensors.clone(), outputs.clone()));
         }

@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crossbeam_channel::Sender;
 use dashmap::DashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -13,9 +12,8 @@ use super::Context;
 use super::learner::{Effect, Finding, Learner};
 use super::proof::{self, Verdict};
 use crate::background::Background;
-
 use crate::kernel::Problem;
-use crate::message::{DeviceMessage, Route, SelectorMessage, Trial, TrialOutcome};
+use crate::message::{Route, SelectorMessage, Trial, TrialOutcome};
 use crate::telemetry::Metrics;
 
 /// The selector's published view: a route for each problem in use.
@@ -24,7 +22,7 @@ pub(crate) type Routes = DashMap<Problem, Arc<Route>>;
 /// The selector's ways to the rest of the runtime.
 pub(crate) struct Links {
     pub routes: Arc<Routes>,
-    pub devices: Vec<Sender<DeviceMessage>>,
+
     /// Tells the scheduler that it may start one trial.
     pub allow_trial: Box<dyn Fn() + Send>,
     /// Samples in the mailbox. Their sender drops new ones while there are many.
@@ -37,27 +35,27 @@ pub(crate) struct Links {
 pub(crate) struct Actor {
     learner: Learner,
     links: Links,
-    /// Trials that are being compiled or judged. Those that end there give a finding.
-    errands: JoinSet<Option<Finding>>,
+    /// Trials whose outputs are being compared.
+    judging: JoinSet<Finding>,
 }
 
 impl Actor {
     pub fn new(context: Arc<Context>, links: Links) -> Self {
-        Self { learner: Learner::new(context), links, errands: JoinSet::new() }
+        Self { learner: Learner::new(context), links, judging: JoinSet::new() }
     }
 
     pub async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<SelectorMessage>) {
         loop {
             tokio::select! {
                 biased;
-                Some(errand) = self.errands.join_next() => {
-                    if let Ok(Some(finding)) = errand {
-                        self.conclude(finding);
-                    }
-                }
+                Some(Ok(finding)) = self.judging.join_next() => self.conclude(finding),
                 message = mailbox.recv() => match message {
-                    Some(SelectorMessage::Kernels(kernels)) => self.learner.add_kernels(kernels),
-                    Some(SelectorMessage::Met(problem)) => _ = self.learner.meet(&problem),
+                    Some(SelectorMessage::Kernels(kernels, reply)) => {
+                        self.learner.set_kernels(kernels);
+                        self.apply_effects();
+                        let _ = reply.send(());
+                    }
+                    Some(SelectorMessage::Met(problem)) => self.learner.hear_of(problem),
                     Some(SelectorMessage::Sample(sample)) => {
                         self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
                         self.learner.sample(&sample);
@@ -69,13 +67,17 @@ impl Actor {
                     Some(SelectorMessage::Stop) | None => break,
                 },
             }
-            self.learner.take_effects().into_iter().for_each(|effect| self.apply(effect));
+            self.apply_effects();
         }
         if let Some(Err(error)) =
             self.links.profile.map(|path| self.learner.learned().merge_into(&path))
         {
             tracing::warn!("what was learned is not saved: {error}");
         }
+    }
+
+    fn apply_effects(&mut self) {
+        self.learner.take_effects().into_iter().for_each(|effect| self.apply(effect));
     }
 
     fn apply(&mut self, effect: Effect) {
@@ -85,16 +87,18 @@ impl Actor {
                 let route = self.links.routes.entry(problem.clone());
                 route.or_insert_with(|| Arc::new(Route::new(problem, plan.clone()))).publish(plan);
             }
-            Effect::Try(trial) => {
-                self.errands.spawn(offer(
-                    trial,
-                    self.links.devices.clone(),
-                    self.links.routes.clone(),
-                ));
-            }
+            Effect::Try(trial) => self.offer(&trial.problem.clone(), Some(trial)),
+            Effect::Withdraw(problem) => self.offer(&problem, None),
             Effect::AllowTrial => (self.links.allow_trial)(),
             Effect::Switched(problem, device) => self.links.metrics.switch(&problem, device),
             Effect::Forget(problem) => _ = self.links.routes.remove(&problem),
+        }
+    }
+
+    fn offer(&self, problem: &Problem, trial: Option<Trial>) {
+        if let Some(route) = self.links.routes.get(problem) {
+            // Freed after the lock is released.
+            let _replaced = std::mem::replace(&mut *route.trial(), trial);
         }
     }
 
@@ -106,8 +110,11 @@ impl Actor {
             .unwrap_or_default();
         let unjudged = Finding {
             times,
-            cost: Some(outcome.cost),
-            ..finding(&outcome.trial, Verdict::Inconclusive)
+            cost: outcome.cost,
+            problem: outcome.trial.problem.clone(),
+            device: outcome.trial.candidate().device,
+            trial: outcome.trial.id,
+            verdict: Verdict::Inconclusive,
         };
         if !outcome.trial.keep_outputs {
             return self.conclude(Finding { verdict: proof::judge(&outcome), ..unjudged });
@@ -115,8 +122,8 @@ impl Actor {
         // Outputs can be large, and samples keep coming meanwhile.
         let (reply, verdict) = oneshot::channel();
         self.links.background.run(move || _ = reply.send(proof::judge(&outcome)));
-        self.errands.spawn(async move {
-            Some(Finding { verdict: verdict.await.unwrap_or(Verdict::Inconclusive), ..unjudged })
+        self.judging.spawn(async move {
+            Finding { verdict: verdict.await.unwrap_or(Verdict::Inconclusive), ..unjudged }
         });
     }
 
@@ -130,45 +137,7 @@ impl Actor {
                 "rejected"
             }
         };
-        self.links.metrics.trial(
-            &finding.problem,
-            finding.device,
-            outcome,
-            finding.cost.unwrap_or_default(),
-        );
+        self.links.metrics.trial(&finding.problem, finding.device, outcome, finding.cost);
         self.learner.conclude(finding);
-    }
-}
-
-/// Compiles a trial's kernels, and only then offers it, so that no job waits for those compiles.
-async fn offer(
-    trial: Trial,
-    devices: Vec<Sender<DeviceMessage>>,
-    routes: Arc<Routes>,
-) -> Option<Finding> {
-    for (index, step) in trial.steps.iter().enumerate() {
-        let (reply, compiled) = oneshot::channel();
-        let _ = devices[step.device.0].send(DeviceMessage::Compile(step.kernel.clone(), reply));
-        match compiled.await {
-            Ok(Ok(_)) => {}
-            Ok(Err(error)) => {
-                return Some(finding(&trial, proof::blame(&trial, Some(index), &error)));
-            }
-            Err(_) => return Some(finding(&trial, Verdict::Inconclusive)),
-        }
-    }
-    routes.get(&trial.problem)?.offer(trial);
-    None
-}
-
-fn finding(trial: &Trial, verdict: Verdict) -> Finding {
-    Finding {
-        problem: trial.problem.clone(),
-        device: trial.candidate().device,
-        candidate: trial.candidate().kernel.fingerprint,
-        proof: trial.keep_outputs,
-        verdict,
-        times: Vec::new(),
-        cost: None,
     }
 }

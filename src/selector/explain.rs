@@ -8,7 +8,7 @@ use super::lane::Lane;
 use super::record::Record;
 use super::study::Study;
 use crate::error::{Error, Result};
-use crate::kernel::DeviceKind;
+use crate::kernel::{DeviceKind, Point, Value};
 use crate::message::{Candidate, Choice, KernelSelection, Plan, Reason, Standing};
 
 /// Every job is timed until its candidate has this many samples.
@@ -67,18 +67,14 @@ impl Study {
         let mut alternatives: Vec<_> =
             others.iter().map(|(lane, record)| describe(lane, record, context)).collect();
         for lane in &self.lanes {
-            alternatives.extend(lane.excluded.iter().map(|(template, why)| {
-                Candidate {
-                    device: context.devices[lane.device.0].name.clone(),
-                    kernel: template.name().into(),
-                    parameters: template
-                        .parameters()
-                        .map(|(name, values)| (name.into(), values[0].clone()))
-                        .collect(),
-                    time: None,
-                    samples: 0,
-                    standing: Standing::Rejected(why.to_string()),
-                }
+            alternatives.extend(lane.excluded.iter().map(|(template, why)| Candidate {
+                device: context.devices[lane.device.0].name.clone(),
+                kernel: template.name().into(),
+                version: template.version,
+                parameters: owned(template.space.values(Point::DEFAULT)),
+                time: None,
+                samples: 0,
+                standing: Standing::Rejected(why.to_string()),
             }));
         }
 
@@ -120,9 +116,14 @@ fn describe(lane: &Lane, record: &Record, context: &Context) -> Candidate {
     Candidate {
         device: context.devices[lane.device.0].name.clone(),
         kernel: record.kernel.template().name().into(),
-        parameters: record.kernel.parameters().map(|(name, value)| (name.into(), value)).collect(),
+        version: record.kernel.template().version,
+        parameters: owned(record.kernel.tuned()),
         time: record.time(),
         samples: record.samples().len(),
         standing: record.standing.clone(),
     }
+}
+
+fn owned<'a>(values: impl Iterator<Item = (&'a str, &'a Value)>) -> Vec<(String, Value)> {
+    values.map(|(name, value)| (name.into(), value.clone())).collect()
 }

@@ -65,7 +65,7 @@ impl Lane {
         }
     }
 
-    /// Takes in a kernel, if it is new and written for this device, with what a profile has on it.
+    /// Takes in a kernel, if it is written for this device, with what is already known of it.
     /// `references` identifies the operation's references, since a proof is only as good as they.
     pub fn add(
         &mut self,
@@ -76,14 +76,12 @@ impl Lane {
         references: Fingerprint,
     ) {
         let template = kernel.template();
-        if template.target() != info.target
-            || self.searches.iter().any(|s| Arc::ptr_eq(&s.template, template))
-        {
+        if template.target() != info.target {
             return;
         }
         self.searches.push(Search::new(template.clone()));
         let first = self.records.len();
-        match template.at(Point::DEFAULT, problem, &info.limits) {
+        match template.at(Point::DEFAULT, problem, info) {
             Err(why) => self.excluded.push((template.clone(), why)),
             Ok(default) if kernel.is_reference() => {
                 self.serving.get_or_insert(first);
@@ -94,10 +92,10 @@ impl Lane {
 
         for entry in saved.iter().filter(|entry| entry.kernel == template.name()) {
             let mut values = entry.parameters.iter();
-            let point = values.try_fold(Point::DEFAULT, |point, (name, &value)| {
+            let point = values.try_fold(Point::DEFAULT, |point, (name, value)| {
                 template.space.with(point, name, value)
             });
-            let restored = point.and_then(|point| template.at(point, problem, &info.limits).ok());
+            let restored = point.and_then(|point| template.at(point, problem, info).ok());
             let Some(restored) = restored.filter(|kernel| kernel.fingerprint == entry.fingerprint)
             else {
                 continue;
@@ -119,6 +117,42 @@ impl Lane {
             }
         }
         self.baseline = self.baseline.or(self.serving);
+    }
+
+    /// Takes over from the lane that had other kernels. Its serving candidate stays if it is gone
+    /// from this one, and `may_stay`.
+    pub fn succeed(&mut self, mut earlier: Self, may_stay: impl Fn(&Record) -> bool) {
+        let find = |records: &[Record], wanted: &Record| {
+            records.iter().position(|record| record.kernel.fingerprint == wanted.kernel.fingerprint)
+        };
+        let baseline =
+            earlier.baseline.and_then(|index| find(&self.records, &earlier.records[index]));
+        self.baseline = baseline.or(self.baseline);
+        let incumbent = earlier.serving.map(|index| earlier.records.swap_remove(index));
+        if let Some(incumbent) =
+            incumbent.filter(|record| may_stay(record) && find(&self.records, record).is_none())
+        {
+            self.serving = Some(self.records.len());
+            self.records.push(incumbent);
+        }
+    }
+
+    /// Each candidate of which something is known.
+    pub fn save(&self, references: Fingerprint) -> impl Iterator<Item = Saved> {
+        let known = self
+            .records
+            .iter()
+            .enumerate()
+            .filter(|(_, record)| record.is_rejected() || record.time().is_some());
+        known.map(move |(index, record)| {
+            Saved::new(
+                &record.kernel,
+                &record.standing,
+                references,
+                record.history(),
+                self.serving == Some(index),
+            )
+        })
     }
 
     pub fn serving(&self) -> Option<&Record> {
@@ -177,7 +211,7 @@ impl Lane {
             };
             let open = self.searches.iter_mut().filter(|search| !search.finished);
             let search = open.min_by(|a, b| attention(a).total_cmp(&attention(b)))?;
-            if let Some(kernel) = search.propose(records, problem, &info.limits, random) {
+            if let Some(kernel) = search.propose(records, problem, info, random) {
                 self.records.push(Record::new(kernel, Standing::Unproven));
                 return Some(Move::Time(self.records.len() - 1));
             }

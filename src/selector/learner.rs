@@ -12,7 +12,7 @@ use super::explain::FIRST_SAMPLES;
 use super::proof::Verdict;
 use super::study::Study;
 use crate::error::{Error, Result};
-use crate::kernel::{Fingerprint, Implementations, Problem};
+use crate::kernel::{Implementations, Problem, Value};
 use crate::message::{DeviceId, KernelSelection, Plan, Sample, Trial};
 use crate::profile::Profile;
 
@@ -27,8 +27,10 @@ const STALE: f64 = 0.1;
 
 pub(super) enum Effect {
     Publish(Problem, Plan),
-    /// Compile this trial's kernels, then offer it to the problem's next job.
+    /// Offer this trial to its problem's next job.
     Try(Trial),
+    /// Take back the trial on offer.
+    Withdraw(Problem),
     AllowTrial,
     Switched(Problem, DeviceId),
     Forget(Problem),
@@ -38,13 +40,11 @@ pub(super) enum Effect {
 pub(super) struct Finding {
     pub problem: Problem,
     pub device: DeviceId,
-    pub candidate: Fingerprint,
-    pub proof: bool,
+    pub trial: u64,
     pub verdict: Verdict,
     /// The candidate's times on the real job.
     pub times: Vec<Duration>,
-    /// Nothing, if it ended before it reached the scheduler.
-    pub cost: Option<Duration>,
+    pub cost: Duration,
 }
 
 struct Entry {
@@ -61,6 +61,7 @@ pub(super) struct Learner {
     studies: IndexMap<Problem, Entry>,
     account: Account,
     samples: u64,
+    trials: u64,
     /// Whether the scheduler may start a trial, or has one running.
     trial_allowed: bool,
     random: fastrand::Rng,
@@ -76,6 +77,7 @@ impl Learner {
             studies: IndexMap::new(),
             account: Account::default(),
             samples: 0,
+            trials: 0,
             trial_allowed: false,
             effects: Vec::new(),
         }
@@ -85,14 +87,37 @@ impl Learner {
         std::mem::take(&mut self.effects)
     }
 
-    pub fn add_kernels(&mut self, kernels: Arc<Implementations>) {
-        for (problem, entry) in &mut self.studies {
-            if Arc::ptr_eq(problem.operation(), &kernels.operation) {
-                entry.study.add(&kernels, &self.context);
-                self.effects.extend(entry.publish(&self.context));
+    /// Makes these an operation's kernels. With none, the operation is gone.
+    pub fn set_kernels(&mut self, all: Arc<Implementations>) {
+        let name = all.operation.name();
+        let earlier = match all.kernels.is_empty() {
+            true => self.operations.remove(name),
+            false => self.operations.insert(name.into(), all.clone()),
+        };
+        let Some(earlier) = earlier else { return };
+        self.studies.retain(|problem, entry| {
+            if !Arc::ptr_eq(problem.operation(), &earlier.operation) {
+                return true;
             }
+            let published = Arc::ptr_eq(&earlier.operation, &all.operation).then(|| {
+                entry.study.revise(&all, &self.context);
+                entry.publish(&self.context)
+            });
+            let published = published.flatten();
+            let is_served = published.is_some();
+            self.effects.extend([
+                Effect::Withdraw(problem.clone()),
+                published.unwrap_or(Effect::Forget(problem.clone())),
+            ]);
+            is_served
+        });
+    }
+
+    /// Hears that a problem has a route, which may have been made from kernels that are gone.
+    pub fn hear_of(&mut self, problem: Problem) {
+        if self.meet(&problem).is_none() {
+            self.effects.push(Effect::Forget(problem));
         }
-        self.operations.insert(kernels.operation.name().into(), kernels);
     }
 
     pub fn sample(&mut self, sample: &Sample) {
@@ -120,14 +145,13 @@ impl Learner {
     }
 
     pub fn conclude(&mut self, finding: Finding) {
-        let cost = finding.cost.unwrap_or_default();
-        self.account.learning += cost;
-        self.trial_allowed &= finding.cost.is_none();
+        self.account.learning += finding.cost;
+        self.trial_allowed = false;
         let Some((index, _, entry)) = self.studies.get_full_mut(&finding.problem) else { return };
-        if !entry.study.awaits(finding.device, finding.candidate, finding.proof) {
+        if !entry.study.awaits(finding.trial) {
             return;
         }
-        if let Some(lane) = entry.study.conclude(finding.verdict, &finding.times, cost) {
+        if let Some(lane) = entry.study.conclude(finding.verdict, &finding.times, finding.cost) {
             self.effects.push(Effect::Switched(finding.problem, lane.device));
         }
         self.effects.extend(entry.publish(&self.context));
@@ -138,7 +162,11 @@ impl Learner {
     pub fn explain(&self, problem: &Problem) -> Result<KernelSelection> {
         let (plan, active) = match self.studies.get(problem) {
             Some(entry) => (entry.study.plan(&self.context)?, entry.study.active),
-            None => (self.context.first_plan(problem, self.kernels(problem)?)?, None),
+            None => (
+                Study::new(problem.clone(), self.kernels(problem)?, &self.context)
+                    .plan(&self.context)?,
+                None,
+            ),
         };
         let choice = plan.iter().find(|choice| Some(choice.device.0) == active).unwrap_or(&plan[0]);
         Ok((*choice.selection).clone())
@@ -157,12 +185,15 @@ impl Learner {
     fn kernels(&self, problem: &Problem) -> Result<&Implementations> {
         let kernels = self.operations.get(problem.operation().name());
         let ours = kernels.filter(|kernels| Arc::ptr_eq(&kernels.operation, problem.operation()));
-        ours.map(Arc::as_ref)
-            .ok_or_else(|| Error::call(format!("{problem} belongs to another runtime")))
+        ours.map(Arc::as_ref).ok_or_else(|| {
+            Error::call(format!(
+                "{problem} is of another runtime, or of a signature that was replaced"
+            ))
+        })
     }
 
     /// The index of a problem's study, which begins now if the problem is new.
-    pub fn meet(&mut self, problem: &Problem) -> Option<usize> {
+    fn meet(&mut self, problem: &Problem) -> Option<usize> {
         if let Some(index) = self.studies.get_index_of(problem) {
             return Some(index);
         }
@@ -172,6 +203,9 @@ impl Learner {
             self.effects.extend(forgotten.map(|(problem, _)| Effect::Forget(problem)));
         }
         let study = Study::new(problem.clone(), self.kernels(problem).ok()?, &self.context);
+        if study.lanes.iter().all(|lane| lane.serving.is_none()) {
+            return None;
+        }
         let published = study.lanes.iter().map(|lane| lane.time()).collect();
         Some(
             self.studies
@@ -184,7 +218,9 @@ impl Learner {
         if self.context.frozen {
             return;
         }
-        let trial = self.studies[index].study.next_trial(&self.context, &mut self.random);
+        self.trials += 1;
+        let trial =
+            self.studies[index].study.next_trial(self.trials, &self.context, &mut self.random);
         self.effects.extend(trial.map(Effect::Try));
         if !self.trial_allowed && self.account.is_solvent(self.context.budget) {
             self.trial_allowed = true;
@@ -225,6 +261,8 @@ impl Entry {
 
 /// How unlike two problems of one operation are, in the logarithms of their values.
 fn distance(a: &Problem, b: &Problem) -> f64 {
-    let log = |(_, value): (&str, i64)| (value.unsigned_abs() as f64).ln_1p();
-    a.values().zip(b.values()).map(|(a, b)| (log(a) - log(b)).abs()).sum()
+    let log = |value: &Value| Some((value.as_i64()?.unsigned_abs() as f64).ln_1p());
+    let apart =
+        |((_, a), (_, b))| log(a).zip(log(b)).map_or(f64::from(a != b), |(a, b)| (a - b).abs());
+    a.values().zip(b.values()).map(apart).sum()
 }

@@ -22,6 +22,7 @@ use crate::error::Result;
 use crate::kernel::{DeviceInfo, Implementations, Problem};
 use crate::message::Plan;
 use crate::profile::Profile;
+use study::Study;
 
 pub(crate) use actor::{Actor, Links, Routes};
 
@@ -39,7 +40,17 @@ pub(crate) struct Context {
 
 impl Context {
     /// The plan for a problem's first job. The submitting thread works it out, and asks nobody.
-    pub fn first_plan(&self, problem: &Problem, kernels: &Implementations) -> Result<Plan> {
-        study::Study::new(problem.clone(), kernels, self).plan(self)
+    pub fn first_plan(&self, problem: &Problem, all: &Implementations) -> Result<Plan> {
+        // Only these could serve, so the other kernels, however many, cost a job nothing.
+        let saved = self.devices.iter().flat_map(|device| self.profile.get(problem, device));
+        let winners = saved
+            .filter(|entry| entry.serving)
+            .filter_map(|entry| all.kernels.get(entry.kernel.as_str()));
+        let mut few = Vec::from_iter(all.references.iter().chain(winners));
+        few.sort_by_key(|kernel| kernel.id());
+        few.dedup_by_key(|kernel| kernel.id());
+        let plan = Study::among(few, problem.clone(), all.trust, self).plan(self);
+        // A refusal says why each kernel is out.
+        plan.or_else(|_| Study::new(problem.clone(), all, self).plan(self))
     }
 }

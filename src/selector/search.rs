@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::model::Model;
 use super::record::Record;
-use crate::kernel::{ComputeKernel, KernelTemplate, Limits, Point, Problem};
+use crate::kernel::{ComputeKernel, DeviceInfo, KernelTemplate, Point, Problem};
 
 /// Variants tried before the model has a say.
 const RANDOM_STARTS: usize = 8;
@@ -55,14 +55,14 @@ impl Search {
         &mut self,
         records: &[Record],
         problem: &Problem,
-        limits: &Limits,
+        device: &DeviceInfo,
         random: &mut fastrand::Rng,
     ) -> Option<ComputeKernel> {
         let tried = self.tried(records);
         let seen: HashSet<Point> = tried.iter().map(|record| record.kernel.point).collect();
         let template = self.template.clone();
         let admit = |point: Point| {
-            (!seen.contains(&point)).then(|| template.at(point, problem, limits).ok())?
+            (!seen.contains(&point)).then(|| template.at(point, problem, device).ok())?
         };
 
         let opening = std::iter::from_fn(|| self.openings.pop()).find_map(admit);

@@ -7,7 +7,9 @@ use super::budget::Account;
 use super::lane::{Lane, Move, attention};
 use super::proof::{self, Verdict};
 use super::record::Record;
-use crate::kernel::{DeviceKind, Fingerprint, Implementations, Problem};
+use crate::kernel::{
+    DeviceInfo, DeviceKind, Fingerprint, Implementations, KernelDescriptor, Problem,
+};
 use crate::message::{DeviceId, Sample, Standing, Step, Trial};
 use crate::profile::{Profile, Saved};
 
@@ -31,6 +33,7 @@ const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
 /// The trial that a study is waiting for.
 #[derive(Clone, Copy)]
 struct Pending {
+    trial: u64,
     lane: usize,
     next: Move,
     review: bool,
@@ -46,40 +49,66 @@ pub(super) struct Study {
     references: Fingerprint,
     samples: usize,
     pending: Option<Pending>,
-
     /// The serving time until which there are no reviews.
     review_at: Duration,
 }
 
 impl Study {
-    pub fn new(problem: Problem, kernels: &Implementations, context: &Context) -> Self {
-        let devices = context.devices.iter().enumerate();
-        let mut study = Self {
-            lanes: devices
-                .map(|(index, info)| Lane::new(DeviceId(index), info, &problem))
-                .collect(),
+    pub fn new(problem: Problem, all: &Implementations, context: &Context) -> Self {
+        Self::among(all.kernels.values().collect(), problem, all.trust, context)
+    }
+
+    /// A study of only some of an operation's kernels.
+    pub fn among(
+        kernels: Vec<&KernelDescriptor>,
+        problem: Problem,
+        references: Fingerprint,
+        context: &Context,
+    ) -> Self {
+        let lane = |(index, info): (usize, &DeviceInfo)| {
+            let (mut lane, saved) =
+                (Lane::new(DeviceId(index), info, &problem), context.profile.get(&problem, info));
+            kernels.iter().for_each(|kernel| lane.add(kernel, &problem, info, saved, references));
+            lane
+        };
+        Self {
+            lanes: context.devices.iter().enumerate().map(lane).collect(),
             problem,
             account: Account::default(),
             active: None,
-            references: Fingerprint(0),
+            references,
             samples: 0,
             pending: None,
-
             review_at: Duration::ZERO,
-        };
-        study.add(kernels, context);
-        study
+        }
     }
 
-    /// Takes in those of an operation's kernels that are new to it.
-    pub fn add(&mut self, all: &Implementations, context: &Context) {
-        self.references = all.references();
+    /// Goes on with other kernels. What it knows of a candidate holds while that is unchanged.
+    pub fn revise(&mut self, all: &Implementations, context: &Context) {
         for (lane, info) in self.lanes.iter_mut().zip(&context.devices) {
-            let saved = context.profile.get(&self.problem, info);
-            for kernel in &all.kernels {
-                lane.add(kernel, &self.problem, info, saved, self.references);
-            }
+            let mut known = Vec::from_iter(lane.save(self.references));
+            let is_new =
+                |entry: &&Saved| known.iter().all(|own| own.fingerprint != entry.fingerprint);
+            known.extend(Vec::from_iter(
+                context.profile.get(&self.problem, info).iter().filter(is_new).cloned(),
+            ));
+
+            let earlier = std::mem::replace(lane, Lane::new(lane.device, info, &self.problem));
+            all.kernels
+                .values()
+                .for_each(|kernel| lane.add(kernel, &self.problem, info, &known, all.trust));
+            lane.succeed(earlier, |record| {
+                let template = record.kernel.template();
+                let is_current =
+                    all.trust == self.references && record.standing == Standing::Proven;
+                is_current
+                    && all
+                        .kernels
+                        .get(template.name())
+                        .is_some_and(|edited| edited.tolerates(template))
+            });
         }
+        (self.references, self.pending) = (all.trust, None);
     }
 
     /// Books a served job. Returns the time that it stands for, and the time that learning saved.
@@ -112,27 +141,23 @@ impl Study {
         self.samples >= SAMPLES_BEFORE_TRIALS
     }
 
-    /// Whether this is the trial that it asked for. One that a forgotten study asked for is not.
-    pub fn awaits(&self, device: DeviceId, candidate: Fingerprint, proof: bool) -> bool {
-        self.pending.is_some_and(
-            |Pending { lane, next: next @ (Move::Time(index) | Move::Prove(index)), .. }| {
-                let asked = (
-                    lane,
-                    self.lanes[lane].records[index].kernel.fingerprint,
-                    matches!(next, Move::Prove(_)),
-                );
-                asked == (device.0, candidate, proof)
-            },
-        )
+    /// Whether this is the trial that it asked for, since it was last revised.
+    pub fn awaits(&self, trial: u64) -> bool {
+        self.pending.is_some_and(|pending| pending.trial == trial)
     }
 
     /// The next trial, if one is due and this problem's own jobs have paid for the last.
-    pub fn next_trial(&mut self, context: &Context, random: &mut fastrand::Rng) -> Option<Trial> {
+    pub fn next_trial(
+        &mut self,
+        id: u64,
+        context: &Context,
+        random: &mut fastrand::Rng,
+    ) -> Option<Trial> {
         let due = self.is_ready_for_trials() && self.pending.is_none();
         if !due || !self.account.is_solvent(context.budget) || self.problem.output_bytes() == 0 {
             return None;
         }
-        let pending = self.next_move(context, random)?;
+        let pending = self.next_move(id, context, random)?;
         let lane = &self.lanes[pending.lane];
         let steps = match pending.next {
             Move::Time(index) => {
@@ -155,7 +180,7 @@ impl Study {
             }
         };
         let keep_outputs = matches!(self.pending.insert(pending).next, Move::Prove(_));
-        Some(Trial { problem: self.problem.clone(), steps, keep_outputs })
+        Some(Trial { id, problem: self.problem.clone(), steps, keep_outputs })
     }
 
     /// Books the pending trial. Returns its lane if the choice there changed.
@@ -166,7 +191,7 @@ impl Study {
         cost: Duration,
     ) -> Option<&Lane> {
         let pending = self.pending.take()?;
-        let Pending { lane, next: Move::Time(index) | Move::Prove(index), review } = pending;
+        let Pending { lane, next: Move::Time(index) | Move::Prove(index), review, .. } = pending;
 
         self.account.learning += cost;
         let lane = &mut self.lanes[lane];
@@ -207,24 +232,17 @@ impl Study {
     /// Adds what this study knows to a profile.
     pub fn save(&self, profile: &mut Profile, context: &Context) {
         for (lane, info) in self.lanes.iter().zip(&context.devices) {
-            for (index, record) in lane.records.iter().enumerate() {
-                if record.is_rejected() || record.time().is_some() {
-                    let serving = lane.serving == Some(index);
-                    let saved = Saved::new(
-                        &record.kernel,
-                        &record.standing,
-                        self.references,
-                        record.history(),
-                        serving,
-                    );
-                    profile.put(&self.problem, info, saved);
-                }
-            }
+            lane.save(self.references).for_each(|saved| profile.put(&self.problem, info, saved));
         }
     }
 
     /// On each device open questions come before new variants. A look back at old ones is last.
-    fn next_move(&mut self, context: &Context, random: &mut fastrand::Rng) -> Option<Pending> {
+    fn next_move(
+        &mut self,
+        trial: u64,
+        context: &Context,
+        random: &mut fastrand::Rng,
+    ) -> Option<Pending> {
         let best = self.lanes.iter().filter(|lane| lane.serving.is_some()).map(Lane::time).min()?;
         let is_near = |index: usize, time: Duration| {
             // A software GPU runs on the CPU's own cores, so it gets no benefit of the doubt.
@@ -249,12 +267,12 @@ impl Study {
             let next =
                 lane.unfinished_business().or_else(|| lane.explore(&self.problem, device, random));
             if let Some(next) = next {
-                return Some(Pending { lane: index, next, review: false });
+                return Some(Pending { trial, lane: index, next, review: false });
             }
         }
         let lane = *random.choice(&reviewed).filter(|_| self.account.serving >= self.review_at)?;
         let next = self.lanes[lane].review(self.active != Some(lane))?;
-        Some(Pending { lane, next, review: true })
+        Some(Pending { trial, lane, next, review: true })
     }
 
     /// The reference that a lane's candidates are proven against: its own, or else another's.

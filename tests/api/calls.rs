@@ -37,15 +37,15 @@ fn a_wrong_call_is_named_and_the_runtime_goes_on() {
         ),
         (ab().arg("c", &whole), "matmul: `c` holds i32, but must hold f32"),
         (ab().arg("c", 1.5), "matmul: `c` must be a tensor, not the scalar 1.5"),
-        (ab().arg("c", &c).arg("a_t", &c), "matmul: `a_t` must be a bool scalar, not a tensor"),
+        (ab().arg("c", &c).arg("a_t", &c), "matmul: `a_t` must be a scalar, not a tensor"),
         (ab().arg("c", &c).arg("a_t", 2), "matmul: `a_t`: 2 is not a valid bool"),
         (ab().arg("c", &foreign), "matmul: `c` is a tensor of another runtime"),
         (
-            rt.job("add").arg("a", &a).arg("b", &turned),
+            rt.job("add").arg("a", &a).arg("b", &turned).arg("out", &a),
             "add: `b` has the shape [3, 2] as [..n], which disagrees on `n` with `a` of shape [2, 3]",
         ),
         (
-            rt.job("softmax").arg("x", &point),
+            rt.job("softmax").arg("x", &point).arg("out", &point),
             "softmax: `x` has the shape [], but must be [..rows, cols]",
         ),
     ];
@@ -84,9 +84,9 @@ fn outputs_are_sized_from_the_inputs() {
         rt.zeros::<f32>([2, 3, 4]).unwrap(),
     );
     let matmul = rt.job("matmul").arg("a", &a).arg("a_t", true);
-    assert_eq!(message(matmul.shape("c")), "matmul: no argument so far gives the dimension `n`");
-    assert_eq!(matmul.arg("b", &b).shape("c").unwrap(), [2, 7]);
-    assert_eq!(rt.job("softmax").arg("x", &x).shape("out").unwrap(), [2, 3, 4]);
+    assert_eq!(message(matmul.output("c")), "matmul: the dimension `n` is missing");
+    assert_eq!(matmul.arg("b", &b).output("c").unwrap().shape(), [2, 7]);
+    assert_eq!(rt.job("softmax").arg("x", &x).output("out").unwrap().shape(), [2, 3, 4]);
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn a_problem_needs_each_dimension_as_a_whole_number() {
     assert_eq!((problem.flops(), problem.bytes()), (30.0, 48));
     assert_eq!(
         message(other.explain(&problem)),
-        "softmax rows=2 cols=3 belongs to another runtime"
+        "softmax rows=2 cols=3 is of another runtime, or of a signature that was replaced"
     );
 }
 

@@ -11,7 +11,7 @@ const BODY: &str = "y[i] += p.a * x[i];";
 fn a_mistake_in_a_file_is_named_with_its_line_and_registers_nothing() {
     let rt = frozen("gpu");
     let file = |keys: &str, body: &str| {
-        saxpy(&format!("{KERNEL}{keys}")).source("k.wgsl", &saxpy_shader(body))
+        saxpy(&format!("{KERNEL}{keys}")).source("k.wgsl", saxpy_shader(body))
     };
     let cases = [
         (
@@ -22,10 +22,14 @@ fn a_mistake_in_a_file_is_named_with_its_line_and_registers_nothing() {
             file("tune = { BLOCK = [64] }\nworkgroups = ['n // BLOK']", BODY),
             "saxpy.toml:13: `n // BLOK` uses `BLOK`, which is no dimension or parameter; did you mean `BLOCK`?",
         ),
-        (file("workgroups = ['n +']", BODY), "saxpy.toml:12: `n +`: "),
+        (file("workgroups = ['n +']", BODY), "saxpy.toml:12: `n +` ends where a value should be"),
+        (
+            file("workgroups = ['n / 3']", BODY),
+            "saxpy.toml:12: `n / 3` has `/`; write `//` or `ceil_div`",
+        ),
         (
             file("tune = { n = [1] }\nworkgroups = [1]", BODY),
-            "saxpy.toml:9: `k`: the name `n` is used twice",
+            "saxpy.toml:12: the name `n` is used twice",
         ),
         (
             file("tune = { B = [] }\nworkgroups = [1]", BODY),
@@ -38,11 +42,11 @@ fn a_mistake_in_a_file_is_named_with_its_line_and_registers_nothing() {
         ),
         (
             saxpy(&format!("{KERNEL}workgroups = [1]"))
-                .source("k.wgsl", &saxpy_shader("x[i] = y[i];").replace("read>", "read_write>")),
+                .source("k.wgsl", saxpy_shader("x[i] = y[i];").replace("read>", "read_write>")),
             "k.wgsl:3: the shader writes `x`, but its `access` is `read`",
         ),
-        (saxpy(KERNEL), "saxpy.toml:9: `k`: give `k.wgsl` with `KernelFile::source`"),
-        (saxpy(""), "saxpy.toml:1: no kernel has `reference = true`"),
+        (saxpy(KERNEL), "saxpy.toml:10: give `k.wgsl` with `KernelFile::source`"),
+        (saxpy(""), "saxpy.toml:2: no kernel has `reference = true`"),
         (
             KernelFile::from_text("more.toml", "\noperation = 'softmux'"),
             "more.toml:2: there is no operation `softmux`; did you mean `softmax`?",
@@ -65,8 +69,10 @@ fn a_launch_that_cannot_be_is_an_error_with_the_expression_and_its_values() {
     let cases = [
         ("workgroups = ['n // (n - 70000)']", "`n // (n - 70000)` fails"),
         ("workgroups = ['1 - n']", "`1 - n` is -69999 workgroups"),
-        ("workgroups = ['n / 3']", "which is no 64-bit integer"),
-        ("workgroups = ['n * 100000']", "(spread them over a second axis), with n = 70000"),
+        (
+            "workgroups = ['n * 100000']",
+            "(spread them over a second axis, or give each thread more elements), with n = 70000",
+        ),
         (
             "workgroups = [1]\nwhen = ['n % 3 == 0']",
             "saxpy.toml:13: `n % 3 == 0` does not hold with n = 70000",
@@ -74,7 +80,7 @@ fn a_launch_that_cannot_be_is_an_error_with_the_expression_and_its_values() {
     ];
     for (keys, expected) in cases {
         let rt = frozen("gpu");
-        rt.register(saxpy(&format!("{KERNEL}{keys}")).source("k.wgsl", &saxpy_shader(BODY)))
+        rt.register(saxpy(&format!("{KERNEL}{keys}")).source("k.wgsl", saxpy_shader(BODY)))
             .unwrap();
         let x = rt.zeros::<f32>([70_000]).unwrap();
         let error = message(rt.job("saxpy").arg("x", &x).arg("y", &x).arg("a", 1).submit());
@@ -110,11 +116,11 @@ fn bindings_go_by_name_in_any_group_and_an_unused_one_is_harmless() {
 #[test]
 fn a_template_can_be_filled_in_read_and_compiled() {
     let rt = frozen("gpu");
-    let descriptor = rt.kernels().into_iter().find(|kernel| kernel.name() == "strided").unwrap();
+    let descriptor = rt.kernels().named("add/strided").list().remove(0);
     assert_eq!((descriptor.operation().name(), descriptor.version()), ("add", 1));
     assert_eq!(
-        (descriptor.precision(), descriptor.target(), descriptor.is_reference()),
-        (DType::F32, Target::Gpu, false)
+        (descriptor.precisions(), descriptor.targets(), descriptor.is_reference()),
+        (&[DType::F32][..], &[Target::Gpu][..], false)
     );
 
     let (problem, device) =
@@ -125,12 +131,10 @@ fn a_template_can_be_filled_in_read_and_compiled() {
     assert_eq!(message(fill(7)), "add/strided: `BLOCK` is one of [256, 64, 128, 512, 1024], not 7");
     let kernel = fill(64).unwrap();
     assert_eq!(kernel.to_string(), "add/strided BLOCK=64 PER_THREAD=4");
-    assert_eq!(
-        (kernel.local_size().unwrap(), kernel.global_size().unwrap()),
-        ([64, 1, 1], [256, 1, 1])
-    );
-    assert_eq!(kernel.entry_point().unwrap(), "main");
-    assert!(kernel.source().unwrap().contains("a: array<vec4f>"));
+    let pass = kernel.passes().unwrap().remove(0);
+    assert_eq!((pass.local_size, &pass.global_sizes[..]), ([64, 1, 1], &[[256, 1, 1]][..]));
+    assert_eq!(pass.entry_point, "main");
+    assert!(pass.source.contains("a: array<vec4f>"));
 
     let compiled = rt.compile(&kernel, &device.name).unwrap();
     assert!(compiled.device == device.name && !compiled.compile_time.is_zero());

@@ -22,7 +22,7 @@ pub fn shaders(reference: &str, others: &[(&str, &str, &str)]) -> KernelFile {
         )
     };
     let file = saxpy(&String::from_iter(all.iter().map(table)));
-    all.iter().fold(file, |file, (name, body, _)| file.source(name, &saxpy_shader(body)))
+    all.iter().fold(file, |file, (name, body, _)| file.source(name, saxpy_shader(body)))
 }
 
 pub fn slow_and_fast() -> KernelFile {
@@ -134,7 +134,7 @@ fn a_shader_that_loses_the_sign_is_rejected_though_every_job_is_positive() {
 #[test]
 fn a_variant_that_does_not_compile_is_set_aside_and_the_rest_go_on() {
     let rt = eager("gpu", shaders(SLOW, &[]));
-    let toml = "operation = 'saxpy'\n[[kernel]]\nname = 'wide'\nsource = 's'\ntune = { BLOCK = [65536, 32] }\nworkgroups = ['ceil_div(n, BLOCK)']";
+    let toml = "operation = 'saxpy'\n[[kernel]]\nname = 'wide'\nsource = 's'\ntune = { BLOCK = [4096, 32] }\nworkgroups = ['ceil_div(n, BLOCK)']";
     let source = saxpy_shader(FAST).replace(
         "@compute @workgroup_size(64)",
         "override BLOCK: u32;\n@compute @workgroup_size(BLOCK)",
@@ -145,7 +145,7 @@ fn a_variant_that_does_not_compile_is_set_aside_and_the_rest_go_on() {
     rt.register(KernelFile::from_text("wide.toml", toml).source("s", &source)).unwrap();
     until("`wide` serves", || serve(&rt, &x) == "wide");
     let rejected = explain(&rt).alternatives.pop().unwrap();
-    assert_eq!(rejected.to_string(), "wide BLOCK=65536");
+    assert_eq!(rejected.to_string(), "wide BLOCK=4096");
     assert!(rejected.standing.to_string().contains("does not compile"), "{}", rejected.standing);
 }
 
@@ -170,7 +170,7 @@ fn an_output_left_half_written_is_rejected_though_the_last_result_is_still_there
         workgroups = ["ceil_div(n, 128)"]"#;
     let shader = |body: &str| saxpy_shader(&body.replace("+=", "="));
     let file = KernelFile::from_text("copy.toml", toml);
-    let rt = eager("gpu", file.source("slow", &shader(SLOW)).source("fast", &shader(FAST)));
+    let rt = eager("gpu", file.source("slow", shader(SLOW)).source("fast", shader(FAST)));
     let (x, y) = (rt.tensor([N], &signed(N, 1)).unwrap(), rt.zeros::<f32>([N]).unwrap());
     until("`half` is rejected", || {
         let report = rt.job("copy").arg("x", &x).arg("y", &y).submit().unwrap().wait().unwrap();

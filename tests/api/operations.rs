@@ -85,10 +85,11 @@ impl Case {
         let problem = Problem::new(&signature, self.values()).unwrap();
         let (mut contents, exact, floor) = self.data();
         contents.push(vec![f32::NAN; exact.len()]);
+        let shapes = rt.seeded_job(&problem, 0).unwrap();
         let args = signature.tensors().iter().zip(&contents);
         let tensors: Vec<_> = args
             .map(|(arg, values)| {
-                (&arg.name, rt.tensor(problem.shape(&arg.name).unwrap(), values).unwrap())
+                (&arg.name, rt.tensor(shapes.tensor(&arg.name).unwrap().shape(), values).unwrap())
             })
             .collect();
         let mut job =
@@ -180,9 +181,8 @@ fn a_sample_of_every_shaders_variants_matches_f64() {
     let variants =
         std::env::var("KERNELYARD_VARIANTS").map_or(VARIANTS, |count| count.parse().unwrap());
     let mut random = fastrand::Rng::with_seed(7);
-    let tuned =
-        |kernel: &KernelDescriptor| kernel.target() == Target::Gpu && !kernel.is_reference();
-    let templates: Vec<_> = rt.kernels().into_iter().filter(tuned).collect();
+    let mut templates = rt.kernels().target(Target::Gpu).list();
+    templates.retain(|kernel| !kernel.is_reference());
     assert_eq!(templates.len(), 3);
 
     for kernel in &templates {
@@ -194,7 +194,11 @@ fn a_sample_of_every_shaders_variants_matches_f64() {
                 let pick = |(name, values): (_, Vec<Value>)| {
                     (name, values[random.usize(..values.len()) * variant.min(1)].clone())
                 };
-                let parameters: Vec<_> = kernel.template().parameters().map(pick).collect();
+                let all = kernel.template().parameters().iter();
+                let parameters: Vec<_> = all
+                    .map(|tuned| (tuned.name.as_str(), tuned.values.clone()))
+                    .map(pick)
+                    .collect();
                 match kernel.template().instantiate(&problem, &rt.devices()[0], &parameters) {
                     Ok(_) => break (case, parameters),
                     Err(error) => assert!(error.to_string().contains("does not hold"), "{error}"),

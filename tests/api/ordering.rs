@@ -23,7 +23,7 @@ fn a_chain_that_crosses_between_the_cpu_and_the_gpu_keeps_its_order() {
     // This has a kernel for the GPU alone, and `add` of this size goes to the CPU.
     let kernel =
         "[[kernel]]\nname = 'k'\nsource = 's'\nreference = true\nworkgroups = ['ceil_div(n, 64)']";
-    rt.register(saxpy(kernel).source("s", &saxpy_shader("y[i] += p.a * x[i];"))).unwrap();
+    rt.register(saxpy(kernel).source("s", saxpy_shader("y[i] += p.a * x[i];"))).unwrap();
     let (mut x, mut y) = (signed(127, 1), signed(127, 2));
     let (tx, ty) = (rt.tensor([127], &x).unwrap(), rt.tensor([127], &y).unwrap());
 

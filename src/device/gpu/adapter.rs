@@ -2,14 +2,29 @@
 
 use parking_lot::Mutex;
 
+use super::memory::PADDING;
 use crate::error::{Error, Result};
-use crate::kernel::{DeviceInfo, DeviceKind, Limits, Target};
+use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
 
 /// Some drivers crash when two threads load them at once.
 static LOADING: Mutex<()> = Mutex::new(());
 
 /// Where Mesa's software driver ends a thread's loops, without a word.
 const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
+
+const FEATURES: [(Feature, wgpu::Features); 4] = [
+    (Feature::F16, wgpu::Features::SHADER_F16),
+    (Feature::F64, wgpu::Features::SHADER_F64),
+    (Feature::Subgroups, wgpu::Features::SUBGROUP),
+    (Feature::CooperativeMatrices, wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
+];
+
+/// What else an existing shader may use, where a device has it. Elsewhere it does not compile.
+const EXTRAS: [wgpu::Features; 3] = [
+    wgpu::Features::SUBGROUP_BARRIER,
+    wgpu::Features::SHADER_INT64,
+    wgpu::Features::SHADER_FLOAT32_ATOMIC,
+];
 
 pub(in crate::device) struct Adapter {
     pub info: DeviceInfo,
@@ -34,6 +49,16 @@ pub(in crate::device) fn adapters(timestamps: bool) -> Vec<Adapter> {
             name: format!("gpu{index}"),
             kind: kind(info),
             target: Target::Gpu,
+            backend: match info.backend {
+                wgpu::Backend::Metal => Backend::Metal,
+                wgpu::Backend::Dx12 => Backend::Dx12,
+                _ => Backend::Vulkan,
+            },
+            features: FEATURES
+                .iter()
+                .filter(|(_, flag)| adapter.features().contains(*flag))
+                .map(|&(feature, _)| feature)
+                .collect(),
             model: info.name.clone(),
             driver: format!("{:?}, {} {}", info.backend, info.driver, info.driver_info)
                 .trim_end()
@@ -76,19 +101,30 @@ fn limits(limits: &wgpu::Limits, kind: DeviceKind) -> Limits {
         max_tensor_bytes: limits
             .max_storage_buffer_binding_size
             .min(limits.max_buffer_size)
-            .min(u32::MAX.into()),
+            .min(u32::MAX.into())
+            / PADDING as u64
+            * PADDING as u64,
     }
 }
 
 impl Adapter {
+    pub(super) fn matrix_shapes(&self) -> Vec<wgpu::CooperativeMatrixProperties> {
+        self.adapter.cooperative_matrix_properties()
+    }
+
     pub(super) fn open(&self) -> Result<(wgpu::Device, wgpu::Queue)> {
         let _one_at_a_time = LOADING.lock();
-        let mut required_features = wgpu::Features::empty();
+        let wanted = FEATURES.iter().map(|&(_, flag)| flag).chain(EXTRAS);
+        let mut required_features =
+            self.adapter.features() & wanted.fold(wgpu::Features::empty(), wgpu::Features::union);
         required_features.set(wgpu::Features::TIMESTAMP_QUERY, self.info.timestamps);
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("kernelyard"),
             required_features,
             required_limits: self.adapter.limits(),
+            // SAFETY: cooperative matrices are the one experimental feature asked for. What wgpu
+            // leaves unchecked there is a matrix's shape, which `Pipelines` checks before a compile.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
         pollster::block_on(self.adapter.request_device(&descriptor)).map_err(|error| {

@@ -4,19 +4,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::checked;
 use super::stopwatch::Stopwatch;
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
 use crate::message::{Done, Order, TaskId};
 
+pub(super) struct Launch {
+    pub pipeline: wgpu::ComputePipeline,
+    pub group: wgpu::BindGroup,
+    pub workgroups: [u32; 3],
+}
+
+pub(super) type Launches = SmallVec<[Launch; 1]>;
+
 /// An order with its buffers allocated and bound.
 pub(super) enum Encoded {
     Nothing,
     Dispatch {
-        pipeline: wgpu::ComputePipeline,
-        groups: Vec<(u32, wgpu::BindGroup)>,
-        workgroups: [u32; 3],
+        /// Comes first, and is never timed.
+        setup: Launches,
+        launches: Launches,
     },
     Copy {
         from: wgpu::Buffer,
@@ -69,8 +79,9 @@ impl Batch {
         let mut download = None;
         let result = encoded.map(|encoded| match encoded {
             Encoded::Nothing => {}
-            Encoded::Dispatch { pipeline, groups, workgroups } => {
-                self.dispatch(&pipeline, &groups, workgroups, lap)
+            Encoded::Dispatch { setup, launches } => {
+                self.dispatch(&setup, None);
+                self.dispatch(&launches, lap);
             }
             Encoded::Copy { from, to } => self.copy(&from, &to, lap),
             Encoded::Download { from, to, host } => {
@@ -82,21 +93,18 @@ impl Batch {
         self.entries.push(Entry { done, lap, download });
     }
 
-    fn dispatch(
-        &mut self,
-        pipeline: &wgpu::ComputePipeline,
-        groups: &[(u32, wgpu::BindGroup)],
-        [x, y, z]: [u32; 3],
-        lap: Option<u32>,
-    ) {
-        // Apple's GPUs write timestamps only at a pass's ends, so a timed dispatch has its own.
+    fn dispatch(&mut self, launches: &[Launch], lap: Option<u32>) {
+        if launches.is_empty() && lap.is_none() {
+            return;
+        }
+        // Apple's GPUs write timestamps only at a pass's ends, so a timed order has its own.
         let shared = self.pass.take().filter(|_| lap.is_none());
         let mut pass = shared.unwrap_or_else(|| self.begin(lap, true, true));
-        pass.set_pipeline(pipeline);
-        for (index, group) in groups {
-            pass.set_bind_group(*index, group, &[]);
+        for Launch { pipeline, group, workgroups: [x, y, z] } in launches {
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, group, &[]);
+            pass.dispatch_workgroups(*x, *y, *z);
         }
-        pass.dispatch_workgroups(x, y, z);
         self.pass = lap.is_none().then_some(pass);
     }
 

@@ -2,6 +2,8 @@
 
 mod adapter;
 mod batch;
+mod binding;
+mod fill;
 mod memory;
 mod pipelines;
 mod stopwatch;
@@ -10,12 +12,15 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::{Actor, Backend, Compiler};
+use super::{Actor, Compiler, Device};
 use crate::error::{Error, Result};
-use crate::kernel::DeviceInfo;
+use crate::kernel::data::POISON;
+use crate::kernel::{DeviceInfo, Fingerprint};
 use crate::message::{Action, Done, Order, TensorId};
 use adapter::Adapter;
-use batch::{Batch, Encoded, Submitted};
+use batch::{Batch, Encoded, Launches, Submitted};
+use binding::Run;
+use fill::Filler;
 use memory::Memory;
 use pipelines::Pipelines;
 
@@ -35,6 +40,7 @@ pub(super) struct Gpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
     pipelines: Arc<Pipelines>,
+    filler: Filler,
     memory: Memory,
     open: Option<Batch>,
     submitted: VecDeque<Submitted>,
@@ -50,8 +56,13 @@ impl Gpu {
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
         Ok(Self {
+            pipelines: Arc::new(Pipelines::new(
+                device.clone(),
+                adapter.info.clone(),
+                adapter.matrix_shapes(),
+            )),
             info: adapter.info,
-            pipelines: Arc::new(Pipelines::new(device.clone())),
+            filler: Filler::new(&device)?,
             memory: Memory::new(device.clone(), queue.clone()),
             open: None,
             submitted: VecDeque::new(),
@@ -62,18 +73,28 @@ impl Gpu {
     }
 
     /// Does everything that can fail for one order alone, so that its batch does not.
-    fn encode(&mut self, action: &Action) -> Result<Encoded> {
-        Ok(match action {
+    fn encode(&mut self, order: &Order) -> Result<Encoded> {
+        Ok(match &order.action {
             Action::Run { kernel, .. } if kernel.problem().output_bytes() == 0 => Encoded::Nothing,
-            Action::Run { kernel, tensors, scalars } => self
-                .pipelines
-                .get(kernel)?
-                .bind(kernel, tensors, scalars, &mut self.memory)
-                .map_err(|e| e.at(kernel))?,
+            Action::Run { kernel, tensors, scalars } => {
+                let run = Run {
+                    kernel,
+                    passes: &self.pipelines.get(kernel)?,
+                    tensors,
+                    scalars,
+                    trial: order.trial,
+                };
+                run.encode(&mut self.memory, &self.filler).map_err(|error| error.at(kernel))?
+            }
             Action::Copy { from, to } => {
                 Encoded::Copy { from: self.memory.tensor(from)?, to: self.memory.tensor(to)? }
             }
-            Action::Poison(tensor) => self.pipelines.poison(&self.memory.tensor(tensor)?)?,
+            Action::Poison(tensor) => {
+                let buffer = self.memory.tensor(tensor)?;
+                let fill =
+                    self.filler.fill(&buffer, 0..tensor.host.len(), POISON, &mut self.memory)?;
+                Encoded::Dispatch { setup: Launches::new(), launches: Launches::from([fill]) }
+            }
             Action::Download(tensor) => {
                 let from = self.memory.tensor(tensor)?;
                 Encoded::Download {
@@ -86,8 +107,15 @@ impl Gpu {
                 // A write takes effect before every command of the next submit, even earlier ones.
                 self.submit();
                 let (buffer, bytes) = (self.memory.tensor(tensor)?, tensor.host.load()?);
+                // Only whole words can be written.
+                let (words, tail) = bytes.as_chunks::<4>();
+                if !tail.is_empty() {
+                    let last: [u8; 4] =
+                        std::array::from_fn(|byte| tail.get(byte).copied().unwrap_or(0));
+                    self.queue.write_buffer(&buffer, 4 * words.len() as u64, &last);
+                }
                 let mut staged = VecDeque::new();
-                for (index, piece) in bytes.chunks(UPLOAD_PIECE).enumerate() {
+                for (index, piece) in words.as_flattened().chunks(UPLOAD_PIECE).enumerate() {
                     if staged.len() == MOST_SUBMITS {
                         self.wait(staged.pop_front(), None)?;
                     }
@@ -120,7 +148,7 @@ impl Gpu {
     }
 }
 
-impl Backend for Gpu {
+impl Device for Gpu {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
@@ -132,7 +160,11 @@ impl Backend for Gpu {
 
     fn compiler(&self) -> Compiler {
         let pipelines = self.pipelines.clone();
-        Arc::new(move |kernel| Ok(pipelines.get(kernel)?.compile_time))
+        Arc::new(move |kernel| pipelines.compile(kernel))
+    }
+
+    fn evict(&mut self, kernel: Fingerprint) {
+        self.pipelines.evict(kernel);
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
@@ -146,7 +178,7 @@ impl Backend for Gpu {
         }
 
         let started = Instant::now();
-        let encoded = self.encode(&order.action).map_err(|error| error.at(&self.info.name));
+        let encoded = self.encode(&order).map_err(|error| error.at(&self.info.name));
         let batch = self.open.get_or_insert_with(|| Batch::new(&self.device, order.trial));
         batch.push(&self.device, order.task, encoded, order.timed && !by_wall_clock, started);
 

@@ -1,185 +1,200 @@
-//! Compiled kernels, and binding a job's arguments to one.
+//! Compiled kernels.
 
 use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use dashmap::DashMap;
+use naga::{AddressSpace, CooperativeRole, Scalar, StorageAccess, TypeInner};
+use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
-use super::batch::Encoded;
+use super::batch::Launch;
 use super::checked;
-use super::memory::Memory;
 use crate::error::{Error, Result, panic_message};
-use crate::kernel::{Binding, ComputeKernel, Fingerprint, Member, Resource, Value};
-use crate::message::{Operand, POISON};
+use crate::kernel::{Binding, ComputeKernel, DeviceInfo, Fingerprint, Kernel, Shader};
 
-const POISON_THREADS: u32 = 256;
-/// Enough to fill the largest GPU. Each thread loops over the rest.
-const POISON_WORKGROUPS: u64 = 8192;
-
-/// A device's compiled kernels. The background thread adds to them while the actor reads.
+/// A device's compiled kernels. Compiler threads add to them while the actor reads.
 pub(super) struct Pipelines {
     device: wgpu::Device,
-    /// A failure is kept too, so that it is not compiled again.
-    compiled: DashMap<Fingerprint, Result<Arc<Pipeline>>>,
-    poison: OnceLock<Result<wgpu::ComputePipeline>>,
+    info: DeviceInfo,
+    matrix_shapes: Vec<CooperativeMatrixProperties>,
+    /// Each kernel's passes, or why it has none.
+    compiled: DashMap<Fingerprint, Result<Arc<[Pass]>>>,
 }
 
-pub(super) struct Pipeline {
-    handle: wgpu::ComputePipeline,
-    groups: Vec<Group>,
-    pub compile_time: Duration,
+pub(super) struct Pass {
+    pub stage: Stage,
+    pub bindings: Vec<Binding>,
 }
 
-struct Group {
-    index: u32,
+/// A pipeline whose buffers are numbered in order in group 0.
+pub(super) struct Stage {
+    pipeline: wgpu::ComputePipeline,
     layout: wgpu::BindGroupLayout,
-    bindings: Vec<Binding>,
 }
+
+/// A buffer, and how much of it a shader sees if that is not all.
+pub(super) type View = (wgpu::Buffer, Option<wgpu::BufferSize>);
 
 impl Pipelines {
-    pub fn new(device: wgpu::Device) -> Self {
-        Self { device, compiled: DashMap::new(), poison: OnceLock::new() }
+    pub fn new(
+        device: wgpu::Device,
+        info: DeviceInfo,
+        matrix_shapes: Vec<CooperativeMatrixProperties>,
+    ) -> Self {
+        Self { device, info, matrix_shapes, compiled: DashMap::new() }
     }
 
-    /// The compiled kernel, from the cache or compiled on this thread.
-    pub fn get(&self, kernel: &ComputeKernel) -> Result<Arc<Pipeline>> {
-        if let Some(known) = self.compiled.get(&kernel.fingerprint) {
-            return known.clone();
-        }
-        let compiled = catch_unwind(AssertUnwindSafe(|| self.compile(kernel)))
-            .unwrap_or_else(|panic| Err(Error::kernel(panic_message(&*panic))))
-            .map(Arc::new)
+    pub fn get(&self, kernel: &ComputeKernel) -> Result<Arc<[Pass]>> {
+        let known = self.compiled.get(&kernel.fingerprint);
+        known.map_or_else(
+            || Err(Error::device(format!("{kernel} has not been compiled"))),
+            |known| known.clone(),
+        )
+    }
+
+    pub fn evict(&self, kernel: Fingerprint) {
+        self.compiled.remove(&kernel);
+    }
+
+    pub fn compile(&self, kernel: &ComputeKernel) -> Result<Kernel> {
+        let (started, mut report) = (Instant::now(), Kernel::new(kernel, &self.info.name));
+        let passes = || {
+            kernel
+                .shaders()?
+                .into_iter()
+                .map(|shader| self.compile_pass(shader, &mut report))
+                .collect()
+        };
+        let passes: Result<Arc<[Pass]>> = catch_unwind(AssertUnwindSafe(passes))
+            .unwrap_or_else(|panic| {
+                Err(Error::kernel(format!(
+                    "the shader compiler panicked: {}",
+                    panic_message(&*panic)
+                )))
+            })
             .map_err(|error| error.at(format!("{kernel} does not compile")));
-        self.compiled.insert(kernel.fingerprint, compiled.clone());
-        compiled
+        self.compiled.insert(kernel.fingerprint, passes.clone());
+        passes.map(|_| Kernel { compile_time: started.elapsed(), ..report })
     }
 
-    pub fn poison(&self, buffer: &wgpu::Buffer) -> Result<Encoded> {
-        let constants = [("POISON", POISON.into()), ("THREADS", POISON_THREADS.into())];
-        let source = wgpu::ShaderSource::Wgsl(include_str!("poison.wgsl").into());
-        let pipeline = self.poison.get_or_init(|| self.create(source, &constants)).clone()?;
-        let group =
-            bind_group(&self.device, &pipeline.get_bind_group_layout(0), &[(0, buffer.clone())])?;
-        let workgroups = (buffer.size() / 4).div_ceil(POISON_THREADS.into()).min(POISON_WORKGROUPS);
-        Ok(Encoded::Dispatch {
-            pipeline,
-            groups: vec![(0, group)],
-            workgroups: [workgroups as u32, 1, 1],
-        })
+    fn compile_pass(&self, shader: Shader, report: &mut Kernel) -> Result<Pass> {
+        shader.check_limits(&self.info.limits)?;
+        let Shader { module, overrides, bindings, place, .. } = shader;
+        self.check_matrices(&module).map_err(|error| error.at(&place))?;
+        report.source_bytes += shader.source_bytes;
+        report.workgroup_bytes = report.workgroup_bytes.max(shader.workgroup_bytes);
+        report.warnings.extend(shader.warnings);
+
+        let constants =
+            Vec::from_iter(overrides.iter().map(|(name, value)| (name.as_str(), *value)));
+        let types = bindings.iter().map(|binding| match binding.space {
+            AddressSpace::Storage { access } => {
+                BufferBindingType::Storage { read_only: !access.contains(StorageAccess::STORE) }
+            }
+            _ => BufferBindingType::Uniform,
+        });
+        let stage = Stage::new(
+            &self.device,
+            wgpu::ShaderSource::Naga(Cow::Owned(module)),
+            &constants,
+            types,
+        );
+        Ok(Pass { stage: stage.map_err(|error| error.at(&place))?, bindings })
     }
 
-    fn compile(&self, kernel: &ComputeKernel) -> Result<Pipeline> {
-        let started = Instant::now();
-        let shader = kernel.shader()?;
-        let constants: Vec<_> =
-            shader.overrides.iter().map(|(name, value)| (name.as_str(), *value)).collect();
-        let handle =
-            self.create(wgpu::ShaderSource::Naga(Cow::Owned(shader.module)), &constants)?;
-
-        let mut groups: Vec<Group> = Vec::new();
-        for binding in shader.bindings {
-            let index = binding.group;
-            match groups.iter_mut().find(|group| group.index == index) {
-                Some(group) => group.bindings.push(binding),
-                None => groups.push(Group {
-                    index,
-                    layout: handle.get_bind_group_layout(index),
-                    bindings: vec![binding],
-                }),
+    /// wgpu hands a driver cooperative matrices of any shape, and what it then does is undefined.
+    fn check_matrices(&self, module: &naga::Module) -> Result<()> {
+        for (_, ty) in module.types.iter() {
+            let TypeInner::CooperativeMatrix { columns, rows, scalar, role } = ty.inner else {
+                continue;
+            };
+            let fits = |shape: &CooperativeMatrixProperties| {
+                let (size, element) = match role {
+                    CooperativeRole::A => ([shape.m_size, shape.k_size], shape.ab_type),
+                    CooperativeRole::B => ([shape.k_size, shape.n_size], shape.ab_type),
+                    CooperativeRole::C => ([shape.m_size, shape.n_size], shape.cr_type),
+                };
+                let is_of_element = matches!(
+                    (element, scalar),
+                    (CooperativeScalarType::F16, Scalar::F16)
+                        | (CooperativeScalarType::F32, Scalar::F32)
+                );
+                is_of_element && size == [rows as u32, columns as u32]
+            };
+            if !self.matrix_shapes.iter().any(fits) {
+                let (rows, columns, bits) = (rows as u32, columns as u32, 8 * scalar.width);
+                return Err(Error::kernel(format!(
+                    "the device has no {rows}×{columns} cooperative matrix of f{bits} in the role {role:?}"
+                )));
             }
         }
-        Ok(Pipeline { handle, groups, compile_time: started.elapsed() })
+        Ok(())
     }
+}
 
-    fn create(
-        &self,
+impl Stage {
+    pub fn new(
+        device: &wgpu::Device,
         source: wgpu::ShaderSource<'_>,
         constants: &[(&str, f64)],
-    ) -> Result<wgpu::ComputePipeline> {
-        let created = checked(&self.device, || {
-            let module = self
-                .device
-                .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source });
-            self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        types: impl IntoIterator<Item = BufferBindingType>,
+    ) -> Result<Self> {
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let entries = Vec::from_iter((0..).zip(types).map(entry));
+        let created = checked(device, || {
+            let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
                 label: None,
-                layout: None,
-                module: &module,
+                entries: &entries,
+            });
+            let groups = wgpu::PipelineLayoutDescriptor {
+                bind_group_layouts: &[Some(&layout)],
+                ..Default::default()
+            };
+            let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: None,
+                layout: Some(&device.create_pipeline_layout(&groups)),
+                module: &device
+                    .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
                 entry_point: None,
                 compilation_options: wgpu::PipelineCompilationOptions {
                     constants,
                     ..Default::default()
                 },
                 cache: None,
-            })
+            });
+            Self { pipeline, layout }
         });
         created.map_err(Error::kernel)
     }
-}
 
-impl Pipeline {
-    pub fn bind(
+    pub fn launch(
         &self,
-        kernel: &ComputeKernel,
-        tensors: &[Operand],
-        scalars: &[Value],
-        memory: &mut Memory,
-    ) -> Result<Encoded> {
-        let mut groups = Vec::with_capacity(self.groups.len());
-        for group in &self.groups {
-            let mut buffers = Vec::with_capacity(group.bindings.len());
-            for binding in &group.bindings {
-                let buffer = match &binding.resource {
-                    Resource::Tensor(position) => memory.tensor(&tensors[*position])?,
-                    Resource::Uniform { size, members } => {
-                        memory.uniform(pack(*size, members, kernel, scalars)?)?
-                    }
-                };
-                buffers.push((binding.index, buffer));
-            }
-            groups.push((group.index, bind_group(&memory.device, &group.layout, &buffers)?));
-        }
-        Ok(Encoded::Dispatch {
-            pipeline: self.handle.clone(),
-            groups,
-            workgroups: kernel.workgroups(),
-        })
-    }
-}
-
-/// A uniform's bytes for one job.
-fn pack(
-    size: usize,
-    members: &[Member],
-    kernel: &ComputeKernel,
-    scalars: &[Value],
-) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; size];
-    for Member { name, offset, dtype } in members {
-        let value = kernel.value(name, scalars).ok_or_else(|| Error::kernel("it has no value"));
-        let word = match value.and_then(|value| value.cast(*dtype)) {
-            Ok(Value::Float(number)) => (number as f32).to_bits(),
-            Ok(whole) => whole.as_i64().unwrap_or_default() as u32,
-            Err(error) => return Err(Error::kernel(error).at(format!("the uniform `{name}`"))),
+        device: &wgpu::Device,
+        views: &[View],
+        workgroups: [u32; 3],
+    ) -> Result<Launch> {
+        let entries = (0..).zip(views).map(|(binding, (buffer, size))| wgpu::BindGroupEntry {
+            binding,
+            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                buffer,
+                offset: 0,
+                size: *size,
+            }),
+        });
+        let descriptor = wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &self.layout,
+            entries: &Vec::from_iter(entries),
         };
-        bytes[*offset..][..4].copy_from_slice(&word.to_le_bytes());
+        let group =
+            checked(device, || device.create_bind_group(&descriptor)).map_err(Error::kernel)?;
+        Ok(Launch { pipeline: self.pipeline.clone(), group, workgroups })
     }
-    Ok(bytes)
-}
-
-fn bind_group(
-    device: &wgpu::Device,
-    layout: &wgpu::BindGroupLayout,
-    buffers: &[(u32, wgpu::Buffer)],
-) -> Result<wgpu::BindGroup> {
-    let entries: Vec<_> = buffers
-        .iter()
-        .map(|(binding, buffer)| wgpu::BindGroupEntry {
-            binding: *binding,
-            resource: buffer.as_entire_binding(),
-        })
-        .collect();
-    let descriptor = wgpu::BindGroupDescriptor { label: None, layout, entries: &entries };
-    checked(device, || device.create_bind_group(&descriptor)).map_err(Error::kernel)
 }

@@ -1,6 +1,7 @@
 //! The values that a template's parameters can take, never enumerated whole.
 
-use indexmap::IndexMap;
+use super::Parameter;
+use crate::kernel::Value;
 
 /// One value for each parameter, as a number whose digits index their lists.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -14,8 +15,8 @@ impl Point {
 #[derive(Debug)]
 struct Axis {
     name: String,
-    values: Vec<i64>,
-    /// Each value's place in ascending order.
+    values: Vec<Value>,
+    /// Each value's place in ascending order, or for words, in the list.
     ranks: Vec<usize>,
     /// What a step along this axis adds to a point.
     stride: u64,
@@ -34,15 +35,22 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    pub fn new(tune: &IndexMap<String, Vec<i64>>) -> Result<Self, String> {
+    /// The space of those of `parameters` that are tuned.
+    pub fn new(parameters: &[Parameter]) -> Result<Self, String> {
         let mut space = Self { axes: Vec::new(), len: 1 };
-        for (name, values) in tune {
-            let mut sorted = values.clone();
-            sorted.sort_unstable();
-            if sorted.is_empty() || sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+        for Parameter { name, values, .. } in parameters.iter().filter(|parameter| parameter.tuned)
+        {
+            let distinct =
+                std::collections::HashSet::<_>::from_iter(values.iter().map(Value::to_string));
+            if values.is_empty() || distinct.len() < values.len() {
                 return Err(format!("`{name}` needs at least one value, and none twice"));
             }
-            let ranks = values.iter().map(|value| sorted.partition_point(|v| v < value)).collect();
+            let size = |digit: usize| values[digit].as_f64().unwrap_or(digit as f64);
+            let mut sorted = Vec::from_iter((0..values.len()).map(size));
+            sorted.sort_by(f64::total_cmp);
+            let ranks = (0..values.len())
+                .map(|digit| sorted.partition_point(|&other| other < size(digit)))
+                .collect();
             space.axes.push(Axis {
                 name: name.clone(),
                 values: values.clone(),
@@ -59,18 +67,16 @@ impl Space {
         self.len
     }
 
-    pub fn parameters(&self) -> impl Iterator<Item = (&str, &[i64])> {
-        self.axes.iter().map(|axis| (axis.name.as_str(), axis.values.as_slice()))
-    }
-
-    pub fn values(&self, point: Point) -> impl Iterator<Item = (&str, i64)> {
-        self.axes.iter().map(move |axis| (axis.name.as_str(), axis.values[axis.digit(point)]))
+    pub fn values(&self, point: Point) -> impl Iterator<Item = (&str, &Value)> {
+        self.axes.iter().map(move |axis| (axis.name.as_str(), &axis.values[axis.digit(point)]))
     }
 
     /// `point` with one parameter changed, if the space has that parameter and value.
-    pub fn with(&self, point: Point, name: &str, value: i64) -> Option<Point> {
+    pub fn with(&self, point: Point, name: &str, value: &Value) -> Option<Point> {
         let axis = self.axes.iter().find(|axis| axis.name == name)?;
-        let digit = axis.values.iter().position(|&listed| listed == value)?;
+        let digit = axis.values.iter().position(|listed| {
+            listed == value || value.as_dtype().is_some_and(|dtype| *listed == dtype.into())
+        })?;
         Some(Point(point.0 - axis.digit(point) as u64 * axis.stride + digit as u64 * axis.stride))
     }
 
@@ -85,7 +91,7 @@ impl Space {
     /// `point` with one parameter drawn again.
     pub fn mutate(&self, point: Point, random: &mut fastrand::Rng) -> Point {
         let changed = random.choice(&self.axes).and_then(|axis| {
-            self.with(point, &axis.name, axis.values[random.usize(..axis.values.len())])
+            self.with(point, &axis.name, &axis.values[random.usize(..axis.values.len())])
         });
         changed.unwrap_or(point)
     }

@@ -1,0 +1,96 @@
+//! `kernelyard check`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use kernelyard::{CheckOutcome, Error, ErrorKind, KernelCheck, KernelDescriptor, KernelFile};
+use kernelyard::{Result, Runtime};
+use serde_json::json;
+
+use crate::{interrupt, output};
+
+#[derive(Args)]
+pub struct Check {
+    /// Kernel files, or folders of them
+    #[arg(value_name = "FILE", required = true)]
+    paths: Vec<PathBuf>,
+}
+
+impl Check {
+    pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        let (mut files, mut mistakes) = (Vec::new(), Vec::new());
+        for path in &self.paths {
+            files.extend(
+                KernelFile::open_all(path).unwrap_or_else(|error| note(&mut mistakes, error)),
+            );
+        }
+        files.sort_by_cached_key(KernelFile::extends);
+        let mut kernels = Vec::new();
+        for file in files {
+            kernels
+                .extend(register(runtime, file).unwrap_or_else(|error| note(&mut mistakes, error)));
+        }
+
+        let (mut results, mut failed) = (Vec::new(), Vec::new());
+        for kernel in &kernels {
+            interrupt::check()?;
+            let checks = runtime.check(kernel)?;
+            if checks.iter().any(|check| matches!(check.outcome, CheckOutcome::Failed(_))) {
+                failed.push(kernel.name());
+            }
+            if !json {
+                output::print(&report(kernel, &checks))?;
+            }
+            results.push(json!({ "operation": kernel.operation().name(), "kernel": kernel.name(), "file": kernel.file(), "checks": checks }));
+        }
+        if json {
+            output::print_json(&json!({ "kernels": results, "errors": mistakes }))?;
+        }
+        if !failed.is_empty() {
+            mistakes.push(format!(
+                "{} of {} kernels failed: `{}`",
+                failed.len(),
+                kernels.len(),
+                failed.join("`, `")
+            ));
+        }
+        if mistakes.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Kernel, mistakes.join("\nerror: ")))
+        }
+    }
+}
+
+/// One file's mistake does not keep the others from being checked.
+fn note<T>(mistakes: &mut Vec<String>, error: Error) -> Vec<T> {
+    mistakes.push(error.to_string());
+    Vec::new()
+}
+
+/// A file's kernels, which `--kernels` or the config may have registered already.
+fn register(runtime: &Runtime, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
+    let real = |name: &str| std::fs::canonicalize(name).ok();
+    let (path, mut known) = (real(&file.to_string()), runtime.kernels().list());
+    known.retain(|kernel| path.is_some() && real(kernel.file()) == path);
+    if known.is_empty() { runtime.register(file) } else { Ok(known) }
+}
+
+fn report(kernel: &KernelDescriptor, checks: &[KernelCheck]) -> String {
+    let template = kernel.template();
+    if checks.is_empty() {
+        return format!(
+            "skipped {template}: it is valid, but no {} is in use to run it",
+            template.target()
+        );
+    }
+    let line = |KernelCheck { device, variants, runs, outcome, .. }: &KernelCheck| match outcome {
+        CheckOutcome::Failed(why) => format!("FAILED  {template} on {device}\n        {why}\n"),
+        CheckOutcome::Skipped(why) => format!("skipped {template} on {device}: {why}\n"),
+        _ => format!(
+            "passed  {template} on {device}: {variants} of {} variants, {runs} runs\n",
+            template.variants()
+        ),
+    };
+    checks.iter().map(line).collect()
+}

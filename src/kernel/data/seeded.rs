@@ -1,0 +1,81 @@
+//! Generated arguments: signed, with no symmetry, and within any `range`.
+
+use fastrand::Rng;
+
+use crate::error::Result;
+use crate::host::{Bytes, HostBuffer};
+use crate::kernel::expression::Expression;
+use crate::kernel::operation::Role;
+use crate::kernel::{DType, Problem, ScalarArg, Scalars, TensorArg, Value};
+
+/// Arguments for one job, in the signature's order. A tensor that is only written holds zeros.
+#[derive(Clone)]
+pub(crate) struct Seeded {
+    pub tensors: Vec<HostBuffer>,
+    pub scalars: Scalars,
+}
+
+impl Seeded {
+    pub fn new(problem: &Problem, random: &mut Rng) -> Result<Self> {
+        let (operation, frame) = (problem.operation(), problem.frame());
+        let scalar = |(slot, arg): (usize, &ScalarArg)| match arg.role {
+            Role::Value => arg.draw(frame, random),
+            Role::Mode | Role::Size => Ok(frame[slot].clone()),
+        };
+        let scalars =
+            operation.scalar_slots().zip(operation.scalars()).map(scalar).collect::<Result<_>>()?;
+        let tensor = |(arg, bytes): (&TensorArg, usize)| match arg.access.reads() && bytes > 0 {
+            true => arg.draw(bytes, frame, &mut random.fork()).map(HostBuffer::from),
+            false => Ok(HostBuffer::zeros(bytes)),
+        };
+        Ok(Self { tensors: problem.arguments().map(tensor).collect::<Result<_>>()?, scalars })
+    }
+}
+
+impl TensorArg {
+    fn draw(&self, len: usize, frame: &[Value], random: &mut Rng) -> Result<Bytes> {
+        let (layout, mut bytes) = (self.typed.layout(frame), Bytes::zeroed(len)?);
+        for field in &layout.fields {
+            let usual = match field.dtype {
+                DType::I8 => [-128.0, 127.0],
+                DType::U8 => [0.0, 255.0],
+                DType::I32 => [-100.0, 100.0],
+                DType::U32 => [0.0, 100.0],
+                _ => [-1.0, 1.0],
+            };
+            let range = bounds(&self.range, frame)?.unwrap_or(usual);
+            for element in bytes.chunks_exact_mut(layout.dtype.size()) {
+                field.dtype.store(within(range, field.dtype, random), &mut element[field.offset..]);
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+impl ScalarArg {
+    pub(in crate::kernel) fn draw(&self, frame: &[Value], random: &mut Rng) -> Result<Value> {
+        let dtype = self.typed.dtype(frame);
+        let usual = match (dtype, self.default.as_ref().and_then(Value::as_f64)) {
+            (DType::Bool, _) => [0.0, 1.0],
+            // Between 0 and 1, which suits a scale, a rate and a decay alike.
+            _ if dtype.is_float() => [0.25, 0.75],
+            (_, Some(default)) => [default; 2],
+            (_, None) => [1.0, 3.0],
+        };
+        let number = within(bounds(&self.range, frame)?.unwrap_or(usual), dtype, random);
+        let value = if dtype.is_float() { Value::Float(number) } else { Value::Int(number as i64) };
+        value.cast(dtype).map_err(|error| error.at(format!("the `range` of `{}`", self.name)))
+    }
+}
+
+fn bounds(range: &Option<[Expression; 2]>, frame: &[Value]) -> Result<Option<[f64; 2]>> {
+    range.as_ref().map(|[least, most]| Ok([least.number(frame)?, most.number(frame)?])).transpose()
+}
+
+#[inline]
+fn within([least, most]: [f64; 2], dtype: DType, random: &mut Rng) -> f64 {
+    match dtype.is_float() {
+        true => least + (most - least) * random.f64(),
+        false => random.i64(least as i64..=(most as i64).max(least as i64)) as f64,
+    }
+}

@@ -1,0 +1,105 @@
+//! A kernel file with everything that it names read in, before it joins a registry.
+
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::sync::Arc;
+
+use super::function::Function;
+use super::schema::{FileTable, OperationKey};
+use super::shader::{Source, Structs};
+use super::template::Materials;
+use super::{Operation, Value};
+use crate::document::{Contents, Document};
+use crate::error::{Error, Result};
+
+pub(crate) struct Draft {
+    pub(super) table: FileTable,
+    pub(super) materials: Materials,
+}
+
+impl Draft {
+    /// `read` gives a file by its path from this one.
+    pub(super) fn new(
+        file: Document,
+        functions: HashMap<String, Function>,
+        parameters: HashMap<String, Value>,
+        mut read: impl FnMut(&str) -> Result<Contents>,
+    ) -> Result<Self> {
+        let table: FileTable = file.parse_toml()?;
+        let (mut sources, mut in_order) = (HashMap::new(), Vec::new());
+        for (path, may_be_template) in table.sources() {
+            if let Entry::Vacant(place) = sources.entry((path.to_string(), may_be_template)) {
+                let located =
+                    |name: &str| read(name).map_err(|error| file.error(path.span(), error));
+                let source = Arc::new(Source::load(path.get_ref(), may_be_template, located)?);
+                in_order.push(source.clone());
+                place.insert(source);
+            }
+        }
+        let draft = Self {
+            table,
+            materials: Materials {
+                file,
+                sources,
+                structs: Structs::new(in_order),
+                functions,
+                parameters,
+            },
+        };
+
+        let mut seen = HashSet::new();
+        let repeated = draft.kernel_names().position(|name| name.is_empty() || !seen.insert(name));
+        match repeated {
+            Some(position) => Err(draft.mistake(position, "each kernel needs a name of its own")),
+            None => Ok(draft),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.materials.file.name
+    }
+
+    pub fn operation_name(&self) -> &str {
+        match self.table.operation.get_ref() {
+            OperationKey::Existing(name) => name,
+            OperationKey::New(table) => table.name.get_ref(),
+        }
+    }
+
+    /// Whether it has an `[operation]` table, and does not only add kernels.
+    pub fn defines_operation(&self) -> bool {
+        matches!(self.table.operation.get_ref(), OperationKey::New(_))
+    }
+
+    pub fn operation(&self) -> Result<Option<Operation>> {
+        let Materials { structs, file, .. } = &self.materials;
+        match self.table.operation.get_ref() {
+            OperationKey::Existing(_) => Ok(None),
+            OperationKey::New(table) => Operation::parse(table, structs, file).map(Some),
+        }
+    }
+
+    pub fn kernel_names(&self) -> impl Iterator<Item = &str> {
+        self.table.kernel.iter().map(|kernel| kernel.name.get_ref().as_str())
+    }
+
+    pub fn fixed_parameters(&self) -> impl Iterator<Item = &str> {
+        self.table.kernel.iter().flat_map(|kernel| kernel.params.keys()).map(String::as_str)
+    }
+
+    /// An error at the line that names the operation.
+    pub fn error(&self, message: impl Display) -> Error {
+        let span = match self.table.operation.get_ref() {
+            OperationKey::Existing(_) => self.table.operation.span(),
+            OperationKey::New(table) => table.name.span(),
+        };
+        self.materials.file.error(span, message)
+    }
+
+    /// An error at the line that names one of its kernels.
+    pub fn mistake(&self, position: usize, message: impl Display) -> Error {
+        let name = &self.table.kernel[position].name;
+        self.materials.file.error(name.span(), format!("`{name}`: {message}"))
+    }
+}

@@ -1,0 +1,318 @@
+//! From an `[operation]` table to an operation.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use toml::Spanned;
+
+use super::{
+    Access, Axis, Compare, Count, Operation, Role, ScalarArg, TensorArg, TypeVariable, Typed,
+};
+use crate::document::Document;
+use crate::error::{Error, Result, suggest};
+use crate::kernel::dtype::NAMED;
+use crate::kernel::expression::{Expression, Known, Scope, is_name};
+use crate::kernel::schema::{ArgTable, CompareTable, Formula, OperationTable};
+use crate::kernel::shader::Structs;
+use crate::kernel::target::with_built_ins;
+use crate::kernel::{DType, Fingerprint, Value};
+
+/// Arguments, axes of a shape, and type variables: of each.
+const MOST_ENTRIES: usize = 64;
+
+impl Operation {
+    pub(in crate::kernel) fn parse(
+        table: &OperationTable,
+        structs: &Structs,
+        file: &Document,
+    ) -> Result<Self> {
+        let fail = |message: String| file.error(table.name.span(), message);
+        if table.name.get_ref().is_empty() {
+            return Err(fail("the operation's name is empty".into()));
+        }
+        let ranks = table.args.iter().flat_map(|arg| &arg.shape).map(Vec::len);
+        if ranks.chain([table.args.len(), table.types.len()]).any(|count| count > MOST_ENTRIES) {
+            return Err(fail(format!(
+                "`args`, `types` and a shape take {MOST_ENTRIES} entries each"
+            )));
+        }
+
+        let (tensors, scalars): (Vec<_>, Vec<_>) =
+            table.args.iter().partition(|arg| arg.shape.is_some());
+        let mut scope = Scope::default();
+        let dimensions = dimensions(&tensors, &scalars);
+        for name in &dimensions {
+            scope.declare(name, Known::Early).map_err(fail)?;
+        }
+        for arg in &scalars {
+            let known = if role(arg) == Role::Value { Known::PerJob } else { Known::Early };
+            scope.declare(arg.name.get_ref(), known).map_err(|why| mistake(arg, file, why))?;
+        }
+        let mut types = Vec::new();
+        for (name, choices) in &table.types {
+            let fail = |message: String| file.error(choices.span(), message);
+            if choices.get_ref().is_empty() || choices.get_ref().contains(&DType::Bool) {
+                return Err(fail(format!("`{name}` needs at least one type, and none is `bool`")));
+            }
+            let slot = scope.declare(name, Known::Early).map_err(fail)?;
+            types.push(TypeVariable { slot, choices: choices.get_ref().clone() });
+        }
+        for arg in tensors.iter().filter(|arg| arg.optional) {
+            scope
+                .declare(&format!("has_{}", arg.name), Known::Early)
+                .map_err(|why| mistake(arg, file, why))?;
+        }
+        let mut taken = with_built_ins(&scope).map_err(fail)?;
+        for arg in &tensors {
+            taken
+                .declare(arg.name.get_ref(), Known::Early)
+                .map_err(|why| mistake(arg, file, why))?;
+        }
+
+        let reader = Reader {
+            scope: &scope,
+            types: &types,
+            tensors: &tensors,
+            scalars: &scalars,
+            structs,
+            file,
+        };
+        let scalars: Vec<_> =
+            scalars.iter().map(|arg| reader.scalar(arg)).collect::<Result<_>>()?;
+        let tensors: Vec<_> =
+            tensors.iter().map(|arg| reader.tensor(arg)).collect::<Result<_>>()?;
+        if !tensors.iter().any(|arg| arg.access.writes()) {
+            return Err(fail("the operation writes no tensor".into()));
+        }
+        let requirements = table.require.iter().map(|text| scope.read(text, file, Known::PerJob));
+        let requirements = requirements.collect::<Result<_>>()?;
+        let flops_per_element = match &table.flops_per_element {
+            Some(text) => scope.read(text, file, Known::Early)?,
+            None => scope.parse("1", file.place(table.name.span()), Known::Early)?,
+        };
+        let name = table.name.to_string();
+        let fingerprint = Fingerprint::default().and((&name, &scope, &tensors, &scalars));
+        Ok(Self {
+            name,
+            tensors,
+            scalars,
+            dimensions,
+            types,
+            scope,
+            requirements,
+            flops_per_element,
+            fingerprint,
+        })
+    }
+}
+
+impl Typed {
+    /// The plain type, the one of `variables` (each a name and a slot) or the struct called `name`.
+    pub(in crate::kernel) fn read(
+        name: &Spanned<String>,
+        variables: &[(&str, usize)],
+        structs: &Structs,
+        file: &Document,
+    ) -> Result<Self> {
+        let text = name.get_ref().as_str();
+        if let Some(dtype) = DType::named(text) {
+            return Ok(Self::Fixed(Arc::new(dtype.into())));
+        }
+        if let Some(&(_, slot)) = variables.iter().find(|(variable, _)| *variable == text) {
+            return Ok(Self::Variable(slot));
+        }
+        structs.get(text)?.map(Self::Fixed).ok_or_else(|| {
+            let known =
+                NAMED.iter().map(|&(name, _)| name).chain(variables.iter().map(|&(name, _)| name));
+            let hint = suggest(text, known.chain(structs.names()));
+            file.error(name.span(), format!("there is no type `{text}`{hint}"))
+        })
+    }
+}
+
+/// The names that stand alone in a shape. The outputs' come first, which gives matmul its
+/// customary m, n, k.
+fn dimensions(tensors: &[&ArgTable], scalars: &[&ArgTable]) -> Vec<String> {
+    let outputs = tensors.iter().filter(|arg| arg.access.is_some_and(Access::writes));
+    let entries = outputs.chain(tensors).flat_map(|arg| arg.shape.iter().flatten());
+    let names = entries.map(|entry| entry.to_string().trim().trim_start_matches("..").to_owned());
+    let is_scalar = |name: &String| scalars.iter().any(|arg| arg.name.get_ref() == name);
+    Vec::from_iter(names.filter(|name| is_name(name) && !is_scalar(name)).collect::<IndexSet<_>>())
+}
+
+fn role(scalar: &ArgTable) -> Role {
+    scalar.role.unwrap_or(if is_whole(scalar) { Role::Mode } else { Role::Value })
+}
+
+fn is_whole(arg: &ArgTable) -> bool {
+    DType::named(arg.type_name.get_ref()).is_some_and(|dtype| !dtype.is_float())
+}
+
+fn mistake(arg: &ArgTable, file: &Document, message: impl std::fmt::Display) -> Error {
+    file.error(arg.name.span(), format!("`{}`: {message}", arg.name))
+}
+
+/// Reads arguments, once every name is declared.
+struct Reader<'a> {
+    scope: &'a Scope,
+    types: &'a [TypeVariable],
+    tensors: &'a [&'a ArgTable],
+    scalars: &'a [&'a ArgTable],
+    structs: &'a Structs,
+    file: &'a Document,
+}
+
+impl Reader<'_> {
+    fn scalar(&self, arg: &ArgTable) -> Result<ScalarArg> {
+        let fail = |message: &str| Err(mistake(arg, self.file, message));
+        let (typed, dtypes) = self.typed(arg)?;
+        let is_struct = matches!(dtypes[0], DType::Struct(_));
+        if arg.access.is_some() || arg.transposed_if.is_some() || arg.compare.is_some() || is_struct
+        {
+            return fail("a tensor needs a `shape`");
+        }
+        if arg.optional {
+            return fail("a scalar is optional when it has a `default`");
+        }
+        if role(arg) != Role::Value && !is_whole(arg) {
+            return fail("only an integer or a `bool` can be a `mode` or a `size`");
+        }
+        let default = arg.default.as_ref().map(|value| match typed {
+            Typed::Fixed(_) => value.cast(dtypes[0]),
+            Typed::Variable(_) => value.cast(dtypes[0]).map(|_| value.clone()),
+        });
+        let default = default.transpose().map_err(|why| mistake(arg, self.file, why))?;
+        Ok(ScalarArg {
+            name: arg.name.to_string(),
+            default,
+            typed,
+            role: role(arg),
+            range: self.range(arg)?,
+        })
+    }
+
+    fn tensor(&self, arg: &ArgTable) -> Result<TensorArg> {
+        let fail = |message: &str| mistake(arg, self.file, message);
+        let access = arg
+            .access
+            .ok_or_else(|| fail("a tensor needs `access`: `read`, `write` or `read_write`"))?;
+        let (typed, dtypes) = self.typed(arg)?;
+        if dtypes[0] == DType::Bool || arg.default.is_some() || arg.role.is_some() {
+            return Err(fail("only a scalar can be a `bool`, or have a `default` or a `role`"));
+        }
+        if arg.compare.is_some() && !access.writes() {
+            return Err(fail("only an output has a `compare`"));
+        }
+
+        let shape = arg.shape.as_deref().unwrap_or_default();
+        let folds = shape.first().is_some_and(|entry| entry.to_string().trim().starts_with(".."));
+        let axis = |(position, entry): (usize, &Formula)| {
+            let text = entry.to_string();
+            let name =
+                text.trim().strip_prefix("..").filter(|_| position == 0).unwrap_or(text.trim());
+            let is_scalar = self.scalars.iter().any(|scalar| scalar.name.get_ref() == name);
+            match self.scope.slot(name).filter(|_| !is_scalar) {
+                Some(slot) => Ok(Axis::Dimension(slot)),
+                None if text.contains("..") => {
+                    Err(fail("`..` goes before a dimension's name, in the first axis"))
+                }
+                None => self.formula(entry).map(Axis::Formula),
+            }
+        };
+        let axes: Vec<Axis> = shape.iter().enumerate().map(axis).collect::<Result<_>>()?;
+
+        let flag = |name: &String| {
+            let is_flag = |scalar: &&ArgTable| {
+                scalar.name.get_ref() == name
+                    && scalar.type_name.get_ref() == "bool"
+                    && role(scalar) == Role::Mode
+            };
+            match self.scope.slot(name).filter(|_| self.scalars.iter().any(is_flag)) {
+                None => {
+                    Err(fail(&format!("`transposed_if` names `{name}`, which is no `bool` mode")))
+                }
+                Some(_) if axes.len() < 2 + usize::from(folds) => {
+                    Err(fail("`transposed_if` needs two axes to swap"))
+                }
+                Some(slot) => Ok(slot),
+            }
+        };
+        Ok(TensorArg {
+            name: arg.name.to_string(),
+            access,
+            dtypes,
+            typed,
+            presence: self.scope.slot(&format!("has_{}", arg.name)).filter(|_| arg.optional),
+            transposed_if: arg.transposed_if.as_ref().map(flag).transpose()?,
+            axes,
+            folds,
+            compare: arg
+                .compare
+                .as_ref()
+                .map_or(Ok(Compare::default()), |table| self.compare(arg, table))?,
+            range: self.range(arg)?,
+        })
+    }
+
+    fn compare(&self, arg: &ArgTable, table: &CompareTable) -> Result<Compare> {
+        let tolerance = table.tolerance.as_ref().and_then(|value| value.get_ref().as_f64());
+        for (key, share) in [("tolerance", tolerance.unwrap_or(0.0)), ("outliers", table.outliers)]
+        {
+            if !(0.0..1.0).contains(&share) {
+                return Err(mistake(
+                    arg,
+                    self.file,
+                    format!("`{key}` is {share}; it must be at least 0 and under 1"),
+                ));
+            }
+        }
+        let count = |entry: &Formula| {
+            let is_named =
+                |other: &&ArgTable| Value::from(other.name.get_ref().as_str()) == *entry.get_ref();
+            match self.tensors.iter().position(is_named) {
+                Some(at)
+                    if self.tensors[at].access.is_some_and(Access::writes)
+                        && is_whole(self.tensors[at])
+                        && self.tensors[at].name != arg.name =>
+                {
+                    Ok(Count::Tensor(at))
+                }
+                Some(_) => Err(mistake(
+                    arg,
+                    self.file,
+                    "`count` names a tensor, so it must be another output, of integers",
+                )),
+                None => self.formula(entry).map(Count::Formula),
+            }
+        };
+        Ok(Compare {
+            tolerance: table.tolerance.as_ref().map(|entry| self.formula(entry)).transpose()?,
+            scale: table.scale.as_ref().map(|entry| self.formula(entry)).transpose()?,
+            count: table.count.as_ref().map(count).transpose()?,
+            any_order: table.any_order,
+            outliers: table.outliers,
+        })
+    }
+
+    fn typed(&self, arg: &ArgTable) -> Result<(Typed, Vec<DType>)> {
+        let variables =
+            Vec::from_iter(self.types.iter().map(|t| (self.scope.name(t.slot), t.slot)));
+        let typed = Typed::read(&arg.type_name, &variables, self.structs, self.file)?;
+        let dtypes = match &typed {
+            Typed::Fixed(layout) => vec![layout.dtype],
+            Typed::Variable(slot) => self.types[slot - self.types[0].slot].choices.clone(),
+        };
+        Ok((typed, dtypes))
+    }
+
+    fn range(&self, arg: &ArgTable) -> Result<Option<[Expression; 2]>> {
+        arg.range
+            .as_ref()
+            .map(|[least, most]| Ok([self.formula(least)?, self.formula(most)?]))
+            .transpose()
+    }
+
+    fn formula(&self, entry: &Formula) -> Result<Expression> {
+        self.scope.read(entry, self.file, Known::Early)
+    }
+}

@@ -1,0 +1,152 @@
+//! What an entry point does to each tensor, as far as its code shows.
+
+use naga::{
+    AtomicFunction, Block, Expression, Function, GlobalVariable, Handle, Module, Span, Statement,
+};
+
+use super::{Binding, Links, Resource};
+
+pub(in crate::kernel) struct Use {
+    /// A position among the buffers.
+    pub position: usize,
+    /// Where its variable is declared, if that matters: when the entry point writes an input.
+    pub written_input: Option<String>,
+    pub writes: bool,
+    /// Where an output is read before anything could have been stored to it.
+    pub early_read: Option<String>,
+}
+
+/// What a stretch of code does to one variable.
+#[derive(Clone, Copy, Default)]
+struct Effect {
+    /// A read that no store can precede.
+    early_read: Option<Span>,
+    stores: bool,
+}
+
+impl Effect {
+    const STORE: Self = Self { early_read: None, stores: true };
+
+    fn read(span: Span) -> Self {
+        Self { early_read: Some(span), stores: false }
+    }
+
+    fn then(self, next: Self) -> Self {
+        let early_read = self.early_read.or(next.early_read.filter(|_| !self.stores));
+        Self { early_read, stores: self.stores || next.stores }
+    }
+
+    /// For branches and loops, in which a store may come first though it is written last.
+    fn in_any_order(parts: impl IntoIterator<Item = Self>) -> Self {
+        let all = parts.into_iter().fold(Self::default(), Self::then);
+        if all.stores { Self::STORE } else { all }
+    }
+}
+
+pub(super) fn is_stored(module: &Module, variable: Handle<GlobalVariable>) -> bool {
+    effect(module, variable).stores
+}
+
+pub(super) fn uses(
+    module: &Module,
+    bindings: &[Binding],
+    links: &Links<'_>,
+    place: impl Fn(Span) -> String,
+) -> Vec<Use> {
+    let describe = |(handle, variable): (Handle<GlobalVariable>, &GlobalVariable)| {
+        let Resource::Buffer { position, .. } =
+            bindings[variable.binding?.binding as usize].resource
+        else {
+            return None;
+        };
+        let (effect, access) = (effect(module, handle), links.buffers[position].access);
+        let written_input = (effect.stores && !access.writes())
+            .then(|| place(module.global_variables.get_span(handle)));
+        let early_read = effect.early_read.filter(|_| !access.reads()).map(&place);
+        Some(Use { position, written_input, writes: effect.stores, early_read })
+    };
+    module.global_variables.iter().filter_map(describe).collect()
+}
+
+fn effect(module: &Module, variable: Handle<GlobalVariable>) -> Effect {
+    // A function comes after those that it calls.
+    let mut callees = Vec::new();
+    for (_, function) in module.functions.iter() {
+        callees.push(Walk { function, variable, callees: &callees }.block(&function.body));
+    }
+    let function = &module.entry_points[0].function;
+    Walk { function, variable, callees: &callees }.block(&function.body)
+}
+
+struct Walk<'a> {
+    function: &'a Function,
+    variable: Handle<GlobalVariable>,
+    callees: &'a [Effect],
+}
+
+impl Walk<'_> {
+    fn block(&self, block: &Block) -> Effect {
+        block
+            .span_iter()
+            .map(|(statement, &span)| self.statement(statement, span))
+            .fold(Effect::default(), Effect::then)
+    }
+
+    fn statement(&self, statement: &Statement, span: Span) -> Effect {
+        let expressions = &self.function.expressions;
+        match statement {
+            Statement::Emit(range) => {
+                let is_load = |&handle: &Handle<Expression>| match expressions[handle] {
+                    Expression::Load { pointer } => self.points_into(pointer),
+                    Expression::CooperativeLoad { data, .. } => self.points_into(data.pointer),
+                    _ => false,
+                };
+                range
+                    .clone()
+                    .find(is_load)
+                    .map_or(Effect::default(), |load| Effect::read(expressions.get_span(load)))
+            }
+            Statement::Store { pointer, .. } if self.points_into(*pointer) => Effect::STORE,
+            Statement::CooperativeStore { data, .. } if self.points_into(data.pointer) => {
+                Effect::STORE
+            }
+            Statement::Atomic { pointer, fun, .. } if self.points_into(*pointer) => match fun {
+                // These can clear a word, or a part of one, whatever it held.
+                AtomicFunction::And | AtomicFunction::Exchange { .. } => Effect::STORE,
+                _ => Effect::read(span).then(Effect::STORE),
+            },
+            Statement::Call { arguments, .. } if arguments.iter().any(|&a| self.points_into(a)) => {
+                Effect::STORE
+            }
+            Statement::Call { function, .. } => {
+                self.callees.get(function.index()).copied().unwrap_or_default()
+            }
+            Statement::Block(block) => self.block(block),
+            Statement::If { accept, reject, .. } => self.branches([accept, reject]),
+            Statement::Switch { cases, .. } => self.branches(cases.iter().map(|case| &case.body)),
+            Statement::Loop { body, continuing, .. } => {
+                Effect::in_any_order([body, continuing].map(|part| self.block(part)))
+            }
+            _ => Effect::default(),
+        }
+    }
+
+    /// One thread may store in one branch what another then reads in the other.
+    fn branches<'b>(&self, blocks: impl IntoIterator<Item = &'b Block>) -> Effect {
+        let mut effects = Vec::from_iter(blocks.into_iter().map(|block| self.block(block)));
+        effects.sort_by_key(|effect| effect.early_read.is_some());
+        effects.into_iter().fold(Effect::default(), Effect::then)
+    }
+
+    fn points_into(&self, mut pointer: Handle<Expression>) -> bool {
+        loop {
+            match self.function.expressions[pointer] {
+                Expression::Access { base, .. } | Expression::AccessIndex { base, .. } => {
+                    pointer = base
+                }
+                Expression::GlobalVariable(variable) => return variable == self.variable,
+                _ => return false,
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! How a shader's types lie in memory, and the structs that a kernel file can name.
+
+use std::sync::{Arc, OnceLock};
+
+use indexmap::IndexMap;
+use naga::{ArraySize, Handle, Module, Scalar, Type, TypeInner};
+
+use super::parse;
+use super::source::{Source, has_template_syntax};
+use crate::error::{Error, Result};
+use crate::kernel::DType;
+use crate::kernel::dtype::{Field, Layout};
+
+/// Numbers in one struct or one uniform.
+const MOST_FIELDS: usize = 4096;
+
+/// Every number in a type, padding too.
+pub(super) fn fields(module: &Module, ty: Handle<Type>) -> Result<Vec<Field>, String> {
+    let mut fields = Vec::new();
+    add_fields(module, ty, String::new(), 0, &mut fields).map(|()| fields)
+}
+
+fn add_fields(
+    module: &Module,
+    ty: Handle<Type>,
+    path: String,
+    offset: u32,
+    all: &mut Vec<Field>,
+) -> Result<(), String> {
+    let mut add = |path: String, offset: u32, scalar: Scalar| {
+        let dtype = dtype(scalar)
+            .ok_or_else(|| format!("`{path}` is of a type that no argument can have"))?;
+        all.push(Field { path, offset: offset as usize, dtype });
+        if all.len() > MOST_FIELDS {
+            Err(format!("it holds over {MOST_FIELDS} numbers"))
+        } else {
+            Ok(())
+        }
+    };
+    match module.types[ty].inner {
+        TypeInner::Scalar(scalar) | TypeInner::Atomic(scalar) => add(path, offset, scalar),
+        TypeInner::Vector { size, scalar } => {
+            ('x'..='z').chain(['w']).zip(0..size as u32).try_for_each(|(axis, at)| {
+                add(format!("{path}.{axis}"), offset + at * u32::from(scalar.width), scalar)
+            })
+        }
+        TypeInner::Matrix { columns, rows, scalar } => {
+            let (rows, stride) = (rows as u32, (rows as u32).next_power_of_two());
+            (0..columns as u32 * rows).map(|at| (at / rows, at % rows)).try_for_each(
+                |(column, row)| {
+                    add(
+                        format!("{path}[{column}][{row}]"),
+                        offset + (column * stride + row) * u32::from(scalar.width),
+                        scalar,
+                    )
+                },
+            )
+        }
+        TypeInner::Array { base, size, stride } => {
+            let count = if let ArraySize::Constant(count) = size { count.get() } else { 1 };
+            (0..count).try_for_each(|at| {
+                add_fields(module, base, format!("{path}[{at}]"), offset + at * stride, all)
+            })
+        }
+        TypeInner::Struct { ref members, .. } => {
+            members.iter().enumerate().try_for_each(|(at, member)| {
+                let name = member.name.clone().unwrap_or_else(|| at.to_string());
+                add_fields(module, member.ty, format!("{path}.{name}"), offset + member.offset, all)
+            })
+        }
+        _ => Err("only numbers, and arrays and structs of them, can be bound".into()),
+    }
+}
+
+/// The type of each kind of number in a type, however large it is, and whether it is atomic.
+pub(super) fn scalars(module: &Module, ty: Handle<Type>) -> Vec<(Option<DType>, bool)> {
+    match module.types[ty].inner {
+        TypeInner::Array { base, .. } => scalars(module, base),
+        TypeInner::Struct { ref members, .. } => {
+            let all = members.iter().flat_map(|member| scalars(module, member.ty));
+            Vec::from_iter(indexmap::IndexSet::<_>::from_iter(all))
+        }
+        TypeInner::Atomic(scalar) => vec![(dtype(scalar), true)],
+        ref other => vec![(other.scalar().and_then(dtype), false)],
+    }
+}
+
+pub(super) fn dtype(scalar: Scalar) -> Option<DType> {
+    match scalar {
+        Scalar::F16 => Some(DType::F16),
+        Scalar::F32 => Some(DType::F32),
+        Scalar::F64 => Some(DType::F64),
+        Scalar::I32 => Some(DType::I32),
+        Scalar::U32 => Some(DType::U32),
+        Scalar::BOOL => Some(DType::Bool),
+        _ => None,
+    }
+}
+
+/// Whether a field is only there to align the next: `_unused`, `pad` or `padding2`.
+pub(super) fn is_padding(field: &Field) -> bool {
+    field.path.split(['.', '[']).any(|name| {
+        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
+        name.starts_with('_') || matches!(stem, "pad" | "padding")
+    })
+}
+
+pub(super) fn of_struct(module: &Module, ty: Handle<Type>) -> Result<Layout, String> {
+    let mut fields = fields(module, ty)?;
+    fields.retain(|field| !is_padding(field));
+    Ok(Layout {
+        dtype: DType::Struct(module.types[ty].inner.size(module.to_ctx()) as usize),
+        fields,
+    })
+}
+
+/// The structs that a kernel file's shaders declare. They are parsed only if one is asked for.
+pub(in crate::kernel) struct Structs {
+    sources: Vec<Arc<Source>>,
+    found: OnceLock<Found>,
+}
+
+#[derive(Default)]
+struct Found {
+    layouts: IndexMap<String, Result<Arc<Layout>>>,
+    /// Each file that might have declared a struct, and why it could not be read.
+    unread: Vec<(String, Error)>,
+}
+
+impl Structs {
+    pub fn new(sources: Vec<Arc<Source>>) -> Self {
+        Self { sources, found: OnceLock::new() }
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<Arc<Layout>>> {
+        let found = self.found.get_or_init(|| self.find());
+        let declares = |text: &str| {
+            text.split("struct").skip(1).any(|rest| super::source::words(rest).next() == Some(name))
+        };
+        match (found.layouts.get(name), found.unread.iter().find(|(text, _)| declares(text))) {
+            (None, Some((_, error))) => Err(error.clone()),
+            (layout, _) => layout.cloned().transpose(),
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.found.get().into_iter().flat_map(|found| found.layouts.keys()).map(String::as_str)
+    }
+
+    fn find(&self) -> Found {
+        let mut found = Found::default();
+        for source in &self.sources {
+            for document in source.documents.values() {
+                let parsed = if source.engine.is_some() && has_template_syntax(&document.text) {
+                    let advice = "a struct that an argument holds cannot be in a template; move it to a file that the template includes";
+                    Err(Error::kernel(advice).at(&document.name))
+                } else {
+                    parse::with_room(|| {
+                        parse::text(source.language, &document.text, std::iter::empty())
+                    })
+                    .map_err(|(span, why)| document.error(span.to_range().unwrap_or_default(), why))
+                };
+                match parsed {
+                    Ok(module) => found.add(&module, &document.name),
+                    Err(error) => found.unread.push((document.text.clone(), error)),
+                }
+            }
+        }
+        found
+    }
+}
+
+impl Found {
+    fn add(&mut self, module: &Module, file: &str) {
+        for (handle, ty) in module.types.iter() {
+            if let (Some(name), TypeInner::Struct { .. }) = (&ty.name, &ty.inner) {
+                self.layouts.entry(name.clone()).or_insert_with(|| {
+                    let layout = of_struct(module, handle).map(Arc::new);
+                    layout.map_err(|why| Error::kernel(format!("`{name}`: {why}")).at(file))
+                });
+            }
+        }
+    }
+}

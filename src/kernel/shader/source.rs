@@ -1,0 +1,181 @@
+//! A shader's file, with the files that it includes.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use indexmap::IndexMap;
+
+use super::expand::Engine;
+use crate::document::{Contents, Document};
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::Fingerprint;
+
+const MOST_INCLUDES: usize = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Language {
+    Wgsl,
+    Glsl,
+    Spirv,
+}
+
+pub(in crate::kernel) struct Source {
+    /// What errors call it.
+    pub name: String,
+    /// Identifies its contents, and those of each file that it includes.
+    pub fingerprint: Fingerprint,
+    pub(super) language: Language,
+    /// Its text, then what that includes, by their paths from the kernel file. SPIR-V has none.
+    pub(super) documents: IndexMap<String, Document>,
+    pub(super) spirv: Vec<u8>,
+    /// For a template.
+    pub(super) engine: Option<Engine>,
+    /// The names whose values are needed to compile it.
+    fixed_names: HashSet<String>,
+}
+
+impl Source {
+    /// `read` gives a file by its path from the kernel file.
+    pub fn load(
+        path: &str,
+        may_be_template: bool,
+        mut read: impl FnMut(&str) -> Result<Contents>,
+    ) -> Result<Self> {
+        let extension = Path::new(path).extension().unwrap_or_default().to_ascii_lowercase();
+        let language = match extension.to_str() {
+            Some("glsl" | "comp") => Language::Glsl,
+            Some("spv") => Language::Spirv,
+            _ => Language::Wgsl,
+        };
+        let main = read(path)?;
+        main.check_size(ErrorKind::Kernel)?;
+        let mut source = Self {
+            name: main.name.clone(),
+            fingerprint: Fingerprint::default().and(language),
+            language,
+            documents: IndexMap::new(),
+            spirv: Vec::new(),
+            engine: None,
+            fixed_names: HashSet::new(),
+        };
+        if language == Language::Spirv {
+            source.spirv = main.bytes;
+        } else {
+            let document = Document::new(&main, ErrorKind::Kernel)?;
+            let is_template = may_be_template && has_template_syntax(&document.text);
+            source.documents.insert(path.into(), document);
+            if is_template {
+                source.read_includes(read)?;
+                source.engine = Some(Engine::new(&source.documents)?);
+            }
+        }
+        let texts = source.documents.values().map(|document| document.text.as_bytes());
+        let start = source.fingerprint.and(source.engine.is_some());
+        source.fingerprint = texts.chain([&source.spirv[..]]).fold(start, Fingerprint::and_bytes);
+        source.fixed_names = source.find_fixed_names()?;
+        Ok(source)
+    }
+
+    /// Its text as it was written.
+    pub fn text(&self) -> Option<&str> {
+        self.documents.values().next().map(|document| document.text.as_str())
+    }
+
+    /// Whether a value under this name would be built into the compiled shader: as a template's
+    /// variable, or as an override.
+    pub fn fixes(&self, name: &str) -> bool {
+        self.fixed_names.contains(name)
+    }
+
+    /// Whether this parameter's name would be a `#define` that the shader uses.
+    pub fn defines(&self, name: &str) -> bool {
+        self.language == Language::Glsl && !self.fixes(name) && self.mentions(name)
+    }
+
+    /// Whether an expansion other than the default might have a variable of this name.
+    pub fn may_declare(&self, name: &str) -> bool {
+        self.engine.is_some() && self.mentions(name)
+    }
+
+    fn mentions(&self, name: &str) -> bool {
+        self.words().any(|word| word == name)
+    }
+
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.documents.values().flat_map(|document| words(&document.text))
+    }
+
+    /// A file that cannot be read is left out: it is a mistake only if an expansion reaches it.
+    fn read_includes(&mut self, mut read: impl FnMut(&str) -> Result<Contents>) -> Result<()> {
+        let (mut next, mut tried) = (0, HashSet::new());
+        while let Some((parent, document)) = self.documents.get_index(next) {
+            for path in Vec::from_iter(included(&document.text).map(|name| join(name, parent))) {
+                if self.documents.contains_key(&path) || !tried.insert(path.clone()) {
+                    continue;
+                }
+                if tried.len() > MOST_INCLUDES {
+                    return Err(Error::kernel(format!("it includes over {MOST_INCLUDES} files"))
+                        .at(&self.name));
+                }
+                if let Ok(contents) = read(&path) {
+                    self.documents.insert(path, Document::new(&contents, ErrorKind::Kernel)?);
+                }
+            }
+            next += 1;
+        }
+        Ok(())
+    }
+
+    fn find_fixed_names(&self) -> Result<HashSet<String>> {
+        let mut names = self.engine.as_ref().map(Engine::variables).unwrap_or_default();
+        let words = Vec::from_iter(self.words());
+        let after = |word: &'static str, gap: usize| {
+            words
+                .windows(gap + 1)
+                .filter(move |run| run[0] == word)
+                .map(move |run| run[gap].to_owned())
+        };
+        match self.language {
+            Language::Wgsl => names.extend(after("override", 1)),
+            // As in `layout(constant_id = 0) const uint BLOCK`.
+            Language::Glsl => names.extend(after("constant_id", 4)),
+            Language::Spirv => {
+                let module = super::parse::with_room(|| super::parse::spirv(&self.spirv));
+                let module = module.map_err(|(_, why)| Error::kernel(why).at(&self.name))?;
+                names.extend(module.overrides.iter().filter_map(|(_, item)| item.name.clone()));
+            }
+        }
+        Ok(names)
+    }
+}
+
+pub(super) fn has_template_syntax(text: &str) -> bool {
+    ["{{", "{%", "{#"].iter().any(|mark| text.contains(mark))
+}
+
+pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+/// Each quoted name in a tag that brings in another file.
+fn included(text: &str) -> impl Iterator<Item = &str> {
+    let tags = text.split("{%").skip(1).filter_map(|rest| rest.split("%}").next());
+    tags.filter(|tag| matches!(words(tag).next(), Some("include" | "import" | "from" | "extends")))
+        .flat_map(|tag| tag.split(['"', '\'']).skip(1).step_by(2))
+}
+
+/// The path of `name`, which is relative to the file at `parent`.
+pub(super) fn join(name: &str, parent: &str) -> String {
+    let mut parts = Vec::from_iter(parent.split(['/', '\\']));
+    parts.truncate(if Path::new(name).is_absolute() { 0 } else { parts.len() - 1 });
+    for part in name.split(['/', '\\']) {
+        match part {
+            "." => {}
+            ".." if parts.last().is_some_and(|last| !matches!(*last, ".." | "." | "")) => {
+                _ = parts.pop()
+            }
+            _ => parts.push(part),
+        }
+    }
+    parts.join("/")
+}

@@ -1,0 +1,184 @@
+//! The registry actor: makes each change, and tells the selector.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{MissedTickBehavior, interval};
+
+use super::Index;
+use super::revision::{self, Change};
+use super::watch::{POLL, Watch};
+use crate::config;
+use crate::error::{ErrorKind, Result, suggest};
+use crate::kernel::{DeviceInfo, Implementations, KernelDescriptor, KernelFile, KernelId};
+use crate::kernel::{Point, Problem, Stamps, Value};
+use crate::message::{RegistryMessage, SelectorMessage};
+
+pub(crate) struct Actor {
+    index: Arc<Index>,
+    selector: mpsc::UnboundedSender<SelectorMessage>,
+    /// Answered once the selector has taken in the latest change.
+    acknowledged: Option<oneshot::Receiver<()>>,
+    devices: Vec<DeviceInfo>,
+    parameters: HashMap<String, Value>,
+    watch: Option<Watch>,
+    last_id: u64,
+}
+
+impl Actor {
+    /// Registers the built-in files, then those in the settings.
+    pub fn new(
+        settings: &config::Kernels,
+        built_in: impl IntoIterator<Item = KernelFile>,
+        devices: Vec<DeviceInfo>,
+        index: Arc<Index>,
+        selector: mpsc::UnboundedSender<SelectorMessage>,
+    ) -> Result<Self> {
+        let (parameters, watch) =
+            (settings.params.clone(), settings.watch.then(|| Watch::new(&settings.paths)));
+        let mut actor =
+            Self { index, selector, acknowledged: None, devices, parameters, watch, last_id: 0 };
+        let mut files = Vec::new();
+        for path in &settings.paths {
+            files.extend(KernelFile::open_all(path)?);
+        }
+        // So that the order of the paths does not matter.
+        files.sort_by_cached_key(KernelFile::extends);
+        for file in built_in.into_iter().chain(files) {
+            actor.take(file, Change::Register)?;
+        }
+        actor.warn_of_unused_parameters();
+        Ok(actor)
+    }
+
+    pub async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<RegistryMessage>) {
+        let mut clock = interval(POLL);
+        clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                message = mailbox.recv() => match message {
+                    Some(RegistryMessage::Register(file, reply)) => {
+                        self.answer(reply, |actor| actor.take(file, Change::Register)).await;
+                    }
+                    Some(RegistryMessage::Replace(file, reply)) => {
+                        self.answer(reply, |actor| actor.take(file, Change::Replace)).await;
+                    }
+                    Some(RegistryMessage::Remove(id, reply)) => {
+                        self.answer(reply, |actor| actor.remove(id)).await;
+                    }
+                    None => break,
+                },
+                _ = clock.tick(), if self.watch.is_some() => self.take_edits(),
+            }
+        }
+    }
+
+    /// Replies only once the change holds for every job that is submitted from then on.
+    async fn answer<T>(&mut self, reply: oneshot::Sender<T>, change: impl FnOnce(&mut Self) -> T) {
+        let outcome = change(self);
+        if let Some(acknowledged) = self.acknowledged.take() {
+            let _ = acknowledged.await;
+        }
+        let _ = reply.send(outcome);
+    }
+
+    /// Takes in all of a file, or none of it, and returns its kernels.
+    fn take(&mut self, file: KernelFile, change: Change) -> Result<Vec<KernelDescriptor>> {
+        let mut stamps = Stamps::default();
+        let outcome = file.read(&self.parameters, &mut stamps).map(Arc::new).and_then(|draft| {
+            let all = revision::with_file(&self.index, &draft, change, || {
+                self.last_id += 1;
+                KernelId(self.last_id)
+            })?;
+            let own = Vec::from_iter(draft.kernel_names().map(|name| all.kernels[name].clone()));
+            if change == Change::Edit {
+                own.iter()
+                    .filter(|kernel| kernel.is_reference())
+                    .try_for_each(|kernel| self.vet(kernel))?;
+            }
+            self.publish(all);
+            Ok(own)
+        });
+        if let Some(watch) =
+            self.watch.as_mut().filter(|_| outcome.is_ok() || change == Change::Edit)
+        {
+            watch.note(file, stamps, outcome.is_err());
+        }
+        outcome
+    }
+
+    fn remove(&mut self, id: KernelId) -> Result<KernelDescriptor> {
+        let kernel = self.index.kernel(id)?;
+        self.publish(revision::without(&self.index, &kernel)?);
+        Ok(kernel)
+    }
+
+    /// The index comes first: a route that is made from the old one is then known to the selector
+    /// by the time that it hears.
+    fn publish(&mut self, all: Implementations) {
+        let (all, (reply, acknowledged)) = (Arc::new(all), oneshot::channel());
+        self.index.put(&all);
+        let _ = self.selector.send(SelectorMessage::Kernels(all, reply));
+        self.acknowledged = Some(acknowledged);
+    }
+
+    fn take_edits(&mut self) {
+        let mut any = false;
+        for file in self.watch.as_mut().map(Watch::saved).unwrap_or_default() {
+            match self.take_edit(&file) {
+                Ok(()) => any = true,
+                Err(_) if file.is_of_another_kind() => {}
+                Err(error) => {
+                    tracing::warn!("the edit is not taken, and what served goes on: {error}")
+                }
+            }
+        }
+        for file in self.watch.as_ref().filter(|_| any).map(Watch::refused).unwrap_or_default() {
+            let _ = self.take_edit(&file);
+        }
+    }
+
+    fn take_edit(&mut self, file: &KernelFile) -> Result<()> {
+        let kernels = self.take(file.clone(), Change::Edit)?;
+        let versions =
+            kernels.iter().map(|kernel| format!("`{}` {}", kernel.name(), kernel.version()));
+        tracing::info!(
+            "{file} is reloaded; the versions are {}",
+            Vec::from_iter(versions).join(", ")
+        );
+        Ok(())
+    }
+
+    /// An edited reference serves with no trial, so what would stop it on a device must show now.
+    fn vet(&self, reference: &KernelDescriptor) -> Result<()> {
+        const PROBLEMS: usize = 4;
+
+        let (template, mut random) = (reference.template(), fastrand::Rng::with_seed(0));
+        let problems = (0..PROBLEMS)
+            .filter_map(|_| Problem::draw(reference.operation(), &mut random, |_| 64).ok());
+        for problem in problems {
+            for device in self.devices.iter().filter(|device| device.target == template.target()) {
+                let shaders = match template.at(Point::DEFAULT, &problem, device) {
+                    Err(error) if error.kind() == ErrorKind::Call => continue,
+                    kernel => kernel?.shaders()?,
+                };
+                shaders.iter().try_for_each(|shader| shader.check_limits(&device.limits))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// It is no error, since the file that has the parameter may be registered later.
+    fn warn_of_unused_parameters(&self) {
+        let kernels = self.index.kernels.read();
+        let all = kernels.values().flat_map(|kernel| kernel.template().parameters());
+        let fixed = Vec::from_iter(
+            all.filter(|parameter| !parameter.tuned).map(|parameter| parameter.name.as_str()),
+        );
+        for name in self.parameters.keys().filter(|name| !fixed.contains(&name.as_str())) {
+            let hint = suggest(name, fixed.iter().copied());
+            tracing::warn!("no kernel so far has `{name}` in its `params`{hint}");
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! Testing a kernel before any job needs it: some of its variants against a reference, on seeded
+//! data of [`shapes`] that are awkward.
+
+mod shapes;
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use serde::Serialize;
+
+use super::wait::block_on;
+use super::{Runtime, SeededJob};
+use crate::error::{Error, ErrorKind, Result};
+use crate::host::Bytes;
+use crate::kernel::data::{Outputs, Seeded, poison};
+use crate::kernel::{Access, ComputeKernel, DeviceInfo, Implementations, KernelDescriptor};
+use crate::kernel::{Point, Problem};
+use crate::message::DeviceId;
+use crate::scheduler::{Event, Rehearsal};
+
+/// Variants run, the default among them, and the most that are drawn to find those.
+const VARIANTS: usize = 12;
+const MOST_DRAWS: u64 = 256;
+
+/// What [`Runtime::check`] found on one device.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct KernelCheck {
+    /// The device's name.
+    pub device: String,
+    /// The variants that were run.
+    pub variants: usize,
+    /// The runs that were compared with a reference's.
+    pub runs: usize,
+    /// The verdict.
+    pub outcome: CheckOutcome,
+}
+
+/// The verdict of a [`KernelCheck`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CheckOutcome {
+    /// Every run agreed. The kernel must still be proven before it serves.
+    Passed,
+    /// Nothing could be compared, for this reason.
+    Skipped(String),
+    /// A variant failed: this names it, the smallest problem found to fail, and what went wrong.
+    Failed(String),
+}
+
+impl Runtime {
+    /// Runs a sample of a kernel's variants against a reference, on each device of its target.
+    ///
+    /// It changes nothing that the runtime has learned.
+    pub fn check(&self, kernel: &KernelDescriptor) -> Result<Vec<KernelCheck>> {
+        block_on(self.check_async(kernel))
+    }
+
+    /// [`Self::check`], without blocking.
+    pub async fn check_async(&self, kernel: &KernelDescriptor) -> Result<Vec<KernelCheck>> {
+        let all = self.core.index.get(kernel.operation().name())?;
+        if !Arc::ptr_eq(&all.operation, kernel.operation()) {
+            return Err(Error::call(format!(
+                "{} is of another runtime, or of a signature that was replaced",
+                kernel.template()
+            )));
+        }
+        let mut checks = Vec::new();
+        for (index, info) in self.devices().iter().enumerate() {
+            if info.target == kernel.template().target() {
+                checks.push(
+                    Checker { runtime: self, all: &all, kernel, device: DeviceId(index), info }
+                        .check()
+                        .await?,
+                );
+            }
+        }
+        Ok(checks)
+    }
+}
+
+struct Checker<'a> {
+    runtime: &'a Runtime,
+    all: &'a Implementations,
+    kernel: &'a KernelDescriptor,
+    device: DeviceId,
+    info: &'a DeviceInfo,
+}
+
+/// What one variant did with one problem.
+enum Finding {
+    Agreed,
+    /// It showed nothing, for this reason.
+    Untested(String),
+    Wrong(String),
+}
+
+impl Checker<'_> {
+    async fn check(&self) -> Result<KernelCheck> {
+        let mut random = Rng::with_seed(self.runtime.core.context.seed);
+        let mut check = KernelCheck {
+            device: self.info.name.clone(),
+            variants: 0,
+            runs: 0,
+            outcome: CheckOutcome::Passed,
+        };
+        let mut excuse = None;
+        for point in self.points(&mut random) {
+            let is_meant =
+                |problem: &Problem| match self.kernel.template().at(point, problem, self.info) {
+                    Err(error) if error.kind() == ErrorKind::Call => Err(error),
+                    _ => Ok(()),
+                };
+            let problems = shapes::draw(self.kernel.operation(), &mut random, is_meant);
+            let runs_before = check.runs;
+            for problem in problems
+                .inspect_err(|why| _ = excuse.get_or_insert(why.to_string()))
+                .unwrap_or_default()
+            {
+                match self.compare(point, &problem).await? {
+                    Finding::Agreed => check.runs += 1,
+                    Finding::Untested(why) => excuse = Some(why),
+                    Finding::Wrong(why) => {
+                        let outcome = CheckOutcome::Failed(self.shrink(point, problem, why).await?);
+                        return Ok(KernelCheck {
+                            variants: check.variants + 1,
+                            runs: check.runs + 1,
+                            outcome,
+                            ..check
+                        });
+                    }
+                }
+            }
+            check.variants += usize::from(check.runs > runs_before);
+            if check.variants == VARIANTS {
+                break;
+            }
+        }
+        if check.runs == 0 {
+            check.outcome = CheckOutcome::Skipped(excuse.unwrap_or_default());
+        }
+        Ok(check)
+    }
+
+    /// The default, the variant with the last value of every parameter, and then others at random.
+    fn points(&self, random: &mut Rng) -> impl Iterator<Item = Point> + use<> {
+        let len = self.kernel.template().variants();
+        let mut others: Vec<u64> = match len {
+            ..=MOST_DRAWS => (0..len).collect(),
+            _ => (0..MOST_DRAWS).map(|_| random.u64(..len)).collect(),
+        };
+        random.shuffle(&mut others);
+        indexmap::IndexSet::<u64>::from_iter([0, len - 1].into_iter().chain(others))
+            .into_iter()
+            .map(Point)
+    }
+
+    /// Describes a failure at the smallest problem that it can be found on.
+    async fn shrink(&self, point: Point, mut problem: Problem, mut why: String) -> Result<String> {
+        'smaller: loop {
+            for smaller in shapes::smaller_than(&problem) {
+                if let Finding::Wrong(cause) = self.compare(point, &smaller).await? {
+                    (problem, why) = (smaller, cause);
+                    continue 'smaller;
+                }
+            }
+            let values = self
+                .kernel
+                .template()
+                .space
+                .values(point)
+                .map(|(name, value)| format!(" {name}={value}"));
+            return Ok(format!(
+                "{}{} fails on {problem}: {why}",
+                self.kernel.name(),
+                String::from_iter(values)
+            ));
+        }
+    }
+
+    async fn compare(&self, point: Point, problem: &Problem) -> Result<Finding> {
+        let candidate = match self.kernel.template().at(point, problem, self.info) {
+            Ok(candidate) => candidate,
+            Err(error) if error.kind() == ErrorKind::Call => {
+                return Ok(Finding::Untested(error.to_string()));
+            }
+            Err(error) => return Ok(Finding::Wrong(error.to_string())),
+        };
+        let data = match Seeded::new(problem, &mut Rng::with_seed(self.runtime.core.context.seed)) {
+            Ok(data) => data,
+            Err(error) => return Ok(Finding::Wrong(error.to_string())),
+        };
+        let got = match self.rehearse(self.device, candidate, poisoned(problem, &data)?).await {
+            Err(error) if error.kind() == ErrorKind::ShutDown => return Err(error),
+            Err(error) => return Ok(Finding::Wrong(error.to_string())),
+            Ok(got) => got,
+        };
+        let Some((device, reference)) = self.witness(point, problem) else {
+            return Ok(Finding::Untested(format!("no reference can run {problem}")));
+        };
+        // Its outputs start as zeros, so even against itself it shows an element that it skips.
+        let wanted = match self.rehearse(device, reference, data).await {
+            Err(error) => return Ok(Finding::Untested(format!("the reference fails: {error}"))),
+            Ok(wanted) => wanted,
+        };
+        Ok(match got.difference(&wanted).unwrap_or_else(|error| Some(error.to_string())) {
+            Some(difference) => Finding::Wrong(difference),
+            None if wanted.are_telling() => Finding::Agreed,
+            None => Finding::Untested(
+                "the reference gives only zeros or NaN; a `range` on its inputs may help".into(),
+            ),
+        })
+    }
+
+    /// A candidate answers to the reference on its device, and a reference to the first of all.
+    fn witness(&self, point: Point, problem: &Problem) -> Option<(DeviceId, ComputeKernel)> {
+        let devices = || {
+            self.runtime.devices().iter().enumerate().map(|(index, info)| (DeviceId(index), info))
+        };
+        let mut able =
+            self.all.references.iter().map(KernelDescriptor::template).flat_map(|template| {
+                let devices = devices().filter(|(_, info)| info.target == template.target());
+                devices.filter_map(|(device, info)| {
+                    Some((device, template.at(Point::DEFAULT, problem, info).ok()?))
+                })
+            });
+        let is_reference = self.kernel.is_reference() && point == Point::DEFAULT;
+        able.clone()
+            .find(|&(device, _)| !is_reference && device == self.device)
+            .or_else(|| able.next())
+    }
+
+    async fn rehearse(
+        &self,
+        device: DeviceId,
+        kernel: ComputeKernel,
+        data: Seeded,
+    ) -> Result<Outputs> {
+        let problem = kernel.problem().clone();
+        let data = Seeded {
+            tensors: data.tensors.iter().map(|tensor| tensor.snapshot()).collect(),
+            ..data
+        };
+        let SeededJob { tensors, scalars, .. } = SeededJob::new(self.runtime, &problem, data)?;
+        let ids = tensors.iter().map(|tensor| tensor.id()).collect();
+        self.runtime.core.driver.tell([Event::Rehearse(Rehearsal {
+            device,
+            kernel: kernel.into(),
+            tensors: ids,
+            scalars,
+        })]);
+        let mut written = Vec::new();
+        for (arg, tensor) in problem.operation().tensors().iter().zip(&tensors) {
+            if arg.access.writes() {
+                written.push(tensor.contents().await?);
+            }
+        }
+        Outputs::load(&problem, &written)
+    }
+}
+
+/// The same arguments, with poison in each tensor that is only written.
+fn poisoned(problem: &Problem, data: &Seeded) -> Result<Seeded> {
+    let mut data = data.clone();
+    for ((arg, len), tensor) in problem.arguments().zip(&mut data.tensors) {
+        if arg.access == Access::Write {
+            let mut bytes = Bytes::zeroed(len)?;
+            poison(&mut bytes);
+            *tensor = bytes.into();
+        }
+    }
+    Ok(data)
+}

@@ -1,0 +1,142 @@
+//! Compile: which kernels each GPU holds. A task whose kernel is missing waits here, so that the
+//! device's queue goes on without it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::components::{Memory, Tasks};
+use super::{Command, World};
+use crate::error::Result;
+use crate::kernel::{ComputeKernel, Fingerprint, Kernel, KernelCache};
+use crate::message::{DeviceId, DeviceMessage, TaskId, Urgency};
+
+pub(super) struct Cache<W> {
+    /// A failure is kept too, so that it is not compiled again.
+    held: HashMap<Fingerprint, Held>,
+    coming: HashMap<Fingerprint, Coming<W>>,
+    /// Every figure but the kernels.
+    totals: KernelCache,
+    /// Counts uses, to order them.
+    clock: u64,
+}
+
+struct Held {
+    kernel: Result<Kernel>,
+    last_used: u64,
+    /// Whether the use that had it compiled is still to come, which is no hit.
+    is_fresh: bool,
+}
+
+struct Coming<W> {
+    tasks: Tasks,
+    callers: Vec<(Arc<ComputeKernel>, W)>,
+}
+
+impl<W> Cache<W> {
+    pub fn new(capacity: usize) -> Self {
+        let totals = KernelCache { capacity, ..KernelCache::default() };
+        Self { held: HashMap::new(), coming: HashMap::new(), totals, clock: 0 }
+    }
+
+    /// Counts a use of a kernel, if it is held.
+    pub fn touch(&mut self, kernel: Fingerprint) -> Option<&Result<Kernel>> {
+        let held = self.held.get_mut(&kernel)?;
+        self.clock += 1;
+        held.last_used = self.clock;
+        if let (Ok(kernel), false) = (&mut held.kernel, std::mem::take(&mut held.is_fresh)) {
+            kernel.hits += 1;
+            self.totals.hits += 1;
+        }
+        Some(&held.kernel)
+    }
+
+    /// Lets go of the kernel that was used longest ago, if there is no room for another.
+    fn make_room(&mut self) -> Option<Fingerprint> {
+        if self.held.len() < self.totals.capacity {
+            return None;
+        }
+        let (&oldest, _) = self.held.iter().min_by_key(|(_, held)| held.last_used)?;
+        self.held.remove(&oldest);
+        self.totals.evictions += 1;
+        Some(oldest)
+    }
+}
+
+impl<W> World<W> {
+    pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
+        let cache = &self.caches[device.0];
+        let mut held = Vec::from_iter(cache.held.values());
+        held.sort_by_key(|held| std::cmp::Reverse(held.last_used));
+        let kernels = held.into_iter().filter_map(|held| held.kernel.clone().ok()).collect();
+        KernelCache { kernels, ..cache.totals }
+    }
+
+    /// Whether a device can be told to run a kernel, or to report that it does not compile.
+    pub(super) fn is_compiled(&self, device: DeviceId, kernel: &ComputeKernel) -> bool {
+        self.queues[device.0].memory == Memory::Host
+            || self.caches[device.0].held.contains_key(&kernel.fingerprint)
+            || kernel.problem().output_bytes() == 0
+    }
+
+    /// Keeps a runnable task back until its kernel is compiled.
+    pub(super) fn hold(&mut self, id: TaskId, device: DeviceId, kernel: &Arc<ComputeKernel>) {
+        let urgency = if self.tasks[id].trial { Urgency::Whenever } else { Urgency::Now };
+        self.order_compile(device, kernel, urgency).tasks.push(id);
+    }
+
+    /// Starts a compile for a trial, unless the device has another under way. So the trials of
+    /// many problems cannot flush the kernels that serve.
+    pub(super) fn prepare(&mut self, device: DeviceId, kernel: &Arc<ComputeKernel>) {
+        if self.caches[device.0].coming.is_empty() {
+            self.order_compile(device, kernel, Urgency::Whenever);
+        }
+    }
+
+    pub(super) fn compile_for(&mut self, caller: W, device: DeviceId, kernel: Arc<ComputeKernel>) {
+        match self.caches[device.0].touch(kernel.fingerprint).cloned() {
+            Some(held) => self.answer(caller, &kernel, held),
+            None => {
+                self.order_compile(device, &kernel, Urgency::Now).callers.push((kernel, caller))
+            }
+        }
+    }
+
+    pub(super) fn compiled(
+        &mut self,
+        device: DeviceId,
+        fingerprint: Fingerprint,
+        kernel: Result<Kernel>,
+    ) {
+        let cache = &mut self.caches[device.0];
+        let Some(Coming { tasks, callers }) = cache.coming.remove(&fingerprint) else { return };
+        let evicted = cache.make_room().map(DeviceMessage::Evict);
+        cache.clock += 1;
+        let held =
+            Held { kernel: kernel.clone(), last_used: cache.clock, is_fresh: callers.is_empty() };
+        cache.held.insert(fingerprint, held);
+
+        self.commands.extend(evicted.map(|message| Command::Device(device, message)));
+        tasks.into_iter().rev().for_each(|id| self.queues[device.0].runnable.push_front(id));
+        callers.into_iter().for_each(|(asked, caller)| self.answer(caller, &asked, kernel.clone()));
+    }
+
+    fn answer(&mut self, caller: W, asked: &ComputeKernel, held: Result<Kernel>) {
+        let kernel = held.map(|held| Kernel { compute_kernel: asked.clone(), ..held });
+        self.commands.push(Command::Compiled(caller, Box::new(kernel)));
+    }
+
+    fn order_compile(
+        &mut self,
+        device: DeviceId,
+        kernel: &Arc<ComputeKernel>,
+        urgency: Urgency,
+    ) -> &mut Coming<W> {
+        let cache = &mut self.caches[device.0];
+        cache.coming.entry(kernel.fingerprint).or_insert_with(|| {
+            cache.totals.misses += 1;
+            self.commands
+                .push(Command::Device(device, DeviceMessage::Compile(kernel.clone(), urgency)));
+            Coming { tasks: Tasks::new(), callers: Vec::new() }
+        })
+    }
+}
