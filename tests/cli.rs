@@ -312,3 +312,74 @@ fn an_interrupted_run_shows_its_table_and_ends() {
     assert!(String::from_utf8(output.stdout).unwrap().contains("learned choice"));
     assert_eq!(output.status.code(), Some(1));
 }
+
+#[test]
+fn check_passes_a_sound_file_and_names_each_fault_in_the_others() {
+    let shell = Shell::new();
+    shell.write_saxpy();
+    let ran = shell.run("check saxpy.toml --kernels .");
+    assert_eq!(
+        (ran.status, ran.stdout.as_str()),
+        (0, "passed  saxpy/plain on gpu0: 1 of 1 variants, 38 runs\n")
+    );
+    assert!(shell.run("check . --device cpu").stdout.starts_with("skipped saxpy/plain"));
+
+    shell.write("tail.toml", "operation = 'saxpy'\n[[kernel]]\nname = 'tail'\nsource = 'plain.wgsl'\nworkgroups = ['n // 64']");
+    shell.write("typo.toml", "operation = 'saxpi'");
+    let ran = shell.run("check tail.toml typo.toml saxpy.toml");
+    assert!(
+        ran.status == 1 && ran.stdout.contains("tail fails on saxpy n=1: `y`[0] is"),
+        "{}",
+        ran.stdout
+    );
+    assert_eq!(
+        ran.stderr,
+        "error: typo.toml:1: there is no operation `saxpi`; did you mean `saxpy`?\nerror: 1 of 2 kernels failed: `tail`\n"
+    );
+}
+
+#[test]
+fn kernels_narrows_and_counts() {
+    let shell = Shell::new();
+    shell.write_saxpy();
+    let found = shell.json("kernels SAX --target GPU --precision f32 --kernels .");
+    assert_eq!(
+        (&found["kernels"][0]["name"], &found["counts"]["by_target"]),
+        (&json!("plain"), &json!({ "gpu": 1 }))
+    );
+    assert_eq!(shell.json("kernels sax --target cpu --kernels .")["counts"]["total"], 0);
+}
+
+#[test]
+fn call_takes_structs_and_narrow_types_and_keeps_their_fields() {
+    let shell = Shell::new();
+    shell.write("k.toml", "[operation]\nname = 'bump'\nargs = [
+{ name = 'pairs', access = 'read_write', type = 'Pair', shape = ['n'] },
+{ name = 'by', access = 'read', type = 'f16', shape = ['n'] }]
+[[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\nworkgroups = ['n']\nparams = { GAIN = 1.0 }");
+    shell.write("k.wgsl", "enable f16; override GAIN: f32; struct Pair { a: f32, b: f32 }
+@group(0) @binding(0) var<storage, read_write> pairs: array<Pair>;
+@group(0) @binding(1) var<storage, read> by: array<f16>;
+@compute @workgroup_size(1) fn main(@builtin(global_invocation_id) id: vec3u) { pairs[id.x].b += GAIN * f32(by[id.x]); }");
+    let file = |descr: &str, data: &[u8]| {
+        let header = format!(
+            "{:117}\n",
+            format!("{{'descr': {descr}, 'fortran_order': False, 'shape': (1,), }}")
+        );
+        [b"\x93NUMPY\x01\x00\x76\x00", header.as_bytes(), data].concat()
+    };
+    shell.write(
+        "pairs.npy",
+        file("[('a', '<f4'), ('b', '>f4')]", &[1f32.to_le_bytes(), 2f32.to_be_bytes()].concat()),
+    );
+    shell.write("by.npy", file("'>f2'", &kernelyard::f16::from_f32(0.5).to_be_bytes()));
+    shell.json(
+        "call bump pairs=pairs.npy by=by.npy --out pairs=out.npy --kernels k.toml --param GAIN=3",
+    );
+
+    let saved = std::fs::read(shell.0.path().join("out.npy")).unwrap();
+    let header = npyz::NpyHeader::from_reader(&saved[..]).unwrap();
+    assert_eq!(header.dtype(), npyz::DType::parse("[('a', '<f4'), ('b', '<f4')]").unwrap());
+    assert!(saved.ends_with(&[1f32.to_le_bytes(), 3.5f32.to_le_bytes()].concat()));
+    shell.fails("call bump pairs=by.npy by=by.npy --kernels k.toml", 2, "must hold 8-byte structs");
+}

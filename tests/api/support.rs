@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use kernelyard::{KernelFile, Mode, Result, Runtime, RuntimeBuilder};
+use kernelyard::{
+    CheckOutcome, KernelDescriptor, KernelFile, Mode, Result, Runtime, RuntimeBuilder,
+};
 
 /// Every test that names a device runs on both. A machine with no GPU driver fails them.
 pub const DEVICES: [&str; 2] = ["cpu", "gpu"];
@@ -59,4 +61,21 @@ fn main(@builtin(global_invocation_id) id: vec3u) {{
     if i < p.n {{ {body} }}
 }}"
     )
+}
+
+/// Runs [`saxpy`] on three known values, for which the right answer is [12, 24, 36].
+pub fn three_values(rt: &Runtime) -> Result<Vec<f32>> {
+    let (x, y) = (rt.tensor([3], &[1.0f32, 2.0, 3.0])?, rt.tensor([3], &[10.0f32, 20.0, 30.0])?);
+    rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 2).submit()?;
+    y.read()
+}
+
+/// What a check finds on the first device that runs the kernel.
+pub fn outcome(rt: &Runtime, kernel: &KernelDescriptor) -> CheckOutcome {
+    rt.check(kernel).unwrap().remove(0).outcome
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "{text}\ndoes not have all of {parts:?}");
 }

@@ -14,6 +14,9 @@ use crate::kernel::expression::is_name;
 /// Operators in one statement, not counting signs. naga takes a call for each.
 const MOST_OPERATORS: usize = 8192;
 
+/// Brackets of any kind that are open at once. naga's WGSL parser gives up soon after.
+const MOST_BRACKETS: usize = 190;
+
 /// Room for that many calls. Only the part that is used takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
@@ -64,10 +67,9 @@ pub(super) fn text<'a>(
         })
     } else {
         wgsl::parse_str(text).map_err(|error| {
-            (
-                error.labels().next().map_or(Span::UNDEFINED, |(span, _)| span),
-                error.message().into(),
-            )
+            let notes = error.notes().map(|note| format!(" ({})", note.trim_end_matches('.')));
+            let message = error.message().to_owned() + &String::from_iter(notes);
+            (error.labels().next().map_or(Span::UNDEFINED, |(span, _)| span), message)
         })
     };
     parsed.map_err(|(span, message)| (span, with_near_name(message, span, text)))
@@ -114,7 +116,7 @@ fn with_near_name(message: String, span: Span, text: &str) -> String {
 
 /// Refuses a statement that would overflow even the large stack.
 fn check_statements(text: &str) -> Result<(), Fault> {
-    let (mut operators, mut before) = (0, b';');
+    let (mut operators, mut depth, mut before) = (0, 0usize, b';');
     for (at, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_whitespace()) {
         let follows_operand = before.is_ascii_alphanumeric() || b"_)]".contains(&before);
         match byte {
@@ -123,9 +125,17 @@ fn check_statements(text: &str) -> Result<(), Fault> {
             _ if follows_operand && b"+-*/%&|^<>=![.?".contains(&byte) => operators += 1,
             _ => {}
         }
+        match byte {
+            b'(' | b'[' | b'{' => depth += 1,
+            b')' | b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        let refuse = |message| Err((Span::new(at as u32, at as u32 + 1), message));
         if operators > MOST_OPERATORS {
-            let message = format!("a statement has over {MOST_OPERATORS} operators");
-            return Err((Span::new(at as u32, at as u32 + 1), message));
+            return refuse(format!("a statement has over {MOST_OPERATORS} operators"));
+        }
+        if depth > MOST_BRACKETS {
+            return refuse(format!("brackets nest over {MOST_BRACKETS} deep"));
         }
         before = byte;
     }

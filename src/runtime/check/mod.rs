@@ -22,6 +22,9 @@ use crate::scheduler::{Event, Rehearsal};
 const VARIANTS: usize = 12;
 const MOST_DRAWS: u64 = 256;
 
+/// Rounds of shapes for all of them together, so that a kernel with few variants meets as many.
+const FEWEST_ROUNDS: u64 = 5;
+
 /// What [`Runtime::check`] found on one device.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
@@ -105,6 +108,7 @@ impl Checker<'_> {
             runs: 0,
             outcome: CheckOutcome::Passed,
         };
+        let rounds = FEWEST_ROUNDS.div_ceil(self.kernel.template().variants()) as usize;
         let mut excuse = None;
         for point in self.points(&mut random) {
             let is_meant =
@@ -112,7 +116,7 @@ impl Checker<'_> {
                     Err(error) if error.kind() == ErrorKind::Call => Err(error),
                     _ => Ok(()),
                 };
-            let problems = shapes::draw(self.kernel.operation(), &mut random, is_meant);
+            let problems = shapes::draw(self.kernel.operation(), rounds, &mut random, is_meant);
             let runs_before = check.runs;
             for problem in problems
                 .inspect_err(|why| _ = excuse.get_or_insert(why.to_string()))

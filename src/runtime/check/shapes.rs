@@ -7,7 +7,7 @@ use fastrand::Rng;
 use crate::error::{Error, Result};
 use crate::kernel::{Operation, Problem};
 
-/// Each band gives one problem. Round sizes are among them, for kernels that take no others.
+/// Each band gives one problem a round. Round sizes are among them, for kernels that take no others.
 const BANDS: [&[i64]; 8] = [
     &[1, 2, 3],
     &[4, 5, 7, 8, 13],
@@ -29,11 +29,12 @@ const MOST_FLOPS: f64 = 2e7;
 /// Problems of each size that `is_meant` admits, or the first reason why there is none.
 pub(super) fn draw(
     operation: &Arc<Operation>,
+    rounds: usize,
     random: &mut Rng,
     is_meant: impl Fn(&Problem) -> Result<()>,
 ) -> Result<Vec<Problem>> {
     let (mut problems, mut refusal) = (Vec::new(), None);
-    for band in 0..BANDS.len() {
+    for band in (0..BANDS.len()).flat_map(|band| std::iter::repeat_n(band, rounds)) {
         let drawn = (0..DRAWS).find_map(|draw| {
             // Where many axes must be small for one to be large, later draws make them so.
             let extent = |random: &mut Rng| {

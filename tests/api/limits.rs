@@ -1,0 +1,71 @@
+//! Kernel files that are too large, too deep or endless.
+
+use kernelyard::{KernelFile, Standing};
+
+use crate::learning::{FAST, SLOW, explain, serve, shaders};
+use crate::support::{assert_has, frozen, message, on, saxpy, saxpy_shader, signed, until};
+
+#[test]
+fn each_limit_is_named_when_it_is_passed() {
+    let file = |workgroups: &str, body: &str| {
+        let kernel = format!(
+            "[[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\nworkgroups = ['{workgroups}']"
+        );
+        saxpy(&kernel).source("k.wgsl", saxpy_shader(body))
+    };
+    let nested = |open: &str, close: &str, depth: usize| {
+        format!("{}1{}", open.repeat(depth), close.repeat(depth))
+    };
+    let cases = [
+        (saxpy(&"#".repeat(5 << 20)), "over 4 MiB"),
+        (file("1", &" ".repeat(5 << 20)), "over 4 MiB"),
+        (file(&nested("(", ")", 40), FAST), "32"),
+        (file(&"-".repeat(900), FAST), "32"),
+        (file(&"1+".repeat(100_000), FAST), "1024"),
+        (
+            file(
+                "1",
+                "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}",
+            ),
+            "steps",
+        ),
+        (
+            file("1", &format!("{{% for a in range(9999) %}}{}{{% endfor %}}", " ".repeat(999))),
+            "4 MiB",
+        ),
+        (file("1", "{% include 'k.wgsl' %}"), "k.wgsl:8"),
+        (file("1", "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"), "k.wgsl:8"),
+        (file("1", &format!("y[i] = {};", nested("(", ")", 100_000))), "k.wgsl:8"),
+        (file("1", &format!("y[i] = {}1;", "x[i] + ".repeat(100_000))), "k.wgsl:8"),
+        (file("1", &nested("{", "}", 100_000)), "k.wgsl"),
+        (
+            KernelFile::from_text("deep.toml", &format!("a = {}", nested("[", "]", 100_000))),
+            "deep.toml:1",
+        ),
+    ];
+    let rt = frozen("gpu");
+    for (file, expected) in cases {
+        let error = message(rt.register(file));
+        assert_has(&error, &[expected]);
+        assert!(error.len() < 2000, "{} bytes about {expected}", error.len());
+    }
+}
+
+#[test]
+fn a_space_of_a_billion_points_is_registered_and_searched() {
+    let rt = on("gpu").budget(1.0).build().unwrap();
+    rt.register(shaders(SLOW, &[])).unwrap();
+    let axes = String::from_iter(
+        (0..9).map(|axis| format!("tune.P{axis} = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]\n")),
+    );
+    let toml = format!(
+        "operation = 'saxpy'\n[[kernel]]\nname = 'vast'\nsource = 's'\nworkgroups = ['ceil_div(n, 64)']\nwhen = ['P0 + P8 == 11']\n{axes}"
+    );
+    let kernels = rt
+        .register(KernelFile::from_text("vast.toml", &toml).source("s", saxpy_shader(FAST)))
+        .unwrap();
+    assert_eq!(kernels[0].template().variants(), 1_000_000_000);
+    let x = signed(crate::learning::N, 1);
+    until("a variant serves", || serve(&rt, &x) == "vast");
+    assert_eq!(explain(&rt).chosen.standing, Standing::Proven);
+}

@@ -1,0 +1,128 @@
+//! Edits to kernel files while jobs flow.
+
+use kernelyard::{Runtime, Standing};
+use tempfile::TempDir;
+
+use crate::learning::{FAST, N, SLOW, explain, serve};
+use crate::support::{on, saxpy_shader, signed, three_values, until};
+
+/// Right, and between [`SLOW`] and [`FAST`].
+fn middling() -> String {
+    SLOW.replace("1024u", "128u")
+}
+
+struct Desk {
+    rt: Runtime,
+    folder: TempDir,
+}
+
+impl Desk {
+    /// The reference is `plain`, and `tuned` takes its body from an included file.
+    fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let toml = format!("{}{}", include_str!("../saxpy/kernels.toml"), Self::table("tuned"));
+        let files = [
+            ("saxpy.toml", toml),
+            ("plain.wgsl", saxpy_shader(SLOW)),
+            ("tuned.wgsl", saxpy_shader("{% include 'body.wgsl' %}")),
+            ("body.wgsl", middling()),
+        ];
+        files
+            .iter()
+            .for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
+        Self {
+            rt: on("gpu").budget(1.0).kernels(folder.path()).watch(true).build().unwrap(),
+            folder,
+        }
+    }
+
+    fn table(name: &str) -> String {
+        format!(
+            "[[kernel]]\nname = '{name}'\nsource = 'tuned.wgsl'\nworkgroups = ['ceil_div(n, 64)']\n"
+        )
+    }
+
+    /// Saves as many editors do, by renaming a new file over the old.
+    fn save(&self, name: &str, text: &str) {
+        let new = self.folder.path().join(".swap");
+        std::fs::write(&new, text).unwrap();
+        std::fs::rename(new, self.folder.path().join(name)).unwrap();
+    }
+
+    fn version(&self, kernel: &str) -> Option<u32> {
+        self.rt
+            .kernels()
+            .named(&format!("saxpy/{kernel}"))
+            .list()
+            .first()
+            .map(|kernel| kernel.version())
+    }
+
+    /// Serves a job, which must be right, and gives the kernel and the version that serve now.
+    fn serve(&self) -> (String, u32) {
+        serve(&self.rt, &signed(N, 1));
+        let chosen = explain(&self.rt).chosen;
+        (chosen.kernel, chosen.version)
+    }
+
+    /// Returns once the watcher has seen every save so far, by waiting for a later one.
+    fn settle(&self, mark: &str) {
+        let operation = include_str!("../saxpy/kernels.toml")
+            .replace("saxpy", mark)
+            .replace("plain.wgsl", "mark.wgsl");
+        self.save("mark.wgsl", include_str!("../saxpy/plain.wgsl"));
+        self.save(&format!("{mark}.toml"), &operation);
+        until("a new file is registered", || self.rt.operation(mark).is_ok());
+    }
+}
+
+#[test]
+fn an_edit_serves_once_it_is_proven_faster_and_a_broken_or_wrong_one_never() {
+    let desk = Desk::new();
+    until("the first version serves", || desk.serve() == ("tuned".into(), 1));
+
+    desk.save("body.wgsl", "y[i] += ;");
+    desk.settle("first");
+    assert_eq!((desk.serve(), desk.version("tuned")), (("tuned".into(), 1), Some(1)));
+
+    desk.save("body.wgsl", "y[i] += x[i];");
+    until("the wrong edit is rejected", || {
+        assert_eq!(desk.serve(), ("tuned".into(), 1));
+        explain(&desk.rt)
+            .candidates()
+            .any(|c| c.version == 2 && matches!(c.standing, Standing::Rejected(_)))
+    });
+
+    std::fs::write(desk.folder.path().join("body.wgsl"), FAST).unwrap();
+    until("the fast edit serves", || desk.serve() == ("tuned".into(), 3));
+    assert_eq!(desk.version("plain"), Some(1));
+}
+
+#[test]
+fn an_edited_reference_takes_over_and_voids_the_proofs_against_the_old_one() {
+    let desk = Desk::new();
+    until("`tuned` serves", || desk.serve().0 == "tuned");
+
+    desk.save("plain.wgsl", &saxpy_shader(FAST).replace("size(64)", "size(4096)"));
+    desk.settle("first");
+    assert_eq!((desk.serve().0, desk.version("plain")), ("tuned".into(), Some(1)));
+
+    desk.save("plain.wgsl", &saxpy_shader("y[i] -= p.a * x[i];"));
+    until("the edit is taken", || desk.version("plain") == Some(2));
+    assert_eq!(explain(&desk.rt).chosen.kernel, "plain");
+    assert_eq!(three_values(&desk.rt).unwrap(), [8.0, 16.0, 24.0]);
+}
+
+#[test]
+fn kernels_come_and_go_with_their_tables_and_others_keep_their_versions() {
+    let desk = Desk::new();
+    desk.save("more.toml", &format!("operation = 'saxpy'\n{}", Desk::table("extra")));
+    until("a new file is registered", || desk.version("extra") == Some(1));
+
+    desk.save(
+        "saxpy.toml",
+        &format!("# Every line moves.\n{}", include_str!("../saxpy/kernels.toml")),
+    );
+    until("a kernel goes with its table", || desk.version("tuned").is_none());
+    assert_eq!((desk.version("plain"), desk.version("extra")), (Some(1), Some(1)));
+}
