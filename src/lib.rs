@@ -38,3 +38,7 @@ pub use kernel::{ComputeKernel, ComputePass, Kernel, KernelCache};
 pub use kernel::{CpuCall, KernelDescriptor, KernelFile, KernelId};
 pub use kernel::{KernelTemplate, Parameter, ParameterType};
 pub use runtime::{CheckOutcome, KernelCheck};
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/tutorial.md")]
+struct Tutorial;

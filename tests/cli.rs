@@ -334,7 +334,7 @@ fn check_passes_a_sound_file_and_names_each_fault_in_the_others() {
     );
     assert_eq!(
         ran.stderr,
-        "error: typo.toml:1: there is no operation `saxpi`; did you mean `saxpy`?\nerror: 1 of 2 kernels failed: `tail`\n"
+        "error: typo.toml:1: there is no operation `saxpi`; did you mean `saxpy`? (the file that defines it must be given too)\nerror: 1 of 2 kernels failed: `tail`\n"
     );
 }
 
@@ -382,4 +382,48 @@ fn call_takes_structs_and_narrow_types_and_keeps_their_fields() {
     assert_eq!(header.dtype(), npyz::DType::parse("[('a', '<f4'), ('b', '<f4')]").unwrap());
     assert!(saved.ends_with(&[1f32.to_le_bytes(), 3.5f32.to_le_bytes()].concat()));
     shell.fails("call bump pairs=by.npy by=by.npy --kernels k.toml", 2, "must hold 8-byte structs");
+}
+
+#[test]
+fn each_check_in_the_tutorial_prints_what_the_tutorial_says() {
+    let (shell, mut checks) = (Shell::new(), 0);
+    let parts = Vec::from_iter(include_str!("../docs/tutorial.md").split("```"));
+    for at in (1..parts.len()).step_by(2) {
+        let body = |at: usize| parts[at].split_once('\n').unwrap().1;
+        let above = parts[at - 1].trim_end().lines().last().unwrap_or_default();
+        if let Some(name) = above.strip_prefix('`').and_then(|line| line.strip_suffix("`:")) {
+            shell.write(name, body(at));
+        } else if body(at).starts_with("kernelyard check") {
+            let ran = shell.run(body(at).trim().strip_prefix("kernelyard ").unwrap());
+            // The last digits of a wrong value vary with the driver.
+            let stable = |text: &str| {
+                Vec::from_iter(
+                    text.lines().map(|line| line.split(" is unwritten").next().unwrap().to_owned()),
+                )
+            };
+            assert_eq!(stable(&(ran.stdout + &ran.stderr)), stable(body(at + 2)));
+            checks += 1;
+        }
+    }
+    assert_eq!(checks, 3);
+}
+
+#[test]
+fn check_warns_of_a_parameter_that_nothing_uses_and_needs_each_that_is_required() {
+    let shell = Shell::new();
+    shell.write_saxpy();
+    let keys = "tune = { BLOCKS = [1, 2] }\nparams = { WORD = { type = 'string' } }\nwhen = [\"WORD == '2.5'\"]";
+    shell.write(
+        "saxpy.toml",
+        format!("{}{keys}", include_str!("saxpy/kernels.toml"))
+            .replace("args =", "require = ['a > 5']\nargs ="),
+    );
+    let ran = shell.run("check .");
+    assert!(ran.status == 1 && ran.stderr.contains("give it --param WORD=VALUE"), "{}", ran.stderr);
+    let ran = shell.run("check . --param WORD=2.5");
+    assert!(
+        ran.stdout.starts_with("passed") && ran.stdout.contains("uses the parameter `BLOCKS`"),
+        "{}",
+        ran.stdout
+    );
 }

@@ -35,6 +35,16 @@ impl Check {
         for kernel in &kernels {
             interrupt::check()?;
             let checks = runtime.check(kernel)?;
+            // Its shader cannot even be read without that value.
+            if let Some(unset) =
+                kernel.template().parameters().iter().find(|parameter| parameter.values.is_empty())
+            {
+                mistakes.push(format!(
+                    "to check {}, give it --param {}=VALUE",
+                    kernel.template(),
+                    unset.name
+                ));
+            }
             if checks.iter().any(|check| matches!(check.outcome, CheckOutcome::Failed(_))) {
                 failed.push(kernel.name());
             }
@@ -92,5 +102,9 @@ fn report(kernel: &KernelDescriptor, checks: &[KernelCheck]) -> String {
             template.variants()
         ),
     };
-    checks.iter().map(line).collect()
+    let warnings = checks
+        .iter()
+        .flat_map(|check| &check.warnings)
+        .map(|warning| format!("        warning: {warning}\n"));
+    checks.iter().map(line).chain(warnings).collect()
 }

@@ -66,8 +66,9 @@ impl Kernels {
     }
 }
 
-fn target(text: &str) -> Result<Target, serde_json::Error> {
+fn target(text: &str) -> Result<Target, &'static str> {
     serde_json::from_value(text.to_lowercase().into())
+        .or(Err("the targets are cpu, gpu, simd and generic"))
 }
 
 fn row(kernel: &KernelDescriptor) -> [String; 9] {

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use kernelyard::{Error, ErrorKind, Result, Runtime, RuntimeBuilder, Value};
+use kernelyard::{Error, ErrorKind, Result, Runtime, RuntimeBuilder};
 
 /// Serves compute jobs on CPUs and GPUs, and learns the fastest kernel while it does.
 #[derive(Parser)]
@@ -87,8 +87,7 @@ impl Settings {
         builder = self.profile.iter().fold(builder, RuntimeBuilder::profile);
         builder = self.metrics.iter().fold(builder, RuntimeBuilder::metrics);
         for (name, text) in &self.param {
-            builder =
-                builder.parameter(name, text.parse().unwrap_or_else(|_| Value::from(&**text)));
+            builder = builder.parameter(name, text.as_str());
         }
         if self.watch {
             builder = builder.watch(true);

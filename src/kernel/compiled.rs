@@ -25,7 +25,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// With nothing to report, as for a CPU kernel.
+    /// With what is known before any compile.
     pub(crate) fn new(compute_kernel: &ComputeKernel, device: &str) -> Self {
         Self {
             compute_kernel: compute_kernel.clone(),
@@ -33,7 +33,7 @@ impl Kernel {
             compile_time: Duration::ZERO,
             source_bytes: 0,
             workgroup_bytes: 0,
-            warnings: Vec::new(),
+            warnings: compute_kernel.template().warnings(),
             hits: 0,
         }
     }

@@ -141,12 +141,13 @@ impl Actor {
 
     fn take_edit(&mut self, file: &KernelFile) -> Result<()> {
         let kernels = self.take(file.clone(), Change::Edit)?;
-        let versions =
-            kernels.iter().map(|kernel| format!("`{}` {}", kernel.name(), kernel.version()));
-        tracing::info!(
-            "{file} is reloaded; the versions are {}",
-            Vec::from_iter(versions).join(", ")
-        );
+        for kernel in kernels {
+            tracing::info!(
+                "{file} is read: {} is at version {}",
+                kernel.template(),
+                kernel.version()
+            );
+        }
         Ok(())
     }
 
@@ -178,7 +179,9 @@ impl Actor {
         );
         for name in self.parameters.keys().filter(|name| !fixed.contains(&name.as_str())) {
             let hint = suggest(name, fixed.iter().copied());
-            tracing::warn!("no kernel so far has `{name}` in its `params`{hint}");
+            tracing::warn!(
+                "`{name}` is no fixed parameter (one in `params`) of any kernel so far{hint}"
+            );
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
+use memchr::memmem::Finder;
 use serde::Serialize;
 
 use super::Index;
@@ -18,7 +20,7 @@ pub struct KernelQuery<'a> {
 
 #[derive(Debug, Clone)]
 enum Condition<'a> {
-    Named(String),
+    Named(Box<Finder<'static>>),
     Precision(DType),
     Target(Target),
     Tag(&'a str),
@@ -47,7 +49,7 @@ impl<'a> KernelQuery<'a> {
 
     /// Those with this text somewhere in `operation/kernel`, in any letter case.
     pub fn named(self, part: &str) -> Self {
-        self.and(Condition::Named(part.to_lowercase()))
+        self.and(Condition::Named(Finder::new(&part.to_lowercase()).into_owned().into()))
     }
 
     /// Those that can write this type.
@@ -72,23 +74,20 @@ impl<'a> KernelQuery<'a> {
 
     /// Their number, in all and by each thing that they can be looked up by.
     pub fn counts(&self) -> KernelCounts {
-        let (kernels, mut counts) = (self.list(), KernelCounts::default());
-        let (mut operations, mut tags) = (BTreeMap::new(), BTreeMap::new());
-        for kernel in &kernels {
-            tally(&mut operations, [kernel.operation().name()]);
-            tally(&mut counts.by_precision, kernel.precisions().iter().copied());
-            tally(&mut counts.by_target, kernel.targets().iter().copied());
-            tally(&mut tags, kernel.tags().iter().map(String::as_str));
+        let all = self.index.kernels.read();
+        let kernels = Vec::from_iter(all.values().filter(|kernel| self.has(kernel)));
+        let (mut counts, mut tags) =
+            (KernelCounts { total: kernels.len(), ..Default::default() }, BTreeMap::new());
+        for run in kernels.chunk_by(|a, b| Arc::ptr_eq(a.operation(), b.operation())) {
+            *counts.by_operation.entry(run[0].operation().name().into()).or_default() += run.len();
+            for kernel in run {
+                tally(&mut counts.by_precision, kernel.precisions().iter().copied());
+                tally(&mut counts.by_target, kernel.targets().iter().copied());
+                tally(&mut tags, kernel.tags());
+            }
         }
-        let owned = |counts: BTreeMap<&str, usize>| {
-            counts.into_iter().map(|(name, count)| (name.into(), count)).collect()
-        };
-        KernelCounts {
-            total: kernels.len(),
-            by_operation: owned(operations),
-            by_tag: owned(tags),
-            ..counts
-        }
+        counts.by_tag = tags.into_iter().map(|(tag, count)| (tag.clone(), count)).collect();
+        counts
     }
 
     fn and(mut self, condition: Condition<'a>) -> Self {
@@ -98,7 +97,7 @@ impl<'a> KernelQuery<'a> {
 
     fn has(&self, kernel: &KernelDescriptor) -> bool {
         self.conditions.iter().all(|condition| match condition {
-            Condition::Named(part) => kernel.key().contains(part),
+            Condition::Named(part) => part.find(kernel.key().as_bytes()).is_some(),
             Condition::Precision(precision) => kernel.precisions().contains(precision),
             Condition::Target(target) => kernel.targets().contains(target),
             Condition::Tag(tag) => kernel.tags().iter().any(|own| own == tag),

@@ -34,7 +34,12 @@ pub(super) fn with_file(
     };
 
     let operation = match (draft.operation()?, &earlier) {
-        (None, None) => return Err(draft.error(index.unknown(draft.operation_name()))),
+        (None, None) => {
+            let unknown = index.unknown(draft.operation_name());
+            return Err(
+                draft.error(format!("{unknown} (the file that defines it must be given too)"))
+            );
+        }
         (None, Some(earlier)) => earlier.operation.clone(),
         (Some(new), Some(_)) if !kernels.values().any(may_replace) => {
             return Err(draft.error(format!("`{}` is already registered", new.name())));

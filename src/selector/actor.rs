@@ -111,7 +111,7 @@ impl Actor {
         let unjudged = Finding {
             times,
             cost: outcome.cost,
-            problem: outcome.trial.problem.clone(),
+            candidate: outcome.trial.candidate().kernel.clone(),
             device: outcome.trial.candidate().device,
             trial: outcome.trial.id,
             verdict: Verdict::Inconclusive,
@@ -128,16 +128,17 @@ impl Actor {
     }
 
     fn conclude(&mut self, finding: Finding) {
+        let problem = finding.candidate.problem();
         let outcome = match &finding.verdict {
             Verdict::Timed => "timed",
             Verdict::Agreed => "proven",
             Verdict::Inconclusive => "inconclusive",
             Verdict::Rejected(why) => {
-                tracing::info!("a candidate for {} is rejected: {why}", finding.problem);
+                tracing::info!("{} is rejected for {problem}: {why}", finding.candidate);
                 "rejected"
             }
         };
-        self.links.metrics.trial(&finding.problem, finding.device, outcome, finding.cost);
+        self.links.metrics.trial(problem, finding.device, outcome, finding.cost);
         self.learner.conclude(finding);
     }
 }

@@ -12,7 +12,7 @@ use super::explain::FIRST_SAMPLES;
 use super::proof::Verdict;
 use super::study::Study;
 use crate::error::{Error, Result};
-use crate::kernel::{Implementations, Problem, Value};
+use crate::kernel::{ComputeKernel, Implementations, Problem, Value};
 use crate::message::{DeviceId, KernelSelection, Plan, Sample, Trial};
 use crate::profile::Profile;
 
@@ -38,7 +38,7 @@ pub(super) enum Effect {
 
 /// How a trial ended.
 pub(super) struct Finding {
-    pub problem: Problem,
+    pub candidate: Arc<ComputeKernel>,
     pub device: DeviceId,
     pub trial: u64,
     pub verdict: Verdict,
@@ -147,12 +147,14 @@ impl Learner {
     pub fn conclude(&mut self, finding: Finding) {
         self.account.learning += finding.cost;
         self.trial_allowed = false;
-        let Some((index, _, entry)) = self.studies.get_full_mut(&finding.problem) else { return };
+        let Some((index, _, entry)) = self.studies.get_full_mut(finding.candidate.problem()) else {
+            return;
+        };
         if !entry.study.awaits(finding.trial) {
             return;
         }
         if let Some(lane) = entry.study.conclude(finding.verdict, &finding.times, finding.cost) {
-            self.effects.push(Effect::Switched(finding.problem, lane.device));
+            self.effects.push(Effect::Switched(finding.candidate.problem().clone(), lane.device));
         }
         self.effects.extend(entry.publish(&self.context));
         self.advance(index);

@@ -2,11 +2,15 @@
 
 use fastrand::Rng;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
 use crate::kernel::expression::Expression;
 use crate::kernel::operation::Role;
 use crate::kernel::{DType, Problem, ScalarArg, Scalars, TensorArg, Value};
+
+/// Draws of the scalars before a `require` is given up on. The usual bounds double every few.
+const DRAWS: i32 = 256;
+const DRAWS_TO_DOUBLE: i32 = 16;
 
 /// Arguments for one job, in the signature's order. A tensor that is only written holds zeros.
 #[derive(Clone)]
@@ -17,18 +21,35 @@ pub(crate) struct Seeded {
 
 impl Seeded {
     pub fn new(problem: &Problem, random: &mut Rng) -> Result<Self> {
-        let (operation, frame) = (problem.operation(), problem.frame());
-        let scalar = |(slot, arg): (usize, &ScalarArg)| match arg.role {
-            Role::Value => arg.draw(frame, random),
-            Role::Mode | Role::Size => Ok(frame[slot].clone()),
-        };
-        let scalars =
-            operation.scalar_slots().zip(operation.scalars()).map(scalar).collect::<Result<_>>()?;
+        let (frame, scalars) = (problem.frame(), scalars(problem, random)?);
         let tensor = |(arg, bytes): (&TensorArg, usize)| match arg.access.reads() && bytes > 0 {
             true => arg.draw(bytes, frame, &mut random.fork()).map(HostBuffer::from),
             false => Ok(HostBuffer::zeros(bytes)),
         };
         Ok(Self { tensors: problem.arguments().map(tensor).collect::<Result<_>>()?, scalars })
+    }
+}
+
+/// Scalars that the operation admits.
+fn scalars(problem: &Problem, random: &mut Rng) -> Result<Scalars> {
+    let (operation, mut frame, mut draws) = (problem.operation(), problem.frame().to_vec(), 0);
+    loop {
+        for (slot, arg) in operation.scalar_slots().zip(operation.scalars()) {
+            if arg.role == Role::Value {
+                frame[slot] =
+                    arg.draw(problem.frame(), 2f64.powi(draws / DRAWS_TO_DOUBLE) - 1.0, random)?;
+            }
+        }
+        draws += 1;
+        match operation.check_job(&frame) {
+            Ok(()) => return Ok(frame[operation.scalar_slots()].into()),
+            Err(error) if draws == DRAWS => {
+                return Err(Error::kernel(format!(
+                    "{error}; give the scalars a `range` in which it does"
+                )));
+            }
+            Err(_) => {}
+        }
     }
 }
 
@@ -53,7 +74,13 @@ impl TensorArg {
 }
 
 impl ScalarArg {
-    pub(in crate::kernel) fn draw(&self, frame: &[Value], random: &mut Rng) -> Result<Value> {
+    /// Without a `range`, the usual bounds are each `wider` further out.
+    pub(in crate::kernel) fn draw(
+        &self,
+        frame: &[Value],
+        wider: f64,
+        random: &mut Rng,
+    ) -> Result<Value> {
         let dtype = self.typed.dtype(frame);
         let usual = match (dtype, self.default.as_ref().and_then(Value::as_f64)) {
             (DType::Bool, _) => [0.0, 1.0],
@@ -61,6 +88,16 @@ impl ScalarArg {
             _ if dtype.is_float() => [0.25, 0.75],
             (_, Some(default)) => [default; 2],
             (_, None) => [1.0, 3.0],
+        };
+        let held = |bound: f64| {
+            let mut bytes = [0; 8];
+            dtype.store(bound, &mut bytes);
+            dtype.load(&bytes)
+        };
+        let usual = if dtype == DType::Bool {
+            usual
+        } else {
+            [held(usual[0] - wider), held(usual[1] + wider)]
         };
         let number = within(bounds(&self.range, frame)?.unwrap_or(usual), dtype, random);
         let value = if dtype.is_float() { Value::Float(number) } else { Value::Int(number as i64) };

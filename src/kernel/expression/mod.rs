@@ -16,6 +16,8 @@ use toml::Spanned;
 use super::{DType, Value};
 use crate::document::Document;
 use crate::error::{Error, Result};
+pub(super) use node::{FUNCTIONS, apply};
+
 use node::Node;
 
 /// When a name gets its value.

@@ -7,7 +7,7 @@ use crate::kernel::Value;
 type Outcome<T> = Result<T, String>;
 
 /// A step on two integers. It gives nothing where the answer does not exist, or overflows.
-pub(super) type Arithmetic = fn(i64, i64) -> Option<i64>;
+pub(in crate::kernel) type Arithmetic = fn(i64, i64) -> Option<i64>;
 
 pub(super) type Comparison = fn(Ordering) -> bool;
 
@@ -44,7 +44,7 @@ pub(super) const COMPARISONS: [(&str, Comparison); 6] = [
     (">=", Ordering::is_ge),
 ];
 
-pub(super) const FUNCTIONS: [(&str, Arithmetic); 5] = [
+pub(in crate::kernel) const FUNCTIONS: [(&str, Arithmetic); 5] = [
     ("min", |a, b| Some(a.min(b))),
     ("max", |a, b| Some(a.max(b))),
     ("ceil_div", |a, b| floor_div(a.checked_neg()?, b)?.checked_neg()),
@@ -69,15 +69,11 @@ impl Node {
             Self::Constant(value) => value.clone(),
             Self::Slot(slot) => frame[*slot].clone(),
             Self::Fold(first, steps) => {
-                let mut left = first.integer(frame)?;
+                let mut left = first.evaluate(frame)?;
                 for (name, step, operand) in steps {
-                    let right = operand.integer(frame)?;
-                    left = step(left, right).ok_or_else(|| match right {
-                        0 if *name != "ceil_log" => "it divides by zero".into(),
-                        _ => format!("`{name}` of {left} and {right} is no 64-bit integer"),
-                    })?;
+                    left = apply(name, *step, &left, &operand.evaluate(frame)?)?;
                 }
-                Value::Int(left)
+                left
             }
             Self::Compare(first, links) => {
                 let mut left = first.evaluate(frame)?;
@@ -100,11 +96,37 @@ impl Node {
             }
         })
     }
+}
 
-    fn integer(&self, frame: &[Value]) -> Outcome<i64> {
-        let value = self.evaluate(frame)?;
-        value.as_i64().ok_or_else(|| format!("arithmetic is on integers, and {value} is none"))
+/// One step of arithmetic: on integers if both are, and otherwise on floats.
+pub(in crate::kernel) fn apply(
+    name: &str,
+    step: Arithmetic,
+    left: &Value,
+    right: &Value,
+) -> Outcome<Value> {
+    if let Some((left, right)) = left.as_i64().zip(right.as_i64()) {
+        return step(left, right).map(Value::Int).ok_or_else(|| match right {
+            0 if name != "ceil_log" => "it divides by zero".into(),
+            _ => format!("`{name}` of {left} and {right} is no 64-bit integer"),
+        });
     }
+    let float = |value: &Value| {
+        value
+            .as_f64()
+            .or(value.as_i64().map(|flag| flag as f64))
+            .ok_or_else(|| format!("{value} is not a number"))
+    };
+    let (a, b) = (float(left)?, float(right)?);
+    Ok(Value::Float(match name {
+        "+" => a + b,
+        "-" => a - b,
+        "*" => a * b,
+        "min" => a.min(b),
+        "max" => a.max(b),
+        "pow" => a.powf(b),
+        _ => return Err(format!("`{name}` takes integers, and not {left} and {right}")),
+    }))
 }
 
 pub(super) fn truth(value: &Value) -> Outcome<bool> {

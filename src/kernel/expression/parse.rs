@@ -106,10 +106,8 @@ impl<'a> Parser<'a> {
             return self.expect(")").map(|()| inner);
         }
         if self.eat("-") {
-            return Ok(match self.nested(Self::operand)? {
-                Node::Constant(Value::Float(number)) => Node::Constant((-number).into()),
-                node => Node::Fold(Node::Constant(0.into()).into(), vec![("-", SUMS[1].1, node)]),
-            });
+            let negated = ("-", SUMS[1].1, self.nested(Self::operand)?);
+            return Ok(Node::Fold(Node::Constant(0.into()).into(), vec![negated]));
         }
         let token = self.peek();
         let quoted =

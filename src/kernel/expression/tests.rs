@@ -12,7 +12,7 @@ fn evaluate(text: &str) -> Result<Value> {
 
 #[test]
 fn values_are_pythons() {
-    let cases: [(&str, Value); 19] = [
+    let cases: [(&str, Value); 20] = [
         ("2 + 3 * 4 - 20 // 3 % 4", 12.into()),
         ("10 - 3 - 2", 5.into()),
         ("-7 // 2", (-4).into()),
@@ -31,6 +31,7 @@ fn values_are_pythons() {
         ("T == f16 and T != 'f32' and MODE == \"fast\"", true.into()),
         ("size_of(T) * (n > 1)", 2.into()),
         ("-1e-3 if T == f16 else 0.5", (-0.001).into()),
+        ("0.5 * 3 - pow(4, -0.5) + max(true, 0.25)", 2.0.into()),
         ("n > 999.5", true.into()),
     ];
     for (text, expected) in cases {

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 use super::problem::Frame;
 use super::{Axis, Operation, Problem, Role, TensorArg, Typed};
 use crate::error::{Error, Result, suggest};
-use crate::kernel::expression::Known;
+
 use crate::kernel::{DType, Value};
 
 /// A job's scalars, in the signature's order.
@@ -75,8 +75,7 @@ impl<'a> Call<'a> {
     /// Every scalar, checked against the requirements that depend on the job.
     pub fn scalars(&self) -> Result<Scalars> {
         self.check_scalars_given(|_| true)?;
-        let mut late = self.operation.requirements.iter().filter(|r| r.known > Known::Early);
-        late.try_for_each(|requirement| requirement.require(&self.frame).map_err(Error::call))?;
+        self.operation.check_job(&self.frame)?;
         Ok(self.frame[self.operation.scalar_slots()].into())
     }
 

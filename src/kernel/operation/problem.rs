@@ -143,8 +143,8 @@ impl Problem {
             frame[slot] = random.bool().into();
         }
         for (slot, arg) in operation.scalar_slots().zip(&operation.scalars) {
-            if arg.role == Role::Mode {
-                frame[slot] = arg.draw(&frame, random)?;
+            if arg.role == Role::Mode || (arg.role == Role::Size && arg.range.is_some()) {
+                frame[slot] = arg.draw(&frame, 0.0, random)?;
             }
         }
         Self::admit(operation, frame)
@@ -166,6 +166,13 @@ impl Problem {
 }
 
 impl Operation {
+    /// Checks the requirements that depend on a job's own scalars.
+    pub(in crate::kernel) fn check_job(&self, frame: &[Value]) -> Result<()> {
+        let mut late =
+            self.requirements.iter().filter(|requirement| requirement.known > Known::Early);
+        late.try_for_each(|requirement| requirement.require(frame).map_err(Error::call))
+    }
+
     fn extent_slots(&self) -> impl Iterator<Item = usize> {
         let is_extent =
             |&slot: &usize| self.scalar_at(slot).is_none_or(|arg| arg.role == Role::Size);

@@ -13,6 +13,7 @@ use super::source::{Language, Source, join, words};
 use crate::document::{Document, MAX_BYTES};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::Value;
+use crate::kernel::expression::{FUNCTIONS, apply};
 
 /// Steps that one expansion may take: twenty times what the largest built-in needs.
 const FUEL: u64 = 2_000_000;
@@ -41,16 +42,14 @@ impl Engine {
             }
             _ => minijinja::escape_formatter(out, state, value),
         });
-        engine.add_function("min", |first: i64, rest: Rest<i64>| {
-            rest.iter().fold(first, |a, &b| a.min(b))
-        });
-        engine.add_function("max", |first: i64, rest: Rest<i64>| {
-            rest.iter().fold(first, |a, &b| a.max(b))
-        });
-        engine.add_function("ceil_div", move |a: u64, b: u64| match b {
-            0 => Err(refuse("it divides by zero".into())),
-            _ => Ok(a.div_ceil(b)),
-        });
+        for (name, step) in FUNCTIONS {
+            engine.add_function(name, move |first: i64, rest: Rest<i64>| {
+                let folded = rest.iter().try_fold(Value::Int(first), |left, &right| {
+                    apply(name, step, &left, &right.into())
+                });
+                folded.map(|value| value.as_i64()).map_err(refuse)
+            });
+        }
         for (path, document) in documents {
             engine.add_template_owned(path.clone(), document.text.clone()).map_err(|error| {
                 let advice = "if the shader is no template, write `template = false`";
@@ -170,7 +169,7 @@ impl<'a> Expansion<'a> {
             .unwrap_or_default();
         let known = || self.constants.iter().map(|&(name, _)| name);
         let is_unknown = |word: &&str| {
-            let is_function = ["min", "max", "ceil_div", "range"].contains(word);
+            let is_function = *word == "range" || FUNCTIONS.iter().any(|(name, _)| name == word);
             !is_function && self.source.fixes(word) && known().all(|name| name != *word)
         };
         // An undefined value may fail only once it is used, somewhere later on its line.
@@ -178,7 +177,7 @@ impl<'a> Expansion<'a> {
         let unknown = words(quoted).chain(words(line)).find(is_unknown);
         let message = match unknown.filter(|_| error.to_string().contains("undefined")) {
             Some(name) => format!(
-                "the template uses `{name}`, which is no parameter, type or dimension{}",
+                "the template uses `{name}`, which is no parameter, type or dimension{} (a value that changes with each job needs a uniform)",
                 suggest(name, known())
             ),
             None => format!("{}, in `{quoted}`", describe(error)),

@@ -54,6 +54,10 @@ pub(super) fn text<'a>(
     defines: impl Iterator<Item = (&'a str, &'a Value)>,
 ) -> Result<Module, Fault> {
     check_statements(text)?;
+    if let Some(at) = text.find("local_size_x_id").filter(|_| language == Language::Glsl) {
+        let advice = "`local_size_x_id` is not supported; `local_size_x = NAME` takes a parameter";
+        return Err((Span::new(at as u32, at as u32 + 1), advice.into()));
+    }
     let parsed = if language == Language::Glsl {
         let defines = defines.map(|(name, value)| {
             // The preprocessor's `#if` knows only numbers.

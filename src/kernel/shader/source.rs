@@ -97,6 +97,11 @@ impl Source {
         self.engine.is_some() && self.mentions(name)
     }
 
+    /// Whether it could take a value of this name. SPIR-V may, for all that its text tells.
+    pub fn may_use(&self, name: &str) -> bool {
+        self.language == Language::Spirv || self.mentions(name)
+    }
+
     fn mentions(&self, name: &str) -> bool {
         self.words().any(|word| word == name)
     }

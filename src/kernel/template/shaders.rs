@@ -1,8 +1,11 @@
 //! A template's shaders, read together and held against what its file declares.
 
+use std::collections::HashSet;
+
 use super::{KernelTemplate, Point};
 use crate::error::{Error, Result, suggest};
-use crate::kernel::shader::{Buffer, Links};
+use crate::kernel::expression::Expression;
+use crate::kernel::shader::{Bound, Buffer, Links};
 use crate::kernel::target::FEATURES;
 use crate::kernel::{Access, Feature, Limits, Problem, Shader, TensorArg, Value};
 
@@ -67,6 +70,31 @@ impl KernelTemplate {
             needs.push((types.collect(), shaders.iter().flat_map(Shader::features).collect()));
         }
         Ok(needs)
+    }
+
+    /// A warning for each parameter that no shader or formula names, as a misspelt one would be.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let of_passes = self.passes().iter().flat_map(|pass| {
+            let bound = pass.bind.values().flat_map(|bound| match bound {
+                Bound::Values(list) => &list[..],
+                Bound::Buffer(_) => &[],
+            });
+            pass.workgroups.iter().chain(&pass.repeat).chain(bound)
+        });
+        let of_scratch = self.scratch.iter().flat_map(|scratch| &scratch.shape);
+        let used: HashSet<usize> =
+            of_passes.chain(of_scratch).chain(&self.derived).flat_map(Expression::slots).collect();
+        let is_used = |name: &str| {
+            self.scope.slot(name).is_some_and(|slot| used.contains(&slot))
+                || self.passes().iter().any(|pass| pass.source.may_use(name))
+        };
+        let unused = self
+            .parameters
+            .iter()
+            .filter(|parameter| !self.passes().is_empty() && !is_used(&parameter.name));
+        unused
+            .map(|parameter| format!("no shader or launch uses the parameter `{}`", parameter.name))
+            .collect()
     }
 
     /// A misspelt key would otherwise leave an override at its default without a word.

@@ -35,6 +35,8 @@ pub struct KernelCheck {
     pub variants: usize,
     /// The runs that were compared with a reference's.
     pub runs: usize,
+    /// What was found odd in the variants that were run, though no fault.
+    pub warnings: Vec<String>,
     /// The verdict.
     pub outcome: CheckOutcome,
 }
@@ -106,6 +108,7 @@ impl Checker<'_> {
             device: self.info.name.clone(),
             variants: 0,
             runs: 0,
+            warnings: Vec::new(),
             outcome: CheckOutcome::Passed,
         };
         let rounds = FEWEST_ROUNDS.div_ceil(self.kernel.template().variants()) as usize;
@@ -117,11 +120,14 @@ impl Checker<'_> {
                     _ => Ok(()),
                 };
             let problems = shapes::draw(self.kernel.operation(), rounds, &mut random, is_meant);
-            let runs_before = check.runs;
-            for problem in problems
-                .inspect_err(|why| _ = excuse.get_or_insert(why.to_string()))
-                .unwrap_or_default()
-            {
+            let problems = problems.inspect_err(|why| _ = excuse.get_or_insert(why.to_string()));
+            let (problems, runs_before) = (problems.unwrap_or_default(), check.runs);
+            if let Some(problem) = problems.first() {
+                let mut warnings = self.warnings(point, problem).await.unwrap_or_default();
+                warnings.retain(|warning| !check.warnings.contains(warning));
+                check.warnings.extend(warnings);
+            }
+            for problem in problems {
                 match self.compare(point, &problem).await? {
                     Finding::Agreed => check.runs += 1,
                     Finding::Untested(why) => excuse = Some(why),
@@ -145,6 +151,11 @@ impl Checker<'_> {
             check.outcome = CheckOutcome::Skipped(excuse.unwrap_or_default());
         }
         Ok(check)
+    }
+
+    async fn warnings(&self, point: Point, problem: &Problem) -> Result<Vec<String>> {
+        let kernel = self.kernel.template().at(point, problem, self.info)?;
+        Ok(self.runtime.compile_async(&kernel, &self.info.name).await?.warnings)
     }
 
     /// The default, the variant with the last value of every parameter, and then others at random.

@@ -33,7 +33,7 @@ pub(super) fn draw(
     random: &mut Rng,
     is_meant: impl Fn(&Problem) -> Result<()>,
 ) -> Result<Vec<Problem>> {
-    let (mut problems, mut refusal) = (Vec::new(), None);
+    let (mut problems, mut refusal, mut impossible) = (Vec::new(), None, None);
     for band in (0..BANDS.len()).flat_map(|band| std::iter::repeat_n(band, rounds)) {
         let drawn = (0..DRAWS).find_map(|draw| {
             // Where many axes must be small for one to be large, later draws make them so.
@@ -43,14 +43,16 @@ pub(super) fn draw(
                 sizes[random.usize(..sizes.len())]
             };
             let problem = Problem::draw(operation, random, extent)
-                .and_then(|problem| is_meant(&problem).map(|()| problem));
-            let problem = problem.map_err(|why| _ = refusal.get_or_insert(why)).ok()?;
+                .map_err(|why| _ = impossible.get_or_insert(why))
+                .ok()?;
+            is_meant(&problem).map_err(|why| _ = refusal.get_or_insert(why)).ok()?;
             (is_quick(&problem) && !problems.contains(&problem)).then_some(problem)
         });
         problems.extend(drawn);
     }
     match problems.is_empty() {
         true => Err(refusal
+            .or(impossible)
             .unwrap_or_else(|| Error::call("every problem that it takes is too large to check"))),
         false => Ok(problems),
     }
