@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::thread::JoinHandle;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, panic_message};
 
 /// Shader compilers recurse as deep as a shader nests. Only the part that is used takes memory.
-const STACK_BYTES: usize = 64 << 20;
+const STACK_BYTES: usize = 256 << 20;
 
 thread_local! {
     static OWN: Cell<bool> = const { Cell::new(false) };
@@ -29,4 +29,16 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
             body();
         });
     thread.map_err(|error| Error::device(format!("cannot start the thread {name}: {error}")))
+}
+
+/// Does some work on a stack like those of the runtime's threads, whatever the caller's is.
+pub(crate) fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+        let thread =
+            thread.map_err(|error| Error::device(format!("cannot start a thread: {error}")))?;
+        thread.join().map_err(|panic| {
+            Error::kernel(format!("the shader compiler panicked: {}", panic_message(&*panic)))
+        })
+    })
 }

@@ -45,7 +45,7 @@ impl Check {
                     unset.name
                 ));
             }
-            if checks.iter().any(|check| matches!(check.outcome, CheckOutcome::Failed(_))) {
+            if checks.iter().any(|check| matches!(check.outcome, CheckOutcome::Failed { .. })) {
                 failed.push(kernel.name());
             }
             if !json {
@@ -95,8 +95,10 @@ fn report(kernel: &KernelDescriptor, checks: &[KernelCheck]) -> String {
         );
     }
     let line = |KernelCheck { device, variants, runs, outcome, .. }: &KernelCheck| match outcome {
-        CheckOutcome::Failed(why) => format!("FAILED  {template} on {device}\n        {why}\n"),
-        CheckOutcome::Skipped(why) => format!("skipped {template} on {device}: {why}\n"),
+        CheckOutcome::Failed { why, .. } => {
+            format!("FAILED  {template} on {device}\n        {why}\n")
+        }
+        CheckOutcome::Skipped { why, .. } => format!("skipped {template} on {device}: {why}\n"),
         _ => format!(
             "passed  {template} on {device}: {variants} of {} variants, {runs} runs\n",
             template.variants()

@@ -1,7 +1,7 @@
 //! Tensors in NumPy's .npy files.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
@@ -38,7 +38,11 @@ impl Array {
     /// Reads a file in either axis order and either byte order, for this argument.
     pub fn read(path: &Path, arg: &TensorArg) -> Result<Self> {
         let fail = |error: io::Error| bad_file(path, error);
-        let mut file = BufReader::new(File::open(path).map_err(fail)?);
+        let mut file = File::open(path).map_err(fail)?;
+        let mut start = Vec::new();
+        Read::by_ref(&mut file).take(MAX_HEADER_BYTES).read_to_end(&mut start).map_err(fail)?;
+        check_header(&start).map_err(|why| bad_file(path, why))?;
+        let mut file = start.chain(file);
         let header = NpyHeader::from_reader(file.by_ref().take(MAX_HEADER_BYTES))
             .map_err(|error| bad_file(path, format!("this is not a .npy file ({error})")))?;
         let held = header.dtype();
@@ -134,6 +138,25 @@ impl Array {
         };
         write().map_err(|error| bad_file(path, error))
     }
+}
+
+/// The header's parser allocates whatever length it is told, and doubles its time with each bracket.
+fn check_header(start: &[u8]) -> Result<(), String> {
+    const DEEPEST: i32 = 10;
+
+    let (length, text) = match start {
+        [0x93, _, _, _, _, _, 1, _, a, b, text @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), text),
+        [0x93, _, _, _, _, _, _, _, a, b, c, d, text @ ..] => {
+            (u32::from_le_bytes([*a, *b, *c, *d]), text)
+        }
+        _ => return Ok(()),
+    };
+    let text = text.get(..length as usize).ok_or("its header is cut short, or is over 10 KiB")?;
+    let step = |byte: &u8| i32::from(b"([{".contains(byte)) - i32::from(b")]}".contains(byte));
+    let depth = text.iter().try_fold(0, |depth, byte| {
+        Some((depth + step(byte)).max(0)).filter(|&depth| depth <= DEEPEST)
+    });
+    depth.map(drop).ok_or(format!("its header nests over {DEEPEST} deep"))
 }
 
 fn dtype_of(held: &npyz::DType) -> Option<DType> {

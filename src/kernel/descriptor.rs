@@ -7,8 +7,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::schema::KernelTable;
-use super::{DType, Draft, Fingerprint, KernelTemplate, Operation, Target};
-use crate::error::Result;
+use super::{
+    ComputeKernel, DType, DeviceInfo, Draft, Fingerprint, KernelTemplate, Operation, Target,
+};
+use crate::error::{ErrorKind, Result};
 
 /// A kernel's number within its runtime. It stays the same when the kernel is replaced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -149,8 +151,16 @@ impl KernelDescriptor {
     }
 
     /// Whether an earlier version, where it is proven and serves, may stay until it is beaten.
-    pub(crate) fn tolerates(&self, earlier: &KernelTemplate) -> bool {
-        earlier.version >= self.0.oldest_in_use
+    pub(crate) fn tolerates(&self, earlier: &ComputeKernel, device: &DeviceInfo) -> bool {
+        let template = self.template();
+        // An edit that rules a variant out for a problem is meant to stop it.
+        let point = template.space.point_of(earlier.tuned());
+        let is_meant = |point| {
+            !template
+                .at(point, earlier.problem(), device)
+                .is_err_and(|error| error.kind() == ErrorKind::Call)
+        };
+        earlier.template().version >= self.0.oldest_in_use && point.is_some_and(is_meant)
     }
 
     pub(crate) fn origin(&self) -> (&Arc<Draft>, usize) {

@@ -206,6 +206,10 @@ impl Stamps {
     /// The stamp comes first, so that a save in between is not missed.
     fn read(&mut self, path: &Path) -> Result<Contents> {
         self.0.push((path.into(), stamp(path)));
+        // Opening a pipe could wait for ever.
+        if path.metadata().is_ok_and(|about| !about.is_file()) {
+            return Err(Error::kernel("this is not a plain file").at(path.display()));
+        }
         Contents::read(path, ErrorKind::Kernel)
     }
 }

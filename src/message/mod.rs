@@ -25,6 +25,7 @@ pub(crate) enum RegistryMessage {
     Register(KernelFile, oneshot::Sender<Result<Vec<KernelDescriptor>>>),
     Replace(KernelFile, oneshot::Sender<Result<Vec<KernelDescriptor>>>),
     Remove(KernelId, oneshot::Sender<Result<KernelDescriptor>>),
+    Stop,
 }
 
 /// What the selector actor is told and asked.

@@ -67,7 +67,7 @@ impl Actor {
                     Some(RegistryMessage::Remove(id, reply)) => {
                         self.answer(reply, |actor| actor.remove(id)).await;
                     }
-                    None => break,
+                    Some(RegistryMessage::Stop) | None => break,
                 },
                 _ = clock.tick(), if self.watch.is_some() => self.take_edits(),
             }
@@ -87,7 +87,9 @@ impl Actor {
     fn take(&mut self, file: KernelFile, change: Change) -> Result<Vec<KernelDescriptor>> {
         let mut stamps = Stamps::default();
         let outcome = file.read(&self.parameters, &mut stamps).map(Arc::new).and_then(|draft| {
-            let all = revision::with_file(&self.index, &draft, change, || {
+            let is_deleted =
+                |name: &str| self.watch.as_ref().is_some_and(|watch| watch.is_deleted(name));
+            let all = revision::with_file(&self.index, &draft, change, is_deleted, || {
                 self.last_id += 1;
                 KernelId(self.last_id)
             })?;

@@ -15,7 +15,7 @@ pub(super) enum Change {
     Register,
     /// Replace any of them.
     Replace,
-    /// Replace those that it had when it was last read.
+    /// Replace those that it had when it was last read, perhaps under another name.
     Edit,
 }
 
@@ -23,6 +23,7 @@ pub(super) fn with_file(
     index: &Index,
     draft: &Arc<Draft>,
     change: Change,
+    is_deleted: impl Fn(&str) -> bool,
     mut next_id: impl FnMut() -> KernelId,
 ) -> Result<Implementations> {
     let earlier = index.find(draft.operation_name());
@@ -30,7 +31,7 @@ pub(super) fn with_file(
     let may_replace = |kernel: &KernelDescriptor| match change {
         Change::Register => false,
         Change::Replace => true,
-        Change::Edit => kernel.file() == draft.name(),
+        Change::Edit => kernel.file() == draft.name() || is_deleted(kernel.file()),
     };
 
     let operation = match (draft.operation()?, &earlier) {
@@ -53,7 +54,7 @@ pub(super) fn with_file(
     let names: HashSet<&str> = draft.kernel_names().collect();
     let is_superseded = |kernel: &KernelDescriptor| match change {
         Change::Replace => draft.defines_operation() && kernel.origin().0.defines_operation(),
-        Change::Register | Change::Edit => may_replace(kernel),
+        Change::Register | Change::Edit => kernel.file() == draft.name(),
     };
     if change != Change::Register {
         kernels.retain(|name, kernel| names.contains(&**name) || !is_superseded(kernel));

@@ -2,7 +2,7 @@
 //!
 //! It polls, which works on every file system and with every way that an editor saves.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indexmap::IndexMap;
@@ -60,6 +60,11 @@ impl Watch {
         }
         saved.sort_by_cached_key(KernelFile::extends);
         saved
+    }
+
+    /// Whether a file that was read under this name is there no longer.
+    pub fn is_deleted(&self, name: &str) -> bool {
+        self.files.contains_key(Path::new(name)) && !Path::new(name).exists()
     }
 
     /// The files whose last save was refused, perhaps for want of another's.

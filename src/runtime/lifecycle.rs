@@ -18,7 +18,7 @@ use crate::message::{DeviceId, DeviceMessage, RegistryMessage, SelectorMessage};
 use crate::profile::Profile;
 use crate::scheduler::Event;
 use crate::telemetry::{self, Metrics};
-use crate::thread::spawn;
+use crate::thread::{spawn, with_large_stack};
 use crate::{ops, registry, selector};
 
 /// So that one slow compile does not keep the first job of another kernel waiting.
@@ -39,6 +39,7 @@ pub(super) struct Core {
 /// The runtime's threads. Dropping this ends them, once every job has ended.
 struct Threads {
     driver: Arc<Driver>,
+    registry: mpsc::UnboundedSender<RegistryMessage>,
     compilers: Compilers,
     handles: Vec<JoinHandle<()>>,
 }
@@ -49,13 +50,15 @@ impl Core {
         let (registry, registry_mailbox) = mpsc::unbounded_channel();
         let index = Arc::new(registry::Index::default());
         let infos = Vec::from_iter(opened.iter().map(|device| device.info().clone()));
-        let registry_actor = registry::Actor::new(
-            &config.kernels,
-            ops::files(),
-            infos.clone(),
-            index.clone(),
-            selector.clone(),
-        )?;
+        let registry_actor = with_large_stack(|| {
+            registry::Actor::new(
+                &config.kernels,
+                ops::files(),
+                infos.clone(),
+                index.clone(),
+                selector.clone(),
+            )
+        })??;
 
         let (profile, profile_path) = read_profile(config);
         let context = Arc::new(selector::Context {
@@ -84,7 +87,12 @@ impl Core {
         let background = Background::start("kernelyard-background", 1, &mut handles)?;
         let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
         let compilers = Compilers { for_jobs, for_trials: background.clone() };
-        let mut threads = Threads { driver: driver.clone(), compilers: compilers.clone(), handles };
+        let mut threads = Threads {
+            driver: driver.clone(),
+            registry: registry.clone(),
+            compilers: compilers.clone(),
+            handles,
+        };
         for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
             let driver = driver.clone();
             let actor =
@@ -108,11 +116,13 @@ impl Core {
             profile: profile_path,
         };
         let selector_actor = selector::Actor::new(context.clone(), links);
-        threads.handles.push(spawn("kernelyard-actors", move || {
-            executor.run(async {
-                tokio::spawn(registry_actor.run(registry_mailbox));
-                selector_actor.run(selector_mailbox).await;
-            });
+        threads.handles.push(spawn("kernelyard-selector", move || {
+            executor.run(selector_actor.run(selector_mailbox))
+        })?);
+        // Apart from the selector, since reading a shader takes a while.
+        let executor = Executor::new()?;
+        threads.handles.push(spawn("kernelyard-registry", move || {
+            executor.run(registry_actor.run(registry_mailbox))
         })?);
 
         let (threads, stopped) = (Mutex::new(Some(threads)), Arc::default());
@@ -149,6 +159,7 @@ impl Drop for Core {
 impl Drop for Threads {
     fn drop(&mut self) {
         pollster::block_on(self.driver.drain());
+        let _ = self.registry.send(RegistryMessage::Stop);
         let _ = self.driver.selector.send(SelectorMessage::Stop);
         self.driver.devices.iter().for_each(|device| _ = device.send(DeviceMessage::Stop));
         self.compilers.for_jobs.stop();
@@ -157,7 +168,7 @@ impl Drop for Threads {
     }
 }
 
-/// The small tokio runtime of the selector, the registry and the endpoint.
+/// A small tokio runtime for one actor.
 struct Executor(Option<tokio::runtime::Runtime>);
 
 impl Executor {

@@ -105,10 +105,12 @@ impl Learner {
             });
             let published = published.flatten();
             let is_served = published.is_some();
-            self.effects.extend([
-                Effect::Withdraw(problem.clone()),
-                published.unwrap_or(Effect::Forget(problem.clone())),
-            ]);
+            self.effects.push(Effect::Withdraw(problem.clone()));
+            // Another reference may compute something else, so queued jobs keep the route they have.
+            if !is_served || earlier.trust != all.trust {
+                self.effects.push(Effect::Forget(problem.clone()));
+            }
+            self.effects.extend(published);
             is_served
         });
     }

@@ -105,7 +105,7 @@ impl Study {
                     && all
                         .kernels
                         .get(template.name())
-                        .is_some_and(|edited| edited.tolerates(template))
+                        .is_some_and(|edited| edited.tolerates(&record.kernel, info))
             });
         }
         (self.references, self.pending) = (all.trust, None);

@@ -21,7 +21,9 @@ fn each_kind_of_fault_is_found_at_its_smallest_shape() {
         .unwrap();
     assert_eq!(outcome(&rt, &kernels[0]), CheckOutcome::Passed);
     for (kernel, (name, .., expected)) in kernels[1..].iter().zip(cases) {
-        let CheckOutcome::Failed(why) = outcome(&rt, kernel) else { panic!("{name} did not fail") };
+        let CheckOutcome::Failed { why, .. } = outcome(&rt, kernel) else {
+            panic!("{name} did not fail")
+        };
         assert_has(&why, &[&format!("{name} fails on saxpy n="), expected]);
     }
 }

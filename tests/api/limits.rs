@@ -34,6 +34,17 @@ fn each_limit_is_named_when_it_is_passed() {
             "4 MiB",
         ),
         (file("1", "{% include 'k.wgsl' %}"), "k.wgsl:8"),
+        (file("1", &"y[i] += 1;".repeat(100_000)), "10000 statements"),
+        (file("1", &format!("{{{{ {}1 }}}}", "1+".repeat(200_000))), "k.wgsl:8: a tag is over"),
+        (
+            file("1", &format!("{{% if n %}}{}{{% endif %}}", "{% elif n %}".repeat(10_000))),
+            "1024 `elif`",
+        ),
+        (
+            file("1", &format!("if i == 0 {{}}{}", " else if i == 1 {}".repeat(20_000))),
+            "1024 `else if`",
+        ),
+        (file("1", &format!("y[i] = {}1;", "- ".repeat(1_000_000))), "8192 operators"),
         (file("1", "{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}"), "k.wgsl:8"),
         (file("1", &format!("y[i] = {};", nested("(", ")", 100_000))), "k.wgsl:8"),
         (file("1", &format!("y[i] = {}1;", "x[i] + ".repeat(100_000))), "k.wgsl:8"),

@@ -21,9 +21,9 @@ fn an_input_that_is_also_the_output_is_read_as_it_was() {
 fn a_chain_that_crosses_between_the_cpu_and_the_gpu_keeps_its_order() {
     let rt = on("cpu").devices(DEVICES).mode(Mode::Frozen).build().unwrap();
     // `add` is left with kernels for the CPU alone, and `saxpy` has one for the GPU alone.
-for kernel in rt.kernels().named("add/").target(kernelyard::Target::Gpu).list() {
-rt.remove(kernel.id()).unwrap();
-}
+    for kernel in rt.kernels().named("add/").target(kernelyard::Target::Gpu).list() {
+        rt.remove(kernel.id()).unwrap();
+    }
     let kernel =
         "[[kernel]]\nname = 'k'\nsource = 's'\nreference = true\nworkgroups = ['ceil_div(n, 64)']";
     rt.register(saxpy(kernel).source("s", saxpy_shader("y[i] += p.a * x[i];"))).unwrap();

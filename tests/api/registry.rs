@@ -156,3 +156,23 @@ fn kernels_are_found_and_counted_by_name_precision_target_and_tag() {
     );
     assert_eq!(counts.by_tag, [("ours".into(), 2), ("new".into(), 1)].into());
 }
+
+#[test]
+fn jobs_that_are_queued_compute_what_they_were_submitted_to() {
+    let (rt, gate) = (frozen("cpu"), std::sync::Arc::new(std::sync::Barrier::new(2)));
+    let waits = gate.clone();
+    let first = constant(1, "").function("fill", "1", move |call| {
+        let out = call.output::<u32>("out")?;
+        if out[0] == 0 {
+            waits.wait();
+        }
+        out[0] += 1;
+        Ok(())
+    });
+    rt.register(first).unwrap();
+    let out = rt.zeros::<u32>([1]).unwrap();
+    (0..2000).for_each(|_| drop(rt.job("constant").arg("out", &out).submit().unwrap()));
+    rt.replace(constant(7, "")).unwrap();
+    gate.wait();
+    assert_eq!((out.read::<u32>().unwrap()[0], read_constant(&rt, 1).unwrap()), (2000, 7));
+}

@@ -126,3 +126,21 @@ fn kernels_come_and_go_with_their_tables_and_others_keep_their_versions() {
     until("a kernel goes with its table", || desk.version("tuned").is_none());
     assert_eq!((desk.version("plain"), desk.version("extra")), (Some(1), Some(1)));
 }
+
+#[test]
+fn an_edit_can_fence_off_the_shape_that_a_kernel_serves_in_a_file_that_was_renamed() {
+    let desk = Desk::new();
+    until("`tuned` serves", || desk.serve().0 == "tuned");
+    std::fs::remove_file(desk.folder.path().join("saxpy.toml")).unwrap();
+    desk.save(
+        "renamed.toml",
+        &format!(
+            "{}{}when = ['n < 9']",
+            include_str!("../saxpy/kernels.toml"),
+            Desk::table("tuned")
+        ),
+    );
+    until("the edit is taken", || desk.version("tuned") == Some(2));
+    desk.settle("first");
+    assert_eq!(desk.serve().0, "plain");
+}

@@ -181,3 +181,46 @@ fn files_saved_on_windows_are_the_same_kernel() {
     assert_eq!(save(true), save(false));
     assert_eq!(save(true).0, RIGHT);
 }
+
+#[test]
+fn nothing_that_a_shader_reads_is_left_at_zero_or_out_of_reach_without_a_word() {
+    let rt = frozen("gpu");
+    let with = |from: &str, to: &str, body: &str| {
+        file("k.wgsl", saxpy_shader(body).replace(from, to), "workgroups = [1]")
+    };
+    for member in ["pad", "_A"] {
+        let renamed =
+            with("a: f32", &format!("{member}: f32"), &format!("y[i] += p.{member} * x[i];"));
+        assert_has(
+            &message(rt.register(renamed)),
+            &[&format!("the uniform `{member}` is no dimension")],
+        );
+    }
+    assert_eq!(run(with("a: f32", "_pad0: u32, a: f32", "y[i] += p.a * x[i];")), RIGHT);
+
+    rt.register(with("x: array<f32>", "x: array<f32, 2>", "y[i] += p.a * x[i];")).unwrap();
+    assert_has(
+        &message(three_values(&rt)),
+        &["`x`: it has 12 bytes, and the shader's variable takes 8"],
+    );
+}
+
+#[test]
+fn older_glsl_with_a_write_only_buffer_is_read_at_a_size_that_it_is_meant_for() {
+    let toml = include_str!("../saxpy/kernels.toml")
+        .replace("read_write", "write")
+        .replace("plain.wgsl", "k.comp");
+    let toml = format!("{toml}when = ['n < 4']\nparams = {{ ON = true, GAIN = 6.0 }}");
+    let source = "#version 430
+layout(local_size_x = 64) in; // {% set n = n + 0 %} {{ ON }}
+layout(binding = 0) buffer X { float x[]; };
+layout(binding = 1) writeonly buffer Y { float y[]; };
+layout(binding = 2) uniform U { float a; float GAIN; };
+void main() {
+float room[{{ 4 - n }}];
+#if ON
+if (gl_GlobalInvocationID.x < {{ n }}) y[gl_GlobalInvocationID.x] = GAIN * a * x[gl_GlobalInvocationID.x];
+#endif
+}";
+    assert_eq!(run(KernelFile::from_text("k.toml", &toml).source("k.comp", source)), RIGHT);
+}

@@ -27,6 +27,7 @@ struct Slot {
 
 impl Run<'_> {
     pub fn encode(&self, memory: &mut Memory, filler: &Filler) -> Result<Encoded> {
+        self.check_sharing()?;
         let (mut slots, mut setup, mut launches) = (Vec::new(), Launches::new(), Launches::new());
         for tensor in self.tensors {
             slots.push(Slot { buffer: memory.tensor(tensor)?, len: tensor.host.len(), seen: 0 });
@@ -66,6 +67,28 @@ impl Run<'_> {
         }
         Ok(Encoded::Dispatch { setup, launches })
     }
+
+    /// Atomics need a writable binding, beside which the same buffer can have no other. wgpu would
+    /// fail the whole submit for it.
+    fn check_sharing(&self) -> Result<()> {
+        for binding in self
+            .passes
+            .iter()
+            .flat_map(|pass| &pass.bindings)
+            .filter(|binding| binding.is_writable())
+        {
+            if let Resource::Buffer { position, .. } = binding.resource
+                && let Some(tensor) = self.tensors.get(position)
+                && self.tensors.iter().filter(|other| other.id == tensor.id).count() > 1
+            {
+                let name = self.kernel.buffer_name(position);
+                return Err(Error::kernel(format!(
+                    "the shader reads `{name}` as atomics, so no other argument can be the same tensor"
+                )));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Slot {
@@ -77,9 +100,11 @@ impl Slot {
         }
         let elements = self.len.saturating_sub(fixed).checked_next_multiple_of(stride).unwrap_or(0);
         let size = (fixed + elements).next_multiple_of(4).max(least).min(padded(self.len));
-        if size < least {
+        if size < least.max(fixed + elements).max(self.len) {
+            let takes =
+                if stride == 0 { format!("{fixed}") } else { format!("elements of {stride}") };
             return Err(Error::kernel(format!(
-                "it has {} bytes, and the shader's variable takes {least}",
+                "it has {} bytes, and the shader's variable takes {takes}",
                 self.len
             )));
         }

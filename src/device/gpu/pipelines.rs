@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dashmap::DashMap;
-use naga::{AddressSpace, CooperativeRole, Scalar, StorageAccess, TypeInner};
+use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
 use super::batch::Launch;
@@ -90,8 +90,8 @@ impl Pipelines {
         let constants =
             Vec::from_iter(overrides.iter().map(|(name, value)| (name.as_str(), *value)));
         let types = bindings.iter().map(|binding| match binding.space {
-            AddressSpace::Storage { access } => {
-                BufferBindingType::Storage { read_only: !access.contains(StorageAccess::STORE) }
+            AddressSpace::Storage { .. } => {
+                BufferBindingType::Storage { read_only: !binding.is_writable() }
             }
             _ => BufferBindingType::Uniform,
         });

@@ -166,6 +166,31 @@ impl Problem {
 }
 
 impl Operation {
+    /// An example frame at various sizes, wherever it then meets the requirements.
+    pub(in crate::kernel) fn examples(
+        &self,
+        example: &[Value],
+    ) -> impl Iterator<Item = Vec<Value>> {
+        let sizes = [64, 256, 4096, 65_536, 16, 3, 1]
+            .into_iter()
+            .flat_map(|size| [1, 2, 3, 16].map(|whole| (size, whole)));
+        let frames = sizes.map(|(size, whole)| {
+            let mut frame = example.to_vec();
+            frame[..self.dimensions.len()].fill(Value::Int(size));
+            for (slot, arg) in self.scalar_slots().zip(&self.scalars) {
+                if arg.default.is_none() && arg.typed.dtype(example) != DType::Bool {
+                    frame[slot] = Value::Int(whole);
+                }
+            }
+            frame
+        });
+        frames.filter(|frame| {
+            self.requirements
+                .iter()
+                .all(|rule| rule.known > Known::Early || rule.require(frame).is_ok())
+        })
+    }
+
     /// Checks the requirements that depend on a job's own scalars.
     pub(in crate::kernel) fn check_job(&self, frame: &[Value]) -> Result<()> {
         let mut late =

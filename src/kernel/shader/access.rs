@@ -47,6 +47,27 @@ pub(super) fn is_stored(module: &Module, variable: Handle<GlobalVariable>) -> bo
     effect(module, variable).stores
 }
 
+/// Whether any code picks this member out of a struct variable.
+pub(super) fn reads_member(module: &Module, variable: &GlobalVariable, name: &str) -> bool {
+    let naga::TypeInner::Struct { members, .. } = &module.types[variable.ty].inner else {
+        return true;
+    };
+    let mut functions = module
+        .functions
+        .iter()
+        .map(|(_, function)| function)
+        .chain([&module.entry_points[0].function]);
+    functions.any(|Function { expressions, .. }| {
+let is_whole = |base: Handle<Expression>| {
+let pointer = if let Expression::Load { pointer } = expressions[base] { pointer } else { base };
+matches!(expressions[pointer], Expression::GlobalVariable(it) if std::ptr::eq(&module.global_variables[it], variable))
+};
+expressions.iter().any(|(_, expression)| {
+matches!(*expression, Expression::AccessIndex { base, index } if is_whole(base) && members[index as usize].name.as_deref() == Some(name))
+})
+})
+}
+
 pub(super) fn uses(
     module: &Module,
     bindings: &[Binding],
@@ -101,8 +122,13 @@ impl Walk<'_> {
                     Expression::CooperativeLoad { data, .. } => self.points_into(data.pointer),
                     _ => false,
                 };
+                // `_ = y[0]` only keeps a binding alive.
+                let is_phony = |handle: &Handle<Expression>| {
+                    self.function.named_expressions.get(handle).is_some_and(|name| name == "phony")
+                };
                 range
                     .clone()
+                    .filter(|handle| !is_phony(handle))
                     .find(is_load)
                     .map_or(Effect::default(), |load| Effect::read(expressions.get_span(load)))
             }

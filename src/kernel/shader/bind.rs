@@ -45,6 +45,12 @@ pub(crate) struct Binding {
     pub space: AddressSpace,
 }
 
+impl Binding {
+    pub fn is_writable(&self) -> bool {
+        matches!(self.space, AddressSpace::Storage { access } if access.contains(StorageAccess::STORE))
+    }
+}
+
 pub(crate) enum Resource {
     /// One of the operation's tensors, or past those, of the kernel's scratch.
     Buffer {
@@ -330,7 +336,8 @@ fn values(
             let by_name = || links.named(last).filter(|_| expressions.is_empty() && !is_axis);
             match expressions.get(index).cloned().or_else(by_name) {
                 Some(expression) => members.push((field.clone(), expression)),
-                None if layout::is_padding(field) => {}
+                None if layout::is_padding(field)
+                    && (last != name || !super::access::reads_member(module, variable, last)) => {}
                 None if group.len() > 1 || last.parse::<usize>().is_ok() => {
                     let (key, count) = if name.parse::<usize>().is_ok() {
                         (&names[names.len() - 1], fields.len())

@@ -9,7 +9,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, OutputSpanKind, UndefinedBeh
 use naga::Span;
 
 use super::Constants;
-use super::source::{Language, Source, join, words};
+use super::source::{Language, Source, join, tags, words};
 use crate::document::{Document, MAX_BYTES};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::Value;
@@ -20,6 +20,10 @@ const FUEL: u64 = 2_000_000;
 
 /// How deeply macros and includes may nest, in the engine's own units.
 const RECURSION: usize = 100;
+
+/// The engine's compiler takes a call for each operator in a tag, and for each `elif`.
+const LONGEST_TAG: usize = 8192;
+const MOST_ELIFS: usize = 1024;
 
 /// A template and the files that it includes, compiled.
 pub(super) struct Engine(Environment<'static>);
@@ -51,6 +55,7 @@ impl Engine {
             });
         }
         for (path, document) in documents {
+            check_tags(document)?;
             engine.add_template_owned(path.clone(), document.text.clone()).map_err(|error| {
                 let advice = "if the shader is no template, write `template = false`";
                 document.error(
@@ -184,6 +189,20 @@ impl<'a> Expansion<'a> {
         };
         document.error(span, message)
     }
+}
+
+fn check_tags(document: &Document) -> Result<()> {
+    let text = &document.text;
+    let refuse = |tag: &str, why: String| {
+        let at = tag.as_ptr().addr() - text.as_ptr().addr();
+        Err(document.error(at..at, why))
+    };
+    let printed = text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0));
+    if let Some(tag) = tags(text).chain(printed).find(|tag| tag.len() > LONGEST_TAG) {
+        return refuse(tag, format!("a tag is over {LONGEST_TAG} characters long"));
+    }
+    let elif = tags(text).filter(|tag| words(tag).next() == Some("elif")).nth(MOST_ELIFS);
+    elif.map_or(Ok(()), |tag| refuse(tag, format!("the template has over {MOST_ELIFS} `elif`")))
 }
 
 fn describe(error: &minijinja::Error) -> String {

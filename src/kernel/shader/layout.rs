@@ -74,15 +74,20 @@ fn add_fields(
 
 /// The type of each kind of number in a type, however large it is, and whether it is atomic.
 pub(super) fn scalars(module: &Module, ty: Handle<Type>) -> Vec<(Option<DType>, bool)> {
-    match module.types[ty].inner {
-        TypeInner::Array { base, .. } => scalars(module, base),
-        TypeInner::Struct { ref members, .. } => {
-            let all = members.iter().flat_map(|member| scalars(module, member.ty));
-            Vec::from_iter(indexmap::IndexSet::<_>::from_iter(all))
+    // Each type is visited once, however often structs repeat it.
+    let (mut types, mut found, mut next) = (indexmap::IndexSet::from([ty]), Vec::new(), 0);
+    while let Some(&ty) = types.get_index(next) {
+        next += 1;
+        match module.types[ty].inner {
+            TypeInner::Array { base, .. } => _ = types.insert(base),
+            TypeInner::Struct { ref members, .. } => {
+                types.extend(members.iter().map(|member| member.ty))
+            }
+            TypeInner::Atomic(scalar) => found.push((dtype(scalar), true)),
+            ref other => found.push((other.scalar().and_then(dtype), false)),
         }
-        TypeInner::Atomic(scalar) => vec![(dtype(scalar), true)],
-        ref other => vec![(other.scalar().and_then(dtype), false)],
     }
+    found
 }
 
 pub(super) fn dtype(scalar: Scalar) -> Option<DType> {
@@ -100,8 +105,9 @@ pub(super) fn dtype(scalar: Scalar) -> Option<DType> {
 /// Whether a field is only there to align the next: `_unused`, `pad` or `padding2`.
 pub(super) fn is_padding(field: &Field) -> bool {
     field.path.split(['.', '[']).any(|name| {
-        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit() || c == '_');
-        name.starts_with('_') || matches!(stem, "pad" | "padding")
+        let stem = name.trim_matches(|c: char| c.is_ascii_digit() || c == '_').to_lowercase();
+        (name.starts_with('_') && stem.is_empty())
+            || matches!(&*stem, "pad" | "padding" | "unused" | "reserved")
     })
 }
 

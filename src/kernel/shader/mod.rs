@@ -63,6 +63,12 @@ impl Shader {
     ) -> Result<Self, Fault> {
         let mut module = parse::module(expansion)?;
         keep_entry_point(&mut module, entry)?;
+        // GLSL's `writeonly`, which naga takes only for textures.
+        for (_, variable) in module.global_variables.iter_mut() {
+            if let AddressSpace::Storage { access } = &mut variable.space {
+                *access |= naga::StorageAccess::LOAD;
+            }
+        }
         let declared = bind::declared(&module);
         let keys = bind::keys(&module);
         parse::validate(&module, Capabilities::all())?;

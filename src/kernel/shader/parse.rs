@@ -7,36 +7,28 @@ use naga::{Module, ShaderStage, Span};
 use super::Fault;
 use super::expand::Expansion;
 use super::source::{Language, words};
-use crate::error::{panic_message, suggest_nearest};
+use crate::error::suggest_nearest;
 use crate::kernel::Value;
 use crate::kernel::expression::is_name;
+use crate::thread::with_large_stack;
 
-/// Operators in one statement, not counting signs. naga takes a call for each.
+/// Operators that one value passes through. naga takes a call for each.
 const MOST_OPERATORS: usize = 8192;
 
 /// Brackets of any kind that are open at once. naga's WGSL parser gives up soon after.
 const MOST_BRACKETS: usize = 190;
 
-/// Room for that many calls. Only the part that is used takes memory.
-const STACK_BYTES: usize = 256 << 20;
+/// Statements in one function. naga's time grows with their square.
+const MOST_STATEMENTS: usize = 10_000;
+
+/// naga nests each in the one before.
+const MOST_ELSE_IFS: usize = 1024;
 
 /// Runs naga on a thread whose stack is large enough, and where a panic is only an error.
 pub(super) fn with_room<T: Send>(
     work: impl FnOnce() -> Result<T, Fault> + Send,
 ) -> Result<T, Fault> {
-    std::thread::scope(|scope| {
-        let builder =
-            std::thread::Builder::new().name("kernelyard-naga".into()).stack_size(STACK_BYTES);
-        let thread = builder
-            .spawn_scoped(scope, work)
-            .map_err(|error| (Span::UNDEFINED, error.to_string()))?;
-        thread.join().unwrap_or_else(|panic| {
-            Err((
-                Span::UNDEFINED,
-                format!("the shader compiler panicked: {}", panic_message(&*panic)),
-            ))
-        })
-    })
+    with_large_stack(work).map_err(|error| (Span::UNDEFINED, error.to_string()))?
 }
 
 pub(super) fn module(expansion: &Expansion<'_>) -> Result<Module, Fault> {
@@ -54,20 +46,28 @@ pub(super) fn text<'a>(
     defines: impl Iterator<Item = (&'a str, &'a Value)>,
 ) -> Result<Module, Fault> {
     check_statements(text)?;
-    if let Some(at) = text.find("local_size_x_id").filter(|_| language == Language::Glsl) {
-        let advice = "`local_size_x_id` is not supported; `local_size_x = NAME` takes a parameter";
-        return Err((Span::new(at as u32, at as u32 + 1), advice.into()));
-    }
     let parsed = if language == Language::Glsl {
         let defines = defines.map(|(name, value)| {
             // The preprocessor's `#if` knows only numbers.
             (name.into(), value.as_i64().map_or(value.to_string(), |number| number.to_string()))
         });
         let options = glsl::Options { stage: ShaderStage::Compute, defines: defines.collect() };
-        glsl::Frontend::default().parse(&options, text).map_err(|all| {
-            all.errors
+        glsl::Frontend::default().parse(&options, &as_version_450(text)).map_err(|all| {
+            let (span, message) = all
+                .errors
                 .first()
-                .map_or_else(Fault::default, |first| (first.meta, first.kind.to_string()))
+                .map_or_else(Fault::default, |first| (first.meta, first.kind.to_string()));
+            let advice = match span.to_range().and_then(|range| text.get(range)).unwrap_or_default()
+            {
+                culprit if culprit.contains("local_size_x_id") => {
+                    " (`local_size_x = NAME` takes a parameter)"
+                }
+                _ if message.starts_with("Unknown function") => {
+                    " (if GLSL has it, compile the shader to SPIR-V first)"
+                }
+                _ => "",
+            };
+            (span, message + advice)
         })
     } else {
         wgsl::parse_str(text).map_err(|error| {
@@ -120,28 +120,53 @@ fn with_near_name(message: String, span: Span, text: &str) -> String {
 
 /// Refuses a statement that would overflow even the large stack.
 fn check_statements(text: &str) -> Result<(), Fault> {
-    let (mut operators, mut depth, mut before) = (0, 0usize, b';');
-    for (at, byte) in text.bytes().enumerate().filter(|(_, byte)| !byte.is_ascii_whitespace()) {
-        let follows_operand = before.is_ascii_alphanumeric() || b"_)]".contains(&before);
+    let refuse = |at: usize, message| Err((Span::new(at as u32, at as u32 + 1), message));
+    let mut chained =
+        text.match_indices("else").filter(|&(at, _)| text[at + 4..].trim_start().starts_with("if"));
+    if let Some((at, _)) = chained.nth(MOST_ELSE_IFS) {
+        return refuse(at, format!("the shader has over {MOST_ELSE_IFS} `else if`"));
+    }
+    // For each open bracket, the count before it, and the highest of the items in it so far.
+    let (mut operators, mut open) = (0, Vec::<(usize, usize)>::new());
+    let mut statements = 0;
+    for (at, byte) in text.bytes().enumerate() {
         match byte {
+            b'(' | b'[' | b'{' => open.push((if byte == b'{' { 0 } else { operators }, 0)),
+            b')' | b']' | b'}' => {
+                operators = open
+                    .pop()
+                    .map_or(0, |(_, most)| if byte == b'}' { 0 } else { most.max(operators) })
+            }
+            b',' => {
+                if let Some((before, most)) = open.last_mut() {
+                    (*most, operators) = (operators.max(*most), *before);
+                }
+            }
             b';' => operators = 0,
-            b'.' if before.is_ascii_digit() => {}
-            _ if follows_operand && b"+-*/%&|^<>=![.?".contains(&byte) => operators += 1,
-            _ => {}
+            _ => operators += usize::from(b"+-*/%&|^<>=!~.?".contains(&byte)),
         }
-        match byte {
-            b'(' | b'[' | b'{' => depth += 1,
-            b')' | b']' | b'}' => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        let refuse = |message| Err((Span::new(at as u32, at as u32 + 1), message));
+        operators += usize::from(byte == b'[');
         if operators > MOST_OPERATORS {
-            return refuse(format!("a statement has over {MOST_OPERATORS} operators"));
+            return refuse(at, format!("a statement has over {MOST_OPERATORS} operators"));
         }
-        if depth > MOST_BRACKETS {
-            return refuse(format!("brackets nest over {MOST_BRACKETS} deep"));
+        statements = if open.is_empty() { 0 } else { statements + usize::from(byte == b';') };
+        if statements > MOST_STATEMENTS {
+            return refuse(at, format!("a function has over {MOST_STATEMENTS} statements"));
         }
-        before = byte;
+        if open.len() > MOST_BRACKETS {
+            return refuse(at, format!("brackets nest over {MOST_BRACKETS} deep"));
+        }
     }
     Ok(())
+}
+
+/// naga reads only the latest versions, which accept what compute shaders of earlier ones say.
+/// Offsets stay as they are.
+fn as_version_450(text: &str) -> String {
+    let older = ["430 core", "430", "310 es", "320 es"]
+        .into_iter()
+        .map(|version| format!("#version {version}"));
+    older.fold(text.into(), |text, line| {
+        text.replacen(&line, &format!("{:1$}", "#version 450", line.len()), 1)
+    })
 }

@@ -87,9 +87,11 @@ impl Source {
         self.fixed_names.contains(name)
     }
 
-    /// Whether this parameter's name would be a `#define` that the shader uses.
+    /// Whether this name would be a `#define` that the shader uses, and not a variable of its own.
     pub fn defines(&self, name: &str) -> bool {
-        self.language == Language::Glsl && !self.fixes(name) && self.mentions(name)
+        self.language == Language::Glsl
+            && self.mentions(name)
+            && self.declared().all(|own| own != name)
     }
 
     /// Whether an expansion other than the default might have a variable of this name.
@@ -97,13 +99,27 @@ impl Source {
         self.engine.is_some() && self.mentions(name)
     }
 
-    /// Whether it could take a value of this name. SPIR-V may, for all that its text tells.
+    /// Whether it could take a value of this name.
     pub fn may_use(&self, name: &str) -> bool {
-        self.language == Language::Spirv || self.mentions(name)
+        self.mentions(name) || memchr::memmem::find(&self.spirv, name.as_bytes()).is_some()
     }
 
     fn mentions(&self, name: &str) -> bool {
         self.words().any(|word| word == name)
+    }
+
+    /// The names that GLSL declares as numbers.
+    fn declared(&self) -> impl Iterator<Item = &str> {
+        let is_type = |word: &str| matches!(word, "float" | "double" | "int" | "uint" | "bool");
+        let pairs = self.documents.values().flat_map(|document| {
+            let tokens = || document.text.split_whitespace();
+            tokens().zip(tokens().skip(1))
+        });
+        pairs
+            .filter(move |(before, _)| {
+                words(before).last().is_some_and(|word| is_type(word) && before.ends_with(word))
+            })
+            .filter_map(|(_, name)| words(name).next())
     }
 
     fn words(&self) -> impl Iterator<Item = &str> {
@@ -133,6 +149,15 @@ impl Source {
 
     fn find_fixed_names(&self) -> Result<HashSet<String>> {
         let mut names = self.engine.as_ref().map(Engine::variables).unwrap_or_default();
+        // The engine overlooks a name that a `set` both reads and sets.
+        let sets = self.documents.values().flat_map(|document| tags(&document.text));
+        let sets = sets.filter(|tag| self.engine.is_some() && words(tag).next() == Some("set"));
+        names.extend(
+            sets.filter_map(|tag| {
+                words(tag).nth(1).filter(|name| words(tag).skip(2).any(|word| word == *name))
+            })
+            .map(String::from),
+        );
         let words = Vec::from_iter(self.words());
         let after = |word: &'static str, gap: usize| {
             words
@@ -143,7 +168,11 @@ impl Source {
         match self.language {
             Language::Wgsl => names.extend(after("override", 1)),
             // As in `layout(constant_id = 0) const uint BLOCK`.
-            Language::Glsl => names.extend(after("constant_id", 4)),
+            Language::Glsl => {
+                let declared: HashSet<&str> = self.declared().collect();
+                let near = after("constant_id", 4).chain(after("constant_id", 5));
+                names.extend(near.filter(|name| declared.contains(name.as_str())));
+            }
             Language::Spirv => {
                 let module = super::parse::with_room(|| super::parse::spirv(&self.spirv));
                 let module = module.map_err(|(_, why)| Error::kernel(why).at(&self.name))?;
@@ -162,10 +191,15 @@ pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
 }
 
+/// What stands between each `{%` and its `%}`.
+pub(super) fn tags(text: &str) -> impl Iterator<Item = &str> {
+    text.split("{%").skip(1).filter_map(|rest| rest.split("%}").next())
+}
+
 /// Each quoted name in a tag that brings in another file.
 fn included(text: &str) -> impl Iterator<Item = &str> {
-    let tags = text.split("{%").skip(1).filter_map(|rest| rest.split("%}").next());
-    tags.filter(|tag| matches!(words(tag).next(), Some("include" | "import" | "from" | "extends")))
+    tags(text)
+        .filter(|tag| matches!(words(tag).next(), Some("include" | "import" | "from" | "extends")))
         .flat_map(|tag| tag.split(['"', '\'']).skip(1).step_by(2))
 }
 

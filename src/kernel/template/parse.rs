@@ -85,7 +85,8 @@ impl Reader<'_> {
             let is_type = types.iter().any(|variable| variable.slot == slot);
             let is_built_in = |pass: &Pass| {
                 pass.fixes(slot, &self.scope)
-                    || (slot >= first_parameter && pass.source.defines(self.scope.name(slot)))
+                    || ((slot >= first_parameter || self.scope.name(slot).starts_with("has_"))
+                        && pass.source.defines(self.scope.name(slot)))
             };
             let in_shader = matches!(&code, Code::Passes(passes) if passes.iter().any(is_built_in));
             self.scope.known(slot) == Known::Early && (is_parameter || is_type || in_shader)

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::{KernelTemplate, Point};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::expression::Expression;
+use crate::kernel::operation::Role;
 use crate::kernel::shader::{Bound, Buffer, Links};
 use crate::kernel::target::FEATURES;
 use crate::kernel::{Access, Feature, Limits, Problem, Shader, TensorArg, Value};
@@ -59,12 +60,24 @@ impl KernelTemplate {
                 choice /= variable.choices.len();
             }
             // A formula may rightly fail at a shape that its kernel is not meant for.
-            let Ok(frame) =
-                self.frame(&example, &Limits::LEAST, &FEATURES, Point::DEFAULT, &[], &[])
-            else {
-                continue;
+            let frame = |problem: Vec<Value>, conditions| {
+                self.frame(&problem, &Limits::LEAST, &FEATURES, Point::DEFAULT, &[], conditions)
+                    .ok()
             };
-            let shaders = self.shaders(&frame)?;
+            let admitted = self
+                .operation
+                .examples(&example)
+                .find_map(|problem| frame(problem, &self.conditions));
+            let Some(frame) = admitted.or_else(|| frame(example.to_vec(), &[])) else { continue };
+            // What has no line in a shader, such as a wrong `entry`, is for the kernel file to mend.
+            let has_line = |error: &Error| {
+                self.passes()
+                    .iter()
+                    .all(|pass| !error.to_string().starts_with(&format!("{}: ", pass.source.name)))
+            };
+            let shaders = self
+                .shaders(&frame)
+                .map_err(|error| if has_line(&error) { error } else { error.at(place) })?;
             self.check_bind_keys(&shaders).map_err(|error| error.at(place))?;
             let types = self.types.iter().map(|variable| frame[variable.slot].clone());
             needs.push((types.collect(), shaders.iter().flat_map(Shader::features).collect()));
@@ -72,7 +85,7 @@ impl KernelTemplate {
         Ok(needs)
     }
 
-    /// A warning for each parameter that no shader or formula names, as a misspelt one would be.
+    /// A warning for each value that no shader or formula names, as a misspelt one would be.
     pub(crate) fn warnings(&self) -> Vec<String> {
         let of_passes = self.passes().iter().flat_map(|pass| {
             let bound = pass.bind.values().flat_map(|bound| match bound {
@@ -88,13 +101,17 @@ impl KernelTemplate {
             self.scope.slot(name).is_some_and(|slot| used.contains(&slot))
                 || self.passes().iter().any(|pass| pass.source.may_use(name))
         };
-        let unused = self
-            .parameters
+        let parameters = self.parameters.iter().map(|parameter| ("parameter", &parameter.name));
+        let scalars = self
+            .operation
+            .scalars()
             .iter()
-            .filter(|parameter| !self.passes().is_empty() && !is_used(&parameter.name));
-        unused
-            .map(|parameter| format!("no shader or launch uses the parameter `{}`", parameter.name))
-            .collect()
+            .filter(|arg| arg.role == Role::Value)
+            .map(|arg| ("scalar", &arg.name));
+        let unused = parameters
+            .chain(scalars)
+            .filter(|(_, name)| !self.passes().is_empty() && !is_used(name));
+        unused.map(|(kind, name)| format!("no shader or launch uses the {kind} `{name}`")).collect()
     }
 
     /// A misspelt key would otherwise leave an override at its default without a word.

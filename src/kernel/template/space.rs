@@ -80,6 +80,16 @@ impl Space {
         Some(Point(point.0 - axis.digit(point) as u64 * axis.stride + digit as u64 * axis.stride))
     }
 
+    /// The point with these values and defaults for the rest, if the space has them all.
+    pub fn point_of<'a>(
+        &self,
+        values: impl IntoIterator<Item = (&'a str, &'a Value)>,
+    ) -> Option<Point> {
+        values
+            .into_iter()
+            .try_fold(Point::DEFAULT, |point, (name, value)| self.with(point, name, value))
+    }
+
     /// Where each value of `point` lies among its parameter's, from 0 (least) to 1 (greatest).
     pub fn coordinates(&self, point: Point) -> Vec<f64> {
         let place = |axis: &Axis| {

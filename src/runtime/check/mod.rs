@@ -48,10 +48,18 @@ pub struct KernelCheck {
 pub enum CheckOutcome {
     /// Every run agreed. The kernel must still be proven before it serves.
     Passed,
-    /// Nothing could be compared, for this reason.
-    Skipped(String),
-    /// A variant failed: this names it, the smallest problem found to fail, and what went wrong.
-    Failed(String),
+    /// Nothing could be compared.
+    #[non_exhaustive]
+    Skipped {
+        /// The reason.
+        why: String,
+    },
+    /// A variant failed.
+    #[non_exhaustive]
+    Failed {
+        /// Which variant, the smallest problem found to fail, and what went wrong.
+        why: String,
+    },
 }
 
 impl Runtime {
@@ -132,7 +140,8 @@ impl Checker<'_> {
                     Finding::Agreed => check.runs += 1,
                     Finding::Untested(why) => excuse = Some(why),
                     Finding::Wrong(why) => {
-                        let outcome = CheckOutcome::Failed(self.shrink(point, problem, why).await?);
+                        let outcome =
+                            CheckOutcome::Failed { why: self.shrink(point, problem, why).await? };
                         return Ok(KernelCheck {
                             variants: check.variants + 1,
                             runs: check.runs + 1,
@@ -148,7 +157,7 @@ impl Checker<'_> {
             }
         }
         if check.runs == 0 {
-            check.outcome = CheckOutcome::Skipped(excuse.unwrap_or_default());
+            check.outcome = CheckOutcome::Skipped { why: excuse.unwrap_or_default() };
         }
         Ok(check)
     }
