@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::Value;
+use crate::kernel::{Constraints, Value};
 
 const MOST_THREADS: usize = 1024;
 const MOST_ADMITTED: usize = 1 << 24;
@@ -27,6 +27,17 @@ pub enum Mode {
     Learn,
     /// Runs no trials: each device serves with the profile's choice, or with its reference.
     Frozen,
+}
+
+/// Which shapes a proof covers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Verify {
+    /// Those that the kernel admits, up to eight times the work of the job that it was proven on.
+    Normal,
+    /// That job's exact shape alone.
+    Strict,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
@@ -66,6 +77,16 @@ pub(crate) struct Selector {
     #[serde(deserialize_with = "duration")]
     pub max_trial: Duration,
     pub seed: u64,
+    pub verify: Verify,
+    #[serde(deserialize_with = "one_table")]
+    pub constraints: Vec<Constraints>,
+    pub pins: Vec<Constraints>,
+}
+
+impl Selector {
+    pub fn is_strict(&self) -> bool {
+        self.verify == Verify::Strict
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -73,6 +94,7 @@ pub(crate) struct Selector {
 pub(crate) struct Profile {
     pub enabled: bool,
     pub path: Option<PathBuf>,
+    pub read_only: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -102,13 +124,21 @@ impl Default for Kernels {
 
 impl Default for Selector {
     fn default() -> Self {
-        Self { mode: Mode::Learn, budget: 0.05, max_trial: Duration::from_secs(1), seed: 0 }
+        Self {
+            mode: Mode::Learn,
+            budget: 0.05,
+            max_trial: Duration::from_secs(1),
+            seed: 0,
+            verify: Verify::Normal,
+            constraints: Vec::new(),
+            pins: Vec::new(),
+        }
     }
 }
 
 impl Default for Profile {
     fn default() -> Self {
-        Self { enabled: true, path: None }
+        Self { enabled: true, path: None, read_only: false }
     }
 }
 
@@ -135,6 +165,11 @@ impl Config {
     pub fn check(&self) -> Result<()> {
         within("selector.budget", self.selector.budget, 0.0, 1.0)?;
         within("kernels.cache", self.kernels.cache, FEWEST_CACHED, MOST_CACHED)?;
+        if self.selector.pins.iter().any(|pin| pin.operation.is_none() || pin.kernel.is_none()) {
+            return Err(Error::config(
+                "each of `selector.pins` needs an `operation` and a `kernel`",
+            ));
+        }
         within("devices.threads", self.devices.threads, 0, MOST_THREADS)?;
         within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MOST_ADMITTED)
     }
@@ -162,6 +197,11 @@ fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::E
     time.ok_or_else(|| {
         serde::de::Error::custom("expected a time with its unit, in quotes, such as \"250ms\"")
     })
+}
+
+fn one_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Constraints>, D::Error> {
+    let constraints = Constraints::deserialize(deserializer)?;
+    Ok(Vec::from_iter(Some(constraints).filter(|constraints| *constraints != Constraints::new())))
 }
 
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {

@@ -12,6 +12,9 @@ mod message;
 mod ops;
 mod profile;
 mod registry;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod replay;
 mod runtime;
 mod scheduler;
 mod selector;
@@ -19,7 +22,7 @@ mod telemetry;
 mod thread;
 
 // Starting a runtime, and giving it work.
-pub use config::Mode;
+pub use config::{Mode, Verify};
 pub use error::{Error, ErrorKind, Result};
 pub use half::f16;
 pub use kernel::{DType, Value};
@@ -32,6 +35,11 @@ pub use kernel::{Access, Operation, Problem, ScalarArg, TensorArg};
 pub use kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
 pub use message::{Candidate, KernelSelection, Reason, Standing};
 pub use registry::{KernelCounts, KernelQuery};
+
+// Steering what it learns, and keeping that.
+pub use kernel::Constraints;
+pub use message::{ChoiceCount, Quarantine, Statistics};
+pub use profile::{Profile, ProfileEntry, ProfileQuarantine};
 
 // Bringing kernels, and looking into them.
 pub use kernel::{ComputeKernel, ComputePass, Kernel, KernelCache};

@@ -6,10 +6,10 @@ use clap::Args;
 use kernelyard::{Candidate, KernelSelection, Problem, Reason, Result, Runtime, Standing};
 use serde_json::json;
 
+use crate::assignment;
 use crate::output::{self, speed};
 use crate::serve::serve;
 use crate::workload::Shape;
-use crate::{assignment, wrong_call};
 
 /// Candidates listed, of those that ran and of those rejected, without `--all`.
 const LISTED: usize = 10;
@@ -31,14 +31,7 @@ pub struct Explain {
 
 impl Explain {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
-        let mut values = Vec::new();
-        for (name, text) in &self.values {
-            values.push((
-                name.clone(),
-                text.parse().map_err(|error| wrong_call(format!("`{name}`: {error}")))?,
-            ));
-        }
-        let shape = Shape::new(&runtime.operation(&self.op)?, &values)?;
+        let shape = Shape::typed(&runtime.operation(&self.op)?, &self.values)?;
         let selection = match self.time {
             Some(time) => serve(runtime, &shape, time, |_, _| ())?.0.selection,
             None => runtime.explain(&shape.problem)?,
@@ -52,7 +45,9 @@ impl Explain {
             if self.all { usize::MAX } else { LISTED },
         ))?;
         if selection.reason == Reason::FirstGuess && self.time.is_none() {
-            output::note("\nThis shape has not been learned. Add `--for 5s` to serve it first.");
+            output::note(
+                "\nThis shape has not been learned. Add `--for 5s` to serve it first, or `tune` it.",
+            );
         }
         Ok(())
     }
@@ -79,7 +74,10 @@ fn report(problem: &Problem, selection: &KernelSelection, most: usize) -> String
         [
             candidate.to_string(),
             candidate.device.clone(),
-            candidate.time.map_or("-".into(), |time| format!("{time:.2?}")),
+            match (candidate.time, candidate.predicted) {
+                (Some(time), _) => format!("{time:.2?}"),
+                (None, predicted) => predicted.map_or("-".into(), |time| format!("~{time:.2?}")),
+            },
             speed(problem, candidate.time),
             candidate.samples.to_string(),
             candidate.standing.to_string(),

@@ -8,10 +8,14 @@ mod interrupt;
 mod kernels;
 mod npy;
 mod output;
+mod profile;
+mod replay;
 mod run;
 mod serve;
 mod spot_check;
 mod table;
+mod timings;
+mod tune;
 mod workload;
 
 use std::fmt::Display;
@@ -19,7 +23,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use kernelyard::{Error, ErrorKind, Result, Runtime, RuntimeBuilder};
+use kernelyard::{
+    Constraints, Error, ErrorKind, Mode, Result, Runtime, RuntimeBuilder, Value, Verify,
+};
 
 /// Serves compute jobs on CPUs and GPUs, and learns the fastest kernel while it does.
 #[derive(Parser)]
@@ -37,12 +43,20 @@ enum Command {
     Run(run::Run),
     /// Run an operation on .npy files
     Call(call::Call),
+    /// Learn a shape or a workload ahead of time, with no budget
+    Tune(tune::Tune),
     /// Show the choice for a shape, its reason and the alternatives
     Explain(explain::Explain),
     /// Validate kernel files, and run their kernels against the reference
     Check(check::Check),
     /// List the registered kernels
     Kernels(kernels::Kernels),
+    /// Show, merge or prune what has been learned
+    #[command(subcommand)]
+    Profile(profile::Command),
+    /// Run the selector on a table of recorded times
+    #[command(subcommand)]
+    Replay(replay::Replay),
     /// List the devices
     Devices,
 }
@@ -71,6 +85,15 @@ struct Settings {
     /// Start knowing nothing, and save nothing
     #[arg(long, global = true, conflicts_with = "profile")]
     no_profile: bool,
+    /// Run no trials, and serve with what the profile has
+    #[arg(long, global = true)]
+    frozen: bool,
+    /// Prove each exact shape by itself
+    #[arg(long, global = true)]
+    strict: bool,
+    /// Serve an operation with one variant, as in "matmul/tiled BM=64" (repeatable)
+    #[arg(long, global = true, value_name = "VARIANT", value_parser = pin)]
+    pin: Vec<(String, Constraints)>,
     /// Serve Prometheus metrics on HOST:PORT, or on a port of loopback
     #[arg(long, global = true, value_name = "ADDRESS")]
     metrics: Option<String>,
@@ -89,6 +112,14 @@ impl Settings {
         for (name, text) in &self.param {
             builder = builder.parameter(name, text.as_str());
         }
+        builder =
+            self.pin.iter().map(|(_, pin)| pin.clone()).fold(builder, RuntimeBuilder::constrain);
+        if self.frozen {
+            builder = builder.mode(Mode::Frozen);
+        }
+        if self.strict {
+            builder = builder.verify(Verify::Strict);
+        }
         if self.watch {
             builder = builder.watch(true);
         }
@@ -98,7 +129,9 @@ impl Settings {
         if self.no_profile {
             builder = builder.without_profile();
         }
-        builder.build()
+        let runtime = builder.build()?;
+        self.pin.iter().try_for_each(|(operation, _)| runtime.operation(operation).map(drop))?;
+        Ok(runtime)
     }
 }
 
@@ -124,7 +157,7 @@ fn main() -> ExitCode {
 /// Moves the flags that stand before the command's name to just after it. Left on both sides, a
 /// repeatable flag would keep only its later values.
 fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi::OsString> {
-    const SWITCHES: [&str; 3] = ["--json", "--no-profile", "--watch"];
+    const SWITCHES: [&str; 5] = ["--json", "--no-profile", "--watch", "--frozen", "--strict"];
 
     let mut args: Vec<_> = args.collect();
     let mut position = 1;
@@ -139,8 +172,11 @@ fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi
 }
 
 fn execute(cli: &Cli) -> Result<()> {
-    let runtime = cli.settings.start()?;
     let json = cli.settings.json;
+    if let Command::Replay(replay) = &cli.command {
+        return replay.execute(json);
+    }
+    let runtime = cli.settings.start()?;
     interrupt::listen();
     match &cli.command {
         Command::Run(run) => run.execute(&runtime, json),
@@ -148,8 +184,18 @@ fn execute(cli: &Cli) -> Result<()> {
         Command::Explain(explain) => explain.execute(&runtime, json),
         Command::Check(check) => check.execute(&runtime, json),
         Command::Kernels(kernels) => kernels.execute(&runtime, json),
+        Command::Tune(tune) => tune.execute(&runtime, json),
+        Command::Profile(command) => command.execute(&runtime, json),
+        Command::Replay(_) => Ok(()),
         Command::Devices => devices::execute(&runtime, json),
     }?;
+    // The log has given the evidence. What matters to a script is that results are in doubt.
+    if let Some(served) = runtime.quarantines().into_iter().find(|quarantine| quarantine.jobs > 0) {
+        return Err(Error::new(
+            ErrorKind::Kernel,
+            format!("{} served {} jobs before it was found wrong", served.candidate, served.jobs),
+        ));
+    }
     interrupt::check()
 }
 
@@ -168,4 +214,18 @@ fn assignment(text: &str) -> Result<(String, String), String> {
     let parts = text.split_once('=').filter(|(_, value)| !value.is_empty());
     let (name, value) = parts.ok_or("write it as NAME=VALUE")?;
     Ok((name.trim().into(), value.trim().into()))
+}
+
+/// Reads `OPERATION/KERNEL NAME=VALUE...`, with spaces or commas between.
+fn pin(text: &str) -> Result<(String, Constraints), String> {
+    let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
+    let (operation, kernel) =
+        words.next().and_then(|word| word.split_once('/')).ok_or("write it as OPERATION/KERNEL")?;
+    let given: Vec<_> = words.map(assignment).collect::<Result<_, _>>()?;
+    let values = Vec::from_iter(
+        given
+            .iter()
+            .map(|(name, text)| (name.as_str(), text.parse().unwrap_or(Value::from(&**text)))),
+    );
+    Ok((operation.into(), Constraints::new().only_for(operation, &[]).pin(kernel, &values)))
 }

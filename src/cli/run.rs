@@ -1,17 +1,17 @@
 //! `kernelyard run`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use kernelyard::{Error, ErrorKind, Problem, Result, Runtime, Value};
+use kernelyard::{Error, ErrorKind, Problem, Result, Runtime, Statistics, Value};
 use serde_json::json;
 
 use crate::output::{self, learning_share, speed};
 use crate::serve::{Served, is_same, serve};
 use crate::workload::{self, Shape};
-use crate::{assignment, interrupt, spot_check, table, wrong_call};
+use crate::{assignment, interrupt, spot_check};
 
 /// Without `--for`, each shape is served this long, up to the total.
 const EACH: Duration = Duration::from_secs(2);
@@ -44,7 +44,8 @@ struct Line<'a> {
 
 impl Run {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
-        let shapes = self.shapes(runtime)?;
+        let shapes =
+            workload::load(runtime, self.file.as_deref(), self.op.as_deref(), &self.filters)?;
         let count = shapes.len() as u32;
         let each = self.time.unwrap_or((EACH * count).min(TOTAL)) / count;
 
@@ -74,10 +75,15 @@ impl Run {
         );
         if json {
             output::print_json(
-                &json!({ "shapes": Vec::from_iter(lines.iter().map(Line::json)), "failures": failures }),
+                &json!({ "shapes": Vec::from_iter(lines.iter().map(Line::json)), "failures": failures, "statistics": runtime.statistics()? }),
             )?;
         } else if !lines.is_empty() {
-            output::print(&report(&lines))?;
+            let Statistics { saved_time, learning_time, selector_time, .. } =
+                runtime.statistics()?;
+            output::print(&format!(
+                "{}\nLearning took {learning_time:.1?} and saved {saved_time:.1?}. The selector took {selector_time:.1?} of the host's time.",
+                report(&lines)
+            ))?;
         }
         if failures.is_empty() {
             return Ok(());
@@ -86,24 +92,6 @@ impl Run {
             format!("{} of {count} shapes failed\n{}", failures.len(), failures.join("\n"));
         Err(Error::new(ErrorKind::Kernel, summary))
     }
-
-    fn shapes(&self, runtime: &Runtime) -> Result<Vec<Shape>> {
-        match (&self.file, &self.op) {
-            (None, _) => workload::built_in(runtime),
-            (Some(path), Some(_)) if has_extension(path, "toml") => {
-                Err(wrong_call("a workload names its own operations, so leave --op out"))
-            }
-            (Some(path), Some(op)) => table::read(path, &runtime.operation(op)?, &self.filters),
-            (Some(path), None) if has_extension(path, "csv") => {
-                Err(wrong_call("a table of shapes needs --op, to say which operation it is for"))
-            }
-            (Some(path), None) => workload::read(runtime, path),
-        }
-    }
-}
-
-fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(extension))
 }
 
 fn line<'a>(

@@ -19,16 +19,19 @@ pub fn read(
     filters: &[(String, String)],
 ) -> Result<Vec<Shape>> {
     let text = read_text(path)?;
-    let (header, mut rows) = SEPARATORS
-        .iter()
-        .find_map(|&separator| split(&text, separator, operation))
-        .ok_or_else(|| {
-            let (name, dimensions) = (operation.name(), operation.dimensions().join("`, `"));
-            bad_file(
-                path,
-                format!("no row is a header with the columns `{dimensions}`, which {name} needs"),
-            )
-        })?;
+    let names = |row: &StringRecord, name: &String| row.iter().any(|title| is_title(title, name));
+    let (header, mut rows) =
+        split(&text, |row| operation.dimensions().iter().all(|name| names(row, name))).ok_or_else(
+            || {
+                let (name, dimensions) = (operation.name(), operation.dimensions().join("`, `"));
+                bad_file(
+                    path,
+                    format!(
+                        "no row is a header with the columns `{dimensions}`, which {name} needs"
+                    ),
+                )
+            },
+        )?;
     let column = |name: &str| {
         let mut matches = header.iter().enumerate().filter(|(_, title)| is_title(title, name));
         match (matches.next(), matches.next()) {
@@ -44,8 +47,7 @@ pub fn read(
     {
         return Err(bad_file(path, format!("line {}: a quote is never closed", line(last, &text))));
     }
-    // Tables that were pasted together repeat their header, and a spreadsheet adds a total.
-    rows.retain(|row| *row != header && !is_title(&row[0], "total"));
+
     let mut used = BTreeSet::new();
     for (name, wanted) in filters {
         let titles = header.iter().collect::<Vec<_>>().join(", ");
@@ -111,20 +113,25 @@ pub fn read(
     rows.iter().map(|row| shape(row).map_err(|error| located(row, error))).collect()
 }
 
-/// The header and the rows under it, if this separator gives a row that names every dimension.
-fn split(
+/// The first row that `is_header` under any separator, and the rows of data below it.
+pub fn split(
     text: &str,
-    separator: u8,
-    operation: &Operation,
+    is_header: impl Fn(&StringRecord) -> bool,
 ) -> Option<(StringRecord, Vec<StringRecord>)> {
-    let mut options = csv::ReaderBuilder::new();
-    options.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
-    let mut rows = options.from_reader(text.as_bytes()).into_records().flatten();
-    let names = |row: &StringRecord, name: &String| row.iter().any(|title| is_title(title, name));
-    let header = rows.find(|row| operation.dimensions().iter().all(|name| names(row, name)))?;
-    let has_data =
-        |row: &StringRecord| row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#');
-    Some((header, rows.filter(has_data).collect()))
+    SEPARATORS.iter().find_map(|&separator| {
+        let mut options = csv::ReaderBuilder::new();
+        options.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+        let mut rows = options.from_reader(text.as_bytes()).into_records().flatten();
+        let header = rows.find(&is_header)?;
+        let has_data = |row: &StringRecord| {
+            row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#')
+        };
+        // Tables that were pasted together repeat their header, and a spreadsheet adds a total.
+        let rows = rows
+            .filter(|row| has_data(row) && *row != header && !is_title(&row[0], "total"))
+            .collect();
+        Some((header, rows))
+    })
 }
 
 /// Whether a column's title is this name, in any letter case and with a space for an underscore.
@@ -139,12 +146,12 @@ fn is_match(cell: &str, wanted: &str) -> bool {
         || number(cell).is_some_and(|n| Some(n) == number(wanted))
 }
 
-fn cell(row: &StringRecord, index: usize) -> &str {
+pub fn cell(row: &StringRecord, index: usize) -> &str {
     row.get(index).unwrap_or_default()
 }
 
 /// Whether a point or a comma in a number may be there to mark thousands.
-fn has_thousands(cell: &str) -> bool {
+pub fn has_thousands(cell: &str) -> bool {
     let is_group =
         |digits: &str| digits.len() == 3 && digits.bytes().all(|byte| byte.is_ascii_digit());
     cell.rsplit_once(['.', ',']).is_some_and(|(_, last)| is_group(last))
@@ -160,7 +167,7 @@ fn value(cell: &str) -> Result<Value> {
 }
 
 /// The line that a row starts on. The reader's own position is before any blank lines above it.
-fn line(row: &StringRecord, text: &str) -> usize {
+pub fn line(row: &StringRecord, text: &str) -> usize {
     let after = &text[start(row)..];
     let before = &text[..text.len() - after.trim_start_matches(['\r', '\n']).len()];
     before.matches('\n').count().max(before.matches('\r').count()) + 1

@@ -10,7 +10,7 @@ use kernelyard::{Operation, Problem, Result, Runtime, Value};
 use serde::Deserialize;
 use toml::Spanned;
 
-use crate::{bad_file, wrong_call};
+use crate::{bad_file, table, wrong_call};
 
 const BUILT_IN: &str = include_str!("../../config/workload.toml");
 
@@ -35,6 +35,17 @@ impl Shape {
         });
         Ok(Self { problem, scalars: scalars.collect() })
     }
+
+    /// From a command line's `NAME=VALUE`.
+    pub fn typed(operation: &Arc<Operation>, values: &[(String, String)]) -> Result<Self> {
+        let read = |(name, text): &(String, String)| {
+            Ok((
+                name.clone(),
+                text.parse().map_err(|error| wrong_call(format!("`{name}`: {error}")))?,
+            ))
+        };
+        Self::new(operation, &values.iter().map(read).collect::<Result<Vec<_>>>()?)
+    }
 }
 
 #[derive(Deserialize)]
@@ -51,12 +62,27 @@ struct Entry {
     values: toml::Table,
 }
 
-pub fn built_in(runtime: &Runtime) -> Result<Vec<Shape>> {
-    parse(runtime, Path::new("the built-in workload"), BUILT_IN)
-}
-
-pub fn read(runtime: &Runtime, path: &Path) -> Result<Vec<Shape>> {
-    parse(runtime, path, &read_text(path)?)
+/// The shapes of a workload file, of a table for `operation`, or with no file, the built-in ones.
+pub fn load(
+    runtime: &Runtime,
+    path: Option<&Path>,
+    operation: Option<&str>,
+    filters: &[(String, String)],
+) -> Result<Vec<Shape>> {
+    let is_a = |path: &Path, extension| {
+        path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case(extension))
+    };
+    match (path, operation) {
+        (None, _) => parse(runtime, Path::new("the built-in workload"), BUILT_IN),
+        (Some(path), Some(_)) if is_a(path, "toml") => {
+            Err(wrong_call("a workload names its own operations, so leave --op out"))
+        }
+        (Some(path), Some(operation)) => table::read(path, &runtime.operation(operation)?, filters),
+        (Some(path), None) if is_a(path, "csv") => {
+            Err(wrong_call("a table of shapes needs --op, to say which operation it is for"))
+        }
+        (Some(path), None) => parse(runtime, path, &read_text(path)?),
+    }
 }
 
 pub fn read_text(path: &Path) -> Result<String> {

@@ -49,13 +49,9 @@ pub(crate) fn open(
     timestamps: bool,
 ) -> Result<Vec<Box<dyn Device>>> {
     let is_cpu = |name: &String| name.eq_ignore_ascii_case("cpu");
-    let picks = |name: &String, device: &DeviceInfo| {
-        [&device.name, &device.model, &device.target.to_string()]
-            .iter()
-            .any(|n| n.eq_ignore_ascii_case(name))
+    let is_wanted = |device: &DeviceInfo| {
+        wanted.is_empty() || wanted.iter().any(|name| device.answers_to(name))
     };
-    let is_wanted =
-        |device: &DeviceInfo| wanted.is_empty() || wanted.iter().any(|name| picks(name, device));
 
     // Loading drivers takes a while, so a runtime for the CPU alone does not.
     let cpu_alone = !wanted.is_empty() && wanted.iter().all(is_cpu);
@@ -63,7 +59,9 @@ pub(crate) fn open(
     let cpu = cpu::describe(threads);
     let found: Vec<&DeviceInfo> =
         [&cpu].into_iter().chain(adapters.iter().map(|a| &a.info)).collect();
-    if let Some(name) = wanted.iter().find(|name| !found.iter().any(|device| picks(name, device))) {
+    if let Some(name) =
+        wanted.iter().find(|name| !found.iter().any(|device| device.answers_to(name)))
+    {
         let hint = if name.eq_ignore_ascii_case(&Target::Gpu.to_string()) {
             ": no Vulkan, Metal or Direct3D 12 driver offers one".into()
         } else {

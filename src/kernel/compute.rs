@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::template::Code;
-use super::{CpuCall, Fingerprint, KernelTemplate, Point, Problem, Shader, Slot, Value};
+use super::{
+    CpuCall, DeviceInfo, Fingerprint, KernelTemplate, Point, Problem, Shader, Slot, Value,
+};
 use crate::error::{Error, Result};
 
 /// A [`KernelTemplate`] with its values filled in, for one problem.
@@ -70,6 +72,19 @@ impl ComputeKernel {
             Ok(())
         })?;
         Ok(passes)
+    }
+
+    /// Identifies the variant at every shape, though some shapes may need compiles of their own.
+    pub(crate) fn identity(&self) -> Fingerprint {
+        self.template.fingerprint.and(Vec::from_iter(self.parameters().map(|(_, value)| value)))
+    }
+
+    /// The same compiled kernel, sized for another problem, if it is meant for that one too.
+    pub(crate) fn resized(&self, problem: &Problem, device: &DeviceInfo) -> Option<Self> {
+        self.template
+            .at(self.point, problem, device)
+            .ok()
+            .filter(|resized| resized.fingerprint == self.fingerprint)
     }
 
     /// The value of each tuned parameter.

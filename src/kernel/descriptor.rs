@@ -141,6 +141,20 @@ impl KernelDescriptor {
         &self.0.template
     }
 
+    /// The narrowest float that a variant computes in, as far as its file and its parameters say.
+    pub(super) fn precision_of(&self, variant: &ComputeKernel) -> DType {
+        let chosen = variant
+            .parameters()
+            .filter_map(|(_, value)| value.as_dtype())
+            .filter(|dtype| dtype.is_float());
+        let written = self.operation().outputs().map(|arg| variant.problem().dtype(arg)).next();
+        chosen
+            .chain(self.table().precision)
+            .min_by_key(|dtype| dtype.size())
+            .or(written)
+            .unwrap_or(DType::F32)
+    }
+
     /// Whether both are the very same record.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -190,6 +204,8 @@ pub(crate) struct Implementations {
     /// By name, in the order that they were registered.
     pub kernels: IndexMap<Arc<str>, KernelDescriptor>,
     pub references: Vec<KernelDescriptor>,
+    /// The identity of each.
+    pub witnesses: Vec<Fingerprint>,
     /// Identifies the references, in whatever order they were registered. A proof is only as good
     /// as they are.
     pub trust: Fingerprint,
@@ -214,9 +230,9 @@ impl Implementations {
             }
             references.push(kernel.clone());
         }
-        let trust = references
-            .iter()
-            .fold(0, |all, kernel| all ^ kernel.template().default_fingerprint().0);
-        Ok(Self { operation, kernels, references, trust: Fingerprint(trust) })
+        let witnesses =
+            Vec::from_iter(references.iter().map(|kernel| kernel.template().default_fingerprint()));
+        let trust = witnesses.iter().fold(0, |all, witness| all ^ witness.0);
+        Ok(Self { operation, kernels, references, witnesses, trust: Fingerprint(trust) })
     }
 }

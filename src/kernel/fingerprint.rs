@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use twox_hash::XxHash64;
 
 /// A hash of all that affects a kernel.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub(crate) struct Fingerprint(pub u64);
 
 impl Fingerprint {

@@ -6,6 +6,7 @@
 
 mod compiled;
 mod compute;
+mod constraints;
 pub(crate) mod data;
 mod descriptor;
 mod draft;
@@ -23,6 +24,7 @@ mod value;
 
 pub use compiled::{Kernel, KernelCache};
 pub use compute::{ComputeKernel, ComputePass};
+pub use constraints::Constraints;
 pub use descriptor::{KernelDescriptor, KernelId};
 pub use dtype::DType;
 pub use file::KernelFile;
@@ -40,4 +42,4 @@ pub(crate) use fingerprint::Fingerprint;
 pub(crate) use function::Slot;
 pub(crate) use operation::{Call, Given, Scalars};
 pub(crate) use shader::{Binding, Extent, Resource, Shader};
-pub(crate) use template::Point;
+pub(crate) use template::{Point, Space};

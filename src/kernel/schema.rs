@@ -83,6 +83,7 @@ pub(super) struct KernelTable {
     #[serde(default)]
     pub tags: Vec<String>,
     pub target: Option<Target>,
+    pub precision: Option<DType>,
     #[serde(default)]
     pub features: Vec<Feature>,
     #[serde(default)]

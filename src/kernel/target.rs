@@ -116,6 +116,15 @@ pub struct DeviceInfo {
     pub limits: Limits,
 }
 
+impl DeviceInfo {
+    /// Whether a user could mean this device by a name: its own, its model's or its target's.
+    pub(crate) fn answers_to(&self, name: &str) -> bool {
+        [&self.name, &self.model, &self.target.to_string()]
+            .iter()
+            .any(|own| own.eq_ignore_ascii_case(name))
+    }
+}
+
 /// What a kernel may ask of a device. A kernel file's expressions can use each by its name.
 #[derive(Debug, Clone, Copy, Serialize)]
 #[non_exhaustive]

@@ -1,16 +1,21 @@
 //! The plain data that the actors and the scheduler pass to each other.
 
+mod ledger;
 mod order;
 mod plan;
 mod selection;
+mod statistics;
 mod trial;
 
+pub use ledger::Quarantine;
 pub use selection::{Candidate, KernelSelection, Reason, Standing};
+pub use statistics::{ChoiceCount, Statistics};
 
+pub(crate) use ledger::{Evidence, Ledger};
 pub(crate) use order::{
     Action, DeviceId, DeviceMessage, Done, Operand, Order, TaskId, TensorId, Urgency,
 };
-pub(crate) use plan::{Choice, Plan, Route, Sample};
+pub(crate) use plan::{Choice, Roaming, Route, Sample};
 pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
 
 use std::sync::Arc;
@@ -38,6 +43,9 @@ pub(crate) enum SelectorMessage {
     Sample(Sample),
     Trial(TrialOutcome),
     Explain(Problem, oneshot::Sender<Result<KernelSelection>>),
+    /// A caller has begun to tune a problem, or has ended.
+    Tuning(Problem, bool),
+    Statistics(oneshot::Sender<Result<Statistics>>),
     /// Save the profile and end.
     Stop,
 }

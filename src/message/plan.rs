@@ -1,12 +1,13 @@
 //! What the selector publishes for the scheduler, and the timings that come back.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{DeviceId, KernelSelection, Trial};
-use crate::kernel::{ComputeKernel, Problem};
+use super::{DeviceId, KernelSelection, Ledger, Trial};
+use crate::kernel::{ComputeKernel, DeviceInfo, Problem};
 
 /// The best proven candidate on one device.
 #[derive(Clone)]
@@ -18,6 +19,7 @@ pub(crate) struct Choice {
     /// One job in this many is timed.
     pub sample_every: u32,
     pub selection: Arc<KernelSelection>,
+    pub ledger: Arc<Ledger>,
 }
 
 /// How one problem can be served: a choice for each device, the fastest first. Never empty.
@@ -30,13 +32,23 @@ pub(crate) struct Route {
     pub problem: Problem,
     plan: Mutex<Plan>,
     trial: Mutex<Option<Trial>>,
+    pub roaming: Arc<Roaming>,
+    /// How many of its next jobs are all timed.
+    watched: AtomicU32,
     /// For each device, the jobs dispatched since the last one that was timed.
     untimed: Mutex<Vec<u32>>,
 }
 
 impl Route {
-    pub fn new(problem: Problem, plan: Plan) -> Self {
-        Self { problem, plan: Mutex::new(plan), trial: Mutex::new(None), untimed: Mutex::default() }
+    pub fn new(problem: Problem, plan: Plan, roaming: Arc<Roaming>) -> Self {
+        Self {
+            problem,
+            plan: Mutex::new(plan),
+            trial: Mutex::new(None),
+            roaming,
+            watched: AtomicU32::new(0),
+            untimed: Mutex::default(),
+        }
     }
 
     pub fn plan(&self) -> Plan {
@@ -53,6 +65,10 @@ impl Route {
         self.trial.lock()
     }
 
+    pub fn time_next(&self, jobs: u32) {
+        self.watched.store(jobs, Ordering::Relaxed);
+    }
+
     /// Counts one job. If it is to be timed, gives the number of jobs that its time stands for.
     pub fn count_job(&self, choice: &Choice) -> Option<u32> {
         let (mut untimed, device) = (self.untimed.lock(), choice.device.0);
@@ -60,7 +76,42 @@ impl Route {
             untimed.resize(device + 1, 0);
         }
         untimed[device] += 1;
-        (untimed[device] >= choice.sample_every).then(|| std::mem::take(&mut untimed[device]))
+        let is_watched = self
+            .watched
+            .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
+            .is_ok();
+        (is_watched || untimed[device] >= choice.sample_every)
+            .then(|| std::mem::take(&mut untimed[device]))
+    }
+}
+
+/// A trial on offer to any job of a family that is near its problem. It is how a workload that
+/// never repeats a shape still learns.
+pub(crate) struct Roaming {
+    devices: Vec<DeviceInfo>,
+    pub trial: Mutex<Option<Trial>>,
+}
+
+impl Roaming {
+    pub fn new(devices: Vec<DeviceInfo>) -> Self {
+        Self { devices, trial: Mutex::new(None) }
+    }
+
+    /// The trial, sized for a job's problem, if it suits that and `can_start`.
+    pub fn take(&self, problem: &Problem, can_start: impl FnOnce(&Trial) -> bool) -> Option<Trial> {
+        let mut offered = self.trial.lock();
+        let trial =
+            offered.as_ref().filter(|trial| trial.problem.is_near(problem) && can_start(trial))?;
+        let on_the_job = trial.steps.iter().filter(|step| step.data.is_none());
+        let resized: Vec<_> = on_the_job
+            .map(|step| step.kernel.resized(problem, &self.devices[step.device.0]))
+            .collect::<Option<_>>()?;
+        let mut trial = offered.take()?;
+        for (step, kernel) in trial.steps.iter_mut().filter(|step| step.data.is_none()).zip(resized)
+        {
+            step.kernel = kernel.into();
+        }
+        Some(trial)
     }
 }
 

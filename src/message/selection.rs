@@ -13,11 +13,13 @@ use crate::kernel::Value;
 pub struct KernelSelection {
     /// The candidate that serves.
     pub chosen: Candidate,
-    /// From 0 to 1, how often its samples hold against the fastest alternative's, which must be
-    /// 3% shorter to win. It is 0 until both have been timed.
+    /// From 0 to 1: the chance, given the samples and their scatter, that the fastest alternative
+    /// is not 1% faster. It is 0 until both have been timed.
     pub confidence: f64,
     /// Why it serves.
     pub reason: Reason,
+    /// Whether there are still variants to try, or questions open.
+    pub searching: bool,
     /// Every other candidate that has been considered, the fastest first.
     pub alternatives: Vec<Candidate>,
     /// Device time spent on this problem's jobs.
@@ -41,10 +43,13 @@ pub struct Candidate {
     /// Its tuned parameters.
     #[serde(serialize_with = "map")]
     pub parameters: Vec<(String, Value)>,
-    /// The median of its latest samples.
+    /// The typical time of its latest samples.
     #[serde(rename = "seconds", serialize_with = "optional_seconds")]
     pub time: Option<Duration>,
-    /// How many samples that is.
+    /// Its time as foreseen from other shapes, before it had run at this one.
+    #[serde(rename = "predicted_seconds", serialize_with = "optional_seconds")]
+    pub predicted: Option<Duration>,
+    /// How many samples it has.
     pub samples: usize,
     /// Whether it may serve.
     pub standing: Standing,
@@ -57,7 +62,7 @@ pub struct Candidate {
 pub enum Standing {
     /// Yes: its author vouches for it.
     Reference,
-    /// Yes: it has agreed with a reference on this problem.
+    /// Yes: it has agreed with a reference, in a proof that covers this problem.
     Proven,
     /// Not yet: it has only run into scratch memory.
     Unproven,
@@ -76,6 +81,14 @@ pub enum Reason {
     Reference,
     /// It is the fastest of the proven candidates.
     Fastest,
+    /// It has not run at this shape, but it is proven, and similar shapes point to it.
+    Predicted,
+    /// The samples cannot tell it from an alternative, so it stays.
+    Tied,
+    /// It took over when the candidate before it slowed down.
+    Drift,
+    /// The host has pinned it.
+    Pinned,
     /// Another device looks faster, but this one finishes sooner with transfers and queues.
     Placement,
     /// It is a reference, and proving another would take longer than `max_trial`.
@@ -129,6 +142,10 @@ impl fmt::Display for Reason {
             }
             Self::Reference => "it is the reference, and nothing has been proven faster",
             Self::Fastest => "it is the fastest proven candidate",
+            Self::Predicted => "it is proven, and similar shapes point to it",
+            Self::Tied => "it is tied with an alternative, so it stays",
+            Self::Drift => "it took over when the candidate before it slowed down",
+            Self::Pinned => "it is pinned",
             Self::Placement => "with transfers and queues counted, this device finishes first",
             Self::TrialTooLong => {
                 "it is the reference, and a proof would take longer than `max_trial`"
@@ -137,7 +154,7 @@ impl fmt::Display for Reason {
     }
 }
 
-fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
     time.as_secs_f64().serialize(serializer)
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Trial {
     pub steps: Vec<Step>,
     /// Whether each step's outputs are brought to the host, to be compared.
     pub keep_outputs: bool,
+    /// Whether a caller asked for it, so that it needs no leave from the budget.
+    pub unbudgeted: bool,
 }
 
 impl Trial {
@@ -33,6 +35,8 @@ pub(crate) struct Step {
     /// Arguments to use in place of the job's.
     pub data: Option<Seeded>,
     pub runs: u32,
+    /// Whether the steps after it, up to the next such, must agree with it.
+    pub witness: bool,
 }
 
 pub(crate) struct TrialOutcome {

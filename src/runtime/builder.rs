@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Core, Runtime};
-use crate::config::{Config, Mode};
+use crate::config::{Config, Mode, Verify};
 use crate::device;
 use crate::error::Result;
-use crate::kernel::Value;
+use crate::kernel::{Constraints, Value};
 
 /// A runtime's settings. Each method sets the config key that it names.
 #[derive(Debug, Clone, Default)]
@@ -86,6 +86,24 @@ impl RuntimeBuilder {
     /// `selector.seed`: seeds the search and the data of proofs.
     pub fn seed(mut self, seed: u64) -> Self {
         self.config.selector.seed = seed;
+        self
+    }
+
+    /// `selector.verify`: which shapes a proof covers.
+    pub fn verify(mut self, verify: Verify) -> Self {
+        self.config.selector.verify = verify;
+        self
+    }
+
+    /// Adds to `selector.constraints` and `selector.pins`. A candidate must meet all that apply.
+    pub fn constrain(mut self, constraints: Constraints) -> Self {
+        self.config.selector.constraints.push(constraints);
+        self
+    }
+
+    /// `profile.read_only`: whether the profile is read and never written.
+    pub fn read_only_profile(mut self, read_only: bool) -> Self {
+        self.config.profile.read_only = read_only;
         self
     }
 

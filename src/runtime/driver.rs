@@ -1,7 +1,7 @@
 //! Runs the scheduler on whichever thread has news, and carries out its commands.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
@@ -26,7 +26,7 @@ pub(super) struct Waiter {
 }
 
 pub(super) enum Reply {
-    Job(Arc<SetOnce<Result<JobReport>>>),
+    Job(u64, Arc<SetOnce<Result<JobReport>>>),
     Read(oneshot::Sender<Result<HostBuffer>>),
     Kernel(oneshot::Sender<Result<Kernel>>),
 }
@@ -38,6 +38,8 @@ pub(super) struct Driver {
     pub devices: Vec<Sender<DeviceMessage>>,
     pub selector: mpsc::UnboundedSender<SelectorMessage>,
     pub unread_samples: Arc<AtomicUsize>,
+    /// The jobs submitted so far.
+    pub jobs: AtomicU64,
     metrics: Arc<Metrics>,
 }
 
@@ -58,6 +60,7 @@ impl Driver {
             devices,
             selector,
             unread_samples: Arc::default(),
+            jobs: AtomicU64::new(0),
             metrics,
         }
     }
@@ -102,8 +105,14 @@ impl Driver {
             Command::Device(device, message) => _ = self.devices[device.0].send(message),
             Command::Finish(waiter, choice, result) => {
                 self.metrics.job(&choice.kernel, choice.device, result.is_ok());
-                if let Reply::Job(outcome) = &waiter.reply {
-                    let _ = outcome.set(result.map(|()| JobReport { selection: choice.selection }));
+                if let &Reply::Job(id, ref outcome) = &waiter.reply {
+                    if result.is_ok() {
+                        choice.ledger.book(id);
+                    }
+                    let _ = outcome.set(result.map(|()| JobReport {
+                        selection: choice.selection,
+                        ledger: choice.ledger,
+                    }));
                 }
             }
             Command::Deliver(waiter, contents) => {

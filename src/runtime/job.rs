@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use smallvec::{SmallVec, smallvec};
 use tokio::sync::SetOnce;
@@ -10,8 +11,10 @@ use super::driver::Reply;
 use super::wait::block_on;
 use super::{Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
-use crate::kernel::{Call, Given, Implementations, Operation, Problem, Scalars, TensorArg, Value};
-use crate::message::{KernelSelection, Route, SelectorMessage};
+use crate::kernel::{
+    Call, Constraints, Given, Implementations, Operation, Problem, Scalars, TensorArg, Value,
+};
+use crate::message::{KernelSelection, Ledger, Route, SelectorMessage};
 use crate::scheduler::{self, Event};
 
 /// A call's tensors in the signature's order, and its other arguments by name.
@@ -47,11 +50,12 @@ pub struct JobBuilder<'a> {
     runtime: &'a Runtime,
     operation: &'a str,
     args: Vec<(&'a str, Argument<'a>)>,
+    constraints: Option<&'a Constraints>,
 }
 
 impl<'a> JobBuilder<'a> {
     pub(super) fn new(runtime: &'a Runtime, operation: &'a str) -> Self {
-        Self { runtime, operation, args: Vec::new() }
+        Self { runtime, operation, args: Vec::new(), constraints: None }
     }
 
     /// Gives the argument of this name, or a dimension or a type that no input settles.
@@ -59,6 +63,12 @@ impl<'a> JobBuilder<'a> {
     /// A tensor may be both an input and an output: it is then read as it was before the job.
     pub fn arg(mut self, name: &'a str, value: impl Into<Argument<'a>>) -> Self {
         self.args.push((name, value.into()));
+        self
+    }
+
+    /// Limits the candidates that may serve it, beside any limits that the runtime has.
+    pub fn constrain(mut self, constraints: &'a Constraints) -> Self {
+        self.constraints = Some(constraints);
         self
     }
 
@@ -81,7 +91,14 @@ impl<'a> JobBuilder<'a> {
         let kernels = core.index.get(self.operation)?;
         let (problem, tensors, scalars) =
             self.check(&kernels.operation).map_err(|error| error.at(self.operation))?;
-        let route = self.route(problem, &kernels)?;
+        let problem = self.constraints.into_iter().fold(problem, Problem::constrained);
+        let route = match self.route(&problem, &kernels) {
+            Ok(route) => route,
+            Err(refusal) => {
+                Box::pin(self.runtime.prove_one(&problem, &kernels, refusal)).await?;
+                self.route(&problem, &kernels)?
+            }
+        };
         // Each optional argument that is left out has an empty tensor in its place.
         let tensors = tensors.into_iter().map(|given| match given {
             Some(tensor) => Ok(Cow::Borrowed(tensor)),
@@ -94,10 +111,11 @@ impl<'a> JobBuilder<'a> {
             scalars,
         };
 
-        let outcome = Arc::new(SetOnce::new());
-        let waiter = core.driver.admit(Reply::Job(outcome.clone())).await?;
+        let (id, outcome) =
+            (core.driver.jobs.fetch_add(1, Ordering::Relaxed) + 1, Arc::new(SetOnce::new()));
+        let waiter = core.driver.admit(Reply::Job(id, outcome.clone())).await?;
         core.driver.tell([Event::Submit(job, waiter)]);
-        Ok(Job { outcome })
+        Ok(Job { id, outcome })
     }
 
     fn check(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {
@@ -188,17 +206,16 @@ impl<'a> JobBuilder<'a> {
         Ok((values, tensors))
     }
 
-    fn route(&self, problem: Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
+    fn route(&self, problem: &Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
         let core = &self.runtime.core;
-        if let Some(route) = core.routes.get(&problem) {
+        if let Some(route) = core.routes.get(problem) {
             return Ok(route.clone());
         }
-        let route =
-            Arc::new(Route::new(problem.clone(), core.context.first_plan(&problem, kernels)?));
+        let route = Arc::new(core.context.first_route(problem, kernels)?);
         // Only the selector updates and removes routes, so it must hear of each. While the entry is
         // held, it cannot act on a change of kernels that comes after the look at the index.
         let entry = core.routes.entry(problem.clone());
-        let _ = core.driver.selector.send(SelectorMessage::Met(problem));
+        let _ = core.driver.selector.send(SelectorMessage::Met(problem.clone()));
         let is_current =
             core.index.find(self.operation).is_some_and(|now| Arc::ptr_eq(&now, kernels));
         Ok(if is_current { entry.or_insert(route).clone() } else { route })
@@ -208,10 +225,16 @@ impl<'a> JobBuilder<'a> {
 /// A submitted job. It runs whether or not this is kept.
 #[derive(Debug, Clone)]
 pub struct Job {
+    id: u64,
     outcome: Arc<SetOnce<Result<JobReport>>>,
 }
 
 impl Job {
+    /// Its number. A runtime counts its jobs from 1, and a [`Quarantine`](crate::Quarantine) lists them.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
     /// Waits for the job to end. If one that it depended on failed, that error is returned.
     pub fn wait(&self) -> Result<JobReport> {
         block_on(self.wait_async())
@@ -227,11 +250,17 @@ impl Job {
 #[derive(Debug, Clone)]
 pub struct JobReport {
     pub(super) selection: Arc<KernelSelection>,
+    pub(super) ledger: Arc<Ledger>,
 }
 
 impl JobReport {
     /// Which candidate ran and why, as things stood when the job was dispatched.
     pub fn selection(&self) -> &KernelSelection {
         &self.selection
+    }
+
+    /// Whether that candidate has since been found to disagree with a reference, on any job.
+    pub fn is_suspect(&self) -> bool {
+        self.ledger.is_suspect.load(std::sync::atomic::Ordering::Relaxed)
     }
 }

@@ -10,7 +10,7 @@ use tokio::sync::{SetOnce, mpsc};
 use super::driver::Driver;
 use super::wait::block_on;
 use crate::background::Background;
-use crate::config::{Config, Mode};
+use crate::config::Config;
 use crate::device::{self, Compilers, Device, Report};
 use crate::error::{Error, Result};
 
@@ -30,6 +30,7 @@ pub(super) struct Core {
     pub context: Arc<selector::Context>,
     pub routes: Arc<selector::Routes>,
     pub index: Arc<registry::Index>,
+    pub profile_path: Option<PathBuf>,
     pub registry: mpsc::UnboundedSender<RegistryMessage>,
     /// Taken by whoever begins the shutdown.
     threads: Mutex<Option<Threads>>,
@@ -41,6 +42,7 @@ struct Threads {
     driver: Arc<Driver>,
     registry: mpsc::UnboundedSender<RegistryMessage>,
     compilers: Compilers,
+    selector: Option<JoinHandle<()>>,
     handles: Vec<JoinHandle<()>>,
 }
 
@@ -61,14 +63,7 @@ impl Core {
         })??;
 
         let (profile, profile_path) = read_profile(config);
-        let context = Arc::new(selector::Context {
-            devices: infos,
-            profile,
-            budget: config.selector.budget,
-            max_trial: config.selector.max_trial,
-            frozen: config.selector.mode == Mode::Frozen,
-            seed: config.selector.seed,
-        });
+        let context = Arc::new(selector::Context::new(infos, config.selector.clone(), profile));
 
         let executor = Executor::new()?;
         let recorder = config
@@ -91,6 +86,7 @@ impl Core {
             driver: driver.clone(),
             registry: registry.clone(),
             compilers: compilers.clone(),
+            selector: None,
             handles,
         };
         for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
@@ -116,7 +112,7 @@ impl Core {
             profile: profile_path,
         };
         let selector_actor = selector::Actor::new(context.clone(), links);
-        threads.handles.push(spawn("kernelyard-selector", move || {
+        threads.selector = Some(spawn("kernelyard-selector", move || {
             executor.run(selector_actor.run(selector_mailbox))
         })?);
         // Apart from the selector, since reading a shader takes a while.
@@ -126,7 +122,16 @@ impl Core {
         })?);
 
         let (threads, stopped) = (Mutex::new(Some(threads)), Arc::default());
-        Ok(Self { driver, context, routes, index, registry, threads, stopped })
+        Ok(Self {
+            driver,
+            context,
+            routes,
+            index,
+            profile_path: config.profile_path(),
+            registry,
+            threads,
+            stopped,
+        })
     }
 
     pub async fn stop(&self) -> Result<()> {
@@ -162,6 +167,8 @@ impl Drop for Threads {
         let _ = self.registry.send(RegistryMessage::Stop);
         let _ = self.driver.selector.send(SelectorMessage::Stop);
         self.driver.devices.iter().for_each(|device| _ = device.send(DeviceMessage::Stop));
+        // The selector ends first, since it waits for verdicts from the background.
+        self.selector.take().into_iter().for_each(|handle| _ = handle.join());
         self.compilers.for_jobs.stop();
         self.compilers.for_trials.stop();
         self.handles.drain(..).for_each(|handle| _ = handle.join());
@@ -203,11 +210,14 @@ impl Drop for Executor {
     }
 }
 
-/// The profile to start from, and the file to add to at the end.
+/// The profile to start from, and the file to add to.
 fn read_profile(config: &Config) -> (Profile, Option<PathBuf>) {
     let path = config.profile_path();
-    match path.as_deref().map(Profile::read).transpose() {
-        Ok(profile) => (profile.unwrap_or_default(), path),
+    match path.as_deref().map(Profile::open).transpose() {
+        Ok(profile) => (
+            profile.unwrap_or_default(),
+            path.filter(|path| !config.profile.read_only && !Profile::is_read_only(path)),
+        ),
         Err(error) => {
             tracing::warn!("{error}; it is left as it is, and nothing will be saved");
             (Profile::default(), None)

@@ -5,6 +5,7 @@ mod check;
 mod driver;
 mod job;
 mod kernels;
+mod learning;
 mod lifecycle;
 mod seeded;
 mod tensor;
@@ -21,8 +22,8 @@ use tokio::sync::oneshot;
 
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
-use crate::kernel::{DType, DeviceInfo, Problem, tensor_bytes};
-use crate::message::{KernelSelection, SelectorMessage};
+use crate::kernel::{DType, DeviceInfo, tensor_bytes};
+
 use lifecycle::Core;
 use wait::block_on;
 
@@ -95,19 +96,6 @@ impl Runtime {
     /// The devices in use.
     pub fn devices(&self) -> &[DeviceInfo] {
         &self.core.context.devices
-    }
-
-    /// Which candidate serves a problem now, why, and what else was considered.
-    pub fn explain(&self, problem: &Problem) -> Result<KernelSelection> {
-        block_on(self.explain_async(problem))
-    }
-
-    /// [`Self::explain`], without blocking.
-    pub async fn explain_async(&self, problem: &Problem) -> Result<KernelSelection> {
-        ask(|reply| {
-            _ = self.core.driver.selector.send(SelectorMessage::Explain(problem.clone(), reply))
-        })
-        .await
     }
 
     /// Waits for every submitted job, saves the profile and ends the runtime's threads.

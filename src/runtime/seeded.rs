@@ -1,9 +1,14 @@
 //! Jobs on generated data, to warm a problem up or to measure it.
 
+use std::sync::Arc;
+
 use super::{JobBuilder, Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
+use crate::host::HostBuffer;
 use crate::kernel::data::Seeded;
-use crate::kernel::{Problem, Scalars, Value};
+use crate::kernel::{ComputeKernel, Problem, Scalars, Value};
+use crate::message::DeviceId;
+use crate::scheduler::{Event, Rehearsal};
 
 /// Arguments for a problem, like those that proofs use: signed, with no symmetry, and within any
 /// `range` that the signature gives.
@@ -11,8 +16,8 @@ use crate::kernel::{Problem, Scalars, Value};
 pub struct SeededJob {
     runtime: Runtime,
     problem: Problem,
-    pub(super) tensors: Vec<Tensor>,
-    pub(super) scalars: Scalars,
+    tensors: Vec<Tensor>,
+    scalars: Scalars,
 }
 
 impl Runtime {
@@ -23,7 +28,7 @@ impl Runtime {
 }
 
 impl SeededJob {
-    pub(super) fn new(runtime: &Runtime, problem: &Problem, data: Seeded) -> Result<Self> {
+    fn new(runtime: &Runtime, problem: &Problem, data: Seeded) -> Result<Self> {
         let tensors = problem.arguments().zip(data.tensors);
         let tensors = tensors
             .map(|((arg, _), host)| runtime.adopt(host, &problem.shape(arg)?, problem.dtype(arg)));
@@ -33,6 +38,39 @@ impl SeededJob {
             tensors: tensors.collect::<Result<_>>()?,
             scalars: data.scalars,
         })
+    }
+
+    /// Runs any kernel on its problem's data, and returns what it wrote. The data stays as it is.
+    pub(super) async fn rehearse(
+        runtime: &Runtime,
+        device: DeviceId,
+        kernel: Arc<ComputeKernel>,
+        data: &Seeded,
+    ) -> Result<Vec<HostBuffer>> {
+        let problem = kernel.problem().clone();
+        let data = Seeded {
+            tensors: data.tensors.iter().map(HostBuffer::snapshot).collect(),
+            scalars: data.scalars.clone(),
+        };
+        let Self { tensors, scalars, .. } = Self::new(runtime, &problem, data)?;
+        let ids = tensors.iter().map(Tensor::id).collect();
+        runtime.core.driver.tell([Event::Rehearse(Rehearsal {
+            device,
+            kernel,
+            tensors: ids,
+            scalars,
+        })]);
+        let mut written = Vec::new();
+        for (_, tensor) in problem
+            .operation()
+            .tensors()
+            .iter()
+            .zip(&tensors)
+            .filter(|(arg, _)| arg.access.writes())
+        {
+            written.push(tensor.contents().await?);
+        }
+        Ok(written)
     }
 
     /// Gives a scalar this value. One that is a mode or a size must keep the problem's.
@@ -56,6 +94,7 @@ impl SeededJob {
         });
         let tensors =
             operation.tensors().iter().zip(&self.tensors).filter(|(arg, _)| self.problem.has(arg));
+        let job = self.problem.constraints().into_iter().fold(job, JobBuilder::constrain);
         tensors.fold(job, |job, (arg, tensor)| job.arg(&arg.name, tensor))
     }
 

@@ -114,11 +114,74 @@ fn the_search_finds_the_fastest_variant_without_trying_most() {
 }
 
 #[test]
-fn a_new_shape_tries_its_neighbours_winner_first() {
+fn a_proof_covers_shapes_of_up_to_eight_times_the_work_unless_it_is_strict() {
+    for verify in [crate::Verify::Normal, crate::Verify::Strict] {
+        let rt =
+            start(builder().verify(verify), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+        serve_until(&rt, 100, is_at(1000));
+        let first = |n: usize| {
+            rt.explain(&Problem::new(&rt.operation("double").unwrap(), [("n", n)]).unwrap())
+                .unwrap()
+        };
+        let expected = if verify == crate::Verify::Normal {
+            ("loop X=13 Y=6", Reason::Predicted)
+        } else {
+            ("loop X=0 Y=0", Reason::FirstGuess)
+        };
+        assert_eq!((first(800).chosen.to_string().as_str(), first(800).reason), expected);
+        assert_eq!(first(801).chosen.standing, Standing::Reference);
+        // Where it is not covered, it is still the first to be tried.
+        let proven =
+            serve_until(&rt, 801, |selection| selection.chosen.standing == Standing::Proven);
+        assert!(proven.alternatives.len() <= 4, "{proven:?}");
+    }
+}
+
+#[test]
+fn a_pause_stops_trials_and_tuning_needs_no_budget() {
+    let rt = start(builder().budget(0.0), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    let problem = Problem::new(&rt.operation("double").unwrap(), [("n", 8)]).unwrap();
+    let tuned = rt.tune(&problem, |_| true).unwrap();
+    assert_eq!((tuned.chosen.to_string().as_str(), tuned.searching), ("loop X=13 Y=6", false));
+
     let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    rt.pause_learning();
+    (0..300).for_each(|_| drop(serve(&rt, 8).unwrap()));
+    assert_eq!(rt.statistics().unwrap().trials, 0);
+    rt.resume_learning();
     serve_until(&rt, 8, is_at(1000));
-    let selection = serve_until(&rt, 9, |selection| selection.reason == Reason::Fastest);
-    assert_eq!(selection.chosen.to_string(), "loop X=13 Y=6");
+    serve(&rt, 8).unwrap();
+    let statistics = rt.statistics().unwrap();
+    assert!(
+        statistics.choices[0].candidate == "double/loop X=0 Y=0"
+            && statistics.choices[0].jobs > 300,
+        "{statistics:?}"
+    );
+    assert!(
+        statistics.switches > 0
+            && !statistics.saved_time.is_zero()
+            && !statistics.selector_time.is_zero()
+    );
+}
+
+#[test]
+fn eight_threads_that_meet_a_shape_at_once_share_one_search() {
+    let runs = Arc::new(Mutex::new(std::collections::HashMap::<_, usize>::new()));
+    let tally = runs.clone();
+    let rt = start(
+        builder(),
+        vec![device("sim", DeviceKind::DiscreteGpu, move |x, y| {
+            *tally.lock().entry((x, y)).or_default() += 1;
+            bowl(x, y)
+        })],
+    );
+    std::thread::scope(|scope| {
+        (0..8).for_each(|_| drop(scope.spawn(|| serve_until(&rt, 8, is_at(1000)))))
+    });
+    assert_eq!(rt.statistics().unwrap().problems, 1);
+    assert!(
+        runs.lock().iter().all(|(&(x, y), &count)| count == 1 || bowl(x, y) <= bowl(0, 0) + 200)
+    );
 }
 
 #[test]
@@ -133,8 +196,8 @@ fn the_fastest_variant_never_serves_if_it_is_wrong() {
 
 #[test]
 fn learning_stays_within_the_budget_plus_one_trial_over_many_shapes() {
-    // Nothing beats the reference, so nothing is saved. A trial is three runs and a fill.
-    const ONE_TRIAL: f64 = 3.0 * 3000.0 + 1.0;
+    // Nothing beats the reference, so nothing is saved. A trial is a run and a fill.
+    const ONE_TRIAL: f64 = 3000.0 + 1.0;
     let micros = Arc::new(Mutex::new((0.0, 0.0, 0.0f64)));
     let tally = micros.clone();
     let sim = Sim::new("sim", DeviceKind::DiscreteGpu, move |order, _| {
@@ -313,4 +376,16 @@ fn problems_past_the_limit_are_forgotten_though_they_gave_no_sample() {
     }
     serve(&rt, 1).unwrap();
     assert!(rt.core.routes.len() <= 8192, "{} routes", rt.core.routes.len());
+}
+
+#[test]
+fn many_runs_that_are_each_too_short_for_a_contest_come_to_a_faster_variant() {
+    let folder = tempfile::tempdir().unwrap();
+    let short_run = |_| {
+        let builder = Runtime::builder().profile(folder.path().join("profile.json"));
+        let time = |x, y| if (x, y) == (0, 0) { 5000 } else { 1000 };
+        let rt = start(builder, vec![device("sim", DeviceKind::DiscreteGpu, time)]);
+        (0..4).map(|_| serve(&rt, 8).unwrap()).any(|selection| is_at(1000)(&selection))
+    };
+    assert!((0..200).any(short_run));
 }

@@ -69,6 +69,8 @@ pub(crate) enum Event<W> {
     Compiled(DeviceId, Fingerprint, Box<Result<Kernel>>),
     /// The budget has room for one more trial.
     AllowTrial,
+    /// Whether trials are held back from now on.
+    Pause(bool),
 }
 
 pub(crate) enum Command<W> {
@@ -92,6 +94,7 @@ pub(crate) struct World<W> {
     /// Tasks with nothing left to wait for at their present stage.
     unblocked: VecDeque<TaskId>,
     trial_allowed: bool,
+    paused: bool,
     trial: Option<trial::Running>,
     commands: Vec<Command<W>>,
 }
@@ -107,6 +110,7 @@ impl<W> World<W> {
             caches: devices.iter().map(|_| compile::Cache::new(cached)).collect(),
             unblocked: VecDeque::new(),
             trial_allowed: false,
+            paused: false,
             trial: None,
             commands: Vec::new(),
         }
@@ -125,6 +129,7 @@ impl<W> World<W> {
                 Event::Read(tensor, waiter) => self.admit_read(tensor, Some(waiter)),
                 Event::Release(tensor) => self.release(tensor),
                 Event::Done(done) => self.retire(done),
+                Event::Pause(paused) => self.paused = paused,
                 Event::AllowTrial => self.trial_allowed = true,
             }
         }

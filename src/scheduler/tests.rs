@@ -100,17 +100,14 @@ impl Bench {
             })
         };
         let devices: Vec<Sim> = KINDS.into_iter().enumerate().map(device).collect();
-        let context = Context {
-            devices: devices.iter().map(|device| device.info().clone()).collect(),
-            profile: Default::default(),
-            budget: 0.0,
-            max_trial: Duration::ZERO,
-            frozen: true,
-            seed,
-        };
-        let kernels = kernels();
+        let context = Context::new(
+            devices.iter().map(|device| device.info().clone()).collect(),
+            Default::default(),
+            Default::default(),
+        );
+        let kernels = Arc::new(kernels());
         let problem = Problem::new(&kernels.operation, [("n", length)]).unwrap();
-        let mut choices = context.first_plan(&problem, &kernels).unwrap().to_vec();
+        let mut choices = context.first_route(&problem, &kernels).unwrap().plan().to_vec();
         choices.sort_by_key(|choice| choice.device.0);
 
         Self {
@@ -140,7 +137,11 @@ impl Bench {
                 .into(),
             ..self.choices[device].clone()
         };
-        Arc::new(Route::new(self.problem.clone(), times.iter().map(choice).collect()))
+        Arc::new(Route::new(
+            self.problem.clone(),
+            times.iter().map(choice).collect(),
+            Arc::new(crate::message::Roaming::new(Vec::new())),
+        ))
     }
 
     fn tensor(&mut self, values: &[u32]) -> TensorId {
@@ -293,6 +294,7 @@ fn random_graphs_equal_sequential_execution_and_leak_nothing() {
                             kernel: bench.choices[device].kernel.clone(),
                             data: None,
                             runs: 1,
+                            witness: false,
                         };
                         let steps = vec![step(random.usize(..3)), step(random.usize(..3))];
                         route.trial().replace(Trial {
@@ -300,6 +302,7 @@ fn random_graphs_equal_sequential_execution_and_leak_nothing() {
                             problem: bench.problem.clone(),
                             steps,
                             keep_outputs: true,
+                            unbudgeted: false,
                         });
                         bench.tell(Event::AllowTrial);
                     }
@@ -412,12 +415,14 @@ fn a_trial_on_another_device_holds_up_no_chain() {
         kernel: bench.choices[0].kernel.clone(),
         data: None,
         runs: 1,
+        witness: false,
     };
     route.trial().replace(Trial {
         id: 0,
         problem: bench.problem.clone(),
         steps: vec![step(), step()],
         keep_outputs: true,
+        unbudgeted: false,
     });
     bench.tell(Event::AllowTrial);
     bench.submit(&route, [a, y, out], 1);

@@ -29,8 +29,13 @@ pub(super) struct Running {
 impl<W> World<W> {
     /// Starts the trial on offer for a job that is being dispatched, if it can.
     pub(super) fn attach_trial(&mut self, carrier: TaskId, job: &Job, device: DeviceId) {
-        let Some(trial) = job.route.trial().take_if(|trial| self.can_start(trial)) else { return };
-        self.trial_allowed = false;
+        let own = job.route.trial().take_if(|trial| self.can_start(trial));
+        let Some(trial) = own
+            .or_else(|| job.route.roaming.take(&job.route.problem, |trial| self.can_start(trial)))
+        else {
+            return;
+        };
+        self.trial_allowed &= trial.unbudgeted;
         self.trial = Some(Running {
             carrier,
             unfinished: 1,
@@ -58,11 +63,14 @@ impl<W> World<W> {
 
     /// Whether the budget allows a trial, and its kernels are compiled. No job waits for those.
     fn can_start(&mut self, trial: &Trial) -> bool {
+        if self.paused && !trial.unbudgeted {
+            return false;
+        }
         let missing = trial.steps.iter().find(|step| !self.is_compiled(step.device, &step.kernel));
         if let Some(step) = missing {
             self.prepare(step.device, &step.kernel);
         }
-        missing.is_none() && self.trial_allowed && self.trial.is_none()
+        missing.is_none() && (self.trial_allowed || trial.unbudgeted) && self.trial.is_none()
     }
 
     /// Makes a step's tensors and tasks, and returns its outputs.

@@ -3,17 +3,20 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant, SystemTime};
 
 use dashmap::DashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::Context;
-use super::learner::{Effect, Finding, Learner};
-use super::proof::{self, Verdict};
+use super::explain::duration;
+use super::learner::{Effect, Learner};
+use super::saving::Saver;
+use super::verdict::{self, Finding, Verdict};
 use crate::background::Background;
 use crate::kernel::Problem;
-use crate::message::{Route, SelectorMessage, Trial, TrialOutcome};
+use crate::message::{Quarantine, Route, SelectorMessage, Statistics, TrialOutcome};
 use crate::telemetry::Metrics;
 
 /// The selector's published view: a route for each problem in use.
@@ -22,123 +25,202 @@ pub(crate) type Routes = DashMap<Problem, Arc<Route>>;
 /// The selector's ways to the rest of the runtime.
 pub(crate) struct Links {
     pub routes: Arc<Routes>,
-
     /// Tells the scheduler that it may start one trial.
     pub allow_trial: Box<dyn Fn() + Send>,
     /// Samples in the mailbox. Their sender drops new ones while there are many.
     pub unread_samples: Arc<AtomicUsize>,
     pub background: Background,
     pub metrics: Arc<Metrics>,
+    /// Where to save, if anywhere.
     pub profile: Option<PathBuf>,
 }
 
 pub(crate) struct Actor {
     learner: Learner,
     links: Links,
-    /// Trials whose outputs are being compared.
-    judging: JoinSet<Finding>,
+    /// Trials whose outputs are being compared, and how long that took.
+    judging: JoinSet<(Finding, Duration)>,
+    saver: Option<Saver>,
+    busy: Duration,
 }
 
 impl Actor {
     pub fn new(context: Arc<Context>, links: Links) -> Self {
-        Self { learner: Learner::new(context), links, judging: JoinSet::new() }
+        let saver = links.profile.clone().map(Saver::new);
+        Self {
+            learner: Learner::new(context),
+            links,
+            judging: JoinSet::new(),
+            saver,
+            busy: Duration::ZERO,
+        }
     }
 
     pub async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<SelectorMessage>) {
+        self.tell_time();
         loop {
+            let due = self.saver.as_ref().filter(|_| self.learner.has_news).map(|saver| saver.due);
             tokio::select! {
                 biased;
-                Some(Ok(finding)) = self.judging.join_next() => self.conclude(finding),
+                Some(Ok((finding, time))) = self.judging.join_next() => {
+                    self.busy += time;
+                    self.work(|actor| actor.conclude(&finding));
+                }
+                () = async { tokio::time::sleep_until(due.unwrap_or_else(tokio::time::Instant::now)).await }, if due.is_some() => {
+                    if self.saver.as_mut().is_some_and(Saver::is_free) {
+                        self.save().await;
+                    }
+                }
                 message = mailbox.recv() => match message {
-                    Some(SelectorMessage::Kernels(kernels, reply)) => {
-                        self.learner.set_kernels(kernels);
-                        self.apply_effects();
-                        let _ = reply.send(());
-                    }
-                    Some(SelectorMessage::Met(problem)) => self.learner.hear_of(problem),
-                    Some(SelectorMessage::Sample(sample)) => {
-                        self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
-                        self.learner.sample(&sample);
-                    }
-                    Some(SelectorMessage::Trial(outcome)) => self.judge(outcome),
-                    Some(SelectorMessage::Explain(problem, reply)) => {
-                        let _ = reply.send(self.learner.explain(&problem));
-                    }
                     Some(SelectorMessage::Stop) | None => break,
+                    Some(message) => self.work(|actor| actor.handle(message)),
                 },
             }
-            self.apply_effects();
         }
-        if let Some(Err(error)) =
-            self.links.profile.map(|path| self.learner.learned().merge_into(&path))
-        {
-            tracing::warn!("what was learned is not saved: {error}");
+        // Until now, it might still have been registered.
+        for name in self.learner.unknown_operations() {
+            tracing::warn!(
+                "a pin or constraint had no effect, since there is no operation `{name}`"
+            );
         }
+        // A verdict that is on its way may be a quarantine, which must not be lost.
+        while let Some(Ok((finding, _))) = self.judging.join_next().await {
+            self.work(|actor| actor.conclude(&finding));
+        }
+        self.save().await;
+        if let Some(saver) = &mut self.saver {
+            saver.finish().await;
+        }
+    }
+
+    fn work(&mut self, work: impl FnOnce(&mut Self)) {
+        let started = Instant::now();
+        work(self);
+        self.apply_effects();
+        self.busy += started.elapsed();
+    }
+
+    fn handle(&mut self, message: SelectorMessage) {
+        match message {
+            SelectorMessage::Kernels(kernels, reply) => {
+                self.learner.set_kernels(kernels);
+                self.apply_effects();
+                let _ = reply.send(());
+            }
+            SelectorMessage::Met(problem) => self.learner.hear_of(problem),
+            SelectorMessage::Sample(sample) => {
+                self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
+                self.learner.sample(&sample);
+            }
+            SelectorMessage::Trial(outcome) => self.judge(outcome),
+            SelectorMessage::Tuning(problem, begins) => self.learner.count_tuner(problem, begins),
+            SelectorMessage::Explain(problem, reply) => {
+                _ = reply.send(self.learner.explain(&problem))
+            }
+            SelectorMessage::Statistics(reply) => {
+                _ = reply
+                    .send(Ok(Statistics { selector_time: self.busy, ..self.learner.statistics() }))
+            }
+            SelectorMessage::Stop => {}
+        }
+    }
+
+    async fn save(&mut self) {
+        self.tell_time();
+        if let Some(saver) = &mut self.saver {
+            saver.start(self.learner.take_news()).await;
+        }
+    }
+
+    fn tell_time(&mut self) {
+        self.learner.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     }
 
     fn apply_effects(&mut self) {
-        self.learner.take_effects().into_iter().for_each(|effect| self.apply(effect));
-    }
-
-    fn apply(&mut self, effect: Effect) {
-        match effect {
-            Effect::Publish(problem, plan) => {
-                // Jobs still in flight can bring back a problem whose route was forgotten.
-                let route = self.links.routes.entry(problem.clone());
-                route.or_insert_with(|| Arc::new(Route::new(problem, plan.clone()))).publish(plan);
+        for effect in self.learner.take_effects() {
+            match effect.apply(&self.links.routes) {
+                Some(Effect::AllowTrial) => (self.links.allow_trial)(),
+                Some(Effect::Switched(problem, device)) => {
+                    self.links.metrics.switch(&problem, device)
+                }
+                Some(Effect::Quarantined(quarantine)) => {
+                    report(&quarantine);
+                    self.saver.iter_mut().for_each(|saver| saver.due = tokio::time::Instant::now());
+                }
+                _ => {}
             }
-            Effect::Try(trial) => self.offer(&trial.problem.clone(), Some(trial)),
-            Effect::Withdraw(problem) => self.offer(&problem, None),
-            Effect::AllowTrial => (self.links.allow_trial)(),
-            Effect::Switched(problem, device) => self.links.metrics.switch(&problem, device),
-            Effect::Forget(problem) => _ = self.links.routes.remove(&problem),
         }
     }
 
-    fn offer(&self, problem: &Problem, trial: Option<Trial>) {
-        if let Some(route) = self.links.routes.get(problem) {
-            // Freed after the lock is released.
-            let _replaced = std::mem::replace(&mut *route.trial(), trial);
-        }
-    }
-
-    fn judge(&mut self, mut outcome: TrialOutcome) {
-        let times = outcome
-            .steps
-            .last_mut()
-            .map(|step| std::mem::take(&mut step.times))
-            .unwrap_or_default();
-        let unjudged = Finding {
-            times,
-            cost: outcome.cost,
-            candidate: outcome.trial.candidate().kernel.clone(),
-            device: outcome.trial.candidate().device,
-            trial: outcome.trial.id,
-            verdict: Verdict::Inconclusive,
-        };
+    fn judge(&mut self, outcome: TrialOutcome) {
         if !outcome.trial.keep_outputs {
-            return self.conclude(Finding { verdict: proof::judge(&outcome), ..unjudged });
+            return self.conclude(&Finding::new(&outcome, verdict::judge(&outcome)));
         }
         // Outputs can be large, and samples keep coming meanwhile.
-        let (reply, verdict) = oneshot::channel();
-        self.links.background.run(move || _ = reply.send(proof::judge(&outcome)));
+        let (unjudged, (reply, judged)) =
+            (Finding::new(&outcome, Verdict::Inconclusive), oneshot::channel());
+        self.links.background.run(move || {
+            let started = Instant::now();
+            let _ = reply.send((verdict::judge(&outcome), started.elapsed()));
+        });
         self.judging.spawn(async move {
-            Finding { verdict: verdict.await.unwrap_or(Verdict::Inconclusive), ..unjudged }
+            let (verdict, time) = judged.await.unwrap_or((Verdict::Inconclusive, Duration::ZERO));
+            (Finding { verdict, ..unjudged }, time)
         });
     }
 
-    fn conclude(&mut self, finding: Finding) {
-        let problem = finding.candidate.problem();
+    fn conclude(&mut self, finding: &Finding) {
         let outcome = match &finding.verdict {
             Verdict::Timed => "timed",
-            Verdict::Agreed => "proven",
-            Verdict::Inconclusive => "inconclusive",
-            Verdict::Rejected(why) => {
-                tracing::info!("{} is rejected for {problem}: {why}", finding.candidate);
+            Verdict::Agreed { .. } => "proven",
+            Verdict::Wrong(_) | Verdict::ReferenceWrong(_) => "rejected",
+            Verdict::Failed(why) => {
+                tracing::info!("{} is rejected for {}: {why}", finding.candidate, finding.problem);
                 "rejected"
             }
+            Verdict::Unseedable | Verdict::Inconclusive => "inconclusive",
         };
-        self.links.metrics.trial(problem, finding.device, outcome, finding.cost);
+        self.links.metrics.trial(&finding.problem, finding.device, outcome, duration(finding.cost));
+        self.tell_time();
         self.learner.conclude(finding);
     }
+}
+
+impl Effect {
+    /// Carries out an effect on the routes. Any other is handed back.
+    pub(super) fn apply(self, routes: &Routes) -> Option<Self> {
+        let offer = |problem: &Problem, trial| {
+            routes.get(problem).map(|route| std::mem::replace(&mut *route.trial(), trial))
+        };
+        match self {
+            // Jobs still in flight can bring back a problem whose route was forgotten.
+            Self::Publish(route) => {
+                let plan = route.plan();
+                routes.entry(route.problem.clone()).or_insert(route).publish(plan);
+            }
+            Self::Try(trial) => _ = offer(&trial.problem.clone(), Some(trial)),
+            Self::Withdraw(problem) => _ = offer(&problem, None),
+            Self::TimeNext(problem, jobs) => {
+                routes.get(&problem).into_iter().for_each(|route| route.time_next(jobs))
+            }
+            Self::Forget(problem) => _ = routes.remove(&problem),
+            other => return Some(other),
+        }
+        None
+    }
+}
+
+/// It is loud if the candidate has served, since results may then be wrong.
+fn report(Quarantine { candidate, device, evidence, jobs, job_ids }: &Quarantine) {
+    const LISTED: usize = 8;
+
+    if *jobs == 0 {
+        return tracing::info!("{candidate} is rejected on {device}: {evidence}");
+    }
+    let runs = job_ids.iter().take(LISTED).map(|run| format!("{}-{}", run.start(), run.end()));
+    let runs =
+        Vec::from_iter(runs.chain((job_ids.len() > LISTED).then(|| "...".into()))).join(", ");
+    tracing::error!(
+        "{candidate} is quarantined on {device}: {evidence}. It has served {jobs} jobs ({runs}), whose results may be wrong"
+    );
 }

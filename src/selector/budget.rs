@@ -1,27 +1,32 @@
 //! What learning may cost.
 
-use std::time::Duration;
+/// The share of the time surely saved by learning that may be spent on more of it.
+const REINVESTED: f64 = 0.9;
 
-/// The share of the time saved by learning that may be spent on more of it. The rest is the
-/// user's at once, so that a short run gains too.
-const REINVESTED: f64 = 0.25;
+/// The share of the budget that is spent, since the times that it is reckoned from are estimates.
+const SPENT: f64 = 0.95;
 
-/// Device time, for one problem or for all of them.
+/// Seconds of device time: one problem's, or one device's.
 #[derive(Default, Clone, Copy)]
 pub(super) struct Account {
-    pub serving: Duration,
-    pub learning: Duration,
-    /// What the jobs would have taken on top, with the choices that the runtime started with.
-    pub saved: Duration,
+    pub serving: f64,
+    pub learning: f64,
+    /// What the jobs would have taken on top in `frozen` mode. A bad guess makes it negative.
+    pub saved: f64,
+    /// What learning has been given to spend, by jobs and by earlier processes.
+    pub earned: f64,
 }
 
 impl Account {
-    /// Whether another trial may start. Its cost is booked when it ends, so learning is never
-    /// more than one trial over the budget.
-    pub fn is_solvent(&self, budget: f64) -> bool {
-        let earned = budget * self.serving.as_secs_f64() + REINVESTED * self.saved.as_secs_f64();
-        self.learning.as_secs_f64() < earned
+    /// What learning has left to spend. A trial's cost is booked when it ends.
+    pub fn balance(&self) -> f64 {
+        self.earned - self.learning
     }
+}
+
+/// What a job earns, given the least that it took and the least that it saved. A loss counts whole.
+pub(super) fn earnings(budget: f64, serving: f64, saved: f64) -> f64 {
+    SPENT * budget * serving + saved.min(REINVESTED * saved)
 }
 
 impl std::ops::AddAssign for Account {
@@ -29,5 +34,6 @@ impl std::ops::AddAssign for Account {
         self.serving += other.serving;
         self.learning += other.learning;
         self.saved += other.saved;
+        self.earned += other.earned;
     }
 }

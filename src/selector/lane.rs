@@ -1,158 +1,266 @@
-//! One problem on one device: its candidates, which of them serves, and who may unseat it.
+//! One problem on one device: its candidates, and which of them serves.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::prior;
-use super::record::{HYSTERESIS, Record};
-use super::search::Search;
-use crate::error::Error;
-use crate::kernel::{DeviceInfo, Fingerprint, KernelDescriptor, KernelTemplate, Point, Problem};
+use fastrand::Rng;
+
+use super::contest::Contest;
+use super::drift::Pace;
+use super::family::{self, Family, Sighting};
+use super::record::Record;
+use super::search::{Field, Search};
+use super::{Context, prior};
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Implementations, KernelDescriptor};
+use crate::kernel::{Point, Problem, Value};
 use crate::message::{DeviceId, Standing};
 use crate::profile::Saved;
 
-/// A challenger must win in this many samples, unless its share of the time is under `CLEAR_WIN`.
-const SAMPLES_TO_WIN: usize = 5;
-const CLEAR_WIN: f64 = 0.7;
+/// Of the variants known from other shapes, this many are looked at. This many that may serve are
+/// taken in, and this many that would need a proof.
+const RECALLED: usize = 64;
+const ADOPTED: usize = 12;
+const ADOPTED_UNPROVEN: usize = 3;
 
-/// A candidate this near the serving time gets this many samples, as a first run can be cold.
-const NEAR_MISS: f64 = 1.25;
-const SAMPLES_TO_LOSE: usize = 3;
+/// For a new shape, a forecast counts as this many of its deviations faster than it is.
+const OPTIMISM: f64 = 0.7;
 
-/// How many of the fastest candidates are timed again from time to time, beside the proven ones.
-const REVIEWED: usize = 3;
+/// A search ends once this many variants have followed its best. It is fewer where it began with
+/// several winners from other shapes.
+const PATIENCE: usize = 128;
+const PATIENCE_WITH_NEIGHBOURS: usize = 32;
+const SEVERAL: usize = 4;
 
-/// A trial to run, for the record with this index.
+/// What a lane is about.
 #[derive(Clone, Copy)]
-pub(super) enum Move {
-    Time(usize),
-    Prove(usize),
+pub(super) struct Scene<'a> {
+    pub context: &'a Context,
+    pub problem: &'a Problem,
+    pub all: &'a Implementations,
+    pub family: &'a Family,
+    /// See [`Context::trust`].
+    pub trust: Fingerprint,
+    pub device: DeviceId,
+}
+
+impl<'a> Scene<'a> {
+    pub fn info(&self) -> &'a DeviceInfo {
+        &self.context.devices[self.device.0]
+    }
+
+    /// The operation's kernels that are written for this device.
+    pub fn kernels(&self) -> impl Iterator<Item = &'a KernelDescriptor> {
+        self.all.kernels.values().filter(|kernel| kernel.template().target() == self.info().target)
+    }
+
+    pub fn objection_to_kernel(&self, kernel: &KernelDescriptor) -> Option<String> {
+        self.context
+            .constraints(self.problem)
+            .find_map(|rule| rule.object_to_kernel(kernel, self.info()))
+    }
+
+    pub fn objection(&self, kernel: &KernelDescriptor, variant: &ComputeKernel) -> Option<String> {
+        let to_variant = || {
+            self.context
+                .constraints(self.problem)
+                .find_map(|rule| rule.object_to_variant(kernel, variant))
+        };
+        self.objection_to_kernel(kernel).or_else(to_variant)
+    }
+
+    /// A kernel's pinned variant, or else its default one.
+    pub fn first_variant(&self, kernel: &KernelDescriptor) -> crate::Result<ComputeKernel> {
+        let pinned = self.context.constraints(self.problem).find_map(|rule| rule.pinned(kernel));
+        kernel.template().at(pinned.unwrap_or(Ok(Point::DEFAULT))?, self.problem, self.info())
+    }
+
+    /// A variant with the standing that quarantines, proofs and constraints give it here.
+    pub fn record(&self, kernel: &KernelDescriptor, variant: ComputeKernel) -> Record {
+        let mut record = Record {
+            objection: self.objection(kernel, &variant),
+            ..Record::new(variant, Standing::Unproven)
+        };
+        let cover = self.family.cover(self.device, &record.kernel, self.trust);
+        record.agreements = u32::from(cover == Some(true));
+        record.standing = match self.context.evidence(self.device, record.identity, self.all) {
+            Some(evidence) => Standing::Rejected(evidence.why),
+            None if kernel.is_reference() && record.kernel.point == Point::DEFAULT => {
+                Standing::Reference
+            }
+            None if cover.is_some_and(|exact| exact || !self.context.settings.is_strict()) => {
+                Standing::Proven
+            }
+            None => Standing::Unproven,
+        };
+        record
+    }
+
+    /// A variant from another shape or another process, if it is unchanged and meant for this one.
+    fn recall<'v>(
+        &self,
+        name: &str,
+        values: impl Iterator<Item = (&'v str, &'v Value)>,
+        identity: Fingerprint,
+    ) -> Option<Record> {
+        let kernel = self
+            .all
+            .kernels
+            .get(name)
+            .filter(|kernel| kernel.template().target() == self.info().target)?;
+        let variant = kernel
+            .template()
+            .at(kernel.template().space.point_of(values)?, self.problem, self.info())
+            .ok()?;
+        Some(self.record(kernel, variant)).filter(|record| record.identity == identity)
+    }
 }
 
 pub(super) struct Lane {
     pub device: DeviceId,
     pub records: Vec<Record>,
-    pub searches: Vec<Search>,
-    /// Kernels whose defaults cannot run here, and why.
-    pub excluded: Vec<(Arc<KernelTemplate>, Error)>,
     pub serving: Option<usize>,
-    /// What served before anything was learned in this process.
+    /// What `frozen` mode would serve with.
     pub baseline: Option<usize>,
-    /// The record that the latest trials were for. Only its samples are fresh enough to win with.
-    sitting: Option<usize>,
-    pub guess: Duration,
-    reviews: usize,
-    /// A trial that showed nothing, through no fault of its candidate.
-    pub retry: Option<Move>,
-    /// The problem's serving time until which this lane has no trials.
-    pub rest_until: Duration,
+    /// The roofline's seconds.
+    pub guess: f64,
+    pub contest: Contest,
+    pub pace: Pace,
+    /// Made when the first is needed, since most problems are met too seldom for any.
+    searches: Option<Vec<Search>>,
+    patience: usize,
 }
 
 impl Lane {
-    pub fn new(device: DeviceId, info: &DeviceInfo, problem: &Problem) -> Self {
-        Self {
-            device,
+    pub fn new(scene: Scene<'_>, known: &[Saved]) -> Self {
+        let mut lane = Self {
+            device: scene.device,
             records: Vec::new(),
-            searches: Vec::new(),
-            excluded: Vec::new(),
             serving: None,
             baseline: None,
-            sitting: None,
-            guess: prior::guess(problem, info),
-            reviews: 0,
-            retry: None,
-            rest_until: Duration::ZERO,
+            guess: prior::guess(scene.problem, scene.info()),
+            contest: Contest::default(),
+            pace: Pace::default(),
+            searches: None,
+            patience: PATIENCE,
+        };
+        for kernel in scene
+            .all
+            .references
+            .iter()
+            .filter(|kernel| kernel.template().target() == scene.info().target)
+        {
+            let default = kernel.template().at(Point::DEFAULT, scene.problem, scene.info());
+            lane.records.extend(default.map(|variant| scene.record(kernel, variant)));
         }
+        let winner = lane.restore(scene, known);
+        lane.adopt(scene);
+        let [greedy, hopeful] = lane.foresee(scene, winner.is_some());
+        lane.serving = winner.or(if scene.context.may_explore() { hopeful } else { greedy });
+        let reference = lane
+            .records
+            .iter()
+            .position(|record| record.standing == Standing::Reference && record.may_serve());
+        lane.resume_sitting();
+        lane.baseline = winner.or(reference.filter(|_| !scene.family.inherited)).or(greedy);
+        lane
     }
 
-    /// Takes in a kernel, if it is written for this device, with what is already known of it.
-    /// `references` identifies the operation's references, since a proof is only as good as they.
-    pub fn add(
-        &mut self,
-        kernel: &KernelDescriptor,
-        problem: &Problem,
-        info: &DeviceInfo,
-        saved: &[Saved],
-        references: Fingerprint,
-    ) {
-        let template = kernel.template();
-        if template.target() != info.target {
-            return;
-        }
-        self.searches.push(Search::new(template.clone()));
-        let first = self.records.len();
-        match template.at(Point::DEFAULT, problem, info) {
-            Err(why) => self.excluded.push((template.clone(), why)),
-            Ok(default) if kernel.is_reference() => {
-                self.serving.get_or_insert(first);
-                self.records.push(Record::new(default, Standing::Reference));
+    /// Takes in saved candidates, and returns the one that served.
+    fn restore(&mut self, scene: Scene<'_>, known: &[Saved]) -> Option<usize> {
+        let mut winners = Vec::new();
+        for saved in known {
+            let Some(index) = self.find(saved.identity).or_else(|| {
+                Some(self.push(scene.recall(&saved.kernel, saved.values(), saved.identity)?))
+            }) else {
+                continue;
+            };
+            let record = &mut self.records[index];
+            saved.seconds().for_each(|time| record.samples.add(time));
+            if let Some(why) =
+                saved.failure.clone().filter(|_| record.standing != Standing::Reference)
+            {
+                record.fail(why);
             }
-            Ok(_) => {}
+            winners.extend(Some(index).filter(|_| saved.serving && record.may_serve()));
         }
+        // Processes that share a profile may each have left a winner of their own.
+        winners
+            .into_iter()
+            .min_by(|&a, &b| self.records[a].rank().total_cmp(&self.records[b].rank()))
+    }
 
-        for entry in saved.iter().filter(|entry| entry.kernel == template.name()) {
-            let mut values = entry.parameters.iter();
-            let point = values.try_fold(Point::DEFAULT, |point, (name, value)| {
-                template.space.with(point, name, value)
-            });
-            let restored = point.and_then(|point| template.at(point, problem, info).ok());
-            let Some(restored) = restored.filter(|kernel| kernel.fingerprint == entry.fingerprint)
+    /// Takes in the variants that serve the nearest shapes.
+    pub fn adopt(&mut self, scene: Scene<'_>) {
+        let (mut proven, mut unproven) = (0, 0);
+        for name in scene.family.variants(self.device, scene.problem).iter().take(RECALLED) {
+            if proven == ADOPTED {
+                break;
+            }
+            if let Some(index) = self.find(name.identity) {
+                proven += usize::from(self.records[index].may_serve());
+                continue;
+            }
+            let values = name.parameters.iter().map(|(name, value)| (name.as_str(), value));
+            let Some(record) = scene
+                .recall(&name.kernel, values, name.identity)
+                .filter(|record| !record.is_rejected())
             else {
                 continue;
             };
-            let known = self.records[first..]
-                .iter()
-                .position(|record| record.kernel.point == restored.point);
-            let index = known.map_or(self.records.len(), |offset| first + offset);
-            if known.is_none() {
-                self.records.push(Record::new(restored, entry.standing_under(references)));
-            }
-            entry.samples().for_each(|time| self.records[index].add(time));
-            // Processes that share a profile may each have left a winner of their own.
-            let record = &self.records[index];
-            let is_better =
-                |other: &Record| other.standing == Standing::Proven && other.time() < record.time();
-            if entry.serving && record.may_serve() && !self.serving().is_some_and(is_better) {
-                (self.serving, self.baseline) = (Some(index), Some(index));
+            *if record.may_serve() { &mut proven } else { &mut unproven } += 1;
+            if record.may_serve() || unproven <= ADOPTED_UNPROVEN {
+                self.records.push(record);
             }
         }
-        self.baseline = self.baseline.or(self.serving);
-    }
-
-    /// Takes over from the lane that had other kernels. Its serving candidate stays if it is gone
-    /// from this one, and `may_stay`.
-    pub fn succeed(&mut self, mut earlier: Self, may_stay: impl Fn(&Record) -> bool) {
-        let find = |records: &[Record], wanted: &Record| {
-            records.iter().position(|record| record.kernel.fingerprint == wanted.kernel.fingerprint)
-        };
-        let baseline =
-            earlier.baseline.and_then(|index| find(&self.records, &earlier.records[index]));
-        self.baseline = baseline.or(self.baseline);
-        let incumbent = earlier.serving.map(|index| earlier.records.swap_remove(index));
-        if let Some(incumbent) =
-            incumbent.filter(|record| may_stay(record) && find(&self.records, record).is_none())
+        if proven + unproven > SEVERAL
+            && self.records.iter().filter(|record| record.time().is_none()).count() >= SEVERAL
         {
-            self.serving = Some(self.records.len());
-            self.records.push(incumbent);
+            self.patience = PATIENCE_WITH_NEIGHBOURS;
         }
     }
 
-    /// Each candidate of which something is known.
-    pub fn save(&self, references: Fingerprint) -> impl Iterator<Item = Saved> {
-        let known = self
-            .records
-            .iter()
-            .enumerate()
-            .filter(|(_, record)| record.is_rejected() || record.time().is_some());
-        known.map(move |(index, record)| {
-            Saved::new(
-                &record.kernel,
-                &record.standing,
-                references,
-                record.history(),
-                self.serving == Some(index),
-            )
+    /// Predicts each candidate that may serve. Returns the one that looks fastest, and the one that
+    /// might be.
+    fn foresee(&mut self, scene: Scene<'_>, is_known: bool) -> [Option<usize>; 2] {
+        let able = Vec::from_iter(
+            (0..self.records.len()).filter(|&index| self.records[index].may_serve()),
+        );
+        let identities = Vec::from_iter(able.iter().map(|&index| self.records[index].identity));
+        let forecasts = if is_known {
+            Vec::new()
+        } else {
+            scene.family.forecast(self.device, scene.problem, &identities)
+        };
+        for (&index, forecast) in able.iter().zip(&forecasts) {
+            self.records[index].predicted =
+                Some(self.guess * forecast.mean.clamp(-20.0, 20.0).exp());
+        }
+        [0.0, OPTIMISM].map(|optimism| {
+            let hope = |at: usize| {
+                let (record, deviation) = (
+                    &self.records[able[at]],
+                    forecasts.get(at).map_or(0.0, |forecast| forecast.deviation),
+                );
+                record
+                    .time()
+                    .or(record.predicted.map(|time| time / (optimism * deviation).exp()))
+                    .unwrap_or(f64::MAX)
+            };
+            (0..able.len()).min_by(|&a, &b| hope(a).total_cmp(&hope(b))).map(|at| able[at])
         })
+    }
+
+    /// Whether it may yet try new variants.
+    pub fn is_searching(&self) -> bool {
+        self.searches.as_ref().is_none_or(|searches| searches.iter().any(|search| !search.finished))
+    }
+
+    pub fn find(&self, identity: Fingerprint) -> Option<usize> {
+        self.records.iter().position(|record| record.identity == identity)
+    }
+
+    pub fn push(&mut self, record: Record) -> usize {
+        self.records.push(record);
+        self.records.len() - 1
     }
 
     pub fn serving(&self) -> Option<&Record> {
@@ -163,127 +271,132 @@ impl Lane {
         self.records.iter().find(|record| record.standing == Standing::Reference)
     }
 
-    /// A job's time here, measured if it can be.
-    pub fn time(&self) -> Duration {
-        self.serving().and_then(Record::time).unwrap_or(self.guess)
+    /// A job's seconds here, measured if they can be.
+    pub fn time(&self) -> f64 {
+        self.serving().and_then(Record::expected).unwrap_or(self.guess)
     }
 
-    /// The trial that settles a question which is already open.
-    pub fn unfinished_business(&mut self) -> Option<Move> {
-        if self.retry.is_some() {
-            return self.retry.take();
-        }
-        if let Some(untimed) = self.serving.filter(|&index| self.records[index].time().is_none()) {
-            return Some(Move::Time(untimed));
-        }
-        if let Some((index, share)) =
-            self.sitting.and_then(|index| Some((index, self.share(index)?)))
-        {
-            if self.has_won(index) && !self.records[index].may_serve() {
-                return Some(Move::Prove(index));
-            }
-            if share < HYSTERESIS
-                || (share < NEAR_MISS && self.records[index].samples().len() < SAMPLES_TO_LOSE)
-            {
-                return Some(Move::Time(index));
-            }
-        }
-        // An older time may be from a cooler or quieter machine, so its candidate is timed anew.
-        let fastest = self.rivals().first().copied();
-        fastest
-            .filter(|&index| self.share(index).is_some_and(|share| share < HYSTERESIS))
-            .map(Move::Time)
+    pub fn serve_with(&mut self, index: Option<usize>) {
+        self.pace.hand_over(self.serving, index);
+        let scatter = self.serving().and_then(Record::deviation);
+        index.into_iter().for_each(|index| self.records[index].scatter = scatter);
+        (self.serving, self.contest.sitting) = (index, None);
     }
 
-    /// A variant that has not been tried, from the template that deserves one most.
-    pub fn explore(
-        &mut self,
-        problem: &Problem,
-        info: &DeviceInfo,
-        random: &mut fastrand::Rng,
-    ) -> Option<Move> {
-        loop {
-            let (records, time) = (&self.records, self.time());
-            let attention = |search: &Search| {
-                let tried = search.tried(records);
-                let best = tried.iter().filter_map(|record| record.time()).min();
-                attention(tried.len(), best.unwrap_or(time), time)
-            };
-            let open = self.searches.iter_mut().filter(|search| !search.finished);
-            let search = open.min_by(|a, b| attention(a).total_cmp(&attention(b)))?;
-            if let Some(kernel) = search.propose(records, problem, info, random) {
-                self.records.push(Record::new(kernel, Standing::Unproven));
-                return Some(Move::Time(self.records.len() - 1));
-            }
+    /// Where the serving candidate no longer may, the best that does takes over.
+    pub fn replace_if_rejected(&mut self) {
+        if self.serving().is_some_and(Record::is_rejected) {
+            let time = |index: usize| self.records[index].expected().unwrap_or(f64::MAX);
+            let able = (0..self.records.len()).filter(|&index| self.records[index].may_serve());
+            self.serve_with(able.min_by(|&a, &b| time(a).total_cmp(&time(b))));
         }
     }
 
-    /// The next candidate to look at again, in case it has become the faster.
-    pub fn review(&mut self, include_serving: bool) -> Option<Move> {
-        let rivals = self.rivals().into_iter().enumerate();
-        let worthy =
-            rivals.filter(|&(rank, index)| rank < REVIEWED || self.records[index].may_serve());
-        let due: Vec<usize> = worthy
-            .map(|(_, index)| index)
-            .chain(self.serving.filter(|_| include_serving))
-            .collect();
-        (self.sitting, self.reviews) = (None, self.reviews + 1);
-        Some(Move::Time(due[self.reviews.checked_rem(due.len())?]))
-    }
-
-    /// Books a trial's times and its verdict, if it had one. Returns whether the choice changed.
-    pub fn conclude(
-        &mut self,
-        index: usize,
-        times: &[Duration],
-        standing: Option<Standing>,
-    ) -> bool {
-        let record = &mut self.records[index];
-        if self.sitting.replace(index) != Some(index) && !times.is_empty() {
-            record.start_afresh();
-        }
-        times.iter().for_each(|&time| record.add(time));
-        if let Some(standing) = standing {
-            record.standing = standing;
-        }
-
-        let before = self.serving;
-        if self.records[index].may_serve() && self.has_won(index) {
-            self.serving = Some(index);
-        } else if self.serving == Some(index) && self.records[index].is_rejected() {
-            self.serving = self.records.iter().position(Record::may_serve);
-        }
-        self.serving != before
-    }
-
-    fn has_won(&self, index: usize) -> bool {
-        let enough = self.records[index].samples().len() >= SAMPLES_TO_WIN;
-        self.share(index).is_some_and(|share| share < CLEAR_WIN || (share < HYSTERESIS && enough))
-    }
-
-    /// A rival's time as a share of the serving candidate's. Where none serves, any time wins.
-    fn share(&self, index: usize) -> Option<f64> {
+    /// Tells the family of a candidate's time here.
+    pub fn teach(&self, scene: Scene<'_>, index: usize) {
         let record = &self.records[index];
-        let time =
-            record.time().filter(|_| !record.is_rejected() && self.serving != Some(index))?;
-        Some(if self.serving.is_some() { time.div_duration_f64(self.time()) } else { 0.0 })
+        if let Some(time) = record.time().filter(|_| !record.is_rejected()) {
+            let sighting = Sighting::new(
+                &scene.problem.extents(),
+                time / self.guess,
+                self.serving == Some(index),
+            );
+            scene.family.observe(
+                self.device,
+                record.identity,
+                &record.kernel,
+                record.is_trusted(),
+                sighting,
+            );
+        }
     }
 
-    /// The timed candidates that might replace the serving one, the fastest first.
-    fn rivals(&self) -> Vec<usize> {
-        let is_rival = |&(index, record): &(usize, &Record)| {
-            self.serving != Some(index) && !record.is_rejected()
-        };
-        let rivals = self.records.iter().enumerate().filter(is_rival);
-        let mut timed: Vec<_> =
-            rivals.filter_map(|(index, record)| Some((record.time()?, index))).collect();
-        timed.sort_unstable();
-        timed.into_iter().map(|(_, index)| index).collect()
+    /// Adds a variant that has not been tried, from the template that deserves one most.
+    pub fn explore(&mut self, scene: Scene<'_>, thrifty: bool, random: &mut Rng) -> Option<usize> {
+        let time = self.time();
+        let searches = self.searches.get_or_insert_with(|| open_searches(scene));
+        loop {
+            let attention = |search: &Search| {
+                let tried = search.tried(&self.records);
+                attention(
+                    tried.len(),
+                    tried
+                        .iter()
+                        .filter_map(|record| record.time())
+                        .reduce(f64::min)
+                        .unwrap_or(time),
+                    time,
+                )
+            };
+            let open = searches
+                .iter_mut()
+                .filter(|search| !search.finished)
+                .map(|search| (attention(search), search));
+            let (_, search) = open.min_by(|a, b| a.0.total_cmp(&b.0))?;
+            let kernel = &scene.all.kernels[search.template.name()];
+            let admit = |point| {
+                let variant = kernel.template().at(point, scene.problem, scene.info()).ok()?;
+                scene.objection(kernel, &variant).is_none().then_some(variant)
+            };
+            let field = Field { listed: scene.context.listed.as_ref(), admit: &admit, thrifty };
+            let is_open = !search.is_spent(&self.records, self.patience);
+            match is_open.then(|| search.propose(&self.records, &field, random)).flatten() {
+                None => search.finished = true,
+                Some(variant) => {
+                    self.records.push(scene.record(kernel, variant));
+                    if self.records.last().is_some_and(|record| !record.is_rejected()) {
+                        return Some(self.records.len() - 1);
+                    }
+                }
+            }
+        }
     }
+
+    /// Each candidate of which something is known.
+    pub fn save(&self) -> Vec<Saved> {
+        let known = self
+            .records
+            .iter()
+            .enumerate()
+            .filter(|(_, record)| record.failure.is_some() || record.time().is_some());
+        known.map(|(index, record)| record.save(self.serving == Some(index))).collect()
+    }
+}
+
+/// A search for each kernel that is allowed. It opens with what won on each other device in the
+/// profile, at the nearest shape: a hint, and no more.
+fn open_searches(scene: Scene<'_>) -> Vec<Search> {
+    let extents = scene.problem.extents();
+    let families = scene
+        .context
+        .profile
+        .other_devices(scene.info())
+        .filter_map(|entry| entry.families.get(&scene.family.name));
+    let nearest = families.filter_map(|entry| {
+        entry.shapes.values().min_by(|a, b| {
+            family::distance(&a.extents, &extents)
+                .total_cmp(&family::distance(&b.extents, &extents))
+        })
+    });
+    let hints =
+        Vec::from_iter(nearest.flat_map(|shape| &shape.candidates).filter(|saved| saved.serving));
+    let open = |kernel: &KernelDescriptor| {
+        let mut search = Search::new(Arc::clone(kernel.template()));
+        let own = hints.iter().filter(|saved| saved.kernel == kernel.name());
+        own.filter_map(|saved| kernel.template().space.point_of(saved.values()))
+            .for_each(|point| search.open_with(point));
+        search
+    };
+    let is_pinned = scene.context.constraints(scene.problem).any(|rule| rule.kernel.is_some());
+    scene
+        .kernels()
+        .filter(|kernel| !is_pinned && scene.objection_to_kernel(kernel).is_none())
+        .map(open)
+        .collect()
 }
 
 /// How much a template or a device has been looked at, for what it has shown. The one with the
 /// least is next, so one that is twice as slow as the best gets a quarter of the trials.
-pub(super) fn attention(trials: usize, time: Duration, best: Duration) -> f64 {
-    trials as f64 * time.div_duration_f64(best).powi(2)
+pub(super) fn attention(trials: usize, time: f64, best: f64) -> f64 {
+    trials as f64 * (time / best).powi(2)
 }

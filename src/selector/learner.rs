@@ -1,85 +1,129 @@
 //! The selector's pure core: samples and verdicts in, plans and trials out.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
 use indexmap::IndexMap;
 
 use super::Context;
 use super::budget::Account;
-use super::explain::FIRST_SAMPLES;
-use super::proof::Verdict;
+use super::contest::Move;
+use super::drift::Drift;
+use super::explain::{FIRST_SAMPLES, duration};
+use super::lane::Lane;
 use super::study::Study;
+use super::verdict::{Finding, Verdict};
 use crate::error::{Error, Result};
-use crate::kernel::{ComputeKernel, Implementations, Problem, Value};
-use crate::message::{DeviceId, KernelSelection, Plan, Sample, Trial};
+use crate::kernel::{ComputeKernel, Implementations, Problem};
+use crate::message::{ChoiceCount, DeviceId, Evidence, KernelSelection, Quarantine, Route, Sample};
+use crate::message::{Statistics, Trial};
 use crate::profile::Profile;
 
 /// Problems remembered. Past this, the half that was served longest ago is forgotten.
 const MOST_STUDIES: usize = 8192;
 
-/// The winners of this many similar problems are the first variants tried on a new one.
-const NEIGHBOURS: usize = 3;
+/// A problem that is met once is saved only among this few, since short runs must add up to a
+/// search, but a stream of new shapes must not fill the profile.
+const FEW_STUDIES: usize = 16;
+
+/// Problems that were met once, and that run trials for those near them.
+const MOST_HOSTS: usize = 256;
 
 /// A plan is published again once a measured time has moved by this share.
 const STALE: f64 = 0.1;
 
+/// A sample that is off by this factor has the next few jobs all timed.
+const SURPRISE: f64 = 1.5;
+
+/// A device that has given no sample among this many is idle, and a trial there delays nothing.
+const IDLE: u64 = 1000;
+
 pub(super) enum Effect {
-    Publish(Problem, Plan),
+    /// Make this route's plan the problem's.
+    Publish(Arc<Route>),
     /// Offer this trial to its problem's next job.
     Try(Trial),
     /// Take back the trial on offer.
     Withdraw(Problem),
+    TimeNext(Problem, u32),
     AllowTrial,
     Switched(Problem, DeviceId),
+    Quarantined(Quarantine),
     Forget(Problem),
-}
-
-/// How a trial ended.
-pub(super) struct Finding {
-    pub candidate: Arc<ComputeKernel>,
-    pub device: DeviceId,
-    pub trial: u64,
-    pub verdict: Verdict,
-    /// The candidate's times on the real job.
-    pub times: Vec<Duration>,
-    pub cost: Duration,
 }
 
 struct Entry {
     study: Study,
     /// The learner's count of samples at its latest.
     last_served: u64,
-    /// Each device's time in the plan that is out.
-    published: Vec<Duration>,
+    /// Each device's seconds in the plan that is out.
+    published: Vec<f64>,
+    /// Whether its latest sample was a near problem's, so that its own jobs may never come.
+    roams: bool,
+    is_unsaved: bool,
 }
+
+#[derive(Default, Clone, Copy)]
+struct Device {
+    account: Account,
+    last_served: Option<u64>,
+}
+
+/// The sum of the logarithms of some ratios, without their signs, and their count.
+#[derive(Default)]
+struct Misses(f64, u64);
 
 pub(super) struct Learner {
     context: Arc<Context>,
     operations: HashMap<String, Arc<Implementations>>,
     studies: IndexMap<Problem, Entry>,
-    account: Account,
+    hosts: VecDeque<Problem>,
+    devices: Vec<Device>,
     samples: u64,
     trials: u64,
     /// Whether the scheduler may start a trial, or has one running.
     trial_allowed: bool,
     random: fastrand::Rng,
     effects: Vec<Effect>,
+    statistics: Statistics,
+    /// For all jobs, and for the first of each new shape.
+    misses: [Misses; 2],
+    /// Studies that were forgotten before they were saved, and new quarantines.
+    unsaved: Profile,
+    pub has_news: bool,
+    /// Seconds since 1970, as its owner last said.
+    pub now: u64,
 }
 
 impl Learner {
     pub fn new(context: Arc<Context>) -> Self {
+        let device = |info| {
+            // At most one trial's worth, which is what a run may be over its budget by.
+            let carried = context
+                .profile
+                .device(info)
+                .and_then(|entry| entry.balance)
+                .unwrap_or(0.0)
+                .min(context.max_trial());
+            Device { account: Account { earned: carried, ..Account::default() }, last_served: None }
+        };
         Self {
-            random: fastrand::Rng::with_seed(context.seed),
+            random: fastrand::Rng::with_seed(context.settings.seed),
+            devices: context.devices.iter().map(device).collect(),
             context,
             operations: HashMap::new(),
             studies: IndexMap::new(),
-            account: Account::default(),
+            hosts: VecDeque::new(),
             samples: 0,
             trials: 0,
             trial_allowed: false,
             effects: Vec::new(),
+            statistics: Statistics::default(),
+            misses: Default::default(),
+            unsaved: Profile::default(),
+            has_news: false,
+            now: 0,
         }
     }
 
@@ -95,101 +139,169 @@ impl Learner {
             false => self.operations.insert(name.into(), all.clone()),
         };
         let Some(earlier) = earlier else { return };
-        self.studies.retain(|problem, entry| {
-            if !Arc::ptr_eq(problem.operation(), &earlier.operation) {
-                return true;
-            }
-            let published = Arc::ptr_eq(&earlier.operation, &all.operation).then(|| {
-                entry.study.revise(&all, &self.context);
-                entry.publish(&self.context)
-            });
-            let published = published.flatten();
-            let is_served = published.is_some();
-            self.effects.push(Effect::Withdraw(problem.clone()));
-            // Another reference may compute something else, so queued jobs keep the route they have.
-            if !is_served || earlier.trust != all.trust {
-                self.effects.push(Effect::Forget(problem.clone()));
-            }
-            self.effects.extend(published);
-            is_served
+        let is_same = Arc::ptr_eq(&earlier.operation, &all.operation);
+        // Another reference may compute something else, so queued jobs keep the route they have.
+        self.change_studies(&earlier, earlier.trust != all.trust, |study, context| {
+            study.subject.family.roaming.trial.lock().take();
+            is_same.then(|| study.revise(&all, context)).map(|()| true)
         });
     }
 
-    /// Hears that a problem has a route, which may have been made from kernels that are gone.
+    /// Hears that a problem has a route, which may have been made from what no longer holds.
     pub fn hear_of(&mut self, problem: Problem) {
-        if self.meet(&problem).is_none() {
-            self.effects.push(Effect::Forget(problem));
+        match self.meet(&problem) {
+            Some(index) => self.publish(index),
+            None => self.effects.push(Effect::Forget(problem)),
         }
+    }
+
+    /// Hears that a caller has begun to tune a problem, or has ended.
+    pub fn count_tuner(&mut self, problem: Problem, begins: bool) {
+        let Some(index) = self.meet(&problem) else { return };
+        let study = &mut self.studies[index].study;
+        study.agenda.count_tuner(begins);
+        for lane in study.lanes.iter_mut().filter(|_| begins) {
+            lane.adopt(study.subject.scene(&self.context, lane.device));
+        }
+        self.effects.push(Effect::Withdraw(problem));
+        self.publish(index);
     }
 
     pub fn sample(&mut self, sample: &Sample) {
-        let problem = sample.kernel.problem();
-        let Some(index) = self.meet(problem) else {
+        let Some(index) = self.meet(sample.kernel.problem()).filter(|_| !sample.time.is_zero())
+        else {
             return;
         };
         self.samples += 1;
-        let entry = &mut self.studies[index];
-        let was_ready = entry.study.is_ready_for_trials();
-        entry.last_served = self.samples;
-        self.account += entry.study.sample(sample);
+        let (entry, device) = (&mut self.studies[index], sample.device.0);
+        let is_first = entry.study.samples == 0;
+        let miss = (sample.time.as_secs_f64() / entry.published[device]).ln().abs();
+        match entry.study.lanes[device].serving() {
+            Some(record) if record.time().is_some() => self.misses[0].add(miss),
+            Some(record) if record.predicted.is_some() => self.misses[1].add(miss),
+            _ => {}
+        }
+        if miss > SURPRISE.ln() && sample.jobs > 1 {
+            self.effects
+                .push(Effect::TimeNext(sample.kernel.problem().clone(), FIRST_SAMPLES as u32));
+        }
 
-        let lane = &entry.study.lanes[sample.device.0];
-        let young = lane.serving().is_some_and(|record| record.samples().len() <= FIRST_SAMPLES);
-        if young
-            || (lane.time().div_duration_f64(entry.published[sample.device.0]) - 1.0).abs() > STALE
-        {
-            self.effects.extend(entry.publish(&self.context));
-        }
-        if !was_ready && entry.study.is_ready_for_trials() {
-            self.learn_from_neighbours(index);
-        }
+        let booked = self.book(index, sample, false);
+        self.devices[device].account += booked;
+        self.devices[device].last_served = Some(self.samples);
         self.advance(index);
+        if let Some(host) = is_first.then(|| self.host_for(index)).flatten() {
+            self.book(host, sample, true);
+            self.advance(host);
+        }
     }
 
-    pub fn conclude(&mut self, finding: Finding) {
-        self.account.learning += finding.cost;
-        self.trial_allowed = false;
-        let Some((index, _, entry)) = self.studies.get_full_mut(finding.candidate.problem()) else {
-            return;
-        };
-        if !entry.study.awaits(finding.trial) {
-            return;
+    pub fn conclude(&mut self, finding: &Finding) {
+        self.statistics.trials += 1;
+        if !finding.unbudgeted {
+            self.devices[finding.device.0].account.learning += finding.cost;
+            self.trial_allowed = false;
         }
-        if let Some(lane) = entry.study.conclude(finding.verdict, &finding.times, finding.cost) {
-            self.effects.push(Effect::Switched(finding.candidate.problem().clone(), lane.device));
+        let mut overruled = None;
+        if let Some((index, _, entry)) = self.studies.get_full_mut(&finding.problem) {
+            let before = entry.study.lanes[finding.device.0].serving;
+            let next = entry.study.conclude(finding, &self.context);
+            let lane = &mut entry.study.lanes[finding.device.0];
+            overruled = lane.reference().map(|record| record.kernel.clone());
+            self.statistics.audits += u64::from(matches!(next, Some(Move::Audit(_))));
+            match lane.pace.found.take() {
+                Some(Drift::Device) => self.statistics.device_drifts += 1,
+                Some(Drift::Candidate) => self.statistics.candidate_drifts += 1,
+                None => {}
+            }
+            if lane.serving != before {
+                self.statistics.switches += 1;
+                self.effects.push(Effect::Switched(finding.problem.clone(), finding.device));
+            }
+            entry.is_unsaved = true;
+            self.has_news = true;
+            self.publish(index);
         }
-        self.effects.extend(entry.publish(&self.context));
-        self.advance(index);
+        match (&finding.verdict, overruled) {
+            (Verdict::Wrong(why), _) => self.quarantine(finding, &finding.candidate, why),
+            (Verdict::ReferenceWrong(why), Some(reference)) => {
+                self.quarantine(finding, &reference, why)
+            }
+            _ => {}
+        }
+        if let Some(index) = self.studies.get_index_of(&finding.problem) {
+            self.advance(index);
+        }
     }
 
-    /// The choice on the device that served the problem last, or else on the fastest.
     pub fn explain(&self, problem: &Problem) -> Result<KernelSelection> {
-        let (plan, active) = match self.studies.get(problem) {
-            Some(entry) => (entry.study.plan(&self.context)?, entry.study.active),
-            None => (
-                Study::new(problem.clone(), self.kernels(problem)?, &self.context)
-                    .plan(&self.context)?,
-                None,
-            ),
-        };
-        let choice = plan.iter().find(|choice| Some(choice.device.0) == active).unwrap_or(&plan[0]);
-        Ok((*choice.selection).clone())
-    }
-
-    /// What this process has learned through trials.
-    pub fn learned(&self) -> Profile {
-        let mut profile = Profile::default();
-        let studies = self.studies.values().map(|entry| &entry.study);
-        for study in studies.filter(|study| !study.account.learning.is_zero()) {
-            study.save(&mut profile, &self.context);
+        match self.studies.get(problem) {
+            Some(entry) => entry.study.explain(&self.context),
+            None => Study::new(problem.clone(), self.kernels(problem)?, &self.context)
+                .explain(&self.context),
         }
-        profile
     }
 
-    fn kernels(&self, problem: &Problem) -> Result<&Implementations> {
+    pub fn statistics(&self) -> Statistics {
+        let counts = self.context.ledgers.iter().map(|entry| ChoiceCount {
+            candidate: entry.candidate.clone(),
+            device: self.context.devices[entry.key().0.0].name.clone(),
+            jobs: entry.jobs(),
+        });
+        let mut choices = Vec::from_iter(counts.filter(|choice| choice.jobs > 0));
+        choices.sort_by(|a, b| b.jobs.cmp(&a.jobs).then_with(|| a.candidate.cmp(&b.candidate)));
+        let total = self.total();
+        Statistics {
+            choices,
+            serving_time: duration(total.serving),
+            learning_time: duration(total.learning),
+            saved_time: duration(total.saved),
+            prediction_error: self.misses[0].factor(),
+            new_shape_prediction_error: self.misses[1].factor(),
+            problems: self.studies.len(),
+            ..self.statistics.clone()
+        }
+    }
+
+    /// What has been learned since this was last called.
+    pub fn take_news(&mut self) -> Profile {
+        self.set_aside(0);
+        let mut news = std::mem::take(&mut self.unsaved);
+        if std::mem::take(&mut self.has_news) || !news.is_empty() {
+            for (device, info) in self.devices.iter().zip(&self.context.devices) {
+                news.device_mut(info).balance = Some(device.account.balance());
+            }
+        }
+        news
+    }
+
+    /// The operations that the runtime's constraints name, and that it does not have.
+    pub fn unknown_operations(&self) -> impl Iterator<Item = &str> {
+        let settings = &self.context.settings;
+        let named = settings
+            .constraints
+            .iter()
+            .chain(&settings.pins)
+            .filter_map(|rule| rule.operation.as_deref());
+        named.filter(|name| !self.operations.contains_key(*name))
+    }
+
+    /// Copies what is unsaved of the families, and of the studies from this index on.
+    fn set_aside(&mut self, first: usize) {
+        for entry in self.studies.values_mut().skip(first).filter(|entry| entry.is_unsaved) {
+            entry.study.save(&mut self.unsaved, &self.context, self.now);
+            entry.is_unsaved = false;
+        }
+        self.context
+            .families
+            .iter()
+            .for_each(|family| family.save(&mut self.unsaved, &self.context.devices));
+    }
+
+    fn kernels(&self, problem: &Problem) -> Result<&Arc<Implementations>> {
         let kernels = self.operations.get(problem.operation().name());
         let ours = kernels.filter(|kernels| Arc::ptr_eq(&kernels.operation, problem.operation()));
-        ours.map(Arc::as_ref).ok_or_else(|| {
+        ours.ok_or_else(|| {
             Error::call(format!(
                 "{problem} is of another runtime, or of a signature that was replaced"
             ))
@@ -202,71 +314,189 @@ impl Learner {
             return Some(index);
         }
         if self.studies.len() == MOST_STUDIES {
-            self.studies.sort_by_cached_key(|_, entry| std::cmp::Reverse(entry.last_served));
-            let forgotten = self.studies.drain(MOST_STUDIES / 2..);
-            self.effects.extend(forgotten.map(|(problem, _)| Effect::Forget(problem)));
+            self.forget_half();
         }
         let study = Study::new(problem.clone(), self.kernels(problem).ok()?, &self.context);
-        if study.lanes.iter().all(|lane| lane.serving.is_none()) {
+        study.lanes.iter().find(|lane| lane.serving.is_some())?;
+        let published = study.lanes.iter().map(Lane::time).collect();
+        let entry =
+            Entry { study, last_served: self.samples, published, roams: false, is_unsaved: false };
+        Some(self.studies.insert_full(problem.clone(), entry).0)
+    }
+
+    fn forget_half(&mut self) {
+        self.studies.sort_by_cached_key(|_, entry| {
+            std::cmp::Reverse((entry.study.agenda.is_tuning(), entry.last_served))
+        });
+        self.set_aside(MOST_STUDIES / 2);
+        self.effects.extend(
+            self.studies.drain(MOST_STUDIES / 2..).map(|(problem, _)| Effect::Forget(problem)),
+        );
+        if self.context.families.len() > MOST_STUDIES / 2 {
+            self.context.families.retain(|_, family| Arc::strong_count(family) > 1);
+        }
+    }
+
+    /// Gives a study a sample, which may be `lent` by a near problem.
+    fn book(&mut self, index: usize, sample: &Sample, lent: bool) -> Account {
+        let (are_few, entry) = (self.studies.len() <= FEW_STUDIES, &mut self.studies[index]);
+        let booked = entry.study.sample(sample, &self.context);
+        (entry.last_served, entry.roams) = (self.samples, lent);
+        let is_kept = entry.study.is_learned || entry.study.samples > 1 || are_few;
+        entry.is_unsaved |= is_kept && !self.context.is_frozen();
+
+        let lane = &entry.study.lanes[sample.device.0];
+        let is_young = lane.serving().is_some_and(|record| record.samples.len() <= FIRST_SAMPLES);
+        if is_young || (lane.time() / entry.published[sample.device.0] - 1.0).abs() > STALE {
+            self.publish(index);
+        }
+        booked
+    }
+
+    /// The study that learns for a problem which has just had its first job. With none near, that
+    /// problem's own becomes one.
+    fn host_for(&mut self, index: usize) -> Option<usize> {
+        let own = &self.studies[index].study;
+        if self.context.is_frozen() || self.context.settings.is_strict() || own.is_learned {
             return None;
         }
-        let published = study.lanes.iter().map(|lane| lane.time()).collect();
-        Some(
-            self.studies
-                .insert_full(problem.clone(), Entry { study, last_served: self.samples, published })
-                .0,
-        )
+        let near = self
+            .hosts
+            .iter()
+            .rev()
+            .filter(|host| host.is_near(own.problem()))
+            .filter_map(|host| self.studies.get_full(host));
+        // One whose own jobs repeat has its trials on offer to those alone.
+        let mut able = near.filter(|(other, _, entry)| {
+            *other != index
+                && (entry.roams || entry.study.samples == 1)
+                && Arc::ptr_eq(&entry.study.subject.family, &own.subject.family)
+        });
+        let host = able.next().map(|(index, ..)| index);
+        if host.is_none() {
+            self.hosts.push_back(own.problem().clone());
+            self.hosts.drain(..self.hosts.len().saturating_sub(MOST_HOSTS));
+        }
+        host
+    }
+
+    fn publish(&mut self, index: usize) {
+        let entry = &mut self.studies[index];
+        entry.published = entry.study.lanes.iter().map(Lane::time).collect();
+        self.effects.extend(entry.study.route(&self.context).map(Arc::new).map(Effect::Publish));
     }
 
     fn advance(&mut self, index: usize) {
-        if self.context.frozen {
+        if self.context.is_frozen() {
             return;
         }
+        let total = self.total().balance();
+        self.context.solvent.store(total > 0.0, Ordering::Relaxed);
+        let funds = |device: DeviceId| match self.devices[device.0] {
+            Device { account, last_served: Some(last) } if self.samples - last < IDLE => {
+                total.min(account.balance())
+            }
+            _ => total,
+        };
         self.trials += 1;
-        let trial =
-            self.studies[index].study.next_trial(self.trials, &self.context, &mut self.random);
-        self.effects.extend(trial.map(Effect::Try));
-        if !self.trial_allowed && self.account.is_solvent(self.context.budget) {
+        let entry = &mut self.studies[index];
+        match entry.study.next_trial(self.trials, &self.context, funds, &mut self.random) {
+            Some(trial) if entry.roams => {
+                let displaced = entry.study.subject.family.roaming.trial.lock().replace(trial);
+                if let Some((trial, entry)) = displaced
+                    .and_then(|trial| Some((trial.id, self.studies.get_mut(&trial.problem)?)))
+                {
+                    entry.study.agenda.cancel(trial);
+                }
+            }
+            trial => self.effects.extend(trial.map(Effect::Try)),
+        }
+        if !self.trial_allowed && total > 0.0 {
             self.trial_allowed = true;
             self.effects.push(Effect::AllowTrial);
         }
     }
 
-    /// Has a study open with the variants that won on the most similar problems.
-    fn learn_from_neighbours(&mut self, index: usize) {
-        let problem = self.studies[index].study.problem.clone();
-        for device in 0..self.context.devices.len() {
-            let studies = self.studies.values().map(|entry| &entry.study);
-            let mut winners: Vec<_> = studies
-                .filter(|study| Arc::ptr_eq(study.problem.operation(), problem.operation()))
-                .filter(|study| !study.account.learning.is_zero())
-                .filter_map(|study| study.lanes[device].serving())
-                .map(|winner| (distance(winner.kernel.problem(), &problem), winner.kernel.clone()))
-                .collect();
-            winners.sort_by(|a, b| a.0.total_cmp(&b.0));
-            for (_, winner) in winners.iter().take(NEIGHBOURS).rev() {
-                let mut searches = self.studies[index].study.lanes[device].searches.iter_mut();
-                if let Some(search) =
-                    searches.find(|search| Arc::ptr_eq(&search.template, winner.template()))
-                {
-                    search.open_with(winner.point);
-                }
+    /// Bars a kernel that disagreed with a trial's witness from that trial's device, at every shape.
+    fn quarantine(&mut self, finding: &Finding, kernel: &ComputeKernel, why: &str) {
+        let (device, identity) = (finding.device, kernel.identity());
+        let Ok(all) = self.kernels(&finding.problem).cloned() else { return };
+        if self.context.evidence(device, identity, &all).is_some() {
+            return;
+        }
+        let (ledger, info) =
+            (self.context.ledger(device, identity, kernel), &self.context.devices[device.0]);
+        let evidence = Evidence {
+            operation: all.operation.name().into(),
+            candidate: ledger.candidate.clone(),
+            why: why.into(),
+            against: finding.witness.identity(),
+        };
+        *ledger.evidence.lock() = Some(evidence.clone());
+        ledger.is_suspect.store(true, Ordering::Relaxed);
+        self.effects.push(Effect::Quarantined(ledger.quarantine(&info.name, &evidence)));
+        self.unsaved.device_mut(info).quarantines.insert(identity, evidence);
+        self.has_news = true;
+
+        // What was barred on a wrong reference's word is free again, and what it vouched for is not
+        // proven.
+        let is_reference = matches!(finding.verdict, Verdict::ReferenceWrong(_));
+        for other in
+            self.context.ledgers.iter().filter(|other| is_reference && other.key().0 == device)
+        {
+            if other.evidence.lock().as_ref().is_some_and(|evidence| evidence.against == identity) {
+                other.is_suspect.store(false, Ordering::Relaxed);
             }
         }
+        self.change_studies(&all, false, |study, context| {
+            if is_reference {
+                study.revise(&all, context);
+            }
+            Some(is_reference || study.bar(device, identity, why))
+        });
+    }
+
+    /// Applies a change to each study of an operation. It says whether it changed the study, or
+    /// with nothing, that the study is void. One that can no longer serve is forgotten.
+    fn change_studies(
+        &mut self,
+        of: &Implementations,
+        reroute: bool,
+        change: impl Fn(&mut Study, &Context) -> Option<bool>,
+    ) {
+        self.studies.retain(|problem, entry| {
+            let changed = match Arc::ptr_eq(problem.operation(), &of.operation) {
+                true => change(&mut entry.study, &self.context),
+                false => Some(false),
+            };
+            if changed == Some(false) {
+                return true;
+            }
+            let route = changed.and_then(|_| entry.study.route(&self.context).ok());
+            entry.published = entry.study.lanes.iter().map(Lane::time).collect();
+            entry.study.agenda.reopen();
+            self.effects.push(Effect::Withdraw(problem.clone()));
+            self.effects
+                .extend((reroute || route.is_none()).then(|| Effect::Forget(problem.clone())));
+            let is_served = route.is_some();
+            self.effects.extend(route.map(Arc::new).map(Effect::Publish));
+            is_served
+        });
+    }
+
+    fn total(&self) -> Account {
+        let mut total = Account::default();
+        self.devices.iter().for_each(|device| total += device.account);
+        total
     }
 }
 
-impl Entry {
-    fn publish(&mut self, context: &Context) -> Option<Effect> {
-        self.published = self.study.lanes.iter().map(|lane| lane.time()).collect();
-        Some(Effect::Publish(self.study.problem.clone(), self.study.plan(context).ok()?))
+impl Misses {
+    fn add(&mut self, miss: f64) {
+        *self = Self(self.0 + miss, self.1 + 1);
     }
-}
 
-/// How unlike two problems of one operation are, in the logarithms of their values.
-fn distance(a: &Problem, b: &Problem) -> f64 {
-    let log = |value: &Value| Some((value.as_i64()?.unsigned_abs() as f64).ln_1p());
-    let apart =
-        |((_, a), (_, b))| log(a).zip(log(b)).map_or(f64::from(a != b), |(a, b)| (a - b).abs());
-    a.values().zip(b.values()).map(apart).sum()
+    fn factor(&self) -> Option<f64> {
+        (self.1 > 0).then(|| (self.0 / self.1 as f64).exp())
+    }
 }

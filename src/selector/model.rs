@@ -1,5 +1,9 @@
 //! A Gaussian process over a template's parameters, which says where to look next.
 
+use std::collections::HashMap;
+
+use super::gaussian::{Factor, LOGISTIC_SCALE, dot};
+
 /// How fast two points stop resembling each other: for each parameter, by the distance between
 /// their values' ranks, and by a step if the values differ at all.
 const PER_DISTANCE: f64 = 0.2;
@@ -8,74 +12,87 @@ const PER_DIFFERENCE: f64 = 0.1;
 /// The variance of a measurement, beside a signal of variance 1.
 const NOISE: f64 = 0.01;
 
-/// A logistic distribution of scale σ / 1.702 is within 1% of a normal one, and has a closed form.
-const LOGISTIC_SCALE: f64 = 1.702;
+/// The power of its expected time that a point's promise is divided by.
+const THRIFT: f64 = 2.0;
 
 /// Fitted to the ranks of times, not the times: a hopeless point is no worse than last.
 pub(super) struct Model {
     points: Vec<Vec<f64>>,
-    /// The rows of the Cholesky factor of the points' covariance.
-    factor: Vec<Vec<f64>>,
-    /// The points' scores, solved through the factor.
-    solved: Vec<f64>,
+    /// For an axis and a coordinate on it, that axis's factor in the covariance with each point.
+    likeness: HashMap<(usize, u64), Vec<f64>>,
+    factor: Factor,
+    weights: Vec<f64>,
     best: f64,
+    /// The weights for the logarithm of a time, less the mean of those.
+    costs: Vec<f64>,
 }
 
 impl Model {
     /// Fits the coordinates of the points tried so far, given from the fastest to the slowest.
-    pub fn fit(ranked: Vec<Vec<f64>>) -> Self {
-        let count = ranked.len() as f64;
-        let scores: Vec<f64> =
-            (0..ranked.len()).map(|rank| normal_quantile((rank as f64 + 0.5) / count)).collect();
-        let mut model = Self {
-            points: Vec::new(),
-            factor: Vec::new(),
-            solved: Vec::new(),
-            best: normal_quantile(0.5 / count),
+    pub fn fit(points: Vec<Vec<f64>>) -> Self {
+        let count = points.len() as f64;
+        let scores = (0..points.len()).map(|rank| normal_quantile((rank as f64 + 0.5) / count));
+        let covariance = |i: usize, j: usize| {
+            (-points[i].iter().zip(&points[j]).map(|(&a, &b)| apart(a, b)).sum::<f64>()).exp()
         };
-        for point in ranked {
-            let mut row = model.project(&point);
-            row.push((1.0 + NOISE - dot(&row, &row)).max(NOISE).sqrt());
-            model.factor.push(row);
-            model.points.push(point);
-        }
-        model.solved = model.solve(scores);
-        model
+        let factor = Factor::new(points.len(), NOISE, covariance);
+        let (weights, best) = (factor.weights(scores.collect()), normal_quantile(0.5 / count));
+        let costs = vec![0.0; points.len()];
+        Self { points, likeness: HashMap::new(), factor, weights, best, costs }
+    }
+
+    /// From now on, a point that looks slow to try counts for less. There is a time for each point.
+    pub fn weigh_costs(&mut self, times: impl Iterator<Item = f64>) {
+        let logarithms = Vec::from_iter(times.map(f64::ln));
+        let mean = logarithms.iter().sum::<f64>() / logarithms.len() as f64;
+        self.costs = self.factor.weights(logarithms.iter().map(|time| time - mean).collect());
     }
 
     /// By how much a point is expected to beat the best so far.
-    pub fn expected_improvement(&self, point: &[f64]) -> f64 {
-        let projected = self.project(point);
-        let mean = dot(&projected, &self.solved);
-        let scale = (1.0 - dot(&projected, &projected)).max(1e-4).sqrt() / LOGISTIC_SCALE;
-        scale * ((self.best - mean) / scale).exp().ln_1p()
+    pub fn expected_improvement(&mut self, point: &[f64]) -> f64 {
+        let covariances = self.covariances(point);
+        self.thrift(&covariances)
+            * self.improvement(dot(&covariances, &self.weights), self.factor.explained(covariances))
     }
 
-    fn project(&self, point: &[f64]) -> Vec<f64> {
-        self.solve(self.points.iter().map(|known| covariance(known, point)).collect())
+    /// An estimate of the same that is far cheaper, from what the nearest point alone explains.
+    pub fn promise(&mut self, point: &[f64]) -> f64 {
+        let covariances = self.covariances(point);
+        // The other points explain about half of what that one leaves.
+        let nearest = covariances.iter().copied().fold(0.0, f64::max);
+        self.thrift(&covariances) * self.improvement(dot(&covariances, &self.weights), nearest)
     }
 
-    /// Forward substitution.
-    fn solve(&self, mut vector: Vec<f64>) -> Vec<f64> {
-        for (i, row) in self.factor.iter().enumerate() {
-            vector[i] = (vector[i] - dot(&row[..i], &vector[..i])) / row[i];
+    fn thrift(&self, covariances: &[f64]) -> f64 {
+        (-THRIFT * dot(covariances, &self.costs)).exp()
+    }
+
+    fn improvement(&self, mean: f64, explained: f64) -> f64 {
+        let scale = (1.0 - explained).max(1e-4).sqrt() / LOGISTIC_SCALE;
+        let lead = (self.best - mean) / scale;
+        scale * (lead.max(0.0) + (-lead.abs()).exp().ln_1p())
+    }
+
+    fn covariances(&mut self, point: &[f64]) -> Vec<f64> {
+        let mut covariances = vec![1.0; self.points.len()];
+        for (axis, &at) in point.iter().enumerate() {
+            let along =
+                || self.points.iter().map(|known| (-apart(known[axis], at)).exp()).collect();
+            let factors = self.likeness.entry((axis, at.to_bits())).or_insert_with(along);
+            covariances
+                .iter_mut()
+                .zip(factors)
+                .for_each(|(covariance, factor)| *covariance *= *factor);
         }
-        vector
+        covariances
     }
 }
 
-fn covariance(a: &[f64], b: &[f64]) -> f64 {
-    let apart = |(a, b): (&f64, &f64)| {
-        if a == b { 0.0 } else { PER_DISTANCE * (a - b).abs() + PER_DIFFERENCE }
-    };
-    (-a.iter().zip(b).map(apart).sum::<f64>()).exp()
+fn apart(a: f64, b: f64) -> f64 {
+    if a == b { 0.0 } else { PER_DISTANCE * (a - b).abs() + PER_DIFFERENCE }
 }
 
 /// Tukey's approximation.
 fn normal_quantile(share: f64) -> f64 {
     4.91 * (share.powf(0.14) - (1.0 - share).powf(0.14))
-}
-
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
 }

@@ -1,12 +1,10 @@
-//! A guess at a job's time, for a device that has not run it yet.
-
-use std::time::Duration;
+//! A guess at a job's seconds, for a device that has not run it yet.
 
 use crate::kernel::{DeviceInfo, DeviceKind, Problem};
 
 /// A roofline for an untuned kernel on a middling device of this kind. It only has to order the
 /// devices: the first sample replaces it.
-pub(super) fn guess(problem: &Problem, device: &DeviceInfo) -> Duration {
+pub(super) fn guess(problem: &Problem, device: &DeviceInfo) -> f64 {
     let (launch_seconds, flops_per_second, bytes_per_second) = match device.kind {
         DeviceKind::Cpu => (1e-6, 25e9 * f64::from(device.limits.max_threads), 15e9),
         DeviceKind::DiscreteGpu => (10e-6, 5e12, 400e9),
@@ -16,5 +14,5 @@ pub(super) fn guess(problem: &Problem, device: &DeviceInfo) -> Duration {
     let work = (problem.flops() / flops_per_second).max(problem.bytes() as f64 / bytes_per_second);
     /// Keeps sums of guesses from overflowing, whatever `flops_per_element` says.
     const LONGEST_SECONDS: f64 = 1e6;
-    Duration::from_secs_f64((launch_seconds + work).min(LONGEST_SECONDS))
+    (launch_seconds + work).min(LONGEST_SECONDS)
 }

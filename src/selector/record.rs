@@ -1,80 +1,116 @@
 //! What is known of one candidate on one problem.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::kernel::ComputeKernel;
+use super::samples::Samples;
+use crate::kernel::{ComputeKernel, Fingerprint};
 use crate::message::Standing;
+use crate::profile::Saved;
 
-/// Samples kept: enough for a median to shrug off spikes, few enough for it to follow a change.
-const WINDOW: usize = 15;
-
-/// A challenger must take less than this share of the serving time, so that ties do not flap.
-pub(super) const HYSTERESIS: f64 = 0.97;
+/// Samples saved of a candidate that does not serve.
+const SAVED_SAMPLES: usize = 8;
 
 pub(super) struct Record {
     pub kernel: Arc<ComputeKernel>,
+    pub identity: Fingerprint,
     pub standing: Standing,
-    /// The latest times, the oldest first.
-    history: VecDeque<Duration>,
-    /// How many of them are recent enough to count.
-    fresh: usize,
+    /// Why constraints rule it out. A reference that they do is still a witness.
+    pub objection: Option<String>,
+    /// Why it did not compile or run.
+    pub failure: Option<String>,
+    pub samples: Samples,
+    /// The deviation of the logarithms of its samples is taken to be this, until they can tell.
+    pub scatter: Option<f64>,
+    /// Its first run in this process, which may have been cold.
+    pub first: Option<f64>,
+    /// Its seconds as foreseen from other shapes.
+    pub predicted: Option<f64>,
+    /// How often it has agreed with the reference at this very shape.
+    pub agreements: u32,
 }
 
 impl Record {
     pub fn new(kernel: ComputeKernel, standing: Standing) -> Self {
-        Self { kernel: Arc::new(kernel), standing, history: VecDeque::new(), fresh: 0 }
-    }
-
-    pub fn add(&mut self, time: Duration) {
-        if self.history.len() == WINDOW {
-            self.history.pop_front();
+        let (identity, kernel) = (kernel.identity(), Arc::new(kernel));
+        Self {
+            kernel,
+            identity,
+            standing,
+            objection: None,
+            failure: None,
+            samples: Samples::default(),
+            scatter: None,
+            first: None,
+            predicted: None,
+            agreements: 0,
         }
-        self.history.push_back(time);
-        self.fresh = WINDOW.min(self.fresh + 1);
     }
 
-    /// Has only the samples from now on count.
-    pub fn start_afresh(&mut self) {
-        self.fresh = 0;
+    /// A clock that gives no time has given no sample.
+    pub fn add(&mut self, seconds: f64) {
+        if seconds > 0.0 {
+            self.first = self.first.or(Some(seconds).filter(|_| self.samples.len() == 0));
+            self.samples.add(seconds);
+        }
     }
 
-    pub fn samples(&self) -> impl ExactSizeIterator<Item = Duration> + Clone {
-        self.history().skip(self.history.len() - self.fresh)
+    pub fn fail(&mut self, why: String) {
+        (self.standing, self.failure) = (Standing::Rejected(why.clone()), Some(why));
     }
 
-    pub fn history(&self) -> impl ExactSizeIterator<Item = Duration> + Clone {
-        self.history.iter().copied()
+    pub fn time(&self) -> Option<f64> {
+        self.samples.centre()
     }
 
-    /// The median. Of two middle samples it takes the lower, since noise only ever adds time.
-    pub fn time(&self) -> Option<Duration> {
-        let mut sorted: smallvec::SmallVec<[Duration; WINDOW + 1]> = self.samples().collect();
-        let middle = sorted.len().checked_sub(1)? / 2;
-        Some(*sorted.select_nth_unstable(middle).1)
+    pub fn deviation(&self) -> Option<f64> {
+        self.samples.deviation().or(self.scatter)
+    }
+
+    pub fn expected(&self) -> Option<f64> {
+        self.time().or(self.predicted)
     }
 
     /// What `max_trial` is held against: one sample that spans a pause must not rule trials out.
-    pub fn best_time(&self) -> Option<Duration> {
-        self.history().min()
+    pub fn best_time(&self) -> Option<f64> {
+        self.samples.iter().reduce(f64::min).or(self.predicted)
     }
 
-    pub fn may_serve(&self) -> bool {
+    /// Orders candidates from the fastest to those with no time, and then to those rejected.
+    pub fn rank(&self) -> f64 {
+        if self.is_rejected() { f64::INFINITY } else { self.time().unwrap_or(f64::MAX) }
+    }
+
+    pub fn is_trusted(&self) -> bool {
         matches!(self.standing, Standing::Reference | Standing::Proven)
     }
 
-    pub fn is_rejected(&self) -> bool {
-        matches!(self.standing, Standing::Rejected(_))
+    pub fn may_serve(&self) -> bool {
+        self.is_trusted() && self.objection.is_none()
     }
 
-    /// The share of pairs of samples in which `other` does not win by the hysteresis, drawn
-    /// towards one half where the pairs are few.
-    pub fn confidence_against(&self, other: &Self) -> f64 {
-        let holds = |ours: Duration| {
-            other.samples().filter(|&theirs| theirs >= ours.mul_f64(HYSTERESIS)).count()
-        };
-        let held: usize = self.samples().map(holds).sum();
-        (held + 1) as f64 / (self.fresh * other.fresh + 2) as f64
+    pub fn is_rejected(&self) -> bool {
+        matches!(self.standing, Standing::Rejected(_)) || self.objection.is_some()
+    }
+
+    pub fn save(&self, serving: bool) -> Saved {
+        let left_out = if serving { 0 } else { self.samples.len().saturating_sub(SAVED_SAMPLES) };
+        Saved {
+            kernel: self.kernel.template().name().into(),
+            parameters: self
+                .kernel
+                .tuned()
+                .map(|(name, value)| (name.into(), value.clone()))
+                .collect(),
+            identity: self.identity,
+            serving,
+            trusted: self.is_trusted(),
+            nanoseconds: self
+                .samples
+                .iter()
+                .skip(left_out)
+                .map(|time| (time * 1e9).round() as u64)
+                .collect(),
+            failure: self.failure.clone(),
+        }
     }
 }

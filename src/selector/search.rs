@@ -2,42 +2,58 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+
+use fastrand::Rng;
+use indexmap::IndexSet;
 
 use super::model::Model;
 use super::record::Record;
-use crate::kernel::{ComputeKernel, DeviceInfo, KernelTemplate, Point, Problem};
+use crate::kernel::{KernelTemplate, Point, Space};
 
-/// Variants tried before the model has a say.
-const RANDOM_STARTS: usize = 8;
+/// Variants tried before the model has a say. A random one can be very slow, so a search that must
+/// save has fewer.
+const RANDOM_STARTS: usize = 10;
+const THRIFTY_STARTS: usize = 3;
 
-/// The search ends once this many variants have followed the best one, or this many in all.
-const PATIENCE: usize = 48;
-const MOST_VARIANTS: usize = 160;
+/// The most variants that a search tries, and that its model is fitted to.
+const MOST_VARIANTS: usize = 200;
 
-/// The model chooses among this many admitted points, found in at most this many draws...
-const POOL: usize = 512;
+/// The model scores this many points from anywhere, and this many near the few best.
+const DRAWS: u64 = 768;
+const MUTATIONS: usize = 1536;
+const PARENTS: usize = 8;
+
+/// Of the most promising, this many are held against the constraints, and this many that pass get
+/// their exact score.
+const SCREENED: usize = 512;
+const FINALISTS: usize = 96;
+
+/// Draws before a space counts as having nothing left.
 const MOST_DRAWS: u64 = 16_384;
-
-/// ...and among this many mutations of each of the few best.
-const MUTATIONS: usize = 32;
-const PARENTS: usize = 3;
 
 pub(super) struct Search {
     pub template: Arc<KernelTemplate>,
     /// Points to try before any other, the next one last.
     openings: Vec<Point>,
-    /// Drawn when it is first needed.
-    pool: Option<Vec<Point>>,
     pub finished: bool,
+}
+
+/// The points that a search may try.
+pub(super) struct Field<'a, T> {
+    /// All of them, where that is known as a list.
+    pub listed: Option<&'a IndexSet<Point>>,
+    /// The candidate at a point, if it is meant for the problem and allowed.
+    pub admit: &'a dyn Fn(Point) -> Option<T>,
+    /// Whether trials come out of the budget, so that a slow one delays the next.
+    pub thrifty: bool,
 }
 
 impl Search {
     pub fn new(template: Arc<KernelTemplate>) -> Self {
-        Self { template, openings: vec![Point::DEFAULT], pool: None, finished: false }
+        Self { template, openings: vec![Point::DEFAULT], finished: false }
     }
 
-    /// Has a point tried next, such as the winner at a similar shape.
+    /// Has a point tried next, such as the winner on another device.
     pub fn open_with(&mut self, point: Point) {
         self.openings.push(point);
     }
@@ -50,77 +66,99 @@ impl Search {
             .collect()
     }
 
-    /// A variant that is not among `records`, or nothing once the search is over.
-    pub fn propose(
-        &mut self,
-        records: &[Record],
-        problem: &Problem,
-        device: &DeviceInfo,
-        random: &mut fastrand::Rng,
-    ) -> Option<ComputeKernel> {
+    /// Whether `patience` variants have followed the best one, or as many as a search may try.
+    pub fn is_spent(&self, records: &[Record], patience: usize) -> bool {
         let tried = self.tried(records);
-        let seen: HashSet<Point> = tried.iter().map(|record| record.kernel.point).collect();
-        let template = self.template.clone();
-        let admit = |point: Point| {
-            (!seen.contains(&point)).then(|| template.at(point, problem, device).ok())?
-        };
-
-        let opening = std::iter::from_fn(|| self.openings.pop()).find_map(admit);
-        let proposal = opening.or_else(|| self.explore(&tried, admit, random));
-        if proposal.is_none() {
-            (self.finished, self.pool) = (true, None);
-        }
-        proposal
+        let best = (0..tried.len()).min_by(|&a, &b| tried[a].rank().total_cmp(&tried[b].rank()));
+        self.openings.is_empty()
+            && (tried.len() >= MOST_VARIANTS
+                || best.is_some_and(|best| tried.len() - best > patience))
     }
 
-    fn explore(
+    /// A variant that is not among `records`, if there is one.
+    pub fn propose<T>(
         &mut self,
-        tried: &[&Record],
-        admit: impl Fn(Point) -> Option<ComputeKernel>,
-        random: &mut fastrand::Rng,
-    ) -> Option<ComputeKernel> {
-        let mut ranking: Vec<usize> = (0..tried.len()).collect();
-        ranking.sort_by_cached_key(|&index| {
-            (tried[index].is_rejected(), tried[index].time().unwrap_or(Duration::MAX))
-        });
-        if tried.len() >= MOST_VARIANTS
-            || ranking.first().is_some_and(|best| tried.len() - best > PATIENCE)
+        records: &[Record],
+        field: &Field<'_, T>,
+        random: &mut Rng,
+    ) -> Option<T> {
+        let mut tried = self.tried(records);
+        let seen: HashSet<Point> = tried.iter().map(|record| record.kernel.point).collect();
+        let is_new = |point: &Point| {
+            !seen.contains(point) && field.listed.is_none_or(|listed| listed.contains(point))
+        };
+        if let Some(opening) =
+            std::iter::from_fn(|| self.openings.pop()).filter(is_new).find_map(field.admit)
         {
-            return None;
+            return Some(opening);
         }
 
         let space = &self.template.space;
-        let pool = self.pool.get_or_insert_with(|| {
-            let mut draws: Vec<u64> = match space.len() {
-                few @ ..=MOST_DRAWS => (0..few).collect(),
-                many => (0..MOST_DRAWS).map(|_| random.u64(..many)).collect(),
-            };
-            random.shuffle(&mut draws);
-            draws
-                .into_iter()
-                .map(Point)
-                .filter(|&point| admit(point).is_some())
-                .take(POOL)
-                .collect()
-        });
-        if tried.len() < RANDOM_STARTS {
-            return pool.iter().copied().find_map(admit);
-        }
-
-        let ranked = || ranking.iter().map(|&index| tried[index].kernel.point);
-        let model = Model::fit(ranked().map(|point| space.coordinates(point)).collect());
-        let mut points = pool.clone();
-        for parent in ranked().take(PARENTS) {
-            for _ in 0..MUTATIONS {
-                // Constraints often tie two parameters, so that changing one alone breaks them.
-                let child = space.mutate(parent, random);
-                points.extend([child, space.mutate(child, random)]);
-            }
-        }
-        let promise = |point| model.expected_improvement(&space.coordinates(point));
-        let mut scored: Vec<(f64, Point)> =
-            points.into_iter().map(|point| (promise(point), point)).collect();
-        scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-        scored.into_iter().find_map(|(_, point)| admit(point))
+        tried.retain(|record| record.is_rejected() || record.time().is_some());
+        tried.sort_by(|a, b| a.rank().total_cmp(&b.rank()));
+        let ranked =
+            Vec::from_iter(tried.iter().take(MOST_VARIANTS).map(|record| record.kernel.point));
+        let modelled = (ranked.len() >= if field.thrifty { THRIFTY_STARTS } else { RANDOM_STARTS })
+            .then(|| {
+                let mut points = IndexSet::<Point>::from_iter(field.draw(space, DRAWS, random));
+                points.extend((0..MUTATIONS).map(|index| {
+                    // The better a parent, the more children. Constraints often tie two parameters, so
+                    // that changing one alone breaks them.
+                    let parents = PARENTS.min(ranked.len());
+                    let parent = ranked[random.usize(..parents).min(random.usize(..parents))];
+                    (0..=index % 3).fold(parent, |point, _| space.mutate(point, random))
+                }));
+                most_promising(
+                    space,
+                    &tried[..ranked.len()],
+                    points.into_iter().filter(is_new),
+                    field,
+                )
+            });
+        modelled.flatten().or_else(|| {
+            field.draw(space, MOST_DRAWS, random).into_iter().filter(is_new).find_map(field.admit)
+        })
     }
+}
+
+impl<T> Field<'_, T> {
+    /// This many points at random, or all of them shuffled if there are no more.
+    fn draw(&self, space: &Space, count: u64, random: &mut Rng) -> Vec<Point> {
+        let len = self.listed.map_or(space.len(), |listed| listed.len() as u64);
+        let mut indices = Vec::from_iter(
+            (0..len.min(count)).map(|index| if len <= count { index } else { random.u64(..len) }),
+        );
+        random.shuffle(&mut indices);
+        indices
+            .into_iter()
+            .map(|index| self.listed.map_or(Point(index), |listed| listed[index as usize]))
+            .collect()
+    }
+}
+
+fn most_promising<T>(
+    space: &Space,
+    ranked: &[&Record],
+    points: impl Iterator<Item = Point>,
+    field: &Field<'_, T>,
+) -> Option<T> {
+    let points_tried = ranked.iter().map(|record| space.coordinates(record.kernel.point));
+    let mut model = Model::fit(points_tried.collect());
+    if field.thrifty {
+        let slowest =
+            ranked.iter().filter_map(|record| record.time()).fold(f64::MIN_POSITIVE, f64::max);
+        model.weigh_costs(ranked.iter().map(|record| record.time().unwrap_or(slowest)));
+    }
+    let mut scored =
+        Vec::from_iter(points.map(|point| (model.promise(&space.coordinates(point)), point)));
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let finalists = scored
+        .into_iter()
+        .take(SCREENED)
+        .filter_map(|(_, point)| Some((point, (field.admit)(point)?)))
+        .take(FINALISTS);
+    let exact = finalists.map(|(point, candidate)| {
+        (model.expected_improvement(&space.coordinates(point)), candidate)
+    });
+    exact.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
 }

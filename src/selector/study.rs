@@ -1,282 +1,292 @@
-//! One problem across all devices: which trial is worth running next.
+//! One problem across all devices: what its jobs and its trials have shown.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use super::Context;
-use super::budget::Account;
-use super::lane::{Lane, Move, attention};
-use super::proof::{self, Verdict};
+use super::agenda::{Agenda, Pending};
+use super::budget::{self, Account};
+use super::contest::{self, Move};
+use super::family::Family;
+use super::lane::{Lane, Scene};
 use super::record::Record;
-use crate::kernel::{
-    DeviceInfo, DeviceKind, Fingerprint, Implementations, KernelDescriptor, Problem,
-};
-use crate::message::{DeviceId, Sample, Standing, Step, Trial};
-use crate::profile::{Profile, Saved};
+use super::samples::SPIKE;
+use super::verdict::{Finding, Verdict};
+use super::{Context, prior};
+use crate::kernel::{ComputeKernel, Fingerprint, Implementations, Problem};
+use crate::message::{DeviceId, Sample, Standing};
+use crate::profile::{Profile, Saved, ShapeEntry};
 
-/// Jobs timed before the first trial, so that a problem which is met once costs nothing.
-const SAMPLES_BEFORE_TRIALS: usize = 3;
+/// After a trial that showed nothing, jobs serve this many times its cost before the next.
+const REST: f64 = 400.0;
 
-/// Tuning seldom gains more than this, so a device that is further behind gets no trials.
-const MOST_GAIN: u32 = 4;
+/// The serving candidate's time goes to the family when it has this many samples.
+const TAUGHT_AT: [usize; 3] = [1, 4, 16];
 
-/// A trial runs a short kernel several times, to fill about this long.
-const TRIAL_LENGTH: Duration = Duration::from_millis(20);
-const MOST_RUNS: u32 = 3;
+/// What the lanes of one study are all about.
+pub(super) struct Subject {
+    pub problem: Problem,
+    pub all: Arc<Implementations>,
+    pub family: Arc<Family>,
+}
 
-/// After a review, or a trial that showed nothing, jobs serve this many times its cost before the
-/// next. With the trials that follow a close call, that is still under 1%.
-const REST: u32 = 400;
+impl Subject {
+    pub fn scene<'a>(&'a self, context: &'a Context, device: DeviceId) -> Scene<'a> {
+        Scene {
+            context,
+            problem: &self.problem,
+            all: &self.all,
+            family: &self.family,
+            trust: context.trust(device, &self.all),
+            device,
+        }
+    }
 
-/// How fast a proof's data goes to a GPU and comes back.
-const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
-
-/// The trial that a study is waiting for.
-#[derive(Clone, Copy)]
-struct Pending {
-    trial: u64,
-    lane: usize,
-    next: Move,
-    review: bool,
+    fn saved<'a>(&self, context: &'a Context, device: DeviceId) -> Option<&'a ShapeEntry> {
+        context.profile.device(&context.devices[device.0])?.shape(&self.family.name, &self.problem)
+    }
 }
 
 pub(super) struct Study {
-    pub problem: Problem,
+    pub subject: Subject,
     pub lanes: Vec<Lane>,
     pub account: Account,
+    pub agenda: Agenda,
     /// The lane that served the latest job.
     pub active: Option<usize>,
-    /// Identifies the operation's references.
-    references: Fingerprint,
-    samples: usize,
-    pending: Option<Pending>,
-    /// The serving time until which there are no reviews.
-    review_at: Duration,
+    /// Its jobs that were timed, with those that near problems have lent it.
+    pub samples: usize,
+    /// Whether it has had a trial, or is known from an earlier process.
+    pub is_learned: bool,
 }
 
 impl Study {
-    pub fn new(problem: Problem, all: &Implementations, context: &Context) -> Self {
-        Self::among(all.kernels.values().collect(), problem, all.trust, context)
+    pub fn new(problem: Problem, all: &Arc<Implementations>, context: &Context) -> Self {
+        let subject = Subject { family: context.family(&problem), problem, all: all.clone() };
+        let devices = || (0..context.devices.len()).map(DeviceId);
+        let saved = Vec::from_iter(devices().map(|device| subject.saved(context, device)));
+        let lane = |(device, saved): (_, &Option<&ShapeEntry>)| {
+            Lane::new(subject.scene(context, device), saved.map_or(&[], |entry| &entry.candidates))
+        };
+        let latest = saved.iter().flatten().max_by_key(|entry| entry.updated);
+        let carried = latest.map_or(0.0, |entry| entry.balance.min(context.max_trial()));
+        Self {
+            lanes: devices().zip(&saved).map(lane).collect(),
+            account: Account { earned: carried, ..Account::default() },
+            agenda: Agenda::default(),
+            active: None,
+            samples: 0,
+            is_learned: latest.is_some(),
+            subject,
+        }
     }
 
-    /// A study of only some of an operation's kernels.
-    pub fn among(
-        kernels: Vec<&KernelDescriptor>,
-        problem: Problem,
-        references: Fingerprint,
-        context: &Context,
-    ) -> Self {
-        let lane = |(index, info): (usize, &DeviceInfo)| {
-            let (mut lane, saved) =
-                (Lane::new(DeviceId(index), info, &problem), context.profile.get(&problem, info));
-            kernels.iter().for_each(|kernel| lane.add(kernel, &problem, info, saved, references));
-            lane
-        };
-        Self {
-            lanes: context.devices.iter().enumerate().map(lane).collect(),
-            problem,
-            account: Account::default(),
-            active: None,
-            references,
-            samples: 0,
-            pending: None,
-            review_at: Duration::ZERO,
-        }
+    pub fn problem(&self) -> &Problem {
+        &self.subject.problem
     }
 
     /// Goes on with other kernels. What it knows of a candidate holds while that is unchanged.
-    pub fn revise(&mut self, all: &Implementations, context: &Context) {
-        for (lane, info) in self.lanes.iter_mut().zip(&context.devices) {
-            let mut known = Vec::from_iter(lane.save(self.references));
-            let is_new =
-                |entry: &&Saved| known.iter().all(|own| own.fingerprint != entry.fingerprint);
-            known.extend(Vec::from_iter(
-                context.profile.get(&self.problem, info).iter().filter(is_new).cloned(),
+    pub fn revise(&mut self, all: &Arc<Implementations>, context: &Context) {
+        let same_references =
+            std::mem::replace(&mut self.subject.all, all.clone()).trust == all.trust;
+        for lane in &mut self.lanes {
+            let (scene, mut known) = (self.subject.scene(context, lane.device), lane.save());
+            let saved = self
+                .subject
+                .saved(context, lane.device)
+                .into_iter()
+                .flat_map(|entry| &entry.candidates);
+            known.extend(Vec::<Saved>::from_iter(
+                saved.filter(|entry| lane.find(entry.identity).is_none()).cloned(),
             ));
 
-            let earlier = std::mem::replace(lane, Lane::new(lane.device, info, &self.problem));
-            all.kernels
-                .values()
-                .for_each(|kernel| lane.add(kernel, &self.problem, info, &known, all.trust));
-            lane.succeed(earlier, |record| {
-                let template = record.kernel.template();
-                let is_current =
-                    all.trust == self.references && record.standing == Standing::Proven;
+            let mut earlier = std::mem::replace(lane, Lane::new(scene, &known));
+            lane.baseline = earlier
+                .baseline
+                .and_then(|index| lane.find(earlier.records[index].identity))
+                .or(lane.baseline);
+            // A proven kernel that has been edited serves on until its new version beats it.
+            let may_stay = |record: &Record| {
+                let edited = all.kernels.get(record.kernel.template().name());
+                let is_current = same_references
+                    && record.standing == Standing::Proven
+                    && lane.find(record.identity).is_none();
                 is_current
-                    && all
-                        .kernels
-                        .get(template.name())
-                        .is_some_and(|edited| edited.tolerates(&record.kernel, info))
-            });
+                    && edited.is_some_and(|edited| {
+                        edited.tolerates(&record.kernel, scene.info())
+                            && scene.objection(edited, &record.kernel).is_none()
+                    })
+            };
+            if let Some(incumbent) =
+                earlier.serving.map(|index| earlier.records.swap_remove(index)).filter(may_stay)
+            {
+                lane.serving = Some(lane.push(incumbent));
+            }
         }
-        (self.references, self.pending) = (all.trust, None);
+        self.agenda.reopen();
     }
 
-    /// Books a served job. Returns the time that it stands for, and the time that learning saved.
-    pub fn sample(&mut self, sample: &Sample) -> Account {
-        let baselines = self.lanes.iter().filter_map(|lane| lane.records[lane.baseline?].time());
-        let baseline = baselines.min().unwrap_or_default();
+    /// Books a job, which may be a near problem's. Returns the time that it stands for, and the
+    /// time that learning saved.
+    pub fn sample(&mut self, sample: &Sample, context: &Context) -> Account {
+        let seconds =
+            self.as_if_own(sample.time.as_secs_f64(), sample.device, &sample.kernel, context);
         let lane = &mut self.lanes[sample.device.0];
         let served = |record: &Record| record.kernel.fingerprint == sample.kernel.fingerprint;
-        let Some(index) = lane.records.iter().position(served) else { return Account::default() };
-        lane.records[index].add(sample.time);
+        let Some(index) = lane.records.iter().position(served).filter(|_| seconds > 0.0) else {
+            return Account::default();
+        };
+        let record = &mut lane.records[index];
+        lane.contest.has_spikes |= record.time().is_some_and(|time| seconds > SPIKE * time);
+        record.add(seconds);
         (self.active, self.samples) = (Some(sample.device.0), self.samples + 1);
 
-        // The median and not the sample: one spike must not be multiplied by the untimed jobs.
-        let time = lane.records[index].time().unwrap_or_default();
-        let saved = if lane.baseline == Some(index) {
-            Duration::ZERO
-        } else {
-            baseline.saturating_sub(time)
-        };
-        let booked = Account {
-            serving: time * sample.jobs,
-            saved: saved * sample.jobs,
-            ..Account::default()
-        };
+        let count = record.samples.len();
+        if !context.is_frozen() {
+            lane.follow_pace(context.max_trial());
+            if TAUGHT_AT.contains(&count) {
+                lane.teach(self.subject.scene(context, sample.device), index);
+            }
+        }
+        if self.agenda.is_tuning() {
+            return Account::default();
+        }
+        let booked = self.value(sample.device, index, f64::from(sample.jobs), context);
+        let lane = &self.lanes[sample.device.0];
         self.account += booked;
+        self.agenda.earn(booked.serving, &lane.records[index].standing, context);
         booked
     }
 
-    pub fn is_ready_for_trials(&self) -> bool {
-        self.samples >= SAMPLES_BEFORE_TRIALS
-    }
-
-    /// Whether this is the trial that it asked for, since it was last revised.
-    pub fn awaits(&self, trial: u64) -> bool {
-        self.pending.is_some_and(|pending| pending.trial == trial)
-    }
-
-    /// The next trial, if one is due and this problem's own jobs have paid for the last.
-    pub fn next_trial(
-        &mut self,
-        id: u64,
-        context: &Context,
-        random: &mut fastrand::Rng,
-    ) -> Option<Trial> {
-        let due = self.is_ready_for_trials() && self.pending.is_none();
-        if !due || !self.account.is_solvent(context.budget) || self.problem.output_bytes() == 0 {
-            return None;
-        }
-        let pending = self.next_move(id, context, random)?;
-        let lane = &self.lanes[pending.lane];
-        let steps = match pending.next {
-            Move::Time(index) => {
-                let record = &lane.records[index];
-                let time = record.best_time().unwrap_or(lane.time());
-                if time > context.max_trial {
-                    return None;
-                }
-                let runs = TRIAL_LENGTH.min(context.max_trial).div_duration_f64(time) as u32;
-                let (kernel, runs) = (record.kernel.clone(), runs.clamp(1, MOST_RUNS));
-                vec![Step { device: lane.device, kernel, data: None, runs }]
-            }
-            Move::Prove(index) => {
-                let (witness, reference) = self.witness(lane)?;
-                let pair = [
-                    (witness.device, &reference.kernel),
-                    (lane.device, &lane.records[index].kernel),
-                ];
-                proof::steps(pair, &context.devices, random).ok()?
-            }
-        };
-        let keep_outputs = matches!(self.pending.insert(pending).next, Move::Prove(_));
-        Some(Trial { id, problem: self.problem.clone(), steps, keep_outputs })
-    }
-
-    /// Books the pending trial. Returns its lane if the choice there changed.
-    pub fn conclude(
-        &mut self,
-        verdict: Verdict,
-        times: &[Duration],
-        cost: Duration,
-    ) -> Option<&Lane> {
-        let pending = self.pending.take()?;
-        let Pending { lane, next: Move::Time(index) | Move::Prove(index), review, .. } = pending;
-
-        self.account.learning += cost;
-        let lane = &mut self.lanes[lane];
-        let rested = self.account.serving + cost.max(lane.time()) * REST;
-        if review {
-            self.review_at = rested;
-        }
-        if verdict == Verdict::Inconclusive || (verdict == Verdict::Timed && times.is_empty()) {
-            lane.rest_until = rested;
-        }
-        lane.retry = Some(pending.next).filter(|_| verdict == Verdict::Inconclusive && !review);
-        let standing = match verdict {
-            Verdict::Agreed => Some(Standing::Proven),
-            Verdict::Rejected(why) => Some(Standing::Rejected(why)),
-            Verdict::Timed | Verdict::Inconclusive => None,
-        };
-        lane.conclude(index, times, standing).then_some(lane)
-    }
-
-    /// Whether a proof on this lane should fit in `max_trial`. If not, no search there can pay.
-    pub fn can_prove(&self, lane: &Lane, context: &Context) -> bool {
-        self.witness(lane).is_some_and(|(witness, reference)| {
-            let on_gpus = [lane, witness]
-                .iter()
-                .filter(|l| context.devices[l.device.0].kind != DeviceKind::Cpu)
-                .count();
-            let seeded =
-                if proof::needs_full_size(&self.problem) { self.problem.bytes() } else { 0 };
-            let bytes = on_gpus as u64 * (self.problem.output_bytes() as u64 + seeded);
-            let candidate = lane.serving().and_then(Record::best_time).unwrap_or(lane.guess);
-            let round = candidate + reference.best_time().unwrap_or(witness.time());
-            let runs = round * if seeded > 0 { 2 } else { 1 };
-            runs + Duration::from_secs_f64(bytes as f64 / TRANSFER_BYTES_PER_SECOND)
-                <= context.max_trial
-        })
-    }
-
-    /// Adds what this study knows to a profile.
-    pub fn save(&self, profile: &mut Profile, context: &Context) {
-        for (lane, info) in self.lanes.iter().zip(&context.devices) {
-            lane.save(self.references).for_each(|saved| profile.put(&self.problem, info, saved));
-        }
-    }
-
-    /// On each device open questions come before new variants. A look back at old ones is last.
-    fn next_move(
-        &mut self,
-        trial: u64,
-        context: &Context,
-        random: &mut fastrand::Rng,
-    ) -> Option<Pending> {
-        let best = self.lanes.iter().filter(|lane| lane.serving.is_some()).map(Lane::time).min()?;
-        let is_near = |index: usize, time: Duration| {
-            // A software GPU runs on the CPU's own cores, so it gets no benefit of the doubt.
-            let software = context.devices[index].kind == DeviceKind::SoftwareGpu;
-            self.active == Some(index) || time <= best * if software { 1 } else { MOST_GAIN }
-        };
-        let rested = (0..self.lanes.len())
-            .filter(|&index| self.account.serving >= self.lanes[index].rest_until);
-        // A device that measured far worse than it looks may only have had a cold start.
-        let reviewed: Vec<usize> = rested
-            .filter(|&index| is_near(index, self.lanes[index].time().min(self.lanes[index].guess)))
-            .collect();
-        let mut lanes = reviewed.clone();
-        lanes.retain(|&index| {
-            is_near(index, self.lanes[index].time()) && self.can_prove(&self.lanes[index], context)
+    /// What some jobs that one record served are worth. It goes by the typical time and not by a
+    /// sample, since one spike must not be multiplied by the untimed jobs.
+    fn value(&self, device: DeviceId, index: usize, jobs: f64, context: &Context) -> Account {
+        let served = &self.lanes[device.0].records[index];
+        let baselines = self.lanes.iter().filter_map(|lane| {
+            let record = &lane.records[lane.baseline?];
+            Some((record.expected()?, record))
         });
-        let attention = |lane: &Lane| attention(lane.records.len(), lane.time(), best);
-        lanes.sort_by(|&a, &b| attention(&self.lanes[a]).total_cmp(&attention(&self.lanes[b])));
-
-        for &index in &lanes {
-            let (lane, device) = (&mut self.lanes[index], &context.devices[index]);
-            let next =
-                lane.unfinished_business().or_else(|| lane.explore(&self.problem, device, random));
-            if let Some(next) = next {
-                return Some(Pending { trial, lane: index, next, review: false });
-            }
-        }
-        let lane = *random.choice(&reviewed).filter(|_| self.account.serving >= self.review_at)?;
-        let next = self.lanes[lane].review(self.active != Some(lane))?;
-        Some(Pending { trial, lane, next, review: true })
+        let baseline = baselines
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .filter(|_| self.lanes[device.0].baseline != Some(index));
+        let time = served.time().unwrap_or(0.0);
+        let saved = baseline.map_or(0.0, |(baseline, _)| baseline - time);
+        let surely_saved = baseline.map_or(0.0, |(baseline, record)| {
+            (baseline * contest::discount(served, Some(record)) - time).max(saved.min(0.0))
+        });
+        let earned = budget::earnings(
+            context.settings.budget,
+            time * contest::discount(served, None),
+            surely_saved,
+        );
+        Account { serving: time * jobs, saved: saved * jobs, earned: earned * jobs, learning: 0.0 }
     }
 
-    /// The reference that a lane's candidates are proven against: its own, or else another's.
-    fn witness<'a>(&'a self, lane: &'a Lane) -> Option<(&'a Lane, &'a Record)> {
-        [lane].into_iter().chain(&self.lanes).find_map(|lane| Some((lane, lane.reference()?)))
+    /// Books a trial, if it is the one that this study waits for. Returns what it was.
+    pub fn conclude(&mut self, finding: &Finding, context: &Context) -> Option<Move> {
+        let Pending { next, .. } = self.agenda.conclude(finding)?;
+        self.is_learned = true;
+        self.account.learning += if finding.unbudgeted { 0.0 } else { finding.cost };
+        let times = Vec::from_iter(
+            finding
+                .times
+                .iter()
+                .map(|&time| self.as_if_own(time, finding.device, &finding.candidate, context)),
+        );
+        let (scene, index) = (self.subject.scene(context, finding.device), next.index());
+        let other = self.other_reference(&self.lanes[finding.device.0], context);
+        let has_other_reference = other.is_some_and(|(lane, record)| {
+            record.best_time().unwrap_or(lane.guess) <= context.max_trial()
+        });
+        let lane = &mut self.lanes[finding.device.0];
+        let (record, was_serving) = (&mut lane.records[index], lane.serving);
+        lane.contest.owed.take_if(|owed| *owed == next);
+
+        match (&finding.verdict, next) {
+            (_, Move::Appeal(_)) => return Some(next),
+            (Verdict::Agreed { battery, at }, _) => {
+                scene.family.prove(lane.device, &record.kernel, scene.trust, at, *battery);
+                record.agreements += 1;
+                // Only a battery lets a job of another shape speak for this one.
+                let cover = scene.family.cover(lane.device, &record.kernel, scene.trust);
+                if record.standing == Standing::Unproven && cover.is_some() {
+                    record.standing = Standing::Proven;
+                }
+            }
+            (Verdict::Wrong(why), _) => {
+                record.standing = Standing::Rejected(why.clone());
+                lane.contest.owed = Some(Move::Appeal(index)).filter(|_| has_other_reference);
+            }
+            (Verdict::Failed(why), _) if record.standing != Standing::Reference => {
+                record.fail(why.clone())
+            }
+            (Verdict::Unseedable, _) => lane.contest.unseedable = true,
+            // A job of zeros is as much of an audit as that job can be.
+            (_, Move::Audit(_)) => record.agreements += 1,
+            _ => {}
+        }
+        let record = &lane.records[index];
+        let is_unsettled =
+            if matches!(next, Move::Prove(_)) { !record.is_trusted() } else { times.is_empty() };
+        if is_unsettled && !record.is_rejected() && finding.verdict != Verdict::Unseedable {
+            lane.contest.rest_until = self.account.serving + finding.cost.max(lane.time()) * REST;
+        }
+        // An audit's runs come in a burst, unlike the jobs that the serving time is about.
+        if !matches!(next, Move::Audit(_)) {
+            lane.book_trial(index, &times);
+        }
+        lane.replace_if_rejected();
+        [Some(index), was_serving.filter(|&was| lane.serving != Some(was))]
+            .into_iter()
+            .flatten()
+            .for_each(|index| lane.teach(scene, index));
+        Some(next)
+    }
+
+    /// Takes a variant that was found wrong out of a lane. Returns whether it had it.
+    pub fn bar(&mut self, device: DeviceId, identity: Fingerprint, why: &str) -> bool {
+        let lane = &mut self.lanes[device.0];
+        let Some(index) = lane.find(identity) else { return false };
+        lane.records[index].standing = Standing::Rejected(why.into());
+        lane.replace_if_rejected();
+        true
+    }
+
+    /// Adds what this study knows to a profile. `now` is in seconds since 1970.
+    pub fn save(&self, profile: &mut Profile, context: &Context, now: u64) {
+        let Subject { problem, family, .. } = &self.subject;
+        // What a job or a pin asked for is not the problem's winner.
+        let is_free = problem.constraints().is_none()
+            && context.constraints(problem).all(|rule| rule.kernel.is_none());
+        for (lane, info) in self.lanes.iter().zip(&context.devices).filter(|_| is_free) {
+            let (candidates, balance) = (lane.save(), self.account.balance());
+            if !candidates.is_empty() {
+                let entry = ShapeEntry {
+                    extents: problem.extents(),
+                    guess: lane.guess,
+                    updated: now,
+                    balance,
+                    candidates,
+                };
+                profile
+                    .device_mut(info)
+                    .family_mut(&family.name, problem.operation().name())
+                    .shapes
+                    .insert(problem.to_string(), entry);
+            }
+        }
+    }
+
+    /// The seconds that a run on a near problem would have taken on this one.
+    fn as_if_own(
+        &self,
+        seconds: f64,
+        device: DeviceId,
+        kernel: &ComputeKernel,
+        context: &Context,
+    ) -> f64 {
+        if kernel.problem() == self.problem() {
+            return seconds;
+        }
+        seconds * self.lanes[device.0].guess
+            / prior::guess(kernel.problem(), &context.devices[device.0])
     }
 }

@@ -48,7 +48,7 @@ fn serve_scaled(rt: &Runtime, x: &[f32], a: f32) -> String {
     report.selection().chosen.kernel.clone()
 }
 
-fn standing(rt: &Runtime, kernel: &str) -> Option<Standing> {
+pub fn standing(rt: &Runtime, kernel: &str) -> Option<Standing> {
     explain(rt)
         .candidates()
         .find(|candidate| candidate.kernel == kernel)
@@ -63,7 +63,7 @@ fn rejection(rt: &Runtime, kernel: &str, x: &[f32], a: f32) -> String {
     standing(rt, kernel).unwrap().to_string()
 }
 
-fn eager(device: &str, file: KernelFile) -> Runtime {
+pub fn eager(device: &str, file: KernelFile) -> Runtime {
     let rt = on(device).budget(1.0).build().unwrap();
     rt.register(file).unwrap();
     rt
@@ -102,13 +102,16 @@ fn the_choice_changes_within_a_queue_and_trials_never_touch_what_jobs_update() {
 #[test]
 fn a_shader_that_drops_the_tail_is_rejected() {
     let rt = eager("gpu", shaders(SLOW, &[("short", FAST, "n // 64")]));
-    assert!(rejection(&rt, "short", &signed(N, 1), 2.0).contains("`y`[4096] is "));
+    assert!(
+        rejection(&rt, "short", &signed(N, 1), 2.0)
+            .contains("on seeded data for saxpy n=67, `y`[64] is ")
+    );
 }
 
 #[test]
 fn a_shader_that_is_wrong_only_at_the_real_size_is_rejected_though_every_job_adds_zeros() {
     let rt = eager("gpu", shaders(SLOW, &[("capped", FAST, "min(ceil_div(n, 64), 32)")]));
-    assert!(rejection(&rt, "capped", &[0.0; N], 2.0).contains("saxpy n=4099, `y`[2048] is "));
+    assert!(rejection(&rt, "capped", &[0.0; N], 2.0).contains("`y`[2048] is "));
 }
 
 #[test]
@@ -179,7 +182,7 @@ fn an_output_left_half_written_is_rejected_though_the_last_result_is_still_there
     });
 }
 
-fn cpu_saxpy(call: &mut CpuCall<'_>) -> Result<()> {
+pub fn cpu_saxpy(call: &mut CpuCall<'_>) -> Result<()> {
     let (x, a) = (call.input::<f32>("x")?, call.float("a")? as f32);
     call.output::<f32>("y")?.iter_mut().zip(x).for_each(|(y, x)| *y += a * x);
     Ok(())

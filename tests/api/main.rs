@@ -3,6 +3,7 @@
 mod calls;
 mod check;
 mod compiling;
+mod constraints;
 mod kernel_files;
 mod learning;
 mod lifecycle;
@@ -17,3 +18,4 @@ mod shaders;
 mod signatures;
 mod support;
 mod templates;
+mod wrong_kernels;

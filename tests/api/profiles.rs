@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kernelyard::{KernelFile, Mode, Runtime};
+use kernelyard::{Constraints, KernelFile, Mode, Runtime};
 
 use crate::learning::{FAST, N, SLOW, serve, shaders, slow_and_fast};
 use crate::support::{on, signed, until};
@@ -62,4 +62,63 @@ fn a_damaged_or_newer_file_is_left_alone_and_serving_goes_on() {
         learn(&start(&path, Mode::Learn, slow_and_fast()), "fast");
         assert_eq!(std::fs::read_to_string(&path).unwrap(), text);
     }
+}
+
+#[test]
+fn another_gpus_entries_are_kept_and_prove_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("profile.json");
+    let rt = start(&path, Mode::Learn, slow_and_fast());
+    learn(&rt, "fast");
+    let model = rt.devices()[0].model.clone();
+    drop(rt);
+    std::fs::write(&path, std::fs::read_to_string(&path).unwrap().replace(&model, "another card"))
+        .unwrap();
+
+    assert_eq!(first_kernel(&path, slow_and_fast()), "slow");
+    learn(&start(&path, Mode::Learn, slow_and_fast()), "fast");
+    let entries = kernelyard::Profile::open(&path).unwrap().entries();
+    assert_eq!(entries.iter().filter(|entry| entry.choice.as_deref() == Some("fast")).count(), 2);
+}
+
+#[test]
+fn it_is_saved_while_it_runs_and_a_read_only_one_is_used_and_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, shipped) = (folder.path().join("profile.json"), folder.path().join("shipped.json"));
+    let rt = start(&path, Mode::Learn, slow_and_fast());
+    learn(&rt, "fast");
+    until("it is saved", || {
+        kernelyard::Profile::open(&path)
+            .unwrap()
+            .entries()
+            .iter()
+            .any(|entry| entry.choice.as_deref() == Some("fast"))
+    });
+    std::fs::copy(&path, &shipped).unwrap();
+    let mut permissions = shipped.metadata().unwrap().permissions();
+    permissions.set_readonly(true);
+    std::fs::set_permissions(&shipped, permissions).unwrap();
+
+    let (before, rt) =
+        (std::fs::read(&shipped).unwrap(), start(&shipped, Mode::Learn, slow_and_fast()));
+    assert!((0..200).all(|_| serve(&rt, &signed(N, 1)) == "fast"));
+    drop(rt);
+    assert_eq!(std::fs::read(&shipped).unwrap(), before);
+}
+
+#[test]
+fn a_winner_is_saved_under_constraints_and_outlasts_runs_that_were_not_allowed_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("profile.json");
+    let start = |constraints| {
+        let rt = on("gpu").profile(&path).budget(1.0).constrain(constraints).build().unwrap();
+        rt.register(slow_and_fast()).unwrap();
+        rt
+    };
+    learn(&start(Constraints::new().max_scratch_bytes(1 << 30)), "fast");
+    for narrow in [Constraints::new().kernels(["slow"]), Constraints::new().pin("slow", &[])] {
+        let rt = start(narrow);
+        assert!((0..10).all(|_| serve(&rt, &signed(N, 1)) == "slow"));
+    }
+    assert_eq!(first_kernel(&path, slow_and_fast()), "fast");
 }

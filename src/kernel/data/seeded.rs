@@ -28,6 +28,19 @@ impl Seeded {
         };
         Ok(Self { tensors: problem.arguments().map(tensor).collect::<Result<_>>()?, scalars })
     }
+
+    /// The same arguments, with poison in each tensor that is only written.
+    pub fn poisoned(&self, problem: &Problem) -> Result<Self> {
+        let mut data = self.clone();
+        for ((_, len), tensor) in
+            problem.arguments().zip(&mut data.tensors).filter(|((arg, _), _)| !arg.access.reads())
+        {
+            let mut bytes = Bytes::zeroed(len)?;
+            super::poison(&mut bytes);
+            *tensor = bytes.into();
+        }
+        Ok(data)
+    }
 }
 
 /// Scalars that the operation admits.

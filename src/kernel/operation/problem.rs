@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{Axis, Call, Operation, Role, TensorArg};
 use crate::error::{Error, Result};
 use crate::kernel::expression::Known;
-use crate::kernel::{DType, Value, tensor_bytes};
+use crate::kernel::{Constraints, DType, Value, tensor_bytes};
 
 /// A value for each of an operation's variables.
 pub(super) type Frame = SmallVec<[Value; 6]>;
@@ -24,6 +24,7 @@ pub struct Problem {
     frame: Frame,
     /// The size of each tensor argument. One that is left out is empty.
     sizes: SmallVec<[usize; 4]>,
+    constraints: Option<Arc<Constraints>>,
 }
 
 impl Problem {
@@ -38,6 +39,12 @@ impl Problem {
         let values = Vec::from_iter(values.into_iter().map(|(name, value)| (name, value.into())));
         let call = Call::new(operation, &values, &[]);
         call.and_then(|call| call.problem()).map_err(|error| error.at(operation.name()))
+    }
+
+    /// The same problem as it is for jobs with these constraints, which have choices of their own.
+    #[must_use]
+    pub fn constrained(self, constraints: &Constraints) -> Self {
+        Self { constraints: Some(Arc::new(constraints.clone())), ..self }
     }
 
     /// Its operation.
@@ -73,7 +80,8 @@ impl Problem {
                 frame[slot] = arg.default.clone().unwrap_or(Value::Int(1));
             }
         }
-        let mut problem = Self { operation: operation.clone(), frame, sizes: SmallVec::new() };
+        let mut problem =
+            Self { operation: operation.clone(), frame, sizes: SmallVec::new(), constraints: None };
         for requirement in operation.requirements.iter().filter(|r| r.known == Known::Early) {
             requirement.require(&problem.frame).map_err(Error::call)?;
         }
@@ -115,6 +123,33 @@ impl Problem {
     /// Its dimensions, and the scalars that are sizes.
     pub(crate) fn extents(&self) -> Vec<i64> {
         self.operation.extent_slots().filter_map(|slot| self.frame[slot].as_i64()).collect()
+    }
+
+    pub(crate) fn constraints(&self) -> Option<&Constraints> {
+        self.constraints.as_deref()
+    }
+
+    /// Names all that it has in common with the problems that differ from it in extents alone.
+    pub(crate) fn family(&self) -> String {
+        let is_extent = |slot: usize| self.operation.extent_slots().any(|extent| extent == slot);
+        let others = self.keys().zip(self.values()).filter(|&(slot, _)| !is_extent(slot));
+        self.operation.name().to_owned()
+            + &String::from_iter(others.map(|(_, (name, value))| format!(" {name}={value}")))
+    }
+
+    /// Whether times at another problem of its family can stand for times at this one.
+    pub(crate) fn is_near(&self, other: &Self) -> bool {
+        /// As a logarithm: about a quarter along one axis.
+        const NEAR: f64 = 0.22;
+
+        let apart = self
+            .extents()
+            .into_iter()
+            .zip(other.extents())
+            .map(|(a, b)| ((a as f64).ln_1p() - (b as f64).ln_1p()).powi(2));
+        Arc::ptr_eq(&self.operation, &other.operation)
+            && self.constraints == other.constraints
+            && apart.sum::<f64>() <= NEAR * NEAR
     }
 
     /// The same problem with other [`Self::extents`].
@@ -224,6 +259,7 @@ impl Axis {
 impl PartialEq for Problem {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.operation, &other.operation)
+            && self.constraints == other.constraints
             && self.keys().all(|slot| self.frame[slot] == other.frame[slot])
     }
 }

@@ -315,10 +315,11 @@ impl KernelTemplate {
         self.target() == other.target() && self.types.iter().zip(&other.types).all(share)
     }
 
-    /// Identifies what its default variant computes.
+    /// The [`ComputeKernel::identity`] of its default variant.
     pub(super) fn default_fingerprint(&self) -> Fingerprint {
-        self.fingerprint
-            .and(Vec::from_iter(self.parameters.iter().map(|parameter| parameter.values.first())))
+        self.fingerprint.and(Vec::from_iter(
+            self.parameters.iter().filter_map(|parameter| parameter.values.first()),
+        ))
     }
 }
 

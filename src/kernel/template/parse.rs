@@ -107,7 +107,7 @@ impl Reader<'_> {
                 ))
             }),
         };
-        let labels = (table.reference, &table.tags, table.target);
+        let labels = (table.reference, &table.tags, table.target, table.precision);
         let definition = fingerprint.and((
             &parameters,
             &conditions,

@@ -11,12 +11,11 @@ use serde::Serialize;
 use super::wait::block_on;
 use super::{Runtime, SeededJob};
 use crate::error::{Error, ErrorKind, Result};
-use crate::host::Bytes;
-use crate::kernel::data::{Outputs, Seeded, poison};
-use crate::kernel::{Access, ComputeKernel, DeviceInfo, Implementations, KernelDescriptor};
+
+use crate::kernel::data::{Outputs, Seeded};
+use crate::kernel::{ComputeKernel, DeviceInfo, Implementations, KernelDescriptor};
 use crate::kernel::{Point, Problem};
 use crate::message::DeviceId;
-use crate::scheduler::{Event, Rehearsal};
 
 /// Variants run, the default among them, and the most that are drawn to find those.
 const VARIANTS: usize = 12;
@@ -111,7 +110,7 @@ enum Finding {
 
 impl Checker<'_> {
     async fn check(&self) -> Result<KernelCheck> {
-        let mut random = Rng::with_seed(self.runtime.core.context.seed);
+        let mut random = Rng::with_seed(self.runtime.core.context.settings.seed);
         let mut check = KernelCheck {
             device: self.info.name.clone(),
             variants: 0,
@@ -211,11 +210,14 @@ impl Checker<'_> {
             }
             Err(error) => return Ok(Finding::Wrong(error.to_string())),
         };
-        let data = match Seeded::new(problem, &mut Rng::with_seed(self.runtime.core.context.seed)) {
+        let data = match Seeded::new(
+            problem,
+            &mut Rng::with_seed(self.runtime.core.context.settings.seed),
+        ) {
             Ok(data) => data,
             Err(error) => return Ok(Finding::Wrong(error.to_string())),
         };
-        let got = match self.rehearse(self.device, candidate, poisoned(problem, &data)?).await {
+        let got = match self.rehearse(self.device, candidate, data.poisoned(problem)?).await {
             Err(error) if error.kind() == ErrorKind::ShutDown => return Err(error),
             Err(error) => return Ok(Finding::Wrong(error.to_string())),
             Ok(got) => got,
@@ -262,37 +264,9 @@ impl Checker<'_> {
         data: Seeded,
     ) -> Result<Outputs> {
         let problem = kernel.problem().clone();
-        let data = Seeded {
-            tensors: data.tensors.iter().map(|tensor| tensor.snapshot()).collect(),
-            ..data
-        };
-        let SeededJob { tensors, scalars, .. } = SeededJob::new(self.runtime, &problem, data)?;
-        let ids = tensors.iter().map(|tensor| tensor.id()).collect();
-        self.runtime.core.driver.tell([Event::Rehearse(Rehearsal {
-            device,
-            kernel: kernel.into(),
-            tensors: ids,
-            scalars,
-        })]);
-        let mut written = Vec::new();
-        for (arg, tensor) in problem.operation().tensors().iter().zip(&tensors) {
-            if arg.access.writes() {
-                written.push(tensor.contents().await?);
-            }
-        }
-        Outputs::load(&problem, &written)
+        Outputs::load(
+            &problem,
+            &SeededJob::rehearse(self.runtime, device, kernel.into(), &data).await?,
+        )
     }
-}
-
-/// The same arguments, with poison in each tensor that is only written.
-fn poisoned(problem: &Problem, data: &Seeded) -> Result<Seeded> {
-    let mut data = data.clone();
-    for ((arg, len), tensor) in problem.arguments().zip(&mut data.tensors) {
-        if arg.access == Access::Write {
-            let mut bytes = Bytes::zeroed(len)?;
-            poison(&mut bytes);
-            *tensor = bytes.into();
-        }
-    }
-    Ok(data)
 }

@@ -1,0 +1,151 @@
+//! `kernelyard profile`.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use clap::{Args, Subcommand};
+use kernelyard::{Profile, ProfileEntry, Result, Runtime};
+use serde_json::json;
+
+use crate::{bad_file, output, wrong_call};
+
+/// What `prune` drops when it is told nothing.
+const OLD: Duration = Duration::from_secs(90 * 24 * 3600);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List each problem's choice, and the quarantines
+    Show {
+        /// [default: the profile in use]
+        file: Option<PathBuf>,
+    },
+    /// Add profiles to another
+    Merge {
+        #[arg(value_name = "FILE", required = true)]
+        files: Vec<PathBuf>,
+        /// The profile to add them to [default: the one in use]
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
+    /// Drop the entries that meet every condition [default: --older-than 90days]
+    Prune(Prune),
+}
+
+#[derive(Args)]
+pub struct Prune {
+    /// [default: the profile in use]
+    file: Option<PathBuf>,
+    /// Those that have not been saved for this long
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    older_than: Option<Duration>,
+    /// Those of devices or drivers that are not in use here
+    #[arg(long)]
+    other_devices: bool,
+    /// Those of this operation
+    #[arg(long)]
+    op: Option<String>,
+    /// Lift every quarantine. Those variants must then be proven anew
+    #[arg(long)]
+    quarantines: bool,
+}
+
+impl Command {
+    pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        let path = |given: &Option<PathBuf>| {
+            let path = given.as_deref().or(runtime.profile_path()).map(Path::to_owned);
+            path.ok_or_else(|| wrong_call("no profile is in use, so name a file"))
+        };
+        let (text, report) = match self {
+            Self::Show { file: Some(file) } => show(&existing(file)?, file),
+            Self::Show { file } => {
+                path(file).and_then(|path| Ok(show(&Profile::open(&path)?, &path)))?
+            }
+            Self::Merge { files, out } => {
+                let (others, out): (Vec<_>, _) =
+                    (files.iter().map(|file| existing(file)).collect::<Result<_>>()?, path(out)?);
+                let entries = Profile::update(&out, |profile| {
+                    others.into_iter().for_each(|other| profile.merge(other));
+                    profile.entries().len()
+                })?;
+                (
+                    format!("{} has {entries} entries.", out.display()),
+                    json!({ "path": out, "entries": entries }),
+                )
+            }
+            Self::Prune(prune) => {
+                prune.file.as_deref().map(existing).transpose()?;
+                let [dropped, kept] =
+                    Profile::update(path(&prune.file)?, |profile| prune.apply(profile, runtime))?;
+                (
+                    format!("Dropped {dropped} entries, and kept {kept}."),
+                    json!({ "dropped": dropped, "entries": kept }),
+                )
+            }
+        };
+        if json { output::print_json(&report) } else { output::print(&text) }
+    }
+}
+
+impl Prune {
+    /// Returns how many entries it dropped, and how many are left.
+    fn apply(&self, profile: &mut Profile, runtime: &Runtime) -> [usize; 2] {
+        let is_narrowed = self.other_devices || self.op.is_some();
+        let older_than = self.older_than.or((!is_narrowed && !self.quarantines).then_some(OLD));
+        let goes = |entry: &ProfileEntry| {
+            (is_narrowed || older_than.is_some())
+                && older_than.is_none_or(|least| age(entry) >= least)
+                && self.op.as_ref().is_none_or(|operation| *operation == entry.operation)
+                && !(self.other_devices
+                    && runtime.devices().iter().any(|device| entry.is_for(device)))
+        };
+        let before = profile.entries().len();
+        profile.retain(|entry| !goes(entry));
+        if self.quarantines {
+            profile.lift_quarantines();
+        }
+        let kept = profile.entries().len();
+        [before - kept, kept]
+    }
+}
+
+/// A file that the user names must be there.
+fn existing(path: &Path) -> Result<Profile> {
+    path.metadata().map_err(|error| bad_file(path, error))?;
+    Profile::open(path)
+}
+
+fn age(entry: &ProfileEntry) -> Duration {
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .saturating_sub(Duration::from_secs(entry.updated))
+}
+
+fn show(profile: &Profile, path: &Path) -> (String, serde_json::Value) {
+    let (entries, quarantines) = (profile.entries(), profile.quarantines());
+    let mut text = format!("{}: {} entries\n", path.display(), entries.len());
+    let row = |entry: &ProfileEntry| {
+        let time = entry.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        [
+            entry.problem.clone(),
+            entry.choice.clone().unwrap_or("-".into()),
+            time.map_or("-".into(), |time| format!("{time:.2?}")),
+            entry.candidates.to_string(),
+            format!("{} days", age(entry).as_secs() / (24 * 3600)),
+        ]
+    };
+    for device in entries.chunk_by(|a, b| a.device == b.device) {
+        text += &format!(
+            "\n{}\n{}",
+            device[0].device,
+            output::columns(["shape", "choice", ">time", ">tried", ">age"], device.iter().map(row))
+        );
+    }
+    for quarantine in &quarantines {
+        text += &format!(
+            "\n{} is quarantined on {}: {}",
+            quarantine.candidate, quarantine.device, quarantine.evidence
+        );
+    }
+    (text, json!({ "path": path, "entries": entries, "quarantines": quarantines }))
+}

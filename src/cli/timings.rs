@@ -1,0 +1,139 @@
+//! A table of recorded times, as a tuner or a spreadsheet saves it.
+
+use std::path::Path;
+
+use csv::StringRecord;
+use indexmap::IndexSet;
+use kernelyard::Result;
+use kernelyard::replay::Row;
+
+use crate::bad_file;
+use crate::table::{cell, has_thousands, line, split};
+use crate::workload::read_text;
+
+/// What programs and people write where there is no time.
+const NO_TIME: [&str; 10] = ["", "-", "nan", "na", "n/a", "#n/a", "null", "none", "inf", "failed"];
+
+/// Words are numbered down from this, apart from any number that shares their column.
+const FIRST_WORD: f64 = -std::f64::consts::SQRT_2;
+
+pub struct Timings {
+    /// The title of each column of times.
+    pub kernels: Vec<String>,
+    pub rows: Vec<Row>,
+    /// The titles of the other columns, and each row's cells in them.
+    pub labels: Vec<Vec<(String, String)>>,
+}
+
+pub fn read(path: &Path) -> Result<Timings> {
+    let text = read_text(path)?;
+    let is_header = |row: &StringRecord| row.len() > 1 && row.iter().any(is_time);
+    let (header, records) = split(&text, is_header)
+        .ok_or_else(|| bad_file(path, "no row is a header with a column such as `time_ms`"))?;
+    let columns = |wanted: &dyn Fn(&str) -> bool| {
+        Vec::from_iter((0..header.len()).filter(|&index| wanted(&header[index])))
+    };
+    let is_deviation = |title: &str| plain(title) == "stddev_ms";
+    let (times, deviation) =
+        (columns(&|title| is_time(title) && !is_deviation(title)), columns(&is_deviation).pop());
+    // A column with no title is a spreadsheet's margin, or a data frame's index.
+    let others = columns(&|title| {
+        !is_time(title) && !title.is_empty() && !plain(title).starts_with("unnamed")
+    });
+    if records.is_empty() || times.is_empty() || others.is_empty() {
+        return Err(bad_file(
+            path,
+            "the table needs rows, a column of times, and one of parameters or dimensions",
+        ));
+    }
+    let all = || {
+        records
+            .iter()
+            .flat_map(|record| times.iter().chain(&deviation).map(|&index| cell(record, index)))
+    };
+    let mark = DecimalMark::of(all());
+    let mut words = IndexSet::new();
+    let mut row = |record: &StringRecord| -> Result<Row, String> {
+        if record.iter().skip(header.len()).any(|cell| !cell.is_empty()) {
+            return Err(format!(
+                "it has {} cells, and the header has {}",
+                record.len(),
+                header.len()
+            ));
+        }
+        let time = |index: usize| match cell(record, index) {
+            none if NO_TIME.contains(&&*none.to_lowercase()) => Ok(None),
+            text => mark
+                .number(text)
+                .filter(|time| *time >= 0.0)
+                .map(Some)
+                .ok_or_else(|| format!("`{}` is `{text}`, which is no time", &header[index])),
+        };
+        let mut value = |index: usize| match cell(record, index) {
+            "" => Err(format!("`{}` is empty", &header[index])),
+            text => Ok(mark.number(text).unwrap_or_else(|| {
+                FIRST_WORD - words.insert_full((index, text.to_lowercase())).0 as f64
+            })),
+        };
+        Ok(Row {
+            values: others.iter().map(|&index| value(index)).collect::<Result<_, _>>()?,
+            milliseconds: times
+                .iter()
+                .map(|&index| Ok(time(index)?.filter(|&time| time > 0.0)))
+                .collect::<Result<_, String>>()?,
+            deviation: deviation.map(time).transpose()?.flatten().unwrap_or(0.0),
+        })
+    };
+    let located =
+        |record: &StringRecord, why| bad_file(path, format!("line {}: {why}", line(record, &text)));
+    let label = |record: &StringRecord| {
+        others.iter().map(|&index| (header[index].into(), cell(record, index).into())).collect()
+    };
+    Ok(Timings {
+        kernels: times.iter().map(|&index| header[index].into()).collect(),
+        rows: records
+            .iter()
+            .map(|record| row(record).map_err(|why| located(record, why)))
+            .collect::<Result<_>>()?,
+        labels: records.iter().map(label).collect(),
+    })
+}
+
+/// A title in lower case, with `Time (ms)` as `time_ms`.
+fn plain(title: &str) -> String {
+    Vec::from_iter(
+        title
+            .to_lowercase()
+            .split([' ', '-', '_', '(', ')', '[', ']'])
+            .filter(|word| !word.is_empty()),
+    )
+    .join("_")
+}
+
+fn is_time(title: &str) -> bool {
+    plain(title).ends_with("_ms") && !title.contains([',', ';', '\t', '|'])
+}
+
+#[derive(Clone, Copy)]
+struct DecimalMark(char);
+
+impl DecimalMark {
+    /// A comma if some time ends in a comma and digits that cannot be a group of thousands.
+    fn of<'a>(mut times: impl Iterator<Item = &'a str>) -> Self {
+        let has_decimal_comma = |text: &str| {
+            text.rfind(',') > text.rfind('.') && (!has_thousands(text) || text.starts_with("0,"))
+        };
+        Self(if times.any(has_decimal_comma) { ',' } else { '.' })
+    }
+
+    fn number(self, text: &str) -> Option<f64> {
+        let is_grouping =
+            |c: char| c != self.0 && matches!(c, ',' | '.' | '\'' | ' ' | '\u{a0}' | '\u{202f}');
+        let mut groups = text.split(self.0).next()?.split(is_grouping).skip(1);
+        let digits = text.replace(is_grouping, "").replace(self.0, ".");
+        digits
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite() && groups.all(|group| group.len() == 3))
+    }
+}

@@ -1,0 +1,148 @@
+//! `kernelyard tune`.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use indicatif::ProgressBar;
+use kernelyard::{Error, ErrorKind, KernelSelection, Problem, Result, Runtime};
+use serde_json::json;
+
+use crate::output::{self, speed};
+use crate::workload::{self, Shape};
+use crate::{assignment, interrupt};
+
+/// Several shapes are gone through twice, so that each also meets the later ones' winners. The
+/// first time takes this share of `--for`.
+const FIRST_PASS: f64 = 0.7;
+
+#[derive(Args)]
+pub struct Tune {
+    /// An operation, a workload in TOML, or with --op a CSV table [default: a built-in workload]
+    #[arg(value_name = "OP|FILE")]
+    what: Option<String>,
+    /// The operation's dimensions and scalars, such as m=512
+    #[arg(value_name = "NAME=VALUE", value_parser = assignment, conflicts_with = "op")]
+    values: Vec<(String, String)>,
+    /// The operation whose dimensions and scalars name the table's columns
+    #[arg(long, requires = "what")]
+    op: Option<String>,
+    /// Tune only the table's rows with this value in this column (repeatable)
+    #[arg(long = "where", value_name = "COLUMN=VALUE", requires = "op", value_parser = assignment)]
+    filters: Vec<(String, String)>,
+    /// Stop after about this long in all [default: when every search has ended]
+    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+    time: Option<Duration>,
+}
+
+impl Tune {
+    pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        let (shapes, started) = (self.shapes(runtime)?, Instant::now());
+        if runtime.profile_path().is_none() {
+            output::note("There is no profile, so what is learned will not be kept.");
+        }
+        let mut results: Vec<Option<Result<KernelSelection>>> = vec![None; shapes.len()];
+        for &share in if shapes.len() > 1 { &[FIRST_PASS, 1.0][..] } else { &[1.0] } {
+            for (index, shape) in
+                shapes.iter().enumerate().take_while(|_| interrupt::check().is_ok())
+            {
+                let left =
+                    self.time.map(|time| time.mul_f64(share).saturating_sub(started.elapsed()));
+                if results[index]
+                    .as_ref()
+                    .is_none_or(|earlier| earlier.is_ok() && left != Some(Duration::ZERO))
+                {
+                    let title = format!("[{}/{}] {}", index + 1, shapes.len(), shape.problem);
+                    results[index] = Some(tune(
+                        runtime,
+                        &shape.problem,
+                        &title,
+                        left.map(|left| left / (shapes.len() - index) as u32),
+                    ));
+                }
+            }
+        }
+
+        let (mut tuned, mut failures) = (Vec::new(), Vec::new());
+        for (shape, result) in shapes.iter().zip(results) {
+            match result {
+                Some(Ok(selection)) => tuned.push((&shape.problem, selection)),
+                Some(Err(error)) => failures.push(format!("{}: {error}", shape.problem)),
+                None => {}
+            }
+        }
+        if json {
+            let describe = |(problem, selection): &(&Problem, KernelSelection)| {
+                json!({
+                    "problem": problem.to_string(),
+                    "learned": selection.chosen,
+                    "candidates": selection.candidates().count(),
+                    "finished": !selection.searching,
+                })
+            };
+            output::print_json(
+                &json!({ "shapes": Vec::from_iter(tuned.iter().map(describe)), "failures": failures }),
+            )?;
+        } else if !tuned.is_empty() {
+            output::print(&output::columns(
+                ["shape", "choice", "device", ">time", ">speed", ">tried", "search"],
+                tuned.iter().map(row),
+            ))?;
+        }
+        if failures.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::new(ErrorKind::Kernel, failures.join("\n")))
+        }
+    }
+
+    fn shapes(&self, runtime: &Runtime) -> Result<Vec<Shape>> {
+        let is_file = |what: &str| {
+            self.op.is_some()
+                || (self.values.is_empty()
+                    && runtime.operation(what).is_err()
+                    && what.contains(['.', '/']))
+        };
+        match self.what.as_deref() {
+            Some(operation) if !is_file(operation) => {
+                Ok(vec![Shape::typed(&runtime.operation(operation)?, &self.values)?])
+            }
+            file => workload::load(runtime, file.map(Path::new), self.op.as_deref(), &self.filters),
+        }
+    }
+}
+
+fn tune(
+    runtime: &Runtime,
+    problem: &Problem,
+    title: &str,
+    time: Option<Duration>,
+) -> Result<KernelSelection> {
+    let (bar, started) = (ProgressBar::new_spinner(), Instant::now());
+    if bar.is_hidden() {
+        output::note(title);
+    }
+    let tuned = runtime.tune(problem, |selection| {
+        let (chosen, tried) = (&selection.chosen, selection.candidates().count());
+        bar.set_message(format!(
+            "{title}: {tried} tried, {} with {chosen}",
+            speed(problem, chosen.time)
+        ));
+        interrupt::check().is_ok() && time.is_none_or(|time| started.elapsed() < time)
+    });
+    bar.finish_and_clear();
+    tuned
+}
+
+fn row((problem, selection): &(&Problem, KernelSelection)) -> [String; 7] {
+    let chosen = &selection.chosen;
+    [
+        problem.to_string(),
+        chosen.to_string(),
+        chosen.device.clone(),
+        chosen.time.map_or("-".into(), |time| format!("{time:.2?}")),
+        speed(problem, chosen.time),
+        selection.candidates().filter(|candidate| candidate.samples > 0).count().to_string(),
+        if selection.searching { "goes on next time" } else { "ended" }.into(),
+    ]
+}

@@ -1,0 +1,82 @@
+//! Reading a profile's file, and changing it without ever losing it.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use atomic_write_file::AtomicWriteFile;
+use serde::Deserialize;
+
+use super::format::{FORMAT, Profile};
+use crate::error::{Error, Result};
+
+/// All that every later format is sure to have.
+#[derive(Deserialize)]
+struct Version {
+    format: u32,
+}
+
+impl Profile {
+    /// Reads a file. One that is missing or empty is an empty profile.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let read = || {
+            match fs::metadata(path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
+                Ok(about) if !about.is_file() => {
+                    return Err(io::Error::other("it is not a plain file"));
+                }
+                Ok(about) if about.len() == 0 => return Ok(Self::default()),
+                _ => {}
+            }
+            let bytes = fs::read(path)?;
+            let text = encoding_rs::UTF_8.decode(&bytes).0;
+            match serde_json::from_str(&text)? {
+                Version { format: FORMAT } => Ok(serde_json::from_str(&text)?),
+                Version { format } => Err(io::Error::other(format!(
+                    "its format is {format}, and this version knows {FORMAT}"
+                ))),
+            }
+        };
+        read().map_err(|error| {
+            Error::config(format!("cannot read the profile {}: {error}", path.display()))
+        })
+    }
+
+    /// Changes a file, in turn with every other process that uses it. The file is replaced whole
+    /// or not at all, and never if it cannot be read or is read-only.
+    pub fn update<T>(path: impl AsRef<Path>, change: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        // So that a link is followed, and not replaced.
+        let path = path.as_ref();
+        let to_nothing = |_| fs::read_link(path).map(|target| path.with_file_name("").join(target));
+        let path = &fs::canonicalize(path).or_else(to_nothing).unwrap_or(path.into());
+        let fail = |error: io::Error| {
+            Error::config(format!("cannot write the profile {}: {error}", path.display()))
+        };
+        if Self::is_read_only(path) {
+            return Err(fail(io::ErrorKind::PermissionDenied.into()));
+        }
+        fs::create_dir_all(path.parent().unwrap_or(path)).map_err(fail)?;
+        // The profile itself is replaced by renaming, so processes queue on a file beside it.
+        let mut lock = path.as_os_str().to_owned();
+        lock.push(".lock");
+        let lock = File::create(lock).map_err(fail)?;
+        lock.lock().map_err(fail)?;
+
+        let mut profile = Self::open(path)?;
+        let outcome = change(&mut profile);
+        let write = || {
+            let mut file = AtomicWriteFile::open(path)?;
+            let mut writer = BufWriter::new(&mut file);
+            serde_json::to_writer(&mut writer, &profile)?;
+            writer.flush()?;
+            drop(writer);
+            file.commit()
+        };
+        write().map_err(fail).map(|()| outcome)
+    }
+
+    pub(crate) fn is_read_only(path: &Path) -> bool {
+        fs::metadata(path).is_ok_and(|about| about.permissions().readonly())
+    }
+}

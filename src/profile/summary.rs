@@ -1,0 +1,125 @@
+//! A profile as its user sees it, and pruning it.
+
+use serde::Serialize;
+
+use super::format::{Profile, ShapeEntry, key};
+use crate::kernel::DeviceInfo;
+
+/// What a [`Profile`] knows of one problem on one device.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ProfileEntry {
+    /// The device's model, its driver, and the shader compiler.
+    pub device: String,
+    /// The operation's name.
+    pub operation: String,
+    /// The operation with its dimensions.
+    pub problem: String,
+    /// The kernel and the parameters that served last.
+    pub choice: Option<String>,
+    /// Their time.
+    pub seconds: Option<f64>,
+    /// How many candidates were tried.
+    pub candidates: usize,
+    /// When it was last saved, in seconds since 1970.
+    pub updated: u64,
+}
+
+/// A variant that a [`Profile`] bars from a device.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ProfileQuarantine {
+    /// As in [`ProfileEntry::device`].
+    pub device: String,
+    /// The variant, as `operation/kernel` and its parameters.
+    pub candidate: String,
+    /// How it disagreed with the reference.
+    pub evidence: String,
+}
+
+impl ProfileEntry {
+    /// Whether it was measured on this device, with this driver.
+    pub fn is_for(&self, device: &DeviceInfo) -> bool {
+        self.device == key(device)
+    }
+
+    fn new(device: &str, operation: &str, problem: &str, shape: &ShapeEntry) -> Self {
+        let serving = shape.candidates.iter().filter(|saved| saved.serving);
+        let chosen = serving.min_by(|a, b| {
+            a.typical_seconds()
+                .unwrap_or(f64::MAX)
+                .total_cmp(&b.typical_seconds().unwrap_or(f64::MAX))
+        });
+        Self {
+            device: device.into(),
+            operation: operation.into(),
+            problem: problem.into(),
+            choice: chosen.map(|saved| {
+                saved.kernel.clone()
+                    + &String::from_iter(
+                        saved.values().map(|(name, value)| format!(" {name}={value}")),
+                    )
+            }),
+            seconds: chosen.and_then(|saved| saved.typical_seconds()),
+            candidates: shape.candidates.len(),
+            updated: shape.updated,
+        }
+    }
+}
+
+impl Profile {
+    /// Each problem on each device.
+    pub fn entries(&self) -> Vec<ProfileEntry> {
+        let mut entries = Vec::new();
+        for (key, device) in &self.devices {
+            for family in device.families.values() {
+                entries.extend(family.shapes.iter().map(|(problem, shape)| {
+                    ProfileEntry::new(key, &family.operation, problem, shape)
+                }));
+            }
+        }
+        entries
+    }
+
+    /// Each variant that was found wrong.
+    pub fn quarantines(&self) -> Vec<ProfileQuarantine> {
+        let all = self.devices.iter().flat_map(|(key, device)| {
+            device.quarantines.values().map(move |evidence| (key, evidence))
+        });
+        all.map(|(key, evidence)| ProfileQuarantine {
+            device: key.clone(),
+            candidate: evidence.candidate.clone(),
+            evidence: evidence.why.clone(),
+        })
+        .collect()
+    }
+
+    /// Drops the entries that `keep` refuses. A family's proofs go with its last entry, and
+    /// quarantines stay.
+    pub fn retain(&mut self, mut keep: impl FnMut(&ProfileEntry) -> bool) {
+        self.devices.retain(|key, device| {
+            device.families.retain(|_, family| {
+                let had_shapes = !family.shapes.is_empty();
+                family.shapes.retain(|problem, shape| {
+                    keep(&ProfileEntry::new(key, &family.operation, problem, shape))
+                });
+                !(had_shapes && family.shapes.is_empty())
+            });
+            !device.families.is_empty() || !device.quarantines.is_empty()
+        });
+    }
+
+    /// Lifts every quarantine, and drops the proofs of their operations, so that none of those
+    /// variants serves again without a new one.
+    pub fn lift_quarantines(&mut self) {
+        for device in self.devices.values_mut() {
+            for evidence in std::mem::take(&mut device.quarantines).into_values() {
+                let families = device
+                    .families
+                    .values_mut()
+                    .filter(|family| family.operation == evidence.operation);
+                families.for_each(|family| family.proofs.clear());
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The selector on recorded times, for `kernelyard replay`. It is no part of the library's API.
+//!
+//! A table becomes a kernel file, and the selector sees a time only by paying for that run.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fastrand::Rng;
+use indexmap::IndexSet;
+
+use crate::config;
+use crate::error::{Error, Result};
+use crate::kernel::{ComputeKernel, Constraints, Point, Problem};
+use crate::selector::bench::Bench;
+
+/// One variant, or one shape.
+pub struct Row {
+    /// Its parameters or its dimensions. Only their order and their sizes matter.
+    pub values: Vec<f64>,
+    /// Its time, or one for each kernel. With none, that kernel fails or does not apply.
+    pub milliseconds: Vec<Option<f64>>,
+    /// The standard deviation of one run.
+    pub deviation: f64,
+}
+
+/// What was run.
+#[derive(Default)]
+pub struct Log {
+    /// The row that served each job.
+    pub served: Vec<usize>,
+    /// Each other run: the job that it rode with, and its row.
+    pub trials: Vec<[usize; 2]>,
+    /// For each row of a table of shapes, as it was met, the kernel that served it.
+    pub choices: Vec<[usize; 2]>,
+    /// The longest that the selector took over one decision.
+    pub slowest_decision: Duration,
+}
+
+/// Tries this many variants, with no budget.
+pub fn search(rows: &[Row], trials: usize, seed: u64) -> Result<Log> {
+    let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
+    let (mut bench, problem, points) = variants(rows, random.usize(..rows.len().max(1)), seed)?;
+    bench.search(&problem, trials, &mut |kernel: &ComputeKernel, _| {
+        let row = points.get_index_of(&kernel.point)?;
+        log.trials.push([0, row]);
+        rows[row].run(0, &mut random)
+    });
+    Ok(Log { slowest_decision: bench.slowest_decision, ..log })
+}
+
+/// Serves jobs under the budget, with a random working row as the reference.
+pub fn live(rows: &[Row], jobs: usize, seed: u64) -> Result<Log> {
+    let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
+    let working =
+        Vec::from_iter((0..rows.len()).filter(|&row| rows[row].milliseconds[0].is_some()));
+    let reference = random.choice(working).ok_or_else(|| Error::config("no row has a time"))?;
+    let (mut bench, problem, points) = variants(rows, reference, seed)?;
+    for job in 0..jobs {
+        bench.serve(&problem, &mut |kernel: &ComputeKernel, is_trial| {
+            let row = points.get_index_of(&kernel.point)?;
+            if is_trial {
+                log.trials.push([job, row])
+            } else {
+                log.served.push(row)
+            }
+            rows[row].run(0, &mut random)
+        })?;
+    }
+    Ok(Log { slowest_decision: bench.slowest_decision, ..log })
+}
+
+/// Meets each row once, shuffled. Every kernel counts as proven, and none has a trial.
+pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
+    let Some(first) = rows.first() else { return Ok(Log::default()) };
+    let applies =
+        |kernel: usize| rows.iter().filter(|row| row.milliseconds[kernel].is_some()).count();
+    let reference = (0..first.milliseconds.len()).max_by_key(|&kernel| applies(kernel));
+    let names = Vec::from_iter((0..first.values.len()).map(|axis| format!("d{axis}")));
+    let sizes = String::from_iter(
+        names.iter().map(|name| format!(", {{ name = '{name}', type = 'u32', role = 'size' }}")),
+    );
+    let mut toml = format!(
+        "[operation]\nname = 'table'\nargs = [{{ name = 'out', access = 'write', type = 'f32', shape = [1] }}{sizes}]\n"
+    );
+    for kernel in 0..first.milliseconds.len() {
+        toml += &format!(
+            "[[kernel]]\nname = '{kernel}'\nfunction = 'none'\nreference = {}\n",
+            Some(kernel) == reference
+        );
+    }
+    let mut bench = Bench::new(
+        &toml,
+        config::Selector { seed, max_trial: Duration::ZERO, ..Default::default() },
+        None,
+    )?;
+    let operation = bench.all.operation.clone();
+    let problem = |row: &Row| {
+        Problem::new(
+            &operation,
+            names
+                .iter()
+                .map(String::as_str)
+                .zip(row.values.iter().map(|value| value.abs().round() as u32)),
+        )
+    };
+    bench.prove_all(&problem(first)?)?;
+
+    let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
+    let mut order = Vec::from_iter(
+        (0..rows.len()).filter(|&row| rows[row].milliseconds.iter().any(Option::is_some)),
+    );
+    random.shuffle(&mut order);
+    for index in order {
+        let row = &rows[index];
+        let applicable =
+            (0..row.milliseconds.len()).filter(|&kernel| row.milliseconds[kernel].is_some());
+        let constraints = Constraints::new().kernels(applicable.map(|kernel| kernel.to_string()));
+        bench.serve(
+            &problem(row)?.constrained(&constraints),
+            &mut |kernel: &ComputeKernel, _| {
+                let kernel = kernel.template().name().parse().ok()?;
+                log.choices.push([index, kernel]);
+                row.run(kernel, &mut random)
+            },
+        )?;
+    }
+    Ok(Log { slowest_decision: bench.slowest_decision, ..log })
+}
+
+/// A kernel whose variants are the rows, and whose default is the row `first`. Also its problem,
+/// and each row's point.
+fn variants(rows: &[Row], first: usize, seed: u64) -> Result<(Bench, Problem, IndexSet<Point>)> {
+    let default = rows.get(first).ok_or_else(|| Error::config("the table has no rows"))?;
+    let mut toml = String::from(
+        "[operation]\nname = 'table'\nargs = [{ name = 'out', access = 'write', type = 'f32', shape = ['n'] }]\n\
+         [[kernel]]\nname = 'rows'\nfunction = 'none'\nreference = true\n",
+    );
+    let (mut points, mut stride) = (vec![0; rows.len()], 1u64);
+    for (axis, own) in default.values.iter().enumerate() {
+        let others = BTreeSet::from_iter(rows.iter().map(|row| row.values[axis].to_bits()));
+        let values = IndexSet::<u64>::from_iter([own.to_bits()].into_iter().chain(others));
+        toml += &format!(
+            "tune.P{axis} = {:?}\n",
+            Vec::from_iter(values.iter().map(|&bits| f64::from_bits(bits)))
+        );
+        let next = stride
+            .checked_mul(values.len() as u64)
+            .ok_or_else(|| Error::config("its parameters have more than 2^64 combinations"))?;
+        for (point, row) in points.iter_mut().zip(rows) {
+            *point += stride
+                * values.get_index_of(&row.values[axis].to_bits()).unwrap_or_default() as u64;
+        }
+        stride = next;
+    }
+    let (numbers, mut points) = (points, IndexSet::new());
+    for (row, number) in numbers.into_iter().enumerate() {
+        if let (earlier, false) = points.insert_full(Point(number)) {
+            return Err(Error::config(format!(
+                "rows {earlier} and {row} have the same parameters (the first under the header is 0)"
+            )));
+        }
+    }
+    // Times of any size are replayed alike.
+    let settings = config::Selector { seed, max_trial: Duration::MAX, ..Default::default() };
+    let bench = Bench::new(&toml, settings, Some(points.clone()))?;
+    let problem = Problem::new(&bench.all.operation, [("n", 1 << 20)])?;
+    Ok((bench, problem, points))
+}
+
+impl Row {
+    /// One run, with normal noise. It never takes under a tenth of the recorded time.
+    fn run(&self, kernel: usize, random: &mut Rng) -> Option<Duration> {
+        let normal = (-2.0 * (1.0 - random.f64()).ln()).sqrt()
+            * (std::f64::consts::TAU * random.f64()).cos();
+        let milliseconds = self.milliseconds[kernel]?;
+        Duration::try_from_secs_f64(
+            (milliseconds + normal * self.deviation).max(milliseconds / 10.0) / 1e3,
+        )
+        .ok()
+    }
+}

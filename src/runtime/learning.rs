@@ -1,0 +1,178 @@
+//! The calls that steer what a runtime learns, and that ask about it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::wait::block_on;
+use super::{Runtime, SeededJob, ask};
+use crate::error::{Error, ErrorKind, Result};
+use crate::kernel::{Implementations, Problem};
+use crate::message::{KernelSelection, Quarantine, SelectorMessage, Statistics, StepOutcome};
+use crate::message::{TrialFailure, TrialOutcome};
+use crate::scheduler::Event;
+
+/// How often a caller that tunes hears how it goes.
+const PROGRESS: Duration = Duration::from_millis(20);
+
+/// After this many jobs with no time from the device's clock, tuning gives up.
+const UNTIMED_JOBS: u32 = 1000;
+
+impl Runtime {
+    /// Which candidate serves a problem now, why, and what else was considered.
+    ///
+    /// Where constraints leave nothing that is proven, it waits for a proof as a first job would.
+    pub fn explain(&self, problem: &Problem) -> Result<KernelSelection> {
+        block_on(self.explain_async(problem))
+    }
+
+    /// [`Self::explain`], without blocking.
+    pub async fn explain_async(&self, problem: &Problem) -> Result<KernelSelection> {
+        let explain =
+            || ask(|reply| self.tell_selector(SelectorMessage::Explain(problem.clone(), reply)));
+        match explain().await {
+            Err(refusal) if refusal.kind() == ErrorKind::Kernel => {
+                let all = self.core.index.get(problem.operation().name())?;
+                Box::pin(self.prove_one(problem, &all, refusal)).await?;
+                explain().await
+            }
+            answer => answer,
+        }
+    }
+
+    /// Learns a problem ahead of time, on generated data and with no budget.
+    ///
+    /// It ends when the search does, or when `go_on`, which hears of the choice every 20 ms, says
+    /// `false`. A later call, in any process that has the profile, goes on from there.
+    pub fn tune(
+        &self,
+        problem: &Problem,
+        go_on: impl FnMut(&KernelSelection) -> bool,
+    ) -> Result<KernelSelection> {
+        block_on(self.tune_async(problem, go_on))
+    }
+
+    /// [`Self::tune`], without blocking.
+    pub async fn tune_async(
+        &self,
+        problem: &Problem,
+        mut go_on: impl FnMut(&KernelSelection) -> bool,
+    ) -> Result<KernelSelection> {
+        if self.core.context.is_frozen() {
+            return Err(Error::call("a runtime in `frozen` mode cannot tune"));
+        }
+        // A problem that no kernel can run is refused before its data is made.
+        self.explain_async(problem).await?;
+        let data = self.seeded_job(problem, self.core.context.settings.seed)?;
+        let (job, mut jobs) = (data.job(), 0);
+        job.submit_async().await?.wait_async().await?;
+        let _tuning = Tuning::begin(self, problem);
+        loop {
+            let started = Instant::now();
+            while started.elapsed() < PROGRESS {
+                job.submit_async().await?.wait_async().await?;
+                jobs += 1;
+            }
+            let selection = self.explain_async(problem).await?;
+            let is_stuck = selection.chosen.samples == 0 && jobs > UNTIMED_JOBS;
+            if !selection.searching || is_stuck || !go_on(&selection) {
+                return Ok(selection);
+            }
+        }
+    }
+
+    /// Starts no more trials or audits until [`Self::resume_learning`]. One under way ends first.
+    pub fn pause_learning(&self) {
+        self.pause(true);
+    }
+
+    /// Ends a pause.
+    pub fn resume_learning(&self) {
+        self.pause(false);
+    }
+
+    /// How often each candidate served, how good the predictions were, and what learning has cost
+    /// and saved.
+    pub fn statistics(&self) -> Result<Statistics> {
+        block_on(self.statistics_async())
+    }
+
+    /// [`Self::statistics`], without blocking.
+    pub async fn statistics_async(&self) -> Result<Statistics> {
+        ask(|reply| self.tell_selector(SelectorMessage::Statistics(reply))).await
+    }
+
+    /// Each variant that has disagreed with a reference, with the jobs that it served.
+    pub fn quarantines(&self) -> Vec<Quarantine> {
+        self.core.context.quarantines(|operation| self.core.index.find(operation))
+    }
+
+    /// The profile's file, unless profiles are off.
+    pub fn profile_path(&self) -> Option<&Path> {
+        self.core.profile_path.as_deref()
+    }
+
+    /// Proves a candidate that a problem's constraints allow. With none to try, gives `refusal`.
+    pub(super) async fn prove_one(
+        &self,
+        problem: &Problem,
+        all: &Arc<Implementations>,
+        mut refusal: Error,
+    ) -> Result<()> {
+        for trial in self.core.context.first_proofs(problem, all) {
+            let (mut steps, mut failure) = (Vec::new(), None);
+            for (index, (step, data)) in
+                trial.steps.iter().filter_map(|step| Some((step, step.data.as_ref()?))).enumerate()
+            {
+                match SeededJob::rehearse(
+                    self,
+                    step.device,
+                    step.kernel.clone(),
+                    &data.poisoned(step.kernel.problem())?,
+                )
+                .await
+                {
+                    Ok(outputs) => steps.push(StepOutcome { times: Vec::new(), outputs }),
+                    Err(error) => {
+                        failure = Some(TrialFailure { step: Some(index), error });
+                        break;
+                    }
+                }
+            }
+            let outcome = TrialOutcome { trial, cost: Duration::ZERO, steps, failure };
+            match self.core.context.accept(&outcome, all) {
+                Ok(()) => return Ok(()),
+                Err(error) => refusal = error,
+            }
+            // So that a wrong candidate is quarantined, at the shapes that it serves too.
+            self.tell_selector(SelectorMessage::Trial(outcome));
+        }
+        Err(refusal)
+    }
+
+    fn pause(&self, paused: bool) {
+        self.core.context.paused.store(paused, Ordering::Relaxed);
+        self.core.driver.tell([Event::Pause(paused)]);
+    }
+
+    fn tell_selector(&self, message: SelectorMessage) {
+        let _ = self.core.driver.selector.send(message);
+    }
+}
+
+/// While it lives, a problem's trials have no budget.
+struct Tuning<'a>(&'a Runtime, &'a Problem);
+
+impl<'a> Tuning<'a> {
+    fn begin(runtime: &'a Runtime, problem: &'a Problem) -> Self {
+        runtime.tell_selector(SelectorMessage::Tuning(problem.clone(), true));
+        Self(runtime, problem)
+    }
+}
+
+impl Drop for Tuning<'_> {
+    fn drop(&mut self) {
+        self.0.tell_selector(SelectorMessage::Tuning(self.1.clone(), false));
+    }
+}

@@ -1,0 +1,182 @@
+//! The learner with no devices: a function says how long each run takes, and every kernel is right.
+//!
+//! It stands where the scheduler does, and decides nothing itself.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use indexmap::IndexSet;
+
+use super::learner::{Effect, Learner};
+use super::record::Record;
+use super::search::{Field, Search};
+use super::verdict::{self, Finding, Verdict};
+use super::{Context, Routes};
+use crate::config;
+use crate::error::{Error, Result};
+use crate::kernel::{Backend, ComputeKernel, DeviceInfo, DeviceKind, Implementations};
+use crate::kernel::{KernelDescriptor, KernelFile, KernelId, Limits, Point, Problem, Target};
+use crate::message::{
+    Choice, DeviceId, Sample, Standing, StepOutcome, Trial, TrialFailure, TrialOutcome,
+};
+use crate::profile::Profile;
+
+/// Runs a kernel, for a job or for a trial, and gives its time. With none, the kernel failed.
+pub(crate) trait Runner: FnMut(&ComputeKernel, bool) -> Option<Duration> {}
+
+impl<F: FnMut(&ComputeKernel, bool) -> Option<Duration>> Runner for F {}
+
+pub(crate) struct Bench {
+    pub all: Arc<Implementations>,
+    context: Arc<Context>,
+    pub(super) learner: Learner,
+    pub(super) routes: Routes,
+    trial_allowed: bool,
+    /// The longest that the learner has taken over one sample or one trial.
+    pub slowest_decision: Duration,
+}
+
+impl Bench {
+    /// Each kernel in `toml` has `function = "none"`. `listed` has every point that may be tried.
+    pub fn new(
+        toml: &str,
+        settings: config::Selector,
+        listed: Option<IndexSet<Point>>,
+    ) -> Result<Self> {
+        let file = KernelFile::from_text("the table", toml).function("none", "1", |_| Ok(()));
+        let draft = Arc::new(file.read(&Default::default(), &mut Default::default())?);
+        let operation =
+            Arc::new(draft.operation()?.ok_or_else(|| draft.error("it has no operation"))?);
+        let read = |(position, name): (usize, &str)| {
+            Ok((
+                name.into(),
+                KernelDescriptor::read(
+                    &draft,
+                    position,
+                    &operation,
+                    KernelId(position as u64),
+                    None,
+                    false,
+                )?,
+            ))
+        };
+        let all = Arc::new(Implementations::new(
+            operation.clone(),
+            draft.kernel_names().enumerate().map(read).collect::<Result<_>>()?,
+        )?);
+        let device = DeviceInfo {
+            name: "table".into(),
+            kind: DeviceKind::Cpu,
+            target: Target::Cpu,
+            backend: Backend::Native,
+            features: Vec::new(),
+            model: "table".into(),
+            driver: String::new(),
+            timestamps: true,
+            limits: Limits { max_threads: 1, ..Limits::NONE },
+        };
+        let context = Arc::new(Context {
+            listed,
+            ..Context::new(vec![device], settings, Profile::default())
+        });
+        let mut learner = Learner::new(context.clone());
+        learner.set_kernels(all.clone());
+        Ok(Self {
+            all,
+            context,
+            learner,
+            routes: Routes::new(),
+            trial_allowed: false,
+            slowest_decision: Duration::ZERO,
+        })
+    }
+
+    /// Counts every kernel's default variant as proven, for each shape of no more work than this.
+    pub fn prove_all(&self, at: &Problem) -> Result<()> {
+        for kernel in self.all.kernels.values() {
+            let variant = kernel.template().at(Point::DEFAULT, at, &self.context.devices[0])?;
+            self.context.family(at).prove(DeviceId(0), &variant, self.all.trust, at, true);
+        }
+        Ok(())
+    }
+
+    /// Serves one job, with any trial that rides along.
+    pub fn serve(&mut self, problem: &Problem, run: &mut impl Runner) -> Result<Choice> {
+        if !self.routes.contains_key(problem) {
+            self.decide(|learner| learner.hear_of(problem.clone()));
+        }
+        let route = self.routes.get(problem).map(|route| route.clone());
+        let route = route.ok_or_else(|| Error::call(format!("nothing can run {problem}")))?;
+        let choice = route.plan()[0].clone();
+        let own = route.trial().take_if(|_| self.trial_allowed);
+        let trial = own.or_else(|| route.roaming.take(problem, |_| self.trial_allowed));
+        let finding = trial.map(|trial| conduct(trial, run));
+        self.trial_allowed &= finding.is_none();
+
+        let (time, jobs) = (run(&choice.kernel, false), route.count_job(&choice));
+        if let Some(finding) = finding {
+            self.decide(|learner| learner.conclude(&finding));
+        }
+        if let Some((time, jobs)) = time.zip(jobs) {
+            self.decide(|learner| {
+                learner.sample(&Sample {
+                    device: choice.device,
+                    kernel: choice.kernel.clone(),
+                    time,
+                    jobs,
+                })
+            });
+        }
+        Ok(choice)
+    }
+
+    /// Runs the first kernel's search alone as `tune` does, but for just this many variants.
+    pub fn search(&mut self, problem: &Problem, variants: usize, run: &mut impl Runner) {
+        let template = self.all.kernels[0].template();
+        let admit = |point| template.at(point, problem, &self.context.devices[0]).ok();
+        let field = Field { listed: self.context.listed.as_ref(), admit: &admit, thrifty: false };
+        let (mut search, mut records) = (Search::new(template.clone()), Vec::new());
+        let mut random = fastrand::Rng::with_seed(self.context.settings.seed);
+        while records.len() < variants {
+            let started = Instant::now();
+            let Some(variant) = search.propose(&records, &field, &mut random) else { return };
+            self.slowest_decision = self.slowest_decision.max(started.elapsed());
+            let mut record = Record::new(variant, Standing::Unproven);
+            match run(&record.kernel, true) {
+                Some(time) => record.add(time.as_secs_f64()),
+                None => record.fail("it failed".into()),
+            }
+            records.push(record);
+        }
+    }
+
+    fn decide(&mut self, tell: impl FnOnce(&mut Learner)) {
+        let started = Instant::now();
+        tell(&mut self.learner);
+        self.slowest_decision = self.slowest_decision.max(started.elapsed());
+        for effect in self.learner.take_effects() {
+            self.trial_allowed |= matches!(effect.apply(&self.routes), Some(Effect::AllowTrial));
+        }
+    }
+}
+
+/// A battery's small shapes have no recorded times, so they cost nothing here.
+fn conduct(trial: Trial, run: &mut impl Runner) -> Finding {
+    let (mut steps, mut failure) = (Vec::new(), None);
+    for (index, step) in trial.steps.iter().enumerate() {
+        let runs = if step.data.is_none() { step.runs } else { 0 };
+        let times: Option<Vec<_>> = (0..runs).map(|_| run(&step.kernel, true)).collect();
+        if times.is_none() {
+            failure.get_or_insert(TrialFailure {
+                step: Some(index),
+                error: Error::kernel("it failed"),
+            });
+        }
+        steps.push(StepOutcome { times: times.unwrap_or_default(), outputs: Vec::new() });
+    }
+    let cost = steps.iter().flat_map(|step| &step.times).sum();
+    let agreed = (trial.keep_outputs && failure.is_none())
+        .then(|| Verdict::Agreed { battery: true, at: trial.candidate().kernel.problem().clone() });
+    let outcome = TrialOutcome { trial, cost, steps, failure };
+    Finding::new(&outcome, agreed.unwrap_or_else(|| verdict::judge(&outcome)))
+}

@@ -1,0 +1,70 @@
+//! Adding what is learned to the profile's file, as it goes and off the actor's thread.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use crate::error::Result;
+use crate::profile::Profile;
+
+/// The pause between saves. It is longer for a large file, so that saving takes a small share.
+const PAUSE: Duration = Duration::from_secs(1);
+const PAUSE_PER_SAVE: u32 = 30;
+
+pub(super) struct Saver {
+    path: PathBuf,
+    pub due: Instant,
+    /// The save under way. It gives back what it could not save, and how long it took.
+    running: Option<JoinHandle<(Result<()>, Profile, Duration)>>,
+    /// What a save that failed was to add.
+    owed: Profile,
+    has_warned: bool,
+}
+
+impl Saver {
+    pub fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            due: Instant::now() + PAUSE,
+            running: None,
+            owed: Profile::default(),
+            has_warned: false,
+        }
+    }
+
+    /// Whether a save can start with no wait for the last.
+    pub fn is_free(&mut self) -> bool {
+        self.due = Instant::now() + PAUSE;
+        self.running.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    pub async fn start(&mut self, news: Profile) {
+        self.finish().await;
+        self.owed.merge(news);
+        let (path, news) = (self.path.clone(), std::mem::take(&mut self.owed));
+        self.running = (!news.is_empty()).then(|| {
+            tokio::task::spawn_blocking(move || {
+                let started = Instant::now();
+                (
+                    Profile::update(path, |profile| profile.merge(news.clone())),
+                    news,
+                    started.elapsed(),
+                )
+            })
+        });
+    }
+
+    pub async fn finish(&mut self) {
+        let Some(running) = self.running.take() else { return };
+        let Ok((outcome, news, time)) = running.await else { return };
+        self.due = self.due.max(Instant::now() + time * PAUSE_PER_SAVE);
+        if let Err(error) = outcome {
+            self.owed = news;
+            if !std::mem::replace(&mut self.has_warned, true) {
+                tracing::warn!("what was learned is not saved: {error}");
+            }
+        }
+    }
+}

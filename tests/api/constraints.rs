@@ -1,0 +1,90 @@
+//! Constraints and pins.
+
+use kernelyard::{Constraints, DType, KernelFile, Mode, Reason, Result, Runtime};
+
+use crate::learning::{FAST, N, SLOW, shaders};
+use crate::support::{assert_has, message, on, saxpy_shader, signed, until};
+
+fn start(builder: kernelyard::RuntimeBuilder) -> Runtime {
+    let rt = builder.budget(1.0).build().unwrap();
+    rt.register(shaders(SLOW, &[("wrong", "y[i] = x[i];", "ceil_div(n, 64)")])).unwrap();
+    let toml = "operation = 'saxpy'
+        [[kernel]]\nname = 'rough'\nsource = 's'\nworkgroups = ['ceil_div(n, 64) + SPARE']\nprecision = 'f16'\ntags = ['ours']
+        tune = { SPARE = [0, 1] }\nscratch = [{ name = 'room', type = 'u32', shape = [100] }]";
+    rt.register(KernelFile::from_text("rough.toml", toml).source("s", saxpy_shader(FAST))).unwrap();
+    rt
+}
+
+/// Serves one checked job, and says what served it and why.
+fn serve(rt: &Runtime, constraints: &Constraints) -> Result<(String, Reason)> {
+    let values = signed(N, 1);
+    let (x, y) = (rt.tensor([N], &values)?, rt.tensor([N], &values)?);
+    let report = rt
+        .job("saxpy")
+        .arg("x", &x)
+        .arg("y", &y)
+        .arg("a", 1)
+        .constrain(constraints)
+        .submit()?
+        .wait()?;
+    assert!(y.read::<f32>()?.iter().zip(&values).all(|(y, x)| *y == 2.0 * x));
+    Ok((report.selection().chosen.to_string(), report.selection().reason))
+}
+
+#[test]
+fn a_job_is_served_only_by_what_its_constraints_allow() {
+    let (rt, none) = (start(on("gpu")), Constraints::new);
+    until("`rough` serves", || serve(&rt, &none()).unwrap().0.starts_with("rough"));
+    for strict in
+        [none().precision(DType::F32), none().max_scratch_bytes(399), none().kernels(["slow"])]
+    {
+        assert!((0..30).all(|_| serve(&rt, &strict).unwrap().0 == "slow"), "{strict:?}");
+    }
+    assert!(
+        serve(&rt, &none().tag("ours").max_scratch_bytes(400).precision(DType::F16))
+            .unwrap()
+            .0
+            .starts_with("rough")
+    );
+    assert_has(
+        &message(serve(&rt, &none().tag("theirs"))),
+        &["`rough` on gpu0: it lacks the tag `theirs`"],
+    );
+    assert_has(&message(serve(&rt, &none().devices(["cpu"]))), &["the devices allowed are `cpu`"]);
+}
+
+#[test]
+fn a_pinned_variant_is_proven_before_its_first_job_and_a_wrong_one_is_refused() {
+    let (rt, none) = (start(on("gpu").mode(Mode::Frozen)), Constraints::new);
+    assert_eq!(
+        serve(&rt, &none().pin("rough", &[("SPARE", 1.into())])).unwrap(),
+        ("rough SPARE=1".into(), Reason::Pinned)
+    );
+    assert_has(
+        &message(serve(&rt, &none().pin("wrong", &[]))),
+        &["saxpy/wrong is not proven", "where the reference's is"],
+    );
+    assert_has(
+        &message(serve(&rt, &none().pin("rough", &[("SPARE", 7.into())]))),
+        &["pinned with SPARE=7"],
+    );
+
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("c.toml");
+    for (n, expected) in [(N, "rough SPARE=0"), (N + 1, "slow")] {
+        std::fs::write(
+            &config,
+            format!(
+                "[[selector.pins]]\noperation = 'saxpy'\nkernel = 'rough'\nshape = {{ n = {n} }}"
+            ),
+        )
+        .unwrap();
+        let rt = start(
+            kernelyard::RuntimeBuilder::from_config(&config)
+                .unwrap()
+                .without_profile()
+                .mode(Mode::Frozen),
+        );
+        assert_eq!(serve(&rt, &none()).unwrap().0, expected);
+    }
+}
