@@ -11,6 +11,7 @@ use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Constraints, Value};
 
+const LEAST_MEMORY: u64 = 1024;
 const MOST_THREADS: usize = 1024;
 const MOST_ADMITTED: usize = 1 << 24;
 
@@ -58,6 +59,7 @@ pub(crate) struct Devices {
     pub wanted: Vec<String>,
     pub threads: usize,
     pub timestamps: bool,
+    pub memory_limit: Option<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -112,7 +114,7 @@ pub(crate) struct Metrics {
 
 impl Default for Devices {
     fn default() -> Self {
-        Self { wanted: Vec::new(), threads: 0, timestamps: true }
+        Self { wanted: Vec::new(), threads: 0, timestamps: true, memory_limit: None }
     }
 }
 
@@ -170,6 +172,12 @@ impl Config {
                 "each of `selector.pins` needs an `operation` and a `kernel`",
             ));
         }
+        within(
+            "devices.memory_limit",
+            self.devices.memory_limit.unwrap_or(LEAST_MEMORY),
+            LEAST_MEMORY,
+            u64::MAX / 2,
+        )?;
         within("devices.threads", self.devices.threads, 0, MOST_THREADS)?;
         within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MOST_ADMITTED)
     }

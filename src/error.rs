@@ -28,6 +28,8 @@ pub enum ErrorKind {
     Call,
     /// A device failed, or memory ran out.
     Device,
+    /// The job was cancelled, or one that it depended on.
+    Cancelled,
     /// The runtime has shut down.
     ShutDown,
 }
@@ -53,6 +55,10 @@ impl Error {
 
     pub(crate) fn call(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Call, message)
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "a job was cancelled")
     }
 
     pub(crate) fn device(message: impl fmt::Display) -> Self {

@@ -70,24 +70,41 @@ impl HostBuffer {
         Self { len: self.len, contents: Arc::new(Mutex::new(self.contents.lock().clone())) }
     }
 
+    /// Takes another's contents, of the same length, with no copy.
+    pub fn share(&self, other: &Self) {
+        let contents = other.contents.lock().clone();
+        let _replaced = std::mem::replace(&mut *self.contents.lock(), contents);
+    }
+
     pub fn load(&self) -> Result<Arc<Bytes>> {
         let contents = self.contents.lock().clone();
         contents.map_or_else(|| Bytes::zeroed(self.len).map(Arc::new), Ok)
     }
 
-    /// Takes the contents out to change them. [`Self::store`] puts them back.
-    pub fn take(&self) -> Result<Bytes> {
+    /// Takes the contents out to change them, so that [`Arc::get_mut`] succeeds on them.
+    /// [`Self::store`] puts them back.
+    pub fn take(&self) -> Result<Arc<Bytes>> {
         let contents = self.contents.lock().take();
-        match contents.map(Arc::try_unwrap) {
-            None => Bytes::zeroed(self.len),
-            Some(Ok(unshared)) => Ok(unshared),
-            Some(Err(shared)) => Bytes::copied(&shared),
+        let Some(contents) = contents else { return self.load() };
+        // Out of its buffer it can gain no other owner.
+        if Arc::strong_count(&contents) == 1 {
+            return Ok(contents);
         }
+        Bytes::copied(&contents).map(Arc::new).inspect_err(|_| self.store(contents))
     }
 
-    pub fn store(&self, bytes: Bytes) {
+    pub fn store(&self, bytes: impl Into<Arc<Bytes>>) {
         // Freed after the lock is released.
-        let _replaced = self.contents.lock().replace(Arc::new(bytes));
+        let _replaced = self.contents.lock().replace(bytes.into());
+    }
+
+    pub fn change(&self, change: impl FnOnce(&mut [u8])) -> Result<()> {
+        let mut contents = self.take()?;
+        if let Some(bytes) = Arc::get_mut(&mut contents) {
+            change(bytes);
+        }
+        self.store(contents);
+        Ok(())
     }
 }
 

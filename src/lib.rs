@@ -31,6 +31,10 @@ pub use runtime::{
 };
 
 // Asking what it has, and what it chose.
+pub use message::Priority;
+pub use runtime::{PreparedJob, Sequence};
+pub use scheduler::MemoryUse;
+
 pub use kernel::{Access, Operation, Problem, ScalarArg, TensorArg};
 pub use kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
 pub use message::{Candidate, KernelSelection, Reason, Standing};

@@ -36,7 +36,7 @@ pub fn serve(
     for (name, value) in &shape.scalars {
         data = data.scalar(name, value.clone())?;
     }
-    let job = data.job();
+    let job = data.job().prepare()?;
 
     let started = Instant::now();
     let first = job.submit()?.wait()?.selection().chosen.clone();

@@ -11,7 +11,7 @@ use super::Device;
 use crate::background::Background;
 use crate::error::{Error, Result, panic_message};
 use crate::kernel::{ComputeKernel, Fingerprint, Kernel};
-use crate::message::{DeviceMessage, Done, TaskId, Urgency};
+use crate::message::{DeviceMessage, Done, Order, TaskId, Urgency};
 
 /// How long an actor stays awake after its last news. Waking a parked thread takes about as long.
 const SPIN: Duration = Duration::from_micros(60);
@@ -22,9 +22,15 @@ const POLL: Duration = Duration::from_micros(50);
 /// Messages taken in a row before the device is polled.
 const BURST: usize = 256;
 
+/// An order that is expected to take less is reported with the rest of its burst.
+const BRIEF: Duration = Duration::from_micros(5);
+
 /// What an actor tells the scheduler.
-pub(crate) enum Report {
-    Done(Vec<Done>),
+pub(crate) enum Report<'a> {
+    /// Orders that have finished, to be drained. There may be none, from an actor that listens.
+    Done(&'a mut Vec<Done>),
+    /// Whether, until it says otherwise, it will report again within microseconds.
+    Listening(bool),
     Compiled(Fingerprint, Box<Result<Kernel>>),
 }
 
@@ -37,10 +43,12 @@ pub(crate) struct Compilers {
 
 pub(crate) struct Actor {
     mailbox: Receiver<DeviceMessage>,
-    report: Arc<dyn Fn(Report) + Send + Sync>,
+    report: Arc<dyn Fn(Report<'_>) + Send + Sync>,
     compilers: Compilers,
-    /// Orders taken and not yet reported, the oldest first.
+    /// Orders taken and not yet finished, the oldest first.
     unfinished: VecDeque<TaskId>,
+    finished: Vec<Done>,
+    is_listening: bool,
     /// Why the device can do nothing more.
     lost: Option<Error>,
 }
@@ -49,13 +57,15 @@ impl Actor {
     pub fn new(
         mailbox: Receiver<DeviceMessage>,
         compilers: Compilers,
-        report: impl Fn(Report) + Send + Sync + 'static,
+        report: impl Fn(Report<'_>) + Send + Sync + 'static,
     ) -> Self {
         Self {
             mailbox,
             report: Arc::new(report),
             compilers,
             unfinished: VecDeque::new(),
+            finished: Vec::new(),
+            is_listening: false,
             lost: None,
         }
     }
@@ -66,20 +76,20 @@ impl Actor {
         loop {
             let first = if last_news.elapsed() < SPIN {
                 mailbox.try_recv().map_err(|_| RecvTimeoutError::Timeout)
-            } else if self.unfinished.is_empty() {
-                mailbox.recv().map_err(RecvTimeoutError::from)
             } else {
-                mailbox.recv_timeout(POLL)
+                self.listen(false);
+                match self.unfinished.is_empty() {
+                    true => mailbox.recv().map_err(RecvTimeoutError::from),
+                    false => mailbox.recv_timeout(POLL),
+                }
             };
             if matches!(first, Err(RecvTimeoutError::Disconnected)) {
                 return;
             }
+            let mut has_news = first.is_ok();
             for message in first.into_iter().chain(mailbox.try_iter().take(BURST)) {
                 match message {
-                    DeviceMessage::Order(order) => {
-                        self.unfinished.push_back(order.task);
-                        self.drive(device, |device| Ok(Vec::from_iter(device.start(order)?)));
-                    }
+                    DeviceMessage::Order(order) => self.start(device, order),
                     DeviceMessage::Free(tensor) => device.free(tensor),
                     DeviceMessage::Compile(kernel, urgency) => {
                         self.compile(device, kernel, urgency)
@@ -87,12 +97,43 @@ impl Actor {
                     DeviceMessage::Evict(kernel) => device.evict(kernel),
                     DeviceMessage::Stop => return,
                 }
-                last_news = Instant::now();
             }
-            if !self.unfinished.is_empty() && self.drive(device, |device| device.poll()) {
+            if !self.unfinished.is_empty() {
+                self.listen(false);
+                self.drive(device, |device, finished| {
+                    device.poll().map(|done| finished.extend(done))
+                });
+            }
+            has_news |= !self.finished.is_empty();
+            if self.is_listening || !self.finished.is_empty() {
+                self.report();
+            }
+            if has_news {
                 last_news = Instant::now();
             }
         }
+    }
+
+    fn start(&mut self, device: &mut dyn Device, order: Order) {
+        let is_brief = device.is_at_hand() && order.expected.is_some_and(|time| time < BRIEF);
+        self.listen(is_brief);
+        if !is_brief && !self.finished.is_empty() {
+            self.report();
+        }
+        self.unfinished.push_back(order.task);
+        self.drive(device, |device, finished| {
+            device.start(order).map(|done| finished.extend(done))
+        });
+    }
+
+    fn listen(&mut self, is_listening: bool) {
+        if std::mem::replace(&mut self.is_listening, is_listening) != is_listening {
+            (self.report)(Report::Listening(is_listening));
+        }
+    }
+
+    fn report(&mut self) {
+        (self.report)(Report::Done(&mut self.finished));
     }
 
     fn compile(&self, device: &dyn Device, kernel: Arc<ComputeKernel>, urgency: Urgency) {
@@ -105,35 +146,30 @@ impl Actor {
             .run(move || report(Report::Compiled(kernel.fingerprint, Box::new(compiler(&kernel)))));
     }
 
-    /// Makes one call to the device, and reports what it finished, if anything. Once a device has
-    /// failed or panicked, every order fails, so that no waiter hangs.
+    /// Makes one call to the device, which adds what it has finished. Once a device has failed or
+    /// panicked, every order fails, so that no waiter hangs.
     fn drive(
         &mut self,
         device: &mut dyn Device,
-        call: impl FnOnce(&mut dyn Device) -> Result<Vec<Done>>,
-    ) -> bool {
-        let outcome = match &self.lost {
-            Some(error) => Err(error.clone()),
-            None => catch_unwind(AssertUnwindSafe(|| call(device)))
+        call: impl FnOnce(&mut dyn Device, &mut Vec<Done>) -> Result<()>,
+    ) {
+        let before = self.finished.len();
+        if self.lost.is_none() {
+            self.lost = catch_unwind(AssertUnwindSafe(|| call(device, &mut self.finished)))
                 .unwrap_or_else(|panic| Err(Error::device(panic_message(&*panic))))
                 .map_err(|cause| Error::device(format!("{} is lost: {cause}", device.info().name)))
-                .inspect_err(|error| tracing::error!("{error}")),
-        };
-        let finished = outcome.unwrap_or_else(|error| {
-            let result = Err(self.lost.insert(error).clone());
-            let fail = |&task| Done {
+                .inspect_err(|error| tracing::error!("{error}"))
+                .err();
+        }
+        self.unfinished.drain(..self.finished.len() - before);
+        if let Some(error) = &self.lost {
+            let fail = |task| Done {
                 task,
-                result: result.clone(),
+                result: Err(error.clone()),
                 device_time: None,
                 host_time: Duration::ZERO,
             };
-            self.unfinished.iter().map(fail).collect()
-        });
-        if finished.is_empty() {
-            return false;
+            self.finished.extend(self.unfinished.drain(..).map(fail));
         }
-        self.unfinished.drain(..finished.len());
-        (self.report)(Report::Done(finished));
-        true
     }
 }

@@ -8,6 +8,7 @@ pub(crate) mod sim;
 
 use std::sync::Arc;
 
+use crate::config;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Target};
 use crate::message::{Done, Order, TensorId};
@@ -39,15 +40,17 @@ pub(crate) trait Device: Send {
         Ok(Vec::new())
     }
 
+    /// Whether the next [`Self::poll`] is sure to be quick, and its thread has time to spare.
+    fn is_at_hand(&self) -> bool {
+        false
+    }
+
     fn free(&mut self, _tensor: TensorId) {}
 }
 
-/// Opens the devices that `wanted` names, or every one if it names none. The CPU comes first.
-pub(crate) fn open(
-    wanted: &[String],
-    threads: usize,
-    timestamps: bool,
-) -> Result<Vec<Box<dyn Device>>> {
+/// Opens the devices that are wanted, or every one if none is named. The CPU comes first.
+pub(crate) fn open(settings: &config::Devices) -> Result<Vec<Box<dyn Device>>> {
+    let &config::Devices { ref wanted, threads, timestamps, memory_limit } = settings;
     let is_cpu = |name: &String| name.eq_ignore_ascii_case("cpu");
     let is_wanted = |device: &DeviceInfo| {
         wanted.is_empty() || wanted.iter().any(|name| device.answers_to(name))
@@ -75,7 +78,7 @@ pub(crate) fn open(
         devices.push(Box::new(cpu::Cpu::open(cpu)?));
     }
     for adapter in adapters.into_iter().filter(|adapter| is_wanted(&adapter.info)) {
-        match gpu::Gpu::open(adapter) {
+        match gpu::Gpu::open(adapter, memory_limit) {
             Ok(gpu) => devices.push(Box::new(gpu)),
             Err(error) if wanted.is_empty() => tracing::warn!("going on without a GPU: {error}"),
             Err(error) => return Err(error),

@@ -10,7 +10,7 @@ use super::{Actor, Device, cpu};
 use crate::error::Result;
 use crate::host::HostBuffer;
 use crate::kernel::{Backend, DeviceInfo, DeviceKind, Limits, Target};
-use crate::message::{Action, Done, Operand, Order, TensorId};
+use crate::message::{Action, Done, Operand, Order, TensorId, footprint};
 
 /// Given an order and the time on the device's clock, says how long it takes or how it fails.
 type Script = Box<dyn FnMut(&Order, Duration) -> Result<Duration> + Send>;
@@ -43,17 +43,20 @@ impl Sim {
         Self { info, script: Box::new(script), memory: HashMap::new(), clock: Duration::ZERO }
     }
 
-    pub fn buffers(&self) -> usize {
-        self.memory.len()
+    /// What its buffers would take on a GPU.
+    pub fn bytes(&self) -> u64 {
+        self.memory.values().map(|buffer| footprint(buffer.len())).sum()
     }
 
     fn local(&mut self, tensor: &Operand) -> Operand {
         if self.info.kind == DeviceKind::Cpu {
             return tensor.clone();
         }
-        let buffer =
-            self.memory.entry(tensor.id).or_insert_with(|| HostBuffer::zeros(tensor.host.len()));
-        Operand { id: tensor.id, host: buffer.clone() }
+        let buffer = self
+            .memory
+            .entry(tensor.part.tensor)
+            .or_insert_with(|| HostBuffer::zeros(tensor.host.len()));
+        Operand { part: tensor.part, host: buffer.clone() }
     }
 
     fn execute(&mut self, action: Action) -> Result<()> {
@@ -67,10 +70,11 @@ impl Sim {
                 Action::Copy { from: self.local(&from), to: self.local(&to) }
             }
             Action::Poison(tensor) => Action::Poison(self.local(&tensor)),
-            Action::Upload(tensor) => Action::Copy { to: self.local(&tensor), from: tensor },
-            Action::Download(tensor) => Action::Copy { from: self.local(&tensor), to: tensor },
+            Action::Upload { from, to } => Action::Upload { from, to: self.local(&to) },
+            Action::Download { from, to } => Action::Download { from: self.local(&from), to },
+            Action::Skip => Action::Skip,
         };
-        cpu::execute(&local).map(drop)
+        cpu::execute(&local, false).map(drop)
     }
 }
 

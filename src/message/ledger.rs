@@ -1,7 +1,7 @@
 //! Which jobs a candidate has served, and whether it has since been found wrong.
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,10 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub fn new(candidate: String) -> Self {
         Self { candidate, ..Self::default() }
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.is_suspect.load(Ordering::Relaxed)
     }
 
     pub fn jobs(&self) -> u64 {

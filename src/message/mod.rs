@@ -8,14 +8,16 @@ mod statistics;
 mod trial;
 
 pub use ledger::Quarantine;
+pub use order::Priority;
 pub use selection::{Candidate, KernelSelection, Reason, Standing};
 pub use statistics::{ChoiceCount, Statistics};
 
 pub(crate) use ledger::{Evidence, Ledger};
 pub(crate) use order::{
-    Action, DeviceId, DeviceMessage, Done, Operand, Order, TaskId, TensorId, Urgency,
+    Action, DeviceId, DeviceMessage, Done, Operand, Order, PADDING, Part, TaskId, TensorId,
+    Urgency, footprint, padded,
 };
-pub(crate) use plan::{Choice, Roaming, Route, Sample};
+pub(crate) use plan::{Choice, Chosen, Roaming, Route, Sample};
 pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
 
 use std::sync::Arc;

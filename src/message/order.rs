@@ -1,9 +1,10 @@
 //! What a device is told to do, and what it answers.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::error::Result;
 use crate::host::HostBuffer;
@@ -19,36 +20,121 @@ slotmap::new_key_type! {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct DeviceId(pub usize);
 
-/// A tensor, as a device finds it. A device's own copy holds zeros until it is first written.
+/// How soon a job should run, among those that are free to. Results are the same at any.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// Background work.
+    Low,
+    /// The default.
+    #[default]
+    Normal,
+    /// Ahead of the default.
+    High,
+    /// Ahead of everything.
+    Critical,
+}
+
+/// Some of a tensor's bytes: all of them, or a view's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Part {
+    pub tensor: TensorId,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Part {
+    pub fn range(&self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.tensor == other.tensor
+            && self.start.max(other.start) < self.range().end.min(other.range().end)
+    }
+}
+
+/// On a GPU, a tensor ends in zeros up to a multiple of this, which is one `vec4`.
+pub(crate) const PADDING: usize = 16;
+
+pub(crate) fn padded(len: usize) -> usize {
+    len.max(1).next_multiple_of(PADDING)
+}
+
+/// The size of the buffer that holds this many bytes on a GPU. Small ones come in eight sizes to
+/// each doubling, so that a pool can reuse them for lengths that vary.
+pub(crate) fn footprint(len: usize) -> u64 {
+    const EXACT_FROM: usize = 64 << 20;
+
+    let step = if len < EXACT_FROM { (len.next_power_of_two() / 16).max(1) } else { 1 };
+    padded(len.next_multiple_of(step)) as u64
+}
+
+/// A part, as a device finds it. A device's own copy holds zeros until it is first written.
 #[derive(Clone)]
 pub(crate) struct Operand {
-    pub id: TensorId,
+    pub part: Part,
+    /// The host's copy of the whole tensor.
     pub host: HostBuffer,
+}
+
+impl Operand {
+    pub fn is_whole(&self) -> bool {
+        self.part.len == self.host.len()
+    }
 }
 
 #[derive(Clone)]
 pub(crate) enum Action {
-    /// Runs a kernel, with its arguments in the signature's order. No output is also an input.
+    /// Runs a kernel, with its arguments in the signature's order. Outputs do not overlap each
+    /// other, and an input that overlaps one is read as it was before.
     Run {
         kernel: Arc<ComputeKernel>,
         tensors: SmallVec<[Operand; 4]>,
         scalars: Scalars,
     },
+    /// Copies a part to the whole of another tensor.
     Copy {
         from: Operand,
         to: Operand,
     },
     /// Fills a tensor with a word that shows what a kernel leaves unwritten.
     Poison(Operand),
-    Upload(Operand),
-    Download(Operand),
+    Upload {
+        from: HostBuffer,
+        to: Operand,
+    },
+    Download {
+        from: Operand,
+        to: HostBuffer,
+    },
+    /// Keeps the place of a job that will not run.
+    Skip,
 }
 
-/// A device carries out its orders, and reports them, in the order that it got them.
+impl Action {
+    /// Each tensor that it touches on its device, and whether it writes that.
+    pub fn accesses(&self) -> SmallVec<[(TensorId, bool); 4]> {
+        match self {
+            Self::Run { kernel, tensors, .. } => {
+                let args = kernel.problem().operation().tensors().iter().zip(tensors);
+                args.map(|(arg, operand)| (operand.part.tensor, arg.access.writes())).collect()
+            }
+            Self::Copy { from, to } => smallvec![(from.part.tensor, false), (to.part.tensor, true)],
+            Self::Poison(to) | Self::Upload { to, .. } => smallvec![(to.part.tensor, true)],
+            Self::Download { from, .. } => smallvec![(from.part.tensor, false)],
+            Self::Skip => SmallVec::new(),
+        }
+    }
+}
+
+/// A device reports its orders in the order that it got them, with the effects of running them so.
 pub(crate) struct Order {
     pub task: TaskId,
     pub action: Action,
     pub timed: bool,
+    /// How long it has been seen to take.
+    pub expected: Option<Duration>,
     /// Whether it is part of a trial or a check, whose failure must not take a job with it.
     pub trial: bool,
 }
@@ -62,6 +148,7 @@ pub(crate) struct Done {
     pub host_time: Duration,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are orders, and a box would cost each")]
 pub(crate) enum DeviceMessage {
     Order(Order),
     Free(TensorId),

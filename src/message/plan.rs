@@ -1,7 +1,7 @@
 //! What the selector publishes for the scheduler, and the timings that come back.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -25,6 +25,21 @@ pub(crate) struct Choice {
 /// How one problem can be served: a choice for each device, the fastest first. Never empty.
 pub(crate) type Plan = Arc<[Choice]>;
 
+/// One choice of a plan, which is cheaper to hand on than the choice itself.
+#[derive(Clone)]
+pub(crate) struct Chosen {
+    pub plan: Plan,
+    pub index: usize,
+}
+
+impl std::ops::Deref for Chosen {
+    type Target = Choice;
+
+    fn deref(&self) -> &Choice {
+        &self.plan[self.index]
+    }
+}
+
 /// Where the selector posts its latest plan for a problem, and the trial that it wants next.
 ///
 /// A job carries its route, so that one which has queued for long still gets today's choice.
@@ -33,6 +48,8 @@ pub(crate) struct Route {
     plan: Mutex<Plan>,
     trial: Mutex<Option<Trial>>,
     pub roaming: Arc<Roaming>,
+    /// Whether the selector has stopped updating it, so that a prepared job must find another.
+    pub is_retired: AtomicBool,
     /// How many of its next jobs are all timed.
     watched: AtomicU32,
     /// For each device, the jobs dispatched since the last one that was timed.
@@ -46,6 +63,7 @@ impl Route {
             plan: Mutex::new(plan),
             trial: Mutex::new(None),
             roaming,
+            is_retired: AtomicBool::new(false),
             watched: AtomicU32::new(0),
             untimed: Mutex::default(),
         }
@@ -65,6 +83,11 @@ impl Route {
         self.trial.lock()
     }
 
+    /// Whether one is on offer to its next job, or to any of its family.
+    pub fn has_trial(&self) -> bool {
+        self.trial.lock().is_some() || self.roaming.trial.lock().is_some()
+    }
+
     pub fn time_next(&self, jobs: u32) {
         self.watched.store(jobs, Ordering::Relaxed);
     }
@@ -82,6 +105,15 @@ impl Route {
             .is_ok();
         (is_watched || untimed[device] >= choice.sample_every)
             .then(|| std::mem::take(&mut untimed[device]))
+    }
+
+    /// Takes back jobs that [`Self::count_job`] gave to one which then brought no time.
+    pub fn uncount(&self, device: DeviceId, jobs: u32) {
+        const MOST_OWED: u32 = 1 << 16;
+
+        if let Some(untimed) = self.untimed.lock().get_mut(device.0) {
+            *untimed = (*untimed + jobs).min(MOST_OWED);
+        }
     }
 }
 

@@ -65,6 +65,12 @@ impl RuntimeBuilder {
         self
     }
 
+    /// `devices.memory_limit`: the bytes that each GPU may hold.
+    pub fn memory_limit(mut self, bytes: u64) -> Self {
+        self.config.devices.memory_limit = Some(bytes);
+        self
+    }
+
     /// `selector.mode`: whether the runtime learns.
     pub fn mode(mut self, mode: Mode) -> Self {
         self.config.selector.mode = mode;
@@ -119,7 +125,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// `scheduler.admission_limit`: the jobs and reads in flight at which `submit` waits.
+    /// `scheduler.admission_limit`: the calls in flight at which `submit` waits.
     pub fn admission_limit(mut self, jobs: usize) -> Self {
         self.config.scheduler.admission_limit = jobs;
         self
@@ -134,8 +140,7 @@ impl RuntimeBuilder {
     /// Opens the devices, registers the kernels and starts the actors.
     pub fn build(self) -> Result<Runtime> {
         self.config.check()?;
-        let devices = &self.config.devices;
-        self.build_on(device::open(&devices.wanted, devices.threads, devices.timestamps)?)
+        self.build_on(device::open(&self.config.devices)?)
     }
 
     pub(super) fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {

@@ -1,45 +1,83 @@
 //! Runs the scheduler on whichever thread has news, and carries out its commands.
 
+use std::cell::Cell;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit, TryAcquireError, mpsc, oneshot};
 
-use super::JobReport;
+use super::inbox::Inbox;
+use super::job::Ticket;
+use super::{Job, JobReport};
 use crate::config::Config;
+use crate::device::Report;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, Kernel, KernelCache};
-use crate::message::{DeviceId, DeviceMessage, Sample, SelectorMessage, TensorId};
-use crate::scheduler::{Command, Event, World};
+use crate::message::{DeviceId, DeviceMessage, Part, Sample, SelectorMessage, TensorId};
+use crate::scheduler::{self, Command, Event, MemoryUse, World};
 use crate::telemetry::Metrics;
 
 /// Past this many unread samples the selector has fallen behind, and new ones are dropped.
 const MOST_UNREAD_SAMPLES: usize = 4096;
 
-/// Who waits for a job, a read or a compile. Its place under the admission limit ends with it.
-pub(super) struct Waiter {
-    reply: Reply,
-    _admission: OwnedSemaphorePermit,
+thread_local! {
+    /// An empty list that has its memory, to swap for the scheduler's commands.
+    static SPARE: Cell<Vec<Command<Waiter>>> = const { Cell::new(Vec::new()) };
 }
 
-pub(super) enum Reply {
-    Job(u64, Arc<SetOnce<Result<JobReport>>>),
-    Read(oneshot::Sender<Result<HostBuffer>>),
+/// A place under the admission limit. It must be used: a [`Waiter`]'s end is what gives it back.
+#[must_use]
+pub(super) struct Place(());
+
+impl From<SemaphorePermit<'_>> for Place {
+    fn from(permit: SemaphorePermit<'_>) -> Self {
+        permit.forget();
+        Self(())
+    }
+}
+
+/// Who waits for a job, a read, a write or a compile.
+pub(super) enum Waiter {
+    /// The jobs of a sequence share their place, and the last to end gives it back.
+    Job(Arc<Ticket>, Option<Arc<()>>),
+    Read(oneshot::Sender<Result<(HostBuffer, Range<usize>)>>),
+    Write,
     Kernel(oneshot::Sender<Result<Kernel>>),
 }
 
+impl scheduler::Waiter for Waiter {
+    fn has_cancelled(&self) -> bool {
+        matches!(self, Self::Job(ticket, _) if ticket.is_cancelled())
+    }
+
+    fn commit(&self) -> bool {
+        !matches!(self, Self::Job(ticket, _) if !ticket.commit())
+    }
+}
+
+type Submitted = (Arc<scheduler::Job>, Waiter);
+
+/// Each is apart from the others' cache lines, since different threads keep them busy.
+#[repr(align(128))]
+struct Apart<T>(T);
+
 pub(super) struct Driver {
-    world: Mutex<World<Waiter>>,
-    admission: Arc<Semaphore>,
+    /// With an empty list to swap for the inbox's.
+    world: Apart<Mutex<(World<Waiter>, Vec<Submitted>)>>,
+    inbox: Apart<Inbox<Submitted>>,
+    admission: Apart<Semaphore>,
     admission_limit: u32,
+    /// The jobs submitted so far.
+    jobs: Apart<AtomicU64>,
+    /// Stands for each optional argument that is left out.
+    pub blank: Part,
     pub devices: Vec<Sender<DeviceMessage>>,
     pub selector: mpsc::UnboundedSender<SelectorMessage>,
     pub unread_samples: Arc<AtomicUsize>,
-    /// The jobs submitted so far.
-    pub jobs: AtomicU64,
     metrics: Arc<Metrics>,
 }
 
@@ -51,84 +89,154 @@ impl Driver {
         config: &Config,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let (kinds, admission_limit) =
-            (Vec::from_iter(infos.iter().map(|info| info.kind)), config.scheduler.admission_limit);
+        let mut world = World::new(infos, config.kernels.cache, config.devices.memory_limit);
         Self {
-            world: Mutex::new(World::new(&kinds, config.kernels.cache)),
-            admission: Arc::new(Semaphore::new(admission_limit)),
-            admission_limit: admission_limit as u32,
+            blank: Part { tensor: world.zeros(0), start: 0, len: 0 },
+            world: Apart(Mutex::new((world, Vec::new()))),
+            inbox: Apart(Inbox::new()),
+            admission: Apart(Semaphore::new(config.scheduler.admission_limit)),
+            admission_limit: config.scheduler.admission_limit as u32,
+            jobs: Apart(AtomicU64::new(0)),
             devices,
             selector,
             unread_samples: Arc::default(),
-            jobs: AtomicU64::new(0),
             metrics,
         }
     }
 
     pub fn create(&self, make: impl FnOnce(&mut World<Waiter>) -> TensorId) -> Result<TensorId> {
-        if self.admission.is_closed() {
+        if self.admission.0.is_closed() {
             return Err(Error::shut_down());
         }
-        Ok(make(&mut self.world.lock()))
+        Ok(make(&mut self.world.0.lock().0))
     }
 
     pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
-        self.world.lock().kernel_cache(device)
+        self.world.0.lock().0.kernel_cache(device)
     }
 
-    /// Waits for a place under the admission limit.
-    pub async fn admit(&self, reply: Reply) -> Result<Waiter> {
-        let place = self.admission.clone().acquire_owned().await;
-        Ok(Waiter { reply, _admission: place.map_err(|_| Error::shut_down())? })
+    pub fn memory_use(&self, device: DeviceId) -> MemoryUse {
+        self.world.0.lock().0.memory_use(device)
+    }
+
+    /// A place under the admission limit, if one is free now.
+    pub fn try_admit(&self) -> Result<Option<Place>> {
+        match self.admission.0.try_acquire() {
+            Ok(permit) => Ok(Some(Place::from(permit))),
+            Err(TryAcquireError::NoPermits) => Ok(None),
+            Err(TryAcquireError::Closed) => Err(Error::shut_down()),
+        }
+    }
+
+    pub async fn admit(&self) -> Result<Place> {
+        match self.try_admit()? {
+            Some(place) => Ok(place),
+            None => {
+                self.admission.0.acquire().await.map(Place::from).map_err(|_| Error::shut_down())
+            }
+        }
     }
 
     /// Waits for everything that was admitted, and admits nothing more.
     pub async fn drain(&self) {
-        let _every_place = self.admission.acquire_many(self.admission_limit).await;
-        self.admission.close();
+        let _every_place = self.admission.0.acquire_many(self.admission_limit).await;
+        self.admission.0.close();
     }
 
+    pub fn submit(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
+        let ticket = Ticket::new(self.jobs.0.fetch_add(1, Ordering::Relaxed) + 1);
+        self.post([(job, Waiter::Job(ticket.clone(), None))]);
+        Job(ticket)
+    }
+
+    /// Submits at least one job, with no other thread's in between.
+    pub fn submit_all(&self, _: Place, jobs: Vec<Arc<scheduler::Job>>) -> Vec<Job> {
+        let first = self.jobs.0.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
+        let handles = Vec::from_iter((first..).take(jobs.len()).map(Ticket::new).map(Job));
+        let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
+        let waiters =
+            handles.iter().zip(shares).map(|(job, share)| Waiter::Job(job.0.clone(), Some(share)));
+        self.post(Vec::from_iter(jobs.into_iter().zip(waiters)));
+        handles
+    }
+
+    /// Tells the scheduler of a read, a write or a compile.
+    pub fn ask(&self, _: Place, event: Event<Waiter>) {
+        self.tell([event]);
+    }
+
+    pub fn hear(&self, device: DeviceId, report: Report<'_>) {
+        match report {
+            Report::Done(done) if done.is_empty() && !self.inbox.0.has_items() => {}
+            Report::Done(done) => self.tell(done.drain(..).map(Event::Done)),
+            Report::Listening(is_listening) => {
+                if self.inbox.0.listen(is_listening) {
+                    self.tell([]);
+                }
+            }
+            Report::Compiled(fingerprint, kernel) => {
+                self.tell([Event::Compiled(device, fingerprint, kernel)])
+            }
+        }
+    }
+
+    /// Gives the scheduler these events, after every job that has been submitted.
     pub fn tell(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
-        let mut world = self.world.lock();
-        let mut commands = world.handle(events);
-        // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
-        // caller's task or free memory, so it waits.
-        for command in commands.extract_if(.., |command| matches!(command, Command::Device(..))) {
-            self.carry_out(command);
+        let mut commands = SPARE.try_with(Cell::take).unwrap_or_default();
+        {
+            let (world, submitted) = &mut *self.world.0.lock();
+            self.inbox.0.take(submitted);
+            world.handle(
+                submitted.drain(..).map(|(job, waiter)| Event::Submit(job, waiter)).chain(events),
+            );
+            // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
+            // caller's task or free memory, so it waits.
+            for (device, message) in world.messages.drain(..) {
+                let _ = self.devices[device.0].send(message);
+            }
+            std::mem::swap(&mut world.commands, &mut commands);
         }
-        drop(world);
-        commands.into_iter().for_each(|command| self.carry_out(command));
+        // All at once, so that a caller at the limit is woken for many.
+        let places = commands.drain(..).map(|command| usize::from(self.carry_out(command))).sum();
+        self.admission.0.add_permits(places);
+        let _ = SPARE.try_with(|spare| spare.set(commands));
     }
 
-    fn carry_out(&self, command: Command<Waiter>) {
-        match command {
-            Command::Device(device, message) => _ = self.devices[device.0].send(message),
-            Command::Finish(waiter, choice, result) => {
-                self.metrics.job(&choice.kernel, choice.device, result.is_ok());
-                if let &Reply::Job(id, ref outcome) = &waiter.reply {
-                    if result.is_ok() {
-                        choice.ledger.book(id);
-                    }
-                    let _ = outcome.set(result.map(|()| JobReport {
-                        selection: choice.selection,
-                        ledger: choice.ledger,
-                    }));
-                }
-            }
-            Command::Deliver(waiter, contents) => {
-                if let Reply::Read(reply) = waiter.reply {
-                    let _ = reply.send(contents);
-                }
-            }
-            Command::Compiled(waiter, kernel) => {
-                if let Reply::Kernel(reply) = waiter.reply {
-                    let _ = reply.send(*kernel);
-                }
-            }
-            Command::Sample(sample) => self.sample(sample),
-            Command::Trial(outcome) => _ = self.selector.send(SelectorMessage::Trial(outcome)),
-            Command::Discard(memory) => drop(memory),
+    fn post(&self, jobs: impl IntoIterator<Item = Submitted>) {
+        if self.inbox.0.post(jobs) {
+            self.tell([]);
         }
+    }
+
+    /// Returns whether a place under the admission limit has come free.
+    fn carry_out(&self, command: Command<Waiter>) -> bool {
+        match command {
+            Command::Finish(Waiter::Job(ticket, share), _job, chosen, result) => {
+                if let Some(chosen) = &chosen {
+                    self.metrics.job(&chosen.kernel, chosen.device, result.is_ok());
+                    result.iter().for_each(|()| chosen.ledger.book(ticket.id));
+                }
+                ticket
+                    .end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
+                return share.is_none_or(|share| Arc::into_inner(share).is_some());
+            }
+            Command::Deliver(Waiter::Read(reply), contents) => _ = reply.send(contents),
+            Command::Compiled(Waiter::Kernel(reply), kernel) => _ = reply.send(*kernel),
+            Command::Written(_waiter, _values) => {}
+            Command::Finish(..) | Command::Deliver(..) | Command::Compiled(..) => {
+                unreachable!("each waiter comes back as it went")
+            }
+            Command::Sample(sample) => {
+                self.sample(sample);
+                return false;
+            }
+            Command::Trial(outcome) => {
+                let _ = self.selector.send(SelectorMessage::Trial(*outcome));
+                return false;
+            }
+            Command::Discard(_memory) => return false,
+        }
+        true
     }
 
     fn sample(&self, sample: Sample) {

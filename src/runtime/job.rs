@@ -1,238 +1,64 @@
-//! One call of an operation: building it, submitting it and waiting for it.
+//! A submitted job: waiting for it, and giving up on it.
 
-use std::borrow::Cow;
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 
-use smallvec::{SmallVec, smallvec};
 use tokio::sync::SetOnce;
 
-use super::driver::Reply;
-use super::wait::block_on;
-use super::{Runtime, Tensor};
-use crate::error::{Error, Result, suggest};
-use crate::kernel::{
-    Call, Constraints, Given, Implementations, Operation, Problem, Scalars, TensorArg, Value,
-};
-use crate::message::{KernelSelection, Ledger, Route, SelectorMessage};
-use crate::scheduler::{self, Event};
+use super::wait::{block_for, block_on};
+use crate::error::{Error, Result};
+use crate::message::{Chosen, KernelSelection};
 
-/// A call's tensors in the signature's order, and its other arguments by name.
-type Tensors<'a> = SmallVec<[Option<&'a Tensor>; 4]>;
-type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
+const QUEUED: u8 = 0;
+const COMMITTED: u8 = 1;
+const CANCELLED: u8 = 2;
 
-/// What [`JobBuilder::arg`] takes: a `&Tensor`, a number, a `bool` or a [`DType`](crate::DType).
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub enum Argument<'a> {
-    /// For an argument with a shape.
-    Tensor(&'a Tensor),
-    /// For one without.
-    Scalar(Value),
+/// What a job's handles share with the scheduler.
+#[derive(Debug)]
+pub(super) struct Ticket {
+    pub id: u64,
+    /// It leaves `QUEUED` once.
+    state: AtomicU8,
+    outcome: SetOnce<Result<JobReport>>,
 }
 
-impl<'a> From<&'a Tensor> for Argument<'a> {
-    fn from(tensor: &'a Tensor) -> Self {
-        Self::Tensor(tensor)
-    }
-}
-
-impl<V: Into<Value>> From<V> for Argument<'_> {
-    fn from(value: V) -> Self {
-        Self::Scalar(value.into())
-    }
-}
-
-/// A job that has not been submitted. One builder can be submitted many times.
-#[derive(Debug, Clone)]
-#[must_use = "a job does nothing until it is submitted"]
-pub struct JobBuilder<'a> {
-    runtime: &'a Runtime,
-    operation: &'a str,
-    args: Vec<(&'a str, Argument<'a>)>,
-    constraints: Option<&'a Constraints>,
-}
-
-impl<'a> JobBuilder<'a> {
-    pub(super) fn new(runtime: &'a Runtime, operation: &'a str) -> Self {
-        Self { runtime, operation, args: Vec::new(), constraints: None }
+impl Ticket {
+    pub fn new(id: u64) -> Arc<Self> {
+        Arc::new(Self { id, state: AtomicU8::new(QUEUED), outcome: SetOnce::new() })
     }
 
-    /// Gives the argument of this name, or a dimension or a type that no input settles.
-    ///
-    /// A tensor may be both an input and an output: it is then read as it was before the job.
-    pub fn arg(mut self, name: &'a str, value: impl Into<Argument<'a>>) -> Self {
-        self.args.push((name, value.into()));
-        self
+    pub fn is_cancelled(&self) -> bool {
+        self.state.load(Ordering::Relaxed) == CANCELLED
     }
 
-    /// Limits the candidates that may serve it, beside any limits that the runtime has.
-    pub fn constrain(mut self, constraints: &'a Constraints) -> Self {
-        self.constraints = Some(constraints);
-        self
+    pub fn commit(&self) -> bool {
+        self.leave_queue(COMMITTED)
     }
 
-    /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
-    pub fn output(&self, name: &str) -> Result<Tensor> {
-        let operation = self.runtime.operation(self.operation)?;
-        let expected = || self.call(&operation)?.0.expected(operation.tensor(name)?.1);
-        let (shape, dtype) = expected().map_err(|error| error.at(self.operation))?;
-        self.runtime.zeros_of(&shape, dtype)
-    }
-
-    /// Queues the job behind those that it depends on. Blocks only at the admission limit.
-    pub fn submit(&self) -> Result<Job> {
-        block_on(self.submit_async())
-    }
-
-    /// [`Self::submit`], without blocking.
-    pub async fn submit_async(&self) -> Result<Job> {
-        let core = &self.runtime.core;
-        let kernels = core.index.get(self.operation)?;
-        let (problem, tensors, scalars) =
-            self.check(&kernels.operation).map_err(|error| error.at(self.operation))?;
-        let problem = self.constraints.into_iter().fold(problem, Problem::constrained);
-        let route = match self.route(&problem, &kernels) {
-            Ok(route) => route,
-            Err(refusal) => {
-                Box::pin(self.runtime.prove_one(&problem, &kernels, refusal)).await?;
-                self.route(&problem, &kernels)?
-            }
-        };
-        // Each optional argument that is left out has an empty tensor in its place.
-        let tensors = tensors.into_iter().map(|given| match given {
-            Some(tensor) => Ok(Cow::Borrowed(tensor)),
-            None => self.runtime.zeros::<u32>([0]).map(Cow::Owned),
-        });
-        let tensors: SmallVec<[_; 4]> = tensors.collect::<Result<_>>()?;
-        let job = scheduler::Job {
-            route,
-            tensors: tensors.iter().map(|tensor| tensor.id()).collect(),
-            scalars,
-        };
-
-        let (id, outcome) =
-            (core.driver.jobs.fetch_add(1, Ordering::Relaxed) + 1, Arc::new(SetOnce::new()));
-        let waiter = core.driver.admit(Reply::Job(id, outcome.clone())).await?;
-        core.driver.tell([Event::Submit(job, waiter)]);
-        Ok(Job { id, outcome })
-    }
-
-    fn check(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {
-        let missing =
-            |arg: &TensorArg| Error::call(format!("the argument `{}` is missing", arg.name));
-        let is_given = |arg: &&TensorArg| {
-            arg.is_optional() || self.args.iter().any(|(name, _)| *name == arg.name)
-        };
-        if let Some(arg) = operation.tensors().iter().find(|arg| !is_given(arg)) {
-            // A misspelt name is the likelier cause, and has the more useful message.
-            self.sort(operation)?;
-            return Err(missing(arg));
+    pub fn end(&self, outcome: Result<JobReport>) {
+        // One that could not be placed ends without having been dispatched.
+        if self.commit() {
+            let _ = self.outcome.set(outcome);
         }
-        let (call, tensors) = self.call(operation)?;
-        let (scalars, problem) = (call.scalars()?, call.problem()?);
-        let all = || operation.tensors().iter().zip(tensors.iter().copied());
-        for (position, (arg, tensor)) in all().enumerate() {
-            let name = &arg.name;
-            let tensor = match (tensor, problem.has(arg)) {
-                (Some(tensor), true) => tensor,
-                (None, false) => continue,
-                (None, true) => return Err(missing(arg)),
-                (Some(_), false) => {
-                    return Err(Error::call(format!(
-                        "`{name}` is given, and is also said to be left out"
-                    )));
-                }
-            };
-            if !tensor.is_in(self.runtime) {
-                return Err(Error::call(format!("`{name}` is a tensor of another runtime")));
-            }
-            let mut earlier = all()
-                .take(position)
-                .filter(|(other, _)| other.access.writes() && arg.access.writes());
-            if let Some((other, _)) =
-                earlier.find(|(_, other)| other.is_some_and(|other| other.id() == tensor.id()))
-            {
-                return Err(Error::call(format!(
-                    "the outputs `{}` and `{name}` are the same tensor",
-                    other.name
-                )));
-            }
-        }
-        Ok((problem, tensors, scalars))
     }
 
-    fn call<'s>(&self, operation: &'s Arc<Operation>) -> Result<(Call<'s>, Tensors<'a>)>
-    where
-        'a: 's,
-    {
-        let (values, tensors) = self.sort(operation)?;
-        let given = tensors.iter().map(|tensor| {
-            tensor.map(|tensor| Given { shape: tensor.shape(), dtype: tensor.dtype() })
-        });
-        Ok((Call::new(operation, &values, &SmallVec::<[_; 4]>::from_iter(given))?, tensors))
-    }
-
-    /// Checks every name, and parts the values from the tensors.
-    fn sort(&self, operation: &Operation) -> Result<(Values<'a>, Tensors<'a>)> {
-        let (mut values, mut tensors): (_, Tensors<'a>) =
-            (Values::new(), smallvec![None; operation.tensors().len()]);
-        for &(name, ref argument) in &self.args {
-            let position = operation.tensors().iter().position(|arg| arg.name == name);
-            let complaint = match (position, argument) {
-                (Some(position), Argument::Tensor(tensor)) => {
-                    match tensors[position].replace(tensor) {
-                        None => continue,
-                        Some(_) => format!("`{name}` is given twice"),
-                    }
-                }
-                (Some(_), Argument::Scalar(value)) => {
-                    format!("`{name}` must be a tensor, not the scalar {value}")
-                }
-                (None, _) if operation.variables().all(|known| known != name) => {
-                    let tensors = operation.tensors().iter().map(|arg| arg.name.as_str());
-                    let known =
-                        tensors.chain(operation.scalars().iter().map(|arg| arg.name.as_str()));
-                    format!("there is no argument `{name}`{}", suggest(name, known))
-                }
-                (None, Argument::Tensor(_)) => format!("`{name}` must be a scalar, not a tensor"),
-                (None, Argument::Scalar(value)) => {
-                    values.push((name, value.clone()));
-                    continue;
-                }
-            };
-            return Err(Error::call(complaint));
-        }
-        Ok((values, tensors))
-    }
-
-    fn route(&self, problem: &Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
-        let core = &self.runtime.core;
-        if let Some(route) = core.routes.get(problem) {
-            return Ok(route.clone());
-        }
-        let route = Arc::new(core.context.first_route(problem, kernels)?);
-        // Only the selector updates and removes routes, so it must hear of each. While the entry is
-        // held, it cannot act on a change of kernels that comes after the look at the index.
-        let entry = core.routes.entry(problem.clone());
-        let _ = core.driver.selector.send(SelectorMessage::Met(problem.clone()));
-        let is_current =
-            core.index.find(self.operation).is_some_and(|now| Arc::ptr_eq(&now, kernels));
-        Ok(if is_current { entry.or_insert(route).clone() } else { route })
+    /// Returns whether it is now in this state.
+    fn leave_queue(&self, state: u8) -> bool {
+        let left = self.state.compare_exchange(QUEUED, state, Ordering::Relaxed, Ordering::Relaxed);
+        left.is_ok() || left == Err(state)
     }
 }
 
 /// A submitted job. It runs whether or not this is kept.
 #[derive(Debug, Clone)]
-pub struct Job {
-    id: u64,
-    outcome: Arc<SetOnce<Result<JobReport>>>,
-}
+pub struct Job(pub(super) Arc<Ticket>);
 
 impl Job {
     /// Its number. A runtime counts its jobs from 1, and a [`Quarantine`](crate::Quarantine) lists them.
     pub fn id(&self) -> u64 {
-        self.id
+        self.0.id
     }
 
     /// Waits for the job to end. If one that it depended on failed, that error is returned.
@@ -240,27 +66,49 @@ impl Job {
         block_on(self.wait_async())
     }
 
+    /// [`Self::wait`], which gives `None` if the job has not ended in this time. The job goes on.
+    ///
+    /// In async code, put the executor's own timeout around [`Self::wait_async`].
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<JobReport>> {
+        block_for(timeout, self.wait_async())
+    }
+
     /// [`Self::wait`], without blocking.
     pub async fn wait_async(&self) -> Result<JobReport> {
-        self.outcome.wait().await.clone()
+        self.0.outcome.wait().await.clone()
+    }
+
+    /// Stops the job from running, unless its device already has it. Returns whether it is stopped.
+    ///
+    /// It then fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and poisons its
+    /// outputs as any failure does.
+    pub fn cancel(&self) -> bool {
+        let is_cancelled = self.0.leave_queue(CANCELLED);
+        if is_cancelled {
+            let _ = self.0.outcome.set(Err(Error::cancelled()));
+        }
+        is_cancelled
     }
 }
 
 /// How a job was served.
-#[derive(Debug, Clone)]
-pub struct JobReport {
-    pub(super) selection: Arc<KernelSelection>,
-    pub(super) ledger: Arc<Ledger>,
-}
+#[derive(Clone)]
+pub struct JobReport(pub(super) Chosen);
 
 impl JobReport {
     /// Which candidate ran and why, as things stood when the job was dispatched.
     pub fn selection(&self) -> &KernelSelection {
-        &self.selection
+        &self.0.selection
     }
 
     /// Whether that candidate has since been found to disagree with a reference, on any job.
     pub fn is_suspect(&self) -> bool {
-        self.ledger.is_suspect.load(std::sync::atomic::Ordering::Relaxed)
+        self.0.ledger.is_suspect()
+    }
+}
+
+impl fmt::Debug for JobReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("JobReport").field(self.selection()).finish()
     }
 }

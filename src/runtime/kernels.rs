@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::driver::Reply;
+use super::driver::Waiter;
 use super::wait::block_on;
 use super::{Runtime, ask};
 use crate::error::{Error, Result, suggest};
@@ -86,8 +86,10 @@ impl Runtime {
             return Ok(Kernel::new(kernel, device));
         }
         let (reply, compiled) = oneshot::channel();
-        let waiter = self.core.driver.admit(Reply::Kernel(reply)).await?;
-        self.core.driver.tell([Event::Compile(id, Arc::new(kernel.clone()), waiter)]);
+        let place = self.core.driver.admit().await?;
+        self.core
+            .driver
+            .ask(place, Event::Compile(id, Arc::new(kernel.clone()), Waiter::Kernel(reply)));
         compiled.await.map_err(|_| Error::shut_down())?
     }
 
@@ -96,7 +98,7 @@ impl Runtime {
         Ok(self.core.driver.kernel_cache(self.device_id(device)?))
     }
 
-    fn device_id(&self, device: &str) -> Result<DeviceId> {
+    pub(super) fn device_id(&self, device: &str) -> Result<DeviceId> {
         let names = || self.devices().iter().map(|info| info.name.as_str());
         let found = names().position(|name| name == device).map(DeviceId);
         found.ok_or_else(|| {

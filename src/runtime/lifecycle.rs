@@ -91,13 +91,8 @@ impl Core {
         };
         for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
             let driver = driver.clone();
-            let actor =
-                device::Actor::new(mailbox, compilers.clone(), move |report| match report {
-                    Report::Done(done) => driver.tell(done.into_iter().map(Event::Done)),
-                    Report::Compiled(fingerprint, kernel) => {
-                        driver.tell([Event::Compiled(DeviceId(index), fingerprint, kernel)])
-                    }
-                });
+            let report = move |report: Report<'_>| driver.hear(DeviceId(index), report);
+            let actor = device::Actor::new(mailbox, compilers.clone(), report);
             let name = format!("kernelyard-{}", device.info().name);
             threads.handles.push(spawn(&name, move || device.host(actor))?);
         }

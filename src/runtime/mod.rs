@@ -1,17 +1,27 @@
 //! The handle that callers hold, with its tensors and jobs.
 
 mod builder;
+mod call;
 mod check;
 mod driver;
+mod inbox;
 mod job;
 mod kernels;
 mod learning;
 mod lifecycle;
+mod prepared;
 mod seeded;
 mod tensor;
 #[cfg(test)]
 mod tests;
 mod wait;
+
+/// What [`inbox`] is made of.
+mod sync {
+    pub use std::sync::atomic::{AtomicBool, Ordering};
+
+    pub use parking_lot::Mutex;
+}
 
 use std::fmt;
 use std::path::Path;
@@ -23,13 +33,16 @@ use tokio::sync::oneshot;
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
 use crate::kernel::{DType, DeviceInfo, tensor_bytes};
+use crate::scheduler::MemoryUse;
 
 use lifecycle::Core;
 use wait::block_on;
 
 pub use builder::RuntimeBuilder;
+pub use call::{Argument, JobBuilder};
 pub use check::{CheckOutcome, KernelCheck};
-pub use job::{Argument, Job, JobBuilder, JobReport};
+pub use job::{Job, JobReport};
+pub use prepared::{PreparedJob, Sequence};
 pub use seeded::SeededJob;
 pub use tensor::Tensor;
 
@@ -73,14 +86,8 @@ impl Runtime {
         dtype: DType,
         bytes: &[u8],
     ) -> Result<Tensor> {
-        let (shape, wanted) = (shape.as_ref(), tensor_bytes(shape.as_ref(), dtype)?);
-        if wanted != bytes.len() {
-            let (wanted, given) = (wanted / dtype.size(), bytes.len() as f64 / dtype.size() as f64);
-            return Err(Error::call(format!(
-                "the shape {shape:?} holds {wanted} values, but {given} were given"
-            )));
-        }
-        self.adopt(Bytes::copied(bytes)?.into(), shape, dtype)
+        tensor::check_length(shape.as_ref(), dtype, bytes)?;
+        self.adopt(Bytes::copied(bytes)?.into(), shape.as_ref(), dtype)
     }
 
     /// A tensor of zeros. It takes no memory until a job uses it.
@@ -96,6 +103,11 @@ impl Runtime {
     /// The devices in use.
     pub fn devices(&self) -> &[DeviceInfo] {
         &self.core.context.devices
+    }
+
+    /// What the device with this name holds.
+    pub fn memory_use(&self, device: &str) -> Result<MemoryUse> {
+        Ok(self.core.driver.memory_use(self.device_id(device)?))
     }
 
     /// Waits for every submitted job, saves the profile and ends the runtime's threads.

@@ -53,13 +53,13 @@ impl SeededJob {
             scalars: data.scalars.clone(),
         };
         let Self { tensors, scalars, .. } = Self::new(runtime, &problem, data)?;
-        let ids = tensors.iter().map(Tensor::id).collect();
-        runtime.core.driver.tell([Event::Rehearse(Rehearsal {
+        let parts = tensors.iter().map(Tensor::part).collect();
+        runtime.core.driver.tell([Event::Rehearse(Box::new(Rehearsal {
             device,
             kernel,
-            tensors: ids,
+            tensors: parts,
             scalars,
-        })]);
+        }))]);
         let mut written = Vec::new();
         for (_, tensor) in problem
             .operation()
@@ -68,7 +68,7 @@ impl SeededJob {
             .zip(&tensors)
             .filter(|(arg, _)| arg.access.writes())
         {
-            written.push(tensor.contents().await?);
+            written.push(tensor.contents().await?.0);
         }
         Ok(written)
     }

@@ -1,13 +1,60 @@
 //! How each blocking call waits for its async twin.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
 use crate::error::{Error, Result};
 use crate::thread::is_own_thread;
 
+/// How long a caller stays awake for its answer. Waking a parked thread takes about as long.
+const SPIN: Duration = Duration::from_micros(100);
+
+struct Alarm {
+    thread: Thread,
+    has_rung: AtomicBool,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
+}
+
 pub(super) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    block_for(Duration::MAX, future)?.ok_or_else(Error::shut_down)
+}
+
+/// Gives nothing if the future is not ready in time.
+pub(super) fn block_for<T>(
+    timeout: Duration,
+    future: impl Future<Output = Result<T>>,
+) -> Result<Option<T>> {
     if is_own_thread() {
         return Err(Error::call("a CPU kernel cannot make a blocking call to the runtime"));
     }
     // Inside a tokio task, tokio's channels stop making progress once the task's budget is spent,
     // and a task that blocks never yields to get more.
-    pollster::block_on(tokio::task::coop::unconstrained(future))
+    let mut future = pin!(tokio::task::coop::unconstrained(future));
+    if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        return result.map(Some);
+    }
+    let alarm = Arc::new(Alarm { thread: thread::current(), has_rung: AtomicBool::new(false) });
+    let (waker, started) = (Waker::from(alarm.clone()), Instant::now());
+    loop {
+        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return result.map(Some);
+        }
+        while !alarm.has_rung.swap(false, Ordering::Acquire) {
+            match started.elapsed() {
+                waited if waited >= timeout => return Ok(None),
+                waited if waited < SPIN => thread::yield_now(),
+                waited => thread::park_timeout(timeout - waited),
+            }
+        }
+    }
 }

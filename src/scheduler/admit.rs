@@ -1,21 +1,25 @@
 //! Admit: new tensors and tasks enter the world, and each task learns what it must follow.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::components::{Memory, Replica, Task, Tasks, Tensor, Tensors, Work};
-use super::{Job, Rehearsal, World};
+use super::components::{Memory, Replica, Stage, Task, Tasks, Tensor, Tensors, Work};
+use super::{Job, Rehearsal, Waiter, World};
 use crate::host::HostBuffer;
-use crate::kernel::{Access, Problem};
-use crate::message::{Operand, TaskId, TensorId};
+use crate::kernel::Problem;
+use crate::message::{Operand, Part, Priority, TaskId, TensorId, footprint};
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     /// A tensor with these contents. [`super::Event::Release`] ends it.
     pub fn tensor(&mut self, host: HostBuffer) -> TensorId {
         self.tensors.insert(Tensor {
+            footprint: footprint(host.len()),
             host,
+            pin: None,
+            eviction: None,
             replicas: smallvec![Replica { memory: Memory::Host, producer: None }],
             buffers: SmallVec::new(),
             writer: None,
@@ -34,59 +38,87 @@ impl<W> World<W> {
         id
     }
 
-    pub(super) fn admit_job(&mut self, job: Job, waiter: W) {
-        let (reads, writes) = accesses(&job.route.problem, &job.tensors);
-        self.admit(Task::new(
-            Work::Job { job, waiter, choice: None, stands_for: None },
-            reads,
-            writes,
-        ));
+    pub(super) fn admit_job(&mut self, job: Arc<Job>, waiter: W) {
+        let ((reads, writes), priority) =
+            (self.accesses(&job.route.problem, &job.tensors), job.priority);
+        let work = Work::Job { job, waiter, choice: None, stands_for: None };
+        self.admit(Task { priority, ..Task::new(work, reads, writes) });
     }
 
     pub(super) fn admit_rehearsal(
         &mut self,
         Rehearsal { device, kernel, tensors, scalars }: Rehearsal,
     ) {
-        let (_, outputs) = accesses(kernel.problem(), &tensors);
+        let (_, outputs) = self.accesses(kernel.problem(), &tensors);
         let work = Work::Scratch { action: self.run(&kernel, &tensors, &scalars), step: None };
         // It reads its outputs too, since what they hold beforehand is part of the test.
-        self.admit(Task { device: Some(device), ..Task::new(work, tensors, outputs) });
+        let reads = tensors.iter().map(|part| part.tensor).collect();
+        self.admit(Task { device: Some(device), ..Task::new(work, reads, outputs) });
     }
 
-    pub(super) fn admit_read(&mut self, tensor: TensorId, waiter: Option<W>) {
-        let trial = waiter.is_none();
-        self.admit(Task {
-            trial,
-            ..Task::new(Work::Read(waiter), smallvec![tensor], Tensors::new())
-        });
+    pub(super) fn admit_read(&mut self, part: Part, waiter: Option<W>) {
+        let (trial, work) = (waiter.is_none(), Work::Read { part, waiter, piece: None });
+        self.admit(Task { trial, ..Task::new(work, smallvec![part.tensor], Tensors::new()) });
+    }
+
+    pub(super) fn admit_write(&mut self, part: Part, values: HostBuffer, waiter: W) {
+        let kept =
+            Tensors::from_iter(Some(part.tensor).filter(|_| part != self.whole(part.tensor)));
+        self.admit(Task::new(Work::Write { part, values, waiter }, kept, smallvec![part.tensor]));
     }
 
     pub(super) fn admit(&mut self, task: Task<W>) {
         let id = self.insert(task);
         let mut predecessors = Tasks::new();
-        for &read in &self.tasks[id].reads {
+        let mut add = |other: TaskId| {
+            if other != id && predecessors.last() != Some(&other) && self.tasks.contains_key(other)
+            {
+                predecessors.push(other);
+            }
+        };
+        let Task { reads, writes, .. } = &self.tasks[id];
+        for &read in reads.iter().filter(|read| !writes.contains(read)) {
             let tensor = &mut self.tensors[read];
-            predecessors.extend(tensor.writer);
+            tensor.writer.into_iter().for_each(&mut add);
             // Weights are read for ever and never written, so finished readers must leave here.
             while tensor.readers.front().is_some_and(|&reader| !self.tasks.contains_key(reader)) {
                 tensor.readers.pop_front();
             }
             tensor.readers.push_back(id);
         }
-        for &written in &self.tasks[id].writes {
+        for &written in writes {
             let tensor = &mut self.tensors[written];
-            predecessors.extend(tensor.writer.replace(id));
-            predecessors.extend(tensor.readers.drain(..));
+            tensor.writer.replace(id).into_iter().for_each(&mut add);
+            while let Some(reader) = tensor.readers.pop_front() {
+                add(reader);
+            }
         }
-        predecessors.retain(|other| *other != id && self.tasks.contains_key(*other));
         predecessors.sort_unstable();
         predecessors.dedup();
 
         for &predecessor in &predecessors {
             self.wait_for_dispatch(id, predecessor);
         }
+        if matches!(self.tasks[id].work, Work::Job { .. }) {
+            self.raise(&predecessors, self.tasks[id].priority);
+        }
         self.tasks[id].links.predecessors = predecessors;
         self.unblock_if_free(id);
+    }
+
+    /// Gives these tasks, and all that they wait for, at least this priority.
+    fn raise(&mut self, tasks: &[TaskId], priority: Priority) {
+        let mut due = Tasks::from_slice(tasks);
+        while let Some(id) = due.pop() {
+            let Some(task) = self.tasks.get_mut(id).filter(|task| task.priority < priority) else {
+                continue;
+            };
+            task.priority = priority;
+            due.extend_from_slice(&task.links.predecessors);
+            if let (Stage::Runnable, Some(device)) = (task.stage, task.device) {
+                self.queues[device.0].runnable.level_of(task).push_back(id);
+            }
+        }
     }
 
     /// Makes the entity, which keeps its tensors and its trial alive until it retires.
@@ -100,16 +132,27 @@ impl<W> World<W> {
         self.tasks.insert(task)
     }
 
-    pub(super) fn operand(&self, id: TensorId) -> Operand {
-        Operand { id, host: self.tensors[id].host.clone() }
+    pub(super) fn whole(&self, tensor: TensorId) -> Part {
+        Part { tensor, start: 0, len: self.tensors[tensor].host.len() }
     }
-}
 
-/// Which of a call's tensors are read, and which are written.
-pub(super) fn accesses(problem: &Problem, tensors: &[TensorId]) -> (Tensors, Tensors) {
-    let those = |wanted: fn(Access) -> bool| {
-        let args = problem.operation().tensors().iter().zip(tensors);
-        args.filter(|(arg, _)| wanted(arg.access)).map(|(_, &tensor)| tensor).collect()
-    };
-    (those(Access::reads), those(Access::writes))
+    pub(super) fn operand(&self, part: Part) -> Operand {
+        Operand { part, host: self.tensors[part.tensor].host.clone() }
+    }
+
+    /// Which of a call's tensors are read, and which are written. To write a view is to keep the
+    /// rest of its tensor, and so to read that.
+    pub(super) fn accesses(&self, problem: &Problem, parts: &[Part]) -> (Tensors, Tensors) {
+        let (mut reads, mut writes) = (Tensors::new(), Tensors::new());
+        let args = problem.operation().tensors().iter().zip(parts);
+        for (arg, &part) in args.filter(|(arg, _)| problem.has(arg)) {
+            if arg.access.reads() || part != self.whole(part.tensor) {
+                reads.push(part.tensor);
+            }
+            if arg.access.writes() {
+                writes.push(part.tensor);
+            }
+        }
+        (reads, writes)
+    }
 }

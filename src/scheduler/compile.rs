@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::components::{Memory, Tasks};
-use super::{Command, World};
+use super::components::{Memory, Stage, Tasks};
+use super::{Command, Waiter, World};
 use crate::error::Result;
 use crate::kernel::{ComputeKernel, Fingerprint, Kernel, KernelCache};
 use crate::message::{DeviceId, DeviceMessage, TaskId, Urgency};
@@ -62,7 +62,7 @@ impl<W> Cache<W> {
     }
 }
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
         let cache = &self.caches[device.0];
         let mut held = Vec::from_iter(cache.held.values());
@@ -80,6 +80,7 @@ impl<W> World<W> {
 
     /// Keeps a runnable task back until its kernel is compiled.
     pub(super) fn hold(&mut self, id: TaskId, device: DeviceId, kernel: &Arc<ComputeKernel>) {
+        self.tasks[id].stage = Stage::Placed;
         let urgency = if self.tasks[id].trial { Urgency::Whenever } else { Urgency::Now };
         self.order_compile(device, kernel, urgency).tasks.push(id);
     }
@@ -115,8 +116,11 @@ impl<W> World<W> {
             Held { kernel: kernel.clone(), last_used: cache.clock, is_fresh: callers.is_empty() };
         cache.held.insert(fingerprint, held);
 
-        self.commands.extend(evicted.map(|message| Command::Device(device, message)));
-        tasks.into_iter().rev().for_each(|id| self.queues[device.0].runnable.push_front(id));
+        self.messages.extend(evicted.map(|message| (device, message)));
+        for id in tasks.into_iter().rev() {
+            self.tasks[id].stage = Stage::Runnable;
+            self.queues[device.0].runnable.level_of(&self.tasks[id]).push_front(id);
+        }
         callers.into_iter().for_each(|(asked, caller)| self.answer(caller, &asked, kernel.clone()));
     }
 
@@ -134,8 +138,7 @@ impl<W> World<W> {
         let cache = &mut self.caches[device.0];
         cache.coming.entry(kernel.fingerprint).or_insert_with(|| {
             cache.totals.misses += 1;
-            self.commands
-                .push(Command::Device(device, DeviceMessage::Compile(kernel.clone(), urgency)));
+            self.messages.push((device, DeviceMessage::Compile(kernel.clone(), urgency)));
             Coming { tasks: Tasks::new(), callers: Vec::new() }
         })
     }

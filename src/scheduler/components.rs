@@ -1,30 +1,41 @@
 //! The state of tasks, tensors and device queues.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::Job;
+use super::memory::Room;
+use super::runnable::Runnable;
+use super::transfer::Link;
 use crate::error::Error;
 use crate::host::HostBuffer;
-use crate::kernel::DeviceKind;
-use crate::message::{Action, Choice, DeviceId, TaskId, TensorId};
+use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind};
+use crate::message::{Action, Chosen, DeviceId, Part, Priority, TaskId, TensorId};
 
 pub(super) type Tensors = SmallVec<[TensorId; 4]>;
-pub(super) type Tasks = SmallVec<[TaskId; 4]>;
+pub(super) type Tasks = SmallVec<[TaskId; 2]>;
 
 pub(super) struct Task<W> {
     pub work: Work<W>,
     pub reads: Tensors,
     pub writes: Tensors,
     pub stage: Stage,
-    /// Where it runs, once it is placed. A read runs on no device.
+    /// Its own, or the highest of those that wait for it.
+    pub priority: Priority,
+    /// Where it runs, once it is placed. A read from the host runs on none, and nor does a task that
+    /// was doomed by then.
     pub device: Option<DeviceId>,
     /// What it adds to its device's backlog.
     pub predicted: Duration,
+    /// Its device's [`Queue::placed`] with it.
+    pub due: Duration,
+    /// The bytes that it has set aside on its device, for scratch and for staging views.
+    pub temporary: u64,
     pub links: Links,
-    /// The failure of a transfer that it needed.
+    /// Why it will not run.
     pub doomed: Option<Error>,
     /// Whether its cost is the running trial's.
     pub trial: bool,
@@ -37,30 +48,65 @@ impl<W> Task<W> {
             reads,
             writes,
             stage: Stage::Admitted,
+            priority: Priority::Normal,
             device: None,
+            due: Duration::ZERO,
+            temporary: 0,
             predicted: Duration::ZERO,
             links: Links::default(),
             doomed: None,
             trial: false,
         }
     }
+
+    /// Whether several tasks wait for it, so that running it early gives other devices work.
+    pub fn is_hub(&self) -> bool {
+        self.links.woken_by_dispatch.len() > 1
+    }
+
+    /// The kernel that it is to run.
+    pub fn kernel(&self) -> Option<&Arc<ComputeKernel>> {
+        match &self.work {
+            _ if self.doomed.is_some() => None,
+            Work::Job { choice, .. } => choice.as_ref().map(|choice| &choice.kernel),
+            Work::Scratch { action: Action::Run { kernel, .. }, .. } => Some(kernel),
+            _ => None,
+        }
+    }
+
+    /// Each tensor that it touches, as often as it is mentioned.
+    pub fn tensors(&self) -> impl Iterator<Item = TensorId> + Clone {
+        self.reads.iter().chain(&self.writes).copied()
+    }
 }
 
 pub(super) enum Work<W> {
     Job {
-        job: Job,
+        job: Arc<Job>,
         waiter: W,
         /// Set at placement, and brought up to date at dispatch.
-        choice: Option<Choice>,
+        choice: Option<Chosen>,
         /// If it is timed, the jobs that its time stands for.
         stands_for: Option<u32>,
     },
-    /// Makes its tensor valid on the host, for a waiter or for the running trial.
-    Read(Option<W>),
+    /// Gets a part to the host, for a waiter or for the running trial.
+    Read {
+        part: Part,
+        waiter: Option<W>,
+        /// Where the part alone is downloaded to. Otherwise the host gets the whole tensor.
+        piece: Option<HostBuffer>,
+    },
+    Write {
+        part: Part,
+        values: HostBuffer,
+        waiter: W,
+    },
     Transfer {
         action: Action,
         tensor: TensorId,
         to: Memory,
+        /// Whether its buffer is to be freed once the host has the tensor.
+        evicts: bool,
     },
     /// A copy, a fill or a rehearsal, or a run of the trial's step with this number.
     Scratch {
@@ -71,10 +117,12 @@ pub(super) enum Work<W> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
-    /// Waiting for its predecessors to be dispatched.
+    /// Waiting for its predecessors to be dispatched, and then for memory.
     Admitted,
-    /// Waiting for transfers, for predecessors on other devices, and for room in the queue.
+    /// Waiting for transfers, for predecessors on other devices, or for a compile.
     Placed,
+    /// Waiting for its turn on its device.
+    Runnable,
     Dispatched,
 }
 
@@ -97,6 +145,12 @@ pub(super) enum Memory {
     Device(DeviceId),
 }
 
+impl Memory {
+    pub fn device(self) -> Option<DeviceId> {
+        if let Self::Device(device) = self { Some(device) } else { None }
+    }
+}
+
 /// An up-to-date copy of a tensor.
 #[derive(Clone, Copy)]
 pub(super) struct Replica {
@@ -105,12 +159,25 @@ pub(super) struct Replica {
     pub producer: Option<TaskId>,
 }
 
+/// A tensor's place on a GPU, up to date or not.
+pub(super) struct Buffer {
+    pub device: DeviceId,
+    /// Each mention in a task that is placed there and has not retired.
+    pub users: usize,
+    /// When it last had any, as its key in [`Room::idle`].
+    pub last_used: u64,
+}
+
 pub(super) struct Tensor {
     pub host: HostBuffer,
     /// Never empty.
     pub replicas: SmallVec<[Replica; 2]>,
-    /// The devices that hold a buffer for it, up to date or not.
-    pub buffers: SmallVec<[DeviceId; 2]>,
+    pub buffers: SmallVec<[Buffer; 2]>,
+    /// What each of those takes. A trial's scratch counts for nothing, since the trial has paid.
+    pub footprint: u64,
+    pub pin: Option<DeviceId>,
+    /// The download that is evicting it. It is no reader, so a writer must look here too.
+    pub eviction: Option<TaskId>,
     /// The last task admitted that writes it, and those admitted since that read it.
     pub writer: Option<TaskId>,
     pub readers: VecDeque<TaskId>,
@@ -123,26 +190,50 @@ pub(super) struct Tensor {
 }
 
 impl Tensor {
+    pub fn buffer(&mut self, device: DeviceId) -> Option<&mut Buffer> {
+        self.buffers.iter_mut().find(|buffer| buffer.device == device)
+    }
+
+    pub fn has_buffer(&self, device: DeviceId) -> bool {
+        self.buffers.iter().any(|buffer| buffer.device == device)
+    }
+
     pub fn replica(&self, memory: Memory) -> Option<Replica> {
         self.replicas.iter().copied().find(|replica| replica.memory == memory)
     }
 }
 
 pub(super) struct Queue {
+    pub info: DeviceInfo,
     pub memory: Memory,
-    /// Tasks that wait only for room on the device.
-    pub runnable: VecDeque<TaskId>,
-    /// The predicted time of every task placed here that has not finished.
-    pub backlog: Duration,
-    /// How many of those are dispatched, and their predicted time.
+    pub room: Room,
+    pub link: Link,
+    pub runnable: Runnable,
+    /// The predicted time of every task ever placed here, and of those that have finished.
+    pub placed: Duration,
+    pub finished: Duration,
+    /// How many are dispatched and unfinished, and their predicted time.
     pub in_flight: usize,
     pub in_flight_time: Duration,
 }
 
 impl Queue {
-    pub fn new(device: DeviceId, kind: DeviceKind) -> Self {
-        let memory = if kind == DeviceKind::Cpu { Memory::Host } else { Memory::Device(device) };
-        let (backlog, in_flight_time) = (Duration::ZERO, Duration::ZERO);
-        Self { memory, runnable: VecDeque::new(), backlog, in_flight: 0, in_flight_time }
+    pub fn new(device: DeviceId, info: &DeviceInfo, memory_limit: Option<u64>) -> Self {
+        let is_host = info.kind == DeviceKind::Cpu;
+        Self {
+            info: info.clone(),
+            memory: if is_host { Memory::Host } else { Memory::Device(device) },
+            room: Room::new(memory_limit.filter(|_| !is_host)),
+            link: Link::default(),
+            runnable: Runnable::default(),
+            placed: Duration::ZERO,
+            finished: Duration::ZERO,
+            in_flight: 0,
+            in_flight_time: Duration::ZERO,
+        }
+    }
+
+    pub fn backlog(&self) -> Duration {
+        self.placed - self.finished
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use smallvec::smallvec;
-
-use super::components::{Queue, Stage, Task, Work};
-use super::{Command, Job, World};
-use crate::kernel::{Access, ComputeKernel, Scalars};
-use crate::message::{Action, DeviceId, DeviceMessage, Order, TaskId, TensorId};
+use super::components::{Memory, Queue, Stage, Task, Work};
+use super::transfer::TIMED_FROM;
+use super::{Waiter, World};
+use crate::error::Error;
+use crate::kernel::{ComputeKernel, Scalars};
+use crate::message::{Action, Chosen, DeviceId, DeviceMessage, Order, Part, TaskId};
 
 /// A device is given about this much work ahead: enough that it never idles between reports, and
 /// little enough that a job behind a long queue is served with what has been learned meanwhile.
@@ -16,22 +16,36 @@ const WINDOW: Duration = Duration::from_millis(10);
 const FEWEST_IN_FLIGHT: usize = 2;
 const MOST_IN_FLIGHT: usize = 512;
 
+/// The CPU has no submits to fill, and a short queue stays in its cache.
+const MOST_FOR_A_THREAD: usize = 32;
+
 impl Queue {
     fn next(&mut self) -> Option<TaskId> {
-        let room = self.in_flight < FEWEST_IN_FLIGHT
-            || (self.in_flight < MOST_IN_FLIGHT && self.in_flight_time < WINDOW);
-        if room { self.runnable.pop_front() } else { None }
+        // The CPU runs a job on each of its threads.
+        let (width, most) = match self.info.limits.max_threads {
+            threads if self.memory == Memory::Host => {
+                (threads, MOST_FOR_A_THREAD * threads as usize)
+            }
+            _ => (1, MOST_IN_FLIGHT),
+        };
+        let room = self.in_flight < FEWEST_IN_FLIGHT * width as usize
+            || (self.in_flight < most && self.in_flight_time < WINDOW * width);
+        if room { self.runnable.pop() } else { None }
     }
 }
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     /// Returns whether any task has moved.
     pub(super) fn dispatch(&mut self) -> bool {
         let mut any = false;
         for device in (0..self.queues.len()).map(DeviceId) {
             while let Some(id) = self.queues[device.0].next() {
-                match self.choose(id, device).filter(|kernel| !self.is_compiled(device, kernel)) {
-                    Some(missing) => self.hold(id, device, &missing),
+                if self.tasks.get(id).is_none_or(|task| task.stage != Stage::Runnable) {
+                    continue;
+                }
+                self.update_choice(id, device);
+                match self.tasks[id].kernel().filter(|kernel| !self.is_compiled(device, kernel)) {
+                    Some(missing) => self.hold(id, device, &missing.clone()),
                     None => self.send(id, device),
                 }
                 any = true;
@@ -53,82 +67,86 @@ impl<W> World<W> {
         self.send(id, device);
     }
 
-    /// A scratch copy of one of the dispatched job's inputs, as it is before the job.
-    pub(super) fn snapshot(&mut self, tensor: TensorId, device: DeviceId, trial: bool) -> TensorId {
-        let copy = self.zeros(self.tensors[tensor].host.len());
-        let action = Action::Copy { from: self.operand(tensor), to: self.operand(copy) };
-        let task =
-            Task::new(Work::Scratch { action, step: None }, smallvec![tensor], smallvec![copy]);
-        self.send_ahead(Task { trial, ..task }, device);
-        copy
-    }
-
     pub(super) fn run(
         &self,
         kernel: &Arc<ComputeKernel>,
-        tensors: &[TensorId],
+        tensors: &[Part],
         scalars: &Scalars,
     ) -> Action {
-        let tensors = tensors.iter().map(|&tensor| self.operand(tensor)).collect();
+        let tensors = tensors.iter().map(|&part| self.operand(part)).collect();
         Action::Run { kernel: kernel.clone(), tensors, scalars: scalars.clone() }
     }
 
-    /// The kernel that a task runs, which for a job is the latest choice on its device.
-    fn choose(&mut self, id: TaskId, device: DeviceId) -> Option<Arc<ComputeKernel>> {
-        match &mut self.tasks[id].work {
-            Work::Job { job, choice: Some(choice), .. } => {
-                if let Some(latest) = job.route.plan().iter().find(|latest| latest.device == device)
-                {
-                    choice.clone_from(latest);
-                }
-                Some(choice.kernel.clone())
-            }
-            Work::Scratch { action: Action::Run { kernel, .. }, .. } => Some(kernel.clone()),
-            _ => None,
+    /// Gives a job the latest choice on its device, if that has room for its scratch. One that
+    /// has been found wrong goes whether or not it has.
+    fn update_choice(&mut self, id: TaskId, device: DeviceId) {
+        let Work::Job { job, choice: Some(choice), .. } = &self.tasks[id].work else { return };
+        let plan = job.route.plan();
+        let index = plan.iter().position(|latest| latest.device == device);
+        let Some(index) = index.filter(|_| !Arc::ptr_eq(&plan, &choice.plan)) else { return };
+        let (must, latest) = (choice.ledger.is_suspect(), Chosen { plan, index });
+        if self.set_aside(id, device, &latest.kernel, must)
+            && let Work::Job { choice, .. } = &mut self.tasks[id].work
+        {
+            *choice = Some(latest);
         }
     }
 
     fn send(&mut self, id: TaskId, device: DeviceId) {
         let task = &mut self.tasks[id];
-        let (action, timed) = match &mut task.work {
-            Work::Job { job, choice, stands_for, .. } => {
-                let choice = choice.as_ref().expect("a placed job has a choice");
-                *stands_for = job.route.count_job(choice);
-                let (mut job, kernel, timed) =
-                    (job.clone(), choice.kernel.clone(), stands_for.is_some());
+        if let Work::Job { waiter, .. } = &task.work
+            && !waiter.commit()
+        {
+            task.doomed = Some(Error::cancelled());
+        }
+        if let (Work::Job { job, choice: Some(choice), stands_for, .. }, None) =
+            (&mut task.work, &task.doomed)
+        {
+            *stands_for = job.route.count_job(choice);
+            if job.route.has_trial() {
+                let job = job.clone();
                 self.attach_trial(id, &job, device);
-                self.separate_overlaps(id, &mut job, device);
-                (self.run(&kernel, &job.tensors, &job.scalars), timed)
             }
-            Work::Transfer { action, .. } | Work::Scratch { action, .. } => {
-                (action.clone(), task.trial)
-            }
-            Work::Read(_) => unreachable!("a read has no device"),
-        };
+        }
 
-        if let Action::Run { kernel, .. } = &action {
+        let order = self.order(id);
+        if let Action::Run { kernel, .. } = &order.action {
             self.caches[device.0].touch(kernel.fingerprint);
         }
-        let task = &mut self.tasks[id];
-        let trial =
-            task.trial || matches!(task.work, Work::Scratch { action: Action::Run { .. }, .. });
+        self.messages.push((device, DeviceMessage::Order(order)));
+        let (task, queue) = (&mut self.tasks[id], &mut self.queues[device.0]);
         task.stage = Stage::Dispatched;
-        let queue = &mut self.queues[device.0];
         queue.in_flight += 1;
         queue.in_flight_time += task.predicted;
-        let order = Order { task: id, action, timed, trial };
-        self.commands.push(Command::Device(device, DeviceMessage::Order(order)));
         let waiting = std::mem::take(&mut task.links.woken_by_dispatch);
         self.wake(waiting);
     }
 
-    /// Swaps each input that is also an output for a snapshot, which the job then owns.
-    fn separate_overlaps(&mut self, id: TaskId, job: &mut Job, device: DeviceId) {
-        for (arg, tensor) in job.route.problem.operation().tensors().iter().zip(&mut job.tensors) {
-            if arg.access == Access::Read && self.tasks[id].writes.contains(tensor) {
-                *tensor = self.snapshot(*tensor, device, false);
-                self.tasks[id].reads.push(*tensor);
+    fn order(&self, id: TaskId) -> Order {
+        let task = &self.tasks[id];
+        let (mut timed, mut trial, mut expected) = (task.trial, task.trial, None);
+        let action = match &task.work {
+            _ if task.doomed.is_some() => Action::Skip,
+            Work::Job { job, choice: Some(choice), stands_for, .. } => {
+                (timed, expected) = (stands_for.is_some(), choice.selection.chosen.time);
+                self.run(&choice.kernel, &job.tensors, &job.scalars)
             }
-        }
+            Work::Read { part, piece: Some(piece), .. } => {
+                Action::Download { from: self.operand(*part), to: piece.clone() }
+            }
+            Work::Write { part, values, .. } => {
+                Action::Upload { from: values.clone(), to: self.operand(*part) }
+            }
+            Work::Transfer { action, tensor, .. } => {
+                timed |= self.tensors[*tensor].host.len() >= TIMED_FROM;
+                action.clone()
+            }
+            Work::Scratch { action, .. } => {
+                trial |= matches!(action, Action::Run { .. });
+                action.clone()
+            }
+            Work::Job { .. } | Work::Read { .. } => unreachable!("it was placed on no device"),
+        };
+        Order { task: id, action, timed, expected, trial }
     }
 }

@@ -4,7 +4,7 @@
 //! tensors are entities ([`components`]). Each system is one file, and drains a work list:
 //!
 //! ```text
-//! admit → resolve → place → transfer → (compile →) dispatch (→ trial) → retire
+//! admit → resolve → place (→ memory) → transfer → (compile →) dispatch (→ trial) → retire
 //! ```
 //!
 //! Two rules carry the rest:
@@ -18,9 +18,11 @@ mod admit;
 mod compile;
 mod components;
 mod dispatch;
+mod memory;
 mod place;
 mod resolve;
 mod retire;
+mod runnable;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -34,35 +36,50 @@ use smallvec::SmallVec;
 
 use crate::error::Result;
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, DeviceKind, Fingerprint, Kernel, Scalars};
-use crate::message::{
-    Choice, DeviceId, DeviceMessage, Done, Route, Sample, TaskId, TensorId, TrialOutcome,
-};
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Scalars};
+use crate::message::{Chosen, DeviceId, DeviceMessage, Done, Part, Priority, Route, Sample};
+use crate::message::{TaskId, TensorId, TrialOutcome};
 use components::{Queue, Task, Tensor};
+
+pub use memory::MemoryUse;
+
+pub(crate) type Parts = SmallVec<[Part; 4]>;
 
 /// One call of an operation, with its arguments in the signature's order.
 #[derive(Clone)]
 pub(crate) struct Job {
     pub route: Arc<Route>,
-    pub tensors: SmallVec<[TensorId; 4]>,
+    pub tensors: Parts,
     pub scalars: Scalars,
+    pub priority: Priority,
 }
 
 /// One run of any kernel, into tensors that no caller has. Reading them tells how it went.
 pub(crate) struct Rehearsal {
     pub device: DeviceId,
     pub kernel: Arc<ComputeKernel>,
-    pub tensors: SmallVec<[TensorId; 4]>,
+    pub tensors: Parts,
     pub scalars: Scalars,
 }
 
-/// `W` is whatever the driver needs to wake a waiter. The scheduler only hands it back.
+/// Whatever the driver needs to answer a caller, who may give up on a job.
+pub(crate) trait Waiter {
+    fn has_cancelled(&self) -> bool;
+
+    /// Makes it too late to cancel. Returns whether the job is still wanted.
+    fn commit(&self) -> bool;
+}
+
 pub(crate) enum Event<W> {
-    Submit(Job, W),
-    Rehearse(Rehearsal),
+    Submit(Arc<Job>, W),
+    Rehearse(Box<Rehearsal>),
     Compile(DeviceId, Arc<ComputeKernel>, W),
-    /// Brings a tensor to the host, after the jobs that write it.
-    Read(TensorId, W),
+    /// Brings a part to the host, after the jobs that write its tensor.
+    Read(Part, W),
+    /// Overwrites a part, after the jobs that touch its tensor.
+    Write(Part, HostBuffer, W),
+    /// Ties a tensor to a device, or sets it free.
+    Pin(TensorId, Option<DeviceId>),
     /// The tensor's last handle is gone.
     Release(TensorId),
     Done(Done),
@@ -74,14 +91,15 @@ pub(crate) enum Event<W> {
 }
 
 pub(crate) enum Command<W> {
-    /// Must reach the device before any later one does.
-    Device(DeviceId, DeviceMessage),
-    /// A job has ended, on the device and with the kernel of this choice.
-    Finish(W, Choice, Result<()>),
-    Deliver(W, Result<HostBuffer>),
+    /// A job has ended, and is to be dropped. It has a choice if it was ever placed.
+    Finish(W, Arc<Job>, Option<Chosen>, Result<()>),
+    /// A read has ended: its bytes are this range of the buffer.
+    Deliver(W, Result<(HostBuffer, std::ops::Range<usize>)>),
+    /// A write has ended, and these were its values.
+    Written(W, HostBuffer),
     Compiled(W, Box<Result<Kernel>>),
     Sample(Sample),
-    Trial(TrialOutcome),
+    Trial(Box<TrialOutcome>),
     /// Memory to give back once the scheduler's lock is released.
     Discard(HostBuffer),
 }
@@ -96,37 +114,43 @@ pub(crate) struct World<W> {
     trial_allowed: bool,
     paused: bool,
     trial: Option<trial::Running>,
-    commands: Vec<Command<W>>,
+    /// Each must reach its device before any later one does.
+    pub messages: Vec<(DeviceId, DeviceMessage)>,
+    pub commands: Vec<Command<W>>,
 }
 
-impl<W> World<W> {
-    /// Each device keeps `cached` compiled kernels.
-    pub fn new(devices: &[DeviceKind], cached: usize) -> Self {
-        let queues = devices.iter().enumerate();
+impl<W: Waiter> World<W> {
+    /// Each GPU keeps `cached` compiled kernels, and at most `memory_limit` bytes.
+    pub fn new(devices: &[DeviceInfo], cached: usize, memory_limit: Option<u64>) -> Self {
+        let queue = |(index, info)| Queue::new(DeviceId(index), info, memory_limit);
         Self {
             tasks: SlotMap::with_key(),
             tensors: SlotMap::with_key(),
-            queues: queues.map(|(index, &kind)| Queue::new(DeviceId(index), kind)).collect(),
+            queues: devices.iter().enumerate().map(queue).collect(),
             caches: devices.iter().map(|_| compile::Cache::new(cached)).collect(),
             unblocked: VecDeque::new(),
             trial_allowed: false,
             paused: false,
             trial: None,
+            messages: Vec::new(),
             commands: Vec::new(),
         }
     }
 
-    /// Takes in some news, and runs the systems until nothing more can move.
-    pub fn handle(&mut self, events: impl IntoIterator<Item = Event<W>>) -> Vec<Command<W>> {
+    /// Takes in some news, and runs the systems until nothing more can move. What must then be
+    /// done is added to [`Self::messages`] and [`Self::commands`].
+    pub fn handle(&mut self, events: impl IntoIterator<Item = Event<W>>) {
         for event in events {
             match event {
                 Event::Submit(job, waiter) => self.admit_job(job, waiter),
-                Event::Rehearse(rehearsal) => self.admit_rehearsal(rehearsal),
+                Event::Rehearse(rehearsal) => self.admit_rehearsal(*rehearsal),
                 Event::Compile(device, kernel, caller) => self.compile_for(caller, device, kernel),
                 Event::Compiled(device, fingerprint, kernel) => {
                     self.compiled(device, fingerprint, *kernel)
                 }
-                Event::Read(tensor, waiter) => self.admit_read(tensor, Some(waiter)),
+                Event::Read(part, waiter) => self.admit_read(part, Some(waiter)),
+                Event::Write(part, values, waiter) => self.admit_write(part, values, waiter),
+                Event::Pin(tensor, device) => self.pin(tensor, device),
                 Event::Release(tensor) => self.release(tensor),
                 Event::Done(done) => self.retire(done),
                 Event::Pause(paused) => self.paused = paused,
@@ -135,8 +159,9 @@ impl<W> World<W> {
         }
         loop {
             self.resolve();
-            if !self.dispatch() {
-                return std::mem::take(&mut self.commands);
+            self.place_starved();
+            if !self.dispatch() && self.unblocked.is_empty() {
+                return;
             }
         }
     }

@@ -4,30 +4,38 @@ use std::time::Duration;
 
 use smallvec::smallvec;
 
-use super::World;
 use super::components::{Memory, Replica, Stage, Tensors, Work};
-use crate::message::{Choice, DeviceId, TaskId, TensorId};
+use super::{Job, Waiter, World};
+use crate::error::{Error, Result};
+use crate::host::HostBuffer;
+use crate::kernel::DeviceKind;
+use crate::message::{Choice, Chosen, DeviceId, TaskId, TensorId};
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     /// Gives a task its device, brings its inputs there, and holds it behind its predecessors.
-    pub(super) fn place(&mut self, id: TaskId) {
-        if let Work::Job { job, .. } = &self.tasks[id].work {
-            let plan = job.route.plan();
-            let best = plan.iter().min_by_key(|choice| self.finish(id, choice)).unwrap_or(&plan[0]);
-            self.add_regret(id, best, &plan[0]);
-            let task = &mut self.tasks[id];
-            (task.device, task.predicted) = (Some(best.device), best.predicted);
-            if let Work::Job { choice, .. } = &mut task.work {
-                *choice = Some(best.clone());
-            }
+    /// It has already had its turn to wait for memory on the device `first_on`.
+    pub(super) fn place(&mut self, id: TaskId, first_on: Option<DeviceId>) {
+        if let Err(error) = self.tasks[id].doomed.clone().map_or_else(|| self.decide(id), Err) {
+            (self.tasks[id].device, self.tasks[id].doomed) = (None, Some(error));
+        }
+        let device = self.tasks[id].device;
+        if device.is_some_and(|device| !self.claim_room(id, device, first_on == Some(device))) {
+            return;
         }
 
-        let memory = self.memory_of(self.tasks[id].device);
-        for tensor in self.tasks[id].reads.clone() {
-            self.bring(tensor, memory, id);
+        if self.tasks[id].doomed.is_none() {
+            self.add_regret(id);
+            for tensor in self.tasks[id].reads.clone() {
+                self.bring(tensor, self.memory_of(device), id);
+            }
         }
         for predecessor in std::mem::take(&mut self.tasks[id].links.predecessors) {
             self.follow(id, predecessor);
+        }
+        for position in 0..self.tasks[id].writes.len() {
+            if let Some(eviction) = self.tensors[self.tasks[id].writes[position]].eviction {
+                self.follow(id, eviction);
+            }
         }
         self.settle(id);
         self.unblock_if_free(id);
@@ -35,23 +43,105 @@ impl<W> World<W> {
 
     /// Books a task on its device, which from now on has the only valid copy of what it writes.
     pub(super) fn settle(&mut self, id: TaskId) {
-        let memory = self.memory_of(self.tasks[id].device);
         let task = &mut self.tasks[id];
         task.stage = Stage::Placed;
-        if let Some(device) = task.device {
-            self.queues[device.0].backlog += task.predicted;
-        }
+        let Some(device) = task.device else { return };
+        let queue = &mut self.queues[device.0];
+        queue.placed += task.predicted;
+        task.due = queue.placed;
         for &tensor in &task.writes {
-            self.tensors[tensor].replicas = smallvec![Replica { memory, producer: Some(id) }];
+            self.tensors[tensor].replicas =
+                smallvec![Replica { memory: queue.memory, producer: Some(id) }];
         }
-        for &tensor in task.reads.iter().chain(&task.writes) {
-            let buffers = &mut self.tensors[tensor].buffers;
-            if let Memory::Device(device) = memory
-                && !buffers.contains(&device)
-            {
-                buffers.push(device);
+        self.occupy(id, device);
+    }
+
+    /// Picks a task's device, or says why it can have none.
+    fn decide(&mut self, id: TaskId) -> Result<()> {
+        let task = &self.tasks[id];
+        let (device, chosen) = match &task.work {
+            Work::Job { waiter, .. } if waiter.has_cancelled() => return Err(Error::cancelled()),
+            Work::Job { job, .. } => {
+                let chosen = self.choose(id, job).map_err(|error| error.at(&job.route.problem))?;
+                (Some(chosen.device), Some(chosen))
+            }
+            Work::Write { part, .. } => (Some(self.home(id, part.tensor)?), None),
+            // A view is read from where its tensor is, and the rest stays there.
+            Work::Read { part, .. } => {
+                let tensor = &self.tensors[part.tensor];
+                let is_alone =
+                    part.len < tensor.host.len() && tensor.replica(Memory::Host).is_none();
+                (tensor.replicas[0].memory.device().filter(|_| is_alone), None)
+            }
+            _ => {
+                let own = task.device.filter(|_| !task.trial);
+                return own.map_or(Ok(()), |device| self.check_fit(id, device, task.kernel()));
+            }
+        };
+        let task = &mut self.tasks[id];
+        task.device = device;
+        match &mut task.work {
+            Work::Job { choice, .. } => {
+                task.predicted = chosen.as_ref().map_or(Duration::ZERO, |chosen| chosen.predicted);
+                *choice = chosen;
+            }
+            Work::Read { part, piece, .. } => *piece = device.map(|_| HostBuffer::zeros(part.len)),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Of the choices that pins and memory allow, the one that should finish first.
+    fn choose(&self, id: TaskId, job: &Job) -> Result<Chosen> {
+        let (plan, pin, mut refusal) = (job.route.plan(), self.pin_of(id)?, None);
+        let able = plan.iter().enumerate().filter(|(_, choice)| {
+            pin.is_none_or(|pin| pin == choice.device)
+                && self
+                    .check_fit(id, choice.device, Some(&choice.kernel))
+                    .map_err(|error| refusal = Some(error))
+                    .is_ok()
+        });
+        // A software GPU shares the CPU's cores, so spilling work onto it gains nothing.
+        let rank = |&(index, choice): &(usize, &Choice)| {
+            let is_spill =
+                index > 0 && self.queues[choice.device.0].info.kind == DeviceKind::SoftwareGpu;
+            (is_spill, if plan.len() > 1 { self.finish(id, choice) } else { Duration::ZERO })
+        };
+        match able.min_by_key(rank) {
+            Some((index, _)) => Ok(Chosen { plan, index }),
+            None => Err(refusal.unwrap_or_else(|| {
+                let name = pin.map_or("", |pin| &self.queues[pin.0].info.name);
+                Error::call(format!("a tensor is pinned to {name}, where no kernel may serve it"))
+            })),
+        }
+    }
+
+    /// The device that a task's outputs are pinned to, or else its first pinned input.
+    fn pin_of(&self, id: TaskId) -> Result<Option<DeviceId>> {
+        let (task, pin) = (&self.tasks[id], |tensor: &TensorId| self.tensors[*tensor].pin);
+        let mut outputs = task.writes.iter().filter_map(pin);
+        let Some(first) = outputs.next() else { return Ok(task.reads.iter().find_map(pin)) };
+        match outputs.find(|&other| other != first) {
+            None => Ok(Some(first)),
+            Some(other) => {
+                let [first, other] = [first, other].map(|device| &self.queues[device.0].info.name);
+                Err(Error::call(format!("its outputs are pinned to {first} and to {other}")))
             }
         }
+    }
+
+    /// Where a host write goes: to the tensor's pin, or where it is in use, or else to the CPU.
+    fn home(&self, id: TaskId, tensor: TensorId) -> Result<DeviceId> {
+        let tensor = &self.tensors[tensor];
+        let in_use = tensor
+            .buffers
+            .iter()
+            .map(|buffer| buffer.device)
+            .find(|&device| tensor.replica(Memory::Device(device)).is_some());
+        let cpu =
+            || self.queues.iter().position(|queue| queue.memory == Memory::Host).map(DeviceId);
+        let device = tensor.pin.or(in_use).or_else(cpu).unwrap_or(DeviceId(0));
+        self.check_fit(id, device, None).map(|()| device)
     }
 
     pub(super) fn memory_of(&self, device: Option<DeviceId>) -> Memory {
@@ -60,9 +150,11 @@ impl<W> World<W> {
 
     /// How long from now a job would end under `choice`.
     fn finish(&self, id: TaskId, choice: &Choice) -> Duration {
-        let predecessors = self.tasks[id].links.predecessors.iter();
-        let busy = predecessors.filter_map(|&earlier| self.tasks.get(earlier)?.device);
-        let start = busy.chain([choice.device]).map(|device| self.queues[device.0].backlog).max();
+        let ends = self.tasks[id].links.predecessors.iter().filter_map(|&earlier| {
+            let earlier = self.tasks.get(earlier)?;
+            Some(earlier.due.saturating_sub(self.queues[earlier.device?.0].finished))
+        });
+        let start = ends.chain([self.queues[choice.device.0].backlog()]).max();
         let memory = self.memory_of(Some(choice.device));
         let moving = self.missing(id, memory).map(|tensor| {
             self.transfer_time(tensor, memory).saturating_sub(self.tensors[tensor].regret)
@@ -73,7 +165,9 @@ impl<W> World<W> {
     /// Charges what a job loses on a slower device to the inputs that kept it there, and hands
     /// that on to its outputs. Once the losses equal a transfer, the transfer looks free: so a
     /// long chain of small jobs moves, having paid at most twice what foresight would have.
-    fn add_regret(&mut self, id: TaskId, chosen: &Choice, fastest: &Choice) {
+    fn add_regret(&mut self, id: TaskId) {
+        let Work::Job { choice: Some(chosen), .. } = &self.tasks[id].work else { return };
+        let fastest = &chosen.plan[0];
         let missing: Tensors = self.missing(id, self.memory_of(Some(fastest.device))).collect();
         let loss = chosen.predicted.saturating_sub(fastest.predicted);
         let mut inherited = Duration::ZERO;

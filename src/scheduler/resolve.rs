@@ -1,21 +1,26 @@
 //! Resolve: a task with nothing left to wait for moves on to its next stage.
 
-use super::World;
 use super::components::{Stage, Tasks, Work};
+use super::{Waiter, World};
 use crate::message::TaskId;
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     pub(super) fn resolve(&mut self) {
         while let Some(id) = self.unblocked.pop_front() {
-            let task = &self.tasks[id];
-            match (task.stage, task.device, &task.work) {
-                (Stage::Admitted, ..) => self.place(id),
-                (_, None, _) => self.retire_read(id),
-                // Something waits for each transfer, perhaps on an idle device.
-                (_, Some(device), Work::Transfer { .. }) => {
-                    self.queues[device.0].runnable.push_front(id)
+            let task = &mut self.tasks[id];
+            match (task.stage, task.device) {
+                (Stage::Admitted, _) => self.place(id, None),
+                (_, None) => self.retire_at_once(id),
+                (_, Some(device)) => {
+                    task.stage = Stage::Runnable;
+                    let runnable = &mut self.queues[device.0].runnable;
+                    match task.work {
+                        Work::Transfer { .. } | Work::Read { .. } | Work::Write { .. } => {
+                            runnable.urgent.push_back(id)
+                        }
+                        _ => runnable.level_of(task).push_back(id),
+                    }
                 }
-                (_, Some(device), _) => self.queues[device.0].runnable.push_back(id),
             }
         }
     }

@@ -2,77 +2,91 @@
 
 use std::time::Duration;
 
-use super::components::Work;
-use super::{Command, World};
-use crate::message::{DeviceMessage, Done, Sample, TaskId, TensorId};
+use super::components::{Task, Work};
+use super::{Command, Waiter, World};
+use crate::message::{Done, Sample, TaskId, TensorId};
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     pub(super) fn retire(&mut self, mut done: Done) {
         let Some(task) = self.tasks.remove(done.task) else { return };
         if let Some(device) = task.device {
             let queue = &mut self.queues[device.0];
             queue.in_flight -= 1;
             queue.in_flight_time -= task.predicted;
-            queue.backlog -= task.predicted;
+            queue.finished += task.predicted;
         }
 
         // The first cause wins: what a task does with a bad input says nothing about the task.
-        let poison = task.reads.iter().find_map(|&tensor| self.tensors[tensor].poison.clone());
-        let inherited = poison.or(task.doomed);
-        done.result = inherited.clone().map_or(done.result, Err);
+        let poison = task.reads.iter().find_map(|&tensor| self.tensors[tensor].poison.as_ref());
+        let inherited = poison.or(task.doomed.as_ref()).cloned();
+        let is_inherited = inherited.is_some();
+        done.result = inherited.map_or(done.result, Err);
         for &tensor in &task.writes {
             self.tensors[tensor].poison = done.result.clone().err();
         }
 
         if task.trial {
             let step = if let Work::Scratch { step, .. } = task.work { step } else { None };
-            self.retire_trial_task(step, &done, inherited.is_some());
+            self.retire_trial_task(step, &done, is_inherited);
         }
         self.retire_carrier(&done);
-        match (task.work, done.result) {
-            (Work::Job { waiter, choice: Some(choice), stands_for, .. }, result) => {
-                if let (Ok(()), Some(time), Some(jobs)) = (&result, done.device_time, stands_for) {
-                    let (device, kernel) = (choice.device, choice.kernel.clone());
-                    self.commands.push(Command::Sample(Sample { device, kernel, time, jobs }));
-                }
-                self.commands.push(Command::Finish(waiter, choice, result));
-            }
-            (Work::Read(Some(waiter)), result) => {
-                let contents = result.map(|()| self.tensors[task.reads[0]].host.snapshot());
-                self.commands.push(Command::Deliver(waiter, contents));
-            }
-            // The tensor is still whole where it came from, so only this copy's users fail.
-            (Work::Transfer { tensor, to, .. }, Err(error)) => {
-                let failed = (to, Some(done.task));
-                self.tensors[tensor].replicas.retain(|copy| (copy.memory, copy.producer) != failed);
-                for &consumer in &task.links.consumers {
-                    self.tasks[consumer].doomed.get_or_insert(error.clone());
-                }
-            }
-            _ => {}
+        self.retire_transfer(&task, &done);
+        if let Some(device) = task.device {
+            self.vacate(&task, device, &done.result);
         }
 
-        self.wake(task.links.woken_by_dispatch);
-        self.wake(task.links.woken_by_finish);
-        task.reads.into_iter().chain(task.writes).for_each(|tensor| self.release(tensor));
+        let Task { work, links, reads, writes, .. } = task;
+        self.answer_waiter(work, done);
+        self.wake(links.woken_by_dispatch);
+        self.wake(links.woken_by_finish);
+        reads.into_iter().chain(writes).for_each(|tensor| self.release(tensor));
     }
 
-    /// A read has nothing left to do once the host has its tensor.
-    pub(super) fn retire_read(&mut self, task: TaskId) {
+    /// A task on no device has nothing left to do once it is unblocked.
+    pub(super) fn retire_at_once(&mut self, task: TaskId) {
         self.retire(Done { task, result: Ok(()), device_time: None, host_time: Duration::ZERO });
     }
 
     /// Takes one user from a tensor, and frees it after its last.
     pub(super) fn release(&mut self, id: TensorId) {
         self.tensors[id].users -= 1;
-        if self.tensors[id].users == 0
-            && let Some(tensor) = self.tensors.remove(id)
-        {
-            let frees = tensor
-                .buffers
-                .iter()
-                .map(|&device| Command::Device(device, DeviceMessage::Free(id)));
-            self.commands.extend(frees.chain([Command::Discard(tensor.host)]));
+        if self.tensors[id].users == 0 {
+            self.pin(id, None);
+            while let Some(buffer) = self.tensors[id].buffers.last() {
+                self.free(id, buffer.device);
+            }
+            self.commands
+                .extend(self.tensors.remove(id).map(|tensor| Command::Discard(tensor.host)));
         }
+    }
+
+    fn answer_waiter(&mut self, work: Work<W>, Done { result, device_time, .. }: Done) {
+        let command = match work {
+            Work::Job { job, waiter, choice, stands_for } => {
+                if let (Ok(()), Some(choice), Some(jobs)) = (&result, &choice, stands_for) {
+                    let (device, kernel) = (choice.device, choice.kernel.clone());
+                    match device_time {
+                        Some(time) => self.commands.push(Command::Sample(Sample {
+                            device,
+                            kernel,
+                            time,
+                            jobs,
+                        })),
+                        None => job.route.uncount(device, jobs),
+                    }
+                }
+                Command::Finish(waiter, job, choice, result)
+            }
+            Work::Read { part, waiter: Some(waiter), piece } => {
+                let whole = || (self.tensors[part.tensor].host.snapshot(), part.range());
+                Command::Deliver(
+                    waiter,
+                    result.map(|()| piece.map_or_else(whole, |piece| (piece, 0..part.len))),
+                )
+            }
+            Work::Write { waiter, values, .. } => Command::Written(waiter, values),
+            _ => return,
+        };
+        self.commands.push(command);
     }
 }

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use smallvec::smallvec;
 
-use super::admit::accesses;
-use super::components::{Task, Tensors, Work};
-use super::{Command, Job, World};
+use super::components::{Memory, Task, Tensors, Work};
+use super::{Command, Job, Waiter, World};
+use crate::error::Error;
 use crate::kernel::Access;
 use crate::message::{
-    Action, DeviceId, Done, Step, StepOutcome, TaskId, TensorId, Trial, TrialFailure, TrialOutcome,
+    Action, DeviceId, Done, Part, Step, StepOutcome, TaskId, TensorId, Trial, TrialFailure,
+    TrialOutcome, footprint,
 };
 
 /// The one trial in flight.
@@ -26,7 +27,7 @@ pub(super) struct Running {
     scratch: Vec<TensorId>,
 }
 
-impl<W> World<W> {
+impl<W: Waiter> World<W> {
     /// Starts the trial on offer for a job that is being dispatched, if it can.
     pub(super) fn attach_trial(&mut self, carrier: TaskId, job: &Job, device: DeviceId) {
         let own = job.route.trial().take_if(|trial| self.can_start(trial));
@@ -36,6 +37,14 @@ impl<W> World<W> {
             return;
         };
         self.trial_allowed &= trial.unbudgeted;
+        let loans = self.loans(&trial, job, device);
+        if !self.queues.iter().zip(&loans).all(|(queue, &bytes)| queue.room.can_lend(bytes)) {
+            let error = Error::device("there is no room for a trial");
+            let failure = Some(TrialFailure { step: None, error });
+            let outcome = TrialOutcome { trial, cost: Duration::ZERO, steps: Vec::new(), failure };
+            return self.commands.push(Command::Trial(outcome.into()));
+        }
+        self.queues.iter_mut().zip(loans).for_each(|(queue, bytes)| queue.room.lend(bytes));
         self.trial = Some(Running {
             carrier,
             unfinished: 1,
@@ -52,7 +61,7 @@ impl<W> World<W> {
             let mut outcome = StepOutcome::default();
             for tensor in outputs.into_iter().filter(|_| trial.keep_outputs) {
                 outcome.outputs.push(self.tensors[tensor].host.clone());
-                self.admit_read(tensor, None);
+                self.admit_read(self.whole(tensor), None);
             }
             steps.push(outcome);
         }
@@ -71,6 +80,48 @@ impl<W> World<W> {
             self.prepare(step.device, &step.kernel);
         }
         missing.is_none() && (self.trial_allowed || trial.unbudgeted) && self.trial.is_none()
+    }
+
+    /// The most bytes that a trial can take on each device.
+    fn loans(&self, trial: &Trial, job: &Job, home: DeviceId) -> Vec<u64> {
+        let mut loans = vec![0; self.queues.len()];
+        for step in &trial.steps {
+            let (on_the_job, is_home) = (step.data.is_none(), step.device == home);
+            for (arg, len) in step.kernel.problem().arguments() {
+                let is_shared = on_the_job && is_home && arg.access == Access::Read;
+                let is_sent = on_the_job && !is_home && arg.access.reads();
+                loans[step.device.0] += if is_shared { 0 } else { footprint(len) };
+                loans[home.0] += if is_sent { footprint(len) } else { 0 };
+            }
+            let shared = if on_the_job && is_home { &job.tensors[..] } else { &[] };
+            loans[step.device.0] += self.run_bytes(&step.kernel, shared);
+        }
+        let hosts = self.queues.iter().map(|queue| queue.memory == Memory::Host);
+        loans
+            .into_iter()
+            .zip(hosts)
+            .map(|(bytes, is_host)| if is_host { 0 } else { bytes })
+            .collect()
+    }
+
+    /// Makes a new tensor the trial's, whose loan pays for it.
+    fn scratch(&mut self, tensor: TensorId) -> Part {
+        self.tensors[tensor].footprint = 0;
+        self.whole(tensor)
+    }
+
+    /// A scratch copy of one of the dispatched job's inputs, as it is before the job.
+    fn snapshot(&mut self, part: Part, device: DeviceId) -> Part {
+        let copy = self.zeros(part.len);
+        let copy = self.scratch(copy);
+        let action = Action::Copy { from: self.operand(part), to: self.operand(copy) };
+        let task = Task::new(
+            Work::Scratch { action, step: None },
+            smallvec![part.tensor],
+            smallvec![copy.tensor],
+        );
+        self.send_ahead(Task { trial: true, ..task }, device);
+        copy
     }
 
     /// Makes a step's tensors and tasks, and returns its outputs.
@@ -100,26 +151,37 @@ impl<W> World<W> {
             call.tensors[position] = match (arg.access, &step.data) {
                 (Access::Write, _) => {
                     let output = self.zeros(bytes);
+                    let output = self.scratch(output);
                     let work =
                         Work::Scratch { action: Action::Poison(self.operand(output)), step: None };
-                    start(self, Task::new(work, Tensors::new(), smallvec![output]));
+                    start(self, Task::new(work, Tensors::new(), smallvec![output.tensor]));
                     output
                 }
-                (_, Some(data)) => self.tensor(data.tensors[position].snapshot()),
+                (_, Some(data)) => {
+                    let input = self.tensor(data.tensors[position].snapshot());
+                    self.scratch(input)
+                }
                 (Access::Read, None) if ahead => continue,
-                (_, None) => self.snapshot(job.tensors[position], home, true),
+                (_, None) => self.snapshot(job.tensors[position], home),
             };
-            scratch.push(call.tensors[position]);
+            scratch.push(call.tensors[position].tensor);
         }
 
-        let (_, outputs) = accesses(problem, &call.tensors);
+        let (_, outputs) = self.accesses(problem, &call.tensors);
         for _ in 0..step.runs {
             let work = Work::Scratch {
                 action: self.run(&step.kernel, &call.tensors, &call.scalars),
                 step: Some(index),
             };
             // It reads its outputs too: their poison is what shows an element left unwritten.
-            start(self, Task::new(work, call.tensors.clone(), outputs.clone()));
+            start(
+                self,
+                Task::new(
+                    work,
+                    call.tensors.iter().map(|part| part.tensor).collect(),
+                    outputs.clone(),
+                ),
+            );
         }
         outputs
     }
@@ -160,7 +222,8 @@ impl<W> World<W> {
             self.trial.take_if(|running| running.unfinished == 0)
         {
             scratch.into_iter().for_each(|tensor| self.release(tensor));
-            self.commands.push(Command::Trial(TrialOutcome { trial, cost, steps, failure }));
+            self.queues.iter_mut().for_each(|queue| queue.room.lend(0));
+            self.commands.push(Command::Trial(TrialOutcome { trial, cost, steps, failure }.into()));
         }
     }
 }

@@ -203,7 +203,11 @@ impl Effect {
             Self::TimeNext(problem, jobs) => {
                 routes.get(&problem).into_iter().for_each(|route| route.time_next(jobs))
             }
-            Self::Forget(problem) => _ = routes.remove(&problem),
+            Self::Forget(problem) => {
+                if let Some((_, route)) = routes.remove(&problem) {
+                    route.is_retired.store(true, Ordering::Relaxed);
+                }
+            }
             other => return Some(other),
         }
         None

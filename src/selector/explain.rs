@@ -8,7 +8,7 @@ use super::record::Record;
 use super::study::Study;
 use super::{Context, contest};
 use crate::error::{Error, Result};
-use crate::kernel::{DeviceKind, KernelDescriptor, Point, Value};
+use crate::kernel::{KernelDescriptor, Point, Value};
 use crate::message::{Candidate, Choice, KernelSelection, Reason, Route, Standing};
 
 /// Every job is timed until its candidate has this many samples.
@@ -32,11 +32,6 @@ impl Study {
             Vec::from_iter(self.lanes.iter().filter_map(|lane| Some((lane, lane.serving()?))));
         lanes.sort_by(|a, b| a.0.time().total_cmp(&b.0.time()));
         let fastest = lanes.first().ok_or_else(|| self.refusal(context))?.0.device;
-        // A software GPU shares the CPU's cores, so spilling work onto it gains nothing.
-        lanes.retain(|(lane, _)| {
-            lane.device == fastest || context.devices[lane.device.0].kind != DeviceKind::SoftwareGpu
-        });
-
         let choose = |(lane, record): (&Lane, &Record)| {
             let is_young = record.samples.len() < FIRST_SAMPLES || self.agenda.is_tuning();
             Choice {

@@ -231,3 +231,9 @@ fn pinned(kernel: &KernelDescriptor, name: &str, parameters: &[(&str, Value)]) -
     KernelFile::from_text(name, &file.to_string())
         .source(&source, kernel.template().source().unwrap())
 }
+
+#[test]
+fn a_reduction_over_twenty_million_values_is_right_beside_a_driver_that_ends_long_loops() {
+    let rt = Runtime::builder().without_profile().build().unwrap();
+    Case::Softmax { rows: 1, cols: 20_000_000 }.check(&rt, "softmax");
+}

@@ -2,9 +2,9 @@
 
 use parking_lot::Mutex;
 
-use super::memory::PADDING;
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
+use crate::message::PADDING;
 
 /// Some drivers crash when two threads load them at once.
 static LOADING: Mutex<()> = Mutex::new(());

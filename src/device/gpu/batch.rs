@@ -1,16 +1,18 @@
 //! Orders that go to the GPU in one submit.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 use super::checked;
+use super::staging::Staging;
 use super::stopwatch::Stopwatch;
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
-use crate::message::{Done, Order, TaskId};
+use crate::message::{Done, TaskId};
 
 pub(super) struct Launch {
     pub pipeline: wgpu::ComputePipeline,
@@ -20,77 +22,107 @@ pub(super) struct Launch {
 
 pub(super) type Launches = SmallVec<[Launch; 1]>;
 
-/// An order with its buffers allocated and bound.
-pub(super) enum Encoded {
+/// An order with its buffers allocated and bound. Only its `work` is timed.
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub before: Launches,
+    pub work: Work,
+    pub after: Launches,
+}
+
+#[derive(Default)]
+pub(super) enum Work {
+    #[default]
     Nothing,
-    Dispatch {
-        /// Comes first, and is never timed.
-        setup: Launches,
-        launches: Launches,
-    },
-    Copy {
-        from: wgpu::Buffer,
-        to: wgpu::Buffer,
-    },
-    Download {
-        from: wgpu::Buffer,
-        to: wgpu::Buffer,
-        host: HostBuffer,
-    },
+    Dispatch(Launches),
+    Upload(Transfer),
+    /// This range of what is copied goes to the host.
+    Download(Transfer, Range<usize>, HostBuffer),
+}
+
+/// A copy between whole words of a buffer and the start of a staging buffer.
+pub(super) struct Transfer {
+    pub buffer: wgpu::Buffer,
+    pub bytes: Range<usize>,
+    pub staged: wgpu::Buffer,
+}
+
+impl From<Work> for Encoded {
+    fn from(work: Work) -> Self {
+        Self { work, ..Self::default() }
+    }
 }
 
 struct Entry {
     done: Done,
     lap: Option<u32>,
-    download: Option<(wgpu::Buffer, HostBuffer)>,
+    download: Option<Box<(wgpu::Buffer, Range<usize>, HostBuffer)>>,
 }
 
 pub(super) struct Batch {
     /// Untimed dispatches share one pass, which costs a fraction of a pass each.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: wgpu::CommandEncoder,
-    stopwatch: Option<Stopwatch>,
+    pub stopwatch: Option<Stopwatch>,
     entries: Vec<Entry>,
+    uploads: Vec<wgpu::Buffer>,
+    cleared: Vec<wgpu::Buffer>,
     trial: bool,
 }
 
 impl Batch {
     pub fn new(device: &wgpu::Device, trial: bool) -> Self {
         let encoder = device.create_command_encoder(&Default::default());
-        Self { pass: None, encoder, stopwatch: None, entries: Vec::new(), trial }
+        let (pass, stopwatch, entries, uploads, cleared) = Default::default();
+        Self { pass, encoder, stopwatch, entries, uploads, cleared, trial }
     }
 
     /// A batch fails as a whole, so trials never share one with jobs.
-    pub fn has_room_for(&self, order: &Order) -> bool {
-        order.trial == self.trial && !self.stopwatch.as_ref().is_some_and(Stopwatch::is_full)
+    pub fn has_room(&self, trial: bool) -> bool {
+        trial == self.trial && !self.stopwatch.as_ref().is_some_and(Stopwatch::is_full)
     }
 
-    /// Adds an order, or its failure, which is reported in its turn.
+    pub fn clear(&mut self, buffer: wgpu::Buffer) {
+        self.pass = None;
+        self.encoder.clear_buffer(&buffer, 0, None);
+        self.cleared.push(buffer);
+    }
+
+    /// Adds an order, or its failure, which is reported in its turn. A `timed` one needs a stopwatch.
     pub fn push(
         &mut self,
-        device: &wgpu::Device,
         task: TaskId,
         encoded: Result<Encoded>,
         timed: bool,
-        started: Instant,
+        started: Option<Instant>,
     ) {
-        let timed = timed && !matches!(encoded, Err(_) | Ok(Encoded::Nothing));
-        let lap = timed.then(|| self.stopwatch.get_or_insert_with(|| Stopwatch::new(device)).lap());
+        let timed = timed && !matches!(encoded, Err(_) | Ok(Encoded { work: Work::Nothing, .. }));
+        let lap = self.stopwatch.as_mut().filter(|_| timed).map(Stopwatch::lap);
         let mut download = None;
-        let result = encoded.map(|encoded| match encoded {
-            Encoded::Nothing => {}
-            Encoded::Dispatch { setup, launches } => {
-                self.dispatch(&setup, None);
-                self.dispatch(&launches, lap);
+        let result = encoded.map(|Encoded { before, work, after }| {
+            self.dispatch(&before, None);
+            match work {
+                Work::Nothing => {}
+                Work::Dispatch(launches) => self.dispatch(&launches, lap),
+                Work::Upload(transfer) => self.upload(transfer, lap),
+                Work::Download(Transfer { buffer, bytes, staged }, wanted, host) => {
+                    self.copy((&buffer, bytes.start), (&staged, 0), bytes.len(), lap);
+                    download = Some(Box::new((staged, wanted, host)));
+                }
             }
-            Encoded::Copy { from, to } => self.copy(&from, &to, lap),
-            Encoded::Download { from, to, host } => {
-                self.copy(&from, &to, lap);
-                download = Some((to, host));
-            }
+            self.dispatch(&after, None);
         });
-        let done = Done { task, result, device_time: None, host_time: started.elapsed() };
-        self.entries.push(Entry { done, lap, download });
+        let host_time = started.map_or(Duration::ZERO, |started| started.elapsed());
+        self.entries.push(Entry {
+            done: Done { task, result, device_time: None, host_time },
+            lap,
+            download,
+        });
+    }
+
+    pub fn upload(&mut self, Transfer { buffer, bytes, staged }: Transfer, lap: Option<u32>) {
+        self.copy((&staged, 0), (&buffer, bytes.start), bytes.len(), lap);
+        self.uploads.push(staged);
     }
 
     fn dispatch(&mut self, launches: &[Launch], lap: Option<u32>) {
@@ -108,12 +140,18 @@ impl Batch {
         self.pass = lap.is_none().then_some(pass);
     }
 
-    fn copy(&mut self, from: &wgpu::Buffer, to: &wgpu::Buffer, lap: Option<u32>) {
+    fn copy(
+        &mut self,
+        from: (&wgpu::Buffer, usize),
+        to: (&wgpu::Buffer, usize),
+        len: usize,
+        lap: Option<u32>,
+    ) {
         self.pass = None;
         if lap.is_some() {
             self.begin(lap, true, false);
         }
-        self.encoder.copy_buffer_to_buffer(from, 0, to, 0, from.size());
+        self.encoder.copy_buffer_to_buffer(from.0, from.1 as u64, to.0, to.1 as u64, len as u64);
         if lap.is_some() {
             self.begin(lap, false, true);
         }
@@ -126,75 +164,123 @@ impl Batch {
     }
 
     pub fn submit(self, device: &wgpu::Device, queue: &wgpu::Queue) -> Submitted {
-        let Self { pass, encoder, stopwatch, mut entries, .. } = self;
+        let Self { pass, encoder, stopwatch, mut entries, uploads, cleared, .. } = self;
         let started = Instant::now();
-        let outcome = checked(device, || {
+        let index = checked(device, || {
             drop(pass);
             queue.submit(
                 [encoder.finish()]
                     .into_iter()
                     .chain(stopwatch.as_ref().map(|watch| watch.resolve(device))),
             )
-        });
-        let share = started.elapsed() / entries.len() as u32;
+        })
+        .map_err(|cause| Error::device(format!("the submit failed: {cause}")));
+        let share = started.elapsed() / entries.len().max(1) as u32;
         for Entry { done, .. } in &mut entries {
             done.host_time += share;
-            if let (Err(cause), Ok(())) = (&outcome, &done.result) {
-                done.result = Err(Error::device(format!("the submit failed: {cause}")));
+            if let (Err(error), Ok(())) = (&index, &done.result) {
+                done.result = Err(error.clone());
             }
         }
-
-        let downloads = entries.iter().filter_map(|entry| Some(&entry.download.as_ref()?.0));
-        let awaited = Arc::new(AtomicUsize::new(0));
-        let signal = || {
-            let awaited = awaited.clone();
-            awaited.fetch_add(1, Ordering::Relaxed);
-            move || _ = awaited.fetch_sub(1, Ordering::Release)
-        };
-        for buffer in downloads.chain(stopwatch.as_ref().map(|watch| &watch.readback)) {
-            // A failure to map shows when the buffer is read.
-            let mapped = signal();
-            buffer.map_async(wgpu::MapMode::Read, .., move |_| mapped());
+        // A tensor of zeros that was only read is not poisoned, so it must still be cleared.
+        if index.is_err() {
+            let mut encoder = device.create_command_encoder(&Default::default());
+            cleared.iter().for_each(|buffer| encoder.clear_buffer(buffer, 0, None));
+            queue.submit([encoder.finish()]);
         }
-        queue.on_submitted_work_done(signal());
-        Submitted { entries, stopwatch, awaited }
+
+        let progress = Arc::new(Progress::default());
+        let signal = || {
+            let progress = progress.clone();
+            progress.awaited.fetch_add(1, Ordering::Relaxed);
+            move |has_failed| {
+                progress.has_failed.fetch_or(has_failed, Ordering::Relaxed);
+                progress.awaited.fetch_sub(1, Ordering::Release);
+            }
+        };
+        let downloads = entries.iter().filter_map(|entry| Some(&entry.download.as_ref()?.0));
+        let read = downloads
+            .chain(stopwatch.as_ref().map(|watch| &watch.readback))
+            .map(|buffer| (buffer, wgpu::MapMode::Read));
+        for (buffer, mode) in
+            read.chain(uploads.iter().map(|buffer| (buffer, wgpu::MapMode::Write)))
+        {
+            let mapped = signal();
+            buffer.map_async(mode, .., move |result| mapped(result.is_err()));
+        }
+        let done = signal();
+        queue.on_submitted_work_done(move || done(false));
+        Submitted { index, entries, stopwatch, uploads, progress }
     }
 }
 
+#[derive(Default)]
+struct Progress {
+    /// Callbacks that have yet to run.
+    awaited: AtomicUsize,
+    /// Whether a buffer could not be mapped, so that none of the batch's is used again.
+    has_failed: AtomicBool,
+}
+
 pub(super) struct Submitted {
+    pub index: Result<Option<wgpu::SubmissionIndex>>,
     entries: Vec<Entry>,
     stopwatch: Option<Stopwatch>,
-    /// Callbacks that have yet to run.
-    awaited: Arc<AtomicUsize>,
+    uploads: Vec<wgpu::Buffer>,
+    progress: Arc<Progress>,
 }
 
 impl Submitted {
     pub fn is_finished(&self) -> bool {
-        self.awaited.load(Ordering::Acquire) == 0
+        self.progress.awaited.load(Ordering::Acquire) == 0
     }
 
-    /// Gives the batch's one order a time from the host's clock.
+    /// Gives the batch's last order a time from the host's clock.
     pub fn set_time(&mut self, time: Duration) {
-        self.entries[0].done.device_time = Some(time);
+        self.entries.last_mut().into_iter().for_each(|entry| entry.done.device_time = Some(time));
     }
 
-    /// Reads the times and the downloads. `period` is the nanoseconds in a timestamp's tick.
-    pub fn finish(self, period: f32) -> impl Iterator<Item = Done> {
-        let laps = self.stopwatch.map(|watch| watch.read(period)).unwrap_or_default();
-        self.entries.into_iter().map(move |Entry { mut done, lap, download }| {
+    /// Gives back the staging of its uploads, if they have ended.
+    pub fn reclaim(&mut self, staging: &mut Staging) {
+        if self.is_finished() && self.is_reusable() {
+            self.uploads.drain(..).for_each(|buffer| staging.give_back(buffer));
+        }
+    }
+
+    /// Reads the times and the downloads into `finished`, and returns its stopwatch for reuse.
+    /// `period` is the nanoseconds in a timestamp's tick.
+    pub fn finish(
+        mut self,
+        period: f32,
+        staging: &mut Staging,
+        finished: &mut Vec<Done>,
+    ) -> Option<Stopwatch> {
+        self.reclaim(staging);
+        let (is_reusable, laps) = (
+            self.is_reusable(),
+            self.stopwatch.as_ref().map(|watch| watch.read(period)).unwrap_or_default(),
+        );
+        for Entry { mut done, lap, download } in self.entries {
             if let Some(lap) = lap {
                 done.device_time = laps.get(lap as usize).copied().flatten();
             }
-            if let Some((buffer, host)) = download {
+            if let Some((buffer, wanted, host)) = download.map(|download| *download) {
                 let started = Instant::now();
                 done.result = done.result.and_then(|()| {
                     let mapped = buffer.get_mapped_range(..).map_err(Error::device)?;
-                    Bytes::copied(&mapped[..host.len()]).map(|bytes| host.store(bytes))
+                    Bytes::copied(&mapped[wanted]).map(|bytes| host.store(bytes))
                 });
-                drop(buffer);
+                if is_reusable {
+                    staging.give_back(buffer);
+                }
                 done.host_time += started.elapsed();
             }
-            done
-        })
+            finished.push(done);
+        }
+        self.stopwatch.filter(|_| is_reusable).map(Stopwatch::reset)
+    }
+
+    fn is_reusable(&self) -> bool {
+        self.index.is_ok() && !self.progress.has_failed.load(Ordering::Relaxed)
     }
 }

@@ -1,13 +1,18 @@
 //! Binding one job's arguments to a compiled kernel.
 
-use super::batch::{Encoded, Launches};
-use super::fill::Filler;
-use super::memory::{Memory, padded};
+use smallvec::SmallVec;
+
+use super::batch::{Encoded, Launches, Work};
+use super::bytes::Mover;
+use super::memory::Memory;
 use super::pipelines::{Pass, View};
 use crate::error::{Error, Result};
 use crate::kernel::data::POISON;
 use crate::kernel::{ComputeKernel, Extent, Resource, Value};
-use crate::message::Operand;
+use crate::message::{Operand, PADDING, padded};
+
+/// Every GPU can bind a buffer from a multiple of this.
+const ALIGNMENT: usize = 256;
 
 pub(super) struct Run<'a> {
     pub kernel: &'a ComputeKernel,
@@ -17,86 +22,104 @@ pub(super) struct Run<'a> {
     pub trial: bool,
 }
 
-/// A tensor or a scratch tensor.
+/// An argument or a scratch tensor, as it is bound.
 struct Slot {
     buffer: wgpu::Buffer,
+    start: usize,
     len: usize,
     /// How far into it any pass can see.
     seen: usize,
 }
 
 impl Run<'_> {
-    pub fn encode(&self, memory: &mut Memory, filler: &Filler) -> Result<Encoded> {
-        self.check_sharing()?;
-        let (mut slots, mut setup, mut launches) = (Vec::new(), Launches::new(), Launches::new());
-        for tensor in self.tensors {
-            slots.push(Slot { buffer: memory.tensor(tensor)?, len: tensor.host.len(), seen: 0 });
-        }
-        for (position, (len, zeroed)) in self.kernel.scratch()?.into_iter().enumerate() {
-            // A trial's may be far larger than any job's, so it is not kept.
-            let buffer =
-                if self.trial { memory.storage(len)? } else { memory.scratch(position, len)? };
-            if zeroed {
-                launches.push(filler.fill(&buffer, 0..padded(len), 0, memory)?);
-            } else if self.trial {
-                setup.push(filler.fill(&buffer, 0..padded(len), POISON, memory)?);
+    pub fn encode(&self, memory: &mut Memory, mover: &Mover) -> Result<Encoded> {
+        let (mut before, mut launches, mut after) = <(Launches, Launches, Launches)>::default();
+        let (args, mut slots) =
+            (self.kernel.problem().operation().tensors(), SmallVec::<[Slot; 4]>::new());
+        for (position, operand @ Operand { part, .. }) in self.tensors.iter().enumerate() {
+            let buffer = memory.tensor(operand)?;
+            if self.binds_in_place(position) {
+                slots.push(Slot { buffer, start: part.start, len: part.len, seen: 0 });
+                continue;
             }
-            slots.push(Slot { buffer, len, seen: 0 });
+            let copy = memory.temporary(part.len)?;
+            before.push(mover.copy((&buffer, part.start), (&copy, 0..part.len), memory)?);
+            if !part.len.is_multiple_of(PADDING) {
+                before.push(mover.fill(&copy, part.len..padded(part.len), 0, memory)?);
+            }
+            if args[position].access.writes() {
+                after.push(mover.copy((&copy, 0), (&buffer, part.range()), memory)?);
+            }
+            slots.push(Slot { buffer: copy, start: 0, len: part.len, seen: 0 });
+        }
+        for (len, zeroed) in self.kernel.scratch()? {
+            let buffer = memory.temporary(len)?;
+            if zeroed {
+                launches.push(mover.fill(&buffer, 0..padded(len), 0, memory)?);
+            } else if self.trial {
+                before.push(mover.fill(&buffer, 0..padded(len), POISON, memory)?);
+            }
+            slots.push(Slot { buffer, start: 0, len, seen: 0 });
         }
 
         self.kernel.for_each_dispatch(self.scalars, |dispatch| {
             let Pass { stage, bindings } = &self.passes[dispatch.pass];
             let views = bindings.iter().map(|binding| match &binding.resource {
-                Resource::Values(values) => {
-                    Ok((memory.values(values.pack(dispatch.frame)?)?, None))
-                }
+                Resource::Values(values) => memory.values(values.pack(dispatch.frame)?),
                 &Resource::Buffer { position, extent } => slots[position]
-                    .view(extent, memory)
+                    .view(extent, memory, mover, &mut before)
                     .map_err(|error| error.at(format!("`{}`", self.kernel.buffer_name(position)))),
             });
-            let views = views.collect::<Result<Vec<_>>>()?;
-            launches.push(stage.launch(&memory.device, &views, dispatch.workgroups)?);
+            let views = views.collect::<Result<_>>()?;
+            launches.push(memory.launch(stage, views, dispatch.workgroups)?);
             Ok(())
         })?;
 
         // Padding stays zero, or a kernel that reads whole vectors would be right only by luck.
-        for ((arg, _), slot) in self.kernel.problem().arguments().zip(&slots) {
-            if arg.access.writes() && slot.seen > slot.len {
-                launches.push(filler.fill(&slot.buffer, slot.len..slot.seen, 0, memory)?);
+        for (arg, Slot { buffer, start, len, seen }) in args.iter().zip(&slots) {
+            if arg.access.writes() && seen > len {
+                launches.push(mover.fill(buffer, start + len..start + seen, 0, memory)?);
             }
         }
-        Ok(Encoded::Dispatch { setup, launches })
+        Ok(Encoded { before, work: Work::Dispatch(launches), after })
     }
 
-    /// Atomics need a writable binding, beside which the same buffer can have no other. wgpu would
-    /// fail the whole submit for it.
-    fn check_sharing(&self) -> Result<()> {
-        for binding in self
-            .passes
-            .iter()
-            .flat_map(|pass| &pass.bindings)
-            .filter(|binding| binding.is_writable())
-        {
-            if let Resource::Buffer { position, .. } = binding.resource
-                && let Some(tensor) = self.tensors.get(position)
-                && self.tensors.iter().filter(|other| other.id == tensor.id).count() > 1
-            {
-                let name = self.kernel.buffer_name(position);
-                return Err(Error::kernel(format!(
-                    "the shader reads `{name}` as atomics, so no other argument can be the same tensor"
-                )));
-            }
-        }
-        Ok(())
+    /// Otherwise the argument is staged: copied out before the run, and if it is written, back.
+    fn binds_in_place(&self, position: usize) -> bool {
+        let Operand { part, host } = &self.tensors[position];
+        let has_own_padding = part.len.is_multiple_of(PADDING) || part.range().end == host.len();
+        // A buffer that is bound for writing can have no other binding. Atomics need such a one.
+        let sharers = || {
+            (0..self.tensors.len()).filter(|&other| self.tensors[other].part.tensor == part.tensor)
+        };
+        let is_sole = sharers().count() == 1
+            || sharers()
+                .find(|&other| self.is_writable(other))
+                .is_none_or(|first| first == position);
+        part.start.is_multiple_of(ALIGNMENT) && has_own_padding && is_sole
+    }
+
+    fn is_writable(&self, argument: usize) -> bool {
+        let mut bindings = self.passes.iter().flat_map(|pass| &pass.bindings);
+        bindings.any(|binding| binding.is_writable() && matches!(binding.resource, Resource::Buffer { position, .. } if position == argument))
     }
 }
 
 impl Slot {
     /// As much as holds every element, so that `arrayLength` is right and a last vector is whole.
-    fn view(&mut self, Extent { fixed, stride }: Extent, memory: &Memory) -> Result<View> {
+    fn view(
+        &mut self,
+        Extent { fixed, stride }: Extent,
+        memory: &mut Memory,
+        mover: &Mover,
+        before: &mut Launches,
+    ) -> Result<View> {
         let least = (fixed + stride).next_multiple_of(4);
         if self.len == 0 {
-            return Ok((memory.storage(least)?, wgpu::BufferSize::new(least as u64)));
+            // Nothing can be bound with no length.
+            let buffer = memory.temporary(least)?;
+            before.push(mover.fill(&buffer, 0..least, 0, memory)?);
+            return Ok(View { buffer, start: 0, len: least });
         }
         let elements = self.len.saturating_sub(fixed).checked_next_multiple_of(stride).unwrap_or(0);
         let size = (fixed + elements).next_multiple_of(4).max(least).min(padded(self.len));
@@ -109,6 +132,6 @@ impl Slot {
             )));
         }
         self.seen = self.seen.max(size);
-        Ok((self.buffer.clone(), wgpu::BufferSize::new(size as u64)))
+        Ok(View { buffer: self.buffer.clone(), start: self.start, len: size })
     }
 }

@@ -3,10 +3,15 @@
 mod adapter;
 mod batch;
 mod binding;
-mod fill;
+mod bytes;
+mod encode;
 mod memory;
 mod pipelines;
+mod pool;
+mod staging;
 mod stopwatch;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -14,23 +19,20 @@ use std::time::{Duration, Instant};
 
 use super::{Actor, Compiler, Device};
 use crate::error::{Error, Result};
-use crate::kernel::data::POISON;
 use crate::kernel::{DeviceInfo, Fingerprint};
-use crate::message::{Action, Done, Order, TensorId};
+use crate::message::{Done, Order, TensorId};
 use adapter::Adapter;
-use batch::{Batch, Encoded, Launches, Submitted};
-use binding::Run;
-use fill::Filler;
+use batch::{Batch, Submitted};
+use bytes::Mover;
 use memory::Memory;
 use pipelines::Pipelines;
+use staging::Staging;
+use stopwatch::Stopwatch;
 
 pub(super) use adapter::adapters;
 
 /// While this many submits are running, new orders gather in the next.
 const MOST_SUBMITS: usize = 2;
-
-/// An upload is staged in pieces of this size, since running out of staging loses the device.
-const UPLOAD_PIECE: usize = 16 << 20;
 
 /// How long shutting down waits for the device to go idle.
 const LAST_WAIT: Duration = Duration::from_secs(10);
@@ -40,8 +42,11 @@ pub(super) struct Gpu {
     device: wgpu::Device,
     queue: wgpu::Queue,
     pipelines: Arc<Pipelines>,
-    filler: Filler,
+    mover: Mover,
     memory: Memory,
+    staging: Staging,
+    /// Those that no batch has.
+    stopwatches: Vec<Stopwatch>,
     open: Option<Batch>,
     submitted: VecDeque<Submitted>,
     /// Set by the driver's loss, or by an error that no scope caught.
@@ -49,7 +54,7 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub fn open(adapter: Adapter) -> Result<Self> {
+    pub fn open(adapter: Adapter, memory_limit: Option<u64>) -> Result<Self> {
         let (device, queue) = adapter.open()?;
         let lost = Arc::new(OnceLock::new());
         let (on_loss, on_error) = (lost.clone(), lost.clone());
@@ -62,8 +67,10 @@ impl Gpu {
                 adapter.matrix_shapes(),
             )),
             info: adapter.info,
-            filler: Filler::new(&device)?,
-            memory: Memory::new(device.clone(), queue.clone()),
+            mover: Mover::new(&device)?,
+            staging: Staging::new(device.clone()),
+            stopwatches: Vec::new(),
+            memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
             submitted: VecDeque::new(),
             device,
@@ -72,61 +79,11 @@ impl Gpu {
         })
     }
 
-    /// Does everything that can fail for one order alone, so that its batch does not.
-    fn encode(&mut self, order: &Order) -> Result<Encoded> {
-        Ok(match &order.action {
-            Action::Run { kernel, .. } if kernel.problem().output_bytes() == 0 => Encoded::Nothing,
-            Action::Run { kernel, tensors, scalars } => {
-                let run = Run {
-                    kernel,
-                    passes: &self.pipelines.get(kernel)?,
-                    tensors,
-                    scalars,
-                    trial: order.trial,
-                };
-                run.encode(&mut self.memory, &self.filler).map_err(|error| error.at(kernel))?
-            }
-            Action::Copy { from, to } => {
-                Encoded::Copy { from: self.memory.tensor(from)?, to: self.memory.tensor(to)? }
-            }
-            Action::Poison(tensor) => {
-                let buffer = self.memory.tensor(tensor)?;
-                let fill =
-                    self.filler.fill(&buffer, 0..tensor.host.len(), POISON, &mut self.memory)?;
-                Encoded::Dispatch { setup: Launches::new(), launches: Launches::from([fill]) }
-            }
-            Action::Download(tensor) => {
-                let from = self.memory.tensor(tensor)?;
-                Encoded::Download {
-                    to: self.memory.readback(from.size())?,
-                    from,
-                    host: tensor.host.clone(),
-                }
-            }
-            Action::Upload(tensor) => {
-                // A write takes effect before every command of the next submit, even earlier ones.
-                self.submit();
-                let (buffer, bytes) = (self.memory.tensor(tensor)?, tensor.host.load()?);
-                // Only whole words can be written.
-                let (words, tail) = bytes.as_chunks::<4>();
-                if !tail.is_empty() {
-                    let last: [u8; 4] =
-                        std::array::from_fn(|byte| tail.get(byte).copied().unwrap_or(0));
-                    self.queue.write_buffer(&buffer, 4 * words.len() as u64, &last);
-                }
-                let mut staged = VecDeque::new();
-                for (index, piece) in words.as_flattened().chunks(UPLOAD_PIECE).enumerate() {
-                    if staged.len() == MOST_SUBMITS {
-                        self.wait(staged.pop_front(), None)?;
-                    }
-                    self.queue.write_buffer(&buffer, (index * UPLOAD_PIECE) as u64, piece);
-                    if piece.len() == UPLOAD_PIECE {
-                        staged.extend(self.queue.submit([]));
-                    }
-                }
-                Encoded::Nothing
-            }
-        })
+    /// The open batch, with every buffer cleared that has to be.
+    fn batch(&mut self, trial: bool) -> &mut Batch {
+        let batch = self.open.get_or_insert_with(|| Batch::new(&self.device, trial));
+        self.memory.soiled.drain(..).for_each(|buffer| batch.clear(buffer));
+        batch
     }
 
     fn submit(&mut self) {
@@ -170,17 +127,22 @@ impl Device for Gpu {
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
         // Without timestamps, an order is timed by running it alone against the host's clock.
         let by_wall_clock = order.timed && !self.info.timestamps;
-        if by_wall_clock || self.open.as_ref().is_some_and(|batch| !batch.has_room_for(&order)) {
+        if by_wall_clock || self.open.as_ref().is_some_and(|batch| !batch.has_room(order.trial)) {
             self.submit();
         }
         if by_wall_clock {
             self.wait(None, None)?;
         }
 
-        let started = Instant::now();
+        let started = order.timed.then(Instant::now);
         let encoded = self.encode(&order).map_err(|error| error.at(&self.info.name));
-        let batch = self.open.get_or_insert_with(|| Batch::new(&self.device, order.trial));
-        batch.push(&self.device, order.task, encoded, order.timed && !by_wall_clock, started);
+        self.memory.end_order();
+        let timed = order.timed && !by_wall_clock;
+        if timed && self.batch(order.trial).stopwatch.is_none() {
+            let stopwatch = self.stopwatches.pop().unwrap_or_else(|| Stopwatch::new(&self.device));
+            self.batch(order.trial).stopwatch = Some(stopwatch);
+        }
+        self.batch(order.trial).push(order.task, encoded, timed, started);
 
         if by_wall_clock {
             let started = Instant::now();
@@ -203,12 +165,27 @@ impl Device for Gpu {
         }
         let ready = self.submitted.iter().take_while(|batch| batch.is_finished()).count();
         let period = self.queue.get_timestamp_period();
-        Ok(self.submitted.drain(..ready).flat_map(|batch| batch.finish(period)).collect())
+        let mut finished = Vec::new();
+        for batch in self.submitted.drain(..ready) {
+            self.stopwatches.extend(batch.finish(period, &mut self.staging, &mut finished));
+        }
+        Ok(finished)
     }
 
     fn free(&mut self, tensor: TensorId) {
         self.memory.free(tensor);
     }
+}
+
+fn allocate(
+    device: &wgpu::Device,
+    size: u64,
+    usage: wgpu::BufferUsages,
+    mapped_at_creation: bool,
+) -> Result<wgpu::Buffer> {
+    let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
+    checked(device, || device.create_buffer(&descriptor))
+        .map_err(|cause| Error::device(format!("cannot allocate {size} bytes: {cause}")))
 }
 
 /// Makes wgpu calls on this thread, and returns the first error that they raise.

@@ -9,7 +9,6 @@ use dashmap::DashMap;
 use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
-use super::batch::Launch;
 use super::checked;
 use crate::error::{Error, Result, panic_message};
 use crate::kernel::{Binding, ComputeKernel, DeviceInfo, Fingerprint, Kernel, Shader};
@@ -30,12 +29,23 @@ pub(super) struct Pass {
 
 /// A pipeline whose buffers are numbered in order in group 0.
 pub(super) struct Stage {
-    pipeline: wgpu::ComputePipeline,
-    layout: wgpu::BindGroupLayout,
+    pub pipeline: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
 }
 
-/// A buffer, and how much of it a shader sees if that is not all.
-pub(super) type View = (wgpu::Buffer, Option<wgpu::BufferSize>);
+/// The bytes of a buffer that a shader sees.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct View {
+    pub buffer: wgpu::Buffer,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl View {
+    pub fn all(buffer: &wgpu::Buffer) -> Self {
+        Self { buffer: buffer.clone(), start: 0, len: buffer.size() as usize }
+    }
+}
 
 impl Pipelines {
     pub fn new(
@@ -174,27 +184,21 @@ impl Stage {
         created.map_err(Error::kernel)
     }
 
-    pub fn launch(
-        &self,
-        device: &wgpu::Device,
-        views: &[View],
-        workgroups: [u32; 3],
-    ) -> Result<Launch> {
-        let entries = (0..).zip(views).map(|(binding, (buffer, size))| wgpu::BindGroupEntry {
-            binding,
-            resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-                buffer,
-                offset: 0,
-                size: *size,
-            }),
-        });
+    pub fn bind(&self, device: &wgpu::Device, views: &[View]) -> Result<wgpu::BindGroup> {
+        let entries =
+            (0..).zip(views).map(|(binding, View { buffer, start, len })| wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                    buffer,
+                    offset: *start as u64,
+                    size: wgpu::BufferSize::new(*len as u64),
+                }),
+            });
         let descriptor = wgpu::BindGroupDescriptor {
             label: None,
             layout: &self.layout,
             entries: &Vec::from_iter(entries),
         };
-        let group =
-            checked(device, || device.create_bind_group(&descriptor)).map_err(Error::kernel)?;
-        Ok(Launch { pipeline: self.pipeline.clone(), group, workgroups })
+        checked(device, || device.create_bind_group(&descriptor)).map_err(Error::kernel)
     }
 }

@@ -38,6 +38,12 @@ impl Stopwatch {
         }
     }
 
+    /// Readies it for another batch, once it has been read.
+    pub fn reset(self) -> Self {
+        self.readback.unmap();
+        Self { laps: 0, ..self }
+    }
+
     pub fn is_full(&self) -> bool {
         self.laps == CAPACITY
     }

@@ -1,0 +1,104 @@
+//! What a job costs on the CPU, beside StarPU if Debian's `starpu-examples` is installed.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use kernelyard::{Job, KernelFile, Result, Runtime, Tensor};
+
+const STARPU: &str = "/usr/lib/x86_64-linux-gnu/starpu/examples/tasks_overhead";
+const ROUNDS: usize = 9;
+const JOBS: u32 = 200_000;
+const IDLE: Duration = Duration::from_secs(5);
+
+fn main() -> Result<()> {
+    let rt = Runtime::builder().devices(["cpu"]).without_profile().build()?;
+    let toml = "[operation]\nname = 'empty'\nargs = [
+        { name = 'a', access = 'read_write', type = 'f32', shape = ['n'] },
+        { name = 'b', access = 'read_write', type = 'f32', shape = ['n'] },
+        { name = 'c', access = 'read_write', type = 'f32', shape = ['n'] }]
+        [[kernel]]\nname = 'none'\nfunction = 'none'\nreference = true";
+    rt.register(KernelFile::from_text("empty.toml", toml).function("none", "1", |_| Ok(())))?;
+
+    // Each round has every case, so that a change of the machine's speed touches all alike.
+    let cases: [(&str, &dyn Fn() -> Result<f64>); 6] = [
+        ("StarPU, three buffers", &|| Ok(starpu().unwrap_or(f64::NAN))),
+        ("prepared empty job, three tensors", &|| prepared(&rt, JOBS, 1)),
+        ("chain of `add` by name", &|| by_name(&rt)),
+        ("prepared, 1,000 jobs", &|| prepared(&rt, 1000, 1)),
+        ("prepared, 1,000,000 jobs", &|| prepared(&rt, 1_000_000, 1)),
+        ("prepared, from eight threads", &|| prepared(&rt, JOBS, 8)),
+    ];
+    let mut times = cases.map(|_| Vec::new());
+    for _ in 0..ROUNDS {
+        for (times, (_, case)) in times.iter_mut().zip(cases) {
+            times.push(case()?);
+        }
+    }
+    times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+    for ((name, _), own) in cases.iter().zip(&times) {
+        let (median, peer) = (own[ROUNDS / 2], times[0][ROUNDS / 2]);
+        println!(
+            "{name:<36} {median:5.2} µs ({:.2} to {:.2}), {:.2}× StarPU",
+            own[0],
+            own[ROUNDS - 1],
+            median / peer
+        );
+    }
+
+    let (_every_device, before) = (Runtime::builder().without_profile().build()?, cpu_time());
+    std::thread::sleep(IDLE);
+    let busy = cpu_time().zip(before).map_or(f64::NAN, |(now, before)| now - before);
+    println!("two idle runtimes: {:.3}% of a core", 100.0 * busy / IDLE.as_secs_f64());
+    Ok(())
+}
+
+fn tensors(rt: &Runtime) -> Result<[Tensor; 3]> {
+    Ok([rt.zeros::<f32>([4])?, rt.zeros::<f32>([4])?, rt.zeros::<f32>([4])?])
+}
+
+/// Submits a chain of jobs, and waits for the last.
+fn stream(jobs: u32, submit: impl Fn() -> Result<Job>) -> Result<()> {
+    (1..jobs).try_for_each(|_| submit().map(drop))?;
+    submit()?.wait().map(drop)
+}
+
+/// The microseconds for each job, from the first submit to the last job's end.
+fn prepared(rt: &Runtime, jobs: u32, threads: u32) -> Result<f64> {
+    let chain = || {
+        let [a, b, c] = tensors(rt)?;
+        let job = rt.job("empty").arg("a", &a).arg("b", &b).arg("c", &c).prepare()?;
+        stream(jobs / threads, || job.submit())
+    };
+    let started = Instant::now();
+    std::thread::scope(|scope| {
+        let others = Vec::from_iter((1..threads).map(|_| scope.spawn(chain)));
+        chain()
+            .and(others.into_iter().try_for_each(|other| other.join().expect("it does not panic")))
+    })?;
+    Ok(1e6 * started.elapsed().as_secs_f64() / f64::from(jobs))
+}
+
+fn by_name(rt: &Runtime) -> Result<f64> {
+    let ([a, b, c], started) = (tensors(rt)?, Instant::now());
+    let add = |from, to| rt.job("add").arg("a", from).arg("b", &b).arg("out", to).submit();
+    stream(JOBS / 2, || add(&a, &c).and_then(|_| add(&c, &a)))?;
+    Ok(1e6 * started.elapsed().as_secs_f64() / f64::from(JOBS))
+}
+
+fn starpu() -> Option<f64> {
+    let mut command = Command::new(STARPU);
+    let output =
+        command.args(["-i", "20000", "-b", "3"]).env("STARPU_SCHED", "dmda").output().ok()?;
+    let text = String::from_utf8(output.stderr).ok()?;
+    let figure = text.lines().find_map(|line| line.strip_prefix("Per task: "))?;
+    figure.split(' ').next()?.parse().ok()
+}
+
+/// The seconds that this process's threads have run, on Linux.
+fn cpu_time() -> Option<f64> {
+    let seconds = |task: std::io::Result<std::fs::DirEntry>| {
+        let text = std::fs::read_to_string(task.ok()?.path().join("schedstat")).ok()?;
+        Some(text.split(' ').next()?.parse::<f64>().ok()? / 1e9)
+    };
+    std::fs::read_dir("/proc/self/task").ok()?.map(seconds).sum()
+}

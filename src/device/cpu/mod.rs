@@ -1,0 +1,76 @@
+//! The host's cores. Kernels work on the host's copy of each tensor, so nothing is transferred.
+
+mod execute;
+mod overlap;
+
+use std::sync::Arc;
+
+use super::{Actor, Device};
+use crate::error::{Error, Result};
+use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
+use crate::message::{Done, Order};
+use crate::thread::mark_own_thread;
+use overlap::Pending;
+
+#[cfg(test)]
+pub(super) use execute::execute;
+
+/// The CPU device with this many threads; with 0, one for each core.
+pub(super) fn describe(threads: usize) -> DeviceInfo {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = if threads == 0 { cores } else { threads };
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    DeviceInfo {
+        name: "cpu".into(),
+        kind: DeviceKind::Cpu,
+        target: Target::Cpu,
+        backend: Backend::Native,
+        features: vec![Feature::F16, Feature::F64],
+        model: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
+        driver: format!("{threads} thread{}", if threads == 1 { "" } else { "s" }),
+        timestamps: false,
+        limits: Limits { max_threads: threads as u32, ..Limits::NONE },
+    }
+}
+
+pub(super) struct Cpu {
+    info: DeviceInfo,
+    pool: Arc<rayon::ThreadPool>,
+    pending: Pending,
+}
+
+impl Cpu {
+    pub fn open(info: DeviceInfo) -> Result<Self> {
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(info.limits.max_threads as usize)
+            .thread_name(|index| format!("kernelyard-cpu-{index}"))
+            .start_handler(|_| mark_own_thread())
+            .build()
+            .map_err(|error| Error::device(format!("cannot start the CPU's threads: {error}")))?;
+        Ok(Self { pending: Pending::new(pool.current_num_threads()), info, pool: Arc::new(pool) })
+    }
+}
+
+impl Device for Cpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    /// The actor is one of the pool's threads, so a small kernel needs no other to wake.
+    fn host(mut self: Box<Self>, actor: Actor) {
+        self.pool.clone().install(|| actor.run(&mut *self));
+    }
+
+    fn start(&mut self, order: Order) -> Result<Option<Done>> {
+        Ok(self.pending.start(order))
+    }
+
+    fn poll(&mut self) -> Result<Vec<Done>> {
+        Ok(self.pending.advance())
+    }
+
+    fn is_at_hand(&self) -> bool {
+        self.pending.is_empty()
+    }
+}

@@ -1,0 +1,196 @@
+//! One behaviour each.
+
+use super::*;
+
+#[test]
+fn a_chain_on_a_gpu_takes_one_upload_and_one_download_and_does_not_wait_between_jobs() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let (y, a, out) =
+        (bench.tensor(&[1; LENGTH]), bench.world.zeros(4 * LENGTH), bench.world.zeros(4 * LENGTH));
+    let route = bench.route(&[(1, 5)]);
+    (0..100).for_each(|_| _ = bench.submit(&route, [a, y, out], 1));
+    let read = bench.read(y);
+    assert_eq!(bench.result(read).unwrap(), [(0..100).fold(1, |y, _| mix(0, y, 1).0); LENGTH]);
+    assert_eq!(
+        (bench.tally.uploads, bench.tally.downloads, bench.tally.most_in_flight),
+        (1, 1, 101)
+    );
+}
+
+#[test]
+fn a_job_stays_with_its_data_but_a_long_chain_moves_to_the_faster_device() {
+    // Moving `y` takes about a millisecond, and each job would gain a tenth of that.
+    let length = 1_000_000;
+    let mut bench = Bench::new(0, length, false);
+    let (y, a, out) = (
+        bench.tensor(&vec![1; length]),
+        bench.world.zeros(4 * length),
+        bench.world.zeros(4 * length),
+    );
+    let route = bench.route(&[(1, 10), (0, 110)]);
+    let jobs = Vec::from_iter((0..20).map(|_| bench.submit(&route, [a, y, out], 1)));
+    let devices = Vec::from_iter(jobs.into_iter().map(|job| bench.result(job).unwrap()[0]));
+    assert_eq!(devices, [[0; 10], [1; 10]].concat());
+}
+
+#[test]
+fn independent_jobs_spread_over_equal_devices() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let route = bench.route(&[(1, 1000), (2, 1000)]);
+    let submit = |_| {
+        let tensors = [(); 3].map(|()| bench.world.zeros(4 * LENGTH));
+        bench.submit(&route, tensors, 1)
+    };
+    let jobs = Vec::from_iter((0..40).map(submit));
+    assert_eq!(jobs.into_iter().filter(|&job| bench.result(job).unwrap() == [1]).count(), 20);
+}
+
+#[test]
+fn a_failed_upload_fails_its_job_and_leaves_the_input_whole() {
+    let mut bench = Bench::new(0, LENGTH, true);
+    let (a, y, out) =
+        (bench.tensor(&[9; LENGTH]), bench.world.zeros(4 * LENGTH), bench.world.zeros(4 * LENGTH));
+    let waiters =
+        [bench.submit(&bench.route(&[(1, 5)]), [a, y, out], 1), bench.read(out), bench.read(a)];
+    let failure = Err(Error::device("no room"));
+    assert_eq!(
+        waiters.map(|waiter| bench.result(waiter)),
+        [failure.clone(), failure, Ok(vec![9; LENGTH])]
+    );
+}
+
+#[test]
+fn a_trial_on_another_device_holds_up_no_chain() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let (a, y, out) =
+        (bench.tensor(&[9; LENGTH]), bench.world.zeros(4 * LENGTH), bench.world.zeros(4 * LENGTH));
+    let route = bench.route(&[(1, 5)]);
+    bench.offer_trial(&route, [0, 0]);
+    bench.submit(&route, [a, y, out], 1);
+    let overwrites_a = bench.submit(&route, [out, y, a], 1);
+
+    // The trial's device does not move until the other has nothing left to do.
+    bench.devices[0].clock = Duration::from_secs(3600);
+    while bench.results[overwrites_a].is_none() {
+        assert!(bench.step());
+    }
+    assert_eq!(bench.devices[0].clock, Duration::from_secs(3600));
+    bench.result(overwrites_a).unwrap();
+    assert_eq!(bench.tally.trials, 1);
+}
+
+#[test]
+fn a_job_that_waits_for_a_compile_lets_later_jobs_pass_on_its_device() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let submit = |bench: &mut Bench, variant| {
+        bench.variant = Point(variant);
+        let (route, tensors) =
+            (bench.route(&[(1, 10)]), [(); 3].map(|()| bench.tensor(&[1; LENGTH])));
+        bench.submit(&route, tensors, 0)
+    };
+    let first = submit(&mut bench, 0);
+    bench.result(first).unwrap();
+
+    bench.stalled = true;
+    let (waiting, passing) = (submit(&mut bench, 1), submit(&mut bench, 0));
+    bench.result(passing).unwrap();
+    assert!(bench.results[waiting].is_none());
+    bench.stalled = false;
+    bench.result(waiting).unwrap();
+}
+
+#[test]
+fn many_tiny_dependent_jobs_stay_on_one_device() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let (route, tensors) = (bench.route(&[(0, 2), (1, 3), (2, 3)]), bench.fresh());
+    let jobs = Vec::from_iter((0..2000).map(|_| bench.submit(&route, tensors, 1)));
+    assert!(jobs.into_iter().all(|job| bench.result(job).unwrap() == [0]));
+}
+
+#[test]
+fn a_critical_job_and_what_it_waits_for_pass_the_rest() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let route = bench.route(&[(0, 20_000)]);
+    for _ in 0..20 {
+        let tensors = bench.fresh();
+        bench.submit(&route, tensors, 1);
+    }
+    let chain = bench.fresh();
+    let jobs = [Priority::Low, Priority::Low, Priority::Critical].map(|priority| {
+        bench.priority = priority;
+        bench.submit(&route, chain, 1)
+    });
+    bench.result(jobs[2]).unwrap();
+    // Two were already with the device.
+    assert_eq!(bench.tally.ended[2..5], jobs);
+}
+
+#[test]
+fn a_low_job_does_not_starve_behind_critical_ones() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let route = bench.route(&[(0, 20_000)]);
+    for job in 0..500 {
+        bench.priority = if job == 5 { Priority::Low } else { Priority::Critical };
+        let tensors = bench.fresh();
+        bench.submit(&route, tensors, 1);
+    }
+    bench.result(5).unwrap();
+    let place = bench.tally.ended.iter().position(|&job| job == 5).unwrap();
+    assert!((20..50).contains(&place), "{place}");
+}
+
+#[test]
+fn the_tensor_used_longest_ago_is_evicted_and_a_pinned_one_never() {
+    let mut bench = Bench::limited(0, LENGTH, false, Some(7 * 32));
+    let route = bench.route(&[(1, 10)]);
+    let [old, recent, new] = [(); 3].map(|()| bench.fresh());
+    bench.tell(Event::Pin(old[1], Some(DeviceId(1))));
+    for tensors in [old, recent, new] {
+        let job = bench.submit(&route, tensors, 1);
+        bench.result(job).unwrap();
+    }
+    let is_there = |tensor: TensorId| bench.world.tensors[tensor].has_buffer(DeviceId(1));
+    assert_eq!(
+        [old, recent].map(|tensors| tensors.map(is_there)),
+        [[false, true, false], [true; 3]]
+    );
+}
+
+#[test]
+fn a_job_too_large_for_one_device_goes_to_another_or_is_told_both_sizes() {
+    let mut bench = Bench::limited(0, LENGTH, false, Some(64));
+    let jobs = [bench.route(&[(1, 10), (0, 5000)]), bench.route(&[(1, 10)])].map(|route| {
+        let tensors = bench.fresh();
+        bench.submit(&route, tensors, 1)
+    });
+    assert_eq!(bench.result(jobs[0]), Ok(vec![0]));
+    let error = bench.result(jobs[1]).unwrap_err().to_string();
+    assert!(error.ends_with("it needs 96 bytes on sim, whose `memory_limit` is 64"), "{error}");
+}
+
+#[test]
+fn a_trial_that_does_not_fit_is_skipped_and_evicts_nothing() {
+    let mut bench = Bench::limited(0, LENGTH, false, Some(6 * 32));
+    let (route, idle, busy) = (bench.route(&[(1, 10)]), bench.fresh(), bench.fresh());
+    let job = bench.submit(&route, idle, 1);
+    bench.result(job).unwrap();
+    bench.offer_trial(&route, [1, 1]);
+    let job = bench.submit(&route, busy, 1);
+    bench.result(job).unwrap();
+    assert_eq!((bench.tally.skipped_trials, bench.world.memory_use(DeviceId(1)).evictions), (1, 0));
+}
+
+#[test]
+fn a_link_that_proves_slow_is_no_longer_worth_crossing() {
+    let length = 100_000;
+    let mut bench = Bench::new(0, length, false);
+    bench.devices[1] = Sim::new("sim", KINDS[1], |_, _| Ok(Duration::from_millis(5)));
+    let route = bench.route(&[(1, 100), (0, 2000)]);
+    let mut serve = |_| {
+        let tensors = [(); 3].map(|()| bench.tensor(&vec![1; length]));
+        let job = bench.submit(&route, tensors, 1);
+        bench.result(job).unwrap()[0]
+    };
+    let devices = Vec::from_iter((0..6).map(&mut serve));
+    assert_eq!((devices[0], devices[5]), (1, 0));
+}
