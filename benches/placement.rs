@@ -1,4 +1,6 @@
 //! A mix of tiny and large jobs on each device alone and on all, and a working set past the limit.
+//!
+//! A number after `--` is the side of the large products, for a GPU that is slow at the usual one.
 
 use std::time::{Duration, Instant};
 
@@ -43,7 +45,8 @@ fn median(mut round: impl FnMut() -> Result<()>) -> Result<Duration> {
 
 fn mix(builder: RuntimeBuilder) -> Result<Duration> {
     let rt = builder.build()?;
-    let problem = Problem::new(&rt.operation("matmul")?, [("m", SIDE), ("n", SIDE), ("k", SIDE)])?;
+    let side = std::env::args().find_map(|arg| arg.parse().ok()).unwrap_or(SIDE);
+    let problem = Problem::new(&rt.operation("matmul")?, [("m", side), ("n", side), ("k", side)])?;
     let product = rt.seeded_job(&problem, 0)?.job().prepare()?;
     median(|| {
         let mut last = None;

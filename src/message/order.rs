@@ -48,6 +48,11 @@ impl Part {
         self.start..self.start + self.len
     }
 
+    /// A GPU copies only those without a shader.
+    pub fn is_whole_words(&self) -> bool {
+        self.start.is_multiple_of(4) && self.len.is_multiple_of(4)
+    }
+
     pub fn overlaps(&self, other: &Self) -> bool {
         self.tensor == other.tensor
             && self.start.max(other.start) < self.range().end.min(other.range().end)

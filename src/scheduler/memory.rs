@@ -30,7 +30,7 @@ pub struct MemoryUse {
 pub(super) struct Room {
     limit: Option<u64>,
     used: MemoryUse,
-    /// The bytes of tensors that are pinned here, of those on their way out, and of the trial's.
+    /// The bytes of tensors that are pinned here, those that are sure to come free, and the trial's.
     pinned: u64,
     leaving: u64,
     lent: u64,
@@ -59,6 +59,11 @@ impl Room {
 
     fn has(&self, bytes: u64) -> bool {
         self.limit.is_none_or(|limit| self.used.bytes.saturating_add(bytes) <= limit)
+    }
+
+    fn take_briefly(&mut self, bytes: u64) {
+        self.leaving += bytes;
+        self.take(bytes);
     }
 
     fn take(&mut self, bytes: u64) {
@@ -115,7 +120,7 @@ impl<W: Waiter> World<W> {
         let room = &mut self.queues[device.0].room;
         match (has_room, is_first) {
             (true, _) => {
-                room.take(temporary);
+                room.take_briefly(temporary);
                 self.tasks[id].temporary = temporary;
             }
             (false, true) => room.starved.push_front(id),
@@ -152,7 +157,7 @@ impl<W: Waiter> World<W> {
         let room = &mut self.queues[device.0].room;
         let is_allowed = must || room.has(more);
         if is_allowed {
-            room.take(more);
+            room.take_briefly(more);
             self.tasks[id].temporary += more;
         }
         is_allowed
@@ -175,7 +180,9 @@ impl<W: Waiter> World<W> {
 
     /// Undoes [`Self::occupy`], and ends an eviction.
     pub(super) fn vacate(&mut self, task: &Task<W>, device: DeviceId, result: &Result<()>) {
-        self.queues[device.0].room.used.bytes -= task.temporary;
+        let room = &mut self.queues[device.0].room;
+        room.used.bytes -= task.temporary;
+        room.leaving -= task.temporary;
         for tensor in task.tensors() {
             if let Some(buffer) = self.tensors[tensor].buffer(device) {
                 buffer.users -= 1;
@@ -244,7 +251,9 @@ impl<W: Waiter> World<W> {
         match (&task.work, kernel) {
             (Work::Job { job, .. }, Some(kernel)) => self.run_bytes(kernel, &job.tensors),
             (_, Some(kernel)) => self.run_bytes(kernel, &[]),
-            (Work::Write { part, .. }, _) if !task.reads.is_empty() => footprint(part.len),
+            (Work::Write { part, .. }, _) if !task.reads.is_empty() && !part.is_whole_words() => {
+                footprint(part.len)
+            }
             _ => 0,
         }
     }

@@ -130,14 +130,13 @@ impl<W: Waiter> World<W> {
         }
     }
 
-    /// Where a host write goes: to the tensor's pin, or where it is in use, or else to the CPU.
+    /// Where a host write goes: to the tensor's pin, or where it is in use and fits, or else to the CPU.
     fn home(&self, id: TaskId, tensor: TensorId) -> Result<DeviceId> {
         let tensor = &self.tensors[tensor];
-        let in_use = tensor
-            .buffers
-            .iter()
-            .map(|buffer| buffer.device)
-            .find(|&device| tensor.replica(Memory::Device(device)).is_some());
+        let in_use = tensor.buffers.iter().map(|buffer| buffer.device).find(|&device| {
+            tensor.replica(Memory::Device(device)).is_some()
+                && self.check_fit(id, device, None).is_ok()
+        });
         let cpu =
             || self.queues.iter().position(|queue| queue.memory == Memory::Host).map(DeviceId);
         let device = tensor.pin.or(in_use).or_else(cpu).unwrap_or(DeviceId(0));

@@ -18,6 +18,8 @@ impl<W: Waiter> World<W> {
 
         // The first cause wins: what a task does with a bad input says nothing about the task.
         let poison = task.reads.iter().find_map(|&tensor| self.tensors[tensor].poison.as_ref());
+        // An eviction is for the sake of a job that has nothing to do with its tensor.
+        let poison = poison.filter(|_| !matches!(task.work, Work::Transfer { evicts: true, .. }));
         let inherited = poison.or(task.doomed.as_ref()).cloned();
         let is_inherited = inherited.is_some();
         done.result = inherited.map_or(done.result, Err);

@@ -168,20 +168,16 @@ impl<W: Waiter> World<W> {
         }
 
         let (_, outputs) = self.accesses(problem, &call.tensors);
+        let present =
+            problem.arguments().zip(&call.tensors).filter(|((arg, _), _)| problem.has(arg));
+        let reads = Tensors::from_iter(present.map(|(_, part)| part.tensor));
         for _ in 0..step.runs {
             let work = Work::Scratch {
                 action: self.run(&step.kernel, &call.tensors, &call.scalars),
                 step: Some(index),
             };
             // It reads its outputs too: their poison is what shows an element left unwritten.
-            start(
-                self,
-                Task::new(
-                    work,
-                    call.tensors.iter().map(|part| part.tensor).collect(),
-                    outputs.clone(),
-                ),
-            );
+            start(self, Task::new(work, reads.clone(), outputs.clone()));
         }
         outputs
     }

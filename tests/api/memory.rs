@@ -79,3 +79,12 @@ fn a_pinned_tensor_draws_its_jobs_to_its_device() {
     assert_eq!((device().as_str(), out.read::<f32>().unwrap()), ("gpu0", vec![2.0; 4]));
     assert_has(&message(x.pin("gpu9")), &["gpu9"]);
 }
+
+#[test]
+fn a_write_to_part_of_a_tensor_that_fills_the_limit_loses_nothing() {
+    let rt = on("gpu").memory_limit(BYTES).build().unwrap();
+    let (tensor, values) = (rt.zeros::<f32>([LEN]).unwrap(), signed(LEN, 1));
+    tensor.rows(..9000).unwrap().write(&values[..9000]).unwrap();
+    tensor.rows(9000..).unwrap().write(&values[9000..]).unwrap();
+    assert!(tensor.read::<f32>().unwrap() == values);
+}

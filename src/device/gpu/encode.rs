@@ -52,7 +52,7 @@ impl Gpu {
         let mut after = Launches::new();
         let (buffer, start, len) = if to.is_whole() {
             (tensor, 0, padded(part.len))
-        } else if part.start.is_multiple_of(WORD) && part.len.is_multiple_of(WORD) {
+        } else if part.is_whole_words() {
             (tensor, part.start, part.len)
         } else {
             let copy = self.memory.temporary(part.len)?;

@@ -194,3 +194,20 @@ fn a_link_that_proves_slow_is_no_longer_worth_crossing() {
     let devices = Vec::from_iter((0..6).map(&mut serve));
     assert_eq!((devices[0], devices[5]), (1, 0));
 }
+
+#[test]
+fn a_tensor_that_is_poisoned_while_it_is_evicted_does_not_fail_the_job_that_needed_the_room() {
+    let mut bench = Bench::limited(0, LENGTH, false, Some(3 * 32));
+    let (gpu, cpu) = (bench.route(&[(1, 10)]), bench.route(&[(0, 10)]));
+    let [resident, slow, unrelated] = [(); 3].map(|()| bench.fresh());
+    let job = bench.submit(&gpu, resident, 1);
+    bench.result(job).unwrap();
+    // The CPU goes first, so the job that has no room fails before the eviction has ended.
+    bench.devices[1].clock = Duration::from_secs(3600);
+    bench.submit(&cpu, slow, 1);
+    bench.tell(Event::Pin(slow[1], Some(DeviceId(2))));
+    let failing = bench.submit(&gpu, [slow[1], resident[1], resident[2]], 1);
+    let job = bench.submit(&gpu, unrelated, 1);
+    assert!(bench.result(failing).is_err());
+    assert_eq!(bench.result(job), Ok(vec![1]));
+}
