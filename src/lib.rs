@@ -26,19 +26,18 @@ pub use config::{Mode, Verify};
 pub use error::{Error, ErrorKind, Result};
 pub use half::f16;
 pub use kernel::{DType, Value};
+pub use message::Priority;
 pub use runtime::{
-    Argument, Job, JobBuilder, JobReport, Runtime, RuntimeBuilder, SeededJob, Tensor,
+    Argument, Job, JobBuilder, JobReport, PreparedJob, Runtime, RuntimeBuilder, SeededJob,
+    Sequence, Tensor,
 };
 
 // Asking what it has, and what it chose.
-pub use message::Priority;
-pub use runtime::{PreparedJob, Sequence};
-pub use scheduler::MemoryUse;
-
 pub use kernel::{Access, Operation, Problem, ScalarArg, TensorArg};
 pub use kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
 pub use message::{Candidate, KernelSelection, Reason, Standing};
 pub use registry::{KernelCounts, KernelQuery};
+pub use scheduler::MemoryUse;
 
 // Steering what it learns, and keeping that.
 pub use kernel::Constraints;

@@ -91,14 +91,12 @@ impl<'a> JobBuilder<'a> {
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
-        let (job, driver) = (self.resolve().await?, &self.runtime.core.driver);
-        Ok(driver.submit(driver.admit().await?, job))
+        self.runtime.core.driver.submit(self.resolve().await?).await
     }
 
     /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
     pub fn try_submit(&self) -> Result<Option<Job>> {
-        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
-        Ok(driver.try_admit()?.map(|place| driver.submit(place, job)))
+        self.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
     /// Checks the call once, for a hot loop or a [`Sequence`](crate::Sequence) to submit many times.

@@ -143,7 +143,15 @@ impl Driver {
         self.admission.0.close();
     }
 
-    pub fn submit(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
+    pub async fn submit(&self, job: Arc<scheduler::Job>) -> Result<Job> {
+        Ok(self.submit_in(self.admit().await?, job))
+    }
+
+    pub fn try_submit(&self, job: Arc<scheduler::Job>) -> Result<Option<Job>> {
+        Ok(self.try_admit()?.map(|place| self.submit_in(place, job)))
+    }
+
+    fn submit_in(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
         let ticket = Ticket::new(self.jobs.0.fetch_add(1, Ordering::Relaxed) + 1);
         self.post([(job, Waiter::Job(ticket.clone(), None))]);
         Job(ticket)

@@ -1,5 +1,8 @@
 //! The selector's pure core: samples and verdicts in, plans and trials out.
 
+mod report;
+mod revise;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,15 +13,16 @@ use super::Context;
 use super::budget::Account;
 use super::contest::Move;
 use super::drift::Drift;
-use super::explain::{FIRST_SAMPLES, duration};
+use super::explain::FIRST_SAMPLES;
 use super::lane::Lane;
 use super::study::Study;
 use super::verdict::{Finding, Verdict};
 use crate::error::{Error, Result};
-use crate::kernel::{ComputeKernel, Implementations, Problem};
-use crate::message::{ChoiceCount, DeviceId, Evidence, KernelSelection, Quarantine, Route, Sample};
+use crate::kernel::{Implementations, Problem};
+use crate::message::{DeviceId, KernelSelection, Quarantine, Route, Sample};
 use crate::message::{Statistics, Trial};
 use crate::profile::Profile;
+use report::Misses;
 
 /// Problems remembered. Past this, the half that was served longest ago is forgotten.
 const MOST_STUDIES: usize = 8192;
@@ -69,10 +73,6 @@ struct Device {
     account: Account,
     last_served: Option<u64>,
 }
-
-/// The sum of the logarithms of some ratios, without their signs, and their count.
-#[derive(Default)]
-struct Misses(f64, u64);
 
 pub(super) struct Learner {
     context: Arc<Context>,
@@ -129,22 +129,6 @@ impl Learner {
 
     pub fn take_effects(&mut self) -> Vec<Effect> {
         std::mem::take(&mut self.effects)
-    }
-
-    /// Makes these an operation's kernels. With none, the operation is gone.
-    pub fn set_kernels(&mut self, all: Arc<Implementations>) {
-        let name = all.operation.name();
-        let earlier = match all.kernels.is_empty() {
-            true => self.operations.remove(name),
-            false => self.operations.insert(name.into(), all.clone()),
-        };
-        let Some(earlier) = earlier else { return };
-        let is_same = Arc::ptr_eq(&earlier.operation, &all.operation);
-        // Another reference may compute something else, so queued jobs keep the route they have.
-        self.change_studies(&earlier, earlier.trust != all.trust, |study, context| {
-            study.subject.family.roaming.trial.lock().take();
-            is_same.then(|| study.revise(&all, context)).map(|()| true)
-        });
     }
 
     /// Hears that a problem has a route, which may have been made from what no longer holds.
@@ -240,62 +224,6 @@ impl Learner {
             None => Study::new(problem.clone(), self.kernels(problem)?, &self.context)
                 .explain(&self.context),
         }
-    }
-
-    pub fn statistics(&self) -> Statistics {
-        let counts = self.context.ledgers.iter().map(|entry| ChoiceCount {
-            candidate: entry.candidate.clone(),
-            device: self.context.devices[entry.key().0.0].name.clone(),
-            jobs: entry.jobs(),
-        });
-        let mut choices = Vec::from_iter(counts.filter(|choice| choice.jobs > 0));
-        choices.sort_by(|a, b| b.jobs.cmp(&a.jobs).then_with(|| a.candidate.cmp(&b.candidate)));
-        let total = self.total();
-        Statistics {
-            choices,
-            serving_time: duration(total.serving),
-            learning_time: duration(total.learning),
-            saved_time: duration(total.saved),
-            prediction_error: self.misses[0].factor(),
-            new_shape_prediction_error: self.misses[1].factor(),
-            problems: self.studies.len(),
-            ..self.statistics.clone()
-        }
-    }
-
-    /// What has been learned since this was last called.
-    pub fn take_news(&mut self) -> Profile {
-        self.set_aside(0);
-        let mut news = std::mem::take(&mut self.unsaved);
-        if std::mem::take(&mut self.has_news) || !news.is_empty() {
-            for (device, info) in self.devices.iter().zip(&self.context.devices) {
-                news.device_mut(info).balance = Some(device.account.balance());
-            }
-        }
-        news
-    }
-
-    /// The operations that the runtime's constraints name, and that it does not have.
-    pub fn unknown_operations(&self) -> impl Iterator<Item = &str> {
-        let settings = &self.context.settings;
-        let named = settings
-            .constraints
-            .iter()
-            .chain(&settings.pins)
-            .filter_map(|rule| rule.operation.as_deref());
-        named.filter(|name| !self.operations.contains_key(*name))
-    }
-
-    /// Copies what is unsaved of the families, and of the studies from this index on.
-    fn set_aside(&mut self, first: usize) {
-        for entry in self.studies.values_mut().skip(first).filter(|entry| entry.is_unsaved) {
-            entry.study.save(&mut self.unsaved, &self.context, self.now);
-            entry.is_unsaved = false;
-        }
-        self.context
-            .families
-            .iter()
-            .for_each(|family| family.save(&mut self.unsaved, &self.context.devices));
     }
 
     fn kernels(&self, problem: &Problem) -> Result<&Arc<Implementations>> {
@@ -417,86 +345,9 @@ impl Learner {
         }
     }
 
-    /// Bars a kernel that disagreed with a trial's witness from that trial's device, at every shape.
-    fn quarantine(&mut self, finding: &Finding, kernel: &ComputeKernel, why: &str) {
-        let (device, identity) = (finding.device, kernel.identity());
-        let Ok(all) = self.kernels(&finding.problem).cloned() else { return };
-        if self.context.evidence(device, identity, &all).is_some() {
-            return;
-        }
-        let (ledger, info) =
-            (self.context.ledger(device, identity, kernel), &self.context.devices[device.0]);
-        let evidence = Evidence {
-            operation: all.operation.name().into(),
-            candidate: ledger.candidate.clone(),
-            why: why.into(),
-            against: finding.witness.identity(),
-        };
-        *ledger.evidence.lock() = Some(evidence.clone());
-        ledger.is_suspect.store(true, Ordering::Relaxed);
-        self.effects.push(Effect::Quarantined(ledger.quarantine(&info.name, &evidence)));
-        self.unsaved.device_mut(info).quarantines.insert(identity, evidence);
-        self.has_news = true;
-
-        // What was barred on a wrong reference's word is free again, and what it vouched for is not
-        // proven.
-        let is_reference = matches!(finding.verdict, Verdict::ReferenceWrong(_));
-        for other in
-            self.context.ledgers.iter().filter(|other| is_reference && other.key().0 == device)
-        {
-            if other.evidence.lock().as_ref().is_some_and(|evidence| evidence.against == identity) {
-                other.is_suspect.store(false, Ordering::Relaxed);
-            }
-        }
-        self.change_studies(&all, false, |study, context| {
-            if is_reference {
-                study.revise(&all, context);
-            }
-            Some(is_reference || study.bar(device, identity, why))
-        });
-    }
-
-    /// Applies a change to each study of an operation. It says whether it changed the study, or
-    /// with nothing, that the study is void. One that can no longer serve is forgotten.
-    fn change_studies(
-        &mut self,
-        of: &Implementations,
-        reroute: bool,
-        change: impl Fn(&mut Study, &Context) -> Option<bool>,
-    ) {
-        self.studies.retain(|problem, entry| {
-            let changed = match Arc::ptr_eq(problem.operation(), &of.operation) {
-                true => change(&mut entry.study, &self.context),
-                false => Some(false),
-            };
-            if changed == Some(false) {
-                return true;
-            }
-            let route = changed.and_then(|_| entry.study.route(&self.context).ok());
-            entry.published = entry.study.lanes.iter().map(Lane::time).collect();
-            entry.study.agenda.reopen();
-            self.effects.push(Effect::Withdraw(problem.clone()));
-            self.effects
-                .extend((reroute || route.is_none()).then(|| Effect::Forget(problem.clone())));
-            let is_served = route.is_some();
-            self.effects.extend(route.map(Arc::new).map(Effect::Publish));
-            is_served
-        });
-    }
-
     fn total(&self) -> Account {
         let mut total = Account::default();
         self.devices.iter().for_each(|device| total += device.account);
         total
-    }
-}
-
-impl Misses {
-    fn add(&mut self, miss: f64) {
-        *self = Self(self.0 + miss, self.1 + 1);
-    }
-
-    fn factor(&self) -> Option<f64> {
-        (self.1 > 0).then(|| (self.0 / self.1 as f64).exp())
     }
 }

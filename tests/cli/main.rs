@@ -1,74 +1,14 @@
 //! The `kernelyard` command.
 
-use std::io::{BufRead, BufReader, Read};
+mod learning;
+mod shell;
 
+use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-/// A folder to run in, which is also the user's cache folder.
-struct Shell(TempDir);
-
-struct Ran {
-    status: i32,
-    stdout: String,
-    stderr: String,
-}
-
-impl Shell {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
-        std::fs::write(self.0.path().join(name), contents).unwrap();
-    }
-
-    /// saxpy.toml, with the reference `plain`.
-    fn write_saxpy(&self) {
-        self.write("saxpy.toml", include_str!("saxpy/kernels.toml"));
-        self.write("plain.wgsl", include_str!("saxpy/plain.wgsl"));
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_kernelyard"));
-        command
-            .args(line.split(' '))
-            .current_dir(self.0.path())
-            .env("XDG_CACHE_HOME", self.0.path());
-        command
-    }
-
-    fn run(&self, line: &str) -> Ran {
-        let output = self.command(line).output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Ran {
-            status: output.status.code().unwrap(),
-            stdout: text(output.stdout),
-            stderr: text(output.stderr),
-        }
-    }
-
-    fn json(&self, line: &str) -> Value {
-        let ran = self.run(&format!("{line} --json"));
-        assert_eq!(ran.status, 0, "{}", ran.stderr);
-        serde_json::from_str(&ran.stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn fails(&self, line: &str, status: i32, expected: &str) {
-        let ran = self.run(line);
-        assert!(ran.stderr.contains(expected), "{line}: {}", ran.stderr);
-        assert_eq!((ran.status, ran.stdout.as_str()), (status, ""), "{line}");
-    }
-
-    fn read_npy(&self, name: &str) -> (Vec<u64>, Vec<f32>) {
-        let file =
-            npyz::NpyFile::new(std::fs::File::open(self.0.path().join(name)).unwrap()).unwrap();
-        (file.shape().to_vec(), file.into_vec().unwrap())
-    }
-}
+use shell::Shell;
 
 /// A .npy file, byte by byte, with `values` as they are stored.
 fn npy(descr: &str, fortran: bool, shape: &str, values: &[f32]) -> Vec<u8> {
@@ -387,7 +327,7 @@ fn call_takes_structs_and_narrow_types_and_keeps_their_fields() {
 #[test]
 fn each_check_in_the_tutorial_prints_what_the_tutorial_says() {
     let (shell, mut checks) = (Shell::new(), 0);
-    let parts = Vec::from_iter(include_str!("../docs/tutorial.md").split("```"));
+    let parts = Vec::from_iter(include_str!("../../docs/tutorial.md").split("```"));
     for at in (1..parts.len()).step_by(2) {
         let body = |at: usize| parts[at].split_once('\n').unwrap().1;
         let above = parts[at - 1].trim_end().lines().last().unwrap_or_default();
@@ -415,7 +355,7 @@ fn check_warns_of_a_parameter_that_nothing_uses_and_needs_each_that_is_required(
     let keys = "tune = { BLOCKS = [1, 2] }\nparams = { WORD = { type = 'string' } }\nwhen = [\"WORD == '2.5'\"]";
     shell.write(
         "saxpy.toml",
-        format!("{}{keys}", include_str!("saxpy/kernels.toml"))
+        format!("{}{keys}", include_str!("../saxpy/kernels.toml"))
             .replace("args =", "require = ['a > 5']\nargs ="),
     );
     let ran = shell.run("check .");
@@ -426,129 +366,4 @@ fn check_warns_of_a_parameter_that_nothing_uses_and_needs_each_that_is_required(
         "{}",
         ran.stdout
     );
-}
-
-#[test]
-fn a_tuning_run_that_is_killed_goes_on_from_where_it_was() {
-    let shell = Shell::new();
-    let line = "tune matmul m=96 n=80 k=64 --device gpu --profile p.json";
-    let tried = || {
-        shell.json("profile show --profile p.json --device cpu")["entries"][0]["candidates"]
-            .as_u64()
-            .unwrap_or(0)
-    };
-    let mut child =
-        shell.command(line).stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
-    while tried() < 3 {
-        assert!(child.try_wait().unwrap().is_none() || tried() >= 3, "it ended with nothing saved");
-    }
-    child.kill().unwrap();
-    child.wait().unwrap();
-    let before = tried();
-    let resumed = shell.json(&format!("{line} --for 1ms"));
-    assert!(resumed["shapes"][0]["candidates"].as_u64().unwrap() >= before && tried() >= before);
-}
-
-#[test]
-fn a_profile_of_format_1_is_shown_merged_and_pruned() {
-    let shell = Shell::new();
-    shell.write("old.json", include_str!("profile-format-1.json"));
-    let shown = shell.json("profile show old.json --device cpu");
-    assert_eq!(
-        (&shown["entries"][0]["problem"], &shown["entries"][0]["choice"]),
-        (&json!("scale n=4096"), &json!("wide BLOCK=128"))
-    );
-    assert_eq!(shown["quarantines"][0]["candidate"], "scale/wide BLOCK=256");
-
-    shell.json("tune add n=1000 --device cpu --profile p.json");
-    assert_eq!(shell.json("profile merge old.json --profile p.json --device cpu")["entries"], 2);
-    let parse = |name: &str| {
-        serde_json::from_slice::<Value>(&std::fs::read(shell.0.path().join(name)).unwrap()).unwrap()
-    };
-    let (device, whole) =
-        parse("old.json")["devices"].as_object().unwrap().clone().into_iter().next().unwrap();
-    assert_eq!(parse("p.json")["devices"][device], whole);
-
-    assert_eq!(
-        shell.json("profile prune --other-devices --profile p.json --device cpu"),
-        json!({ "dropped": 1, "entries": 1 })
-    );
-    assert_eq!(
-        shell.json("profile show p.json --device cpu")["quarantines"].as_array().unwrap().len(),
-        1
-    );
-    shell.fails("profile merge missing.json --profile p.json --device cpu", 1, "missing.json");
-}
-
-#[test]
-fn replay_finds_the_best_row_however_the_table_was_saved() {
-    let shell = Shell::new();
-    let rows = (0..400).filter(|row| row % 7 != 3).map(|row: i32| {
-        let time = 1.5 + f64::from((row / 20 - 13).abs() + (row % 20 - 6).abs()) / 4.0;
-        format!(
-            "{},{},{},0.01\n",
-            row / 20,
-            row % 20,
-            if row % 11 == 0 { String::new() } else { time.to_string() }
-        )
-    });
-    let clean = format!("x,y,time_ms,stddev_ms\n{}", String::from_iter(rows));
-    shell.write("clean.csv", &clean);
-    shell.write(
-        "sheet.csv",
-        format!(
-            "\u{feff}Times;;;\r\n\r\n{}",
-            clean
-                .replace(',', ";")
-                .replace('.', ",")
-                .replace('\n', "\r\n")
-                .replace("time_ms", "Time (ms)")
-        ),
-    );
-    let search = shell.json("replay search clean.csv --trials 60 --seed 1");
-    assert_eq!(
-        (search["rows"].as_array().unwrap().len(), &search["share_of_optimum"]),
-        (60, &json!(1.0))
-    );
-    assert_eq!(shell.json("replay search sheet.csv --trials 60 --seed 1")["rows"], search["rows"]);
-    let live = shell.json("replay live clean.csv --jobs 3000 --seed 1");
-    assert_eq!(
-        (live["served"].as_array().unwrap().len(), &live["served"][2999]),
-        (3000, &search["best"])
-    );
-
-    // The second kernel wins above 300, and does not apply to every tenth shape.
-    let rows = (1..600).map(|n| {
-        format!("{n},{n},{}\n", if n % 10 == 0 { String::new() } else { (200 + n / 3).to_string() })
-    });
-    shell.write("shapes.csv", format!("n,first_ms,second_ms\n{}", String::from_iter(rows)));
-    assert!(shell.json("replay shapes shapes.csv")["slowdown"].as_f64().unwrap() < 1.03);
-    shell.write("bad.csv", "x,time_ms\n1,2\n2,soon\n");
-    shell.fails("replay search bad.csv", 1, "line 3: `time_ms` is `soon`");
-}
-
-#[test]
-fn explain_proves_a_pinned_kernel_and_refuses_a_misspelt_pin() {
-    let (shell, explain) = (Shell::new(), "explain softmax rows=64 cols=1000 --device cpu --pin");
-    assert_eq!(shell.json(&format!("{explain} softmax/simd"))["chosen"]["kernel"], "simd");
-    shell.fails(&format!("{explain} softmx/simd"), 2, "softmx");
-}
-
-#[cfg(unix)]
-#[test]
-fn a_link_to_a_profile_that_is_yet_to_be_made_stays_a_link() {
-    let shell = Shell::new();
-    std::os::unix::fs::symlink("target.json", shell.0.path().join("link.json")).unwrap();
-    shell.json("tune add n=1000 --device cpu --profile link.json");
-    assert!(shell.0.path().join("link.json").is_symlink());
-    assert!(shell.run("profile show target.json").stdout.contains("add n=1000"));
-}
-
-#[test]
-fn replay_tells_words_from_numbers_and_names_rows_that_repeat() {
-    let shell = Shell::new();
-    shell.write("mixed.csv", "B,time_ms\n0,5\n1,3\nauto,4\nnone,1\n");
-    assert_eq!(shell.json("replay search mixed.csv")["best"], 3);
-    shell.write("twice.csv", "B,time_ms\n1,5\n2,3\n1,4\n");
-    shell.fails("replay search twice.csv", 1, "rows 0 and 2 have the same parameters");
 }

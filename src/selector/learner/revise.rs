@@ -1,0 +1,93 @@
+//! What changes every study of an operation: new kernels, and quarantines.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::{Context, Effect, Finding, Lane, Learner, Study, Verdict};
+use crate::kernel::{ComputeKernel, Implementations};
+use crate::message::Evidence;
+
+impl Learner {
+    /// Makes these an operation's kernels. With none, the operation is gone.
+    pub fn set_kernels(&mut self, all: Arc<Implementations>) {
+        let name = all.operation.name();
+        let earlier = match all.kernels.is_empty() {
+            true => self.operations.remove(name),
+            false => self.operations.insert(name.into(), all.clone()),
+        };
+        let Some(earlier) = earlier else { return };
+        let is_same = Arc::ptr_eq(&earlier.operation, &all.operation);
+        // Another reference may compute something else, so queued jobs keep the route they have.
+        self.change_studies(&earlier, earlier.trust != all.trust, |study, context| {
+            study.subject.family.roaming.trial.lock().take();
+            is_same.then(|| study.revise(&all, context)).map(|()| true)
+        });
+    }
+
+    /// Bars a kernel that disagreed with a trial's witness from that trial's device, at every shape.
+    pub(super) fn quarantine(&mut self, finding: &Finding, kernel: &ComputeKernel, why: &str) {
+        let (device, identity) = (finding.device, kernel.identity());
+        let Ok(all) = self.kernels(&finding.problem).cloned() else { return };
+        if self.context.evidence(device, identity, &all).is_some() {
+            return;
+        }
+        let (ledger, info) =
+            (self.context.ledger(device, identity, kernel), &self.context.devices[device.0]);
+        let evidence = Evidence {
+            operation: all.operation.name().into(),
+            candidate: ledger.candidate.clone(),
+            why: why.into(),
+            against: finding.witness.identity(),
+        };
+        *ledger.evidence.lock() = Some(evidence.clone());
+        ledger.is_suspect.store(true, Ordering::Relaxed);
+        self.effects.push(Effect::Quarantined(ledger.quarantine(&info.name, &evidence)));
+        self.unsaved.device_mut(info).quarantines.insert(identity, evidence);
+        self.has_news = true;
+
+        // What was barred on a wrong reference's word is free again, and what it vouched for is not
+        // proven.
+        let is_reference = matches!(finding.verdict, Verdict::ReferenceWrong(_));
+        for other in
+            self.context.ledgers.iter().filter(|other| is_reference && other.key().0 == device)
+        {
+            if other.evidence.lock().as_ref().is_some_and(|evidence| evidence.against == identity) {
+                other.is_suspect.store(false, Ordering::Relaxed);
+            }
+        }
+        self.change_studies(&all, false, |study, context| {
+            if is_reference {
+                study.revise(&all, context);
+            }
+            Some(is_reference || study.bar(device, identity, why))
+        });
+    }
+
+    /// Applies a change to each study of an operation. It says whether it changed the study, or
+    /// with nothing, that the study is void. One that can no longer serve is forgotten.
+    fn change_studies(
+        &mut self,
+        of: &Implementations,
+        reroute: bool,
+        change: impl Fn(&mut Study, &Context) -> Option<bool>,
+    ) {
+        self.studies.retain(|problem, entry| {
+            let changed = match Arc::ptr_eq(problem.operation(), &of.operation) {
+                true => change(&mut entry.study, &self.context),
+                false => Some(false),
+            };
+            if changed == Some(false) {
+                return true;
+            }
+            let route = changed.and_then(|_| entry.study.route(&self.context).ok());
+            entry.published = entry.study.lanes.iter().map(Lane::time).collect();
+            entry.study.agenda.reopen();
+            self.effects.push(Effect::Withdraw(problem.clone()));
+            self.effects
+                .extend((reroute || route.is_none()).then(|| Effect::Forget(problem.clone())));
+            let is_served = route.is_some();
+            self.effects.extend(route.map(Arc::new).map(Effect::Publish));
+            is_served
+        });
+    }
+}

@@ -1,0 +1,132 @@
+//! `tune`, `profile`, `replay` and pins.
+
+use std::process::Stdio;
+
+use serde_json::{Value, json};
+
+use crate::shell::Shell;
+
+#[test]
+fn a_tuning_run_that_is_killed_goes_on_from_where_it_was() {
+    let shell = Shell::new();
+    let line = "tune matmul m=96 n=80 k=64 --device gpu --profile p.json";
+    let tried = || {
+        shell.json("profile show --profile p.json --device cpu")["entries"][0]["candidates"]
+            .as_u64()
+            .unwrap_or(0)
+    };
+    let mut child =
+        shell.command(line).stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();
+    while tried() < 3 {
+        assert!(child.try_wait().unwrap().is_none() || tried() >= 3, "it ended with nothing saved");
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let before = tried();
+    let resumed = shell.json(&format!("{line} --for 1ms"));
+    assert!(resumed["shapes"][0]["candidates"].as_u64().unwrap() >= before && tried() >= before);
+}
+
+#[test]
+fn a_profile_of_format_1_is_shown_merged_and_pruned() {
+    let shell = Shell::new();
+    shell.write("old.json", include_str!("../profile-format-1.json"));
+    let shown = shell.json("profile show old.json --device cpu");
+    assert_eq!(
+        (&shown["entries"][0]["problem"], &shown["entries"][0]["choice"]),
+        (&json!("scale n=4096"), &json!("wide BLOCK=128"))
+    );
+    assert_eq!(shown["quarantines"][0]["candidate"], "scale/wide BLOCK=256");
+
+    shell.json("tune add n=1000 --device cpu --profile p.json");
+    assert_eq!(shell.json("profile merge old.json --profile p.json --device cpu")["entries"], 2);
+    let parse = |name: &str| {
+        serde_json::from_slice::<Value>(&std::fs::read(shell.0.path().join(name)).unwrap()).unwrap()
+    };
+    let (device, whole) =
+        parse("old.json")["devices"].as_object().unwrap().clone().into_iter().next().unwrap();
+    assert_eq!(parse("p.json")["devices"][device], whole);
+
+    assert_eq!(
+        shell.json("profile prune --other-devices --profile p.json --device cpu"),
+        json!({ "dropped": 1, "entries": 1 })
+    );
+    assert_eq!(
+        shell.json("profile show p.json --device cpu")["quarantines"].as_array().unwrap().len(),
+        1
+    );
+    shell.fails("profile merge missing.json --profile p.json --device cpu", 1, "missing.json");
+}
+
+#[test]
+fn replay_finds_the_best_row_however_the_table_was_saved() {
+    let shell = Shell::new();
+    let rows = (0..400).filter(|row| row % 7 != 3).map(|row: i32| {
+        let time = 1.5 + f64::from((row / 20 - 13).abs() + (row % 20 - 6).abs()) / 4.0;
+        format!(
+            "{},{},{},0.01\n",
+            row / 20,
+            row % 20,
+            if row % 11 == 0 { String::new() } else { time.to_string() }
+        )
+    });
+    let clean = format!("x,y,time_ms,stddev_ms\n{}", String::from_iter(rows));
+    shell.write("clean.csv", &clean);
+    shell.write(
+        "sheet.csv",
+        format!(
+            "\u{feff}Times;;;\r\n\r\n{}",
+            clean
+                .replace(',', ";")
+                .replace('.', ",")
+                .replace('\n', "\r\n")
+                .replace("time_ms", "Time (ms)")
+        ),
+    );
+    let search = shell.json("replay search clean.csv --trials 60 --seed 1");
+    assert_eq!(
+        (search["rows"].as_array().unwrap().len(), &search["share_of_optimum"]),
+        (60, &json!(1.0))
+    );
+    assert_eq!(shell.json("replay search sheet.csv --trials 60 --seed 1")["rows"], search["rows"]);
+    let live = shell.json("replay live clean.csv --jobs 3000 --seed 1");
+    assert_eq!(
+        (live["served"].as_array().unwrap().len(), &live["served"][2999]),
+        (3000, &search["best"])
+    );
+
+    // The second kernel wins above 300, and does not apply to every tenth shape.
+    let rows = (1..600).map(|n| {
+        format!("{n},{n},{}\n", if n % 10 == 0 { String::new() } else { (200 + n / 3).to_string() })
+    });
+    shell.write("shapes.csv", format!("n,first_ms,second_ms\n{}", String::from_iter(rows)));
+    assert!(shell.json("replay shapes shapes.csv")["slowdown"].as_f64().unwrap() < 1.03);
+    shell.write("bad.csv", "x,time_ms\n1,2\n2,soon\n");
+    shell.fails("replay search bad.csv", 1, "line 3: `time_ms` is `soon`");
+}
+
+#[test]
+fn explain_proves_a_pinned_kernel_and_refuses_a_misspelt_pin() {
+    let (shell, explain) = (Shell::new(), "explain softmax rows=64 cols=1000 --device cpu --pin");
+    assert_eq!(shell.json(&format!("{explain} softmax/simd"))["chosen"]["kernel"], "simd");
+    shell.fails(&format!("{explain} softmx/simd"), 2, "softmx");
+}
+
+#[cfg(unix)]
+#[test]
+fn a_link_to_a_profile_that_is_yet_to_be_made_stays_a_link() {
+    let shell = Shell::new();
+    std::os::unix::fs::symlink("target.json", shell.0.path().join("link.json")).unwrap();
+    shell.json("tune add n=1000 --device cpu --profile link.json");
+    assert!(shell.0.path().join("link.json").is_symlink());
+    assert!(shell.run("profile show target.json").stdout.contains("add n=1000"));
+}
+
+#[test]
+fn replay_tells_words_from_numbers_and_names_rows_that_repeat() {
+    let shell = Shell::new();
+    shell.write("mixed.csv", "B,time_ms\n0,5\n1,3\nauto,4\nnone,1\n");
+    assert_eq!(shell.json("replay search mixed.csv")["best"], 3);
+    shell.write("twice.csv", "B,time_ms\n1,5\n2,3\n1,4\n");
+    shell.fails("replay search twice.csv", 1, "rows 0 and 2 have the same parameters");
+}
