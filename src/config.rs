@@ -146,7 +146,7 @@ impl Default for Profile {
 
 impl Default for Scheduler {
     fn default() -> Self {
-        Self { admission_limit: 4096 }
+        Self { admission_limit: 1024 }
     }
 }
 

@@ -29,8 +29,6 @@ pub struct KernelDescriptor(Arc<Record>);
 struct Record {
     id: KernelId,
     template: Arc<KernelTemplate>,
-    /// `operation/kernel` in lower case, for look-ups.
-    key: String,
     precisions: Vec<DType>,
     targets: Vec<Target>,
     /// The file that it came from, and its position there.
@@ -70,7 +68,7 @@ impl KernelDescriptor {
                 ));
             }
         };
-        let (key, precisions) = (template.to_string().to_lowercase(), template.precisions());
+        let precisions = template.precisions();
         let oldest_in_use = earlier
             .filter(|_| !always_new)
             .map_or(template.version, |earlier| earlier.0.oldest_in_use);
@@ -78,7 +76,6 @@ impl KernelDescriptor {
             id,
             oldest_in_use,
             template: template.into(),
-            key,
             precisions,
             targets,
             draft: draft.clone(),
@@ -158,10 +155,6 @@ impl KernelDescriptor {
     /// Whether both are the very same record.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    pub(crate) fn key(&self) -> &str {
-        &self.0.key
     }
 
     /// Whether an earlier version, where it is proven and serves, may stay until it is beaten.

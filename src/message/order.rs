@@ -118,6 +118,10 @@ pub(crate) enum Action {
 }
 
 impl Action {
+    pub fn kernel(&self) -> Option<&Arc<ComputeKernel>> {
+        if let Self::Run { kernel, .. } = self { Some(kernel) } else { None }
+    }
+
     /// Each tensor that it touches on its device, and whether it writes that.
     pub fn accesses(&self) -> SmallVec<[(TensorId, bool); 4]> {
         match self {

@@ -175,7 +175,7 @@ impl Actor {
     /// It is no error, since the file that has the parameter may be registered later.
     fn warn_of_unused_parameters(&self) {
         let kernels = self.index.kernels.read();
-        let all = kernels.values().flat_map(|kernel| kernel.template().parameters());
+        let all = kernels.entries().flat_map(|entry| entry.kernel.template().parameters());
         let fixed = Vec::from_iter(
             all.filter(|parameter| !parameter.tuned).map(|parameter| parameter.name.as_str()),
         );

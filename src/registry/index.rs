@@ -1,18 +1,18 @@
 //! The registry's published view.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dashmap::DashMap;
 use parking_lot::RwLock;
 
+use super::catalogue::Catalogue;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{Implementations, KernelDescriptor, KernelId};
 
 #[derive(Default)]
 pub(crate) struct Index {
     operations: DashMap<String, Arc<Implementations>>,
-    pub(super) kernels: RwLock<BTreeMap<KernelId, KernelDescriptor>>,
+    pub(super) kernels: RwLock<Catalogue>,
 }
 
 impl Index {
@@ -25,7 +25,7 @@ impl Index {
     }
 
     pub fn kernel(&self, id: KernelId) -> Result<KernelDescriptor> {
-        let found = self.kernels.read().get(&id).cloned();
+        let found = self.kernels.read().get(id).cloned();
         found.ok_or_else(|| Error::call(format!("there is no kernel with the id {id}")))
     }
 
@@ -46,7 +46,7 @@ impl Index {
         let earlier = || earlier.iter().flat_map(|earlier| earlier.kernels.values());
         // Most changes add at the end, so that one more kernel need not cost as much as all.
         let kept = earlier().zip(all.kernels.values()).take_while(|(a, b)| a.is(b)).count();
-        earlier().skip(kept).for_each(|kernel| drop(by_id.remove(&kernel.id())));
-        by_id.extend(all.kernels.values().skip(kept).map(|kernel| (kernel.id(), kernel.clone())));
+        earlier().skip(kept).for_each(|kernel| by_id.remove(kernel.id()));
+        all.kernels.values().skip(kept).for_each(|kernel| by_id.insert(kernel));
     }
 }

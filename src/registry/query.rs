@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 
 use memchr::memmem::Finder;
 use serde::Serialize;
+use slotmap::SecondaryMap;
 
 use super::Index;
+use super::catalogue::{Catalogue, Entry, Label};
 use crate::kernel::{DType, KernelDescriptor, Target};
 
 /// Some of a runtime's kernels. It starts as all of them, and each condition narrows it.
@@ -15,15 +16,9 @@ use crate::kernel::{DType, KernelDescriptor, Target};
 #[must_use = "a query does nothing until it is listed or counted"]
 pub struct KernelQuery<'a> {
     index: &'a Index,
-    conditions: Vec<Condition<'a>>,
-}
-
-#[derive(Debug, Clone)]
-enum Condition<'a> {
-    Named(Box<Finder<'static>>),
-    Precision(DType),
-    Target(Target),
-    Tag(&'a str),
+    /// Parts of the name, in lower case.
+    parts: Vec<String>,
+    labels: Vec<Label>,
 }
 
 /// How many kernels a [`KernelQuery`] has. One with two tags counts under both, and so on.
@@ -44,73 +39,76 @@ pub struct KernelCounts {
 
 impl<'a> KernelQuery<'a> {
     pub(crate) fn new(index: &'a Index) -> Self {
-        Self { index, conditions: Vec::new() }
+        Self { index, parts: Vec::new(), labels: Vec::new() }
     }
 
     /// Those with this text somewhere in `operation/kernel`, in any letter case.
-    pub fn named(self, part: &str) -> Self {
-        self.and(Condition::Named(Finder::new(&part.to_lowercase()).into_owned().into()))
+    pub fn named(mut self, part: &str) -> Self {
+        self.parts.push(part.to_lowercase());
+        self
     }
 
     /// Those that can write this type.
     pub fn precision(self, precision: DType) -> Self {
-        self.and(Condition::Precision(precision))
+        self.and(Label::Precision(precision))
     }
 
     /// Those written for this target.
     pub fn target(self, target: Target) -> Self {
-        self.and(Condition::Target(target))
+        self.and(Label::Target(target))
     }
 
     /// Those with exactly this tag.
-    pub fn tag(self, tag: &'a str) -> Self {
-        self.and(Condition::Tag(tag))
+    pub fn tag(self, tag: &str) -> Self {
+        self.and(Label::Tag(tag.into()))
     }
 
     /// Their descriptors, in the order of their ids.
     pub fn list(&self) -> Vec<KernelDescriptor> {
-        self.index.kernels.read().values().filter(|kernel| self.has(kernel)).cloned().collect()
+        self.among(&self.index.kernels.read()).map(|entry| entry.kernel.clone()).collect()
     }
 
     /// Their number, in all and by each thing that they can be looked up by.
     pub fn counts(&self) -> KernelCounts {
         let all = self.index.kernels.read();
-        let kernels = Vec::from_iter(all.values().filter(|kernel| self.has(kernel)));
-        let (mut counts, mut tags) =
-            (KernelCounts { total: kernels.len(), ..Default::default() }, BTreeMap::new());
-        for run in kernels.chunk_by(|a, b| Arc::ptr_eq(a.operation(), b.operation())) {
-            *counts.by_operation.entry(run[0].operation().name().into()).or_default() += run.len();
-            for kernel in run {
-                tally(&mut counts.by_precision, kernel.precisions().iter().copied());
-                tally(&mut counts.by_target, kernel.targets().iter().copied());
-                tally(&mut tags, kernel.tags());
+        let (mut counts, mut tallies) = (KernelCounts::default(), SecondaryMap::new());
+        for entry in self.among(&all) {
+            counts.total += 1;
+            for &label in &entry.labels {
+                match tallies.get_mut(label) {
+                    Some(tally) => *tally += 1,
+                    None => _ = tallies.insert(label, 1),
+                }
             }
         }
-        counts.by_tag = tags.into_iter().map(|(tag, count)| (tag.clone(), count)).collect();
+        for (label, tally) in tallies {
+            match all.label(label).clone() {
+                Label::Operation(name) => counts.by_operation.insert(name, tally),
+                Label::Precision(precision) => counts.by_precision.insert(precision, tally),
+                Label::Target(target) => counts.by_target.insert(target, tally),
+                Label::Tag(tag) => counts.by_tag.insert(tag, tally),
+            };
+        }
         counts
     }
 
-    fn and(mut self, condition: Condition<'a>) -> Self {
-        self.conditions.push(condition);
+    fn and(mut self, label: Label) -> Self {
+        self.labels.push(label);
         self
     }
 
-    fn has(&self, kernel: &KernelDescriptor) -> bool {
-        self.conditions.iter().all(|condition| match condition {
-            Condition::Named(part) => part.find(kernel.key().as_bytes()).is_some(),
-            Condition::Precision(precision) => kernel.precisions().contains(precision),
-            Condition::Target(target) => kernel.targets().contains(target),
-            Condition::Tag(tag) => kernel.tags().iter().any(|own| own == tag),
+    fn among<'c>(&'c self, all: &'c Catalogue) -> impl Iterator<Item = &'c Entry> {
+        let parts = Vec::from_iter(self.parts.iter().map(Finder::new));
+        let labels = Vec::from_iter(self.labels.iter().map(|label| all.find(label)));
+        all.entries().filter(move |entry| {
+            labels.iter().all(|label| label.is_some_and(|label| entry.labels.contains(&label)))
+                && parts.iter().all(|part| part.find(&entry.name).is_some())
         })
     }
 }
 
 impl fmt::Debug for KernelQuery<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("KernelQuery").field(&self.conditions).finish()
+        f.debug_tuple("KernelQuery").field(&self.parts).field(&self.labels).finish()
     }
-}
-
-fn tally<K: Ord>(counts: &mut BTreeMap<K, usize>, keys: impl IntoIterator<Item = K>) {
-    keys.into_iter().for_each(|key| *counts.entry(key).or_default() += 1);
 }

@@ -50,7 +50,8 @@ impl<W: Waiter> World<W> {
         Rehearsal { device, kernel, tensors, scalars }: Rehearsal,
     ) {
         let (_, outputs) = self.accesses(kernel.problem(), &tensors);
-        let work = Work::Scratch { action: self.run(&kernel, &tensors, &scalars), step: None };
+        let work =
+            Work::Scratch { action: self.run(&kernel, &tensors, &scalars).into(), step: None };
         // It reads its outputs too, since what they hold beforehand is part of the test.
         let reads = tensors.iter().map(|part| part.tensor).collect();
         self.admit(Task { device: Some(device), ..Task::new(work, reads, outputs) });

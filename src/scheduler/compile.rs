@@ -1,8 +1,9 @@
 //! Compile: which kernels each GPU holds. A task whose kernel is missing waits here, so that the
 //! device's queue goes on without it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::components::{Memory, Stage, Tasks};
 use super::{Command, Waiter, World};
@@ -35,7 +36,7 @@ struct Coming<W> {
 impl<W> Cache<W> {
     pub fn new(capacity: usize) -> Self {
         let totals = KernelCache { capacity, ..KernelCache::default() };
-        Self { held: HashMap::new(), coming: HashMap::new(), totals, clock: 0 }
+        Self { held: HashMap::default(), coming: HashMap::default(), totals, clock: 0 }
     }
 
     /// Counts a use of a kernel, if it is held.

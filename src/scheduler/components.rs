@@ -69,7 +69,7 @@ impl<W> Task<W> {
         match &self.work {
             _ if self.doomed.is_some() => None,
             Work::Job { choice, .. } => choice.as_ref().map(|choice| &choice.kernel),
-            Work::Scratch { action: Action::Run { kernel, .. }, .. } => Some(kernel),
+            Work::Scratch { action, .. } => action.kernel(),
             _ => None,
         }
     }
@@ -80,6 +80,7 @@ impl<W> Task<W> {
     }
 }
 
+/// Actions are boxed, since nearly every task is a job and a queue of small tasks stays in cache.
 pub(super) enum Work<W> {
     Job {
         job: Arc<Job>,
@@ -102,7 +103,7 @@ pub(super) enum Work<W> {
         waiter: W,
     },
     Transfer {
-        action: Action,
+        action: Box<Action>,
         tensor: TensorId,
         to: Memory,
         /// Whether its buffer is to be freed once the host has the tensor.
@@ -110,7 +111,7 @@ pub(super) enum Work<W> {
     },
     /// A copy, a fill or a rehearsal, or a run of the trial's step with this number.
     Scratch {
-        action: Action,
+        action: Box<Action>,
         step: Option<usize>,
     },
 }

@@ -110,7 +110,7 @@ impl<W: Waiter> World<W> {
         }
 
         let order = self.order(id);
-        if let Action::Run { kernel, .. } = &order.action {
+        if let Some(kernel) = order.action.kernel() {
             self.caches[device.0].touch(kernel.fingerprint);
         }
         self.messages.push((device, DeviceMessage::Order(order)));
@@ -139,11 +139,11 @@ impl<W: Waiter> World<W> {
             }
             Work::Transfer { action, tensor, .. } => {
                 timed |= self.tensors[*tensor].host.len() >= TIMED_FROM;
-                action.clone()
+                (**action).clone()
             }
             Work::Scratch { action, .. } => {
-                trial |= matches!(action, Action::Run { .. });
-                action.clone()
+                trial |= action.kernel().is_some();
+                (**action).clone()
             }
             Work::Job { .. } | Work::Read { .. } => unreachable!("it was placed on no device"),
         };

@@ -112,7 +112,7 @@ impl<W: Waiter> World<W> {
         };
         let predicted = self.queues[device.0].link.time(self.tensors[tensor].host.len(), to);
         let task = Task::new(
-            Work::Transfer { action, tensor, to, evicts },
+            Work::Transfer { action: action.into(), tensor, to, evicts },
             smallvec![tensor],
             Tensors::new(),
         );

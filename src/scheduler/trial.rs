@@ -116,7 +116,7 @@ impl<W: Waiter> World<W> {
         let copy = self.scratch(copy);
         let action = Action::Copy { from: self.operand(part), to: self.operand(copy) };
         let task = Task::new(
-            Work::Scratch { action, step: None },
+            Work::Scratch { action: action.into(), step: None },
             smallvec![part.tensor],
             smallvec![copy.tensor],
         );
@@ -152,8 +152,10 @@ impl<W: Waiter> World<W> {
                 (Access::Write, _) => {
                     let output = self.zeros(bytes);
                     let output = self.scratch(output);
-                    let work =
-                        Work::Scratch { action: Action::Poison(self.operand(output)), step: None };
+                    let work = Work::Scratch {
+                        action: Action::Poison(self.operand(output)).into(),
+                        step: None,
+                    };
                     start(self, Task::new(work, Tensors::new(), smallvec![output.tensor]));
                     output
                 }
@@ -173,7 +175,7 @@ impl<W: Waiter> World<W> {
         let reads = Tensors::from_iter(present.map(|(_, part)| part.tensor));
         for _ in 0..step.runs {
             let work = Work::Scratch {
-                action: self.run(&step.kernel, &call.tensors, &call.scalars),
+                action: self.run(&step.kernel, &call.tensors, &call.scalars).into(),
                 step: Some(index),
             };
             // It reads its outputs too: their poison is what shows an element left unwritten.

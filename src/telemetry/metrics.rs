@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 use metrics::{Counter, Histogram, Unit, counter, describe_counter, describe_histogram, histogram};
 
 use crate::kernel::{ComputeKernel, Fingerprint, Problem};
@@ -30,12 +31,12 @@ pub(crate) struct Metrics {
     /// The endpoint's own. With none, metrics go to the host's global recorder, if it has one.
     recorder: Option<SharedRecorder>,
     device_names: Vec<String>,
-    served: DashMap<(Fingerprint, DeviceId), Served>,
+    served: DashMap<(Fingerprint, DeviceId), Served, RandomState>,
 }
 
 impl Metrics {
     pub fn new(recorder: Option<SharedRecorder>, device_names: Vec<String>) -> Self {
-        let metrics = Self { recorder, device_names, served: DashMap::new() };
+        let metrics = Self { recorder, device_names, served: DashMap::default() };
         metrics.record(|| {
             describe_counter!(JOBS, "Jobs that have ended, by outcome.");
             describe_counter!(SELECTIONS, "Jobs that each kernel was chosen to serve.");

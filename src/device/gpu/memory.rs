@@ -1,7 +1,6 @@
 //! A GPU's buffers, and the bind groups made of them.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use smallvec::SmallVec;
 use wgpu::BufferUsages;
 

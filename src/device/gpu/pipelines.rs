@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dashmap::DashMap;
+use foldhash::fast::RandomState;
 use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
@@ -19,7 +20,7 @@ pub(super) struct Pipelines {
     info: DeviceInfo,
     matrix_shapes: Vec<CooperativeMatrixProperties>,
     /// Each kernel's passes, or why it has none.
-    compiled: DashMap<Fingerprint, Result<Arc<[Pass]>>>,
+    compiled: DashMap<Fingerprint, Result<Arc<[Pass]>>, RandomState>,
 }
 
 pub(super) struct Pass {
@@ -53,7 +54,7 @@ impl Pipelines {
         info: DeviceInfo,
         matrix_shapes: Vec<CooperativeMatrixProperties>,
     ) -> Self {
-        Self { device, info, matrix_shapes, compiled: DashMap::new() }
+        Self { device, info, matrix_shapes, compiled: DashMap::default() }
     }
 
     pub fn get(&self, kernel: &ComputeKernel) -> Result<Arc<[Pass]>> {
