@@ -14,7 +14,7 @@ use crate::message::{Action, Chosen, DeviceId, DeviceMessage, Order, Part, TaskI
 /// little enough that a job behind a long queue is served with what has been learned meanwhile.
 const WINDOW: Duration = Duration::from_millis(10);
 const FEWEST_IN_FLIGHT: usize = 2;
-const MOST_IN_FLIGHT: usize = 512;
+const MOST_IN_FLIGHT: usize = 1024;
 
 /// The CPU has no submits to fill, and a short queue stays in its cache.
 const MOST_FOR_A_THREAD: usize = 32;

@@ -17,7 +17,7 @@ pub(super) const FIRST_SAMPLES: usize = 8;
 /// After that about one is timed in this many seconds of work, since a timed dispatch costs seven
 /// plain ones.
 const SAMPLE_PERIOD: f64 = 1e-3;
-const MOST_UNTIMED: u32 = 64;
+const MOST_UNTIMED: u32 = 256;
 
 pub(super) fn duration(seconds: f64) -> Duration {
     /// Keeps sums of times from overflowing.

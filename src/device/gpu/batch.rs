@@ -14,6 +14,9 @@ use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
 use crate::message::{Done, TaskId};
 
+/// A batch waits this long for a read or for more jobs. A submit of their own takes four times that.
+const LINGER: Duration = Duration::from_micros(4);
+
 pub(super) struct Launch {
     pub pipeline: wgpu::ComputePipeline,
     pub group: wgpu::BindGroup,
@@ -68,13 +71,19 @@ pub(super) struct Batch {
     uploads: Vec<wgpu::Buffer>,
     cleared: Vec<wgpu::Buffer>,
     trial: bool,
+    opened: Instant,
 }
 
 impl Batch {
-    pub fn new(device: &wgpu::Device, trial: bool) -> Self {
-        let encoder = device.create_command_encoder(&Default::default());
+    pub fn new(encoder: wgpu::CommandEncoder, trial: bool) -> Self {
         let (pass, stopwatch, entries, uploads, cleared) = Default::default();
-        Self { pass, encoder, stopwatch, entries, uploads, cleared, trial }
+        Self { pass, encoder, stopwatch, entries, uploads, cleared, trial, opened: Instant::now() }
+    }
+
+    /// Whether it should go now: someone waits for its last order, or no more seem to be coming.
+    pub fn is_due(&self) -> bool {
+        self.entries.last().is_some_and(|entry| entry.download.is_some())
+            || self.opened.elapsed() >= LINGER
     }
 
     /// A batch fails as a whole, so trials never share one with jobs.
@@ -208,8 +217,14 @@ impl Batch {
             let mapped = signal();
             buffer.map_async(mode, .., move |result| mapped(result.is_err()));
         }
-        let done = signal();
-        queue.on_submitted_work_done(move || done(false));
+        // A download is mapped only once its submit has ended, so that says as much.
+        if entries
+            .iter()
+            .all(|entry| entry.download.as_ref().is_none_or(|download| download.1.is_empty()))
+        {
+            let done = signal();
+            queue.on_submitted_work_done(move || done(false));
+        }
         Submitted { index, entries, stopwatch, uploads, progress }
     }
 }

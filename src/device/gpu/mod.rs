@@ -48,6 +48,8 @@ pub(super) struct Gpu {
     /// Those that no batch has.
     stopwatches: Vec<Stopwatch>,
     open: Option<Batch>,
+    /// The next batch's encoder, made while the GPU works and not while a job waits.
+    spare: Option<wgpu::CommandEncoder>,
     submitted: VecDeque<Submitted>,
     /// Set by the driver's loss, or by an error that no scope caught.
     lost: Arc<OnceLock<String>>,
@@ -72,6 +74,7 @@ impl Gpu {
             stopwatches: Vec::new(),
             memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
+            spare: None,
             submitted: VecDeque::new(),
             device,
             queue,
@@ -81,7 +84,10 @@ impl Gpu {
 
     /// The open batch, with every buffer cleared that has to be.
     fn batch(&mut self, trial: bool) -> &mut Batch {
-        let batch = self.open.get_or_insert_with(|| Batch::new(&self.device, trial));
+        let new = || self.device.create_command_encoder(&Default::default());
+        let batch = self
+            .open
+            .get_or_insert_with(|| Batch::new(self.spare.take().unwrap_or_else(new), trial));
         self.memory.soiled.drain(..).for_each(|buffer| batch.clear(buffer));
         batch
     }
@@ -156,8 +162,9 @@ impl Device for Gpu {
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        if self.submitted.len() < MOST_SUBMITS {
+        if self.submitted.len() < MOST_SUBMITS && self.open.as_ref().is_some_and(Batch::is_due) {
             self.submit();
+            self.spare = Some(self.device.create_command_encoder(&Default::default()));
         }
         self.device.poll(wgpu::PollType::Poll).map_err(Error::device)?;
         if let Some(cause) = self.lost.get() {

@@ -10,6 +10,7 @@ mod tests;
 
 use std::fmt;
 
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use toml::Spanned;
 
@@ -30,7 +31,7 @@ pub(super) enum Known {
 }
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Scope(IndexMap<String, Known>);
+pub(super) struct Scope(IndexMap<String, Known, RandomState>);
 
 impl Scope {
     /// Gives a name the next slot.
