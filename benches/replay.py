@@ -62,8 +62,10 @@ def main() -> None:
     parser.add_argument("--search", type=Path, nargs="*", default=[], help="tables of variants")
     parser.add_argument("--shapes", type=Path, nargs="*", default=[], help="tables of shapes")
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--binary", type=Path, default=Path("target/release/kernelyard"))
     args = parser.parse_args()
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
 
     print("| table | 50 | 100 | 200 | slowest choice, ms | at job 1,000 | total | over budget |")
     print("|---" * 8 + "|")
@@ -72,7 +74,7 @@ def main() -> None:
         times = [float(row["time_ms"] or math.inf) for row in read(table)]
         runs = [
             search(args.binary, table, seed, times) + live(args.binary, table, seed, times)
-            for seed in range(args.seeds)
+            for seed in seeds
         ]
         # A slowest choice is now and then a pause of the whole process.
         lines.append(
@@ -87,7 +89,7 @@ def main() -> None:
             "| mean |", " | ".join(f"{fmean(each):.3f}" for each in zip(*lines, strict=True)), "|"
         )
     for table in args.shapes:
-        slowdown = fmean(shapes(args.binary, table, seed) for seed in range(args.seeds))
+        slowdown = fmean(shapes(args.binary, table, seed) for seed in seeds)
         print(f"{table.stem}: {slowdown:.3f}")
 
 

@@ -16,14 +16,14 @@ use crate::message::{DeviceMessage, Done, Order, TaskId, Urgency};
 /// How long an actor stays awake after its last news. Waking a parked thread takes about as long.
 const SPIN: Duration = Duration::from_micros(60);
 
+/// The same while its device works, so that it is awake when a small job ends.
+const SPIN_WHILE_WORKING: Duration = Duration::from_micros(250);
+
 /// How often a parked actor looks at a device that is still working.
 const POLL: Duration = Duration::from_micros(50);
 
 /// Messages taken in a row before the device is polled.
 const BURST: usize = 256;
-
-/// An order that is expected to take less is reported with the rest of its burst.
-const BRIEF: Duration = Duration::from_micros(5);
 
 /// What an actor tells the scheduler.
 pub(crate) enum Report<'a> {
@@ -74,7 +74,8 @@ impl Actor {
         let mailbox = self.mailbox.clone();
         let mut last_news = Instant::now();
         loop {
-            let first = if last_news.elapsed() < SPIN {
+            let spin = if self.unfinished.is_empty() { SPIN } else { SPIN_WHILE_WORKING };
+            let first = if last_news.elapsed() < spin {
                 mailbox.try_recv().map_err(|_| RecvTimeoutError::Timeout)
             } else {
                 self.listen(false);
@@ -99,7 +100,7 @@ impl Actor {
                 }
             }
             if !self.unfinished.is_empty() {
-                self.listen(false);
+                self.listen(device.is_quick(None) && (has_news || last_news.elapsed() < spin));
                 self.drive(device, |device, finished| {
                     device.poll().map(|done| finished.extend(done))
                 });
@@ -115,9 +116,10 @@ impl Actor {
     }
 
     fn start(&mut self, device: &mut dyn Device, order: Order) {
-        let is_brief = device.is_at_hand() && order.expected.is_some_and(|time| time < BRIEF);
-        self.listen(is_brief);
-        if !is_brief && !self.finished.is_empty() {
+        let is_quick = device.is_quick(Some(&order));
+        self.listen(is_quick);
+        // Quick orders are reported together, at the end of their burst.
+        if !is_quick && !self.finished.is_empty() {
             self.report();
         }
         self.unfinished.push_back(order.task);

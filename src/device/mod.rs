@@ -40,8 +40,8 @@ pub(crate) trait Device: Send {
         Ok(Vec::new())
     }
 
-    /// Whether the next [`Self::poll`] is sure to be quick, and its thread has time to spare.
-    fn is_at_hand(&self) -> bool {
+    /// Whether starting this order, or with none the next [`Self::poll`], takes only microseconds.
+    fn is_quick(&self, _order: Option<&Order>) -> bool {
         false
     }
 

@@ -59,16 +59,14 @@ impl scheduler::Waiter for Waiter {
     }
 }
 
-type Submitted = (Arc<scheduler::Job>, Waiter);
-
 /// Each is apart from the others' cache lines, since different threads keep them busy.
 #[repr(align(128))]
 struct Apart<T>(T);
 
 pub(super) struct Driver {
     /// With an empty list to swap for the inbox's.
-    world: Apart<Mutex<(World<Waiter>, Vec<Submitted>)>>,
-    inbox: Apart<Inbox<Submitted>>,
+    world: Apart<Mutex<(World<Waiter>, Vec<Event<Waiter>>)>>,
+    inbox: Apart<Inbox<Event<Waiter>>>,
     admission: Apart<Semaphore>,
     admission_limit: u32,
     /// The jobs submitted so far.
@@ -153,7 +151,7 @@ impl Driver {
 
     fn submit_in(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
         let ticket = Ticket::new(self.jobs.0.fetch_add(1, Ordering::Relaxed) + 1);
-        self.post([(job, Waiter::Job(ticket.clone(), None))]);
+        self.post([Event::Submit(job, Waiter::Job(ticket.clone(), None))]);
         Job(ticket)
     }
 
@@ -164,13 +162,15 @@ impl Driver {
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
         let waiters =
             handles.iter().zip(shares).map(|(job, share)| Waiter::Job(job.0.clone(), Some(share)));
-        self.post(Vec::from_iter(jobs.into_iter().zip(waiters)));
+        self.post(Vec::from_iter(
+            jobs.into_iter().zip(waiters).map(|(job, waiter)| Event::Submit(job, waiter)),
+        ));
         handles
     }
 
     /// Tells the scheduler of a read, a write or a compile.
     pub fn ask(&self, _: Place, event: Event<Waiter>) {
-        self.tell([event]);
+        self.post([event]);
     }
 
     pub fn hear(&self, device: DeviceId, report: Report<'_>) {
@@ -188,15 +188,13 @@ impl Driver {
         }
     }
 
-    /// Gives the scheduler these events, after every job that has been submitted.
+    /// Gives the scheduler these events, after every one that has been posted.
     pub fn tell(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
         let mut commands = SPARE.try_with(Cell::take).unwrap_or_default();
         {
-            let (world, submitted) = &mut *self.world.0.lock();
-            self.inbox.0.take(submitted);
-            world.handle(
-                submitted.drain(..).map(|(job, waiter)| Event::Submit(job, waiter)).chain(events),
-            );
+            let (world, posted) = &mut *self.world.0.lock();
+            self.inbox.0.take(posted);
+            world.handle(posted.drain(..).chain(events));
             // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
             // caller's task or free memory, so it waits.
             for (device, message) in world.messages.drain(..) {
@@ -210,8 +208,8 @@ impl Driver {
         let _ = SPARE.try_with(|spare| spare.set(commands));
     }
 
-    fn post(&self, jobs: impl IntoIterator<Item = Submitted>) {
-        if self.inbox.0.post(jobs) {
+    fn post(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
+        if self.inbox.0.post(events) {
             self.tell([]);
         }
     }

@@ -1,6 +1,6 @@
-//! Where submitted jobs wait for whoever runs the scheduler next.
+//! Where jobs, reads and writes wait for whoever runs the scheduler next.
 //!
-//! While a device's thread works through very short jobs, it runs the scheduler between them
+//! While a device's thread works through very short jobs, or awaits them, it runs the scheduler
 //! anyway. It then *listens*, and a thread that submits only leaves its job here, so that the
 //! scheduler's state stays in one core's cache. Otherwise that thread runs the scheduler itself.
 //!

@@ -8,16 +8,17 @@ use super::record::Record;
 use super::study::Study;
 use super::{Context, contest};
 use crate::error::{Error, Result};
-use crate::kernel::{KernelDescriptor, Point, Value};
+use crate::kernel::{KernelDescriptor, Point, Target, Value};
 use crate::message::{Candidate, Choice, KernelSelection, Reason, Route, Standing};
 
 /// Every job is timed until its candidate has this many samples.
 pub(super) const FIRST_SAMPLES: usize = 8;
 
-/// After that about one is timed in this many seconds of work, since a timed dispatch costs seven
-/// plain ones.
-const SAMPLE_PERIOD: f64 = 1e-3;
-const MOST_UNTIMED: u32 = 256;
+/// After that about one is timed in this many seconds of work, and at least one in this many jobs.
+/// On a GPU a time costs as much as forty small jobs.
+fn sampling(target: Target) -> (f64, u32) {
+    if target == Target::Cpu { (1e-3, 256) } else { (4e-3, 1024) }
+}
 
 pub(super) fn duration(seconds: f64) -> Duration {
     /// Keeps sums of times from overflowing.
@@ -34,6 +35,7 @@ impl Study {
         let fastest = lanes.first().ok_or_else(|| self.refusal(context))?.0.device;
         let choose = |(lane, record): (&Lane, &Record)| {
             let is_young = record.samples.len() < FIRST_SAMPLES || self.agenda.is_tuning();
+            let (period, most) = sampling(context.devices[lane.device.0].target);
             Choice {
                 device: lane.device,
                 kernel: record.kernel.clone(),
@@ -41,7 +43,7 @@ impl Study {
                 sample_every: if is_young {
                     1
                 } else {
-                    ((SAMPLE_PERIOD / lane.time()) as u32).clamp(1, MOST_UNTIMED)
+                    ((period / lane.time()) as u32).clamp(1, most)
                 },
                 selection: Arc::new(self.selection(lane, record, lane.device == fastest, context)),
                 ledger: context.ledger(lane.device, record.identity, &record.kernel),

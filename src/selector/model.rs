@@ -10,7 +10,10 @@ const PER_DISTANCE: f64 = 0.2;
 const PER_DIFFERENCE: f64 = 0.1;
 
 /// The variance of a measurement, beside a signal of variance 1.
-const NOISE: f64 = 0.01;
+const NOISE: f64 = 0.05;
+
+/// The points tried are mostly good ones, so their ranks understate how far the others scatter.
+const DOUBT: f64 = 1.3;
 
 /// The power of its expected time that a point's promise is divided by.
 const THRIFT: f64 = 2.0;
@@ -68,7 +71,7 @@ impl Model {
     }
 
     fn improvement(&self, mean: f64, explained: f64) -> f64 {
-        let scale = (1.0 - explained).max(1e-4).sqrt() / LOGISTIC_SCALE;
+        let scale = DOUBT * (1.0 - explained).max(1e-4).sqrt() / LOGISTIC_SCALE;
         let lead = (self.best - mean) / scale;
         scale * (lead.max(0.0) + (-lead.abs()).exp().ln_1p())
     }

@@ -12,7 +12,7 @@ use crate::kernel::{KernelTemplate, Point, Space};
 
 /// Variants tried before the model has a say. A random one can be very slow, so a search that must
 /// save has fewer.
-const RANDOM_STARTS: usize = 10;
+const RANDOM_STARTS: usize = 6;
 const THRIFTY_STARTS: usize = 3;
 
 /// The most variants that a search tries, and that its model is fitted to.

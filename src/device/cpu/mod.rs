@@ -4,6 +4,7 @@ mod execute;
 mod overlap;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Actor, Device};
 use crate::error::{Error, Result};
@@ -70,7 +71,10 @@ impl Device for Cpu {
         Ok(self.pending.advance())
     }
 
-    fn is_at_hand(&self) -> bool {
+    fn is_quick(&self, order: Option<&Order>) -> bool {
+        const BRIEF: Duration = Duration::from_micros(5);
+
         self.pending.is_empty()
+            && order.and_then(|order| order.expected).is_some_and(|time| time < BRIEF)
     }
 }

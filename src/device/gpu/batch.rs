@@ -72,12 +72,27 @@ pub(super) struct Batch {
     cleared: Vec<wgpu::Buffer>,
     trial: bool,
     opened: Instant,
+    pub is_bulky: bool,
 }
 
 impl Batch {
     pub fn new(encoder: wgpu::CommandEncoder, trial: bool) -> Self {
         let (pass, stopwatch, entries, uploads, cleared) = Default::default();
-        Self { pass, encoder, stopwatch, entries, uploads, cleared, trial, opened: Instant::now() }
+        Self {
+            pass,
+            encoder,
+            stopwatch,
+            entries,
+            uploads,
+            cleared,
+            trial,
+            opened: Instant::now(),
+            is_bulky: false,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
     }
 
     /// Whether it should go now: someone waits for its last order, or no more seem to be coming.
@@ -173,7 +188,7 @@ impl Batch {
     }
 
     pub fn submit(self, device: &wgpu::Device, queue: &wgpu::Queue) -> Submitted {
-        let Self { pass, encoder, stopwatch, mut entries, uploads, cleared, .. } = self;
+        let Self { pass, encoder, stopwatch, mut entries, uploads, cleared, is_bulky, .. } = self;
         let started = Instant::now();
         let index = checked(device, || {
             drop(pass);
@@ -225,7 +240,7 @@ impl Batch {
             let done = signal();
             queue.on_submitted_work_done(move || done(false));
         }
-        Submitted { index, entries, stopwatch, uploads, progress }
+        Submitted { index, is_bulky, entries, stopwatch, uploads, progress }
     }
 }
 
@@ -239,6 +254,7 @@ struct Progress {
 
 pub(super) struct Submitted {
     pub index: Result<Option<wgpu::SubmissionIndex>>,
+    pub is_bulky: bool,
     entries: Vec<Entry>,
     stopwatch: Option<Stopwatch>,
     uploads: Vec<wgpu::Buffer>,

@@ -77,10 +77,11 @@ impl Gpu {
 
     /// Submits one piece of an upload, and waits for what came before it, whose staging is then free.
     fn submit_piece(&mut self) -> Result<()> {
-        let earlier = self.submitted.back().and_then(|batch| batch.index.clone().ok()?);
-        self.submit();
+        self.submit()?;
+        let earlier =
+            self.submitted.iter().nth_back(1).and_then(|batch| batch.index.clone().ok()?);
         if earlier.is_some() {
-            self.wait(earlier, None)?;
+            self.wait(earlier)?;
         }
         self.submitted.iter_mut().for_each(|batch| batch.reclaim(&mut self.staging));
         self.submitted.back().map_or(Ok(()), |batch| batch.index.clone().map(drop))

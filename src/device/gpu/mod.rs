@@ -4,6 +4,7 @@ mod adapter;
 mod batch;
 mod binding;
 mod bytes;
+mod courier;
 mod encode;
 mod memory;
 mod pipelines;
@@ -20,10 +21,11 @@ use std::time::{Duration, Instant};
 use super::{Actor, Compiler, Device};
 use crate::error::{Error, Result};
 use crate::kernel::{DeviceInfo, Fingerprint};
-use crate::message::{Done, Order, TensorId};
+use crate::message::{Action, Done, Order, TensorId};
 use adapter::Adapter;
 use batch::{Batch, Submitted};
 use bytes::Mover;
+use courier::Courier;
 use memory::Memory;
 use pipelines::Pipelines;
 use staging::Staging;
@@ -33,6 +35,12 @@ pub(super) use adapter::adapters;
 
 /// While this many submits are running, new orders gather in the next.
 const MOST_SUBMITS: usize = 2;
+
+/// A batch of this many orders keeps the actor from listening. Behind another, it goes by courier.
+const LONG: usize = 32;
+
+/// So does a transfer of this many bytes, until it has ended.
+const BULKY: usize = 64 << 10;
 
 /// How long shutting down waits for the device to go idle.
 const LAST_WAIT: Duration = Duration::from_secs(10);
@@ -50,6 +58,7 @@ pub(super) struct Gpu {
     open: Option<Batch>,
     /// The next batch's encoder, made while the GPU works and not while a job waits.
     spare: Option<wgpu::CommandEncoder>,
+    courier: Courier,
     submitted: VecDeque<Submitted>,
     /// Set by the driver's loss, or by an error that no scope caught.
     lost: Arc<OnceLock<String>>,
@@ -75,6 +84,7 @@ impl Gpu {
             memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
             spare: None,
+            courier: Courier::start(device.clone(), queue.clone())?,
             submitted: VecDeque::new(),
             device,
             queue,
@@ -92,20 +102,32 @@ impl Gpu {
         batch
     }
 
-    fn submit(&mut self) {
-        if let Some(batch) = self.open.take() {
+    fn submit(&mut self) -> Result<()> {
+        self.submitted.extend(self.courier.receive(true)?);
+        self.submitted
+            .extend(self.open.take().map(|batch| batch.submit(&self.device, &self.queue)));
+        Ok(())
+    }
+
+    fn submit_if_due(&mut self) -> Result<()> {
+        self.submitted.extend(self.courier.receive(false)?);
+        let has_room = !self.courier.is_busy && self.submitted.len() < MOST_SUBMITS;
+        let Some(batch) = self.open.take_if(|batch| has_room && batch.is_due()) else {
+            return Ok(());
+        };
+        if batch.len() >= LONG && !self.submitted.is_empty() {
+            self.courier.send(batch);
+        } else {
             self.submitted.push_back(batch.submit(&self.device, &self.queue));
         }
+        self.spare = Some(self.device.create_command_encoder(&Default::default()));
+        Ok(())
     }
 
     /// Waits for one submit, or for all.
-    fn wait(
-        &self,
-        submission_index: Option<wgpu::SubmissionIndex>,
-        timeout: Option<Duration>,
-    ) -> Result<()> {
+    fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
         self.device
-            .poll(wgpu::PollType::Wait { submission_index, timeout })
+            .poll(wgpu::PollType::Wait { submission_index, timeout: None })
             .map(drop)
             .map_err(Error::device)
     }
@@ -118,7 +140,10 @@ impl Device for Gpu {
 
     fn host(mut self: Box<Self>, actor: Actor) {
         actor.run(&mut *self);
-        let _ = self.wait(None, Some(LAST_WAIT));
+        self.courier.stop();
+        let _ = self
+            .device
+            .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LAST_WAIT) });
     }
 
     fn compiler(&self) -> Compiler {
@@ -134,10 +159,10 @@ impl Device for Gpu {
         // Without timestamps, an order is timed by running it alone against the host's clock.
         let by_wall_clock = order.timed && !self.info.timestamps;
         if by_wall_clock || self.open.as_ref().is_some_and(|batch| !batch.has_room(order.trial)) {
-            self.submit();
+            self.submit()?;
         }
         if by_wall_clock {
-            self.wait(None, None)?;
+            self.wait(None)?;
         }
 
         let started = order.timed.then(Instant::now);
@@ -149,11 +174,12 @@ impl Device for Gpu {
             self.batch(order.trial).stopwatch = Some(stopwatch);
         }
         self.batch(order.trial).push(order.task, encoded, timed, started);
+        self.batch(order.trial).is_bulky |= is_bulky(&order);
 
         if by_wall_clock {
             let started = Instant::now();
-            self.submit();
-            self.wait(None, None)?;
+            self.submit()?;
+            self.wait(None)?;
             if let Some(alone) = self.submitted.back_mut() {
                 alone.set_time(started.elapsed());
             }
@@ -162,10 +188,7 @@ impl Device for Gpu {
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        if self.submitted.len() < MOST_SUBMITS && self.open.as_ref().is_some_and(Batch::is_due) {
-            self.submit();
-            self.spare = Some(self.device.create_command_encoder(&Default::default()));
-        }
+        self.submit_if_due()?;
         self.device.poll(wgpu::PollType::Poll).map_err(Error::device)?;
         if let Some(cause) = self.lost.get() {
             return Err(Error::device(cause));
@@ -179,9 +202,23 @@ impl Device for Gpu {
         Ok(finished)
     }
 
+    fn is_quick(&self, order: Option<&Order>) -> bool {
+        let is_slow = |order: &Order| {
+            is_bulky(order) || order.trial || (order.timed && !self.info.timestamps)
+        };
+        !order.is_some_and(is_slow)
+            && !self.courier.is_busy
+            && self.open.as_ref().is_none_or(|batch| batch.len() < LONG && !batch.is_bulky)
+            && self.submitted.iter().all(|batch| !batch.is_bulky)
+    }
+
     fn free(&mut self, tensor: TensorId) {
         self.memory.free(tensor);
     }
+}
+
+fn is_bulky(order: &Order) -> bool {
+    matches!(&order.action, Action::Upload { from: host, .. } | Action::Download { to: host, .. } if host.len() >= BULKY)
 }
 
 fn allocate(
