@@ -125,11 +125,10 @@ fn show(profile: &Profile, path: &Path) -> (String, serde_json::Value) {
     let (entries, quarantines) = (profile.entries(), profile.quarantines());
     let mut text = format!("{}: {} entries\n", path.display(), entries.len());
     let row = |entry: &ProfileEntry| {
-        let time = entry.seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         [
             entry.problem.clone(),
             entry.choice.clone().unwrap_or("-".into()),
-            time.map_or("-".into(), |time| format!("{time:.2?}")),
+            entry.time.map_or("-".into(), |time| format!("{time:.2?}")),
             entry.candidates.to_string(),
             format!("{} days", age(entry).as_secs() / (24 * 3600)),
         ]

@@ -18,6 +18,7 @@ pub(crate) use order::{
     Urgency, footprint, padded,
 };
 pub(crate) use plan::{Choice, Chosen, Roaming, Route, Sample};
+pub(crate) use selection::optional_seconds;
 pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
 
 use std::sync::Arc;

@@ -158,7 +158,7 @@ pub(super) fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S
     time.as_secs_f64().serialize(serializer)
 }
 
-fn optional_seconds<S: Serializer>(
+pub(crate) fn optional_seconds<S: Serializer>(
     time: &Option<Duration>,
     serializer: S,
 ) -> Result<S::Ok, S::Error> {

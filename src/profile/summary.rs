@@ -1,9 +1,12 @@
 //! A profile as its user sees it, and pruning it.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use super::format::{Profile, ShapeEntry, key};
 use crate::kernel::DeviceInfo;
+use crate::message::optional_seconds;
 
 /// What a [`Profile`] knows of one problem on one device.
 #[derive(Debug, Clone, Serialize)]
@@ -18,7 +21,8 @@ pub struct ProfileEntry {
     /// The kernel and the parameters that served last.
     pub choice: Option<String>,
     /// Their time.
-    pub seconds: Option<f64>,
+    #[serde(rename = "seconds", serialize_with = "optional_seconds")]
+    pub time: Option<Duration>,
     /// How many candidates were tried.
     pub candidates: usize,
     /// When it was last saved, in seconds since 1970.
@@ -60,7 +64,8 @@ impl ProfileEntry {
                         saved.values().map(|(name, value)| format!(" {name}={value}")),
                     )
             }),
-            seconds: chosen.and_then(|saved| saved.typical_seconds()),
+            time: chosen
+                .and_then(|saved| Duration::try_from_secs_f64(saved.typical_seconds()?).ok()),
             candidates: shape.candidates.len(),
             updated: shape.updated,
         }

@@ -65,7 +65,7 @@ impl Runtime {
         // A problem that no kernel can run is refused before its data is made.
         self.explain_async(problem).await?;
         let data = self.seeded_job(problem, self.core.context.settings.seed)?;
-        let (job, mut jobs) = (data.job(), 0);
+        let (job, mut jobs) = (data.job().prepare_async().await?, 0);
         job.submit_async().await?.wait_async().await?;
         let _tuning = Tuning::begin(self, problem);
         loop {

@@ -98,13 +98,13 @@ impl Tensor {
     /// Keeps it on the device of this name: it is never evicted from there, and its jobs run there.
     ///
     /// That holds for its whole tensor if it is a view, and for each job that is yet to be placed.
-    pub fn pin(&self, device: &str) -> Result<()> {
+    pub fn pin_to(&self, device: &str) -> Result<()> {
         let Owner { runtime, id } = &*self.0.owner;
         runtime.core.driver.tell([Event::Pin(*id, Some(runtime.device_id(device)?))]);
         Ok(())
     }
 
-    /// Ends a [`Self::pin`].
+    /// Ends a [`Self::pin_to`].
     pub fn unpin(&self) {
         let Owner { runtime, id } = &*self.0.owner;
         runtime.core.driver.tell([Event::Pin(*id, None)]);

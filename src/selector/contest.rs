@@ -215,7 +215,11 @@ impl Lane {
 
     /// The most seconds by which one run here is likely to be off.
     pub fn noise(&self) -> f64 {
-        self.time() * (CAUTION * self.serving().and_then(Record::deviation).unwrap_or(1.0)).min(1.5)
+        /// A rival may scatter far more than what serves, and has too few runs to show it.
+        const LEAST: f64 = 0.5;
+
+        let deviation = self.serving().and_then(Record::deviation).unwrap_or(1.0);
+        self.time() * (CAUTION * deviation).clamp(LEAST, 1.5)
     }
 
     fn fresh_to_win(&self, index: usize) -> usize {

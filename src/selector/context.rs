@@ -161,6 +161,11 @@ impl Context {
         all.filter(|constraints| constraints.apply_to(problem))
     }
 
+    /// Whether one variant alone is allowed.
+    pub fn is_pinned(&self, problem: &Problem) -> bool {
+        self.constraints(problem).any(|rule| rule.kernel.is_some())
+    }
+
     /// Whether a new shape may be served by a candidate that only might be the fastest.
     pub(super) fn may_explore(&self) -> bool {
         !self.is_frozen()

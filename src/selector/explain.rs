@@ -106,9 +106,7 @@ impl Study {
             runner_up.and_then(|(_, rival)| contest::confidence(chosen, rival)).unwrap_or_default();
 
         let reason = match chosen.standing {
-            _ if context.constraints(self.problem()).any(|rule| rule.kernel.is_some()) => {
-                Reason::Pinned
-            }
+            _ if context.is_pinned(self.problem()) => Reason::Pinned,
             _ if !fastest => Reason::Placement,
             Standing::Proven if chosen.time().is_none() => Reason::Predicted,
             _ if chosen.time().is_none() => Reason::FirstGuess,

@@ -387,7 +387,7 @@ fn open_searches(scene: Scene<'_>) -> Vec<Search> {
             .for_each(|point| search.open_with(point));
         search
     };
-    let is_pinned = scene.context.constraints(scene.problem).any(|rule| rule.kernel.is_some());
+    let is_pinned = scene.context.is_pinned(scene.problem);
     scene
         .kernels()
         .filter(|kernel| !is_pinned && scene.objection_to_kernel(kernel).is_none())

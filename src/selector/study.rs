@@ -254,8 +254,7 @@ impl Study {
     pub fn save(&self, profile: &mut Profile, context: &Context, now: u64) {
         let Subject { problem, family, .. } = &self.subject;
         // What a job or a pin asked for is not the problem's winner.
-        let is_free = problem.constraints().is_none()
-            && context.constraints(problem).all(|rule| rule.kernel.is_none());
+        let is_free = problem.constraints().is_none() && !context.is_pinned(problem);
         for (lane, info) in self.lanes.iter().zip(&context.devices).filter(|_| is_free) {
             let (candidates, balance) = (lane.save(), self.account.balance());
             if !candidates.is_empty() {

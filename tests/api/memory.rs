@@ -71,13 +71,13 @@ fn a_pinned_tensor_draws_its_jobs_to_its_device() {
     let rt = Runtime::builder().without_profile().mode(Mode::Frozen).build().unwrap();
     let [x, out] = [(); 2].map(|()| rt.tensor([4], &[1f32; 4]).unwrap());
     let device = || add(&rt, [&x, &x, &out]).wait().unwrap().selection().chosen.device.clone();
-    x.pin("gpu0").unwrap();
+    x.pin_to("gpu0").unwrap();
     assert_eq!(device(), "gpu0");
-    out.pin("cpu").unwrap();
+    out.pin_to("cpu").unwrap();
     assert_eq!(device(), "cpu");
     out.unpin();
     assert_eq!((device().as_str(), out.read::<f32>().unwrap()), ("gpu0", vec![2.0; 4]));
-    assert_has(&message(x.pin("gpu9")), &["gpu9"]);
+    assert_has(&message(x.pin_to("gpu9")), &["gpu9"]);
 }
 
 #[test]
