@@ -41,6 +41,8 @@ def measure(binary: Path, shapes: list[Shape], seconds: int, folder: Path) -> li
     def choices(command: str, profile: Path, shapes: list[Shape], *flags: str) -> list[Any]:
         table = write(folder / "shapes.csv", shapes)
         result = kernelyard(profile, command, table, "--op", "matmul", *flags)
+        if command == "run":
+            print(f"The largest error is {max(shape['error'] for shape in result['shapes']):.0e}.")
         return [shape["learned"] for shape in result["shapes"]]
 
     def first_choice(shape: Shape) -> Any:

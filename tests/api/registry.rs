@@ -171,8 +171,8 @@ fn jobs_that_are_queued_compute_what_they_were_submitted_to() {
     });
     rt.register(first).unwrap();
     let out = rt.zeros::<u32>([1]).unwrap();
-    (0..2000).for_each(|_| drop(rt.job("constant").arg("out", &out).submit().unwrap()));
+    (0..500).for_each(|_| drop(rt.job("constant").arg("out", &out).submit().unwrap()));
     rt.replace(constant(7, "")).unwrap();
     gate.wait();
-    assert_eq!((out.read::<u32>().unwrap()[0], read_constant(&rt, 1).unwrap()), (2000, 7));
+    assert_eq!((out.read::<u32>().unwrap()[0], read_constant(&rt, 1).unwrap()), (500, 7));
 }

@@ -17,6 +17,9 @@ use crate::message::{Done, TaskId};
 /// A batch waits this long for a read or for more jobs. A submit of their own takes four times that.
 const LINGER: Duration = Duration::from_micros(4);
 
+/// This many orders make a batch heavy.
+const MANY: usize = 32;
+
 pub(super) struct Launch {
     pub pipeline: wgpu::ComputePipeline,
     pub group: wgpu::BindGroup,
@@ -72,7 +75,8 @@ pub(super) struct Batch {
     cleared: Vec<wgpu::Buffer>,
     trial: bool,
     opened: Instant,
-    pub is_bulky: bool,
+    /// Whether submitting or finishing it takes more than a few microseconds.
+    pub is_heavy: bool,
 }
 
 impl Batch {
@@ -87,12 +91,8 @@ impl Batch {
             cleared,
             trial,
             opened: Instant::now(),
-            is_bulky: false,
+            is_heavy: false,
         }
-    }
-
-    pub fn len(&self) -> usize {
-        self.entries.len()
     }
 
     /// Whether it should go now: someone waits for its last order, or no more seem to be coming.
@@ -142,6 +142,7 @@ impl Batch {
             lap,
             download,
         });
+        self.is_heavy |= self.entries.len() >= MANY;
     }
 
     pub fn upload(&mut self, Transfer { buffer, bytes, staged }: Transfer, lap: Option<u32>) {
@@ -188,7 +189,7 @@ impl Batch {
     }
 
     pub fn submit(self, device: &wgpu::Device, queue: &wgpu::Queue) -> Submitted {
-        let Self { pass, encoder, stopwatch, mut entries, uploads, cleared, is_bulky, .. } = self;
+        let Self { pass, encoder, stopwatch, mut entries, uploads, cleared, is_heavy, .. } = self;
         let started = Instant::now();
         let index = checked(device, || {
             drop(pass);
@@ -240,7 +241,7 @@ impl Batch {
             let done = signal();
             queue.on_submitted_work_done(move || done(false));
         }
-        Submitted { index, is_bulky, entries, stopwatch, uploads, progress }
+        Submitted { index, is_heavy, entries, stopwatch, uploads, progress }
     }
 }
 
@@ -254,7 +255,7 @@ struct Progress {
 
 pub(super) struct Submitted {
     pub index: Result<Option<wgpu::SubmissionIndex>>,
-    pub is_bulky: bool,
+    pub is_heavy: bool,
     entries: Vec<Entry>,
     stopwatch: Option<Stopwatch>,
     uploads: Vec<wgpu::Buffer>,

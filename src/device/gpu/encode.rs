@@ -77,7 +77,7 @@ impl Gpu {
 
     /// Submits one piece of an upload, and waits for what came before it, whose staging is then free.
     fn submit_piece(&mut self) -> Result<()> {
-        self.submit()?;
+        self.submit();
         let earlier =
             self.submitted.iter().nth_back(1).and_then(|batch| batch.index.clone().ok()?);
         if earlier.is_some() {

@@ -4,7 +4,6 @@ mod adapter;
 mod batch;
 mod binding;
 mod bytes;
-mod courier;
 mod encode;
 mod memory;
 mod pipelines;
@@ -25,7 +24,6 @@ use crate::message::{Action, Done, Order, TensorId};
 use adapter::Adapter;
 use batch::{Batch, Submitted};
 use bytes::Mover;
-use courier::Courier;
 use memory::Memory;
 use pipelines::Pipelines;
 use staging::Staging;
@@ -34,12 +32,9 @@ use stopwatch::Stopwatch;
 pub(super) use adapter::adapters;
 
 /// While this many submits are running, new orders gather in the next.
-const MOST_SUBMITS: usize = 2;
+const MOST_SUBMITS: usize = 3;
 
-/// A batch of this many orders keeps the actor from listening. Behind another, it goes by courier.
-const LONG: usize = 32;
-
-/// So does a transfer of this many bytes, until it has ended.
+/// A transfer of this many bytes takes the actor more than a few microseconds.
 const BULKY: usize = 64 << 10;
 
 /// How long shutting down waits for the device to go idle.
@@ -58,7 +53,6 @@ pub(super) struct Gpu {
     open: Option<Batch>,
     /// The next batch's encoder, made while the GPU works and not while a job waits.
     spare: Option<wgpu::CommandEncoder>,
-    courier: Courier,
     submitted: VecDeque<Submitted>,
     /// Set by the driver's loss, or by an error that no scope caught.
     lost: Arc<OnceLock<String>>,
@@ -84,7 +78,7 @@ impl Gpu {
             memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
             spare: None,
-            courier: Courier::start(device.clone(), queue.clone())?,
+
             submitted: VecDeque::new(),
             device,
             queue,
@@ -102,26 +96,11 @@ impl Gpu {
         batch
     }
 
-    fn submit(&mut self) -> Result<()> {
-        self.submitted.extend(self.courier.receive(true)?);
-        self.submitted
-            .extend(self.open.take().map(|batch| batch.submit(&self.device, &self.queue)));
-        Ok(())
-    }
-
-    fn submit_if_due(&mut self) -> Result<()> {
-        self.submitted.extend(self.courier.receive(false)?);
-        let has_room = !self.courier.is_busy && self.submitted.len() < MOST_SUBMITS;
-        let Some(batch) = self.open.take_if(|batch| has_room && batch.is_due()) else {
-            return Ok(());
-        };
-        if batch.len() >= LONG && !self.submitted.is_empty() {
-            self.courier.send(batch);
-        } else {
+    fn submit(&mut self) {
+        if let Some(batch) = self.open.take() {
             self.submitted.push_back(batch.submit(&self.device, &self.queue));
+            self.spare = Some(self.device.create_command_encoder(&Default::default()));
         }
-        self.spare = Some(self.device.create_command_encoder(&Default::default()));
-        Ok(())
     }
 
     /// Waits for one submit, or for all.
@@ -140,7 +119,7 @@ impl Device for Gpu {
 
     fn host(mut self: Box<Self>, actor: Actor) {
         actor.run(&mut *self);
-        self.courier.stop();
+
         let _ = self
             .device
             .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LAST_WAIT) });
@@ -159,7 +138,7 @@ impl Device for Gpu {
         // Without timestamps, an order is timed by running it alone against the host's clock.
         let by_wall_clock = order.timed && !self.info.timestamps;
         if by_wall_clock || self.open.as_ref().is_some_and(|batch| !batch.has_room(order.trial)) {
-            self.submit()?;
+            self.submit();
         }
         if by_wall_clock {
             self.wait(None)?;
@@ -174,11 +153,11 @@ impl Device for Gpu {
             self.batch(order.trial).stopwatch = Some(stopwatch);
         }
         self.batch(order.trial).push(order.task, encoded, timed, started);
-        self.batch(order.trial).is_bulky |= is_bulky(&order);
+        self.batch(order.trial).is_heavy |= is_bulky(&order);
 
         if by_wall_clock {
             let started = Instant::now();
-            self.submit()?;
+            self.submit();
             self.wait(None)?;
             if let Some(alone) = self.submitted.back_mut() {
                 alone.set_time(started.elapsed());
@@ -188,7 +167,9 @@ impl Device for Gpu {
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        self.submit_if_due()?;
+        if self.submitted.len() < MOST_SUBMITS && self.open.as_ref().is_some_and(Batch::is_due) {
+            self.submit();
+        }
         self.device.poll(wgpu::PollType::Poll).map_err(Error::device)?;
         if let Some(cause) = self.lost.get() {
             return Err(Error::device(cause));
@@ -207,9 +188,8 @@ impl Device for Gpu {
             is_bulky(order) || order.trial || (order.timed && !self.info.timestamps)
         };
         !order.is_some_and(is_slow)
-            && !self.courier.is_busy
-            && self.open.as_ref().is_none_or(|batch| batch.len() < LONG && !batch.is_bulky)
-            && self.submitted.iter().all(|batch| !batch.is_bulky)
+            && self.open.as_ref().is_none_or(|batch| !batch.is_heavy)
+            && self.submitted.iter().all(|batch| !batch.is_heavy)
     }
 
     fn free(&mut self, tensor: TensorId) {

@@ -19,7 +19,7 @@ fn a_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_data() {
         gpu.start(order).unwrap();
     };
     let finish = |gpu: &mut Gpu| {
-        gpu.submit().unwrap();
+        gpu.submit();
         gpu.wait(None).unwrap();
         Vec::from_iter(gpu.poll().unwrap().into_iter().map(|done| done.result.is_ok()))
     };

@@ -37,8 +37,10 @@ const MOST_HOSTS: usize = 256;
 /// A plan is published again once a measured time has moved by this share.
 const STALE: f64 = 0.1;
 
-/// A sample that is off by this factor has the next few jobs all timed.
+/// A sample that is off by this factor has the next few jobs all timed, unless it is off by fewer
+/// seconds than timing one can cost.
 const SURPRISE: f64 = 1.5;
+const TRIFLE: f64 = 10e-6;
 
 /// A device that has given no sample among this many is idle, and a trial there delays nothing.
 const IDLE: u64 = 1000;
@@ -165,7 +167,8 @@ impl Learner {
             Some(record) if record.predicted.is_some() => self.misses[1].add(miss),
             _ => {}
         }
-        if miss > SURPRISE.ln() && sample.jobs > 1 {
+        let is_trifle = (sample.time.as_secs_f64() - entry.published[device]).abs() < TRIFLE;
+        if miss > SURPRISE.ln() && !is_trifle && sample.jobs > 1 {
             self.effects
                 .push(Effect::TimeNext(sample.kernel.problem().clone(), FIRST_SAMPLES as u32));
         }
