@@ -36,7 +36,7 @@ pub enum Priority {
 }
 
 /// Some of a tensor's bytes: all of them, or a view's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Part {
     pub tensor: TensorId,
     pub start: usize,

@@ -12,12 +12,13 @@ use tokio::sync::{Semaphore, SemaphorePermit, TryAcquireError, mpsc, oneshot};
 use super::inbox::Inbox;
 use super::job::Ticket;
 use super::{Job, JobReport};
+use crate::background::Background;
 use crate::config::Config;
 use crate::device::Report;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, Kernel, KernelCache};
-use crate::message::{DeviceId, DeviceMessage, Part, Sample, SelectorMessage, TensorId};
+use crate::message::{DeviceId, DeviceMessage, Done, Part, Sample, SelectorMessage, TensorId};
 use crate::scheduler::{self, Command, Event, MemoryUse, World};
 use crate::telemetry::Metrics;
 
@@ -185,6 +186,14 @@ impl Driver {
             Report::Compiled(fingerprint, kernel) => {
                 self.tell([Event::Compiled(device, fingerprint, kernel)])
             }
+        }
+    }
+
+    /// Leaves it to another thread to retire these orders, so that their device's can go on.
+    pub fn hand_over(self: &Arc<Self>, done: &mut Vec<Done>, clerk: &Background) {
+        if self.inbox.0.post(done.drain(..).map(Event::Done)) {
+            let driver = self.clone();
+            clerk.run(move || driver.tell([]));
         }
     }
 

@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::device::{self, Compilers, Device, Report};
 use crate::error::{Error, Result};
 
+use crate::kernel::Target;
 use crate::message::{DeviceId, DeviceMessage, RegistryMessage, SelectorMessage};
 use crate::profile::Profile;
 use crate::scheduler::Event;
@@ -23,6 +24,9 @@ use crate::{ops, registry, selector};
 
 /// So that one slow compile does not keep the first job of another kernel waiting.
 const COMPILE_THREADS: usize = 4;
+
+/// Retiring this many orders keeps a GPU waiting for longer than it takes to wake another thread.
+const WORTH_A_CLERK: usize = 192;
 
 /// What every handle and tensor of one runtime shares.
 pub(super) struct Core {
@@ -42,6 +46,7 @@ struct Threads {
     driver: Arc<Driver>,
     registry: mpsc::UnboundedSender<RegistryMessage>,
     compilers: Compilers,
+    clerk: Background,
     selector: Option<JoinHandle<()>>,
     handles: Vec<JoinHandle<()>>,
 }
@@ -82,7 +87,9 @@ impl Core {
         let background = Background::start("kernelyard-background", 1, &mut handles)?;
         let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
         let compilers = Compilers { for_jobs, for_trials: background.clone() };
+        let clerk = Background::start("kernelyard-retire", 1, &mut handles)?;
         let mut threads = Threads {
+            clerk: clerk.clone(),
             driver: driver.clone(),
             registry: registry.clone(),
             compilers: compilers.clone(),
@@ -90,8 +97,14 @@ impl Core {
             handles,
         };
         for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
-            let driver = driver.clone();
-            let report = move |report: Report<'_>| driver.hear(DeviceId(index), report);
+            let (driver, clerk, is_gpu) =
+                (driver.clone(), clerk.clone(), device.info().target == Target::Gpu);
+            let report = move |report: Report<'_>| match report {
+                Report::Done(done) if is_gpu && done.len() >= WORTH_A_CLERK => {
+                    driver.hand_over(done, &clerk)
+                }
+                report => driver.hear(DeviceId(index), report),
+            };
             let actor = device::Actor::new(mailbox, compilers.clone(), report);
             let name = format!("kernelyard-{}", device.info().name);
             threads.handles.push(spawn(&name, move || device.host(actor))?);
@@ -164,6 +177,7 @@ impl Drop for Threads {
         self.driver.devices.iter().for_each(|device| _ = device.send(DeviceMessage::Stop));
         // The selector ends first, since it waits for verdicts from the background.
         self.selector.take().into_iter().for_each(|handle| _ = handle.join());
+        self.clerk.stop();
         self.compilers.for_jobs.stop();
         self.compilers.for_trials.stop();
         self.handles.drain(..).for_each(|handle| _ = handle.join());

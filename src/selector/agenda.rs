@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::Context;
-use super::contest::Move;
+use super::contest::{Move, TRANSFER_BYTES_PER_SECOND};
 use super::lane::{Lane, attention};
 use super::proof::{self, Panel};
 use super::record::Record;
@@ -32,9 +32,6 @@ const EARLY_AGREEMENTS: u32 = 2;
 const PROOF_REPEATS: usize = 2;
 const MOST_AUDIT_REPEATS: usize = 8;
 const MOST_KEPT_BYTES: usize = 32 << 20;
-
-/// How fast a proof's data goes to a GPU and comes back.
-const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
 
 /// A trial's cost is foreseen from its kernels' best runs, so it may be this many times that.
 const OVERRUN: f64 = 1.25;

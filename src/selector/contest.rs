@@ -25,8 +25,15 @@ const CAUTION: f64 = 3.0;
 const RELUCTANCE: f64 = 0.5;
 const MOST_RELUCTANCE: f64 = 0.25;
 
-/// A proof whose reference is this many times slower than what serves waits for fresh samples.
+/// A proof that takes this many times as long as a job waits for fresh samples, since it may leave
+/// nothing to pay for them.
 const DEAR: f64 = 3.0;
+
+/// How fast a proof's outputs come to the host.
+pub(super) const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
+
+/// A candidate that has served this many timed jobs has shown what it is worth.
+const PROBATION: usize = 8;
 
 /// The deviation of a sample's logarithm until it can be measured, and the least that is believed.
 const USUAL_DEVIATION: f64 = 0.03;
@@ -105,10 +112,10 @@ impl Lane {
             let has_recovered = fresh < SHIFT
                 && self.lead(index).is_some()
                 && latest.is_some_and(|time| (self.time() / time).ln() - MARGIN > SURE * scatter);
-            let is_dear = self
-                .reference()
-                .and_then(Record::time)
-                .is_some_and(|time| time > DEAR * self.time());
+            let fetching = self.records[index].kernel.problem().output_bytes() as f64
+                / TRANSFER_BYTES_PER_SECOND;
+            let is_dear = self.reference().and_then(Record::time).unwrap_or(0.0) + fetching
+                > DEAR * self.time();
             let is_due = self.could_win(index)
                 && self.is_ahead(index)
                 && fresh + if is_dear { 0 } else { FRESH_TO_WIN } >= self.fresh_to_win(index);
@@ -213,6 +220,20 @@ impl Lane {
         }
     }
 
+    /// Lets the fastest that may serve take over with no trial. A winner by luck can lose more than
+    /// its jobs earn, and then none could ever be paid for. Returns whether it changed anything.
+    pub fn fall_back(&mut self) -> bool {
+        let able = (0..self.records.len()).filter(|&index| self.records[index].may_serve());
+        let fastest =
+            able.min_by(|&a, &b| self.records[a].rank().total_cmp(&self.records[b].rank()));
+        let is_due = fastest != self.serving
+            && self.serving().is_some_and(|record| record.samples.len() >= PROBATION);
+        if is_due {
+            self.serve_with(fastest);
+        }
+        is_due
+    }
+
     /// The most seconds by which one run here is likely to be off.
     pub fn noise(&self) -> f64 {
         /// A rival may scatter far more than what serves, and has too few runs to show it.
@@ -296,7 +317,8 @@ impl Lead {
     fn of(rival: &Record, serving: &Record) -> Option<Self> {
         let gain = (serving.time()? / rival.time()?).ln() - MARGIN;
         let measured = [rival, serving].into_iter().filter_map(Record::deviation).reduce(f64::max);
-        let deviation = INEFFICIENCY * measured.unwrap_or(USUAL_DEVIATION).max(LEAST_DEVIATION);
+        let least = rival.samples.least_deviation().max(LEAST_DEVIATION);
+        let deviation = INEFFICIENCY * measured.unwrap_or(USUAL_DEVIATION).max(least);
         let error = |count: usize| {
             deviation * (1.0 / count as f64 + 1.0 / serving.samples.len() as f64).sqrt()
         };

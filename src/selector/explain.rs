@@ -17,7 +17,7 @@ pub(super) const FIRST_SAMPLES: usize = 8;
 /// After that about one is timed in this many seconds of work, and at least one in this many jobs.
 /// On a GPU a time costs as much as forty small jobs.
 fn sampling(target: Target) -> (f64, u32) {
-    if target == Target::Cpu { (1e-3, 256) } else { (4e-3, 1024) }
+    if target == Target::Cpu { (1e-3, 64) } else { (4e-3, 1024) }
 }
 
 pub(super) fn duration(seconds: f64) -> Duration {

@@ -1,6 +1,6 @@
 //! A Gaussian process over a template's parameters, which says where to look next.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 use super::gaussian::{Factor, LOGISTIC_SCALE, dot};
 
@@ -26,6 +26,7 @@ pub(super) struct Model {
     factor: Factor,
     weights: Vec<f64>,
     best: f64,
+    doubt: f64,
     /// The weights for the logarithm of a time, less the mean of those.
     costs: Vec<f64>,
 }
@@ -41,11 +42,13 @@ impl Model {
         let factor = Factor::new(points.len(), NOISE, covariance);
         let (weights, best) = (factor.weights(scores.collect()), normal_quantile(0.5 / count));
         let costs = vec![0.0; points.len()];
-        Self { points, likeness: HashMap::new(), factor, weights, best, costs }
+        Self { points, likeness: HashMap::default(), factor, weights, best, doubt: DOUBT, costs }
     }
 
-    /// From now on, a point that looks slow to try counts for less. There is a time for each point.
+    /// From now on, a point that looks slow to try counts for less, and so does a long shot.
+    /// There is a time for each point.
     pub fn weigh_costs(&mut self, times: impl Iterator<Item = f64>) {
+        self.doubt = 1.0;
         let logarithms = Vec::from_iter(times.map(f64::ln));
         let mean = logarithms.iter().sum::<f64>() / logarithms.len() as f64;
         self.costs = self.factor.weights(logarithms.iter().map(|time| time - mean).collect());
@@ -71,7 +74,7 @@ impl Model {
     }
 
     fn improvement(&self, mean: f64, explained: f64) -> f64 {
-        let scale = DOUBT * (1.0 - explained).max(1e-4).sqrt() / LOGISTIC_SCALE;
+        let scale = self.doubt * (1.0 - explained).max(1e-4).sqrt() / LOGISTIC_SCALE;
         let lead = (self.best - mean) / scale;
         scale * (lead.max(0.0) + (-lead.abs()).exp().ln_1p())
     }

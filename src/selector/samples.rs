@@ -83,6 +83,16 @@ impl Samples {
     pub fn deviation(&self) -> Option<f64> {
         self.deviation
     }
+
+    /// Until then, half the gap between the fastest two, which no cold start or spike explains.
+    pub fn least_deviation(&self) -> f64 {
+        if self.deviation.is_some() || self.len() < 3 {
+            return 0.0;
+        }
+        let mut sorted = SmallVec::<[f64; 8]>::from_iter(self.iter());
+        sorted.sort_unstable_by(f64::total_cmp);
+        (sorted[1] / sorted[0]).ln() / 2.0
+    }
 }
 
 /// With spikes left out, the mean of the middle half, which unlike a median sees through a coarse

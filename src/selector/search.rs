@@ -1,9 +1,9 @@
 //! Which variant of one template to try next, for one problem on one device.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use foldhash::HashSet;
 use indexmap::IndexSet;
 
 use super::model::Model;

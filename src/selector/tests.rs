@@ -183,6 +183,23 @@ fn learning_keeps_to_its_budget_at_every_job_and_takes_under_one_percent_once_it
 }
 
 #[test]
+fn a_slower_rival_that_wins_by_luck_does_not_go_on_serving() {
+    for seed in 0..10 {
+        let (mut bench, mut random, mut is_lucky) = (bench(2, seed), Rng::with_seed(seed), true);
+        let served = serve(&mut bench, 4000, |variant, is_trial| {
+            is_lucky &= variant == 0 || is_trial;
+            match variant {
+                0 => 1000.0,
+                _ if is_lucky => 800.0,
+                _ => 1300.0 * (0.1 + 1.8 * random.f64()),
+            }
+        });
+        let lucky = served.iter().filter(|&&variant| variant == 1).count();
+        assert!((1..600).contains(&lucky), "seed {seed}: {lucky}");
+    }
+}
+
+#[test]
 fn a_hopeless_variant_runs_once() {
     let (mut bench, mut runs) = (bench(3, 0), 0);
     serve(&mut bench, 100_000, |variant, _| {

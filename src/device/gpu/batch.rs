@@ -40,7 +40,7 @@ pub(super) struct Encoded {
 pub(super) enum Work {
     #[default]
     Nothing,
-    Dispatch(Launches),
+    Dispatch(Arc<[Launch]>),
     Upload(Transfer),
     /// This range of what is copied goes to the host.
     Download(Transfer, Range<usize>, HostBuffer),

@@ -81,7 +81,7 @@ impl Run<'_> {
                 launches.push(mover.fill(buffer, start + len..start + seen, 0, memory)?);
             }
         }
-        Ok(Encoded { before, work: Work::Dispatch(launches), after })
+        Ok(Encoded { before, work: Work::Dispatch(launches.into_iter().collect()), after })
     }
 
     /// Otherwise the argument is staged: copied out before the run, and if it is written, back.

@@ -4,6 +4,7 @@
 use super::Gpu;
 use super::batch::{Encoded, Launches, Transfer, Work};
 use super::binding::Run;
+use super::repeats::Key;
 use super::staging::PIECE;
 use crate::error::Result;
 use crate::host::HostBuffer;
@@ -22,9 +23,19 @@ impl Gpu {
                 return Ok(Encoded::default());
             }
             Action::Run { kernel, tensors, scalars } => {
+                let key = Key::new(kernel, tensors);
+                if let Some(launches) = self.repeats.get(&key, scalars) {
+                    return Ok(Work::Dispatch(launches).into());
+                }
                 let passes = &self.pipelines.get(kernel)?;
                 let run = Run { kernel, passes, tensors, scalars, trial: order.trial };
-                return run.encode(memory, mover).map_err(|error| error.at(kernel));
+                let encoded = run.encode(memory, mover).map_err(|error| error.at(kernel))?;
+                // Whatever is staged is in a temporary, and the next order may have that.
+                if let (Work::Dispatch(launches), false) = (&encoded.work, memory.has_temporaries())
+                {
+                    self.repeats.insert(key, kernel, scalars, launches);
+                }
+                return Ok(encoded);
             }
             Action::Upload { from, to } => return self.upload(from, to, order.trial),
             Action::Download { from, to } => return self.download(from, to),
@@ -36,7 +47,7 @@ impl Gpu {
                 mover.fill(&memory.tensor(tensor)?, tensor.part.range(), POISON, memory)?
             }
         };
-        Ok(Work::Dispatch(Launches::from([launch])).into())
+        Ok(Work::Dispatch([launch].into()).into())
     }
 
     fn download(&mut self, from: &Operand, to: &HostBuffer) -> Result<Encoded> {

@@ -62,6 +62,10 @@ impl Memory {
         Ok(buffer)
     }
 
+    pub fn has_temporaries(&self) -> bool {
+        !self.temporaries.is_empty()
+    }
+
     /// Orders run in turn, so the next may have these before this one has run.
     pub fn end_order(&mut self) {
         while let Some(buffer) = self.temporaries.pop() {

@@ -8,6 +8,7 @@ mod encode;
 mod memory;
 mod pipelines;
 mod pool;
+mod repeats;
 mod staging;
 mod stopwatch;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use batch::{Batch, Submitted};
 use bytes::Mover;
 use memory::Memory;
 use pipelines::Pipelines;
+use repeats::Repeats;
 use staging::Staging;
 use stopwatch::Stopwatch;
 
@@ -47,6 +49,7 @@ pub(super) struct Gpu {
     pipelines: Arc<Pipelines>,
     mover: Mover,
     memory: Memory,
+    repeats: Repeats,
     staging: Staging,
     /// Those that no batch has.
     stopwatches: Vec<Stopwatch>,
@@ -74,6 +77,7 @@ impl Gpu {
             info: adapter.info,
             mover: Mover::new(&device)?,
             staging: Staging::new(device.clone()),
+            repeats: Repeats::default(),
             stopwatches: Vec::new(),
             memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
@@ -132,6 +136,7 @@ impl Device for Gpu {
 
     fn evict(&mut self, kernel: Fingerprint) {
         self.pipelines.evict(kernel);
+        self.repeats.clear();
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
@@ -194,6 +199,7 @@ impl Device for Gpu {
 
     fn free(&mut self, tensor: TensorId) {
         self.memory.free(tensor);
+        self.repeats.clear();
     }
 }
 

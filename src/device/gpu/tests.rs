@@ -1,6 +1,6 @@
 //! A submit that fails, which no kernel that passes its checks can bring about.
 
-use super::batch::{Launches, Work};
+use super::batch::Work;
 use super::*;
 use crate::host::HostBuffer;
 use crate::message::{Action, Operand, Part, TaskId};
@@ -32,7 +32,7 @@ fn a_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_data() {
     let buffer = gpu.memory.tensor(&new).unwrap();
     let mut launch = gpu.mover.fill(&buffer, 0..4, 0, &mut gpu.memory).unwrap();
     launch.workgroups = [u32::MAX; 3];
-    let too_large = Work::Dispatch(Launches::from([launch])).into();
+    let too_large = Work::Dispatch([launch].into()).into();
     gpu.batch(false).push(TaskId::default(), Ok(too_large), false, None);
     assert_eq!(finish(&mut gpu), [false; 20]);
 

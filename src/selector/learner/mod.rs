@@ -18,7 +18,7 @@ use super::lane::Lane;
 use super::study::Study;
 use super::verdict::{Finding, Verdict};
 use crate::error::{Error, Result};
-use crate::kernel::{Implementations, Problem};
+use crate::kernel::{Implementations, Problem, Target};
 use crate::message::{DeviceId, KernelSelection, Quarantine, Route, Sample};
 use crate::message::{Statistics, Trial};
 use crate::profile::Profile;
@@ -37,8 +37,8 @@ const MOST_HOSTS: usize = 256;
 /// A plan is published again once a measured time has moved by this share.
 const STALE: f64 = 0.1;
 
-/// A sample that is off by this factor has the next few jobs all timed, unless it is off by fewer
-/// seconds than timing one can cost.
+/// A sample that is off by this factor has the next few jobs all timed, unless it is a GPU's and is
+/// off by fewer seconds than timing one costs there.
 const SURPRISE: f64 = 1.5;
 const TRIFLE: f64 = 10e-6;
 
@@ -167,7 +167,8 @@ impl Learner {
             Some(record) if record.predicted.is_some() => self.misses[1].add(miss),
             _ => {}
         }
-        let is_trifle = (sample.time.as_secs_f64() - entry.published[device]).abs() < TRIFLE;
+        let is_trifle = self.context.devices[device].target == Target::Gpu
+            && (sample.time.as_secs_f64() - entry.published[device]).abs() < TRIFLE;
         if miss > SURPRISE.ln() && !is_trifle && sample.jobs > 1 {
             self.effects
                 .push(Effect::TimeNext(sample.kernel.problem().clone(), FIRST_SAMPLES as u32));
@@ -176,6 +177,15 @@ impl Learner {
         let booked = self.book(index, sample, false);
         self.devices[device].account += booked;
         self.devices[device].last_served = Some(self.samples);
+        let study = &mut self.studies[index].study;
+        if booked.earned < 0.0
+            && study.account.balance() < 0.0
+            && !self.context.is_frozen()
+            && study.lanes[device].fall_back()
+        {
+            self.count_switch(sample.kernel.problem(), sample.device);
+            self.publish(index);
+        }
         self.advance(index);
         if let Some(host) = is_first.then(|| self.host_for(index)).flatten() {
             self.book(host, sample, true);
@@ -201,11 +211,10 @@ impl Learner {
                 Some(Drift::Candidate) => self.statistics.candidate_drifts += 1,
                 None => {}
             }
-            if lane.serving != before {
-                self.statistics.switches += 1;
-                self.effects.push(Effect::Switched(finding.problem.clone(), finding.device));
-            }
             entry.is_unsaved = true;
+            if lane.serving != before {
+                self.count_switch(&finding.problem, finding.device);
+            }
             self.has_news = true;
             self.publish(index);
         }
@@ -309,6 +318,11 @@ impl Learner {
             self.hosts.drain(..self.hosts.len().saturating_sub(MOST_HOSTS));
         }
         host
+    }
+
+    fn count_switch(&mut self, problem: &Problem, device: DeviceId) {
+        self.statistics.switches += 1;
+        self.effects.push(Effect::Switched(problem.clone(), device));
     }
 
     fn publish(&mut self, index: usize) {

@@ -1,0 +1,63 @@
+//! The launches of recent runs, so that one which is repeated needs no formula and no binding.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::batch::Launch;
+use crate::kernel::{ComputeKernel, Scalars, Value};
+use crate::message::{Operand, Part};
+
+const MOST_RUNS: usize = 4096;
+
+/// A kernel's address, and its tensors.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Key(usize, SmallVec<[Part; 4]>);
+
+impl Key {
+    pub fn new(kernel: &Arc<ComputeKernel>, tensors: &[Operand]) -> Self {
+        Self(Arc::as_ptr(kernel).addr(), tensors.iter().map(|operand| operand.part).collect())
+    }
+}
+
+struct Run {
+    /// Keeps its address from becoming another kernel's.
+    _kernel: Arc<ComputeKernel>,
+    scalars: Scalars,
+    launches: Arc<[Launch]>,
+}
+
+/// They keep their buffers and pipelines alive, so they must go whenever one of those does.
+#[derive(Default)]
+pub(super) struct Repeats(HashMap<Key, Run>);
+
+impl Repeats {
+    pub fn get(&self, key: &Key, scalars: &[Value]) -> Option<Arc<[Launch]>> {
+        // By bits, since 0.0 equals -0.0.
+        let bits = |value: &Value| value.as_f64().map(f64::to_bits);
+        let is_same =
+            |run: &&Run| run.scalars.iter().zip(scalars).all(|(a, b)| a == b && bits(a) == bits(b));
+        self.0.get(key).filter(is_same).map(|run| run.launches.clone())
+    }
+
+    pub fn insert(
+        &mut self,
+        key: Key,
+        kernel: &Arc<ComputeKernel>,
+        scalars: &Scalars,
+        launches: &Arc<[Launch]>,
+    ) {
+        if self.0.len() == MOST_RUNS {
+            self.clear();
+        }
+        self.0.insert(
+            key,
+            Run { _kernel: kernel.clone(), scalars: scalars.clone(), launches: launches.clone() },
+        );
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+}
