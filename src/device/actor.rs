@@ -111,6 +111,9 @@ impl Actor {
             }
             if has_news {
                 last_news = Instant::now();
+            } else if self.unfinished.is_empty() && last_news.elapsed() > SPIN / 6 {
+                // The caller that it waits for may have been woken on this very core.
+                std::thread::yield_now();
             }
         }
     }

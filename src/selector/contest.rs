@@ -12,6 +12,9 @@ const MARGIN: f64 = 0.01;
 const SURE: f64 = 2.25;
 const FRESH_TO_WIN: usize = 3;
 
+/// Once a rival has every sample that is kept, waiting tells no more, so this many are enough.
+const SURE_AT_LAST: f64 = 1.25;
+
 /// A few very noisy samples are far from normal. So a rival needs this many more for each unit of
 /// deviation, unless it is this many times as fast.
 const FRESH_PER_DEVIATION: f64 = 16.0;
@@ -258,7 +261,10 @@ impl Lane {
             .and_then(|(_, fresh)| self.records[index].samples.centre_of_latest(fresh));
         let still_leads =
             self.serving.is_none() || fresh.is_some_and(|time| (self.time() / time).ln() > MARGIN);
-        still_leads && self.lead(index).is_some_and(|lead| lead.gain > SURE * lead.error)
+        still_leads
+            && self
+                .lead(index)
+                .is_some_and(|lead| lead.gain > sure(&self.records[index]) * lead.error)
     }
 
     /// Whether more samples might well make it win.
@@ -271,9 +277,10 @@ impl Lane {
         };
         self.lead(index).is_some_and(|lead| {
             let gain = lead.gain - reluctance;
-            gain > SURE * lead.error
+            gain > sure(&self.records[index]) * lead.error
                 || (has_room
-                    && gain + hope * lead.error > SURE * lead.least_error.max(lead.error / 4.0))
+                    && gain + hope * lead.error
+                        > (SURE_AT_LAST * lead.least_error).max(SURE * lead.error / 4.0))
         })
     }
 
@@ -324,6 +331,11 @@ impl Lead {
         };
         Some(Self { gain, error: error(rival.samples.len()), least_error: error(WINDOW) })
     }
+}
+
+/// The standard errors by which a rival must lead.
+fn sure(rival: &Record) -> f64 {
+    SURE + (SURE_AT_LAST - SURE) * rival.samples.len() as f64 / WINDOW as f64
 }
 
 /// The share of a record's time, or of its ratio to another's, that noise leaves sure.
