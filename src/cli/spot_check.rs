@@ -1,48 +1,61 @@
 //! An answer that owes nothing to any kernel: a sample of a seeded job's output, again in f64.
 
-use kernelyard::{Error, Problem, Result, SeededJob};
+use kernelyard::{DType, Problem, Result, SeededJob, f16};
 
 /// Elements checked, besides the first and the last.
 const SAMPLES: usize = 62;
 
-/// f32 arithmetic stays far under this, and a term that is dropped or misplaced does not.
+/// Rounding to f16 stays under this, and a term that is dropped or misplaced does not.
 pub const TOLERANCE: f64 = 1e-3;
 
 /// The largest error among the samples, relative to the larger of each one's size and their
 /// typical size. Only the operations whose formulas are here have one.
 pub fn error(problem: &Problem, data: &SeededJob) -> Result<Option<f64>> {
-    let tensors = problem.operation().tensors();
-    let input = |position: usize| {
-        let values = data.tensor(&tensors[position].name)?.read::<f32>()?;
-        Ok::<_, Error>(move |index: usize| f64::from(values[index]))
+    let value = |name: &str| {
+        problem.values().find(|(own, _)| *own == name).and_then(|(_, value)| value.as_i64())
     };
-    let values =
-        Vec::from_iter(problem.values().filter_map(|(_, value)| Some(value.as_i64()? as usize)));
-    let exact: Box<dyn Fn(usize) -> f64> = match (problem.operation().name(), &values[..]) {
-        ("add", _) => {
-            let (a, b) = (input(0)?, input(1)?);
-            Box::new(move |index| a(index) + b(index))
+    let size = |name: &str| value(name).unwrap_or(0) as usize;
+    let floats = |name: &str| {
+        let tensor = data.tensor(name)?;
+        match tensor.dtype() {
+            DType::F16 => Ok(tensor.read::<f16>()?.into_iter().map(f32::from).collect()),
+            _ => tensor.read::<f32>(),
         }
-        ("softmax", &[_, cols]) => {
-            let x = input(0)?;
-            Box::new(move |index| {
+    };
+    let input =
+        |name: &str| floats(name).map(|values| move |index: usize| f64::from(values[index]));
+    let is_float = |name: &str| {
+        data.tensor(name).is_ok_and(|tensor| matches!(tensor.dtype(), DType::F16 | DType::F32))
+    };
+    let is_plain = ["has_bias", "has_residual", "relu", "gelu"].map(size) == [0; 4];
+    let (output, exact): (_, Box<dyn Fn(usize) -> f64>) = match problem.operation().name() {
+        "add" if is_float("a") => {
+            let (a, b) = (input("a")?, input("b")?);
+            ("out", Box::new(move |index| a(index) + b(index)))
+        }
+        "softmax" if data.tensor("x")?.dtype() == DType::F32 => {
+            let (x, cols) = (input("x")?, size("cols"));
+            let exact = move |index: usize| {
                 let first = index - index % cols;
                 x(index).exp() / (first..first + cols).map(|i| x(i).exp()).sum::<f64>()
-            })
+            };
+            ("out", Box::new(exact))
         }
-        ("matmul", &[m, n, k, a_t, b_t]) => {
-            let (a, b) = (input(0)?, input(1)?);
-            Box::new(move |index| {
+        "matmul" if is_plain => {
+            let (a, b, [m, n, k, a_t, b_t]) =
+                (input("a")?, input("b")?, ["m", "n", "k", "a_t", "b_t"].map(size));
+            let exact = move |index: usize| {
                 let (row, col) = (index / n, index % n);
                 let a = |term| a(if a_t == 1 { term * m + row } else { row * k + term });
                 let b = |term| b(if b_t == 1 { col * k + term } else { term * n + col });
                 (0..k).map(|term| a(term) * b(term)).sum()
-            })
+            };
+            ("c", Box::new(exact))
         }
         _ => return Ok(None),
     };
 
-    let output: Vec<f32> = data.tensor(&tensors[tensors.len() - 1].name)?.read()?;
+    let output = floats(output)?;
     let Some(last) = output.len().checked_sub(1) else { return Ok(Some(0.0)) };
     let mut random = fastrand::Rng::with_seed(0);
     let indices = [0, last].into_iter().chain((0..SAMPLES).map(|_| random.usize(..=last)));

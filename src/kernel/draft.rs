@@ -9,7 +9,7 @@ use super::function::Function;
 use super::schema::{FileTable, OperationKey};
 use super::shader::{Source, Structs};
 use super::template::Materials;
-use super::{Operation, Value};
+use super::{Operation, Value, elementwise};
 use crate::document::{Contents, Document};
 use crate::error::{Error, Result};
 
@@ -21,12 +21,35 @@ pub(crate) struct Draft {
 impl Draft {
     /// `read` gives a file by its path from this one.
     pub(super) fn new(
-        file: Document,
-        functions: HashMap<String, Function>,
+        mut file: Document,
+        mut functions: HashMap<String, Function>,
         parameters: HashMap<String, Value>,
+        is_built_in: bool,
         mut read: impl FnMut(&str) -> Result<Contents>,
     ) -> Result<Self> {
-        let table: FileTable = file.parse_toml()?;
+        let (mut table, mut shader) = (file.parse_toml::<FileTable>()?, None);
+        if !table.elementwise.is_empty() {
+            let OperationKey::New(operation) = table.operation.get_ref() else {
+                return Err(file.error(
+                    table.operation.span(),
+                    "`[elementwise]` needs an `[operation]` table",
+                ));
+            };
+            // Its own mistakes come first, so that none shows in what is made of it.
+            Operation::parse(operation, &Structs::new(Vec::new()), &file)?;
+            let made = elementwise::kernels(operation, &table.elementwise, &file, is_built_in)?;
+            functions.insert(elementwise::FUNCTION.into(), made.function);
+            shader = Some(Contents {
+                name: format!("the shader for {}", file.name),
+                bytes: made.shader.into(),
+            });
+            file.text += &made.toml;
+            table = file.parse_toml()?;
+        }
+        let mut read = |name: &str| {
+            shader.clone().filter(|_| name == elementwise::SHADER).map_or_else(|| read(name), Ok)
+        };
+        let extends = matches!(table.operation.get_ref(), OperationKey::Existing(_));
         let (mut sources, mut in_order) = (HashMap::new(), Vec::new());
         for (path, may_be_template) in table.sources() {
             if let Entry::Vacant(place) = sources.entry((path.to_string(), may_be_template)) {
@@ -45,6 +68,8 @@ impl Draft {
                 structs: Structs::new(in_order),
                 functions,
                 parameters,
+                extends,
+                is_built_in,
             },
         };
 
@@ -69,7 +94,7 @@ impl Draft {
 
     /// Whether it has an `[operation]` table, and does not only add kernels.
     pub fn defines_operation(&self) -> bool {
-        matches!(self.table.operation.get_ref(), OperationKey::New(_))
+        !self.materials.extends
     }
 
     pub fn operation(&self) -> Result<Option<Operation>> {

@@ -20,6 +20,7 @@ pub struct KernelFile {
     sources: HashMap<String, Vec<u8>>,
     functions: HashMap<String, Function>,
     parameters: HashMap<String, Value>,
+    is_built_in: bool,
 }
 
 #[derive(Clone)]
@@ -89,6 +90,11 @@ impl KernelFile {
         self.keys().is_ok_and(|table| table.get("operation").is_some_and(toml::Value::is_str))
     }
 
+    /// One that this crate's tests vouch for. See [`KernelTemplate::is_built_in`](super::KernelTemplate).
+    pub(crate) fn built_in(name: &str, toml: &str) -> Self {
+        Self { is_built_in: true, ..Self::from_text(name, toml) }
+    }
+
     /// Each `*.toml` in a folder, whatever it holds.
     pub(crate) fn tomls_in(folder: &Path) -> Result<Vec<Self>> {
         let listed =
@@ -134,7 +140,7 @@ impl KernelFile {
             (None, None) => Err(Error::kernel(format!("give `{name}` with `KernelFile::source`"))),
         };
         let parameters = shared.clone().into_iter().chain(self.parameters.clone()).collect();
-        let draft = Draft::new(file, self.functions.clone(), parameters, read)?;
+        let draft = Draft::new(file, self.functions.clone(), parameters, self.is_built_in, read)?;
         match self
             .parameters
             .keys()
@@ -154,6 +160,7 @@ impl KernelFile {
             sources: HashMap::new(),
             functions: HashMap::new(),
             parameters: HashMap::new(),
+            is_built_in: false,
         }
     }
 

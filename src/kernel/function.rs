@@ -28,8 +28,8 @@ pub(crate) enum Slot<'a> {
 /// The kernel runs inside the CPU device's thread pool, so `rayon` spreads its work over that
 /// device's threads. It is not called when every output is empty.
 pub struct CpuCall<'a> {
-    kernel: &'a ComputeKernel,
-    slots: Vec<Slot<'a>>,
+    pub(super) kernel: &'a ComputeKernel,
+    pub(super) slots: Vec<Slot<'a>>,
     scalars: &'a [Value],
 }
 

@@ -24,6 +24,8 @@ pub(super) struct FileTable {
     pub operation: Spanned<OperationKey>,
     #[serde(default)]
     pub kernel: Vec<KernelTable>,
+    #[serde(default)]
+    pub elementwise: IndexMap<String, Spanned<String>>,
 }
 
 pub(super) enum OperationKey {
@@ -66,6 +68,7 @@ pub(super) struct ArgTable {
 pub(super) struct CompareTable {
     pub tolerance: Option<Formula>,
     pub scale: Option<Formula>,
+    pub min_scale: Option<Formula>,
     pub count: Option<Formula>,
     pub any_order: bool,
     pub outliers: f64,

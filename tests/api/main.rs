@@ -4,6 +4,7 @@ mod calls;
 mod check;
 mod compiling;
 mod constraints;
+mod elementwise;
 mod kernel_files;
 mod learning;
 mod lifecycle;

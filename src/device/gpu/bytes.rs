@@ -26,7 +26,13 @@ impl Mover {
         let stage = |copies: f64| {
             let source = wgpu::ShaderSource::Wgsl(include_str!("bytes.wgsl").into());
             let types = [Storage { read_only: false }, Uniform, Storage { read_only: true }];
-            Stage::new(device, source, &[("THREADS", THREADS.into()), ("COPIES", copies)], types)
+            Stage::new(
+                device,
+                source,
+                &[("THREADS", THREADS.into()), ("COPIES", copies)],
+                types,
+                true,
+            )
         };
         Ok(Self { fill: stage(0.0)?, copy: stage(1.0)? })
     }

@@ -75,7 +75,7 @@ impl Pipelines {
             kernel
                 .shaders()?
                 .into_iter()
-                .map(|shader| self.compile_pass(shader, &mut report))
+                .map(|shader| self.compile_pass(shader, kernel.template().is_built_in, &mut report))
                 .collect()
         };
         let passes: Result<Arc<[Pass]>> = catch_unwind(AssertUnwindSafe(passes))
@@ -90,7 +90,7 @@ impl Pipelines {
         passes.map(|_| Kernel { compile_time: started.elapsed(), ..report })
     }
 
-    fn compile_pass(&self, shader: Shader, report: &mut Kernel) -> Result<Pass> {
+    fn compile_pass(&self, shader: Shader, is_built_in: bool, report: &mut Kernel) -> Result<Pass> {
         shader.check_limits(&self.info.limits)?;
         let Shader { module, overrides, bindings, place, .. } = shader;
         self.check_matrices(&module).map_err(|error| error.at(&place))?;
@@ -111,6 +111,7 @@ impl Pipelines {
             wgpu::ShaderSource::Naga(Cow::Owned(module)),
             &constants,
             types,
+            is_built_in,
         );
         Ok(Pass { stage: stage.map_err(|error| error.at(&place))?, bindings })
     }
@@ -146,11 +147,14 @@ impl Pipelines {
 }
 
 impl Stage {
+    /// A built-in shader keeps its bounds checks, but its loops are not counted and its workgroup
+    /// memory is not cleared.
     pub fn new(
         device: &wgpu::Device,
         source: wgpu::ShaderSource<'_>,
         constants: &[(&str, f64)],
         types: impl IntoIterator<Item = BufferBindingType>,
+        is_built_in: bool,
     ) -> Result<Self> {
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
@@ -168,15 +172,26 @@ impl Stage {
                 bind_group_layouts: &[Some(&layout)],
                 ..Default::default()
             };
+            let checks = wgpu::ShaderRuntimeChecks {
+                force_loop_bounding: !is_built_in,
+                ..wgpu::ShaderRuntimeChecks::checked()
+            };
+            // SAFETY: the one check that may be off is for loops that never end. Each loop of a built-in
+            // counts up to a tensor's length, which is under 2^31.
+            let module = unsafe {
+                device.create_shader_module_trusted(
+                    wgpu::ShaderModuleDescriptor { label: None, source },
+                    checks,
+                )
+            };
             let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label: None,
                 layout: Some(&device.create_pipeline_layout(&groups)),
-                module: &device
-                    .create_shader_module(wgpu::ShaderModuleDescriptor { label: None, source }),
+                module: &module,
                 entry_point: None,
                 compilation_options: wgpu::PipelineCompilationOptions {
                     constants,
-                    ..Default::default()
+                    zero_initialize_workgroup_memory: !is_built_in,
                 },
                 cache: None,
             });

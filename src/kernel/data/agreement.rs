@@ -39,6 +39,7 @@ impl Outputs {
                 layout: &arg.typed.layout(frame),
                 tolerance: number(&compare.tolerance)?,
                 scale: number(&compare.scale)?,
+                min_scale: number(&compare.min_scale)?.unwrap_or(0.0),
                 outliers: compare.outliers,
             };
             let (valid, row) = reference.valid_bytes(index, arg)?;
@@ -115,6 +116,7 @@ struct Rule<'a> {
     layout: &'a Layout,
     tolerance: Option<f64>,
     scale: Option<f64>,
+    min_scale: f64,
     /// The share of elements that may disagree, in each field.
     outliers: f64,
 }
@@ -143,7 +145,8 @@ impl Rule<'_> {
         let tolerance = self.tolerance.unwrap_or(usual_tolerance);
         let scale = self
             .scale
-            .unwrap_or_else(|| typical_size(wanted.clone().map(|bytes| dtype.load(bytes))));
+            .unwrap_or_else(|| typical_size(wanted.clone().map(|bytes| dtype.load(bytes))))
+            .max(self.min_scale);
         let agree = |got: &[u8], wanted: &[u8]| {
             let (a, b) = (dtype.load(got), dtype.load(wanted));
             let near = b.is_finite() && (a - b).abs() <= (tolerance * b.abs().max(scale)).max(tiny);

@@ -244,11 +244,7 @@ impl<'a> Call<'a> {
     }
 
     fn symbolic(&self, arg: &TensorArg) -> String {
-        let names = arg.stored_axes(&self.frame).map(|axis| match axis {
-            Axis::Dimension(slot) => self.operation.dimensions[*slot].as_str(),
-            Axis::Formula(formula) => &formula.text,
-        });
-        format!("[{}{}]", if arg.folds { ".." } else { "" }, Vec::from_iter(names).join(", "))
+        self.operation.symbolic(arg, &self.frame)
     }
 }
 

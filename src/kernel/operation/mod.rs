@@ -3,6 +3,7 @@
 mod call;
 mod parse;
 mod problem;
+mod signature;
 
 use std::fmt;
 use std::ops::Range;
@@ -91,6 +92,7 @@ enum Axis {
 pub(super) struct Compare {
     pub tolerance: Option<Expression>,
     pub scale: Option<Expression>,
+    pub min_scale: Option<Expression>,
     pub count: Option<Count>,
     pub any_order: bool,
     pub outliers: f64,

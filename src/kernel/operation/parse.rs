@@ -288,6 +288,7 @@ impl Reader<'_> {
         Ok(Compare {
             tolerance: table.tolerance.as_ref().map(|entry| self.formula(entry)).transpose()?,
             scale: table.scale.as_ref().map(|entry| self.formula(entry)).transpose()?,
+            min_scale: table.min_scale.as_ref().map(|entry| self.formula(entry)).transpose()?,
             count: table.count.as_ref().map(count).transpose()?,
             any_order: table.any_order,
             outliers: table.outliers,

@@ -278,8 +278,10 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.operation.name())?;
         for (slot, (name, value)) in self.keys().zip(self.values()) {
-            let absent = Some(&Value::Bool(false));
-            let default = self.operation.scalar_at(slot).map_or(absent, |arg| arg.default.as_ref());
+            let variable = self.operation.types.iter().find(|variable| variable.slot == slot);
+            let usual = variable.map_or(Value::Bool(false), |variable| variable.choices[0].into());
+            let default =
+                self.operation.scalar_at(slot).map_or(Some(&usual), |arg| arg.default.as_ref());
             if default != Some(value) {
                 write!(f, " {name}={value}")?;
             }

@@ -1,6 +1,6 @@
 //! Shaders: their files, their expansion, and what each of their variables is bound to.
 //!
-//! Only this folder and `device/gpu` name naga.
+//! Only this folder, `elementwise` and `device/gpu` name naga.
 
 mod access;
 mod bind;
@@ -26,7 +26,15 @@ pub(super) use layout::Structs;
 pub(super) use source::Source;
 
 /// A mistake in a shader, at a place in its expanded text.
-type Fault = (Span, String);
+pub(super) type Fault = (Span, String);
+
+/// Plain WGSL that needs no feature.
+pub(super) fn read_wgsl(text: &str) -> Result<(Module, ModuleInfo), Fault> {
+    parse::with_room(|| {
+        let module = parse::text(source::Language::Wgsl, text, std::iter::empty())?;
+        parse::validate(&module, Capabilities::empty()).map(|info| (module, info))
+    })
+}
 
 /// One entry point of a shader, parsed, validated and bound.
 pub(crate) struct Shader {

@@ -72,6 +72,9 @@ pub struct KernelTemplate {
     scratch: Vec<Scratch>,
     /// Identifies all that its results and its speed depend on, but for its constants.
     pub(crate) fingerprint: Fingerprint,
+    /// Whether tests show that its shaders are sound, that their loops end, and that they read no
+    /// workgroup memory which they have not written. They are then not read until they are needed.
+    pub(crate) is_built_in: bool,
     /// If not 0, the version at which its function was swapped for another of the same version.
     salt: u32,
     /// Identifies all that its author wrote.
@@ -230,7 +233,11 @@ impl KernelTemplate {
             }
         }
         let implied = self.implied_features.iter().filter(|(types, _)| types.iter().eq(chosen()));
-        let mut needed = self.features.iter().chain(implied.flat_map(|(_, features)| features));
+        let has_f16 =
+            self.is_built_in && chosen().any(|value| value.as_dtype() == Some(DType::F16));
+        let implied =
+            implied.flat_map(|(_, features)| features).chain(has_f16.then_some(&Feature::F16));
+        let mut needed = self.features.iter().chain(implied);
         match needed.find(|feature| !device.features.contains(feature)) {
             Some(feature) => {
                 refuse(format!("it needs the feature {feature}, which the device lacks"))

@@ -29,6 +29,9 @@ pub(in crate::kernel) struct Materials {
     pub functions: HashMap<String, Function>,
     /// The host's values for fixed parameters.
     pub parameters: HashMap<String, Value>,
+    /// Whether the file only adds kernels to an operation.
+    pub extends: bool,
+    pub is_built_in: bool,
 }
 
 impl KernelTemplate {
@@ -76,8 +79,9 @@ impl Reader<'_> {
                 .map_err(|why| self.file.error(formula.span(), why))?;
         }
         let conditions = self.formulas(&table.when, Known::Early)?;
-        let (types, scratch) = (self.types()?, self.scratch(&parameters)?);
+        let scratch = self.scratch(&parameters)?;
         let code = self.code(&scratch)?;
+        let types = self.types(&code)?;
 
         let is_constant = |&slot: &usize| {
             let is_parameter =
@@ -134,9 +138,13 @@ impl Reader<'_> {
             scratch,
             fingerprint,
             salt: 0,
+            is_built_in: self.materials.is_built_in,
             definition,
         };
-        template.implied_features = template.read_defaults(&self.file.place(table.name.span()))?;
+        if !template.is_built_in {
+            template.implied_features =
+                template.read_defaults(&self.file.place(table.name.span()))?;
+        }
         Ok(template)
     }
 
@@ -160,8 +168,16 @@ impl Reader<'_> {
         fixed.chain(tuned).map(declare).collect()
     }
 
-    fn types(&self) -> Result<Vec<TypeVariable>> {
+    fn types(&self, code: &Code) -> Result<Vec<TypeVariable>> {
         let mut types = self.operation.types.clone();
+        // A shader that is added to an operation need know only its first type.
+        for TypeVariable { slot, choices } in types.iter_mut().filter(|_| self.materials.extends) {
+            let name = self.scope.name(*slot);
+            let ignores = matches!(code, Code::Passes(passes) if !passes.iter().any(|pass| pass.source.fixes(name)));
+            if ignores && !self.table.types.contains_key(name) {
+                choices.truncate(1);
+            }
+        }
         for (name, narrowed) in &self.table.types {
             let fail = |message: String| self.file.error(narrowed.span(), message);
             let Some(variable) =

@@ -1,91 +1,178 @@
-//! `matmul`'s CPU kernels.
+//! The matrix products' CPU kernels.
+
+use std::borrow::Cow;
 
 use gemm::Parallelism;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::kernel::CpuCall;
+use crate::kernel::{CpuCall, exp};
+use crate::ops::numbers::{dot, fill_floats, floats, rows_in_a_task};
 
 /// A matrix in a slice, with the distance between its rows and between its columns.
 #[derive(Clone, Copy)]
-struct Strided<'a> {
-    values: &'a [f32],
+pub(in crate::ops) struct Matrix<'a, T = f32> {
+    values: &'a [T],
+    rows: usize,
+    cols: usize,
     row: usize,
     col: usize,
 }
 
-impl<'a> Strided<'a> {
-    fn new(values: &'a [f32], rows: usize, cols: usize, transposed: bool) -> Self {
+impl<'a, T: Copy> Matrix<'a, T> {
+    pub fn new(values: &'a [T], rows: usize, cols: usize, transposed: bool) -> Self {
         assert_eq!(values.len(), rows * cols);
         let (row, col) = if transposed { (1, rows) } else { (cols, 1) };
-        Self { values, row, col }
+        Self { values, rows, cols, row, col }
     }
-}
 
-/// The `gemm` crate's packed, cache-blocked product, on bands of rows.
-pub(super) fn packed(call: &mut CpuCall<'_>) -> Result<()> {
-    let (m, n, k): (usize, usize, usize) =
-        (call.integer("m")?, call.integer("n")?, call.integer("k")?);
-    let a = Strided::new(call.input("a")?, m, k, call.integer::<u8>("a_t")? == 1);
-    let b = Strided::new(call.input("b")?, k, n, call.integer::<u8>("b_t")? == 1);
-    let c = call.output::<f32>("c")?;
-    if k == 0 {
-        c.fill(0.0);
-        return Ok(());
+    fn transposed(self) -> Self {
+        Self { rows: self.cols, cols: self.rows, row: self.col, col: self.row, ..self }
     }
-    let threads =
-        if call.integer::<u8>("NESTED")? == 1 { Parallelism::Rayon(0) } else { Parallelism::None };
-    let rows = m.div_ceil(call.integer("BANDS")?);
 
-    assert_eq!(c.len(), m * n);
-    c.par_chunks_mut(rows * n).enumerate().for_each(|(band, c)| {
-        let first = &a.values[band * rows * a.row..];
-        // SAFETY: this band of `c` is borrowed here alone and holds `c.len() / n` whole rows of `n`.
-        // `Strided::new` checked that `a` and `b` hold m × k and k × n values, so with their
-        // strides every row of the band, term and column lies inside them.
-        unsafe {
-            #[rustfmt::skip]
-            gemm::gemm(
-                c.len() / n, n, k,
-                c.as_mut_ptr(), 1, n as isize, false,
-                first.as_ptr(), a.col as isize, a.row as isize,
-                b.values.as_ptr(), b.col as isize, b.row as isize,
-                0.0, 1.0, false, false, false, threads,
-            );
+    /// Its elements, row after row.
+    fn by_rows(self) -> Cow<'a, [T]> {
+        if (self.col == 1 || self.cols == 1) && (self.row == self.cols || self.rows == 1) {
+            return self.values.into();
         }
-    });
+        let row = |row| (0..self.cols).map(move |col| self.values[row * self.row + col * self.col]);
+        (0..self.rows).flat_map(row).collect()
+    }
+}
+
+/// Fills `c` with the rows of a × b from `first` on, by the `gemm` crate's packed, blocked product.
+pub(in crate::ops) fn multiply(
+    a: Matrix<'_>,
+    b: Matrix<'_>,
+    first: usize,
+    c: &mut [f32],
+    threads: Parallelism,
+) {
+    let (m, n, k) = (c.len() / b.cols, b.cols, a.cols);
+    assert!(first + m <= a.rows && k == b.rows);
+    if k == 0 {
+        return c.fill(0.0);
+    }
+    // SAFETY: `c` is borrowed here alone and holds `m` whole rows of `n`. `Matrix::new` checked
+    // that `a` and `b` hold all their elements, and the assertion that these rows are among `a`'s.
+    unsafe {
+        #[rustfmt::skip]
+        gemm::gemm(
+            m, n, k,
+            c.as_mut_ptr(), 1, n as isize, false,
+            a.values[first * a.row..].as_ptr(), a.col as isize, a.row as isize,
+            b.values.as_ptr(), b.col as isize, b.row as isize,
+            0.0, 1.0, false, false, false, threads,
+        );
+    }
+}
+
+pub(super) fn packed(call: &mut CpuCall<'_>) -> Result<()> {
+    let threads = if flag(call, "NESTED")? { Parallelism::Rayon(0) } else { Parallelism::None };
+    let bands = call.integer("BANDS")?;
+    each_product(call, |a, b, c| {
+        let rows = a.rows.div_ceil(bands);
+        let bands = c.par_chunks_mut(rows * b.cols).enumerate();
+        bands.for_each(|(band, c)| multiply(a, b, band * rows, c, threads));
+    })
+}
+
+/// A dot product for each element. With few columns or few rows, packing would cost more than it saves.
+pub(super) fn dots(call: &mut CpuCall<'_>) -> Result<()> {
+    let task = call.integer("ROWS")?;
+    let tall = |a: Matrix<'_>, b: Matrix<'_>, c: &mut [f32]| {
+        let (rows, columns, n, k) = (a.by_rows(), b.transposed().by_rows(), b.cols, a.cols);
+        let task = if task == 0 { a.rows } else { task };
+        c.par_chunks_mut(task * n).zip(rows.par_chunks(task * k)).for_each(|(c, rows)| {
+            pulp::Arch::new().dispatch(Dots { rows, columns: &columns, c, k });
+        });
+    };
+    each_product(call, |a, b, c| {
+        if a.rows >= b.cols {
+            return tall(a, b, c);
+        }
+        let mut turned = vec![0.0; c.len()];
+        tall(b.transposed(), a.transposed(), &mut turned);
+        c.copy_from_slice(&Matrix::new(&turned, a.rows, b.cols, true).by_rows());
+    })
+}
+
+pub(super) fn bytes(call: &mut CpuCall<'_>) -> Result<()> {
+    let [m, n, k] = sizes(call)?;
+    let rows = Matrix::new(call.input::<i8>("a")?, m, k, flag(call, "a_t")?).by_rows();
+    let columns = Matrix::new(call.input::<i8>("b")?, n, k, !flag(call, "b_t")?).by_rows();
+    let task = rows_in_a_task(call, m, n * k)?;
+    call.output::<i32>("c")?.par_chunks_mut(n).enumerate().with_min_len(task).for_each(
+        |(row, c)| {
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || {
+                    for (col, c) in c.iter_mut().enumerate() {
+                        let terms = rows[row * k..][..k].iter().zip(&columns[col * k..][..k]);
+                        *c = terms
+                            .fold(0, |sum, (&a, &b)| sum.wrapping_add(i32::from(a) * i32::from(b)));
+                    }
+                },
+            );
+        },
+    );
     Ok(())
 }
 
-/// A dot product for each element. With few columns, packing `a` would cost more than it saves.
-pub(super) fn dots(call: &mut CpuCall<'_>) -> Result<()> {
-    let (m, n, k): (usize, usize, usize) =
-        (call.integer("m")?, call.integer("n")?, call.integer("k")?);
-    let (a, b, c) = (call.input::<f32>("a")?, call.input::<f32>("b")?, call.output::<f32>("c")?);
-    let turned: Vec<f32>;
-    let columns = if n == 1 || call.integer::<u8>("b_t")? == 1 {
-        b
-    } else {
-        turned = (0..n).flat_map(|col| b.iter().skip(col).step_by(n).copied()).collect();
-        &turned
-    };
-    let rows = match call.integer("ROWS")? {
-        0 => m,
-        rows => rows,
-    };
-    let arch = pulp::Arch::new();
-    c.par_chunks_mut(rows * n).enumerate().for_each(|(band, c)| {
-        arch.dispatch(Dots { rows: &a[band * rows * k..], columns, c, n, k });
-    });
-    Ok(())
+/// Has each product of the batch computed, and adds the bias, the activation and the residual.
+fn each_product(
+    call: &mut CpuCall<'_>,
+    product: impl Fn(Matrix<'_>, Matrix<'_>, &mut [f32]) + Sync,
+) -> Result<()> {
+    /// Fewer elements than this are not worth a task of their own.
+    const CHUNK: usize = 1 << 15;
+
+    let [m, n, k] = sizes(call)?;
+    let (a, b, bias, residual) =
+        (floats(call, "a")?, floats(call, "b")?, floats(call, "bias")?, floats(call, "residual")?);
+    let (a_t, b_t, relu, gelu) =
+        (flag(call, "a_t")?, flag(call, "b_t")?, flag(call, "relu")?, flag(call, "gelu")?);
+    fill_floats(call, "c", |c| {
+        c.par_chunks_mut(m * n).enumerate().for_each(|(item, c)| {
+            let a = Matrix::new(&a[item * m * k..][..m * k], m, k, a_t);
+            product(a, Matrix::new(&b[item * k * n..][..k * n], k, n, b_t), c);
+        });
+        if bias.is_empty() && residual.is_empty() && !relu && !gelu {
+            return;
+        }
+        c.par_chunks_mut(n).enumerate().with_min_len(CHUNK.div_ceil(n)).for_each(|(row, c)| {
+            pulp::Arch::new().dispatch(
+                #[inline(always)]
+                || {
+                    c.iter_mut().zip(&*bias).for_each(|(c, bias)| *c += bias);
+                    if relu {
+                        c.iter_mut().for_each(|c| *c = if *c < 0.0 { 0.0 } else { *c });
+                    } else if gelu {
+                        c.iter_mut().for_each(|c| {
+                            *c /= 1.0 + exp(-1.595_769 * *c * (1.0 + 0.044715 * *c * *c))
+                        });
+                    }
+                    let residual = residual.get(row * n..).unwrap_or_default();
+                    c.iter_mut().zip(residual).for_each(|(c, residual)| *c += residual);
+                },
+            );
+        });
+    })
+}
+
+fn sizes(call: &CpuCall<'_>) -> Result<[usize; 3]> {
+    Ok([call.integer("m")?, call.integer("n")?, call.integer("k")?])
+}
+
+fn flag(call: &CpuCall<'_>, name: &str) -> Result<bool> {
+    Ok(call.integer::<u8>(name)? == 1)
 }
 
 struct Dots<'a> {
     rows: &'a [f32],
     columns: &'a [f32],
     c: &'a mut [f32],
-    n: usize,
     k: usize,
 }
 
@@ -94,31 +181,11 @@ impl WithSimd for Dots<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { rows, columns, c, n, k } = self;
-        for (row, c) in c.chunks_mut(n).enumerate() {
-            for (col, c) in c.iter_mut().enumerate() {
-                *c = dot(simd, &rows[row * k..][..k], &columns[col * k..][..k]);
+        let Self { rows, columns, c, k } = self;
+        for (c, row) in c.chunks_mut(columns.len() / k).zip(rows.chunks(k)) {
+            for (c, column) in c.iter_mut().zip(columns.chunks(k)) {
+                *c = dot(simd, row, column);
             }
         }
     }
-}
-
-#[inline(always)]
-fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
-    /// Sums kept apart, so that one multiply-add need not wait for the last.
-    const SUMS: usize = 4;
-
-    let ((a, a_rest), (b, b_rest)) = (S::as_simd_f32s(a), S::as_simd_f32s(b));
-    let ((a, a_few), (b, b_few)) = (a.as_chunks::<SUMS>(), b.as_chunks::<SUMS>());
-    let mut sums = [simd.splat_f32s(0.0); SUMS];
-    for (a, b) in a.iter().zip(b) {
-        for i in 0..SUMS {
-            sums[i] = simd.mul_add_e_f32s(a[i], b[i], sums[i]);
-        }
-    }
-    let mut sum = simd.add_f32s(simd.add_f32s(sums[0], sums[1]), simd.add_f32s(sums[2], sums[3]));
-    for (&a, &b) in a_few.iter().zip(b_few) {
-        sum = simd.mul_add_e_f32s(a, b, sum);
-    }
-    simd.reduce_sum_f32s(sum) + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f32>()
 }

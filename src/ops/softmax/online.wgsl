@@ -1,6 +1,8 @@
 // One pass finds a row's maximum and its sum together, by rescaling the sum whenever the maximum
 // rises. A row of KEPT vectors a thread is read once; a longer one is read again for the results.
 {% set vector = "vec4f" if WIDTH == 4 else "f32" %}
+{% set stored = "vec4<" ~ T ~ ">" if WIDTH == 4 else T %}
+{% if T == "f16" %} enable f16; {% endif %}
 
 struct Params { rows: u32, cols: u32 }
 
@@ -12,8 +14,8 @@ const ROWS = {{ ROWS }}u;
 // Finite, so that a stretch of masked elements gives a sum of 0 and no NaN.
 const LOWEST = -3.40282346e38;
 
-@group(0) @binding(0) var<storage, read> x: array<{{ vector }}>;
-@group(0) @binding(1) var<storage, read_write> out: array<{{ vector }}>;
+@group(0) @binding(0) var<storage, read> x: array<{{ stored }}>;
+@group(0) @binding(1) var<storage, read_write> out: array<{{ stored }}>;
 @group(0) @binding(2) var<uniform> params: Params;
 
 var<workgroup> partials: array<Partial, LANES * ROWS>;
@@ -50,7 +52,7 @@ fn main(
     let i{{ step }} = first + {{ step }}u * LANES;
     var v{{ step }} = {{ vector }}(LOWEST);
     if i{{ step }} < end {
-        v{{ step }} = x[i{{ step }}];
+        v{{ step }} = {{ vector }}(x[i{{ step }}]);
     }
     {% endfor %}
     {% for step in range(KEPT) %}
@@ -62,7 +64,7 @@ fn main(
     {% endfor %}
     {% else %}
     for (var i = first; i < end; i += LANES) {
-        let v = x[i];
+        let v = {{ vector }}(x[i]);
         let peak = max(mine.peak, largest(v));
         mine = Partial(peak, mine.sum * exp(mine.peak - peak) + total(exp(v - peak)));
     }
@@ -82,13 +84,13 @@ fn main(
     let scale = exp(mine.peak - whole.peak) / whole.sum;
     {% for step in range(KEPT) %}
     if i{{ step }} < end {
-        out[i{{ step }}] = v{{ step }} * scale;
+        out[i{{ step }}] = {{ stored }}(v{{ step }} * scale);
     }
     {% endfor %}
     {% else %}
     let scale = 1.0 / whole.sum;
     for (var i = first; i < end; i += LANES) {
-        out[i] = exp(x[i] - whole.peak) * scale;
+        out[i] = {{ stored }}(exp({{ vector }}(x[i]) - whole.peak) * scale);
     }
     {% endif %}
 }

@@ -1,12 +1,13 @@
 // A workgroup for each row, and a pass each for its maximum, its sum and its results.
+{% if T == "f16" %} enable f16; {% endif %}
 
 struct Params { rows: u32, cols: u32 }
 
 const THREADS = 256u;
 const LOWEST = -3.40282346e38;
 
-@group(0) @binding(0) var<storage, read> x: array<f32>;
-@group(0) @binding(1) var<storage, read_write> out: array<f32>;
+@group(0) @binding(0) var<storage, read> x: array<{{ T }}>;
+@group(0) @binding(1) var<storage, read_write> out: array<{{ T }}>;
 @group(0) @binding(2) var<uniform> params: Params;
 
 var<workgroup> peaks: array<f32, THREADS>;
@@ -27,7 +28,7 @@ fn main(
 
     var peak = LOWEST;
     for (var i = first; i < end; i += THREADS) {
-        peak = max(peak, x[i]);
+        peak = max(peak, f32(x[i]));
     }
     peaks[lane] = peak;
     for (var half = THREADS / 2u; half > 0u; half /= 2u) {
@@ -40,7 +41,7 @@ fn main(
 
     var sum = 0.0;
     for (var i = first; i < end; i += THREADS) {
-        sum += exp(x[i] - peak);
+        sum += exp(f32(x[i]) - peak);
     }
     sums[lane] = sum;
     for (var half = THREADS / 2u; half > 0u; half /= 2u) {
@@ -52,6 +53,6 @@ fn main(
     sum = workgroupUniformLoad(&sums[0]);
 
     for (var i = first; i < end; i += THREADS) {
-        out[i] = exp(x[i] - peak) / sum;
+        out[i] = {{ T }}(exp(f32(x[i]) - peak) / sum);
     }
 }

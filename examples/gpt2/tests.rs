@@ -1,0 +1,62 @@
+use kernelyard::Runtime;
+use serde::Deserialize;
+
+use crate::files;
+use crate::model::Model;
+use crate::weights::{Config, Weights};
+
+/// What record.py wrote.
+#[derive(Deserialize)]
+struct Record {
+    text: String,
+    prompt: Vec<u32>,
+    tokens: Vec<u32>,
+    stride: usize,
+    logits: Vec<Vec<f32>>,
+}
+
+fn on(device: &str) -> Runtime {
+    Runtime::builder().devices([device]).without_profile().build().unwrap()
+}
+
+#[test]
+fn the_greedy_tokens_and_the_logits_are_those_of_transformers() {
+    let record: Record = serde_json::from_str(include_str!("recorded.json")).unwrap();
+    let (rt, folder) = (on("cpu"), files::download().unwrap());
+    assert_eq!(
+        files::tokenizer(&folder).unwrap().encode(record.text, false).unwrap().get_ids(),
+        record.prompt
+    );
+
+    let mut model = Model::new(&rt, &Weights::load(&rt, &folder).unwrap()).unwrap();
+    let tokens = model.generate(&record.prompt, record.tokens.len(), |_| Ok(())).unwrap();
+    assert_eq!(tokens[record.prompt.len()..], record.tokens);
+    for (position, recorded) in (record.prompt.len() - 1..).zip(&record.logits) {
+        model
+            .step(
+                position,
+                &rt.tensor([1], &[tokens[position]]).unwrap(),
+                Some(&rt.zeros::<u32>([1]).unwrap()),
+            )
+            .unwrap();
+        let logits = model.logits.read::<f32>().unwrap().into_iter().step_by(record.stride);
+        assert!(
+            logits.zip(recorded).all(|(ours, theirs)| (ours - theirs).abs() < 2e-3),
+            "at {position}"
+        );
+    }
+}
+
+#[test]
+fn a_gpu_gives_the_cpus_tokens_and_logits() {
+    let config = Config { n_layer: 2, n_head: 3, n_embd: 60, n_positions: 40, vocab_size: 1001 };
+    let [(cpu, cpu_logits), (gpu, gpu_logits)] = ["cpu", "gpu"].map(on).map(|rt| {
+        let mut model = Model::new(&rt, &Weights::random(&rt, config, 3).unwrap()).unwrap();
+        (
+            model.generate(&[5, 1000, 77], 37, |_| Ok(())).unwrap(),
+            model.logits.read::<f32>().unwrap(),
+        )
+    });
+    assert_eq!((cpu.len(), &cpu), (40, &gpu));
+    assert!(cpu_logits.iter().zip(gpu_logits).all(|(a, b)| (a - b).abs() < 1e-4));
+}

@@ -1,0 +1,243 @@
+//! A kernel file's `[elementwise]` table: formulas in WGSL, from which its kernels are made.
+//!
+//! On a GPU they are a function in a shader. On the CPU, naga's reading of that same function
+//! becomes a [`program`], which is [`run`] on a block of elements at a time.
+
+mod lanes;
+mod program;
+mod run;
+
+use std::fmt::Write;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use indexmap::IndexMap;
+use toml::Spanned;
+
+use super::function::Function;
+use super::schema::{ArgTable, OperationTable};
+use super::{Access, DType};
+use crate::document::Document;
+use crate::error::{Error, Result};
+use program::Program;
+
+pub(crate) use lanes::exp;
+
+/// What the kernels call their shader and their function.
+pub(super) const SHADER: &str = "(elementwise).wgsl";
+pub(super) const FUNCTION: &str = "(elementwise)";
+
+/// Formulas in one table, and choices of types.
+const MOST: usize = 64;
+
+/// What stands for the table.
+pub(super) struct Kernels {
+    /// `[[kernel]]` tables.
+    pub toml: String,
+    pub shader: String,
+    pub function: Function,
+}
+
+struct Formulas {
+    args: Vec<Arg>,
+    /// Each name that is given a value, and its expression.
+    assignments: Vec<(String, String)>,
+    /// Each type variable, and its choices.
+    types: Vec<(String, Vec<DType>)>,
+}
+
+struct Arg {
+    name: String,
+    /// A type's name, or a variable's.
+    type_name: String,
+    /// A scalar has none.
+    access: Option<Access>,
+    shape: Vec<String>,
+}
+
+/// With `is_vetted`, the formulas are first read when they are first run.
+pub(super) fn kernels(
+    operation: &OperationTable,
+    table: &IndexMap<String, Spanned<String>>,
+    file: &Document,
+    is_vetted: bool,
+) -> Result<Kernels> {
+    let formulas = Formulas::new(operation, table, file)?;
+    let programs = Vec::from_iter((0..formulas.choices()).map(|_| OnceLock::new()));
+    for choice in (0..programs.len()).filter(|_| !is_vetted) {
+        formulas.compile(choice).map_err(|(line, why)| {
+            let entry = line.and_then(|line| table.get_index(line));
+            file.error(entry.map_or(operation.name.span(), |(_, text)| text.span()), why)
+        })?;
+    }
+    let (toml, shader) = (formulas.toml(), formulas.shader());
+    let version = [&shader, include_str!("lanes.rs"), include_str!("run.rs")].concat().into();
+    let body = move |call: &mut super::CpuCall<'_>| {
+        let mut choice = 0;
+        for (name, choices) in formulas.types.iter().rev() {
+            let dtype = call.value(name)?.as_dtype();
+            let index = choices.iter().position(|&known| Some(known) == dtype);
+            choice = choice * choices.len() + index.unwrap_or_default();
+        }
+        let compile = || formulas.compile(choice).map_err(|(_, why)| Error::kernel(why));
+        run::run(programs[choice].get_or_init(compile).as_ref().map_err(Error::clone)?, call)
+    };
+    Ok(Kernels { toml, shader, function: Function { version, body: Arc::new(body) } })
+}
+
+impl Formulas {
+    fn new(
+        operation: &OperationTable,
+        table: &IndexMap<String, Spanned<String>>,
+        file: &Document,
+    ) -> Result<Self> {
+        let arg = |arg: &ArgTable| Arg {
+            name: arg.name.to_string(),
+            type_name: arg.type_name.to_string(),
+            access: arg.access,
+            shape: Vec::from_iter(
+                arg.shape.iter().flatten().map(|axis| axis.to_string().trim().into()),
+            ),
+        };
+        let formulas = Self {
+            args: operation.args.iter().map(arg).collect(),
+            assignments: Vec::from_iter(
+                table
+                    .iter()
+                    .map(|(name, text)| (name.clone(), text.get_ref().replace(['\n', '\r'], " "))),
+            ),
+            types: Vec::from_iter(
+                operation.types.iter().map(|(name, all)| (name.clone(), all.get_ref().clone())),
+            ),
+        };
+        let refuse = |span: Range<usize>, why: String| Err(file.error(span, why));
+        if formulas.assignments.len().max(formulas.choices()) > MOST {
+            let why = format!("`[elementwise]` takes {MOST} formulas, and {MOST} choices of types");
+            return refuse(operation.name.span(), why);
+        }
+        for (arg, written) in formulas.args.iter().zip(&operation.args) {
+            let is_number =
+                |choice| formulas.dtype(arg, choice).is_some_and(|dtype| dtype != DType::F64);
+            let why = match (arg.writes(), table.contains_key(&arg.name)) {
+                _ if written.optional || written.transposed_if.is_some() => {
+                    "cannot be optional or transposed"
+                }
+                _ if !(0..formulas.choices()).all(is_number) => "cannot be an f64 or a struct",
+                (true, false) => "is an output, and has no formula",
+                (false, true) => "is no output, and cannot have a formula",
+                (true, _) if arg.shape != formulas.shape() => "must have the first output's shape",
+                _ if !formulas.shape().ends_with(&arg.shape) && arg.shape != ["1"] => {
+                    "must have the first output's shape, or its last axes"
+                }
+                _ => continue,
+            };
+            return refuse(
+                written.name.span(),
+                format!("with `[elementwise]`, `{}` {why}", arg.name),
+            );
+        }
+        Ok(formulas)
+    }
+
+    fn outputs(&self) -> impl Iterator<Item = &Arg> {
+        self.args.iter().filter(|arg| arg.writes())
+    }
+
+    /// The arguments of the WGSL function.
+    fn inputs(&self) -> impl Iterator<Item = &Arg> {
+        self.args.iter().filter(|arg| arg.access.is_none_or(Access::reads))
+    }
+
+    fn shape(&self) -> &[String] {
+        self.outputs().next().map_or(&[], |arg| &arg.shape)
+    }
+
+    fn choices(&self) -> usize {
+        self.types.iter().fold(1, |all, (_, choices)| choices.len().saturating_mul(all))
+    }
+
+    /// An argument's type in one of the [`Self::choices`], unless it is a struct.
+    fn dtype(&self, arg: &Arg, mut choice: usize) -> Option<DType> {
+        for (name, choices) in &self.types {
+            if *name == arg.type_name {
+                return Some(choices[choice % choices.len()]);
+            }
+            choice /= choices.len();
+        }
+        DType::named(&arg.type_name)
+    }
+
+    /// A mistake comes with the number of its formula, if it is in one.
+    fn compile(&self, choice: usize) -> Result<Program, (Option<usize>, String)> {
+        let text = self.function(|arg| match self.dtype(arg, choice) {
+            Some(DType::F16 | DType::F32) => "f32".into(),
+            Some(DType::I8 | DType::I32) => "i32".into(),
+            _ => "u32".into(),
+        });
+        let names = Vec::from_iter(self.inputs().map(|arg| arg.name.as_str()));
+        Program::compile(&text, &names).map_err(|(span, why)| {
+            let before = span.to_range().and_then(|range| text.get(..range.start));
+            (before.and_then(|text| text.matches('\n').count().checked_sub(1)), why)
+        })
+    }
+
+    /// The formulas as WGSL, each on its own line after the first. A block lets one reuse a name.
+    fn function(&self, lane_type: impl Fn(&Arg) -> String) -> String {
+        let declare = |arg: &Arg| format!("{}: {}, ", arg.name, lane_type(arg));
+        let mut text = format!(
+            "struct Results_ {{ {} }} fn formulas_({}) -> Results_ {{\n",
+            String::from_iter(self.outputs().map(declare)),
+            String::from_iter(self.inputs().map(declare)),
+        );
+        for (name, expression) in &self.assignments {
+            let cast = self.outputs().find(|arg| arg.name == *name).map(&lane_type);
+            let _ = writeln!(text, "{{ let {name} = {}({expression});", cast.unwrap_or_default());
+        }
+        let results = String::from_iter(self.outputs().map(|arg| format!("{}, ", arg.name)));
+        format!("{text}return Results_({results});{}\n", " }".repeat(self.assignments.len() + 1))
+    }
+
+    fn shader(&self) -> String {
+        let describe = |arg: &Arg| {
+            let (name, dtype, writes) = (&arg.name, arg.type_in_template(), arg.writes());
+            let (is_tensor, reads) = (arg.access.is_some(), arg.access.is_none_or(Access::reads));
+            let repeats = arg.shape != self.shape();
+            format!(
+                "{{ 'name': '{name}', 'type': {dtype}, 'is_tensor': {is_tensor}, 'reads': {reads}, 'writes': {writes}, 'repeats': {repeats} }}, "
+            )
+        };
+        format!(
+            "{{% set ARGS = [{}] %}}\n{}{}",
+            String::from_iter(self.args.iter().map(describe)),
+            include_str!("strided.wgsl"),
+            self.function(|arg| format!("{{{{ LANE_TYPES[{}] }}}}", arg.type_in_template())),
+        )
+    }
+
+    fn toml(&self) -> String {
+        let length = |shape: &[String]| {
+            let factors =
+                shape.iter().map(|axis| format!(" * ({})", axis.trim_start_matches("..")));
+            toml::Value::from(format!("1{}", String::from_iter(factors)))
+        };
+        let mut launch =
+            format!("source = '{SHADER}'\nderive.ELEMENTS = {}\n", length(self.shape()));
+        for Arg { name, access, shape, .. } in &self.args {
+            let _ = writeln!(launch, "bind.arg_{name} = '{name}'");
+            if access.is_some() && shape != self.shape() {
+                let _ = writeln!(launch, "bind.length_{name} = {}", length(shape));
+            }
+        }
+        include_str!("kernels.toml").replace("$function", FUNCTION).replace("$shader", &launch)
+    }
+}
+
+impl Arg {
+    fn writes(&self) -> bool {
+        self.access.is_some_and(Access::writes)
+    }
+
+    fn type_in_template(&self) -> String {
+        DType::named(&self.type_name).map_or(self.type_name.clone(), |dtype| format!("'{dtype}'"))
+    }
+}

@@ -1,0 +1,76 @@
+// Each thread takes PER_THREAD vectors of four elements, a workgroup's width apart, so that a warp's
+// loads touch. A tensor's padding makes its last vector whole.
+{% set LANE_TYPES = { "f16": "f32", "f32": "f32", "i8": "i32", "i32": "i32", "u8": "u32", "u32": "u32", "bool": "u32" } %}
+{% set BYTES = { "i8": "4xI8", "u8": "4xU8" } %}
+{% set TENSORS = ARGS | selectattr("is_tensor") | list %}
+{% if TENSORS | selectattr("type", "eq", "f16") | list %} enable f16; {% endif %}
+
+struct Params {
+    ELEMENTS: u32,
+    {% for arg in ARGS if not arg.is_tensor %} arg_{{ arg.name }}: {{ LANE_TYPES[arg.type] }}, {% endfor %}
+    {% for arg in TENSORS if arg.repeats %} length_{{ arg.name }}: u32, {% endfor %}
+}
+
+@group(0) @binding(0) var<uniform> params: Params;
+
+{% for arg in TENSORS %}
+{% set buffer, vector = "arg_" ~ arg.name, "vec4<" ~ LANE_TYPES[arg.type] ~ ">" %}
+{% set stored = "u32" if arg.type in BYTES else "vec4<" ~ arg.type ~ ">" %}
+@group(0) @binding({{ loop.index }}) var<storage, {{ "read_write" if arg.writes else "read" }}> {{ buffer }}: array<{{ stored }}>;
+
+fn vector_{{ arg.name }}(at: u32) -> {{ vector }} {
+    return {{ "unpack" ~ BYTES[arg.type] if arg.type in BYTES else vector }}({{ buffer }}[at]);
+}
+
+fn load_{{ arg.name }}(at: u32) -> {{ vector }} {
+    {% if arg.repeats %}
+    let length = params.length_{{ arg.name }};
+    if length % 4u == 0u {
+        return vector_{{ arg.name }}(at % (length / 4u));
+    }
+    let each = (4u * at + vec4u(0u, 1u, 2u, 3u)) % length;
+    return {{ vector }}({% for part in "xyzw" %}vector_{{ arg.name }}(each.{{ part }} / 4u)[each.{{ part }} % 4u], {% endfor %});
+    {% else %}
+    return vector_{{ arg.name }}(at);
+    {% endif %}
+}
+
+{% if arg.writes %}
+fn store_{{ arg.name }}(at: u32, v: {{ vector }}) {
+    {{ buffer }}[at] = {{ "pack" ~ BYTES[arg.type] ~ "Clamp" if arg.type in BYTES else stored }}(v);
+}
+{% endif %}
+{% endfor %}
+
+@compute @workgroup_size({{ BLOCK }})
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) lane: u32,
+) {
+    let count = (params.ELEMENTS + 3u) / 4u;
+    let first = (group.y * groups.x + group.x) * {{ BLOCK * PER_THREAD }}u + lane;
+    if first >= count {
+        return;
+    }
+
+    // Every load is issued before the first store, which keeps more of them in flight.
+    {% for turn in range(PER_THREAD) %}
+    let at{{ turn }} = first + {{ turn * BLOCK }}u;
+    {% for arg in TENSORS if arg.reads %}
+    let v{{ turn }}_{{ arg.name }} = load_{{ arg.name }}(min(at{{ turn }}, count - 1u));
+    {% endfor %}
+    {% endfor %}
+
+    {% for turn in range(PER_THREAD) %}
+    if at{{ turn }} < count {
+        {% for part in "xyzw" %}
+        let {{ part }} = formulas_({% for arg in ARGS if arg.reads %}{{ "v" ~ turn ~ "_" ~ arg.name ~ "." ~ part if arg.is_tensor else "params.arg_" ~ arg.name }}, {% endfor %});
+        {% endfor %}
+        {% for arg in TENSORS if arg.writes %}
+        store_{{ arg.name }}(at{{ turn }}, vec4({% for part in "xyzw" %}{{ part }}.{{ arg.name }}, {% endfor %}));
+        {% endfor %}
+    }
+    {% endfor %}
+}
+

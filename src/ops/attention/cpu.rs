@@ -1,0 +1,57 @@
+//! `attention` on the CPU.
+
+use pulp::{Simd, WithSimd};
+use rayon::prelude::*;
+
+use crate::error::Result;
+use crate::kernel::{CpuCall, exp};
+use crate::ops::numbers::{dot, fill_floats, floats, total};
+
+pub(super) fn attend(call: &mut CpuCall<'_>) -> Result<()> {
+    let (q, kv) = (floats(call, "q")?, floats(call, "kv")?);
+    let [heads, kv_heads, dim, past, task] =
+        ["heads", "kv_heads", "dim", "past", "HEADS"].map(|name| call.integer::<usize>(name));
+    let (heads, kv_heads, dim, past, task) = (heads?, kv_heads?, dim?, past?, task?);
+    let stride = 2 * kv_heads * dim;
+    fill_floats(call, "out", |out| {
+        let queries = out.par_chunks_mut(dim).zip(q.par_chunks(dim)).enumerate().with_min_len(task);
+        queries.for_each(|(index, (out, q))| {
+            let (rows, first) =
+                (past + index / heads + 1, index % heads / (heads / kv_heads) * dim);
+            pulp::Arch::new().dispatch(Head { q, cache: &kv[first..rows * stride], stride, out });
+        });
+    })
+}
+
+struct Head<'a> {
+    q: &'a [f32],
+    /// From this head's first key. Its value is half a stride on.
+    cache: &'a [f32],
+    stride: usize,
+    out: &'a mut [f32],
+}
+
+impl WithSimd for Head<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { q, cache, stride, out } = self;
+        let (scale, mut weights) =
+            ((q.len() as f32).sqrt().recip(), vec![0.0; cache.len().div_ceil(stride)]);
+        for (score, row) in weights.iter_mut().zip(cache.chunks(stride)) {
+            *score = scale * dot(simd, q, &row[..q.len()]);
+        }
+        let peak = weights.iter().copied().fold(f32::MIN, f32::max);
+        for weight in &mut weights {
+            *weight = exp(*weight - peak);
+        }
+        let share = total(&weights, &weights, |weight, _| weight.into()).recip() as f32;
+        out.fill(0.0);
+        for (weight, row) in weights.iter().zip(cache.chunks(stride)) {
+            for (out, value) in out.iter_mut().zip(&row[stride / 2..]) {
+                *out += weight * share * value;
+            }
+        }
+    }
+}

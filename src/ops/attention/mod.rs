@@ -1,0 +1,14 @@
+//! Causal attention over a cache of keys and values.
+
+mod cpu;
+
+use crate::kernel::KernelFile;
+
+pub(super) fn file() -> KernelFile {
+    kernel_file!(
+        "attention",
+        include_str!("kernels.toml"),
+        ["online.wgsl", "../combine.wgsl"],
+        [attend]
+    )
+}

@@ -1,0 +1,55 @@
+{% if T == "f16" %} enable f16; {% endif %}
+
+struct Params {
+    N: u32, K: u32, k: u32, c: u32, h: u32, w: u32, r: u32, s: u32,
+    OUT_H: u32, OUT_W: u32, stride_h: u32, stride_w: u32, pad_h: u32, pad_w: u32,
+}
+
+@group(0) @binding(0) var<storage, read> x: array<{{ T }}>;
+@group(0) @binding(1) var<storage, read> weight: array<{{ T }}>;
+@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
+@group(0) @binding(3) var<storage, read_write> out: array<{{ T }}>;
+@group(0) @binding(4) var<uniform> p: Params;
+
+@compute @workgroup_size({{ BLOCK }})
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(num_workgroups) groups: vec3u,
+    @builtin(local_invocation_index) thread: u32,
+) {
+    let blocks = (p.N + {{ BLOCK - 1 }}u) / {{ BLOCK }}u;
+    let index = group.y * groups.x + group.x;
+    let pixel = index % blocks * {{ BLOCK }}u + thread;
+    let first = index / blocks * {{ FILTERS }}u;
+    if pixel >= p.N || first >= p.k {
+        return;
+    }
+    let area = p.OUT_H * p.OUT_W;
+    let image = pixel / area;
+
+    {% for at in range(FILTERS) %}
+    var sum{{ at }} = 0.0;
+    let weights{{ at }} = min(first + {{ at }}u, p.k - 1u) * p.K;
+    {% endfor %}
+    for (var i = 0u; i < p.r; i++) {
+        for (var j = 0u; j < p.s; j++) {
+            // Before the image's start, these wrap to past its end.
+            let row = pixel % area / p.OUT_W * p.stride_h + i - p.pad_h;
+            let col = pixel % p.OUT_W * p.stride_w + j - p.pad_w;
+            for (var channel = 0u; channel < p.c; channel++) {
+                var v = 0.0;
+                if row < p.h && col < p.w {
+                    v = f32(x[((image * p.c + channel) * p.h + row) * p.w + col]);
+                }
+                {% for at in range(FILTERS) %}
+                sum{{ at }} += v * f32(weight[weights{{ at }} + (channel * p.r + i) * p.s + j]);
+                {% endfor %}
+            }
+        }
+    }
+    {% for at in range(FILTERS) %}
+    if first + {{ at }}u < p.k {
+        out[(image * p.k + first + {{ at }}u) * area + pixel % area] = {{ T }}(sum{{ at }}{{ " + f32(bias[first + " ~ at ~ "u])" if has_bias else "" }});
+    }
+    {% endfor %}
+}

@@ -1,0 +1,50 @@
+// A product of the weights by a matrix that is never made: a column for each pixel, of all that its
+// filter covers.
+{% from "../matmul/operand.wgsl" import operand %}
+{% macro product(left, right) %}{{ left }} * {{ right }}{% endmacro %}
+{% if T == "f16" %} enable f16; {% endif %}
+
+struct Params {
+    M: u32, N: u32, K: u32, BATCH: u32, SPLIT: u32, c: u32, h: u32, w: u32,
+    OUT_H: u32, OUT_W: u32, stride_h: u32, stride_w: u32, pad_h: u32, pad_w: u32,
+}
+
+alias Terms = vec4f;
+alias Sums = vec4f;
+
+@group(0) @binding(1) var<storage, read> x: array<{{ T }}>;
+@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
+@group(0) @binding(3) var<storage, read_write> out: array<{{ T }}>;
+@group(0) @binding(4) var<uniform> p: Params;
+
+var<private> item: u32;
+
+{{ operand("a", 0, "p.M", true, A_WIDE, RAGGED_K, T, false) }}
+
+fn fetch_b(line: u32, term: u32) -> Terms {
+    let area = p.OUT_H * p.OUT_W;
+    let pixels = min(line + vec4u(0u, 1u, 2u, 3u), vec4u(p.N - 1u));
+    // Before the image's start, these wrap to past its end.
+    let top = pixels % area / p.OUT_W * p.stride_h - p.pad_h;
+    let left = pixels % p.OUT_W * p.stride_w - p.pad_w;
+    let corner = (pixels / area * p.c * p.h + top) * p.w + left;
+
+    let i = term / {{ s }}u % {{ r }}u;
+    let j = term % {{ s }}u;
+    let inside = (top + i < vec4u(p.h)) & (left + j < vec4u(p.w)) & vec4(term < p.K);
+    let at = select(vec4u(), corner + (term / {{ r * s }}u * p.h + i) * p.w + j, inside);
+    return select(Terms(), Terms(vec4(x[at.x], x[at.y], x[at.z], x[at.w])), inside);
+}
+
+fn store(row: u32, col: u32, sums: Sums) {
+    let area = p.OUT_H * p.OUT_W;
+    let pixels = col + vec4u(0u, 1u, 2u, 3u);
+    let at = (pixels / area * p.M + row) * area + pixels % area;
+    {% for part in "xyzw" %}
+    if row < p.M && pixels.{{ part }} < p.N {
+        out[at.{{ part }}] = {{ T }}(sums.{{ part }}{{ " + f32(bias[row])" if has_bias else "" }});
+    }
+    {% endfor %}
+}
+
+{% include "../matmul/tiles.wgsl" %}

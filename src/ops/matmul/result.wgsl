@@ -1,0 +1,42 @@
+// The sizes of a product, and the way from its sums to `c`.
+{% if T == "f16" %} enable f16; {% endif %}
+
+struct Params { M: u32, N: u32, K: u32, BATCH: u32, SPLIT: u32, a_t: u32, b_t: u32 }
+
+@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
+@group(0) @binding(3) var<storage, read> residual: array<{{ T }}>;
+@group(0) @binding(4) var<storage, read_write> c: array<{{ "vec4<" ~ T ~ ">" if C_WIDE else T }}>;
+@group(0) @binding(5) var<uniform> p: Params;
+
+// Which product of the batch this thread works on.
+var<private> item: u32;
+
+fn complete(row: u32, col: u32, sum: f32) -> {{ T }} {
+    var v = sum{{ " + f32(bias[col])" if has_bias else "" }};
+    {% if relu %}
+    v = select(v, 0.0, v < 0.0);
+    {% elif gelu %}
+    v /= 1.0 + exp(-1.5957691216 * v * (1.0 + 0.044715 * v * v));
+    {% endif %}
+    return {{ T }}(v{{ " + f32(residual[(item * p.M + row) * p.N + col])" if has_residual else "" }});
+}
+
+{% if C_WIDE %}
+fn store(row: u32, col: u32, sums: vec4f) {
+    if row < p.M && col < p.N {
+        c[((item * p.M + row) * p.N + col) / 4u] = vec4({% for at in range(4) %}complete(row, col + {{ at }}u, sums[{{ at }}]), {% endfor %});
+    }
+}
+{% else %}
+fn store_one(row: u32, col: u32, sum: f32) {
+    if row < p.M && col < p.N {
+        c[(item * p.M + row) * p.N + col] = complete(row, col, sum);
+    }
+}
+
+fn store(row: u32, col: u32, sums: vec4f) {
+    {% for at in range(4) %}
+    store_one(row, col + {{ at }}u, sums[{{ at }}]);
+    {% endfor %}
+}
+{% endif %}

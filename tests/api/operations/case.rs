@@ -1,0 +1,153 @@
+//! One job of a built-in operation, held against [`exact`](super::exact).
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use kernelyard::{DType, Problem, Runtime, SeededJob, Tensor, Value, f16};
+
+use super::exact::{Given, element};
+
+/// Of a larger output, this many elements are checked at each end, and about as many in between.
+const CHECKED: usize = 1500;
+
+pub struct Case {
+    problem: Problem,
+    pub data: SeededJob,
+    numbers: HashMap<String, f64>,
+}
+
+impl Case {
+    pub fn of(rt: &Runtime, operation: &str, sizes: &[(&str, usize)]) -> Self {
+        Self::new(
+            rt,
+            Problem::new(&rt.operation(operation).unwrap(), sizes.iter().copied()).unwrap(),
+            1,
+        )
+    }
+
+    pub fn new(rt: &Runtime, problem: Problem, seed: u64) -> Self {
+        let (mut data, mut random) = (rt.seeded_job(&problem, seed).unwrap(), Rng::with_seed(seed));
+        let whole = |(name, value): (&str, &Value)| Some((name.to_owned(), value.as_i64()? as f64));
+        let mut numbers = HashMap::from_iter(problem.values().filter_map(whole));
+        for name in problem.operation().scalars().iter().map(|arg| arg.name.as_str()) {
+            let value: Value = match name {
+                _ if numbers.contains_key(name) => continue,
+                "past" => {
+                    random.usize(..=(numbers["capacity"] - numbers["tokens"]) as usize).into()
+                }
+                "step" | "b" | "value" => random.u32(2..9).into(),
+                "eps" => (1.0 / 1024.0).into(),
+                _ => (f64::from(random.u8(4..15)) / 16.0).into(),
+            };
+            numbers.insert(name.into(), value.as_f64().unwrap());
+            data = data.scalar(name, value).unwrap();
+        }
+        Self { problem, data, numbers }
+    }
+
+    /// Changes an input of f32, given each element's index and value.
+    pub fn with(self, name: &str, change: impl Fn(usize, f32) -> f32) -> Self {
+        let tensor = self.data.tensor(name).unwrap();
+        let values = tensor.read::<f32>().unwrap().into_iter().enumerate();
+        tensor.write(&Vec::from_iter(values.map(|(index, value)| change(index, value)))).unwrap();
+        self
+    }
+
+    /// Runs it with NaN or nonsense in each output that is only written.
+    pub fn check(self) {
+        let (operation, tensor) =
+            (self.problem.operation(), |name: &str| self.data.tensor(name).unwrap());
+        for arg in operation.tensors().iter().filter(|arg| !arg.access.reads()) {
+            let tensor = tensor(&arg.name);
+            tensor
+                .write_bytes(&vec![
+                    0x7f;
+                    tensor.shape().iter().product::<usize>() * tensor.dtype().size()
+                ])
+                .unwrap();
+        }
+        let before =
+            operation.tensors().iter().map(|arg| (arg.name.clone(), values(tensor(&arg.name))));
+        let given = Given { tensors: before.collect(), numbers: self.numbers.clone() };
+        let report = self.data.job().submit().and_then(|job| job.wait());
+        let report = report.unwrap_or_else(|error| panic!("{}: {error}", self.problem));
+
+        for name in
+            operation.tensors().iter().filter(|arg| arg.access.writes()).map(|arg| &arg.name)
+        {
+            let (got, dtype) = (values(tensor(name)), tensor(name).dtype());
+            // Each element of a long row would take a pass over that row.
+            let some = CHECKED.min(
+                (1 << 26) / given.tensors.values().map(Vec::len).fold(1 << 10, usize::max) / 4 + 1,
+            );
+            let stride = (got.len() / some) | 1;
+            let indices = (0..got.len())
+                .filter(|index| index % stride == 0 || *index < some || index + some >= got.len());
+            let exact = Vec::from_iter(
+                indices.map(|index| (index, element(operation.name(), &given, name, index))),
+            );
+            let floor = self.floor();
+            for (index, exact) in exact {
+                let (got, size) = (got[index], exact.abs().max(floor));
+                let is_right = match dtype {
+                    DType::F32 => (got - exact).abs() <= 3e-5 * size,
+                    DType::F16 => {
+                        (got - exact).abs() <= 1e-3 * size + 1e-4 || exact.abs() > 65_000.0
+                    }
+                    // A quotient by zero is its dividend.
+                    _ if !exact.is_finite() => got == given.tensors["a"][index],
+                    DType::I8 => got == exact.trunc().clamp(-128.0, 127.0),
+                    _ if operation.name() == "cast"
+                        && given.tensors["x"][index].fract() != 0.0
+                        && dtype != DType::I32 =>
+                    {
+                        got == exact.trunc().max(0.0)
+                    }
+                    DType::U8 => {
+                        got == f64::from((exact as i64 as u32).min(255))
+                            || (exact < 0.0 && got == 0.0)
+                    }
+                    _ => {
+                        got as i64 as u32 == exact as i64 as u32
+                            || (operation.name() == "cast" && exact < 0.0 && got == 0.0)
+                    }
+                };
+                let is_same = got == exact || (got.is_nan() && exact.is_nan());
+                assert!(
+                    is_right || is_same,
+                    "{} by {}: {name}[{index}] is {got}, not {exact}",
+                    self.problem,
+                    report.selection().chosen
+                );
+            }
+        }
+    }
+
+    /// Results nearer zero come of terms that cancel, and are judged as if this large.
+    fn floor(&self) -> f64 {
+        let size = |names: &[&str]| {
+            names.iter().filter_map(|&name| self.numbers.get(name)).product::<f64>().sqrt()
+        };
+        match self.problem.operation().name() {
+            "softmax" => 1e-30,
+            "matmul" | "batched_matmul" => size(&["k"]) / 3.0,
+            "conv2d" => size(&["c", "r", "s"]) / 3.0,
+            "sum" | "dot" | "sum_rows" | "dot_rows" => size(&["n", "cols"]) / 3.0,
+            _ => 0.1,
+        }
+    }
+}
+
+fn values(tensor: &Tensor) -> Vec<f64> {
+    fn read<T: bytemuck::Pod + Into<f64>>(tensor: &Tensor) -> Vec<f64> {
+        tensor.read::<T>().unwrap().into_iter().map(Into::into).collect()
+    }
+    match tensor.dtype() {
+        DType::F16 => read::<f16>(tensor),
+        DType::I8 => read::<i8>(tensor),
+        DType::U8 => read::<u8>(tensor),
+        DType::I32 => read::<i32>(tensor),
+        DType::U32 => read::<u32>(tensor),
+        _ => read::<f32>(tensor),
+    }
+}

@@ -1,0 +1,153 @@
+//! The built-in operations against f64 loops, as they first serve.
+
+mod case;
+mod exact;
+mod variants;
+
+use kernelyard::{Problem, Runtime};
+
+use crate::support::{DEVICES, frozen};
+use case::Case;
+
+const AWKWARD: [usize; 5] = [1, 3, 127, 129, 1000];
+
+fn matmul(rt: &Runtime, [m, n, k]: [usize; 3], layout: usize) -> Case {
+    Case::of(
+        rt,
+        "matmul",
+        &[("m", m), ("n", n), ("k", k), ("a_t", layout % 2), ("b_t", layout / 2 % 2)],
+    )
+}
+
+/// Far enough from zero that exp overflows unless the maximum is taken off. Every other row is masked
+/// up to its middle, as in attention.
+fn softmax(rt: &Runtime, rows: usize, cols: usize) -> Case {
+    Case::of(rt, "softmax", &[("rows", rows), ("cols", cols)]).with("x", |index, x| {
+        if (index / cols).is_multiple_of(2) && index % cols < cols / 2 {
+            f32::NEG_INFINITY
+        } else {
+            200.0 + 8.0 * x
+        }
+    })
+}
+
+#[test]
+fn matmul_matches_f64_at_awkward_sizes() {
+    for rt in DEVICES.map(frozen) {
+        for index in 0..125 {
+            matmul(&rt, [index / 25, index / 5 % 5, index % 5].map(|at| AWKWARD[at]), index)
+                .check();
+        }
+    }
+}
+
+#[test]
+fn add_and_softmax_match_f64_at_awkward_sizes() {
+    for rt in DEVICES.map(frozen) {
+        for (rows, cols) in AWKWARD.iter().flat_map(|&rows| AWKWARD.map(|cols| (rows, cols))) {
+            Case::of(&rt, "add", &[("n", rows * cols)]).check();
+            softmax(&rt, rows, cols).check();
+        }
+    }
+}
+
+#[test]
+fn more_workgroups_than_one_axis_takes_are_all_launched() {
+    let rt = frozen("gpu");
+    Case::of(&rt, "gather", &[("n", 65_537), ("rows", 5), ("cols", 257)]).check();
+    softmax(&rt, 65_537, 3).check();
+    matmul(&rt, [32_769 * 64 + 1, 1, 1], 0).check();
+}
+
+#[test]
+fn empty_tensors_work_and_an_empty_sum_is_zero() {
+    for rt in DEVICES.map(frozen) {
+        for sizes in [[0, 3, 5], [3, 0, 5], [3, 5, 0], [0, 0, 0]] {
+            matmul(&rt, sizes, 2).check();
+        }
+        for operation in ["add", "sum", "dot", "adam"] {
+            Case::of(&rt, operation, &[("n", 0)]).check();
+        }
+        for operation in ["softmax", "sum_rows", "layer_norm", "transpose", "add_row"] {
+            Case::of(&rt, operation, &[("rows", 0), ("cols", 3)]).check();
+            Case::of(&rt, operation, &[("rows", 3), ("cols", 0)]).check();
+        }
+    }
+}
+
+#[test]
+fn statistics_hold_where_the_mean_is_large_and_the_variance_small() {
+    for rt in DEVICES.map(frozen) {
+        for operation in ["correlation_rows", "mse_rows", "mae_rows", "mean_rows", "layer_norm"] {
+            let case = Case::of(&rt, operation, &[("rows", 2), ("cols", 100_003)]);
+            let far = |index: usize, value: f32| 1e4 + 0.05 * (value + (index % 3) as f32);
+            let case = if case.data.tensor("y").is_ok() { case.with("y", far) } else { case };
+            case.with("x", far).check();
+        }
+    }
+}
+
+#[test]
+fn functions_hold_far_from_zero_and_very_near_it() {
+    for rt in DEVICES.map(frozen) {
+        for operation in ["sigmoid", "tanh", "gelu"] {
+            Case::of(&rt, operation, &[("n", 999)])
+                .with("x", |index, x| x * [1e-6, 0.2, 10.0, 200.0, 1e9][index % 5])
+                .check();
+        }
+    }
+}
+
+#[test]
+fn argmax_gives_the_first_of_equals_and_nan_is_the_largest() {
+    for rt in DEVICES.map(frozen) {
+        let x = rt
+            .tensor(
+                [3, 3],
+                &[-2.0f32, -1.0, -1.0, -0.0, 0.0, -5.0, f32::INFINITY, -f32::NAN, f32::NAN],
+            )
+            .unwrap();
+        let out = rt.zeros::<u32>([3]).unwrap();
+        rt.job("argmax_rows").arg("x", &x).arg("out", &out).submit().unwrap();
+        assert_eq!(out.read::<u32>().unwrap(), [1, 0, 1]);
+    }
+}
+
+/// The software driver silently ends long loops. Up to the limit that the kernels declare they
+/// must be right, and past it they must refuse.
+#[test]
+fn a_long_sum_is_right_or_refused_but_never_cut_short() {
+    let rt = frozen("gpu");
+    let long = [55_000, 56_000, 500_000].map(|k| ("matmul", vec![("m", 1), ("n", 2), ("k", k)]));
+    let wide = [5_500_000, 6_000_001].map(|cols| vec![("rows", 1), ("cols", cols)]);
+    let rows = ["softmax", "layer_norm"]
+        .into_iter()
+        .flat_map(|name| wide.clone().map(|sizes| (name, sizes)));
+    for (name, sizes) in long.into_iter().chain(rows) {
+        match rt.explain(&Problem::new(&rt.operation(name).unwrap(), sizes.clone()).unwrap()) {
+            Ok(_) => Case::of(&rt, name, &sizes).check(),
+            Err(error) => {
+                assert!(error.to_string().contains("max_loop_iterations = 65535"), "{error}")
+            }
+        }
+    }
+}
+
+#[test]
+fn a_reduction_over_twenty_million_values_is_right_on_a_driver_that_ends_long_loops() {
+    Case::of(&frozen("gpu"), "sum", &[("n", 20_000_001)]).check();
+}
+
+#[test]
+fn the_manual_lists_every_signature_and_no_other() {
+    let mut registered = Vec::from_iter(
+        frozen("cpu").kernels().list().iter().map(|kernel| kernel.operation().to_string()),
+    );
+    registered.dedup();
+    let blocks = include_str!("../../../docs/operations.md").split("```text\n").skip(1);
+    let mut listed =
+        Vec::from_iter(blocks.flat_map(|block| block.lines().take_while(|line| *line != "```")));
+    listed.sort();
+    registered.sort();
+    assert!(listed == registered, "it should list:\n{}", registered.join("\n"));
+}
