@@ -114,7 +114,7 @@ fn line<'a>(
             bar.set_position(position);
         }
     })?;
-    let error = spot_check::error(problem, &data)?;
+    let error = spot_check::error(runtime, problem, &data)?;
     Ok(Line { problem, served, error })
 }
 

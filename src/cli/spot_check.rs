@@ -1,6 +1,6 @@
 //! An answer that owes nothing to any kernel: a sample of a seeded job's output, again in f64.
 
-use kernelyard::{DType, Problem, Result, SeededJob, f16};
+use kernelyard::{DType, KernelDescriptor, Problem, Result, Runtime, SeededJob, f16};
 
 /// Elements checked, besides the first and the last.
 const SAMPLES: usize = 62;
@@ -10,7 +10,15 @@ pub const TOLERANCE: f64 = 1e-3;
 
 /// The largest error among the samples, relative to the larger of each one's size and their
 /// typical size. Only the operations whose formulas are here have one.
-pub fn error(problem: &Problem, data: &SeededJob) -> Result<Option<f64>> {
+pub fn error(runtime: &Runtime, problem: &Problem, data: &SeededJob) -> Result<Option<f64>> {
+    // A user's operation may have taken a built-in one's name.
+    let is_built_in = |kernel: &KernelDescriptor| {
+        kernel.operation().name() == problem.operation().name()
+            && kernel.file().starts_with("(built-in")
+    };
+    if !runtime.kernels().list().iter().any(is_built_in) {
+        return Ok(None);
+    }
     let value = |name: &str| {
         problem.values().find(|(own, _)| *own == name).and_then(|(_, value)| value.as_i64())
     };

@@ -28,6 +28,11 @@ pub(super) fn with_file(
 ) -> Result<Implementations> {
     let earlier = index.find(draft.operation_name());
     let mut kernels = earlier.as_ref().map(|earlier| earlier.kernels.clone()).unwrap_or_default();
+    // A host's own operation hides a built-in one, so that a new built-in breaks no program.
+    let is_built_in = |kernel: &KernelDescriptor| kernel.template().is_built_in;
+    let hides =
+        change != Change::Replace && draft.defines_operation() && kernels.values().any(is_built_in);
+    kernels.retain(|_, kernel| !(hides && is_built_in(kernel)));
     let may_replace = |kernel: &KernelDescriptor| match change {
         Change::Register => false,
         Change::Replace => true,
@@ -42,7 +47,7 @@ pub(super) fn with_file(
             );
         }
         (None, Some(earlier)) => earlier.operation.clone(),
-        (Some(new), Some(_)) if !kernels.values().any(may_replace) => {
+        (Some(new), Some(_)) if !hides && !kernels.values().any(may_replace) => {
             return Err(draft.error(format!("`{}` is already registered", new.name())));
         }
         (Some(new), Some(earlier)) if new.is_same_as(&earlier.operation) => {

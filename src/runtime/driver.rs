@@ -60,13 +60,15 @@ impl scheduler::Waiter for Waiter {
     }
 }
 
+type Events = Vec<Event<Waiter>>;
+
 /// Each is apart from the others' cache lines, since different threads keep them busy.
 #[repr(align(128))]
 struct Apart<T>(T);
 
 pub(super) struct Driver {
     /// With an empty list to swap for the inbox's.
-    world: Apart<Mutex<(World<Waiter>, Vec<Event<Waiter>>)>>,
+    world: Apart<Mutex<(World<Waiter>, Events)>>,
     inbox: Apart<Inbox<Event<Waiter>>>,
     admission: Apart<Semaphore>,
     admission_limit: u32,
@@ -111,10 +113,12 @@ impl Driver {
     }
 
     pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
+        self.tell([]);
         self.world.0.lock().0.kernel_cache(device)
     }
 
     pub fn memory_use(&self, device: DeviceId) -> MemoryUse {
+        self.tell([]);
         self.world.0.lock().0.memory_use(device)
     }
 

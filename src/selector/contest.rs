@@ -229,7 +229,8 @@ impl Lane {
         let able = (0..self.records.len()).filter(|&index| self.records[index].may_serve());
         let fastest =
             able.min_by(|&a, &b| self.records[a].rank().total_cmp(&self.records[b].rank()));
-        let is_due = fastest != self.serving
+        let is_due = fastest
+            .is_some_and(|index| (self.time() / self.records[index].rank()).ln() > MARGIN)
             && self.serving().is_some_and(|record| record.samples.len() >= PROBATION);
         if is_due {
             self.serve_with(fastest);

@@ -121,7 +121,7 @@ fn a_replaced_winner_is_proven_anew_and_a_removed_one_gives_way() {
 fn kernels_are_found_and_counted_by_name_precision_target_and_tag() {
     let toml = "
         [operation]
-        name = 'Scale'
+        name = 'Stretch'
         types = { T = ['f32', 'f16', 'u8'] }
         args = [{ name = 'x', access = 'read_write', type = 'T', shape = ['n'] }]
         [[kernel]]
@@ -137,18 +137,19 @@ fn kernels_are_found_and_counted_by_name_precision_target_and_tag() {
         types = { T = ['f16'] }
         tags = ['ours', 'new']";
     let rt = frozen("cpu");
-    rt.register(KernelFile::from_text("scale.toml", toml).function("f", "1", |_| Ok(()))).unwrap();
+    rt.register(KernelFile::from_text("stretch.toml", toml).function("f", "1", |_| Ok(())))
+        .unwrap();
     let names = |query: kernelyard::KernelQuery<'_>| {
         Vec::from_iter(query.list().iter().map(|kernel| kernel.name().to_owned()))
     };
-    assert_eq!(names(rt.kernels().named("sCALE/")), ["any", "halves"]);
+    assert_eq!(names(rt.kernels().named("sTRETCH/")), ["any", "halves"]);
     assert_eq!(names(rt.kernels().named("alv")), ["halves"]);
-    assert_eq!(names(rt.kernels().precision(DType::U8)), ["any"]);
+    assert_eq!(names(rt.kernels().tag("ours").precision(DType::U8)), ["any"]);
     assert_eq!(names(rt.kernels().tag("ours").target(Target::Simd)), ["halves"]);
     assert!(names(rt.kernels().tag("our")).is_empty());
 
     let counts = rt.kernels().tag("ours").counts();
-    assert_eq!((counts.total, counts.by_operation["Scale"]), (2, 2));
+    assert_eq!((counts.total, counts.by_operation["Stretch"]), (2, 2));
     assert_eq!(counts.by_precision, [(DType::F16, 2), (DType::F32, 1), (DType::U8, 1)].into());
     assert_eq!(
         counts.by_target,
@@ -175,4 +176,18 @@ fn jobs_that_are_queued_compute_what_they_were_submitted_to() {
     rt.replace(constant(7, "")).unwrap();
     gate.wait();
     assert_eq!((out.read::<u32>().unwrap()[0], read_constant(&rt, 1).unwrap()), (500, 7));
+}
+
+#[test]
+fn a_hosts_operation_takes_the_place_of_a_built_in_one_of_its_name() {
+    let toml = "[operation]\nname = 'add'\nargs = [{ name = 'x', access = 'read_write', type = 'f32', shape = ['n'] }]
+        [elementwise]\nx = 'x + 1'";
+    let (rt, file) = (frozen("cpu"), KernelFile::from_text("own.toml", toml));
+    let x = rt.tensor([2], &[1.0f32, 5.0]).unwrap();
+    rt.job("add").arg("a", &x).arg("b", &x).arg("out", &x).submit().unwrap();
+    rt.register(file.clone()).unwrap();
+    rt.job("add").arg("x", &x).submit().unwrap();
+    assert_eq!(x.read::<f32>().unwrap(), [3.0, 11.0]);
+    assert!(rt.kernels().named("add/").list().iter().all(|kernel| kernel.file() == "own.toml"));
+    assert!(rt.register(file).unwrap_err().to_string().contains("already registered"));
 }

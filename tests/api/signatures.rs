@@ -62,7 +62,7 @@ fn one_operation_serves_every_precision() {
     reverses(&rt, [i32::MIN, 0, 1, 2, -9], [-8, 3, 2, 1, i32::MIN + 1]);
     reverses(&rt, [u32::MAX - 1, 0, 1, 2, 9], [10, 3, 2, 1, u32::MAX]);
     assert_eq!(outcome(&rt, &kernels[0]), CheckOutcome::Passed);
-    assert_eq!(rt.kernels().precision(DType::I8).counts().total, 1);
+    assert_eq!(rt.kernels().named("reverse").precision(DType::I8).counts().total, 1);
 
     let (x, out) = (rt.zeros::<f32>([2]).unwrap(), rt.zeros::<f64>([2]).unwrap());
     let mixed = rt.job("reverse").arg("x", &x).arg("out", &out).submit();

@@ -9,7 +9,9 @@ use super::batch::Launch;
 use crate::kernel::{ComputeKernel, Scalars, Value};
 use crate::message::{Operand, Part};
 
+/// The runs that are kept, and the launches in one of them.
 const MOST_RUNS: usize = 4096;
+const MOST_LAUNCHES: usize = 8;
 
 /// A kernel's address, and its tensors.
 #[derive(PartialEq, Eq, Hash)]
@@ -48,6 +50,9 @@ impl Repeats {
         scalars: &Scalars,
         launches: &Arc<[Launch]>,
     ) {
+        if launches.len() > MOST_LAUNCHES {
+            return;
+        }
         if self.0.len() == MOST_RUNS {
             self.clear();
         }

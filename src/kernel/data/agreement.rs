@@ -204,8 +204,13 @@ mod tests {
     use super::*;
 
     fn difference<T: bytemuck::Pod>(got: &[T], wanted: &[T]) -> Option<String> {
-        let rule =
-            Rule { layout: &DType::of::<T>().into(), tolerance: None, scale: None, outliers: 0.0 };
+        let rule = Rule {
+            layout: &DType::of::<T>().into(),
+            tolerance: None,
+            scale: None,
+            min_scale: 0.0,
+            outliers: 0.0,
+        };
         rule.first_difference(bytemuck::cast_slice(got), bytemuck::cast_slice(wanted))
     }
 
@@ -250,8 +255,13 @@ mod tests {
 
     #[test]
     fn a_share_of_outliers_is_excused_but_no_unwritten_element() {
-        let rule =
-            Rule { layout: &DType::F32.into(), tolerance: None, scale: None, outliers: 0.25 };
+        let rule = Rule {
+            layout: &DType::F32.into(),
+            tolerance: None,
+            scale: None,
+            min_scale: 0.0,
+            outliers: 0.25,
+        };
         let agrees = |got: [f32; 4]| {
             rule.first_difference(bytemuck::cast_slice(&got), bytemuck::cast_slice(&[1.0f32; 4]))
                 .is_none()

@@ -115,6 +115,15 @@ impl Formulas {
             let why = format!("`[elementwise]` takes {MOST} formulas, and {MOST} choices of types");
             return refuse(operation.name.span(), why);
         }
+        if let Some(text) = table
+            .values()
+            .find(|text| ["//", "/*", "**"].iter().any(|sign| text.get_ref().contains(sign)))
+        {
+            return refuse(
+                text.span(),
+                "a formula has no `//`, `**` or comment; use `/` and `pow`".into(),
+            );
+        }
         for (arg, written) in formulas.args.iter().zip(&operation.args) {
             let is_number =
                 |choice| formulas.dtype(arg, choice).is_some_and(|dtype| dtype != DType::F64);
