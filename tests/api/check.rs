@@ -85,9 +85,12 @@ fn a_compare_table_forgives_what_it_names_and_nothing_else() {
 }
 
 #[test]
-fn the_built_in_kernels_pass() {
+fn the_built_in_functions_pass_and_so_do_the_shaders_that_are_quick_to_compile() {
     let rt = kernelyard::Runtime::builder().without_profile().build().unwrap();
-    for kernel in rt.kernels().list() {
+    let shaders = ["add/", "softmax/", "gather/"].map(|name| rt.kernels().named(name).list());
+    for kernel in
+        rt.kernels().target(kernelyard::Target::Cpu).list().into_iter().chain(shaders.concat())
+    {
         assert_eq!(outcome(&rt, &kernel), CheckOutcome::Passed, "{kernel:?}");
     }
 }

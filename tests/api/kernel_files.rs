@@ -134,7 +134,7 @@ fn a_template_can_be_filled_in_read_and_compiled() {
     let pass = kernel.passes().unwrap().remove(0);
     assert_eq!((pass.local_size, &pass.global_sizes[..]), ([64, 1, 1], &[[256, 1, 1]][..]));
     assert_eq!(pass.entry_point, "main");
-    assert!(pass.source.contains("a: array<vec4f>"));
+    assert!(pass.source.contains("a: array<vec4<f32>>"));
 
     let compiled = rt.compile(&kernel, &device.name).unwrap();
     assert!(compiled.device == device.name && !compiled.compile_time.is_zero());

@@ -177,11 +177,9 @@ fn a_table_gives_the_same_shapes_however_it_was_saved() {
         shell.write("shapes.csv", table);
         let result = shell.json("run --op matmul shapes.csv --where set=x --for 0s");
         let lines = result["shapes"].as_array().unwrap();
-        let expected = [
-            json!({"m": 5, "n": 3, "k": 129, "a_t": 0, "b_t": 1}),
-            json!({"m": 1, "n": 127, "k": 4, "a_t": 1, "b_t": 0}),
-        ];
-        assert_eq!(Vec::from_iter(lines.iter().map(|line| line["shape"].clone())), expected);
+        let shapes =
+            lines.iter().map(|line| ["m", "n", "k", "a_t", "b_t"].map(|name| &line["shape"][name]));
+        assert_eq!(json!(Vec::from_iter(shapes)), json!([[5, 3, 129, 0, 1], [1, 127, 4, 1, 0]]));
         assert!(lines.iter().all(|line| line["error"].as_f64().unwrap() < 1e-5));
     }
 }
