@@ -17,6 +17,7 @@ pub struct Model {
     /// For each block: its cache, with a row for each position, and the job that fills that row.
     /// The job after it attends.
     caches: Vec<(Tensor, usize)>,
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the tests look"))]
     pub logits: Tensor,
 }
 
