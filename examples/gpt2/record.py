@@ -17,7 +17,8 @@ STRIDE = 2003
 def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
     prompt = transformers.AutoTokenizer.from_pretrained(MODEL).encode(PROMPT)
-    tokens, logits = [], []
+    tokens: list[int] = []
+    logits: list[list[float]] = []
     for _ in range(TOKENS):
         with torch.no_grad():
             last = model(torch.tensor([prompt + tokens])).logits[0, -1]

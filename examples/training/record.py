@@ -20,7 +20,8 @@ def main() -> None:
     layers = torch.nn.Linear(INPUTS, HIDDEN), torch.nn.ReLU(), torch.nn.Linear(HIDDEN, OUTPUTS)
     network = torch.nn.Sequential(*layers)
     before = [flat(parameter) for parameter in network.parameters()]
-    optimiser, losses = torch.optim.Adam(network.parameters(), lr=RATE), []
+    optimiser = torch.optim.Adam(network.parameters(), lr=RATE)
+    losses: list[float] = []
     for _ in range(STEPS):
         optimiser.zero_grad()
         loss = torch.nn.functional.mse_loss(network(x), y)
