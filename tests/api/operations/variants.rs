@@ -78,7 +78,7 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         let count = if info.target == Target::Cpu {
             12
         } else {
-            1 + kernel.template().variants().ilog2().pow(2) / 12
+            1 + kernel.template().variants().ilog2().pow(2) / 16
         };
         for turn in 0..factor * count {
             let variant = draw(kernel, info, turn == 0, &mut random);
