@@ -55,7 +55,7 @@ struct Arg {
     shape: Vec<String>,
 }
 
-/// With `is_vetted`, the formulas are first read when they are first run.
+/// With `is_vetted`, only the first choice of types is read now, and any other by its first job.
 pub(super) fn kernels(
     operation: &OperationTable,
     table: &IndexMap<String, Spanned<String>>,
@@ -64,11 +64,12 @@ pub(super) fn kernels(
 ) -> Result<Kernels> {
     let formulas = Formulas::new(operation, table, file)?;
     let programs = Vec::from_iter((0..formulas.choices()).map(|_| OnceLock::new()));
-    for choice in (0..programs.len()).filter(|_| !is_vetted) {
-        formulas.compile(choice).map_err(|(line, why)| {
+    for (choice, program) in programs.iter().enumerate().take(if is_vetted { 1 } else { MOST }) {
+        let compiled = formulas.compile(choice).map_err(|(line, why)| {
             let entry = line.and_then(|line| table.get_index(line));
             file.error(entry.map_or(operation.name.span(), |(_, text)| text.span()), why)
         })?;
+        program.get_or_init(|| Ok(compiled));
     }
     let (toml, shader) = (formulas.toml(), formulas.shader());
     let version = [&shader, include_str!("lanes.rs"), include_str!("run.rs")].concat().into();
