@@ -42,7 +42,7 @@ pub use scheduler::MemoryUse;
 // Steering what it learns, and keeping that.
 pub use kernel::Constraints;
 pub use message::{ChoiceCount, Quarantine, Statistics};
-pub use profile::{Profile, ProfileEntry, ProfileQuarantine};
+pub use profile::{Profile, ProfileCandidate, ProfileEntry, ProfileQuarantine};
 
 // Bringing kernels, and looking into them.
 pub use kernel::{ComputeKernel, ComputePass, Kernel, KernelCache};

@@ -31,6 +31,29 @@ pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<
     thread.map_err(|error| Error::device(format!("cannot start the thread {name}: {error}")))
 }
 
+/// Starts a named thread that runs an actor on a small tokio runtime of its own.
+pub(crate) fn spawn_async(
+    name: &str,
+    actor: impl Future<Output = ()> + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    // The runtime is made and dropped there, since the caller may be inside an async task.
+    let (report, started) = std::sync::mpsc::channel();
+    let thread = spawn(name, move || {
+        let built = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("kernelyard-save")
+            .build();
+        let _ = report.send(built.as_ref().err().map(ToString::to_string));
+        if let Ok(runtime) = built {
+            runtime.block_on(actor);
+        }
+    })?;
+    match started.recv() {
+        Ok(Some(error)) => Err(Error::device(format!("cannot start the thread {name}: {error}"))),
+        _ => Ok(thread),
+    }
+}
+
 /// Does some work on a stack like those of the runtime's threads, whatever the caller's is.
 pub(crate) fn with_large_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     std::thread::scope(|scope| {

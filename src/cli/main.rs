@@ -10,6 +10,7 @@ mod npy;
 mod output;
 mod profile;
 mod replay;
+mod report;
 mod run;
 mod serve;
 mod spot_check;
@@ -54,6 +55,8 @@ enum Command {
     /// Show, merge or prune what has been learned
     #[command(subcommand)]
     Profile(profile::Command),
+    /// Draw what has been learned, as one HTML file
+    Report(report::Report),
     /// Run the selector on a table of recorded times
     #[command(subcommand)]
     Replay(replay::Replay),
@@ -79,6 +82,9 @@ struct Settings {
     /// Use only this device: cpu, gpu, or a name from `devices` (repeatable)
     #[arg(long, global = true, value_name = "NAME")]
     device: Vec<String>,
+    /// The bytes that each GPU may hold
+    #[arg(long, global = true, value_name = "BYTES")]
+    memory_limit: Option<u64>,
     /// The file that keeps what is learned [default: in the user's cache folder]
     #[arg(long, global = true, value_name = "PATH")]
     profile: Option<PathBuf>,
@@ -97,6 +103,9 @@ struct Settings {
     /// Serve Prometheus metrics on HOST:PORT, or on a port of loopback
     #[arg(long, global = true, value_name = "ADDRESS")]
     metrics: Option<String>,
+    /// Write a timeline of the devices' work, which Perfetto opens
+    #[arg(long, global = true, value_name = "FILE")]
+    trace: Option<PathBuf>,
     /// Print the result as JSON
     #[arg(long, global = true)]
     json: bool,
@@ -108,6 +117,7 @@ impl Settings {
             self.config.as_ref().map_or(Ok(Runtime::builder()), RuntimeBuilder::from_config)?;
         builder = self.kernels.iter().fold(builder, RuntimeBuilder::kernels);
         builder = self.profile.iter().fold(builder, RuntimeBuilder::profile);
+        builder = self.memory_limit.into_iter().fold(builder, RuntimeBuilder::memory_limit);
         builder = self.metrics.iter().fold(builder, RuntimeBuilder::metrics);
         for (name, text) in &self.param {
             builder = builder.parameter(name, text.as_str());
@@ -178,7 +188,13 @@ fn execute(cli: &Cli) -> Result<()> {
     }
     let runtime = cli.settings.start()?;
     interrupt::listen();
-    match &cli.command {
+    let trace = cli.settings.trace.as_deref();
+    if let Some(path) = trace {
+        // So that a path that cannot be written shows now, and not after the work.
+        atomic_write_file::AtomicWriteFile::open(path).map_err(|error| bad_file(path, error))?;
+        runtime.start_trace();
+    }
+    let outcome = match &cli.command {
         Command::Run(run) => run.execute(&runtime, json),
         Command::Call(call) => call.execute(&runtime, json),
         Command::Explain(explain) => explain.execute(&runtime, json),
@@ -186,9 +202,11 @@ fn execute(cli: &Cli) -> Result<()> {
         Command::Kernels(kernels) => kernels.execute(&runtime, json),
         Command::Tune(tune) => tune.execute(&runtime, json),
         Command::Profile(command) => command.execute(&runtime, json),
+        Command::Report(report) => report.execute(&runtime, json),
         Command::Replay(_) => Ok(()),
         Command::Devices => devices::execute(&runtime, json),
-    }?;
+    };
+    outcome.and(trace.map_or(Ok(()), |path| runtime.finish_trace(path)))?;
     // The log has given the evidence. What matters to a script is that results are in doubt.
     if let Some(served) = runtime.quarantines().into_iter().find(|quarantine| quarantine.jobs > 0) {
         return Err(Error::new(

@@ -51,15 +51,9 @@ pub struct Prune {
 
 impl Command {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
-        let path = |given: &Option<PathBuf>| {
-            let path = given.as_deref().or(runtime.profile_path()).map(Path::to_owned);
-            path.ok_or_else(|| wrong_call("no profile is in use, so name a file"))
-        };
+        let path = |given: &Option<PathBuf>| named_or_in_use(given.as_deref(), runtime);
         let (text, report) = match self {
-            Self::Show { file: Some(file) } => show(&existing(file)?, file),
-            Self::Show { file } => {
-                path(file).and_then(|path| Ok(show(&Profile::open(&path)?, &path)))?
-            }
+            Self::Show { file } => show(&open(file.as_deref(), runtime)?, &path(file)?),
             Self::Merge { files, out } => {
                 let (others, out): (Vec<_>, _) =
                     (files.iter().map(|file| existing(file)).collect::<Result<_>>()?, path(out)?);
@@ -108,6 +102,16 @@ impl Prune {
     }
 }
 
+fn named_or_in_use(file: Option<&Path>, runtime: &Runtime) -> Result<PathBuf> {
+    let path = file.or(runtime.profile_path()).map(Path::to_owned);
+    path.ok_or_else(|| wrong_call("no profile is in use, so name a file"))
+}
+
+/// The profile in this file, or else the one in use.
+pub fn open(file: Option<&Path>, runtime: &Runtime) -> Result<Profile> {
+    file.map_or_else(|| Profile::open(named_or_in_use(None, runtime)?), existing)
+}
+
 /// A file that the user names must be there.
 fn existing(path: &Path) -> Result<Profile> {
     path.metadata().map_err(|error| bad_file(path, error))?;
@@ -129,7 +133,7 @@ fn show(profile: &Profile, path: &Path) -> (String, serde_json::Value) {
             entry.problem.clone(),
             entry.choice.clone().unwrap_or("-".into()),
             entry.time.map_or("-".into(), |time| format!("{time:.2?}")),
-            entry.candidates.to_string(),
+            entry.candidates.len().to_string(),
             format!("{} days", age(entry).as_secs() / (24 * 3600)),
         ]
     };

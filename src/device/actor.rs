@@ -3,14 +3,15 @@
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
-use super::Device;
+use super::{Device, Vitals};
 use crate::background::Background;
 use crate::error::{Error, Result, panic_message};
-use crate::kernel::{ComputeKernel, Fingerprint, Kernel};
+use crate::kernel::{ComputeKernel, Kernel};
 use crate::message::{DeviceMessage, Done, Order, TaskId, Urgency};
 
 /// How long an actor stays awake after its last news. Waking a parked thread takes about as long.
@@ -31,7 +32,8 @@ pub(crate) enum Report<'a> {
     Done(&'a mut Vec<Done>),
     /// Whether, until it says otherwise, it will report again within microseconds.
     Listening(bool),
-    Compiled(Fingerprint, Box<Result<Kernel>>),
+    /// With when the compile began.
+    Compiled(Arc<ComputeKernel>, Box<Result<Kernel>>, Instant),
 }
 
 /// Where compiles run: apart, so that no job waits behind a trial's.
@@ -45,6 +47,8 @@ pub(crate) struct Actor {
     mailbox: Receiver<DeviceMessage>,
     report: Arc<dyn Fn(Report<'_>) + Send + Sync>,
     compilers: Compilers,
+    vitals: Arc<Vitals>,
+    is_busy: bool,
     /// Orders taken and not yet finished, the oldest first.
     unfinished: VecDeque<TaskId>,
     finished: Vec<Done>,
@@ -57,12 +61,15 @@ impl Actor {
     pub fn new(
         mailbox: Receiver<DeviceMessage>,
         compilers: Compilers,
+        vitals: Arc<Vitals>,
         report: impl Fn(Report<'_>) + Send + Sync + 'static,
     ) -> Self {
         Self {
             mailbox,
             report: Arc::new(report),
             compilers,
+            vitals,
+            is_busy: false,
             unfinished: VecDeque::new(),
             finished: Vec::new(),
             is_listening: false,
@@ -110,6 +117,8 @@ impl Actor {
                 self.report();
             }
             if has_news {
+                self.set_busy(!self.unfinished.is_empty());
+                self.vitals.pooled_bytes.store(device.pooled_bytes(), Ordering::Relaxed);
                 last_news = Instant::now();
             } else if self.unfinished.is_empty() && last_news.elapsed() > SPIN / 6 {
                 // The caller that it waits for may have been woken on this very core.
@@ -119,6 +128,7 @@ impl Actor {
     }
 
     fn start(&mut self, device: &mut dyn Device, order: Order) {
+        self.set_busy(true);
         let is_quick = device.is_quick(Some(&order));
         self.listen(is_quick);
         // Quick orders are reported together, at the end of their burst.
@@ -137,6 +147,12 @@ impl Actor {
         }
     }
 
+    fn set_busy(&mut self, is_busy: bool) {
+        if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
+            self.vitals.set_busy(is_busy);
+        }
+    }
+
     fn report(&mut self) {
         (self.report)(Report::Done(&mut self.finished));
     }
@@ -147,8 +163,10 @@ impl Actor {
             Urgency::Now => &self.compilers.for_jobs,
             Urgency::Whenever => &self.compilers.for_trials,
         };
-        threads
-            .run(move || report(Report::Compiled(kernel.fingerprint, Box::new(compiler(&kernel)))));
+        threads.run(move || {
+            let (started, compiled) = (Instant::now(), compiler(&kernel));
+            report(Report::Compiled(kernel, Box::new(compiled), started));
+        });
     }
 
     /// Makes one call to the device, which adds what it has finished. Once a device has failed or
@@ -168,12 +186,7 @@ impl Actor {
         }
         self.unfinished.drain(..self.finished.len() - before);
         if let Some(error) = &self.lost {
-            let fail = |task| Done {
-                task,
-                result: Err(error.clone()),
-                device_time: None,
-                host_time: Duration::ZERO,
-            };
+            let fail = |task| Done::untimed(task, Err(error.clone()));
             self.finished.extend(self.unfinished.drain(..).map(fail));
         }
     }

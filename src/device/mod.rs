@@ -5,6 +5,7 @@ mod cpu;
 mod gpu;
 #[cfg(test)]
 pub(crate) mod sim;
+mod vitals;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Target};
 use crate::message::{Done, Order, TensorId};
 
 pub(crate) use actor::{Actor, Compilers, Report};
+pub(crate) use vitals::Vitals;
 
 /// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.
 type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Kernel> + Send + Sync>;
@@ -46,6 +48,11 @@ pub(crate) trait Device: Send {
     }
 
     fn free(&mut self, _tensor: TensorId) {}
+
+    /// The bytes in free buffers that it keeps for reuse.
+    fn pooled_bytes(&self) -> u64 {
+        0
+    }
 }
 
 /// Opens the devices that are wanted, or every one if none is named. The CPU comes first.

@@ -93,12 +93,7 @@ impl Device for Sim {
             self.execute(order.action).map(|()| time)
         });
         let device_time = outcome.as_ref().ok().copied().filter(|_| order.timed);
-        Ok(Some(Done {
-            task: order.task,
-            result: outcome.map(drop),
-            device_time,
-            host_time: Duration::ZERO,
-        }))
+        Ok(Some(Done { device_time, ..Done::untimed(order.task, outcome.map(drop)) }))
     }
 
     fn free(&mut self, tensor: TensorId) {

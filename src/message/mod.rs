@@ -3,6 +3,7 @@
 mod ledger;
 mod order;
 mod plan;
+mod reading;
 mod selection;
 mod statistics;
 mod trial;
@@ -18,7 +19,8 @@ pub(crate) use order::{
     Urgency, footprint, padded,
 };
 pub(crate) use plan::{Choice, Chosen, Roaming, Route, Sample};
-pub(crate) use selection::optional_seconds;
+pub(crate) use reading::{Activity, Drift, Reading, Span, Traffic};
+pub(crate) use selection::{each_in_seconds, optional_seconds};
 pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
 
 use std::sync::Arc;

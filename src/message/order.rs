@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -155,6 +155,14 @@ pub(crate) struct Done {
     pub device_time: Option<Duration>,
     /// What the actor's thread spent besides, on allocating, encoding and staging.
     pub host_time: Duration,
+    /// When a timed order began, on a device that goes by the host's clock.
+    pub started: Option<Instant>,
+}
+
+impl Done {
+    pub fn untimed(task: TaskId, result: Result<()>) -> Self {
+        Self { task, result, device_time: None, host_time: Duration::ZERO, started: None }
+    }
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are orders, and a box would cost each")]

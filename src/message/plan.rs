@@ -50,6 +50,8 @@ pub(crate) struct Route {
     pub roaming: Arc<Roaming>,
     /// Whether the selector has stopped updating it, so that a prepared job must find another.
     pub is_retired: AtomicBool,
+    /// One job in this many has its latency measured.
+    clocked_every: AtomicU32,
     /// How many of its next jobs are all timed.
     watched: AtomicU32,
     /// For each device, the jobs dispatched since the last one that was timed.
@@ -60,6 +62,7 @@ impl Route {
     pub fn new(problem: Problem, plan: Plan, roaming: Arc<Roaming>) -> Self {
         Self {
             problem,
+            clocked_every: AtomicU32::new(plan[0].sample_every),
             plan: Mutex::new(plan),
             trial: Mutex::new(None),
             roaming,
@@ -73,7 +76,15 @@ impl Route {
         self.plan.lock().clone()
     }
 
+    /// Whether to measure the latency of the job with this id. Ids are scrambled, or a loop over a few
+    /// problems could always miss one of them.
+    pub fn is_clocked(&self, job: u64) -> bool {
+        let draw = job.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        (draw * u64::from(self.clocked_every.load(Ordering::Relaxed))) >> 32 == 0
+    }
+
     pub fn publish(&self, plan: Plan) {
+        self.clocked_every.store(plan[0].sample_every, Ordering::Relaxed);
         // Freed after the lock is released.
         let _replaced = std::mem::replace(&mut *self.plan.lock(), plan);
     }

@@ -27,9 +27,11 @@ pub(crate) struct DeviceEntry {
     /// The seconds that learning had left to spend, or owed.
     pub balance: Option<f64>,
     pub families: BTreeMap<String, FamilyEntry>,
-    /// By the variant's identity.
-    pub quarantines: BTreeMap<Fingerprint, Evidence>,
+    pub quarantines: Quarantines,
 }
+
+/// By the variant's identity.
+pub(super) type Quarantines = BTreeMap<Fingerprint, Evidence>;
 
 /// The problems of an operation that differ in their extents alone.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -47,6 +49,11 @@ pub(crate) struct ShapeEntry {
     pub extents: Vec<i64>,
     /// The seconds that the roofline gave for it, which the model over shapes measures against.
     pub guess: f64,
+    /// What one job computes and moves, for a report to give rates without the operation.
+    #[serde(default)]
+    pub flops: f64,
+    #[serde(default)]
+    pub bytes: u64,
     /// Seconds since 1970.
     pub updated: u64,
     /// The problem's own share of the budget's balance.

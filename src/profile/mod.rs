@@ -5,6 +5,6 @@ mod format;
 mod summary;
 
 pub use format::Profile;
-pub use summary::{ProfileEntry, ProfileQuarantine};
+pub use summary::{ProfileCandidate, ProfileEntry, ProfileQuarantine};
 
 pub(crate) use format::{Proof, Saved, ShapeEntry};

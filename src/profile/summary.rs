@@ -1,12 +1,13 @@
 //! A profile as its user sees it, and pruning it.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::format::{Profile, ShapeEntry, key};
-use crate::kernel::DeviceInfo;
-use crate::message::optional_seconds;
+use super::format::{Profile, Quarantines, Saved, ShapeEntry, key};
+use crate::kernel::{DeviceInfo, Value};
+use crate::message::{each_in_seconds, optional_seconds};
 
 /// What a [`Profile`] knows of one problem on one device.
 #[derive(Debug, Clone, Serialize)]
@@ -23,10 +24,33 @@ pub struct ProfileEntry {
     /// Their time.
     #[serde(rename = "seconds", serialize_with = "optional_seconds")]
     pub time: Option<Duration>,
-    /// How many candidates were tried.
-    pub candidates: usize,
+    /// The floating-point operations in one job.
+    pub flops: f64,
+    /// The bytes that one job reads and writes.
+    pub bytes: u64,
+    /// The candidates, in the order that they were tried.
+    pub candidates: Vec<ProfileCandidate>,
     /// When it was last saved, in seconds since 1970.
     pub updated: u64,
+}
+
+/// One of [`ProfileEntry::candidates`].
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ProfileCandidate {
+    /// The kernel's name.
+    pub kernel: String,
+    /// Its tuned parameters.
+    pub parameters: BTreeMap<String, Value>,
+    /// Its latest times, the oldest first.
+    #[serde(rename = "sample_seconds", serialize_with = "each_in_seconds")]
+    pub samples: Vec<Duration>,
+    /// Whether it is the entry's choice.
+    pub chosen: bool,
+    /// Whether it was a reference, or proven.
+    pub trusted: bool,
+    /// Why it may not serve: how it failed, or how it disagreed with a reference.
+    pub rejection: Option<String>,
 }
 
 /// A variant that a [`Profile`] bars from a device.
@@ -47,13 +71,30 @@ impl ProfileEntry {
         self.device == key(device)
     }
 
-    fn new(device: &str, operation: &str, problem: &str, shape: &ShapeEntry) -> Self {
+    fn new(
+        device: &str,
+        barred: &Quarantines,
+        operation: &str,
+        problem: &str,
+        shape: &ShapeEntry,
+    ) -> Self {
         let serving = shape.candidates.iter().filter(|saved| saved.serving);
         let chosen = serving.min_by(|a, b| {
             a.typical_seconds()
                 .unwrap_or(f64::MAX)
                 .total_cmp(&b.typical_seconds().unwrap_or(f64::MAX))
         });
+        let candidate = |saved: &Saved| ProfileCandidate {
+            kernel: saved.kernel.clone(),
+            parameters: saved.parameters.clone(),
+            samples: saved.nanoseconds.iter().copied().map(Duration::from_nanos).collect(),
+            chosen: chosen.is_some_and(|chosen| std::ptr::eq(chosen, saved)),
+            trusted: saved.trusted,
+            rejection: barred
+                .get(&saved.identity)
+                .map(|evidence| evidence.why.clone())
+                .or(saved.failure.clone()),
+        };
         Self {
             device: device.into(),
             operation: operation.into(),
@@ -66,7 +107,9 @@ impl ProfileEntry {
             }),
             time: chosen
                 .and_then(|saved| Duration::try_from_secs_f64(saved.typical_seconds()?).ok()),
-            candidates: shape.candidates.len(),
+            flops: shape.flops,
+            bytes: shape.bytes,
+            candidates: shape.candidates.iter().map(candidate).collect(),
             updated: shape.updated,
         }
     }
@@ -79,7 +122,7 @@ impl Profile {
         for (key, device) in &self.devices {
             for family in device.families.values() {
                 entries.extend(family.shapes.iter().map(|(problem, shape)| {
-                    ProfileEntry::new(key, &family.operation, problem, shape)
+                    ProfileEntry::new(key, &device.quarantines, &family.operation, problem, shape)
                 }));
             }
         }
@@ -106,7 +149,13 @@ impl Profile {
             device.families.retain(|_, family| {
                 let had_shapes = !family.shapes.is_empty();
                 family.shapes.retain(|problem, shape| {
-                    keep(&ProfileEntry::new(key, &family.operation, problem, shape))
+                    keep(&ProfileEntry::new(
+                        key,
+                        &device.quarantines,
+                        &family.operation,
+                        problem,
+                        shape,
+                    ))
                 });
                 !(had_shapes && family.shapes.is_empty())
             });

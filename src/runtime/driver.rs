@@ -18,9 +18,11 @@ use crate::device::Report;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, Kernel, KernelCache};
-use crate::message::{DeviceId, DeviceMessage, Done, Part, Sample, SelectorMessage, TensorId};
+use crate::message::{
+    Activity, DeviceId, DeviceMessage, Done, Part, Reading, Sample, SelectorMessage, Span, TensorId,
+};
 use crate::scheduler::{self, Command, Event, MemoryUse, World};
-use crate::telemetry::Metrics;
+use crate::telemetry::{Metrics, Outcome, Trace};
 
 /// Past this many unread samples the selector has fallen behind, and new ones are dropped.
 const MOST_UNREAD_SAMPLES: usize = 4096;
@@ -51,6 +53,10 @@ pub(super) enum Waiter {
 }
 
 impl scheduler::Waiter for Waiter {
+    fn job_id(&self) -> u64 {
+        if let Self::Job(ticket, _) = self { ticket.id } else { 0 }
+    }
+
     fn has_cancelled(&self) -> bool {
         matches!(self, Self::Job(ticket, _) if ticket.is_cancelled())
     }
@@ -79,7 +85,8 @@ pub(super) struct Driver {
     pub devices: Vec<Sender<DeviceMessage>>,
     pub selector: mpsc::UnboundedSender<SelectorMessage>,
     pub unread_samples: Arc<AtomicUsize>,
-    metrics: Arc<Metrics>,
+    pub metrics: Arc<Metrics>,
+    pub trace: Mutex<Option<Trace>>,
 }
 
 impl Driver {
@@ -102,6 +109,7 @@ impl Driver {
             selector,
             unread_samples: Arc::default(),
             metrics,
+            trace: Mutex::default(),
         }
     }
 
@@ -120,6 +128,15 @@ impl Driver {
     pub fn memory_use(&self, device: DeviceId) -> MemoryUse {
         self.tell([]);
         self.world.0.lock().0.memory_use(device)
+    }
+
+    /// The calls in flight, and a reading of each device.
+    pub fn readings(&self) -> (usize, Vec<Reading>) {
+        self.tell([]);
+        let free = self.admission.0.available_permits();
+        let world = &self.world.0.lock().0;
+        let readings = (0..self.devices.len()).map(|device| world.reading(DeviceId(device)));
+        ((self.admission_limit as usize).saturating_sub(free), readings.collect())
     }
 
     /// A place under the admission limit, if one is free now.
@@ -155,7 +172,7 @@ impl Driver {
     }
 
     fn submit_in(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
-        let ticket = Ticket::new(self.jobs.0.fetch_add(1, Ordering::Relaxed) + 1);
+        let ticket = Ticket::new(self.jobs.0.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
         self.post([Event::Submit(job, Waiter::Job(ticket.clone(), None))]);
         Job(ticket)
     }
@@ -163,7 +180,8 @@ impl Driver {
     /// Submits at least one job, with no other thread's in between.
     pub fn submit_all(&self, _: Place, jobs: Vec<Arc<scheduler::Job>>) -> Vec<Job> {
         let first = self.jobs.0.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
-        let handles = Vec::from_iter((first..).take(jobs.len()).map(Ticket::new).map(Job));
+        let handles =
+            Vec::from_iter((first..).zip(&jobs).map(|(id, job)| Job(Ticket::new(id, &job.route))));
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
         let waiters =
             handles.iter().zip(shares).map(|(job, share)| Waiter::Job(job.0.clone(), Some(share)));
@@ -187,8 +205,22 @@ impl Driver {
                     self.tell([]);
                 }
             }
-            Report::Compiled(fingerprint, kernel) => {
-                self.tell([Event::Compiled(device, fingerprint, kernel)])
+            Report::Compiled(kernel, compiled, started) => {
+                let (time, error) = (started.elapsed(), compiled.as_ref().as_ref().err().cloned());
+                self.metrics.compile(device, Outcome::of(&compiled), time);
+                let (fingerprint, activity) = (kernel.fingerprint, Activity::Compile(kernel));
+                let (turn, reads, writes) = Default::default();
+                self.add_to_trace(Span {
+                    turn,
+                    device,
+                    activity,
+                    started: Some(started),
+                    time,
+                    reads,
+                    writes,
+                    error,
+                });
+                self.tell([Event::Compiled(device, fingerprint, compiled)])
             }
         }
     }
@@ -215,6 +247,7 @@ impl Driver {
             }
             std::mem::swap(&mut world.commands, &mut commands);
         }
+        self.count_jobs(&commands);
         // All at once, so that a caller at the limit is woken for many.
         let places = commands.drain(..).map(|command| usize::from(self.carry_out(command))).sum();
         self.admission.0.add_permits(places);
@@ -227,13 +260,46 @@ impl Driver {
         }
     }
 
+    /// Counts jobs before their waiters wake, and those that ended alike at once.
+    fn count_jobs(&self, commands: &[Command<Waiter>]) {
+        let mut ended = commands
+            .iter()
+            .filter_map(|command| match command {
+                Command::Finish(_, job, chosen, result) => {
+                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result)))
+                }
+                _ => None,
+            })
+            .peekable();
+        while let Some((problem, choice, outcome)) = ended.next() {
+            let mut count = 1;
+            while ended
+                .next_if(|next| {
+                    next.2 == outcome && next.1.zip(choice).is_some_and(|(a, b)| std::ptr::eq(a, b))
+                })
+                .is_some()
+            {
+                count += 1;
+            }
+            self.metrics.jobs(problem, choice, outcome, count);
+        }
+    }
+
+    fn add_to_trace(&self, span: Span) {
+        if let Some(trace) = &mut *self.trace.lock() {
+            trace.add(span);
+        }
+    }
+
     /// Returns whether a place under the admission limit has come free.
     fn carry_out(&self, command: Command<Waiter>) -> bool {
         match command {
             Command::Finish(Waiter::Job(ticket, share), _job, chosen, result) => {
-                if let Some(chosen) = &chosen {
-                    self.metrics.job(&chosen.kernel, chosen.device, result.is_ok());
-                    result.iter().for_each(|()| chosen.ledger.book(ticket.id));
+                if let (Some(chosen), Ok(())) = (&chosen, &result) {
+                    chosen.ledger.book(ticket.id);
+                    if let Some((wait, duration)) = ticket.latency() {
+                        self.metrics.latency(chosen, wait, duration);
+                    }
                 }
                 ticket
                     .end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
@@ -253,13 +319,17 @@ impl Driver {
                 let _ = self.selector.send(SelectorMessage::Trial(*outcome));
                 return false;
             }
+            Command::Traced(span) => {
+                self.add_to_trace(*span);
+                return false;
+            }
             Command::Discard(_memory) => return false,
         }
         true
     }
 
     fn sample(&self, sample: Sample) {
-        self.metrics.kernel_time(&sample.kernel, sample.device, sample.time);
+        self.metrics.kernel_time(&sample);
         if self.unread_samples.load(Ordering::Relaxed) < MOST_UNREAD_SAMPLES {
             self.unread_samples.fetch_add(1, Ordering::Relaxed);
             let _ = self.selector.send(SelectorMessage::Sample(sample));

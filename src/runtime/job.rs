@@ -1,15 +1,15 @@
 //! A submitted job: waiting for it, and giving up on it.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use tokio::sync::SetOnce;
 
 use super::wait::{block_for, block_on};
 use crate::error::{Error, Result};
-use crate::message::{Chosen, KernelSelection};
+use crate::message::{Chosen, KernelSelection, Route};
 
 const QUEUED: u8 = 0;
 const COMMITTED: u8 = 1;
@@ -22,11 +22,28 @@ pub(super) struct Ticket {
     /// It leaves `QUEUED` once.
     state: AtomicU8,
     outcome: SetOnce<Result<JobReport>>,
+    /// Only a sample of short jobs has one, since reading the time would slow them.
+    clock: Option<Box<Clock>>,
+}
+
+#[derive(Debug)]
+struct Clock {
+    submitted: Instant,
+    dispatched: OnceLock<Instant>,
 }
 
 impl Ticket {
-    pub fn new(id: u64) -> Arc<Self> {
-        Arc::new(Self { id, state: AtomicU8::new(QUEUED), outcome: SetOnce::new() })
+    pub fn new(id: u64, route: &Route) -> Arc<Self> {
+        let clock = route
+            .is_clocked(id)
+            .then(|| Box::new(Clock { submitted: Instant::now(), dispatched: OnceLock::new() }));
+        Arc::new(Self { id, state: AtomicU8::new(QUEUED), outcome: SetOnce::new(), clock })
+    }
+
+    /// The time from its submit to its dispatch, and to now.
+    pub fn latency(&self) -> Option<(Duration, Duration)> {
+        let Clock { submitted, dispatched } = self.clock.as_deref()?;
+        Some((*dispatched.get()? - *submitted, submitted.elapsed()))
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -34,6 +51,7 @@ impl Ticket {
     }
 
     pub fn commit(&self) -> bool {
+        self.clock.iter().for_each(|clock| _ = clock.dispatched.get_or_init(Instant::now));
         self.leave_queue(COMMITTED)
     }
 

@@ -5,21 +5,22 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use tokio::sync::{SetOnce, mpsc};
+use tokio::sync::{SetOnce, mpsc, oneshot};
 
 use super::driver::Driver;
+use super::monitor::Monitor;
 use super::wait::block_on;
 use crate::background::Background;
 use crate::config::Config;
-use crate::device::{self, Compilers, Device, Report};
-use crate::error::{Error, Result};
+use crate::device::{self, Compilers, Device, Report, Vitals};
+use crate::error::Result;
 
 use crate::kernel::Target;
 use crate::message::{DeviceId, DeviceMessage, RegistryMessage, SelectorMessage};
 use crate::profile::Profile;
 use crate::scheduler::Event;
-use crate::telemetry::{self, Metrics};
-use crate::thread::{spawn, with_large_stack};
+use crate::telemetry::{Endpoint, Metrics};
+use crate::thread::{spawn, spawn_async, with_large_stack};
 use crate::{ops, registry, selector};
 
 /// So that one slow compile does not keep the first job of another kernel waiting.
@@ -48,6 +49,8 @@ struct Threads {
     compilers: Compilers,
     clerk: Background,
     selector: Option<JoinHandle<()>>,
+    /// The monitor runs until this is dropped.
+    monitor: Option<oneshot::Sender<()>>,
     handles: Vec<JoinHandle<()>>,
 }
 
@@ -70,14 +73,10 @@ impl Core {
         let (profile, profile_path) = read_profile(config);
         let context = Arc::new(selector::Context::new(infos, config.selector.clone(), profile));
 
-        let executor = Executor::new()?;
-        let recorder = config
-            .metrics
-            .listen
-            .as_ref()
-            .map(|address| executor.enter(|| telemetry::serve(address)));
-        let names = context.devices.iter().map(|device| device.name.clone());
-        let metrics = Arc::new(Metrics::new(recorder.transpose()?, names.collect()));
+        let endpoint = config.metrics.listen.as_deref().map(Endpoint::bind).transpose()?;
+        let recorder = endpoint.as_ref().map(Endpoint::recorder);
+        let metrics = Arc::new(Metrics::new(recorder, &context.devices, config));
+
         let (devices, mailboxes): (Vec<_>, Vec<_>) =
             opened.iter().map(|_| crossbeam_channel::unbounded()).unzip();
         let driver =
@@ -94,8 +93,10 @@ impl Core {
             registry: registry.clone(),
             compilers: compilers.clone(),
             selector: None,
+            monitor: None,
             handles,
         };
+        let mut monitor = Monitor { driver: driver.clone(), devices: Vec::new() };
         for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
             let (driver, clerk, is_gpu) =
                 (driver.clone(), clerk.clone(), device.info().target == Target::Gpu);
@@ -105,7 +106,9 @@ impl Core {
                 }
                 report => driver.hear(DeviceId(index), report),
             };
-            let actor = device::Actor::new(mailbox, compilers.clone(), report);
+            let vitals = Arc::new(Vitals::default());
+            monitor.devices.push((device.info().name.clone(), vitals.clone()));
+            let actor = device::Actor::new(mailbox, compilers.clone(), vitals, report);
             let name = format!("kernelyard-{}", device.info().name);
             threads.handles.push(spawn(&name, move || device.host(actor))?);
         }
@@ -120,14 +123,17 @@ impl Core {
             profile: profile_path,
         };
         let selector_actor = selector::Actor::new(context.clone(), links);
-        threads.selector = Some(spawn("kernelyard-selector", move || {
-            executor.run(selector_actor.run(selector_mailbox))
-        })?);
+        threads.selector =
+            Some(spawn_async("kernelyard-selector", selector_actor.run(selector_mailbox))?);
         // Apart from the selector, since reading a shader takes a while.
-        let executor = Executor::new()?;
-        threads.handles.push(spawn("kernelyard-registry", move || {
-            executor.run(registry_actor.run(registry_mailbox))
-        })?);
+        threads
+            .handles
+            .push(spawn_async("kernelyard-registry", registry_actor.run(registry_mailbox))?);
+        let (keep_monitor, stop_monitor) = oneshot::channel();
+        threads.monitor = Some(keep_monitor);
+        threads
+            .handles
+            .push(spawn_async("kernelyard-monitor", monitor.run(endpoint, stop_monitor))?);
 
         let (threads, stopped) = (Mutex::new(Some(threads)), Arc::default());
         Ok(Self {
@@ -177,45 +183,11 @@ impl Drop for Threads {
         self.driver.devices.iter().for_each(|device| _ = device.send(DeviceMessage::Stop));
         // The selector ends first, since it waits for verdicts from the background.
         self.selector.take().into_iter().for_each(|handle| _ = handle.join());
+        self.monitor = None;
         self.clerk.stop();
         self.compilers.for_jobs.stop();
         self.compilers.for_trials.stop();
         self.handles.drain(..).for_each(|handle| _ = handle.join());
-    }
-}
-
-/// A small tokio runtime for one actor.
-struct Executor(Option<tokio::runtime::Runtime>);
-
-impl Executor {
-    fn new() -> Result<Self> {
-        let built = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .thread_name("kernelyard-http")
-            .build();
-        built
-            .map(|runtime| Self(Some(runtime)))
-            .map_err(|error| Error::device(format!("cannot start the actors: {error}")))
-    }
-
-    fn enter<T>(&self, calls: impl FnOnce() -> T) -> T {
-        let _entered = self.0.as_ref().map(tokio::runtime::Runtime::enter);
-        calls()
-    }
-
-    fn run(mut self, actors: impl Future<Output = ()>) {
-        if let Some(runtime) = self.0.take() {
-            runtime.block_on(actors);
-        }
-    }
-}
-
-impl Drop for Executor {
-    /// A failed start may be inside the caller's own async task, where a plain drop panics.
-    fn drop(&mut self) {
-        if let Some(unused) = self.0.take() {
-            unused.shutdown_background();
-        }
     }
 }
 

@@ -9,11 +9,13 @@ mod job;
 mod kernels;
 mod learning;
 mod lifecycle;
+mod monitor;
 mod prepared;
 mod seeded;
 mod tensor;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod wait;
 
 /// What [`inbox`] is made of.

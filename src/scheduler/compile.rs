@@ -16,7 +16,7 @@ pub(super) struct Cache<W> {
     held: HashMap<Fingerprint, Held>,
     coming: HashMap<Fingerprint, Coming<W>>,
     /// Every figure but the kernels.
-    totals: KernelCache,
+    pub totals: KernelCache,
     /// Counts uses, to order them.
     clock: u64,
 }

@@ -13,7 +13,7 @@ use super::transfer::Link;
 use crate::error::Error;
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind};
-use crate::message::{Action, Chosen, DeviceId, Part, Priority, TaskId, TensorId};
+use crate::message::{Action, Chosen, DeviceId, Part, Priority, TaskId, TensorId, Traffic};
 
 pub(super) type Tensors = SmallVec<[TensorId; 4]>;
 pub(super) type Tasks = SmallVec<[TaskId; 2]>;
@@ -209,7 +209,11 @@ pub(super) struct Queue {
     pub memory: Memory,
     pub room: Room,
     pub link: Link,
+    /// To it, and from it.
+    pub traffic: [Traffic; 2],
     pub runnable: Runnable,
+    /// The tasks that are placed here and have not retired.
+    pub queued: usize,
     /// The predicted time of every task ever placed here, and of those that have finished.
     pub placed: Duration,
     pub finished: Duration,
@@ -226,7 +230,9 @@ impl Queue {
             memory: if is_host { Memory::Host } else { Memory::Device(device) },
             room: Room::new(memory_limit.filter(|_| !is_host)),
             link: Link::default(),
+            traffic: Default::default(),
             runnable: Runnable::default(),
+            queued: 0,
             placed: Duration::ZERO,
             finished: Duration::ZERO,
             in_flight: 0,

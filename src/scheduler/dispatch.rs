@@ -147,6 +147,6 @@ impl<W: Waiter> World<W> {
             }
             Work::Job { .. } | Work::Read { .. } => unreachable!("it was placed on no device"),
         };
-        Order { task: id, action, timed, expected, trial }
+        Order { task: id, action, timed: timed || self.is_traced, expected, trial }
     }
 }

@@ -28,7 +28,7 @@ pub struct MemoryUse {
 
 #[derive(Default)]
 pub(super) struct Room {
-    limit: Option<u64>,
+    pub limit: Option<u64>,
     used: MemoryUse,
     /// The bytes of tensors that are pinned here, those that are sure to come free, and the trial's.
     pinned: u64,

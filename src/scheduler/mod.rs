@@ -19,6 +19,7 @@ mod compile;
 mod components;
 mod dispatch;
 mod memory;
+mod observe;
 mod place;
 mod resolve;
 mod retire;
@@ -38,7 +39,7 @@ use crate::error::Result;
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Scalars};
 use crate::message::{Chosen, DeviceId, DeviceMessage, Done, Part, Priority, Route, Sample};
-use crate::message::{TaskId, TensorId, TrialOutcome};
+use crate::message::{Span, TaskId, TensorId, TrialOutcome};
 use components::{Queue, Task, Tensor};
 
 pub use memory::MemoryUse;
@@ -64,6 +65,8 @@ pub(crate) struct Rehearsal {
 
 /// Whatever the driver needs to answer a caller, who may give up on a job.
 pub(crate) trait Waiter {
+    fn job_id(&self) -> u64;
+
     fn has_cancelled(&self) -> bool;
 
     /// Makes it too late to cancel. Returns whether the job is still wanted.
@@ -88,6 +91,8 @@ pub(crate) enum Event<W> {
     AllowTrial,
     /// Whether trials are held back from now on.
     Pause(bool),
+    /// Whether every task is timed and traced from now on.
+    Trace(bool),
 }
 
 pub(crate) enum Command<W> {
@@ -100,6 +105,7 @@ pub(crate) enum Command<W> {
     Compiled(W, Box<Result<Kernel>>),
     Sample(Sample),
     Trial(Box<TrialOutcome>),
+    Traced(Box<Span>),
     /// Memory to give back once the scheduler's lock is released.
     Discard(HostBuffer),
 }
@@ -114,6 +120,9 @@ pub(crate) struct World<W> {
     trial_allowed: bool,
     paused: bool,
     trial: Option<trial::Running>,
+    is_traced: bool,
+    /// How many have been traced.
+    spans: u64,
     /// Each must reach its device before any later one does.
     pub messages: Vec<(DeviceId, DeviceMessage)>,
     pub commands: Vec<Command<W>>,
@@ -132,6 +141,8 @@ impl<W: Waiter> World<W> {
             trial_allowed: false,
             paused: false,
             trial: None,
+            is_traced: false,
+            spans: 0,
             messages: Vec::new(),
             commands: Vec::new(),
         }
@@ -154,6 +165,7 @@ impl<W: Waiter> World<W> {
                 Event::Release(tensor) => self.release(tensor),
                 Event::Done(done) => self.retire(done),
                 Event::Pause(paused) => self.paused = paused,
+                Event::Trace(is_traced) => self.is_traced = is_traced,
                 Event::AllowTrial => self.trial_allowed = true,
             }
         }

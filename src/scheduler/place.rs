@@ -47,6 +47,7 @@ impl<W: Waiter> World<W> {
         task.stage = Stage::Placed;
         let Some(device) = task.device else { return };
         let queue = &mut self.queues[device.0];
+        queue.queued += 1;
         queue.placed += task.predicted;
         task.due = queue.placed;
         for &tensor in &task.writes {

@@ -1,7 +1,5 @@
 //! Retire: a finished task passes on its failure, wakes its waiters and lets go of its tensors.
 
-use std::time::Duration;
-
 use super::components::{Task, Work};
 use super::{Command, Waiter, World};
 use crate::message::{Done, Sample, TaskId, TensorId};
@@ -11,6 +9,7 @@ impl<W: Waiter> World<W> {
         let Some(task) = self.tasks.remove(done.task) else { return };
         if let Some(device) = task.device {
             let queue = &mut self.queues[device.0];
+            queue.queued -= 1;
             queue.in_flight -= 1;
             queue.in_flight_time -= task.predicted;
             queue.finished += task.predicted;
@@ -34,6 +33,7 @@ impl<W: Waiter> World<W> {
         self.retire_carrier(&done);
         self.retire_transfer(&task, &done);
         if let Some(device) = task.device {
+            self.observe(&task, device, &done);
             self.vacate(&task, device, &done.result);
         }
 
@@ -46,7 +46,7 @@ impl<W: Waiter> World<W> {
 
     /// A task on no device has nothing left to do once it is unblocked.
     pub(super) fn retire_at_once(&mut self, task: TaskId) {
-        self.retire(Done { task, result: Ok(()), device_time: None, host_time: Duration::ZERO });
+        self.retire(Done::untimed(task, Ok(())));
     }
 
     /// Takes one user from a tensor, and frees it after its last.

@@ -46,7 +46,7 @@ pub(crate) struct Actor {
 
 impl Actor {
     pub fn new(context: Arc<Context>, links: Links) -> Self {
-        let saver = links.profile.clone().map(Saver::new);
+        let saver = links.profile.clone().map(|path| Saver::new(path, links.metrics.clone()));
         Self {
             learner: Learner::new(context),
             links,
@@ -110,7 +110,8 @@ impl Actor {
             SelectorMessage::Met(problem) => self.learner.hear_of(problem),
             SelectorMessage::Sample(sample) => {
                 self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
-                self.learner.sample(&sample);
+                let booked = self.learner.sample(&sample);
+                self.links.metrics.serving(&sample, booked.serving, booked.saved);
             }
             SelectorMessage::Trial(outcome) => self.judge(outcome),
             SelectorMessage::Tuning(problem, begins) => self.learner.count_tuner(problem, begins),
@@ -143,7 +144,9 @@ impl Actor {
                 Some(Effect::Switched(problem, device)) => {
                     self.links.metrics.switch(&problem, device)
                 }
+                Some(Effect::Drifted(device, drift)) => self.links.metrics.drift(device, drift),
                 Some(Effect::Quarantined(quarantine)) => {
+                    self.links.metrics.quarantine(&quarantine.device, quarantine.jobs > 0);
                     report(&quarantine);
                     self.saver.iter_mut().for_each(|saver| saver.due = tokio::time::Instant::now());
                 }
@@ -180,9 +183,12 @@ impl Actor {
             }
             Verdict::Unseedable | Verdict::Inconclusive => "inconclusive",
         };
-        self.links.metrics.trial(&finding.problem, finding.device, outcome, duration(finding.cost));
         self.tell_time();
-        self.learner.conclude(finding);
+        let (is_audit, metrics) = (self.learner.conclude(finding), &self.links.metrics);
+        metrics.trial(&finding.problem, finding.device, is_audit, outcome, duration(finding.cost));
+        if !finding.unbudgeted {
+            metrics.learning(&finding.problem, finding.device, finding.cost);
+        }
     }
 }
 

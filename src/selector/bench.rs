@@ -150,7 +150,7 @@ impl Bench {
         }
     }
 
-    fn decide(&mut self, tell: impl FnOnce(&mut Learner)) {
+    fn decide<T>(&mut self, tell: impl FnOnce(&mut Learner) -> T) {
         let started = Instant::now();
         tell(&mut self.learner);
         self.slowest_decision = self.slowest_decision.max(started.elapsed());

@@ -7,7 +7,7 @@
 use super::contest::Move;
 use super::lane::Lane;
 use super::samples::SHIFT;
-use crate::message::Standing;
+use crate::message::{Drift, Standing};
 
 /// A move of the serving time is followed once it is this large, as a logarithm, and this many
 /// standard errors.
@@ -17,12 +17,6 @@ const ERRORS: f64 = 4.0;
 /// A rival is probed, with this many samples, once the steps add up to this.
 const UNVERIFIED: f64 = 0.18;
 const PROBE_SAMPLES: usize = 3;
-
-#[derive(Clone, Copy)]
-pub(super) enum Drift {
-    Device,
-    Candidate,
-}
 
 #[derive(Default)]
 pub(super) struct Pace {

@@ -1,6 +1,7 @@
 //! Adding what is learned to the profile's file, as it goes and off the actor's thread.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
@@ -8,6 +9,7 @@ use tokio::time::Instant;
 
 use crate::error::Result;
 use crate::profile::Profile;
+use crate::telemetry::{Metrics, Outcome};
 
 /// The pause between saves. It is longer for a large file, so that saving takes a small share.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -15,6 +17,7 @@ const PAUSE_PER_SAVE: u32 = 30;
 
 pub(super) struct Saver {
     path: PathBuf,
+    metrics: Arc<Metrics>,
     pub due: Instant,
     /// The save under way. It gives back what it could not save, and how long it took.
     running: Option<JoinHandle<(Result<()>, Profile, Duration)>>,
@@ -24,9 +27,10 @@ pub(super) struct Saver {
 }
 
 impl Saver {
-    pub fn new(path: PathBuf) -> Self {
+    pub fn new(path: PathBuf, metrics: Arc<Metrics>) -> Self {
         Self {
             path,
+            metrics,
             due: Instant::now() + PAUSE,
             running: None,
             owed: Profile::default(),
@@ -44,14 +48,13 @@ impl Saver {
         self.finish().await;
         self.owed.merge(news);
         let (path, news) = (self.path.clone(), std::mem::take(&mut self.owed));
+        let metrics = self.metrics.clone();
         self.running = (!news.is_empty()).then(|| {
             tokio::task::spawn_blocking(move || {
                 let started = Instant::now();
-                (
-                    Profile::update(path, |profile| profile.merge(news.clone())),
-                    news,
-                    started.elapsed(),
-                )
+                let outcome = Profile::update(path, |profile| profile.merge(news.clone()));
+                metrics.profile_save(Outcome::of(&outcome));
+                (outcome, news, started.elapsed())
             })
         });
     }

@@ -261,6 +261,8 @@ impl Study {
                 let entry = ShapeEntry {
                     extents: problem.extents(),
                     guess: lane.guess,
+                    flops: problem.flops().min(f64::MAX),
+                    bytes: problem.bytes(),
                     updated: now,
                     balance,
                     candidates,

@@ -1,28 +1,103 @@
-//! The `/metrics` endpoint.
+//! The `/metrics` and `/healthz` routes.
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
+use std::time::Duration;
 
-use metrics_exporter_prometheus::PrometheusBuilder;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::{Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use tokio::task::JoinSet;
 
-use super::SharedRecorder;
+use super::{Health, SharedRecorder};
 use crate::error::{Error, Result};
 
-/// Kernel times run from microseconds to seconds.
-const BUCKET_SECONDS: [f64; 14] =
-    [3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
+/// Times run from microseconds to a minute.
+const BUCKET_SECONDS: [f64; 17] = [
+    1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0,
+    100.0,
+];
 
-/// Listens on the current tokio runtime until that ends, and returns the recorder that it serves.
-pub(crate) fn serve(address: &str) -> Result<SharedRecorder> {
-    let fail = |cause: &dyn std::fmt::Display| {
-        Error::config(format!("cannot serve metrics on `{address}`: {cause}"))
+/// So that stuck scrapers cannot use up the host's file descriptors.
+const MOST_CONNECTIONS: usize = 64;
+const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
+
+/// Histograms keep each sample until they are next rendered or tidied.
+const UPKEEP: Duration = Duration::from_secs(1);
+
+pub(crate) struct Endpoint {
+    listener: TcpListener,
+    recorder: Arc<PrometheusRecorder>,
+}
+
+impl Endpoint {
+    pub fn bind(address: &str) -> Result<Self> {
+        let fail = |cause: &dyn std::fmt::Display| {
+            Error::config(format!("cannot serve metrics on `{address}`: {cause}"))
+        };
+        let socket =
+            parse(address).ok_or_else(|| fail(&"give a port such as 9464, or HOST:PORT"))?;
+        let listener = TcpListener::bind(socket).map_err(|error| fail(&error))?;
+        listener.set_nonblocking(true).map_err(|error| fail(&error))?;
+        let builder =
+            PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS).map_err(|error| fail(&error))?;
+        Ok(Self { listener, recorder: Arc::new(builder.build_recorder()) })
+    }
+
+    pub fn recorder(&self) -> SharedRecorder {
+        self.recorder.clone()
+    }
+
+    /// Answers until it is dropped. `look` brings the metrics up to date.
+    pub async fn serve(self, look: impl Fn() -> Health + Clone + Send + Sync + 'static) {
+        let listener = match tokio::net::TcpListener::from_std(self.listener) {
+            Ok(listener) => listener,
+            Err(error) => return tracing::error!("cannot serve metrics: {error}"),
+        };
+        let (mut connections, mut upkeep) = (JoinSet::new(), tokio::time::interval(UPKEEP));
+        loop {
+            tokio::select! {
+                _ = upkeep.tick() => self.recorder.handle().run_upkeep(),
+                Some(_) = connections.join_next() => {}
+                // After an error, such as having no file descriptors, the next tick tries again.
+                Ok((stream, _)) = listener.accept(), if connections.len() < MOST_CONNECTIONS => {
+                    let (recorder, look) = (self.recorder.clone(), look.clone());
+                    let service = hyper::service::service_fn(move |request| {
+                        std::future::ready(Ok::<_, Infallible>(answer(&request, &recorder, &look)))
+                    });
+                    let mut http = http1::Builder::new();
+                    let connection = http.keep_alive(false).serve_connection(TokioIo::new(stream), service);
+                    connections.spawn(tokio::time::timeout(LONGEST_CONNECTION, connection));
+                }
+            }
+        }
+    }
+}
+
+fn answer<B>(
+    request: &Request<B>,
+    recorder: &PrometheusRecorder,
+    look: &impl Fn() -> Health,
+) -> Response<String> {
+    let (status, body) = match request.uri().path() {
+        "/metrics" => {
+            look();
+            (StatusCode::OK, recorder.handle().render())
+        }
+        "/healthz" => {
+            let Health { can_serve, report } = look();
+            (if can_serve { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report)
+        }
+        _ => (StatusCode::NOT_FOUND, "The routes are /metrics and /healthz.\n".into()),
     };
-    let socket = parse(address).ok_or_else(|| fail(&"give a port such as 9464, or HOST:PORT"))?;
-    let builder = PrometheusBuilder::new().with_http_listener(socket).set_buckets(&BUCKET_SECONDS);
-    let (recorder, listener) =
-        builder.and_then(PrometheusBuilder::build).map_err(|error| fail(&error))?;
-    tokio::spawn(listener);
-    Ok(Arc::new(recorder))
+    let mut response = Response::new(body);
+    *response.status_mut() = status;
+    let text = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+    response.headers_mut().insert(CONTENT_TYPE, text);
+    response
 }
 
 /// A port alone means loopback. Port 0 is refused, since nobody could learn what it became.

@@ -1,118 +1,256 @@
-//! The metrics. No shape or parameter is ever a label, so the number of series stays bounded.
+//! What each event adds to the metrics. No shape or parameter is ever a label, so the number of
+//! series stays bounded.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
 use foldhash::fast::RandomState;
-use metrics::{Counter, Histogram, Unit, counter, describe_counter, describe_histogram, histogram};
+use metrics::{Counter, Gauge, Histogram};
+use parking_lot::Mutex;
 
-use crate::kernel::{ComputeKernel, Fingerprint, Problem};
-use crate::message::DeviceId;
+use super::catalogue::*;
+use super::sink::{SharedRecorder, Sink};
+use crate::config::Config;
+use crate::error::{ErrorKind, Result};
+use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind, Fingerprint, Problem};
+use crate::message::{Choice, DeviceId, Drift, Reading, Reason, Sample};
 
-const JOBS: &str = "kernelyard_jobs_total";
-const SELECTIONS: &str = "kernelyard_selections_total";
-const KERNEL_TIME: &str = "kernelyard_kernel_duration_seconds";
-const SWITCHES: &str = "kernelyard_switches_total";
-const TRIALS: &str = "kernelyard_trials_total";
-const TRIAL_TIME: &str = "kernelyard_trial_duration_seconds";
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Outcome {
+    Done,
+    Failed,
+    Cancelled,
+}
 
-pub(crate) type SharedRecorder = Arc<dyn metrics::Recorder + Send + Sync>;
+const OUTCOMES: [&str; 3] = ["done", "failed", "cancelled"];
+const DIRECTIONS: [&str; 2] = ["upload", "download"];
 
-/// The handles that each job touches. A look-up by name would cost more than a small job.
+impl Outcome {
+    pub fn of<T>(result: &Result<T>) -> Self {
+        match result {
+            Ok(_) => Self::Done,
+            Err(error) if error.kind() == ErrorKind::Cancelled => Self::Cancelled,
+            Err(_) => Self::Failed,
+        }
+    }
+
+    fn label(self) -> (&'static str, &'static str) {
+        ("outcome", OUTCOMES[self as usize])
+    }
+}
+
+/// The series that jobs of one kernel on one device touch. A look-up by name would cost more than a
+/// small job.
 struct Served {
-    done: Counter,
-    failed: Counter,
-    selections: Counter,
-    time: Histogram,
+    jobs: [Counter; OUTCOMES.len()],
+    /// Each reason that has come up.
+    selections: Vec<(Reason, Counter)>,
+    wait: Histogram,
+    kernel_time: Histogram,
+    duration: Histogram,
+    serving: Gauge,
+    saved: Gauge,
 }
 
 pub(crate) struct Metrics {
-    /// The endpoint's own. With none, metrics go to the host's global recorder, if it has one.
-    recorder: Option<SharedRecorder>,
-    device_names: Vec<String>,
+    sink: Sink,
+    devices: Vec<DeviceInfo>,
     served: DashMap<(Fingerprint, DeviceId), Served, RandomState>,
+    /// Each device's totals as they were last told. Only what is new is added, since a host's series
+    /// outlive the runtime.
+    told: Mutex<Vec<Reading>>,
 }
 
 impl Metrics {
-    pub fn new(recorder: Option<SharedRecorder>, device_names: Vec<String>) -> Self {
-        let metrics = Self { recorder, device_names, served: DashMap::default() };
-        metrics.record(|| {
-            describe_counter!(JOBS, "Jobs that have ended, by outcome.");
-            describe_counter!(SELECTIONS, "Jobs that each kernel was chosen to serve.");
-            describe_histogram!(
-                KERNEL_TIME,
-                Unit::Seconds,
-                "Kernel times of the jobs that were timed."
-            );
-            describe_counter!(
-                SWITCHES,
-                "Changes of the candidate that serves a shape on a device."
-            );
-            describe_counter!(TRIALS, "Trials that have ended, by outcome.");
-            describe_histogram!(
-                TRIAL_TIME,
-                Unit::Seconds,
-                "What each trial cost, with its copies and reference runs."
-            );
-        });
-        metrics
-    }
-
-    pub fn job(&self, kernel: &ComputeKernel, device: DeviceId, succeeded: bool) {
-        self.with_served(kernel, device, |served| {
-            served.selections.increment(1);
-            if succeeded { &served.done } else { &served.failed }.increment(1);
-        });
-    }
-
-    pub fn kernel_time(&self, kernel: &ComputeKernel, device: DeviceId, time: Duration) {
-        self.with_served(kernel, device, |served| served.time.record(time));
-    }
-
-    pub fn switch(&self, problem: &Problem, device: DeviceId) {
-        self.record(|| counter!(SWITCHES, &self.labels(problem, device, None)).increment(1));
-    }
-
-    pub fn trial(&self, problem: &Problem, device: DeviceId, outcome: &str, cost: Duration) {
-        self.record(|| {
-            counter!(TRIALS, &self.labels(problem, device, Some(("outcome", outcome))))
-                .increment(1);
-            histogram!(TRIAL_TIME, &self.labels(problem, device, None)).record(cost);
-        });
-    }
-
-    fn with_served(&self, kernel: &ComputeKernel, device: DeviceId, update: impl FnOnce(&Served)) {
-        let key = (kernel.template().fingerprint, device);
-        let labels = |last| self.labels(kernel.problem(), device, Some(last));
-        let name = ("kernel", kernel.template().name());
-        let register = || Served {
-            done: counter!(JOBS, &labels(("outcome", "done"))),
-            failed: counter!(JOBS, &labels(("outcome", "failed"))),
-            selections: counter!(SELECTIONS, &labels(name)),
-            time: histogram!(KERNEL_TIME, &labels(name)),
+    /// A counter that an alert watches starts at 0 here, or its first step would not show.
+    pub fn new(recorder: Option<SharedRecorder>, devices: &[DeviceInfo], config: &Config) -> Self {
+        let sink = Sink::new(recorder);
+        let zeroed = |name, own: &[_], key, values: [&str; 2]| {
+            for value in values {
+                sink.counter(name, &[own, &[(key, value)]].concat()).increment(0);
+            }
         };
-        let known = self.served.get(&key);
-        update(&known.unwrap_or_else(|| {
-            self.served.entry(key).or_insert_with(|| self.record(register)).downgrade()
-        }));
+        sink.gauge(ADMISSION_LIMIT, &[]).set(config.scheduler.admission_limit as f64);
+        sink.gauge(LEARNING_BUDGET, &[]).set(config.selector.budget);
+        sink.gauge(MAX_TRIAL, &[]).set(config.selector.max_trial);
+        zeroed(PROFILE_SAVES, &[], "outcome", ["done", "failed"]);
+        zeroed(ACTOR_RESTARTS, &[], "actor", ["selector", "registry"]);
+        for info in devices {
+            let device = ("device", info.name.as_str());
+            sink.gauge(DEVICE_INFO, &[device, ("model", &info.model), ("driver", &info.driver)])
+                .set(1);
+            zeroed(DRIFTS, &[device], "cause", ["device", "candidate"]);
+            zeroed(QUARANTINES, &[device], "served", ["true", "false"]);
+            if info.kind != DeviceKind::Cpu {
+                zeroed(COMPILES, &[device], "outcome", ["done", "failed"]);
+            }
+        }
+        let told = Mutex::new(vec![Reading::default(); devices.len()]);
+        Self { sink, devices: devices.into(), served: DashMap::default(), told }
     }
 
-    fn labels(
+    /// Counts jobs that ended alike.
+    pub fn jobs(&self, problem: &Problem, choice: Option<&Choice>, outcome: Outcome, count: u64) {
+        let operation = ("operation", problem.operation().name());
+        let Some(Choice { kernel, device, selection, .. }) = choice else {
+            return self
+                .sink
+                .counter(JOBS, &[operation, ("device", "none"), outcome.label()])
+                .increment(count);
+        };
+        let mut served = self.served(kernel, *device);
+        served.jobs[outcome as usize].increment(count);
+        if outcome == Outcome::Done {
+            let known =
+                served.selections.iter().position(|(reason, _)| *reason == selection.reason);
+            let index = known.unwrap_or_else(|| {
+                let reason = serde_json::json!(selection.reason);
+                let labels = [
+                    operation,
+                    self.device(*device),
+                    ("kernel", kernel.template().name()),
+                    ("reason", reason.as_str().unwrap_or_default()),
+                ];
+                served.selections.push((selection.reason, self.sink.counter(SELECTIONS, &labels)));
+                served.selections.len() - 1
+            });
+            served.selections[index].1.increment(count);
+        }
+    }
+
+    /// A job's time from its submit until it was dispatched, and until it ended.
+    pub fn latency(&self, choice: &Choice, wait: Duration, duration: Duration) {
+        let served = self.served(&choice.kernel, choice.device);
+        served.wait.record(wait);
+        served.duration.record(duration);
+    }
+
+    pub fn kernel_time(&self, sample: &Sample) {
+        self.served(&sample.kernel, sample.device).kernel_time.record(sample.time);
+    }
+
+    /// The seconds of the jobs that a sample stands for, and what learning saved on them.
+    pub fn serving(&self, sample: &Sample, serving: f64, saved: f64) {
+        let served = self.served(&sample.kernel, sample.device);
+        served.serving.increment(serving);
+        served.saved.increment(saved);
+    }
+
+    pub fn compile(&self, device: DeviceId, outcome: Outcome, time: Duration) {
+        self.sink.counter(COMPILES, &[self.device(device), outcome.label()]).increment(1);
+        self.sink.histogram(COMPILE_DURATION, &[self.device(device)]).record(time);
+    }
+
+    pub fn trial(
         &self,
         problem: &Problem,
         device: DeviceId,
-        last: Option<(&'static str, &str)>,
-    ) -> Vec<(&'static str, String)> {
-        let first =
-            [("operation", problem.operation().name()), ("device", &self.device_names[device.0])];
-        first.into_iter().chain(last).map(|(key, value)| (key, value.to_owned())).collect()
+        is_audit: bool,
+        outcome: &str,
+        cost: Duration,
+    ) {
+        let [operation, device] = self.place(problem, device);
+        let name = if is_audit { AUDITS } else { TRIALS };
+        self.sink.counter(name, &[operation, device, ("outcome", outcome)]).increment(1);
+        self.sink.histogram(TRIAL_DURATION, &[operation, device]).record(cost);
     }
 
-    fn record<T>(&self, calls: impl FnOnce() -> T) -> T {
-        match &self.recorder {
-            Some(recorder) => metrics::with_local_recorder(recorder.as_ref(), calls),
-            None => calls(),
+    /// What a trial took from the budget.
+    pub fn learning(&self, problem: &Problem, device: DeviceId, seconds: f64) {
+        self.sink.gauge(LEARNING, &self.place(problem, device)).increment(seconds);
+    }
+
+    pub fn switch(&self, problem: &Problem, device: DeviceId) {
+        self.sink.counter(SWITCHES, &self.place(problem, device)).increment(1);
+    }
+
+    pub fn drift(&self, device: DeviceId, drift: Drift) {
+        let cause = if drift == Drift::Device { "device" } else { "candidate" };
+        self.sink.counter(DRIFTS, &[self.device(device), ("cause", cause)]).increment(1);
+    }
+
+    pub fn quarantine(&self, device: &str, has_served: bool) {
+        self.sink
+            .counter(QUARANTINES, &[("device", device), ("served", &has_served.to_string())])
+            .increment(1);
+    }
+
+    pub fn profile_save(&self, outcome: Outcome) {
+        self.sink.counter(PROFILE_SAVES, &[outcome.label()]).increment(1);
+    }
+
+    pub fn actor_restart(&self, actor: &str) {
+        self.sink.counter(ACTOR_RESTARTS, &[("actor", actor)]).increment(1);
+    }
+
+    /// Tells how things stand now, with a reading for each device.
+    pub fn stand(&self, calls_in_flight: usize, readings: Vec<Reading>) {
+        self.sink.gauge(CALLS_IN_FLIGHT, &[]).set(calls_in_flight as f64);
+        let mut told = self.told.lock();
+        for ((info, now), before) in self.devices.iter().zip(&readings).zip(&*told) {
+            let device = ("device", info.name.as_str());
+            let gauge = |name| self.sink.gauge(name, &[device]);
+            let count = |name, total: &dyn Fn(&Reading) -> u64, more: &[_]| {
+                self.sink
+                    .counter(name, &[&[device], more].concat())
+                    .increment(total(now) - total(before));
+            };
+            gauge(DEVICE_UP).set(u8::from(now.lost.is_none()));
+            gauge(DEVICE_BUSY).increment(now.busy.saturating_sub(before.busy));
+            gauge(QUEUE_DEPTH).set(now.queued as f64);
+            gauge(QUEUE_BACKLOG).set(now.backlog);
+            count(DEVICE_LOSSES, &|reading| reading.losses, &[]);
+            if info.kind == DeviceKind::Cpu {
+                continue;
+            }
+            gauge(MEMORY_BYTES).set(now.bytes as f64);
+            gauge(POOL_BYTES).set(now.pooled_bytes as f64);
+            now.memory_limit
+                .into_iter()
+                .for_each(|limit| gauge(MEMORY_LIMIT_BYTES).set(limit as f64));
+            count(EVICTIONS, &|reading| reading.evictions, &[]);
+            count(KERNEL_CACHE_HITS, &|reading| reading.cache_hits, &[]);
+            count(KERNEL_CACHE_EVICTIONS, &|reading| reading.cache_evictions, &[]);
+            for (way, direction) in DIRECTIONS.into_iter().enumerate() {
+                let direction = [("direction", direction)];
+                count(TRANSFERS, &|reading| reading.traffic[way].copies, &direction);
+                count(TRANSFERRED_BYTES, &|reading| reading.traffic[way].bytes, &direction);
+            }
         }
+        *told = readings;
+    }
+
+    fn served(
+        &self,
+        kernel: &ComputeKernel,
+        device: DeviceId,
+    ) -> impl std::ops::DerefMut<Target = Served> {
+        self.served.entry((kernel.template().fingerprint, device)).or_insert_with(|| {
+            let place @ [operation, device] = self.place(kernel.problem(), device);
+            self.sink.gauge(LEARNING, &place).increment(0);
+            self.sink.counter(SWITCHES, &place).increment(0);
+            Served {
+                jobs: OUTCOMES.map(|outcome| {
+                    self.sink.counter(JOBS, &[operation, device, ("outcome", outcome)])
+                }),
+                selections: Vec::new(),
+                wait: self.sink.histogram(JOB_WAIT, &place),
+                kernel_time: self.sink.histogram(
+                    KERNEL_DURATION,
+                    &[operation, device, ("kernel", kernel.template().name())],
+                ),
+                duration: self.sink.histogram(JOB_DURATION, &place),
+                serving: self.sink.gauge(SERVING, &place),
+                saved: self.sink.gauge(SAVED, &place),
+            }
+        })
+    }
+
+    fn place<'a>(&'a self, problem: &'a Problem, device: DeviceId) -> [(&'static str, &'a str); 2] {
+        [("operation", problem.operation().name()), self.device(device)]
+    }
+
+    fn device(&self, device: DeviceId) -> (&'static str, &str) {
+        ("device", &self.devices[device.0].name)
     }
 }

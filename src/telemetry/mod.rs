@@ -1,14 +1,20 @@
-//! What the runtime tells Prometheus.
+//! What the runtime tells of itself: metrics, their endpoint, and a trace.
 
-#[cfg(feature = "prometheus")]
+mod catalogue;
+#[cfg_attr(not(feature = "prometheus"), path = "no_endpoint.rs")]
 mod endpoint;
 mod metrics;
+mod sink;
+mod trace;
 
-#[cfg(feature = "prometheus")]
-pub(crate) use endpoint::serve;
-pub(crate) use metrics::{Metrics, SharedRecorder};
+pub(crate) use endpoint::Endpoint;
+pub(crate) use metrics::{Metrics, Outcome};
+use sink::SharedRecorder;
+pub(crate) use trace::Trace;
 
-#[cfg(not(feature = "prometheus"))]
-pub(crate) fn serve(_address: &str) -> crate::error::Result<SharedRecorder> {
-    Err(crate::error::Error::config("`metrics.listen` needs kernelyard's `prometheus` feature"))
+/// The answer to `/healthz`.
+#[cfg_attr(not(feature = "prometheus"), expect(dead_code))]
+pub(crate) struct Health {
+    pub can_serve: bool,
+    pub report: String,
 }

@@ -12,8 +12,8 @@ fn a_tuning_run_that_is_killed_goes_on_from_where_it_was() {
     let line = "tune matmul m=96 n=80 k=64 --device gpu --profile p.json";
     let tried = || {
         shell.json("profile show --profile p.json --device cpu")["entries"][0]["candidates"]
-            .as_u64()
-            .unwrap_or(0)
+            .as_array()
+            .map_or(0, |all| all.len() as u64)
     };
     let mut child =
         shell.command(line).stderr(Stdio::null()).stdout(Stdio::null()).spawn().unwrap();

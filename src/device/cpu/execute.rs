@@ -13,15 +13,15 @@ use crate::kernel::data::poison;
 use crate::kernel::{ComputeKernel, Slot, Value};
 use crate::message::{Action, Done, Operand, Order};
 
-/// An order that did not run `alone` gives no time.
+/// An order that did not run `alone` gives no time of its kernel.
 pub(super) fn finish(order: &Order, alone: bool) -> Done {
-    let started = (order.timed && alone).then(Instant::now);
-    let outcome = execute(&order.action, started.is_some());
+    let started = order.timed.then(Instant::now);
+    let outcome = execute(&order.action, order.timed && alone);
     let device_time = outcome.as_ref().ok().copied().filter(|time| !time.is_zero());
     let host_time = started.map_or(Duration::ZERO, |started| {
         started.elapsed().saturating_sub(device_time.unwrap_or_default())
     });
-    Done { task: order.task, result: outcome.map(drop), device_time, host_time }
+    Done { task: order.task, result: outcome.map(drop), device_time, host_time, started }
 }
 
 /// Carries out an action, and if it is `timed` returns the time in its kernel.

@@ -138,7 +138,7 @@ impl Batch {
         });
         let host_time = started.map_or(Duration::ZERO, |started| started.elapsed());
         self.entries.push(Entry {
-            done: Done { task, result, device_time: None, host_time },
+            done: Done { host_time, ..Done::untimed(task, result) },
             lap,
             download,
         });

@@ -26,7 +26,7 @@ pub(super) struct Memory {
     /// The scheduler keeps what is `taken` under it, and the pool gets what is left.
     limit: u64,
     taken: u64,
-    pool: Pool,
+    pub pool: Pool,
     tensors: HashMap<TensorId, wgpu::Buffer>,
     temporaries: Vec<wgpu::Buffer>,
     /// Tensors' buffers that came from the pool, and must be cleared before anything else.

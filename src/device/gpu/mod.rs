@@ -201,6 +201,10 @@ impl Device for Gpu {
         self.memory.free(tensor);
         self.repeats.clear();
     }
+
+    fn pooled_bytes(&self) -> u64 {
+        self.memory.pool.bytes
+    }
 }
 
 fn is_bulky(order: &Order) -> bool {

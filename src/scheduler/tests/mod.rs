@@ -88,6 +88,10 @@ impl Caller {
 }
 
 impl Waiter for Caller {
+    fn job_id(&self) -> u64 {
+        self.0 as u64
+    }
+
     fn has_cancelled(&self) -> bool {
         self.1.get() == Some(true)
     }
@@ -281,7 +285,10 @@ impl Bench {
                     }
                     continue;
                 }
-                Command::Sample(_) | Command::Discard(_) | Command::Compiled(..) => continue,
+                Command::Sample(_)
+                | Command::Traced(_)
+                | Command::Discard(_)
+                | Command::Compiled(..) => continue,
             };
             assert!(
                 self.results[waiter.0].replace(result).is_none(),

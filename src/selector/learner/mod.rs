@@ -12,7 +12,7 @@ use indexmap::IndexMap;
 use super::Context;
 use super::budget::Account;
 use super::contest::Move;
-use super::drift::Drift;
+
 use super::explain::FIRST_SAMPLES;
 use super::lane::Lane;
 use super::study::Study;
@@ -20,7 +20,7 @@ use super::verdict::{Finding, Verdict};
 use crate::error::{Error, Result};
 use crate::kernel::{Implementations, Problem, Target};
 use crate::message::{DeviceId, KernelSelection, Quarantine, Route, Sample};
-use crate::message::{Statistics, Trial};
+use crate::message::{Drift, Statistics, Trial};
 use crate::profile::Profile;
 use report::Misses;
 
@@ -55,6 +55,7 @@ pub(super) enum Effect {
     TimeNext(Problem, u32),
     AllowTrial,
     Switched(Problem, DeviceId),
+    Drifted(DeviceId, Drift),
     Quarantined(Quarantine),
     Forget(Problem),
 }
@@ -153,10 +154,11 @@ impl Learner {
         self.publish(index);
     }
 
-    pub fn sample(&mut self, sample: &Sample) {
+    /// Returns what the jobs that it stands for took and saved.
+    pub fn sample(&mut self, sample: &Sample) -> Account {
         let Some(index) = self.meet(sample.kernel.problem()).filter(|_| !sample.time.is_zero())
         else {
-            return;
+            return Account::default();
         };
         self.samples += 1;
         let (entry, device) = (&mut self.studies[index], sample.device.0);
@@ -191,25 +193,30 @@ impl Learner {
             self.book(host, sample, true);
             self.advance(host);
         }
+        booked
     }
 
-    pub fn conclude(&mut self, finding: &Finding) {
+    /// Returns whether it was an audit.
+    pub fn conclude(&mut self, finding: &Finding) -> bool {
         self.statistics.trials += 1;
         if !finding.unbudgeted {
             self.devices[finding.device.0].account.learning += finding.cost;
             self.trial_allowed = false;
         }
-        let mut overruled = None;
+        let (mut overruled, mut is_audit) = (None, false);
         if let Some((index, _, entry)) = self.studies.get_full_mut(&finding.problem) {
             let before = entry.study.lanes[finding.device.0].serving;
             let next = entry.study.conclude(finding, &self.context);
             let lane = &mut entry.study.lanes[finding.device.0];
             overruled = lane.reference().map(|record| record.kernel.clone());
-            self.statistics.audits += u64::from(matches!(next, Some(Move::Audit(_))));
-            match lane.pace.found.take() {
-                Some(Drift::Device) => self.statistics.device_drifts += 1,
-                Some(Drift::Candidate) => self.statistics.candidate_drifts += 1,
-                None => {}
+            is_audit = matches!(next, Some(Move::Audit(_)));
+            self.statistics.audits += u64::from(is_audit);
+            if let Some(drift) = lane.pace.found.take() {
+                match drift {
+                    Drift::Device => self.statistics.device_drifts += 1,
+                    Drift::Candidate => self.statistics.candidate_drifts += 1,
+                }
+                self.effects.push(Effect::Drifted(finding.device, drift));
             }
             entry.is_unsaved = true;
             if lane.serving != before {
@@ -228,6 +235,7 @@ impl Learner {
         if let Some(index) = self.studies.get_index_of(&finding.problem) {
             self.advance(index);
         }
+        is_audit
     }
 
     pub fn explain(&self, problem: &Problem) -> Result<KernelSelection> {

@@ -1,0 +1,51 @@
+//! `kernelyard report`.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use atomic_write_file::AtomicWriteFile;
+use clap::Args;
+use kernelyard::{Result, Runtime};
+use serde_json::json;
+
+use crate::{bad_file, output, profile};
+
+const PAGE: &str = include_str!("page.html");
+const STYLE: &str = include_str!("page.css");
+const SCRIPT: &str = include_str!("page.js");
+
+#[derive(Args)]
+pub struct Report {
+    /// A profile [default: the one in use]
+    file: Option<PathBuf>,
+    /// The page to write
+    #[arg(long, value_name = "FILE.html")]
+    out: PathBuf,
+}
+
+impl Report {
+    pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        let profile = profile::open(self.file.as_deref(), runtime)?;
+        let entries = profile.entries();
+        let data = json!({ "entries": entries, "quarantines": profile.quarantines() });
+        // With no `<` in it, no name can end its element. It goes in last, so that none can pass
+        // for a placeholder either.
+        let data = data.to_string().replace('<', "\\u003c");
+        let page = PAGE
+            .replace("/*STYLE*/", STYLE)
+            .replace("/*SCRIPT*/", SCRIPT)
+            .replace("/*DATA*/", &data);
+        let write = || {
+            let mut file = AtomicWriteFile::open(&self.out)?;
+            file.write_all(page.as_bytes())?;
+            file.commit()
+        };
+        write().map_err(|error| bad_file(&self.out, error))?;
+        match json {
+            true => output::print_json(&json!({ "path": self.out, "entries": entries.len() })),
+            false => {
+                output::print(&format!("{} shows {} entries.", self.out.display(), entries.len()))
+            }
+        }
+    }
+}

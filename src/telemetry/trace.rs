@@ -1,0 +1,181 @@
+//! A timeline of what each device did, in the JSON that Perfetto opens.
+
+use std::collections::VecDeque;
+use std::io::{self, BufWriter, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use atomic_write_file::AtomicWriteFile;
+use foldhash::HashMap;
+use serde_json::{Value, json};
+
+use crate::kernel::DeviceInfo;
+use crate::message::{Activity, Span};
+
+/// The spans kept. Past this the oldest go.
+const MOST_SPANS: usize = 100_000;
+
+/// A device's compiles have their own tracks, numbered from here.
+const COMPILE_TRACKS: usize = 1 << 16;
+
+#[derive(Clone)]
+pub(crate) struct Trace {
+    began: Instant,
+    /// Each with when it was heard of.
+    spans: VecDeque<(Span, Instant)>,
+    dropped: u64,
+}
+
+/// A span's place in the picture.
+struct Slice<'a> {
+    span: &'a Span,
+    /// Since the trace began.
+    time: Range<Duration>,
+    track: usize,
+}
+
+impl Trace {
+    pub fn new() -> Self {
+        Self { began: Instant::now(), spans: VecDeque::new(), dropped: 0 }
+    }
+
+    pub fn add(&mut self, span: Span) {
+        if self.spans.len() == MOST_SPANS {
+            self.spans.pop_front();
+            self.dropped += 1;
+        }
+        self.spans.push_back((span, Instant::now()));
+    }
+
+    /// Replaces the file whole, or not at all.
+    pub fn save(&self, path: &Path, devices: &[DeviceInfo]) -> io::Result<()> {
+        let slices = self.lay_out(devices.len());
+        let events =
+            names(&slices, devices).chain(slices.iter().map(Slice::event)).chain(flows(&slices));
+        let mut file = BufWriter::new(AtomicWriteFile::open(path)?);
+        write!(
+            file,
+            "{{\"otherData\":{},\"traceEvents\":[",
+            json!({ "dropped_spans": self.dropped })
+        )?;
+        for (index, event) in events.enumerate() {
+            write!(file, "{}\n{event}", if index == 0 { "" } else { "," })?;
+        }
+        writeln!(file, "]}}")?;
+        file.into_inner()?.commit()
+    }
+
+    /// The slices, in the order that their tasks retired.
+    fn lay_out(&self, devices: usize) -> Vec<Slice<'_>> {
+        let mut heard = Vec::from_iter(&self.spans);
+        heard.sort_by_key(|(span, _)| span.turn);
+
+        // A GPU's clock gives lengths alone. Its orders ran one by one, and had ended when they were
+        // heard of, so each is put as late as it can have been.
+        let (mut slices, mut next_start) = (Vec::new(), vec![Duration::MAX; devices]);
+        for (span, heard) in heard.into_iter().rev() {
+            let since = |instant: Instant| instant.saturating_duration_since(self.began);
+            let time = match span.started {
+                Some(started) => since(started)..since(started + span.time),
+                None => {
+                    let end = since(*heard).min(next_start[span.device.0]);
+                    next_start[span.device.0] = end.saturating_sub(span.time);
+                    next_start[span.device.0]..end
+                }
+            };
+            slices.push(Slice { span, time, track: 0 });
+        }
+        slices.reverse();
+
+        // Slices of one track may not overlap, so each takes the first that is free.
+        let mut by_start = Vec::from_iter(&mut slices);
+        by_start.sort_by_key(|slice| slice.time.start);
+        let mut free_from = HashMap::default();
+        for slice in by_start {
+            let is_compile = matches!(slice.span.activity, Activity::Compile(_));
+            slice.track = if is_compile { COMPILE_TRACKS } else { 1 };
+            while free_from.get(&(slice.span.device, slice.track)) > Some(&slice.time.start) {
+                slice.track += 1;
+            }
+            free_from.insert((slice.span.device, slice.track), slice.time.end);
+        }
+        slices
+    }
+}
+
+impl Slice<'_> {
+    fn event(&self) -> Value {
+        let (category, name, mut args) = match &self.span.activity {
+            Activity::Job(kernel, id) => (
+                "job",
+                kernel.to_string(),
+                json!({ "job": id, "problem": kernel.problem().to_string() }),
+            ),
+            Activity::Trial(kernel) => (
+                "trial",
+                format!("trial {kernel}"),
+                json!({ "problem": kernel.problem().to_string() }),
+            ),
+            Activity::Scratch => ("trial", "trial scratch".into(), json!({})),
+            Activity::Upload(bytes) => ("transfer", "upload".into(), json!({ "bytes": bytes })),
+            Activity::Download(bytes) => ("transfer", "download".into(), json!({ "bytes": bytes })),
+            Activity::Compile(kernel) => ("compile", format!("compile {kernel}"), json!({})),
+        };
+        if let Some(error) = &self.span.error {
+            args["error"] = error.to_string().into();
+        }
+        let length = micros(self.time.end - self.time.start);
+        self.at_start(
+            json!({ "ph": "X", "cat": category, "name": name, "dur": length, "args": args }),
+        )
+    }
+
+    fn at_start(&self, mut event: Value) -> Value {
+        event["ts"] = micros(self.time.start).into();
+        self.on_track(event)
+    }
+
+    /// To Perfetto a device is a process, and a track is a thread that no other process may share.
+    fn on_track(&self, mut event: Value) -> Value {
+        let process = self.span.device.0 + 1;
+        event["pid"] = process.into();
+        event["tid"] = (process * 2 * COMPILE_TRACKS + self.track).into();
+        event
+    }
+}
+
+fn names<'a>(slices: &'a [Slice<'_>], devices: &'a [DeviceInfo]) -> impl Iterator<Item = Value> {
+    let device = |(index, device): (usize, &DeviceInfo)| {
+        let name = format!("{} ({})", device.name, device.model);
+        json!({ "ph": "M", "name": "process_name", "pid": index + 1, "args": { "name": name } })
+    };
+    let mut seen = foldhash::HashSet::default();
+    let tracks = slices.iter().filter(move |slice| seen.insert((slice.span.device, slice.track)));
+    devices.iter().enumerate().map(device).chain(tracks.map(|slice| {
+        let name = if slice.track < COMPILE_TRACKS { "work" } else { "compiles" };
+        slice.on_track(json!({ "ph": "M", "name": "thread_name", "args": { "name": name } }))
+    }))
+}
+
+/// An arrow to each slice from each that made a copy of a tensor which it reads.
+fn flows(slices: &[Slice<'_>]) -> impl Iterator<Item = Value> {
+    let (mut makers, mut arrows) = (HashMap::default(), Vec::new());
+    for (index, Slice { span, .. }) in slices.iter().enumerate() {
+        arrows.extend(span.reads.iter().filter_map(|copy| Some([*makers.get(copy)?, index])));
+        makers.extend(span.writes.iter().map(|copy| (copy, index)));
+    }
+    arrows.sort_unstable();
+    arrows.dedup();
+    arrows.into_iter().enumerate().flat_map(|(id, [from, to])| {
+        [(from, "s"), (to, "f")].map(|(slice, phase)| {
+            slices[slice].at_start(
+                json!({ "ph": phase, "bp": "e", "cat": "data", "name": "data", "id": id }),
+            )
+        })
+    })
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_nanos() as f64 / 1e3
+}
