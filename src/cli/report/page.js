@@ -60,6 +60,10 @@ function groupBy(items, key) {
   return groups;
 }
 
+/** @type {<T>(items: T[], key: (item: T) => string) => string[]} */
+const commonestFirst = (items, key) =>
+  [...groupBy(items, key)].sort((a, b) => b[1].length - a[1].length).map(([name]) => name);
+
 /** @type {<T>(items: T[]) => T[]} */
 const distinct = (items) => [...new Set(items)];
 
@@ -136,7 +140,7 @@ function logAxis(title, values, base, format) {
   const [low, high] = range(values);
   const [first, last] = [low, high].map((end) => Math.floor(Math.log2(end) / Math.log2(base)));
   const powers = Array.from({ length: last - first + 1 }, (_, at) => base ** (first + at));
-  const choices = (base === 10 ? [[1], [1, 2, 5], [1, 1.5, 2, 3, 4, 6, 8]] : [[1]])
+  const choices = (base === 10 ? [[1], [1, 2, 5], [1, 1.2, 1.5, 2, 2.5, 3, 4, 5, 6, 8]] : [[1]])
     .map((multiples) => powers.flatMap((power) => multiples.map((times) => times * power)))
     .map((ticks) => ticks.filter((tick) => tick >= low && tick <= high));
   const ticks = choices.find((choice) => choice.length >= 3) ?? distinct([low, high]);
@@ -206,7 +210,7 @@ const note = (text) => html("p", "note", text);
  */
 function table(columns, rows) {
   const element = document.createElement("table");
-  const headings = columns.map(([heading, kind]) => html("th", kind === "message" ? "" : kind, heading));
+  const headings = columns.map(([heading, kind]) => html("th", kind, heading));
   element.createTHead().append(html("tr", "", ...headings));
   const body = element.createTBody();
   for (const cells of rows) {
@@ -216,14 +220,24 @@ function table(columns, rows) {
 }
 
 /**
+ * Not `scrollIntoView`, which would move the whole page.
+ * @type {(id: string, selector: string) => void}
+ */
+function scrollToRow(id, selector) {
+  const [box, row] = [byId(id), byId(id).querySelector(selector)];
+  const isFar = row && row.offsetTop + row.offsetHeight > box.clientHeight;
+  box.scrollTop = isFar ? row.offsetTop - box.clientHeight / 2 : 0;
+}
+
+/**
  * A column of marks on one log scale. A mark is a class, a time, and maybe a time to reach to.
- * @param {number[]} times All that the scale must hold.
+ * @param {number[]} times What the scale must hold. A mark is cut off at its end.
  */
 function timeColumn(times) {
   const [low, slowest] = times.length ? range(times) : [0, 0];
   const high = Math.max(slowest, low * 2);
-  const place = logScale(low, high);
-  const ends = [low, high].map((end) => html("span", "", formatTime(end)));
+  /** @type {(time: number) => number} */
+  const place = (time) => Math.min(1, logScale(low, high)(time));
   /** @type {(mark: [string, number, number?]) => HTMLElement} */
   const draw = ([kind, from, to = from]) => {
     const mark = html("span", kind);
@@ -231,8 +245,9 @@ function timeColumn(times) {
     mark.style.width = `${100 * (place(to) - place(from))}%`;
     return mark;
   };
+  const ends = [low, high].map((end) => formatTime(end));
   return {
-    heading: () => html("div", "ends", ...ends.map((end) => end.cloneNode(true))),
+    heading: () => html("div", "ends", ...ends.map((end) => html("span", "", end))),
     /** @type {(marks: [string, number, number?][]) => HTMLElement} */
     cell: (marks) => html("div", "strip", ...marks.map(draw)),
   };
@@ -288,23 +303,23 @@ const seriesMark = (series, attributes) =>
   svg("path", { d: MARKS[series], class: `mark series-${series}`, ...attributes });
 
 /**
- * Gives the marks to the commonest winners among the shapes that are shown.
+ * The marks go to the commonest winners of all the shapes, so that a filter changes no colour.
  * @returns {(shape: Shape) => number} An index into `MARKS`.
  */
 function drawLegend() {
-  const winners = [...groupBy(view.shown, winner)].sort((a, b) => b[1].length - a[1].length);
+  const names = commonestFirst(view.shapes, winner);
   const rest = MARKS.length - 1;
-  if (winners.length > MARKS.length) {
-    const others = winners.splice(rest);
-    winners.push([plural(others.length, "other"), others.flatMap(([, shapes]) => shapes)]);
-  }
-  const items = winners.map(([name, shapes], series) => {
+  const marks = new Map(names.map((name, at) => [name, Math.min(at, rest)]));
+  /** @type {(shape: Shape) => number} */
+  const seriesOf = (shape) => marks.get(winner(shape)) ?? rest;
+  if (names.length > MARKS.length) names[rest] = plural(names.length - rest, "other");
+  const groups = [...groupBy(view.shown, seriesOf)].sort((a, b) => a[0] - b[0]);
+  const items = groups.map(([series, shapes]) => {
     const icon = svg("svg", { viewBox: "-6 -6 12 12", "aria-hidden": true }, seriesMark(series));
-    return html("li", "", icon, name, html("span", "note", ` (${shapes.length})`));
+    return html("li", "", icon, names[series], html("span", "note", ` (${shapes.length})`));
   });
   byId("legend").replaceChildren(...items);
-  const names = winners.slice(0, rest).map(([name]) => name);
-  return (shape) => (names.includes(winner(shape)) ? names.indexOf(winner(shape)) : rest);
+  return seriesOf;
 }
 
 /** @type {() => void} */
@@ -316,14 +331,14 @@ function drawMap() {
   const shapes = view.shown.filter((shape) => !byTime || shape.seconds);
   if (!across || !shapes.length) {
     byId("map").replaceChildren();
-    byId("map-note").textContent = across ? "No timed shape to draw." : "A map takes two shapes.";
+    byId("map-note").textContent = across ? "No timed shape to draw." : "One shape, so no map.";
     return;
   }
   /** @type {(shape: Shape) => any} */
   const height = (shape) => (byTime ? shape.seconds : dimension(shape, up));
   const upAxis = byTime ? timeAxis(shapes.map(height)) : dimensionAxis(up);
   const label = "The winner at each shape. The table of shapes has the same facts.";
-  const { plot, x, y } = chart("map", 300, dimensionAxis(across), upAxis, label);
+  const { plot, x, y } = chart("map", 336, dimensionAxis(across), upAxis, label);
   const points = groupBy(shapes, (shape) => `${x(dimension(shape, across))} ${y(height(shape))}`);
   const scale = Math.max(0.4, Math.min(1.2, 12 / Math.sqrt(points.size)));
   const ring = svg("circle", { class: "ring", r: 5 + 4 * scale, visibility: "hidden" });
@@ -390,27 +405,29 @@ function drawShapes() {
     };
   });
   byId("shapes").replaceChildren(total ? list : note("No shape passes the filter."));
-  // Not `scrollIntoView`, which would move the whole page.
-  const row = byId("shapes").querySelector("tr:has(:checked)");
-  byId("shapes").scrollTop = row ? row.offsetTop - byId("shapes").clientHeight / 2 : 0;
+  scrollToRow("shapes", "tr:has(:checked)");
 }
 
 // The candidates of a shape
 
 /** @type {(shape: Shape, trials: Trial[]) => void} */
 function drawCandidates(shape, trials) {
-  const column = timeColumn(trials.flatMap((trial) => trial.sorted));
+  // One stalled sample must not squeeze all the others into a corner.
+  const column = timeColumn(
+    trials.flatMap(({ sorted, time }) => sorted.map((sample) => Math.min(sample, 2 * time))),
+  );
   /** @type {(trial: Trial) => Content} */
   const spread = ({ sorted, time }) => {
     if (!sorted.length) return "";
+    // Fewer than four samples have no middle half.
     const [last, quarter] = [sorted.length - 1, sorted.length >> 2];
     const cell = column.cell([
       ["whisker", sorted[0], sorted[last]],
-      ["box", sorted[quarter], sorted[last - quarter]],
+      quarter ? ["box", sorted[quarter], sorted[last - quarter]] : ["box", time],
       ["tick", time],
     ]);
     const ends = distinct([sorted[0], sorted[last]].map((end) => formatTime(end)));
-    cell.title = `${plural(sorted.length, "sample")}: ${ends.join(" to ")}`;
+    cell.title = ends.join(" to ");
     cell.role = "img";
     return cell;
   };
@@ -418,6 +435,7 @@ function drawCandidates(shape, trials) {
     trial.name,
     formatTime(trial.time),
     spread(trial),
+    String(trial.sorted.length),
     formatSpeed(shape, trial.time),
     trial.chosen ? "chosen" : trial.trusted ? "trusted" : "unproven",
   ]);
@@ -426,6 +444,7 @@ function drawCandidates(shape, trials) {
       ["candidate", "name"],
       ["time", "number"],
       [column.heading(), "plot"],
+      ["samples", "number"],
       ["speed", "number"],
       ["standing", "word"],
     ],
@@ -433,7 +452,7 @@ function drawCandidates(shape, trials) {
   );
   trials.forEach((trial, at) => list.tBodies[0].rows[at].classList.toggle("chosen", trial.chosen));
   byId("candidates").replaceChildren(rows.length ? list : note("None that may serve."));
-  byId("candidates").scrollTop = 0;
+  scrollToRow("candidates", "tr.chosen");
 }
 
 /** @type {(timed: Trial[], tried: number) => void} */
@@ -480,7 +499,10 @@ function parameterTables(timed) {
       formatTime(group[0].time),
       `${threeDigits(group[0].time / timed[0].time)}×`,
     ]);
-    return table([[name, ""], [column.heading(), "plot"], ["best", "number"], ["", "number"]], rows);
+    return table(
+      [[name, ""], [column.heading(), "plot"], ["best", "number"], ["ratio", "number"]],
+      rows,
+    );
   });
 }
 
@@ -494,7 +516,7 @@ function drawEffects(timed) {
   });
   kernels[0]?.setAttribute("open", "");
   const caption = kernels.length
-    ? "A dot is a variant with that value, and × is against the kernel's best. " +
+    ? "A dot is a variant with that value, and the ratio is to the kernel's best. " +
       "The other parameters vary too."
     : "No parameter was timed at two values.";
   byId("effects").replaceChildren(...kernels, note(caption));
@@ -502,13 +524,17 @@ function drawEffects(timed) {
 
 /** @type {(shape: Shape, timed: Trial[]) => string} */
 function verdict(shape, timed) {
-  const tried = `${plural(shape.candidates.length, "candidate")} tried.`;
+  const rejected = shape.candidates.filter((candidate) => candidate.rejection !== null).length;
+  const tried = `${plural(shape.candidates.length, "candidate")} tried, ${rejected} rejected.`;
   if (shape.choice === null) return `No choice yet. ${tried}`;
   if (!shape.seconds) return `${shape.choice} serves, and is not timed yet. ${tried}`;
   const figures = [formatTime(shape.seconds), formatSpeed(shape, shape.seconds)];
   const first = timed.find((trial) => trial.order === 1 && !trial.chosen);
-  if (first) figures.push(`${threeDigits(first.time / shape.seconds)}× the speed of the first`);
-  return `${shape.choice} serves: ${figures.filter((text) => text !== "–").join(", ")}. ${tried}`;
+  if (first) figures.push(`${threeDigits(first.time / shape.seconds)}× as fast as the first one`);
+  const serves = `${shape.choice} serves: ${figures.filter((text) => text !== "–").join(", ")}.`;
+  const isBeaten = timed.some((trial) => !trial.chosen && trial.time < (shape.seconds ?? 0));
+  const caveat = isBeaten ? " A faster one needs a proof and a clear lead." : "";
+  return `${serves} ${tried}${caveat}`;
 }
 
 /** @type {() => void} */
@@ -539,7 +565,7 @@ function drawQuarantines() {
   byId("quarantines").replaceChildren(rows.length ? list : note("None."));
 }
 
-// Choices, each of which settles the ones above it
+// What the controls do
 
 /** @type {(shape: Shape | undefined) => void} */
 function pick(shape) {
@@ -593,10 +619,6 @@ function chooseOperation() {
   byId("filter").value = "";
   applyFilter();
 }
-
-/** @type {(entries: Entry[], key: (entry: Entry) => string) => string[]} */
-const commonestFirst = (entries, key) =>
-  [...groupBy(entries, key)].sort((a, b) => b[1].length - a[1].length).map(([name]) => name);
 
 /** @type {() => void} */
 function chooseDevice() {
