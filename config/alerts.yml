@@ -1,4 +1,4 @@
-# Alert rules, described in docs/dashboard.md. `promtool test rules tests/alerts.yml` tests them.
+# Alert rules, described in docs/dashboard.md. `promtool test rules tests/prometheus/alerts.yml` tests them.
 # Sums use `without`, so that runtimes stay apart and your own target labels reach the alerts.
 groups:
   - name: kernelyard

@@ -12,6 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Constraints, Value};
 
 const LEAST_MEMORY: u64 = 1024;
+const LEAST_WATCHDOG: Duration = Duration::from_millis(100);
 const MOST_THREADS: usize = 1024;
 const MOST_ADMITTED: usize = 1 << 24;
 
@@ -60,6 +61,8 @@ pub(crate) struct Devices {
     pub threads: usize,
     pub timestamps: bool,
     pub memory_limit: Option<u64>,
+    #[serde(deserialize_with = "duration")]
+    pub watchdog: Duration,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -114,7 +117,13 @@ pub(crate) struct Metrics {
 
 impl Default for Devices {
     fn default() -> Self {
-        Self { wanted: Vec::new(), threads: 0, timestamps: true, memory_limit: None }
+        Self {
+            wanted: Vec::new(),
+            threads: 0,
+            timestamps: true,
+            memory_limit: None,
+            watchdog: Duration::from_secs(120),
+        }
     }
 }
 
@@ -178,6 +187,11 @@ impl Config {
             LEAST_MEMORY,
             u64::MAX / 2,
         )?;
+        if self.devices.watchdog < LEAST_WATCHDOG {
+            return Err(Error::config(format!(
+                "`devices.watchdog` must be at least {LEAST_WATCHDOG:?}"
+            )));
+        }
         within("devices.threads", self.devices.threads, 0, MOST_THREADS)?;
         within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MOST_ADMITTED)
     }

@@ -26,8 +26,10 @@ pub enum ErrorKind {
     Kernel,
     /// The call is wrong: an unknown name, a missing argument, a shape or type that does not fit.
     Call,
-    /// A device failed, or memory ran out.
+    /// A device failed, was lost, or stopped answering.
     Device,
+    /// The host or a device has no room for it.
+    OutOfMemory,
     /// The job was cancelled, or one that it depended on.
     Cancelled,
     /// The runtime has shut down.
@@ -63,6 +65,10 @@ impl Error {
 
     pub(crate) fn device(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Device, message)
+    }
+
+    pub(crate) fn out_of_memory(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::OutOfMemory, message)
     }
 
     pub(crate) fn shut_down() -> Self {

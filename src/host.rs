@@ -19,8 +19,9 @@ pub(crate) struct Bytes {
 
 impl Bytes {
     pub fn zeroed(len: usize) -> Result<Self> {
-        let mut padded = bytemuck::try_zeroed_vec::<u8>(len + ALIGNMENT)
-            .map_err(|()| Error::device(format!("the host has no memory for {len} bytes")))?;
+        let mut padded = bytemuck::try_zeroed_vec::<u8>(len + ALIGNMENT).map_err(|()| {
+            Error::out_of_memory(format!("the host has no memory for {len} bytes"))
+        })?;
         let start = padded.as_ptr().addr().wrapping_neg() % ALIGNMENT;
         padded.truncate(start + len);
         Ok(Self { padded, start })

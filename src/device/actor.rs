@@ -1,7 +1,5 @@
 //! The loop that every device runs.
 
-use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -10,9 +8,10 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::{Device, Vitals};
 use crate::background::Background;
-use crate::error::{Error, Result, panic_message};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{ComputeKernel, Kernel};
-use crate::message::{DeviceMessage, Done, Order, TaskId, Urgency};
+use crate::message::{DeviceMessage, Done, Order, Urgency};
+use crate::profile::{Logbook, Page};
 
 /// How long an actor stays awake after its last news. Waking a parked thread takes about as long.
 const SPIN: Duration = Duration::from_micros(60);
@@ -32,6 +31,8 @@ pub(crate) enum Report<'a> {
     Done(&'a mut Vec<Done>),
     /// Whether, until it says otherwise, it will report again within microseconds.
     Listening(bool),
+    /// Memory ran out for the next order, which had no effect. Later ones are dropped.
+    Refused(Error),
     /// With when the compile began.
     Compiled(Arc<ComputeKernel>, Box<Result<Kernel>>, Instant),
 }
@@ -47,14 +48,17 @@ pub(crate) struct Actor {
     mailbox: Receiver<DeviceMessage>,
     report: Arc<dyn Fn(Report<'_>) + Send + Sync>,
     compilers: Compilers,
-    vitals: Arc<Vitals>,
+    pub(super) vitals: Arc<Vitals>,
+    logbook: Arc<Logbook>,
+    page: Page,
     is_busy: bool,
-    /// Orders taken and not yet finished, the oldest first.
-    unfinished: VecDeque<TaskId>,
+    /// Orders taken and not yet finished.
+    unfinished: usize,
     finished: Vec<Done>,
     is_listening: bool,
-    /// Why the device can do nothing more.
-    lost: Option<Error>,
+    /// Whether it drops orders, and why if it has yet to say so.
+    is_refusing: bool,
+    refusal: Option<Error>,
 }
 
 impl Actor {
@@ -62,6 +66,7 @@ impl Actor {
         mailbox: Receiver<DeviceMessage>,
         compilers: Compilers,
         vitals: Arc<Vitals>,
+        logbook: Arc<Logbook>,
         report: impl Fn(Report<'_>) + Send + Sync + 'static,
     ) -> Self {
         Self {
@@ -70,64 +75,82 @@ impl Actor {
             compilers,
             vitals,
             is_busy: false,
-            unfinished: VecDeque::new(),
+            page: logbook.page(),
+            logbook,
+            unfinished: 0,
             finished: Vec::new(),
             is_listening: false,
-            lost: None,
+            is_refusing: false,
+            refusal: None,
         }
     }
 
-    pub(super) fn run(mut self, device: &mut dyn Device) {
+    /// Runs until the mailbox is closed, or the device is lost.
+    pub(super) fn run(mut self, device: &mut dyn Device) -> Result<()> {
+        let outcome = self.serve(device);
+        self.report();
+        outcome
+    }
+
+    fn serve(&mut self, device: &mut dyn Device) -> Result<()> {
         let mailbox = self.mailbox.clone();
         let mut last_news = Instant::now();
         loop {
-            let spin = if self.unfinished.is_empty() { SPIN } else { SPIN_WHILE_WORKING };
+            let spin = if self.unfinished == 0 { SPIN } else { SPIN_WHILE_WORKING };
             let first = if last_news.elapsed() < spin {
                 mailbox.try_recv().map_err(|_| RecvTimeoutError::Timeout)
             } else {
                 self.listen(false);
-                match self.unfinished.is_empty() {
+                match self.unfinished == 0 {
                     true => mailbox.recv().map_err(RecvTimeoutError::from),
                     false => mailbox.recv_timeout(POLL),
                 }
             };
             if matches!(first, Err(RecvTimeoutError::Disconnected)) {
-                return;
+                return Ok(());
             }
             let mut has_news = first.is_ok();
             for message in first.into_iter().chain(mailbox.try_iter().take(BURST)) {
                 match message {
-                    DeviceMessage::Order(order) => self.start(device, order),
+                    DeviceMessage::Order(order) => self.start(device, order)?,
                     DeviceMessage::Free(tensor) => device.free(tensor),
                     DeviceMessage::Compile(kernel, urgency) => {
                         self.compile(device, kernel, urgency)
                     }
                     DeviceMessage::Evict(kernel) => device.evict(kernel),
-                    DeviceMessage::Stop => return,
+                    DeviceMessage::OnTrial(kernel) => {
+                        self.page.note(device.info(), kernel.as_deref())
+                    }
+                    DeviceMessage::Resume => self.is_refusing = false,
                 }
             }
-            if !self.unfinished.is_empty() {
+            if self.unfinished > 0 {
                 self.listen(device.is_quick(None) && (has_news || last_news.elapsed() < spin));
-                self.drive(device, |device, finished| {
-                    device.poll().map(|done| finished.extend(done))
-                });
+                let done = device.poll()?;
+                self.finish(done);
             }
             has_news |= !self.finished.is_empty();
             if self.is_listening || !self.finished.is_empty() {
                 self.report();
             }
+            if let Some(error) = self.refusal.take_if(|_| self.unfinished == 0) {
+                (self.report)(Report::Refused(error));
+            }
             if has_news {
-                self.set_busy(!self.unfinished.is_empty());
+                self.set_busy(self.unfinished > 0);
                 self.vitals.pooled_bytes.store(device.pooled_bytes(), Ordering::Relaxed);
                 last_news = Instant::now();
-            } else if self.unfinished.is_empty() && last_news.elapsed() > SPIN / 6 {
+            } else if self.unfinished == 0 && last_news.elapsed() > SPIN / 6 {
                 // The caller that it waits for may have been woken on this very core.
                 std::thread::yield_now();
             }
         }
     }
 
-    fn start(&mut self, device: &mut dyn Device, order: Order) {
+    fn start(&mut self, device: &mut dyn Device, order: Order) -> Result<()> {
+        if self.is_refusing {
+            return Ok(());
+        }
         self.set_busy(true);
         let is_quick = device.is_quick(Some(&order));
         self.listen(is_quick);
@@ -135,14 +158,29 @@ impl Actor {
         if !is_quick && !self.finished.is_empty() {
             self.report();
         }
-        self.unfinished.push_back(order.task);
-        self.drive(device, |device, finished| {
-            device.start(order).map(|done| finished.extend(done))
-        });
+        match device.start(order) {
+            Ok(done) => {
+                self.unfinished += 1;
+                self.finish(done);
+            }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                (self.is_refusing, self.refusal) = (true, Some(error))
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, done: impl IntoIterator<Item = Done>) {
+        let before = self.finished.len();
+        self.finished.extend(done);
+        self.unfinished -= self.finished.len() - before;
     }
 
     fn listen(&mut self, is_listening: bool) {
-        if std::mem::replace(&mut self.is_listening, is_listening) != is_listening {
+        if std::mem::replace(&mut self.is_listening, is_listening) != is_listening
+            && self.vitals.listen(is_listening)
+        {
             (self.report)(Report::Listening(is_listening));
         }
     }
@@ -163,31 +201,13 @@ impl Actor {
             Urgency::Now => &self.compilers.for_jobs,
             Urgency::Whenever => &self.compilers.for_trials,
         };
+        let (info, mut page) = (device.info().clone(), self.logbook.page());
         threads.run(move || {
+            // A driver's compiler can crash too.
+            page.note(&info, Some(&*kernel).filter(|_| urgency == Urgency::Whenever));
             let (started, compiled) = (Instant::now(), compiler(&kernel));
+            drop(page);
             report(Report::Compiled(kernel, Box::new(compiled), started));
         });
-    }
-
-    /// Makes one call to the device, which adds what it has finished. Once a device has failed or
-    /// panicked, every order fails, so that no waiter hangs.
-    fn drive(
-        &mut self,
-        device: &mut dyn Device,
-        call: impl FnOnce(&mut dyn Device, &mut Vec<Done>) -> Result<()>,
-    ) {
-        let before = self.finished.len();
-        if self.lost.is_none() {
-            self.lost = catch_unwind(AssertUnwindSafe(|| call(device, &mut self.finished)))
-                .unwrap_or_else(|panic| Err(Error::device(panic_message(&*panic))))
-                .map_err(|cause| Error::device(format!("{} is lost: {cause}", device.info().name)))
-                .inspect_err(|error| tracing::error!("{error}"))
-                .err();
-        }
-        self.unfinished.drain(..self.finished.len() - before);
-        if let Some(error) = &self.lost {
-            let fail = |task| Done::untimed(task, Err(error.clone()));
-            self.finished.extend(self.unfinished.drain(..).map(fail));
-        }
     }
 }

@@ -20,12 +20,17 @@ pub(crate) use vitals::Vitals;
 /// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.
 type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Kernel> + Send + Sync>;
 
+/// Opens a device afresh, once it has been lost.
+pub(crate) type Reopener = Arc<dyn Fn() -> Result<Box<dyn Device>> + Send + Sync>;
+
 /// What an actor drives. An `Err` from any method means that the device is lost.
 pub(crate) trait Device: Send {
     fn info(&self) -> &DeviceInfo;
 
     /// Runs an actor's loop, wherever this device needs it to run.
-    fn host(self: Box<Self>, actor: Actor);
+    fn host(self: Box<Self>, actor: Actor) -> Result<()>;
+
+    fn reopener(&self) -> Reopener;
 
     fn compiler(&self) -> Compiler {
         let name = self.info().name.clone();
@@ -35,6 +40,8 @@ pub(crate) trait Device: Send {
     fn evict(&mut self, _kernel: Fingerprint) {}
 
     /// Carries out an order now, and returns its result, or queues it for [`Self::poll`].
+    ///
+    /// An `Err` for want of memory is no loss: the order had no effect, and may be given again.
     fn start(&mut self, order: Order) -> Result<Option<Done>>;
 
     /// Submits what is queued, and returns what has finished. Does not wait.
@@ -57,7 +64,7 @@ pub(crate) trait Device: Send {
 
 /// Opens the devices that are wanted, or every one if none is named. The CPU comes first.
 pub(crate) fn open(settings: &config::Devices) -> Result<Vec<Box<dyn Device>>> {
-    let &config::Devices { ref wanted, threads, timestamps, memory_limit } = settings;
+    let &config::Devices { ref wanted, threads, timestamps, memory_limit, .. } = settings;
     let is_cpu = |name: &String| name.eq_ignore_ascii_case("cpu");
     let is_wanted = |device: &DeviceInfo| {
         wanted.is_empty() || wanted.iter().any(|name| device.answers_to(name))

@@ -4,10 +4,11 @@
 //! from it. Its times come from a script and advance a virtual clock, so nothing waits.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Actor, Device, cpu};
-use crate::error::Result;
+use super::{Actor, Device, Reopener, cpu};
+use crate::error::{Error, ErrorKind, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{Backend, DeviceInfo, DeviceKind, Limits, Target};
 use crate::message::{Action, Done, Operand, Order, TensorId, footprint};
@@ -20,6 +21,7 @@ pub(crate) struct Sim {
     script: Script,
     memory: HashMap<TensorId, HostBuffer>,
     pub clock: Duration,
+    pub reopener: Reopener,
 }
 
 impl Sim {
@@ -40,7 +42,14 @@ impl Sim {
             timestamps: true,
             limits: Limits { max_threads: 1, ..Limits::NONE },
         };
-        Self { info, script: Box::new(script), memory: HashMap::new(), clock: Duration::ZERO }
+        let reopener: Reopener = Arc::new(|| Err(Error::device("it is gone")));
+        Self {
+            info,
+            script: Box::new(script),
+            memory: HashMap::new(),
+            clock: Duration::ZERO,
+            reopener,
+        }
     }
 
     /// What its buffers would take on a GPU.
@@ -83,12 +92,22 @@ impl Device for Sim {
         &self.info
     }
 
-    fn host(mut self: Box<Self>, actor: Actor) {
-        actor.run(&mut *self);
+    fn host(mut self: Box<Self>, actor: Actor) -> Result<()> {
+        actor.run(&mut *self)
+    }
+
+    fn reopener(&self) -> Reopener {
+        self.reopener.clone()
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
-        let outcome = (self.script)(&order, self.clock).and_then(|time| {
+        let time = match (self.script)(&order, self.clock) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && order.may_be_refused() => {
+                return Err(error);
+            }
+            time => time,
+        };
+        let outcome = time.and_then(|time| {
             self.clock += time;
             self.execute(order.action).map(|()| time)
         });

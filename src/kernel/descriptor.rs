@@ -205,6 +205,25 @@ pub(crate) struct Implementations {
 }
 
 impl Implementations {
+    /// The operation and kernels of one file, with no registry.
+    #[cfg(any(test, feature = "cli"))]
+    pub fn of(file: &super::KernelFile) -> Result<Self> {
+        let draft = Arc::new(file.read(&Default::default(), &mut Default::default())?);
+        let operation =
+            Arc::new(draft.operation()?.ok_or_else(|| draft.error("it has no operation"))?);
+        let read = |(position, name): (usize, &str)| {
+            let id = KernelId(position as u64);
+            Ok((
+                name.into(),
+                KernelDescriptor::read(&draft, position, &operation, id, None, false)?,
+            ))
+        };
+        Self::new(
+            operation.clone(),
+            draft.kernel_names().enumerate().map(read).collect::<Result<_>>()?,
+        )
+    }
+
     /// Fails if two references could be meant for one job.
     pub fn new(
         operation: Arc<Operation>,

@@ -15,7 +15,7 @@ pub use statistics::{ChoiceCount, Statistics};
 
 pub(crate) use ledger::{Evidence, Ledger};
 pub(crate) use order::{
-    Action, DeviceId, DeviceMessage, Done, Operand, Order, PADDING, Part, TaskId, TensorId,
+    Action, DeviceId, DeviceMessage, Done, Loss, Operand, Order, PADDING, Part, TaskId, TensorId,
     Urgency, footprint, padded,
 };
 pub(crate) use plan::{Choice, Chosen, Roaming, Route, Sample};
@@ -27,8 +27,10 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use crate::error::Result;
-use crate::kernel::{Implementations, KernelDescriptor, KernelFile, KernelId, Problem};
+use crate::error::{Error, Result};
+use crate::kernel::{
+    ComputeKernel, Implementations, KernelDescriptor, KernelFile, KernelId, Problem,
+};
 
 /// What the registry actor is asked.
 pub(crate) enum RegistryMessage {
@@ -47,10 +49,14 @@ pub(crate) enum SelectorMessage {
     Met(Problem),
     Sample(Sample),
     Trial(TrialOutcome),
+    /// This was running when its device stopped answering.
+    Hung(DeviceId, Arc<ComputeKernel>, Error),
     Explain(Problem, oneshot::Sender<Result<KernelSelection>>),
     /// A caller has begun to tune a problem, or has ended.
     Tuning(Problem, bool),
     Statistics(oneshot::Sender<Result<Statistics>>),
+    #[cfg(test)]
+    Panic,
     /// Save the profile and end.
     Stop,
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, Fingerprint, Scalars};
 
@@ -148,6 +148,14 @@ pub(crate) struct Order {
     pub trial: bool,
 }
 
+impl Order {
+    /// Whether, when memory runs out, room is made and it is given again. A trial is worth no
+    /// eviction, and an eviction is itself a download.
+    pub fn may_be_refused(&self) -> bool {
+        !self.trial && !matches!(self.action, Action::Download { .. })
+    }
+}
+
 pub(crate) struct Done {
     pub task: TaskId,
     pub result: Result<()>,
@@ -173,7 +181,19 @@ pub(crate) enum DeviceMessage {
     Compile(Arc<ComputeKernel>, Urgency),
     /// Lets go of a compiled kernel.
     Evict(Fingerprint),
-    Stop,
+    /// This is the candidate of the trial whose orders follow. With none, that trial has ended.
+    OnTrial(Option<Arc<ComputeKernel>>),
+    /// Ends the dropping of orders that follows one for which memory ran out.
+    Resume,
+}
+
+/// Why a device's actor is given up.
+pub(crate) struct Loss {
+    pub error: Error,
+    /// Whether it stopped answering, and did not fail.
+    pub is_hang: bool,
+    /// If it is known, how many of the orders that this actor was given can have begun.
+    pub begun: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

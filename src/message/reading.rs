@@ -16,6 +16,9 @@ pub(crate) struct Reading {
     pub lost: Option<Error>,
     pub losses: u64,
     pub busy: Duration,
+    /// The orders that it has reported, and the predicted time of any that it has not.
+    pub reported: u64,
+    pub owed: Option<Duration>,
     /// The tasks that are placed on it, and their predicted time.
     pub queued: usize,
     pub backlog: Duration,

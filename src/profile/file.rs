@@ -1,14 +1,19 @@
 //! Reading a profile's file, and changing it without ever losing it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use atomic_write_file::AtomicWriteFile;
 use serde::Deserialize;
 
 use super::format::{FORMAT, Profile};
 use crate::error::{Error, Result};
+
+const MAX_BYTES: u64 = 1 << 30;
+/// A process that is stopped while it saves must not keep the others from ending.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
 /// All that every later format is sure to have.
 #[derive(Deserialize)]
@@ -25,6 +30,9 @@ impl Profile {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
                 Ok(about) if !about.is_file() => {
                     return Err(io::Error::other("it is not a plain file"));
+                }
+                Ok(about) if about.len() > MAX_BYTES => {
+                    return Err(io::Error::other("it is over 1 GiB"));
                 }
                 Ok(about) if about.len() == 0 => return Ok(Self::default()),
                 _ => {}
@@ -61,7 +69,7 @@ impl Profile {
         let mut lock = path.as_os_str().to_owned();
         lock.push(".lock");
         let lock = File::create(lock).map_err(fail)?;
-        lock.lock().map_err(fail)?;
+        take_turn(&lock).map_err(fail)?;
 
         let mut profile = Self::open(path)?;
         let outcome = change(&mut profile);
@@ -78,5 +86,22 @@ impl Profile {
 
     pub(crate) fn is_read_only(path: &Path) -> bool {
         fs::metadata(path).is_ok_and(|about| about.permissions().readonly())
+    }
+}
+
+fn take_turn(lock: &File) -> io::Result<()> {
+    let started = Instant::now();
+    loop {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) if started.elapsed() < LONGEST_WAIT => {
+                std::thread::sleep(Duration::from_millis(2))
+            }
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::other(format!(
+                    "another process has kept it locked for {LONGEST_WAIT:?}"
+                )));
+            }
+            outcome => return Ok(outcome?),
+        }
     }
 }

@@ -28,6 +28,9 @@ pub(crate) struct DeviceEntry {
     pub balance: Option<f64>,
     pub families: BTreeMap<String, FamilyEntry>,
     pub quarantines: Quarantines,
+    /// How often a process has died during each variant's trials.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub deaths: BTreeMap<Fingerprint, u32>,
 }
 
 /// By the variant's identity.
@@ -105,6 +108,10 @@ impl Profile {
             let known = self.devices.entry(key).or_default();
             known.balance = device.balance.or(known.balance);
             known.quarantines.extend(device.quarantines);
+            for (identity, deaths) in device.deaths {
+                let known = known.deaths.entry(identity).or_default();
+                *known = deaths.max(*known);
+            }
             for (name, family) in device.families {
                 let known = known.families.entry(name).or_default();
                 known.operation = family.operation;
@@ -116,6 +123,26 @@ impl Profile {
                     .shapes
                     .into_iter()
                     .for_each(|(key, shape)| known.shapes.entry(key).or_default().merge(shape));
+            }
+        }
+    }
+
+    /// Drops the entries that were saved longest ago, from each device that has too many.
+    pub(crate) fn trim(&mut self) {
+        const MOST_SHAPES: usize = 16_384;
+
+        for device in self.devices.values_mut() {
+            let shapes = device.families.values().flat_map(|family| family.shapes.values());
+            let mut times = Vec::from_iter(shapes.map(|shape| shape.updated));
+            let Some(mut excess) = times.len().checked_sub(MOST_SHAPES) else { continue };
+            let (older, &mut oldest_kept, _) = times.select_nth_unstable(excess);
+            excess -= older.iter().filter(|&&time| time < oldest_kept).count();
+            for family in device.families.values_mut() {
+                family.shapes.retain(|_, shape| {
+                    let is_spare = shape.updated == oldest_kept && excess > 0;
+                    excess -= usize::from(is_spare);
+                    shape.updated >= oldest_kept && !is_spare
+                });
             }
         }
     }

@@ -2,9 +2,11 @@
 
 mod file;
 mod format;
+mod logbook;
 mod summary;
 
 pub use format::Profile;
 pub use summary::{ProfileCandidate, ProfileEntry, ProfileQuarantine};
 
 pub(crate) use format::{Proof, Saved, ShapeEntry};
+pub(crate) use logbook::{Logbook, Page};

@@ -159,14 +159,17 @@ impl Profile {
                 });
                 !(had_shapes && family.shapes.is_empty())
             });
-            !device.families.is_empty() || !device.quarantines.is_empty()
+            !device.families.is_empty()
+                || !device.quarantines.is_empty()
+                || !device.deaths.is_empty()
         });
     }
 
     /// Lifts every quarantine, and drops the proofs of their operations, so that none of those
-    /// variants serves again without a new one.
+    /// variants serves again without a new one. It forgets the crashes in trials too.
     pub fn lift_quarantines(&mut self) {
         for device in self.devices.values_mut() {
+            device.deaths.clear();
             for evidence in std::mem::take(&mut device.quarantines).into_values() {
                 let families = device
                     .families

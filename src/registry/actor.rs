@@ -1,6 +1,7 @@
 //! The registry actor: makes each change, and tells the selector.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
@@ -10,10 +11,11 @@ use super::Index;
 use super::revision::{self, Change};
 use super::watch::{POLL, Watch};
 use crate::config;
-use crate::error::{ErrorKind, Result, suggest};
+use crate::error::{Error, ErrorKind, Result, panic_message, suggest};
 use crate::kernel::{DeviceInfo, Implementations, KernelDescriptor, KernelFile, KernelId};
 use crate::kernel::{Point, Problem, Stamps, Value};
 use crate::message::{RegistryMessage, SelectorMessage};
+use crate::telemetry::Metrics;
 
 pub(crate) struct Actor {
     index: Arc<Index>,
@@ -24,6 +26,7 @@ pub(crate) struct Actor {
     parameters: HashMap<String, Value>,
     watch: Option<Watch>,
     last_id: u64,
+    metrics: Arc<Metrics>,
 }
 
 impl Actor {
@@ -34,11 +37,20 @@ impl Actor {
         devices: Vec<DeviceInfo>,
         index: Arc<Index>,
         selector: mpsc::UnboundedSender<SelectorMessage>,
+        metrics: Arc<Metrics>,
     ) -> Result<Self> {
         let (parameters, watch) =
             (settings.params.clone(), settings.watch.then(|| Watch::new(&settings.paths)));
-        let mut actor =
-            Self { index, selector, acknowledged: None, devices, parameters, watch, last_id: 0 };
+        let mut actor = Self {
+            index,
+            selector,
+            acknowledged: None,
+            devices,
+            parameters,
+            watch,
+            last_id: 0,
+            metrics,
+        };
         let mut files = Vec::new();
         for path in &settings.paths {
             files.extend(KernelFile::open_all(path)?);
@@ -69,18 +81,32 @@ impl Actor {
                     }
                     Some(RegistryMessage::Stop) | None => break,
                 },
-                _ = clock.tick(), if self.watch.is_some() => self.take_edits(),
+                _ = clock.tick(), if self.watch.is_some() => drop(self.survive(Self::take_edits)),
             }
         }
     }
 
     /// Replies only once the change holds for every job that is submitted from then on.
-    async fn answer<T>(&mut self, reply: oneshot::Sender<T>, change: impl FnOnce(&mut Self) -> T) {
-        let outcome = change(self);
+    async fn answer<T>(
+        &mut self,
+        reply: oneshot::Sender<Result<T>>,
+        change: impl FnOnce(&mut Self) -> Result<T>,
+    ) {
+        let outcome = self.survive(change).flatten();
         if let Some(acknowledged) = self.acknowledged.take() {
             let _ = acknowledged.await;
         }
         let _ = reply.send(outcome);
+    }
+
+    /// A change reaches the index in one step, so after a panic the actor goes on from that.
+    fn survive<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(|| work(self)))
+            .map_err(|panic| {
+                self.metrics.actor_restart("registry");
+                Error::kernel(format!("the registry panicked: {}", panic_message(&*panic)))
+            })
+            .inspect_err(|error| tracing::error!("{error}"))
     }
 
     /// Takes in all of a file, or none of it, and returns its kernels.

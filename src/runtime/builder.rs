@@ -71,6 +71,12 @@ impl RuntimeBuilder {
         self
     }
 
+    /// `devices.watchdog`: how long a device may finish none of its work before it is given up.
+    pub fn watchdog(mut self, time: Duration) -> Self {
+        self.config.devices.watchdog = time;
+        self
+    }
+
     /// `selector.mode`: whether the runtime learns.
     pub fn mode(mut self, mode: Mode) -> Self {
         self.config.selector.mode = mode;
@@ -143,7 +149,7 @@ impl RuntimeBuilder {
         self.build_on(device::open(&self.config.devices)?)
     }
 
-    pub(super) fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {
+    pub(crate) fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {
         Ok(Runtime { core: Arc::new(Core::start(&self.config, devices)?) })
     }
 }

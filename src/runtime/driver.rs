@@ -21,7 +21,7 @@ use crate::kernel::{DeviceInfo, Kernel, KernelCache};
 use crate::message::{
     Activity, DeviceId, DeviceMessage, Done, Part, Reading, Sample, SelectorMessage, Span, TensorId,
 };
-use crate::scheduler::{self, Command, Event, MemoryUse, World};
+use crate::scheduler::{self, Command, Event, MemoryUse, News, World};
 use crate::telemetry::{Metrics, Outcome, Trace};
 
 /// Past this many unread samples the selector has fallen behind, and new ones are dropped.
@@ -66,15 +66,20 @@ impl scheduler::Waiter for Waiter {
     }
 }
 
-type Events = Vec<Event<Waiter>>;
+struct State {
+    world: World<Waiter>,
+    /// An empty list to swap for the inbox's.
+    posted: Vec<Event<Waiter>>,
+    /// Each device's mailbox, once it has an actor.
+    mailboxes: Vec<Option<Sender<DeviceMessage>>>,
+}
 
 /// Each is apart from the others' cache lines, since different threads keep them busy.
 #[repr(align(128))]
 struct Apart<T>(T);
 
 pub(super) struct Driver {
-    /// With an empty list to swap for the inbox's.
-    world: Apart<Mutex<(World<Waiter>, Events)>>,
+    state: Apart<Mutex<State>>,
     inbox: Apart<Inbox<Event<Waiter>>>,
     admission: Apart<Semaphore>,
     admission_limit: u32,
@@ -82,7 +87,7 @@ pub(super) struct Driver {
     jobs: Apart<AtomicU64>,
     /// Stands for each optional argument that is left out.
     pub blank: Part,
-    pub devices: Vec<Sender<DeviceMessage>>,
+
     pub selector: mpsc::UnboundedSender<SelectorMessage>,
     pub unread_samples: Arc<AtomicUsize>,
     pub metrics: Arc<Metrics>,
@@ -92,7 +97,6 @@ pub(super) struct Driver {
 impl Driver {
     pub fn new(
         infos: &[DeviceInfo],
-        devices: Vec<Sender<DeviceMessage>>,
         selector: mpsc::UnboundedSender<SelectorMessage>,
         config: &Config,
         metrics: Arc<Metrics>,
@@ -100,12 +104,15 @@ impl Driver {
         let mut world = World::new(infos, config.kernels.cache, config.devices.memory_limit);
         Self {
             blank: Part { tensor: world.zeros(0), start: 0, len: 0 },
-            world: Apart(Mutex::new((world, Vec::new()))),
+            state: Apart(Mutex::new(State {
+                world,
+                posted: Vec::new(),
+                mailboxes: vec![None; infos.len()],
+            })),
             inbox: Apart(Inbox::new()),
             admission: Apart(Semaphore::new(config.scheduler.admission_limit)),
             admission_limit: config.scheduler.admission_limit as u32,
             jobs: Apart(AtomicU64::new(0)),
-            devices,
             selector,
             unread_samples: Arc::default(),
             metrics,
@@ -113,29 +120,38 @@ impl Driver {
         }
     }
 
+    /// Sends a device's messages to another actor, or to none. The one before ends.
+    pub fn connect(&self, device: DeviceId, mailbox: Option<Sender<DeviceMessage>>) {
+        let _closed = std::mem::replace(&mut self.state.0.lock().mailboxes[device.0], mailbox);
+    }
+
+    pub fn is_shut_down(&self) -> bool {
+        self.admission.0.is_closed()
+    }
+
     pub fn create(&self, make: impl FnOnce(&mut World<Waiter>) -> TensorId) -> Result<TensorId> {
-        if self.admission.0.is_closed() {
+        if self.is_shut_down() {
             return Err(Error::shut_down());
         }
-        Ok(make(&mut self.world.0.lock().0))
+        Ok(make(&mut self.state.0.lock().world))
     }
 
     pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
         self.tell([]);
-        self.world.0.lock().0.kernel_cache(device)
+        self.state.0.lock().world.kernel_cache(device)
     }
 
     pub fn memory_use(&self, device: DeviceId) -> MemoryUse {
         self.tell([]);
-        self.world.0.lock().0.memory_use(device)
+        self.state.0.lock().world.memory_use(device)
     }
 
     /// The calls in flight, and a reading of each device.
     pub fn readings(&self) -> (usize, Vec<Reading>) {
         self.tell([]);
         let free = self.admission.0.available_permits();
-        let world = &self.world.0.lock().0;
-        let readings = (0..self.devices.len()).map(|device| world.reading(DeviceId(device)));
+        let State { world, mailboxes, .. } = &*self.state.0.lock();
+        let readings = (0..mailboxes.len()).map(|device| world.reading(DeviceId(device)));
         ((self.admission_limit as usize).saturating_sub(free), readings.collect())
     }
 
@@ -196,7 +212,8 @@ impl Driver {
         self.post([event]);
     }
 
-    pub fn hear(&self, device: DeviceId, report: Report<'_>) {
+    /// Takes a report from the actor that a device has had since this many losses.
+    pub fn hear(&self, device: DeviceId, losses: u64, report: Report<'_>) {
         match report {
             Report::Done(done) if done.is_empty() && !self.inbox.0.has_items() => {}
             Report::Done(done) => self.tell(done.drain(..).map(Event::Done)),
@@ -204,6 +221,9 @@ impl Driver {
                 if self.inbox.0.listen(is_listening) {
                     self.tell([]);
                 }
+            }
+            Report::Refused(error) => {
+                self.tell([Event::Device(device, losses, News::Refused(error).into())])
             }
             Report::Compiled(kernel, compiled, started) => {
                 let (time, error) = (started.elapsed(), compiled.as_ref().as_ref().err().cloned());
@@ -220,7 +240,11 @@ impl Driver {
                     writes,
                     error,
                 });
-                self.tell([Event::Compiled(device, fingerprint, compiled)])
+                self.tell([Event::Device(
+                    device,
+                    losses,
+                    News::Compiled(fingerprint, compiled).into(),
+                )])
             }
         }
     }
@@ -237,13 +261,13 @@ impl Driver {
     pub fn tell(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
         let mut commands = SPARE.try_with(Cell::take).unwrap_or_default();
         {
-            let (world, posted) = &mut *self.world.0.lock();
+            let State { world, posted, mailboxes } = &mut *self.state.0.lock();
             self.inbox.0.take(posted);
             world.handle(posted.drain(..).chain(events));
             // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
             // caller's task or free memory, so it waits.
             for (device, message) in world.messages.drain(..) {
-                let _ = self.devices[device.0].send(message);
+                let _ = mailboxes[device.0].as_ref().map(|mailbox| mailbox.send(message).is_ok());
             }
             std::mem::swap(&mut world.commands, &mut commands);
         }
@@ -317,6 +341,10 @@ impl Driver {
             }
             Command::Trial(outcome) => {
                 let _ = self.selector.send(SelectorMessage::Trial(*outcome));
+                return false;
+            }
+            Command::Hung(device, kernel, why) => {
+                let _ = self.selector.send(SelectorMessage::Hung(device, kernel, why));
                 return false;
             }
             Command::Traced(span) => {

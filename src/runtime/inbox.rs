@@ -16,7 +16,8 @@ pub struct Inbox<T> {
 
 struct State<T> {
     items: Vec<T>,
-    listeners: usize,
+    /// It can dip below 0 for a moment, when one that is given up is counted out before it is in.
+    listeners: isize,
 }
 
 impl<T> Inbox<T> {
@@ -35,7 +36,7 @@ impl<T> Inbox<T> {
             self.has_items.store(true, Ordering::Release);
         }
         state.items.extend(items);
-        state.listeners == 0
+        state.listeners <= 0
     }
 
     /// Begins or ends listening. Returns whether the caller must see to it that items are taken.

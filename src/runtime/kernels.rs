@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+use super::Runtime;
 use super::driver::Waiter;
 use super::wait::block_on;
-use super::{Runtime, ask};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{ComputeKernel, DeviceKind, Kernel, KernelCache, KernelDescriptor, KernelFile};
 use crate::kernel::{KernelId, Operation};
@@ -38,7 +38,7 @@ impl Runtime {
 
     /// [`Self::register`], without blocking.
     pub async fn register_async(&self, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
-        ask(|reply| _ = self.core.registry.send(RegistryMessage::Register(file, reply))).await
+        self.ask(|reply| _ = self.core.registry.send(RegistryMessage::Register(file, reply))).await
     }
 
     /// [`Self::register`], in place of what is there.
@@ -52,7 +52,7 @@ impl Runtime {
 
     /// [`Self::replace`], without blocking.
     pub async fn replace_async(&self, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
-        ask(|reply| _ = self.core.registry.send(RegistryMessage::Replace(file, reply))).await
+        self.ask(|reply| _ = self.core.registry.send(RegistryMessage::Replace(file, reply))).await
     }
 
     /// Removes a kernel, and with its last kernel, an operation. Jobs in flight are still served.
@@ -64,7 +64,7 @@ impl Runtime {
 
     /// [`Self::remove`], without blocking.
     pub async fn remove_async(&self, id: KernelId) -> Result<KernelDescriptor> {
-        ask(|reply| _ = self.core.registry.send(RegistryMessage::Remove(id, reply))).await
+        self.ask(|reply| _ = self.core.registry.send(RegistryMessage::Remove(id, reply))).await
     }
 
     /// Compiles a kernel for the device with this name, or finds it in that device's cache. That

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::wait::block_on;
-use super::{Runtime, SeededJob, ask};
+use super::{Runtime, SeededJob};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Implementations, Problem};
 use crate::message::{KernelSelection, Quarantine, SelectorMessage, Statistics, StepOutcome};
@@ -29,8 +29,9 @@ impl Runtime {
 
     /// [`Self::explain`], without blocking.
     pub async fn explain_async(&self, problem: &Problem) -> Result<KernelSelection> {
-        let explain =
-            || ask(|reply| self.tell_selector(SelectorMessage::Explain(problem.clone(), reply)));
+        let explain = || {
+            self.ask(|reply| self.tell_selector(SelectorMessage::Explain(problem.clone(), reply)))
+        };
         match explain().await {
             Err(refusal) if refusal.kind() == ErrorKind::Kernel => {
                 let all = self.core.index.get(problem.operation().name())?;
@@ -100,7 +101,7 @@ impl Runtime {
 
     /// [`Self::statistics`], without blocking.
     pub async fn statistics_async(&self) -> Result<Statistics> {
-        ask(|reply| self.tell_selector(SelectorMessage::Statistics(reply))).await
+        self.ask(|reply| self.tell_selector(SelectorMessage::Statistics(reply))).await
     }
 
     /// Each variant that has disagreed with a reference, with the jobs that it served.

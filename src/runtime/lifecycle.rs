@@ -8,16 +8,16 @@ use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 use super::driver::Driver;
-use super::monitor::Monitor;
+use super::keeper::Keeper;
+use super::monitor;
 use super::wait::block_on;
 use crate::background::Background;
 use crate::config::Config;
-use crate::device::{self, Compilers, Device, Report, Vitals};
+use crate::device::{Compilers, Device};
 use crate::error::Result;
 
-use crate::kernel::Target;
-use crate::message::{DeviceId, DeviceMessage, RegistryMessage, SelectorMessage};
-use crate::profile::Profile;
+use crate::message::{RegistryMessage, SelectorMessage};
+use crate::profile::{Logbook, Profile};
 use crate::scheduler::Event;
 use crate::telemetry::{Endpoint, Metrics};
 use crate::thread::{spawn, spawn_async, with_large_stack};
@@ -25,9 +25,6 @@ use crate::{ops, registry, selector};
 
 /// So that one slow compile does not keep the first job of another kernel waiting.
 const COMPILE_THREADS: usize = 4;
-
-/// Retiring this many orders keeps a GPU waiting for longer than it takes to wake another thread.
-const WORTH_A_CLERK: usize = 192;
 
 /// What every handle and tensor of one runtime shares.
 pub(super) struct Core {
@@ -44,10 +41,8 @@ pub(super) struct Core {
 
 /// The runtime's threads. Dropping this ends them, once every job has ended.
 struct Threads {
-    driver: Arc<Driver>,
+    keeper: Arc<Keeper>,
     registry: mpsc::UnboundedSender<RegistryMessage>,
-    compilers: Compilers,
-    clerk: Background,
     selector: Option<JoinHandle<()>>,
     /// The monitor runs until this is dropped.
     monitor: Option<oneshot::Sender<()>>,
@@ -60,6 +55,9 @@ impl Core {
         let (registry, registry_mailbox) = mpsc::unbounded_channel();
         let index = Arc::new(registry::Index::default());
         let infos = Vec::from_iter(opened.iter().map(|device| device.info().clone()));
+        let endpoint = config.metrics.listen.as_deref().map(Endpoint::bind).transpose()?;
+        let metrics =
+            Arc::new(Metrics::new(endpoint.as_ref().map(Endpoint::recorder), &infos, config));
         let registry_actor = with_large_stack(|| {
             registry::Actor::new(
                 &config.kernels,
@@ -67,51 +65,32 @@ impl Core {
                 infos.clone(),
                 index.clone(),
                 selector.clone(),
+                metrics.clone(),
             )
         })??;
-
         let (profile, profile_path) = read_profile(config);
         let context = Arc::new(selector::Context::new(infos, config.selector.clone(), profile));
-
-        let endpoint = config.metrics.listen.as_deref().map(Endpoint::bind).transpose()?;
-        let recorder = endpoint.as_ref().map(Endpoint::recorder);
-        let metrics = Arc::new(Metrics::new(recorder, &context.devices, config));
-
-        let (devices, mailboxes): (Vec<_>, Vec<_>) =
-            opened.iter().map(|_| crossbeam_channel::unbounded()).unzip();
-        let driver =
-            Arc::new(Driver::new(&context.devices, devices, selector, config, metrics.clone()));
+        let driver = Arc::new(Driver::new(&context.devices, selector, config, metrics.clone()));
 
         let mut handles = Vec::new();
         let background = Background::start("kernelyard-background", 1, &mut handles)?;
         let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
-        let compilers = Compilers { for_jobs, for_trials: background.clone() };
-        let clerk = Background::start("kernelyard-retire", 1, &mut handles)?;
-        let mut threads = Threads {
-            clerk: clerk.clone(),
+        let keeper = Arc::new(Keeper {
             driver: driver.clone(),
+            compilers: Compilers { for_jobs, for_trials: background.clone() },
+            clerk: Background::start("kernelyard-retire", 1, &mut handles)?,
+            logbook: Logbook::new(profile_path.as_deref()),
+            watchdog: config.devices.watchdog,
+            posts: Mutex::default(),
+        });
+        let mut threads = Threads {
+            keeper: keeper.clone(),
             registry: registry.clone(),
-            compilers: compilers.clone(),
             selector: None,
             monitor: None,
             handles,
         };
-        let mut monitor = Monitor { driver: driver.clone(), devices: Vec::new() };
-        for (index, (device, mailbox)) in opened.into_iter().zip(mailboxes).enumerate() {
-            let (driver, clerk, is_gpu) =
-                (driver.clone(), clerk.clone(), device.info().target == Target::Gpu);
-            let report = move |report: Report<'_>| match report {
-                Report::Done(done) if is_gpu && done.len() >= WORTH_A_CLERK => {
-                    driver.hand_over(done, &clerk)
-                }
-                report => driver.hear(DeviceId(index), report),
-            };
-            let vitals = Arc::new(Vitals::default());
-            monitor.devices.push((device.info().name.clone(), vitals.clone()));
-            let actor = device::Actor::new(mailbox, compilers.clone(), vitals, report);
-            let name = format!("kernelyard-{}", device.info().name);
-            threads.handles.push(spawn(&name, move || device.host(actor))?);
-        }
+        opened.into_iter().try_for_each(|device| keeper.add(device))?;
 
         let (routes, scheduler) = (Arc::new(selector::Routes::new()), driver.clone());
         let links = selector::Links {
@@ -133,7 +112,7 @@ impl Core {
         threads.monitor = Some(keep_monitor);
         threads
             .handles
-            .push(spawn_async("kernelyard-monitor", monitor.run(endpoint, stop_monitor))?);
+            .push(spawn_async("kernelyard-monitor", monitor::run(keeper, endpoint, stop_monitor))?);
 
         let (threads, stopped) = (Mutex::new(Some(threads)), Arc::default());
         Ok(Self {
@@ -177,28 +156,29 @@ impl Drop for Core {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        pollster::block_on(self.driver.drain());
+        let Keeper { driver, compilers, clerk, .. } = &*self.keeper;
+        pollster::block_on(driver.drain());
         let _ = self.registry.send(RegistryMessage::Stop);
-        let _ = self.driver.selector.send(SelectorMessage::Stop);
-        self.driver.devices.iter().for_each(|device| _ = device.send(DeviceMessage::Stop));
+        let _ = driver.selector.send(SelectorMessage::Stop);
         // The selector ends first, since it waits for verdicts from the background.
         self.selector.take().into_iter().for_each(|handle| _ = handle.join());
         self.monitor = None;
-        self.clerk.stop();
-        self.compilers.for_jobs.stop();
-        self.compilers.for_trials.stop();
+        clerk.stop();
+        compilers.for_jobs.stop();
+        compilers.for_trials.stop();
         self.handles.drain(..).for_each(|handle| _ = handle.join());
+        self.keeper.stop();
     }
 }
 
 /// The profile to start from, and the file to add to.
 fn read_profile(config: &Config) -> (Profile, Option<PathBuf>) {
     let path = config.profile_path();
+    let kept =
+        path.clone().filter(|path| !config.profile.read_only && !Profile::is_read_only(path));
+    kept.iter().for_each(|path| Logbook::settle(path));
     match path.as_deref().map(Profile::open).transpose() {
-        Ok(profile) => (
-            profile.unwrap_or_default(),
-            path.filter(|path| !config.profile.read_only && !Profile::is_read_only(path)),
-        ),
+        Ok(profile) => (profile.unwrap_or_default(), kept),
         Err(error) => {
             tracing::warn!("{error}; it is left as it is, and nothing will be saved");
             (Profile::default(), None)

@@ -6,6 +6,7 @@ mod check;
 mod driver;
 mod inbox;
 mod job;
+mod keeper;
 mod kernels;
 mod learning;
 mod lifecycle;
@@ -126,6 +127,16 @@ impl Runtime {
         self.core.stop().await
     }
 
+    /// Sends a question to an actor, and awaits its answer.
+    async fn ask<T>(&self, send: impl FnOnce(oneshot::Sender<Result<T>>)) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        send(reply);
+        answer.await.map_err(|_| match self.core.driver.is_shut_down() {
+            true => Error::shut_down(),
+            false => Error::kernel("the selector panicked over this, and has started over"),
+        })?
+    }
+
     fn adopt(&self, host: HostBuffer, shape: &[usize], dtype: DType) -> Result<Tensor> {
         Ok(Tensor::new(self, self.core.driver.create(|world| world.tensor(host))?, shape, dtype))
     }
@@ -141,11 +152,4 @@ impl fmt::Debug for Runtime {
         let devices: Vec<_> = self.devices().iter().map(|device| &device.name).collect();
         f.debug_struct("Runtime").field("devices", &devices).finish_non_exhaustive()
     }
-}
-
-/// Sends a question to an actor, and awaits its answer. An actor that has ended drops the question.
-async fn ask<T>(send: impl FnOnce(oneshot::Sender<Result<T>>)) -> Result<T> {
-    let (reply, answer) = oneshot::channel();
-    send(reply);
-    answer.await.map_err(|_| Error::shut_down())?
 }

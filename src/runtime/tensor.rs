@@ -163,7 +163,7 @@ impl Tensor {
         let bytes = buffer.load()?;
         let (elements, mut values) =
             (bytemuck::try_cast_slice(&bytes[range]).map_err(Error::call)?, Vec::new());
-        values.try_reserve_exact(elements.len()).map_err(Error::device)?;
+        values.try_reserve_exact(elements.len()).map_err(Error::out_of_memory)?;
         values.extend_from_slice(elements);
         Ok(values)
     }

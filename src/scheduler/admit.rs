@@ -21,6 +21,7 @@ impl<W: Waiter> World<W> {
             pin: None,
             eviction: None,
             replicas: smallvec![Replica { memory: Memory::Host, producer: None }],
+            held: smallvec![Memory::Host],
             buffers: SmallVec::new(),
             writer: None,
             readers: VecDeque::new(),
@@ -34,6 +35,7 @@ impl<W: Waiter> World<W> {
     pub fn zeros(&mut self, bytes: usize) -> TensorId {
         let id = self.tensor(HostBuffer::zeros(bytes));
         let devices = self.queues.iter().map(|queue| queue.memory).filter(|&m| m != Memory::Host);
+        self.tensors[id].held.extend(devices.clone());
         self.tensors[id].replicas.extend(devices.map(|memory| Replica { memory, producer: None }));
         id
     }
@@ -123,7 +125,9 @@ impl<W: Waiter> World<W> {
     }
 
     /// Makes the entity, which keeps its tensors and its trial alive until it retires.
-    pub(super) fn insert(&mut self, task: Task<W>) -> TaskId {
+    pub(super) fn insert(&mut self, mut task: Task<W>) -> TaskId {
+        self.admitted += 1;
+        task.number = self.admitted;
         for &tensor in task.reads.iter().chain(&task.writes) {
             self.tensors[tensor].users += 1;
         }

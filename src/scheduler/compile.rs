@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::components::{Memory, Stage, Tasks};
 use super::{Command, Waiter, World};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, Fingerprint, Kernel, KernelCache};
 use crate::message::{DeviceId, DeviceMessage, TaskId, Urgency};
 
@@ -49,6 +49,10 @@ impl<W> Cache<W> {
             self.totals.hits += 1;
         }
         Some(&held.kernel)
+    }
+
+    pub fn forget_tasks(&mut self) {
+        self.coming.values_mut().for_each(|coming| coming.tasks.clear());
     }
 
     /// Lets go of the kernel that was used longest ago, if there is no room for another.
@@ -95,7 +99,8 @@ impl<W: Waiter> World<W> {
     }
 
     pub(super) fn compile_for(&mut self, caller: W, device: DeviceId, kernel: Arc<ComputeKernel>) {
-        match self.caches[device.0].touch(kernel.fingerprint).cloned() {
+        let lost = self.queues[device.0].health.error().cloned().map(Err);
+        match lost.or_else(|| self.caches[device.0].touch(kernel.fingerprint).cloned()) {
             Some(held) => self.answer(caller, &kernel, held),
             None => {
                 self.order_compile(device, &kernel, Urgency::Now).callers.push((kernel, caller))
@@ -123,6 +128,16 @@ impl<W: Waiter> World<W> {
             self.queues[device.0].runnable.level_of(&self.tasks[id]).push_front(id);
         }
         callers.into_iter().for_each(|(asked, caller)| self.answer(caller, &asked, kernel.clone()));
+    }
+
+    /// A lost device's kernels are gone with it.
+    pub(super) fn forget_kernels(&mut self, device: DeviceId, error: &Error) {
+        let cache = &mut self.caches[device.0];
+        cache.held.clear();
+        let callers = cache.coming.drain().flat_map(|(_, coming)| coming.callers);
+        self.commands.extend(
+            callers.map(|(_, caller)| Command::Compiled(caller, Box::new(Err(error.clone())))),
+        );
     }
 
     fn answer(&mut self, caller: W, asked: &ComputeKernel, held: Result<Kernel>) {

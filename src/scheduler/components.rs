@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::Job;
 use super::memory::Room;
+use super::recover::{Fault, Setbacks};
 use super::runnable::Runnable;
 use super::transfer::Link;
 use crate::error::Error;
@@ -19,6 +20,8 @@ pub(super) type Tensors = SmallVec<[TensorId; 4]>;
 pub(super) type Tasks = SmallVec<[TaskId; 2]>;
 
 pub(super) struct Task<W> {
+    /// Counts up in the order of admission.
+    pub number: u64,
     pub work: Work<W>,
     pub reads: Tensors,
     pub writes: Tensors,
@@ -37,6 +40,7 @@ pub(super) struct Task<W> {
     pub links: Links,
     /// Why it will not run.
     pub doomed: Option<Error>,
+    pub setbacks: Setbacks,
     /// Whether its cost is the running trial's.
     pub trial: bool,
 }
@@ -44,6 +48,8 @@ pub(super) struct Task<W> {
 impl<W> Task<W> {
     pub fn new(work: Work<W>, reads: Tensors, writes: Tensors) -> Self {
         Self {
+            number: 0,
+            setbacks: Setbacks::default(),
             work,
             reads,
             writes,
@@ -173,6 +179,8 @@ pub(super) struct Tensor {
     pub host: HostBuffer,
     /// Never empty.
     pub replicas: SmallVec<[Replica; 2]>,
+    /// The memories that have it as its last retired writer left it. Replicas run ahead of this.
+    pub held: SmallVec<[Memory; 2]>,
     pub buffers: SmallVec<[Buffer; 2]>,
     /// What each of those takes. A trial's scratch counts for nothing, since the trial has paid.
     pub footprint: u64,
@@ -204,8 +212,29 @@ impl Tensor {
     }
 }
 
+pub(super) enum Health {
+    Up,
+    /// It is lost, and tasks that can go nowhere else wait for it.
+    Reopening(Error),
+    Down(Error),
+}
+
+impl Health {
+    pub fn error(&self) -> Option<&Error> {
+        match self {
+            Self::Up => None,
+            Self::Reopening(error) | Self::Down(error) => Some(error),
+        }
+    }
+}
+
 pub(super) struct Queue {
     pub info: DeviceInfo,
+    pub health: Health,
+    /// Until the world has recovered from it.
+    pub fault: Option<Fault>,
+    /// This also tells its present actor from earlier ones.
+    pub losses: u64,
     pub memory: Memory,
     pub room: Room,
     pub link: Link,
@@ -217,9 +246,12 @@ pub(super) struct Queue {
     /// The predicted time of every task ever placed here, and of those that have finished.
     pub placed: Duration,
     pub finished: Duration,
-    /// How many are dispatched and unfinished, and their predicted time.
-    pub in_flight: usize,
+    /// Those that are dispatched and unfinished, and their predicted time.
+    pub sent: VecDeque<TaskId>,
     pub in_flight_time: Duration,
+    /// The orders that it has reported in all, and had when it was last lost.
+    pub reported: u64,
+    pub reported_at_loss: u64,
 }
 
 impl Queue {
@@ -227,6 +259,9 @@ impl Queue {
         let is_host = info.kind == DeviceKind::Cpu;
         Self {
             info: info.clone(),
+            health: Health::Up,
+            fault: None,
+            losses: 0,
             memory: if is_host { Memory::Host } else { Memory::Device(device) },
             room: Room::new(memory_limit.filter(|_| !is_host)),
             link: Link::default(),
@@ -235,7 +270,9 @@ impl Queue {
             queued: 0,
             placed: Duration::ZERO,
             finished: Duration::ZERO,
-            in_flight: 0,
+            sent: VecDeque::new(),
+            reported: 0,
+            reported_at_loss: 0,
             in_flight_time: Duration::ZERO,
         }
     }

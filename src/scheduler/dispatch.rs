@@ -28,8 +28,8 @@ impl Queue {
             }
             _ => (1, MOST_IN_FLIGHT),
         };
-        let room = self.in_flight < FEWEST_IN_FLIGHT * width as usize
-            || (self.in_flight < most && self.in_flight_time < WINDOW * width);
+        let room = self.sent.len() < FEWEST_IN_FLIGHT * width as usize
+            || (self.sent.len() < most && self.in_flight_time < WINDOW * width);
         if room { self.runnable.pop() } else { None }
     }
 }
@@ -116,7 +116,7 @@ impl<W: Waiter> World<W> {
         self.messages.push((device, DeviceMessage::Order(order)));
         let (task, queue) = (&mut self.tasks[id], &mut self.queues[device.0]);
         task.stage = Stage::Dispatched;
-        queue.in_flight += 1;
+        queue.sent.push_back(id);
         queue.in_flight_time += task.predicted;
         let waiting = std::mem::take(&mut task.links.woken_by_dispatch);
         self.wake(waiting);

@@ -34,7 +34,9 @@ pub(super) struct Room {
     pinned: u64,
     leaving: u64,
     lent: u64,
-    /// Under a limit, the tensors that could leave, with the one used longest ago first.
+    /// Whether memory has run out, and all that can leave is doing so.
+    is_clearing: bool,
+    /// Under a limit or while clearing, the tensors that could leave, with the one used longest ago first.
     pub idle: BTreeMap<u64, TensorId>,
     clock: u64,
     /// Tasks that wait for memory, in the order that they came.
@@ -57,6 +59,24 @@ impl Room {
         self.take(bytes);
     }
 
+    /// Takes back what a task had set aside.
+    pub fn give_back(&mut self, temporary: u64) {
+        self.used.bytes -= temporary;
+        self.leaving -= temporary;
+    }
+
+    /// Forgets every task.
+    pub fn start_over(&mut self, must_clear: bool) {
+        self.starved.clear();
+        self.idle.clear();
+        (self.leaving, self.is_clearing) = (0, must_clear);
+    }
+
+    pub fn end_clearing(&mut self) {
+        self.is_clearing = false;
+        self.idle.retain(|_, _| self.limit.is_some());
+    }
+
     fn has(&self, bytes: u64) -> bool {
         self.limit.is_none_or(|limit| self.used.bytes.saturating_add(bytes) <= limit)
     }
@@ -77,7 +97,7 @@ impl<W: Waiter> World<W> {
         self.queues[device.0].room.used
     }
 
-    /// Whether a device could ever hold a task, beside what is pinned to it.
+    /// Whether a device is up and could ever hold a task, beside what is pinned to it.
     pub(super) fn check_fit(
         &self,
         id: TaskId,
@@ -85,10 +105,11 @@ impl<W: Waiter> World<W> {
         kernel: Option<&Arc<ComputeKernel>>,
     ) -> Result<()> {
         let (task, queue) = (&self.tasks[id], &self.queues[device.0]);
+        queue.health.error().cloned().map_or(Ok(()), Err)?;
         let (name, most) = (&queue.info.name, queue.info.limits.max_tensor_bytes);
         let mut lengths = task.tensors().map(|tensor| self.tensors[tensor].host.len() as u64);
         if let Some(len) = lengths.find(|&len| len > most) {
-            return Err(Error::device(format!(
+            return Err(Error::out_of_memory(format!(
                 "a tensor has {len} bytes, and one on {name} can have {most}"
             )));
         }
@@ -97,10 +118,10 @@ impl<W: Waiter> World<W> {
             + self.temporary(task, kernel);
         match queue.room.pinned {
             pinned if needed + pinned <= limit => Ok(()),
-            0 => Err(Error::device(format!(
+            0 => Err(Error::out_of_memory(format!(
                 "it needs {needed} bytes on {name}, whose `memory_limit` is {limit}"
             ))),
-            pinned => Err(Error::device(format!(
+            pinned => Err(Error::out_of_memory(format!(
                 "it needs {needed} bytes on {name} beside {pinned} that are pinned, and the `memory_limit` is {limit}"
             ))),
         }
@@ -180,9 +201,7 @@ impl<W: Waiter> World<W> {
 
     /// Undoes [`Self::occupy`], and ends an eviction.
     pub(super) fn vacate(&mut self, task: &Task<W>, device: DeviceId, result: &Result<()>) {
-        let room = &mut self.queues[device.0].room;
-        room.used.bytes -= task.temporary;
-        room.leaving -= task.temporary;
+        self.queues[device.0].room.give_back(task.temporary);
         for tensor in task.tensors() {
             if let Some(buffer) = self.tensors[tensor].buffer(device) {
                 buffer.users -= 1;
@@ -227,6 +246,7 @@ impl<W: Waiter> World<W> {
         let (tensor, room) = (&mut self.tensors[id], &mut self.queues[device.0].room);
         tensor.buffer(device).map(|buffer| room.idle.remove(&buffer.last_used));
         tensor.buffers.retain(|buffer| buffer.device != device);
+        tensor.held.retain(|memory| *memory != Memory::Device(device));
         room.used.bytes -= tensor.footprint;
         self.messages.push((device, DeviceMessage::Free(id)));
     }
@@ -280,6 +300,12 @@ impl<W: Waiter> World<W> {
         }
     }
 
+    pub(super) fn evict_all(&mut self, device: DeviceId) {
+        for tensor in Vec::from_iter(self.queues[device.0].room.idle.values().copied()) {
+            self.evict(tensor, device);
+        }
+    }
+
     /// Frees an idle buffer, or if it has the only copy, starts that on its way to the host.
     fn evict(&mut self, id: TensorId, device: DeviceId) {
         let (tensor, memory) = (&mut self.tensors[id], Memory::Device(device));
@@ -298,9 +324,11 @@ impl<W: Waiter> World<W> {
         self.free(id, device);
     }
 
-    fn list_if_idle(&mut self, id: TensorId, device: DeviceId) {
+    pub(super) fn list_if_idle(&mut self, id: TensorId, device: DeviceId) {
         let (tensor, room) = (&mut self.tensors[id], &mut self.queues[device.0].room);
-        let may_leave = room.limit.is_some() && tensor.pin != Some(device) && tensor.footprint > 0;
+        let may_leave = (room.limit.is_some() || room.is_clearing)
+            && tensor.pin != Some(device)
+            && tensor.footprint > 0;
         if let Some(buffer) = tensor.buffer(device).filter(|buffer| may_leave && buffer.users == 0)
         {
             room.clock += 1;

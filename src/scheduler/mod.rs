@@ -7,6 +7,8 @@
 //! admit → resolve → place (→ memory) → transfer → (compile →) dispatch (→ trial) → retire
 //! ```
 //!
+//! [`recover`] takes over after a fault, and [`observe`] tells the telemetry.
+//!
 //! Two rules carry the rest:
 //! - A task is dispatched after its predecessors on the same device are dispatched, and after
 //!   those elsewhere have finished. Devices finish in order, so tasks that share a tensor retire
@@ -21,6 +23,7 @@ mod dispatch;
 mod memory;
 mod observe;
 mod place;
+mod recover;
 mod resolve;
 mod retire;
 mod runnable;
@@ -35,10 +38,10 @@ use std::sync::Arc;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Scalars};
-use crate::message::{Chosen, DeviceId, DeviceMessage, Done, Part, Priority, Route, Sample};
+use crate::message::{Chosen, DeviceId, DeviceMessage, Done, Loss, Part, Priority, Route, Sample};
 use crate::message::{Span, TaskId, TensorId, TrialOutcome};
 use components::{Queue, Task, Tensor};
 
@@ -86,13 +89,25 @@ pub(crate) enum Event<W> {
     /// The tensor's last handle is gone.
     Release(TensorId),
     Done(Done),
-    Compiled(DeviceId, Fingerprint, Box<Result<Kernel>>),
+    /// From the actor that the device had after this many losses.
+    Device(DeviceId, u64, Box<News>),
     /// The budget has room for one more trial.
     AllowTrial,
     /// Whether trials are held back from now on.
     Pause(bool),
     /// Whether every task is timed and traced from now on.
     Trace(bool),
+}
+
+/// What is heard of a device, besides its orders' ends.
+pub(crate) enum News {
+    Compiled(Fingerprint, Box<Result<Kernel>>),
+    /// Memory ran out for the first order that it has not reported, and it has dropped the rest.
+    Refused(Error),
+    Lost(Loss),
+    Reopened,
+    /// It is not coming back soon, so tasks that need it should fail.
+    Down,
 }
 
 pub(crate) enum Command<W> {
@@ -105,6 +120,8 @@ pub(crate) enum Command<W> {
     Compiled(W, Box<Result<Kernel>>),
     Sample(Sample),
     Trial(Box<TrialOutcome>),
+    /// This kernel was running when its device stopped answering.
+    Hung(DeviceId, Arc<ComputeKernel>, Error),
     Traced(Box<Span>),
     /// Memory to give back once the scheduler's lock is released.
     Discard(HostBuffer),
@@ -117,6 +134,10 @@ pub(crate) struct World<W> {
     caches: Vec<compile::Cache<W>>,
     /// Tasks with nothing left to wait for at their present stage.
     unblocked: VecDeque<TaskId>,
+    /// Tasks that wait to be placed until a device is back, or has been cleared.
+    stranded: Vec<TaskId>,
+    is_clearing: bool,
+    admitted: u64,
     trial_allowed: bool,
     paused: bool,
     trial: Option<trial::Running>,
@@ -138,6 +159,9 @@ impl<W: Waiter> World<W> {
             queues: devices.iter().enumerate().map(queue).collect(),
             caches: devices.iter().map(|_| compile::Cache::new(cached)).collect(),
             unblocked: VecDeque::new(),
+            stranded: Vec::new(),
+            is_clearing: false,
+            admitted: 0,
             trial_allowed: false,
             paused: false,
             trial: None,
@@ -156,25 +180,39 @@ impl<W: Waiter> World<W> {
                 Event::Submit(job, waiter) => self.admit_job(job, waiter),
                 Event::Rehearse(rehearsal) => self.admit_rehearsal(*rehearsal),
                 Event::Compile(device, kernel, caller) => self.compile_for(caller, device, kernel),
-                Event::Compiled(device, fingerprint, kernel) => {
-                    self.compiled(device, fingerprint, *kernel)
-                }
+                Event::Device(device, losses, news) => self.hear(device, losses, *news),
                 Event::Read(part, waiter) => self.admit_read(part, Some(waiter)),
                 Event::Write(part, values, waiter) => self.admit_write(part, values, waiter),
                 Event::Pin(tensor, device) => self.pin(tensor, device),
                 Event::Release(tensor) => self.release(tensor),
-                Event::Done(done) => self.retire(done),
+                Event::Done(done) => self.hear_done(done),
                 Event::Pause(paused) => self.paused = paused,
                 Event::Trace(is_traced) => self.is_traced = is_traced,
                 Event::AllowTrial => self.trial_allowed = true,
             }
         }
-        loop {
+        while self.recover() {
             self.resolve();
             self.place_starved();
             if !self.dispatch() && self.unblocked.is_empty() {
                 return;
             }
         }
+    }
+
+    fn hear(&mut self, device: DeviceId, losses: u64, news: News) {
+        match news {
+            _ if losses != self.queues[device.0].losses => {}
+            News::Compiled(fingerprint, kernel) => self.compiled(device, fingerprint, *kernel),
+            News::Refused(error) => self.refused(device, error),
+            News::Lost(loss) => self.lose(device, loss),
+            News::Reopened => self.reopened(device, true),
+            News::Down => self.reopened(device, false),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.tasks.is_empty() && self.tensors.is_empty() && self.trial.is_none()
     }
 }

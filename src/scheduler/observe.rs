@@ -10,6 +10,10 @@ impl<W: Waiter> World<W> {
         let (queue, memory) = (&self.queues[device.0], self.memory_use(device));
         let cache = &self.caches[device.0].totals;
         Reading {
+            lost: queue.health.error().cloned(),
+            losses: queue.losses,
+            reported: queue.reported,
+            owed: Some(queue.in_flight_time).filter(|_| !queue.sent.is_empty()),
             queued: queue.queued,
             backlog: queue.backlog(),
             bytes: memory.bytes,

@@ -15,7 +15,13 @@ impl<W: Waiter> World<W> {
     /// Gives a task its device, brings its inputs there, and holds it behind its predecessors.
     /// It has already had its turn to wait for memory on the device `first_on`.
     pub(super) fn place(&mut self, id: TaskId, first_on: Option<DeviceId>) {
+        if self.is_clearing {
+            return self.stranded.push(id);
+        }
         if let Err(error) = self.tasks[id].doomed.clone().map_or_else(|| self.decide(id), Err) {
+            if self.tasks[id].doomed.is_none() && self.is_device_due() {
+                return self.stranded.push(id);
+            }
             (self.tasks[id].device, self.tasks[id].doomed) = (None, Some(error));
         }
         let device = self.tasks[id].device;
@@ -106,7 +112,11 @@ impl<W: Waiter> World<W> {
         let rank = |&(index, choice): &(usize, &Choice)| {
             let is_spill =
                 index > 0 && self.queues[choice.device.0].info.kind == DeviceKind::SoftwareGpu;
-            (is_spill, if plan.len() > 1 { self.finish(id, choice) } else { Duration::ZERO })
+            (
+                self.tasks[id].setbacks.shuns(choice.device),
+                is_spill,
+                if plan.len() > 1 { self.finish(id, choice) } else { Duration::ZERO },
+            )
         };
         match able.min_by_key(rank) {
             Some((index, _)) => Ok(Chosen { plan, index }),
@@ -136,11 +146,15 @@ impl<W: Waiter> World<W> {
         let tensor = &self.tensors[tensor];
         let in_use = tensor.buffers.iter().map(|buffer| buffer.device).find(|&device| {
             tensor.replica(Memory::Device(device)).is_some()
+                && !self.tasks[id].setbacks.shuns(device)
                 && self.check_fit(id, device, None).is_ok()
         });
-        let cpu =
-            || self.queues.iter().position(|queue| queue.memory == Memory::Host).map(DeviceId);
-        let device = tensor.pin.or(in_use).or_else(cpu).unwrap_or(DeviceId(0));
+        let others = (0..self.queues.len()).map(DeviceId);
+        let other = others.min_by_key(|device| {
+            let queue = &self.queues[device.0];
+            (queue.health.error().is_some(), queue.memory != Memory::Host)
+        });
+        let device = tensor.pin.or(in_use).or(other).unwrap_or(DeviceId(0));
         self.check_fit(id, device, None).map(|()| device)
     }
 

@@ -5,14 +5,28 @@ use super::{Command, Waiter, World};
 use crate::message::{Done, Sample, TaskId, TensorId};
 
 impl<W: Waiter> World<W> {
-    pub(super) fn retire(&mut self, mut done: Done) {
+    /// A device's word counts only for the order that it is to report next, and so not once it is lost.
+    pub(super) fn hear_done(&mut self, done: Done) {
+        let device = self.tasks.get(done.task).and_then(|task| task.device);
+        if device.is_some_and(|device| self.queues[device.0].sent.front() == Some(&done.task)) {
+            self.retire(done);
+        }
+    }
+
+    fn retire(&mut self, mut done: Done) {
         let Some(task) = self.tasks.remove(done.task) else { return };
         if let Some(device) = task.device {
             let queue = &mut self.queues[device.0];
             queue.queued -= 1;
-            queue.in_flight -= 1;
+            queue.sent.pop_front();
+            queue.reported += 1;
             queue.in_flight_time -= task.predicted;
             queue.finished += task.predicted;
+            for &tensor in &task.writes {
+                let held = &mut self.tensors[tensor].held;
+                held.clear();
+                held.push(queue.memory);
+            }
         }
 
         // The first cause wins: what a task does with a bad input says nothing about the task.

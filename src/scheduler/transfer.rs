@@ -5,7 +5,8 @@ use std::time::Duration;
 use smallvec::smallvec;
 
 use super::components::{Memory, Replica, Task, Tensors, Work};
-use super::{Waiter, World};
+use super::{Command, Waiter, World};
+use crate::host::HostBuffer;
 use crate::message::{Action, Done, TaskId, TensorId};
 
 /// What a copy between the host and a GPU is taken to cost, as over PCIe with staging.
@@ -70,10 +71,18 @@ impl<W: Waiter> World<W> {
     }
 
     pub(super) fn retire_transfer(&mut self, task: &Task<W>, done: &Done) {
-        let (Work::Transfer { tensor, to, .. }, Some(device)) = (&task.work, task.device) else {
+        let (Work::Transfer { action, tensor, to, .. }, Some(device)) = (&task.work, task.device)
+        else {
             return;
         };
         let tensor = &mut self.tensors[*tensor];
+        if done.result.is_ok() && !tensor.held.contains(to) {
+            tensor.held.push(*to);
+        }
+        if let (Ok(()), Action::Download { to: arrived, .. }) = (&done.result, &**action) {
+            self.commands.push(Command::Discard(tensor.host.snapshot()));
+            tensor.host.share(arrived);
+        }
         match (&done.result, done.device_time) {
             // The tensor is still whole where it came from, so only this copy's users fail.
             (Err(error), _) => {
@@ -106,7 +115,12 @@ impl<W: Waiter> World<W> {
                 (Action::Upload { from: host, to: operand }, Memory::Host, device)
             }
             (Memory::Host, from @ Memory::Device(device)) => {
-                (Action::Download { from: operand, to: host }, from, device)
+                // Not straight to the host's copy, which a device that is given up must not change.
+                (
+                    Action::Download { from: operand, to: HostBuffer::zeros(host.len()) },
+                    from,
+                    device,
+                )
             }
             (Memory::Host, Memory::Host) => unreachable!("the host lacks this tensor"),
         };

@@ -1,5 +1,6 @@
 //! Trial: the selector's runs ride along with a real job, and write only scratch tensors.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::smallvec;
@@ -7,10 +8,10 @@ use smallvec::smallvec;
 use super::components::{Memory, Task, Tensors, Work};
 use super::{Command, Job, Waiter, World};
 use crate::error::Error;
-use crate::kernel::Access;
+use crate::kernel::{Access, ComputeKernel};
 use crate::message::{
-    Action, DeviceId, Done, Part, Step, StepOutcome, TaskId, TensorId, Trial, TrialFailure,
-    TrialOutcome, footprint,
+    Action, DeviceId, DeviceMessage, Done, Part, Step, StepOutcome, TaskId, TensorId, Trial,
+    TrialFailure, TrialOutcome, footprint,
 };
 
 /// The one trial in flight.
@@ -38,8 +39,10 @@ impl<W: Waiter> World<W> {
         };
         self.trial_allowed &= trial.unbudgeted;
         let loans = self.loans(&trial, job, device);
-        if !self.queues.iter().zip(&loans).all(|(queue, &bytes)| queue.room.can_lend(bytes)) {
-            let error = Error::device("there is no room for a trial");
+        let has_room =
+            self.queues.iter().zip(&loans).all(|(queue, &bytes)| queue.room.can_lend(bytes));
+        if !has_room || self.lacks_device(&trial) {
+            let error = Error::device("there is no room for a trial, or no device");
             let failure = Some(TrialFailure { step: None, error });
             let outcome = TrialOutcome { trial, cost: Duration::ZERO, steps: Vec::new(), failure };
             return self.commands.push(Command::Trial(outcome.into()));
@@ -55,6 +58,8 @@ impl<W: Waiter> World<W> {
             scratch: Vec::new(),
         });
 
+        let Step { device: bench, kernel, .. } = trial.candidate();
+        self.messages.push((*bench, DeviceMessage::OnTrial(Some(kernel.clone()))));
         let (mut steps, mut scratch) = (Vec::new(), Vec::new());
         for (index, step) in trial.steps.iter().enumerate() {
             let outputs = self.start_step(index, step, job, device, &mut scratch);
@@ -75,11 +80,19 @@ impl<W: Waiter> World<W> {
         if self.paused && !trial.unbudgeted {
             return false;
         }
-        let missing = trial.steps.iter().find(|step| !self.is_compiled(step.device, &step.kernel));
+        let missing = trial
+            .steps
+            .iter()
+            .find(|step| !self.is_compiled(step.device, &step.kernel))
+            .filter(|_| !self.lacks_device(trial));
         if let Some(step) = missing {
             self.prepare(step.device, &step.kernel);
         }
         missing.is_none() && (self.trial_allowed || trial.unbudgeted) && self.trial.is_none()
+    }
+
+    fn lacks_device(&self, trial: &Trial) -> bool {
+        trial.steps.iter().any(|step| self.queues[step.device.0].health.error().is_some())
     }
 
     /// The most bytes that a trial can take on each device.
@@ -212,6 +225,29 @@ impl<W: Waiter> World<W> {
         self.count_down_trial();
     }
 
+    /// Holds a device's loss against the trial's candidate, if that runs there, and returns it.
+    pub(super) fn blame_trial(
+        &mut self,
+        device: DeviceId,
+        error: &Error,
+    ) -> Option<Arc<ComputeKernel>> {
+        let running = self.trial.as_mut()?;
+        let trial = running.trial.as_ref().filter(|trial| trial.candidate().device == device)?;
+        running.failure =
+            Some(TrialFailure { step: Some(trial.steps.len() - 1), error: error.clone() });
+        Some(trial.candidate().kernel.clone())
+    }
+
+    /// Ends the trial, whose tasks are gone.
+    pub(super) fn abandon_trial(&mut self) {
+        let Some(running) = &mut self.trial else { return };
+        running
+            .failure
+            .get_or_insert(TrialFailure { step: None, error: Error::device("it was cut short") });
+        running.unfinished = 1;
+        self.count_down_trial();
+    }
+
     /// Reports the trial once nothing of it is left.
     fn count_down_trial(&mut self) {
         let Some(running) = &mut self.trial else { return };
@@ -221,6 +257,7 @@ impl<W: Waiter> World<W> {
         {
             scratch.into_iter().for_each(|tensor| self.release(tensor));
             self.queues.iter_mut().for_each(|queue| queue.room.lend(0));
+            self.messages.push((trial.candidate().device, DeviceMessage::OnTrial(None)));
             self.commands.push(Command::Trial(TrialOutcome { trial, cost, steps, failure }.into()));
         }
     }

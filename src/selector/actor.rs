@@ -1,5 +1,6 @@
 //! The selector actor: feeds the learner, and carries out what it decides.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,6 +16,7 @@ use super::learner::{Effect, Learner};
 use super::saving::Saver;
 use super::verdict::{self, Finding, Verdict};
 use crate::background::Background;
+use crate::error::panic_message;
 use crate::kernel::Problem;
 use crate::message::{Quarantine, Route, SelectorMessage, Statistics, TrialOutcome};
 use crate::telemetry::Metrics;
@@ -95,8 +97,19 @@ impl Actor {
 
     fn work(&mut self, work: impl FnOnce(&mut Self)) {
         let started = Instant::now();
-        work(self);
-        self.apply_effects();
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            work(self);
+            self.apply_effects();
+        }));
+        if let Err(panic) = outcome {
+            tracing::error!("the selector panicked, and starts over: {}", panic_message(&*panic));
+            self.links.metrics.actor_restart("selector");
+            self.learner.start_over();
+            self.links.routes.retain(|_, route| {
+                route.is_retired.store(true, Ordering::Relaxed);
+                false
+            });
+        }
         self.busy += started.elapsed();
     }
 
@@ -122,6 +135,11 @@ impl Actor {
                 _ = reply
                     .send(Ok(Statistics { selector_time: self.busy, ..self.learner.statistics() }))
             }
+            SelectorMessage::Hung(device, kernel, why) => {
+                self.learner.hung(device, &kernel, &why.to_string())
+            }
+            #[cfg(test)]
+            SelectorMessage::Panic => panic!("as asked"),
             SelectorMessage::Stop => {}
         }
     }

@@ -15,7 +15,7 @@ use super::{Context, Routes};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, ComputeKernel, DeviceInfo, DeviceKind, Implementations};
-use crate::kernel::{KernelDescriptor, KernelFile, KernelId, Limits, Point, Problem, Target};
+use crate::kernel::{KernelFile, Limits, Point, Problem, Target};
 use crate::message::{
     Choice, DeviceId, Sample, Standing, StepOutcome, Trial, TrialFailure, TrialOutcome,
 };
@@ -44,26 +44,8 @@ impl Bench {
         listed: Option<IndexSet<Point>>,
     ) -> Result<Self> {
         let file = KernelFile::from_text("the table", toml).function("none", "1", |_| Ok(()));
-        let draft = Arc::new(file.read(&Default::default(), &mut Default::default())?);
-        let operation =
-            Arc::new(draft.operation()?.ok_or_else(|| draft.error("it has no operation"))?);
-        let read = |(position, name): (usize, &str)| {
-            Ok((
-                name.into(),
-                KernelDescriptor::read(
-                    &draft,
-                    position,
-                    &operation,
-                    KernelId(position as u64),
-                    None,
-                    false,
-                )?,
-            ))
-        };
-        let all = Arc::new(Implementations::new(
-            operation.clone(),
-            draft.kernel_names().enumerate().map(read).collect::<Result<_>>()?,
-        )?);
+        let all = Arc::new(Implementations::of(&file)?);
+
         let device = DeviceInfo {
             name: "table".into(),
             kind: DeviceKind::Cpu,

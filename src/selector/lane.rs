@@ -89,9 +89,18 @@ impl<'a> Scene<'a> {
             None if cover.is_some_and(|exact| exact || !self.context.settings.is_strict()) => {
                 Standing::Proven
             }
+            None if self.is_deadly(record.identity) => {
+                Standing::Rejected("the process has died twice during its trials".into())
+            }
             None => Standing::Unproven,
         };
         record
+    }
+
+    /// Once may have been chance.
+    fn is_deadly(&self, identity: Fingerprint) -> bool {
+        self.context.profile.device(self.info()).and_then(|entry| entry.deaths.get(&identity))
+            >= Some(&2)
     }
 
     /// A variant from another shape or another process, if it is unchanged and meant for this one.

@@ -26,6 +26,8 @@ mod samples;
 mod saving;
 mod search;
 mod shapes;
+#[cfg(test)]
+mod simulation;
 mod study;
 #[cfg(all(test, feature = "cli"))]
 mod tests;

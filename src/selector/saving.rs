@@ -47,12 +47,16 @@ impl Saver {
     pub async fn start(&mut self, news: Profile) {
         self.finish().await;
         self.owed.merge(news);
+        self.owed.trim();
         let (path, news) = (self.path.clone(), std::mem::take(&mut self.owed));
         let metrics = self.metrics.clone();
         self.running = (!news.is_empty()).then(|| {
             tokio::task::spawn_blocking(move || {
                 let started = Instant::now();
-                let outcome = Profile::update(path, |profile| profile.merge(news.clone()));
+                let outcome = Profile::update(path, |profile| {
+                    profile.merge(news.clone());
+                    profile.trim();
+                });
                 metrics.profile_save(Outcome::of(&outcome));
                 (outcome, news, started.elapsed())
             })

@@ -15,11 +15,8 @@ use tokio::task::JoinSet;
 use super::{Health, SharedRecorder};
 use crate::error::{Error, Result};
 
-/// Times run from microseconds to a minute.
-const BUCKET_SECONDS: [f64; 17] = [
-    1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0,
-    100.0,
-];
+/// Buckets are at these multiples of each power of ten, from a microsecond to 50 s.
+const BUCKET_STEPS: [f64; 3] = [1.0, 2.0, 5.0];
 
 /// So that stuck scrapers cannot use up the host's file descriptors.
 const MOST_CONNECTIONS: usize = 64;
@@ -42,8 +39,11 @@ impl Endpoint {
             parse(address).ok_or_else(|| fail(&"give a port such as 9464, or HOST:PORT"))?;
         let listener = TcpListener::bind(socket).map_err(|error| fail(&error))?;
         listener.set_nonblocking(true).map_err(|error| fail(&error))?;
-        let builder =
-            PrometheusBuilder::new().set_buckets(&BUCKET_SECONDS).map_err(|error| fail(&error))?;
+        let buckets =
+            (0..8).flat_map(|power| BUCKET_STEPS.map(|step| step * 10f64.powi(power) / 1e6));
+        let builder = PrometheusBuilder::new()
+            .set_buckets(&Vec::from_iter(buckets))
+            .map_err(|error| fail(&error))?;
         Ok(Self { listener, recorder: Arc::new(builder.build_recorder()) })
     }
 

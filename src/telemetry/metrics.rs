@@ -8,6 +8,7 @@ use foldhash::fast::RandomState;
 use metrics::{Counter, Gauge, Histogram};
 use parking_lot::Mutex;
 
+use super::Health;
 use super::catalogue::*;
 use super::sink::{SharedRecorder, Sink};
 use crate::config::Config;
@@ -184,9 +185,9 @@ impl Metrics {
     }
 
     /// Tells how things stand now, with a reading for each device.
-    pub fn stand(&self, calls_in_flight: usize, readings: Vec<Reading>) {
+    pub fn stand(&self, calls_in_flight: usize, readings: Vec<Reading>) -> Health {
         self.sink.gauge(CALLS_IN_FLIGHT, &[]).set(calls_in_flight as f64);
-        let mut told = self.told.lock();
+        let (mut told, mut report) = (self.told.lock(), String::new());
         for ((info, now), before) in self.devices.iter().zip(&readings).zip(&*told) {
             let device = ("device", info.name.as_str());
             let gauge = |name| self.sink.gauge(name, &[device]);
@@ -195,6 +196,10 @@ impl Metrics {
                     .counter(name, &[&[device], more].concat())
                     .increment(total(now) - total(before));
             };
+            report += &now
+                .lost
+                .as_ref()
+                .map_or(format!("{} is up\n", info.name), |why| format!("{why}\n"));
             gauge(DEVICE_UP).set(u8::from(now.lost.is_none()));
             gauge(DEVICE_BUSY).increment(now.busy.saturating_sub(before.busy));
             gauge(QUEUE_DEPTH).set(now.queued as f64);
@@ -218,6 +223,7 @@ impl Metrics {
             }
         }
         *told = readings;
+        Health { can_serve: told.iter().any(|reading| reading.lost.is_none()), report }
     }
 
     fn served(
@@ -229,6 +235,7 @@ impl Metrics {
             let place @ [operation, device] = self.place(kernel.problem(), device);
             self.sink.gauge(LEARNING, &place).increment(0);
             self.sink.counter(SWITCHES, &place).increment(0);
+            self.sink.counter(AUDITS, &[operation, device, ("outcome", "proven")]).increment(0);
             Served {
                 jobs: OUTCOMES.map(|outcome| {
                     self.sink.counter(JOBS, &[operation, device, ("outcome", outcome)])

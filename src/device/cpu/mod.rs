@@ -6,7 +6,7 @@ mod overlap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Actor, Device};
+use super::{Actor, Device, Reopener};
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
 use crate::message::{Done, Order};
@@ -59,16 +59,22 @@ impl Device for Cpu {
     }
 
     /// The actor is one of the pool's threads, so a small kernel needs no other to wake.
-    fn host(mut self: Box<Self>, actor: Actor) {
-        self.pool.clone().install(|| actor.run(&mut *self));
+    fn host(mut self: Box<Self>, actor: Actor) -> Result<()> {
+        self.pending.vitals = actor.vitals.clone();
+        self.pool.clone().install(|| actor.run(&mut *self))
+    }
+
+    fn reopener(&self) -> Reopener {
+        let info = self.info.clone();
+        Arc::new(move || Ok(Box::new(Self::open(info.clone())?)))
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
-        Ok(self.pending.start(order))
+        self.pending.start(order)
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        Ok(self.pending.advance())
+        self.pending.advance()
     }
 
     fn is_quick(&self, order: Option<&Order>) -> bool {

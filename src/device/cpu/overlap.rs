@@ -1,11 +1,14 @@
 //! Running independent orders at once, and reporting them as if they had run one by one.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
 use super::execute::finish;
+use crate::device::Vitals;
+use crate::error::Result;
 use crate::message::{Done, Order, TensorId};
 
 /// A shorter order is over before another thread has woken.
@@ -21,6 +24,9 @@ const SHARED_PER_ALONE: u32 = 10;
 
 pub(super) struct Pending {
     threads: usize,
+    /// It is told of each order before that begins, since a kernel changes the only copy of a tensor.
+    pub vitals: Arc<Vitals>,
+    reported: u64,
     /// In order, each with its result once it has run.
     orders: VecDeque<(Order, Option<Done>)>,
     shared: Duration,
@@ -29,7 +35,14 @@ pub(super) struct Pending {
 
 impl Pending {
     pub fn new(threads: usize) -> Self {
-        Self { threads, orders: VecDeque::new(), shared: Duration::ZERO, alone: Duration::ZERO }
+        Self {
+            threads,
+            vitals: Arc::default(),
+            reported: 0,
+            orders: VecDeque::new(),
+            shared: Duration::ZERO,
+            alone: Duration::ZERO,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -37,25 +50,29 @@ impl Pending {
     }
 
     /// Runs an order now, or keeps it in case others come that can run beside it.
-    pub fn start(&mut self, order: Order) -> Option<Done> {
+    pub fn start(&mut self, order: Order) -> Result<Option<Done>> {
         if self.is_empty() && (is_short(&order) || self.threads == 1) {
-            return Some(finish(&order, true));
+            self.reported += 1;
+            self.vitals.begin(self.reported)?;
+            return Ok(Some(finish(&order, true)));
         }
         self.orders.push_back((order, None));
-        None
+        Ok(None)
     }
 
     /// Runs the first order, and any that can run beside it. Returns those that can be reported.
-    pub fn advance(&mut self) -> Vec<Done> {
-        let Some((first, _)) = self.orders.front() else { return Vec::new() };
+    pub fn advance(&mut self) -> Result<Vec<Done>> {
+        let Some((first, _)) = self.orders.front() else { return Ok(Vec::new()) };
         let (mut ready, started) = (self.ready(), Instant::now());
         let wants_time =
             first.timed && ready.len() > 1 && self.alone * SHARED_PER_ALONE <= self.shared;
         if ready.len() == 1 || first.trial || wants_time {
+            self.vitals.begin(self.reported + 1)?;
             self.orders[0].1 = Some(finish(first, true));
             self.alone += if wants_time { started.elapsed() } else { Duration::ZERO };
         } else {
             ready.truncate(AT_ONCE * self.threads);
+            self.vitals.begin(self.reported + 1 + ready[ready.len() - 1] as u64)?;
             let run = |&index: &usize| finish(&self.orders[index].0, false);
             let results: Vec<_> = ready.par_iter().with_max_len(1).map(run).collect();
             ready
@@ -67,12 +84,14 @@ impl Pending {
         let mut reported = Vec::new();
         while let Some((order, done)) = self.orders.front_mut() {
             // A short one that queued behind a long one needs no look.
-            let done = done.take().or_else(|| is_short(order).then(|| finish(order, true)));
+            let may_run = || is_short(order) && self.vitals.begin(self.reported + 1).is_ok();
+            let done = done.take().or_else(|| may_run().then(|| finish(order, true)));
             let Some(done) = done else { break };
             reported.push(done);
             self.orders.pop_front();
+            self.reported += 1;
         }
-        reported
+        Ok(reported)
     }
 
     /// The orders that conflict with no earlier one that has yet to run. A trial runs by itself.

@@ -189,7 +189,9 @@ impl Batch {
     }
 
     pub fn submit(self, device: &wgpu::Device, queue: &wgpu::Queue) -> Submitted {
-        let Self { pass, encoder, stopwatch, mut entries, uploads, cleared, is_heavy, .. } = self;
+        let Self {
+            pass, encoder, stopwatch, mut entries, uploads, cleared, trial, is_heavy, ..
+        } = self;
         let started = Instant::now();
         let index = checked(device, || {
             drop(pass);
@@ -241,7 +243,7 @@ impl Batch {
             let done = signal();
             queue.on_submitted_work_done(move || done(false));
         }
-        Submitted { index, is_heavy, entries, stopwatch, uploads, progress }
+        Submitted { index, trial, is_heavy, entries, stopwatch, uploads, progress }
     }
 }
 
@@ -255,6 +257,7 @@ struct Progress {
 
 pub(super) struct Submitted {
     pub index: Result<Option<wgpu::SubmissionIndex>>,
+    trial: bool,
     pub is_heavy: bool,
     entries: Vec<Entry>,
     stopwatch: Option<Stopwatch>,
@@ -265,6 +268,11 @@ pub(super) struct Submitted {
 impl Submitted {
     pub fn is_finished(&self) -> bool {
         self.progress.awaited.load(Ordering::Acquire) == 0
+    }
+
+    /// Why its jobs did not run. A trial's failure is that trial's alone.
+    pub fn fatal_error(&self) -> Option<&Error> {
+        self.index.as_ref().err().filter(|_| !self.trial)
     }
 
     /// Gives the batch's last order a time from the host's clock.

@@ -24,7 +24,7 @@ pub(super) struct Memory {
     device: wgpu::Device,
     queue: wgpu::Queue,
     /// The scheduler keeps what is `taken` under it, and the pool gets what is left.
-    limit: u64,
+    pub limit: u64,
     taken: u64,
     pub pool: Pool,
     tensors: HashMap<TensorId, wgpu::Buffer>,

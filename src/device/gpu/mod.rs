@@ -18,8 +18,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::{Actor, Compiler, Device};
-use crate::error::{Error, Result};
+use super::{Actor, Compiler, Device, Reopener};
+use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{DeviceInfo, Fingerprint};
 use crate::message::{Action, Done, Order, TensorId};
 use adapter::Adapter;
@@ -121,12 +121,27 @@ impl Device for Gpu {
         &self.info
     }
 
-    fn host(mut self: Box<Self>, actor: Actor) {
-        actor.run(&mut *self);
+    fn host(mut self: Box<Self>, actor: Actor) -> Result<()> {
+        actor.run(&mut *self)?;
 
         let _ = self
             .device
             .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(LAST_WAIT) });
+        Ok(())
+    }
+
+    fn reopener(&self) -> Reopener {
+        let (info, memory_limit) = (self.info.clone(), self.memory.limit);
+        Arc::new(move || {
+            let mut adapters = adapters(info.timestamps).into_iter();
+            let adapter = adapters
+                .find(|Adapter { info: found, .. }| {
+                    (&found.name, &found.model, &found.driver)
+                        == (&info.name, &info.model, &info.driver)
+                })
+                .ok_or_else(|| Error::device("its driver no longer offers it"))?;
+            Ok(Box::new(Self::open(adapter, Some(memory_limit))?))
+        })
     }
 
     fn compiler(&self) -> Compiler {
@@ -152,6 +167,12 @@ impl Device for Gpu {
         let started = order.timed.then(Instant::now);
         let encoded = self.encode(&order).map_err(|error| error.at(&self.info.name));
         self.memory.end_order();
+        let encoded = match encoded {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && order.may_be_refused() => {
+                return Err(error);
+            }
+            encoded => encoded,
+        };
         let timed = order.timed && !by_wall_clock;
         if timed && self.batch(order.trial).stopwatch.is_none() {
             let stopwatch = self.stopwatches.pop().unwrap_or_else(|| Stopwatch::new(&self.device));
@@ -179,7 +200,15 @@ impl Device for Gpu {
         if let Some(cause) = self.lost.get() {
             return Err(Error::device(cause));
         }
-        let ready = self.submitted.iter().take_while(|batch| batch.is_finished()).count();
+        // What came before a failed submit of jobs stands. What follows it may have read stale data.
+        if let Some(error) = self.submitted.front().and_then(Submitted::fatal_error) {
+            return Err(error.clone());
+        }
+        let ready = self
+            .submitted
+            .iter()
+            .take_while(|batch| batch.is_finished() && batch.fatal_error().is_none())
+            .count();
         let period = self.queue.get_timestamp_period();
         let mut finished = Vec::new();
         for batch in self.submitted.drain(..ready) {
@@ -219,7 +248,7 @@ fn allocate(
 ) -> Result<wgpu::Buffer> {
     let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
     checked(device, || device.create_buffer(&descriptor))
-        .map_err(|cause| Error::device(format!("cannot allocate {size} bytes: {cause}")))
+        .map_err(|cause| Error::out_of_memory(format!("cannot allocate {size} bytes: {cause}")))
 }
 
 /// Makes wgpu calls on this thread, and returns the first error that they raise.

@@ -1,21 +1,123 @@
-//! A submit that fails, which no kernel that passes its checks can bring about.
+//! Faults of a real device that no kernel which passes its checks can bring about.
+
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::batch::Work;
 use super::*;
 use crate::host::HostBuffer;
-use crate::message::{Action, Operand, Part, TaskId};
+use crate::message::{Operand, Part, TaskId};
+use crate::{Mode, Runtime};
+
+/// A GPU that suffers a fault at its next run, once it is armed.
+struct Faulty {
+    gpu: Gpu,
+    is_armed: Arc<AtomicBool>,
+    fault: fn(&mut Gpu, &mut Order),
+}
+
+impl Device for Faulty {
+    fn info(&self) -> &DeviceInfo {
+        self.gpu.info()
+    }
+
+    fn host(mut self: Box<Self>, actor: Actor) -> Result<()> {
+        actor.run(&mut *self)
+    }
+
+    fn reopener(&self) -> Reopener {
+        self.gpu.reopener()
+    }
+
+    fn compiler(&self) -> Compiler {
+        self.gpu.compiler()
+    }
+
+    fn start(&mut self, mut order: Order) -> Result<Option<Done>> {
+        if order.action.kernel().is_some() && self.is_armed.swap(false, Ordering::Relaxed) {
+            (self.fault)(&mut self.gpu, &mut order);
+        }
+        self.gpu.start(order)
+    }
+
+    fn poll(&mut self) -> Result<Vec<Done>> {
+        self.gpu.poll()
+    }
+
+    fn free(&mut self, tensor: TensorId) {
+        self.gpu.free(tensor);
+    }
+}
+
+fn open() -> Gpu {
+    Gpu::open(adapters(true).remove(0), None).unwrap()
+}
+
+fn spoil_batch(gpu: &mut Gpu, trial: bool) {
+    let buffer = gpu.memory.temporary(4).unwrap();
+    let mut launch = gpu.mover.fill(&buffer, 0..4, 0, &mut gpu.memory).unwrap();
+    launch.workgroups = [u32::MAX; 3];
+    gpu.batch(trial).push(
+        TaskId::default(),
+        Ok(Work::Dispatch([launch].into()).into()),
+        false,
+        None,
+    );
+}
+
+/// Runs twenty jobs that update a tensor in place through a fault. Returns what a read then gives of
+/// a tensor that the GPU alone had.
+fn survive(fault: fn(&mut Gpu, &mut Order)) -> Result<Vec<f32>> {
+    let is_armed = Arc::<AtomicBool>::default();
+    let device = Faulty { gpu: open(), is_armed: is_armed.clone(), fault };
+    let rt = Runtime::builder()
+        .without_profile()
+        .mode(Mode::Frozen)
+        .build_on(vec![Box::new(device)])
+        .unwrap();
+    let [x, total, earlier] =
+        [[1.0f32, -2.0, 3.0], [0.5; 3], [0.0; 3]].map(|values| rt.tensor([3], &values).unwrap());
+    let add = |to| rt.job("add").arg("a", to).arg("b", &x).arg("out", to);
+    add(&earlier).submit().unwrap().wait().unwrap();
+
+    is_armed.store(true, Ordering::Relaxed);
+    let jobs = Vec::from_iter((0..20).map(|_| add(&total).submit().unwrap()));
+    jobs.iter().for_each(|job| _ = job.wait().unwrap());
+    assert_eq!(total.read::<f32>().unwrap(), [20.5, -39.5, 60.5]);
+    earlier.read()
+}
 
 #[test]
-fn a_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_data() {
-    let mut gpu = Gpu::open(adapters(true).remove(0), None).unwrap();
-    let mut ids = slotmap::SlotMap::<TensorId, ()>::with_key();
+fn the_jobs_of_a_destroyed_device_run_again_once_it_is_reopened() {
+    let error = survive(|gpu, _| gpu.device.destroy()).unwrap_err().to_string();
+    assert!(error.starts_with("a tensor's only copy is gone: gpu0 is lost"), "{error}");
+}
+
+#[test]
+fn the_jobs_of_a_submit_that_fails_run_again() {
+    let error = survive(|gpu, _| spoil_batch(gpu, false)).unwrap_err().to_string();
+    assert!(error.contains("gpu0 is lost: the submit failed"), "{error}");
+}
+
+#[test]
+fn a_job_whose_buffer_cannot_be_allocated_runs_again_after_an_eviction() {
+    let earlier = survive(|_, order| {
+        let Action::Run { tensors, .. } = &mut order.action else { return };
+        (tensors[0].part.tensor, tensors[0].host) =
+            (TensorId::default(), HostBuffer::zeros(1 << 50));
+    });
+    assert_eq!(earlier.unwrap(), [1.0, -2.0, 3.0]);
+}
+
+#[test]
+fn a_trials_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_data() {
+    let (mut gpu, mut ids) = (open(), slotmap::SlotMap::<TensorId, ()>::with_key());
     let [old, new] = [(); 2].map(|()| Operand {
         part: Part { tensor: ids.insert(()), start: 0, len: 64 },
         host: HostBuffer::zeros(64),
     });
     let start = |gpu: &mut Gpu, action| {
         let order =
-            Order { task: TaskId::default(), action, timed: false, expected: None, trial: false };
+            Order { task: TaskId::default(), action, timed: false, expected: None, trial: true };
         gpu.start(order).unwrap();
     };
     let finish = |gpu: &mut Gpu| {
@@ -24,16 +126,13 @@ fn a_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_data() {
         Vec::from_iter(gpu.poll().unwrap().into_iter().map(|done| done.result.is_ok()))
     };
     let read = Action::Download { from: new.clone(), to: new.host.clone() };
+
     start(&mut gpu, Action::Poison(old.clone()));
     assert_eq!(finish(&mut gpu), [true]);
     gpu.free(old.part.tensor);
 
     (0..19).for_each(|_| start(&mut gpu, read.clone()));
-    let buffer = gpu.memory.tensor(&new).unwrap();
-    let mut launch = gpu.mover.fill(&buffer, 0..4, 0, &mut gpu.memory).unwrap();
-    launch.workgroups = [u32::MAX; 3];
-    let too_large = Work::Dispatch([launch].into()).into();
-    gpu.batch(false).push(TaskId::default(), Ok(too_large), false, None);
+    spoil_batch(&mut gpu, true);
     assert_eq!(finish(&mut gpu), [false; 20]);
 
     start(&mut gpu, read);

@@ -89,11 +89,14 @@ fn online(tasks: &[Task], times: &Times) -> u64 {
         { name = 'c', access = 'read_write', type = 'u8', shape = ['n'] },
         { name = 'kind', type = 'u32', default = 0 }]
         [[kernel]]\nname = 'loop'\nfunction = 'none'\nreference = true";
-    let kernels = Arc::new(implementations(&KernelFile::from_text("tile.toml", toml).function(
-        "none",
-        "1",
-        |_| Ok(()),
-    )));
+    let kernels = Arc::new(
+        Implementations::of(&KernelFile::from_text("tile.toml", toml).function(
+            "none",
+            "1",
+            |_| Ok(()),
+        ))
+        .unwrap(),
+    );
     let info =
         |device: usize| Sim::new("sim", KINDS[device.min(1)], |_, _| unreachable!()).info().clone();
     let context =
@@ -129,10 +132,14 @@ fn online(tasks: &[Task], times: &Times) -> u64 {
                 let Order { task, action, timed, .. } = match message {
                     DeviceMessage::Order(order) => order,
                     DeviceMessage::Compile(kernel, _) => {
-                        events.push_front(Event::Compiled(
+                        events.push_front(Event::Device(
                             device,
-                            kernel.fingerprint,
-                            Box::new(Ok(Kernel::new(&kernel, "sim"))),
+                            0,
+                            News::Compiled(
+                                kernel.fingerprint,
+                                Box::new(Ok(Kernel::new(&kernel, "sim"))),
+                            )
+                            .into(),
                         ));
                         continue;
                     }
@@ -147,10 +154,7 @@ fn online(tasks: &[Task], times: &Times) -> u64 {
                 let (queue, device_time) =
                     (&mut running[device.0], timed.then(|| Duration::from_micros(time)));
                 let end = queue.back().map_or(now, |&(end, _)| end) + time;
-                queue.push_back((
-                    end,
-                    Done { task, result: Ok(()), device_time, host_time: Duration::ZERO },
-                ));
+                queue.push_back((end, Done { device_time, ..Done::untimed(task, Ok(())) }));
             }
         }
         let next =

@@ -10,15 +10,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Command, Event, Job, Waiter, World};
+use super::{Command, Event, Job, News, Waiter, World};
 use crate::device::Device;
 use crate::device::sim::Sim;
 use crate::error::{Error, Result};
 use crate::host::Bytes;
-use crate::kernel::{
-    ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel, KernelDescriptor,
-};
-use crate::kernel::{KernelFile, KernelId, Point, Problem, Value};
+use crate::kernel::{ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel};
+use crate::kernel::{KernelFile, Point, Problem, Value};
 use crate::message::{
     Action, Choice, DeviceId, DeviceMessage, Part, Priority, Route, Step, TensorId, Trial,
 };
@@ -66,14 +64,7 @@ fn kernels() -> Implementations {
         }
         Ok(())
     });
-    implementations(&file)
-}
-
-fn implementations(file: &KernelFile) -> Implementations {
-    let draft = Arc::new(file.read(&Default::default(), &mut Default::default()).unwrap());
-    let operation = Arc::new(draft.operation().unwrap().unwrap());
-    let kernel = KernelDescriptor::read(&draft, 0, &operation, KernelId(0), None, false).unwrap();
-    Implementations::new(operation, [("loop".into(), kernel)].into()).unwrap()
+    Implementations::of(&file).unwrap()
 }
 
 /// A caller's number, and whether it is cancelled, once that is settled.
@@ -286,6 +277,7 @@ impl Bench {
                     continue;
                 }
                 Command::Sample(_)
+                | Command::Hung(..)
                 | Command::Traced(_)
                 | Command::Discard(_)
                 | Command::Compiled(..) => continue,
@@ -330,7 +322,7 @@ impl Bench {
             DeviceMessage::Free(tensor) => self.devices[device].free(tensor),
             DeviceMessage::Compile(kernel, _) => self.compiling.push((DeviceId(device), kernel)),
             DeviceMessage::Evict(kernel) => assert!(self.compiled[device].remove(&kernel)),
-            DeviceMessage::Stop => unreachable!(),
+            DeviceMessage::OnTrial(_) | DeviceMessage::Resume => {}
         }
         true
     }
@@ -341,11 +333,8 @@ impl Bench {
         };
         assert!(self.compiled[device.0].insert(kernel.fingerprint), "{kernel} is compiled twice");
         assert!(self.compiled[device.0].len() <= CACHED + 1);
-        self.tell(Event::Compiled(
-            device,
-            kernel.fingerprint,
-            Box::new(Ok(Kernel::new(&kernel, "sim"))),
-        ));
+        let news = News::Compiled(kernel.fingerprint, Box::new(Ok(Kernel::new(&kernel, "sim"))));
+        self.tell(Event::Device(device, 0, news.into()));
         true
     }
 

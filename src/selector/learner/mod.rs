@@ -226,9 +226,11 @@ impl Learner {
             self.publish(index);
         }
         match (&finding.verdict, overruled) {
-            (Verdict::Wrong(why), _) => self.quarantine(finding, &finding.candidate, why),
+            (Verdict::Wrong(why), _) => {
+                self.quarantine(finding.device, &finding.candidate, finding.witness.identity(), why)
+            }
             (Verdict::ReferenceWrong(why), Some(reference)) => {
-                self.quarantine(finding, &reference, why)
+                self.quarantine(finding.device, &reference, finding.witness.identity(), why)
             }
             _ => {}
         }

@@ -1,11 +1,11 @@
-//! What changes every study of an operation: new kernels, and quarantines.
+//! What changes every study of an operation: new kernels, quarantines, and a fresh start.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Context, Effect, Finding, Lane, Learner, Study, Verdict};
-use crate::kernel::{ComputeKernel, Implementations};
-use crate::message::Evidence;
+use super::{Context, Effect, Lane, Learner, Study};
+use crate::kernel::{ComputeKernel, Fingerprint, Implementations};
+use crate::message::{DeviceId, Evidence};
 
 impl Learner {
     /// Makes these an operation's kernels. With none, the operation is gone.
@@ -24,10 +24,36 @@ impl Learner {
         });
     }
 
-    /// Bars a kernel that disagreed with a trial's witness from that trial's device, at every shape.
-    pub(super) fn quarantine(&mut self, finding: &Finding, kernel: &ComputeKernel, why: &str) {
-        let (device, identity) = (finding.device, kernel.identity());
-        let Ok(all) = self.kernels(&finding.problem).cloned() else { return };
+    /// Forgets every study, since a panic may have left any of them half changed. Each begins again
+    /// from the profile, and from the proofs and times that its family has.
+    pub fn start_over(&mut self) {
+        self.studies.clear();
+        self.hosts.clear();
+        self.trial_allowed = false;
+        self.context.families.iter().for_each(|family| _ = family.roaming.trial.lock().take());
+        self.effects.retain(|effect| matches!(effect, Effect::Quarantined(_)));
+    }
+
+    /// Bars a kernel that did not return, unless it is a reference: then nothing could serve.
+    pub fn hung(&mut self, device: DeviceId, kernel: &ComputeKernel, why: &str) {
+        let witnesses = self.kernels(kernel.problem()).map_or(&[][..], |all| &all.witnesses);
+        if let Some(&against) =
+            witnesses.first().filter(|_| !witnesses.contains(&kernel.identity()))
+        {
+            self.quarantine(device, kernel, against, why);
+        }
+    }
+
+    /// Bars a kernel from a device at every shape, for as long as the witness `against` it stands.
+    pub(super) fn quarantine(
+        &mut self,
+        device: DeviceId,
+        kernel: &ComputeKernel,
+        against: Fingerprint,
+        why: &str,
+    ) {
+        let identity = kernel.identity();
+        let Ok(all) = self.kernels(kernel.problem()).cloned() else { return };
         if self.context.evidence(device, identity, &all).is_some() {
             return;
         }
@@ -37,7 +63,7 @@ impl Learner {
             operation: all.operation.name().into(),
             candidate: ledger.candidate.clone(),
             why: why.into(),
-            against: finding.witness.identity(),
+            against,
         };
         *ledger.evidence.lock() = Some(evidence.clone());
         ledger.is_suspect.store(true, Ordering::Relaxed);
@@ -47,7 +73,7 @@ impl Learner {
 
         // What was barred on a wrong reference's word is free again, and what it vouched for is not
         // proven.
-        let is_reference = matches!(finding.verdict, Verdict::ReferenceWrong(_));
+        let is_reference = all.witnesses.contains(&identity);
         for other in
             self.context.ledgers.iter().filter(|other| is_reference && other.key().0 == device)
         {

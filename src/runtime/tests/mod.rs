@@ -1,5 +1,7 @@
 //! The whole runtime on simulated devices, whose times are known.
 
+mod faults;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::{Duration, Instant};
@@ -276,20 +278,6 @@ fn work_moves_to_the_device_that_is_really_faster() {
     let rt = start(builder(), devices);
     assert_eq!(serve(&rt, 8).unwrap().chosen.device, "slow");
     serve_until(&rt, 8, |selection| selection.chosen.device == "fast");
-}
-
-#[test]
-fn a_device_that_panics_fails_its_jobs_and_hangs_nobody() {
-    let sim = Sim::new("sim", DeviceKind::DiscreteGpu, |_, _| panic!("the driver is gone"));
-    let rt = start(builder(), vec![Box::new(sim)]);
-    for _ in 0..2 {
-        let error = serve(&rt, 8).unwrap_err();
-        assert_eq!(
-            (error.kind(), error.to_string().as_str()),
-            (ErrorKind::Device, "sim is lost: the driver is gone")
-        );
-    }
-    rt.shutdown().unwrap();
 }
 
 #[test]

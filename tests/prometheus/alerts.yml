@@ -1,6 +1,6 @@
-# `promtool test rules tests/alerts.yml`. Samples are a minute apart. Runtime 0 falls ill and recovers,
+# `promtool test rules tests/prometheus/alerts.yml`. Samples are a minute apart. Runtime 0 falls ill and recovers,
 # and the runtimes beside it show what must, or must not, count as the same.
-rule_files: [../config/alerts.yml]
+rule_files: [../../config/alerts.yml]
 evaluation_interval: 1m
 
 tests:

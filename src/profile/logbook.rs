@@ -1,0 +1,104 @@
+//! Which candidates are on trial right now, kept where it outlasts a crash.
+//!
+//! Each page is a file beside the profile, which its writer holds locked. One that is filled in and
+//! is not locked was left by a process that died.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::Profile;
+use super::format::key;
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint};
+
+/// A page's first line is a device's key and a variant's identity, or null.
+type Line = Option<(String, Fingerprint)>;
+
+pub(crate) struct Logbook {
+    /// With none, nothing is kept.
+    folder: Option<PathBuf>,
+}
+
+pub(crate) struct Page {
+    book: Arc<Logbook>,
+    /// Made when there is first something to note.
+    file: Option<(PathBuf, File)>,
+}
+
+impl Logbook {
+    /// The one beside a profile that is being added to.
+    pub fn new(profile: Option<&Path>) -> Arc<Self> {
+        Arc::new(Self { folder: profile.map(folder) })
+    }
+
+    pub fn page(self: &Arc<Self>) -> Page {
+        Page { book: self.clone(), file: None }
+    }
+
+    /// Takes the pages of dead processes, and counts each against its variant in the profile.
+    pub fn settle(profile: &Path) {
+        let take = |page: io::Result<fs::DirEntry>| {
+            let path = page.ok()?.path();
+            let file = File::open(&path).ok()?;
+            file.try_lock().ok()?;
+            let text = io::read_to_string(&file).ok()?;
+            // Only one process can remove it, and none if its writer has just done so.
+            fs::remove_file(path).ok()?;
+            serde_json::from_str::<Line>(text.lines().next()?).ok()?
+        };
+        let deaths =
+            Vec::from_iter(fs::read_dir(folder(profile)).into_iter().flatten().filter_map(take));
+        if !deaths.is_empty() {
+            // If this fails, so will the first save, which warns.
+            let _ = Profile::update(profile, |profile| {
+                for (device, identity) in deaths {
+                    let count = profile
+                        .devices
+                        .entry(device)
+                        .or_default()
+                        .deaths
+                        .entry(identity)
+                        .or_default();
+                    *count = count.saturating_add(1);
+                }
+            });
+        }
+    }
+}
+
+impl Page {
+    /// Notes the kernel that is on trial, or that none is. Where the disk refuses, trials go on.
+    pub fn note(&mut self, device: &DeviceInfo, kernel: Option<&ComputeKernel>) {
+        if let (Some(folder), None, Some(_)) = (&self.book.folder, &self.file, kernel) {
+            self.file = create(folder).ok();
+        }
+        if let Some((_, file)) = &mut self.file {
+            let line: Line = kernel.map(|kernel| (key(device), kernel.identity()));
+            let text = format!("{}\n", serde_json::json!(line));
+            let _ = file.rewind().and_then(|()| file.write_all(text.as_bytes()));
+        }
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        if let Some((path, _still_locked)) = &self.file {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn create(folder: &Path) -> io::Result<(PathBuf, File)> {
+    fs::create_dir_all(folder)?;
+    let path = folder.join(format!("{}-{:016x}", std::process::id(), fastrand::u64(..)));
+    let file = File::create_new(&path)?;
+    file.try_lock()?;
+    Ok((path, file))
+}
+
+fn folder(profile: &Path) -> PathBuf {
+    let mut name = profile.as_os_str().to_owned();
+    name.push(".trials");
+    name.into()
+}

@@ -1,0 +1,134 @@
+//! Devices that fail, run out of memory and come back, and a selector that panics.
+
+use std::sync::atomic::AtomicU32;
+
+use super::*;
+use crate::message::SelectorMessage;
+use crate::{Error, Job, Mode, Tensor};
+
+/// What a device does at its next orders.
+#[derive(Default)]
+struct Switches {
+    /// Runs that panic, runs that find no memory, and attempts to open it that fail.
+    crashes: AtomicU32,
+    refusals: AtomicU32,
+    failures_to_open: AtomicU32,
+    openings: Mutex<Vec<Instant>>,
+}
+
+fn take(count: &AtomicU32) -> bool {
+    count.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok()
+}
+
+fn gpu(switches: &Arc<Switches>) -> Box<dyn Device> {
+    let (own, switches) = (switches.clone(), switches.clone());
+    let mut sim = Sim::new("gpu", DeviceKind::DiscreteGpu, move |order, _| match order.action {
+        Action::Run { .. } if take(&own.crashes) => panic!("the driver is gone"),
+        Action::Run { .. } if take(&own.refusals) => Err(Error::out_of_memory("no room")),
+        _ => Ok(MICROSECOND),
+    });
+    sim.reopener = Arc::new(move || {
+        switches.openings.lock().push(Instant::now());
+        if take(&switches.failures_to_open) {
+            Err(Error::device("not yet"))
+        } else {
+            Ok(gpu(&switches))
+        }
+    });
+    Box::new(sim)
+}
+
+/// A runtime whose GPU has shown itself far faster than its CPU, if it has one.
+fn rig(has_cpu: bool) -> (Runtime, Arc<Switches>) {
+    let switches = Arc::default();
+    let cpu = has_cpu.then(|| device("cpu", DeviceKind::Cpu, |_, _| 100_000));
+    let rt = start(builder().mode(Mode::Frozen), cpu.into_iter().chain([gpu(&switches)]).collect());
+    serve_until(&rt, 4, |selection| selection.chosen.device == "gpu");
+    (rt, switches)
+}
+
+fn double(rt: &Runtime, x: &Tensor) -> (Job, Tensor) {
+    let out = rt.zeros::<f32>([4]).unwrap();
+    (rt.job("double").arg("x", x).arg("out", &out).submit().unwrap(), out)
+}
+
+fn ramp(rt: &Runtime) -> Tensor {
+    rt.tensor([4], &[1.0f32, -2.0, 3.0, 5.0]).unwrap()
+}
+
+fn served_by(job: &Job) -> String {
+    job.wait().unwrap().selection().chosen.device.clone()
+}
+
+#[test]
+fn a_lost_devices_jobs_run_elsewhere_and_a_tensor_that_it_alone_had_is_an_error() {
+    let (rt, switches) = rig(true);
+    let (x, (first, stranded)) = (ramp(&rt), double(&rt, &ramp(&rt)));
+    assert_eq!(served_by(&first), "gpu");
+
+    switches.crashes.store(1, Ordering::Relaxed);
+    let (job, out) = double(&rt, &x);
+    let chain = (0..20).fold(out, |x, _| double(&rt, &x).1);
+    assert_eq!(served_by(&job), "cpu");
+    assert_eq!(chain.read::<f32>().unwrap(), [1.0, -2.0, 3.0, 5.0].map(|x| x * 2f32.powi(21)));
+    let gone = Error::device("a tensor's only copy is gone: gpu is lost: the driver is gone");
+    assert_eq!(stranded.read::<f32>(), Err(gone.clone()));
+    assert_eq!(double(&rt, &stranded).0.wait().err(), Some(gone));
+    stranded.write(&[7.0f32; 4]).unwrap();
+    assert_eq!(stranded.read::<f32>().unwrap(), [7.0; 4]);
+}
+
+#[test]
+fn with_no_other_device_jobs_wait_for_it_but_one_that_keeps_losing_it_fails() {
+    let (rt, switches) = rig(false);
+    switches.crashes.store(2, Ordering::Relaxed);
+    assert_eq!(double(&rt, &ramp(&rt)).1.read::<f32>().unwrap(), [2.0, -4.0, 6.0, 10.0]);
+    switches.crashes.store(3, Ordering::Relaxed);
+    assert_eq!(serve(&rt, 4).unwrap_err(), Error::device("gpu is lost: the driver is gone"));
+    serve(&rt, 4).unwrap();
+}
+
+#[test]
+fn a_device_that_does_not_open_fails_jobs_and_is_tried_ever_less_often() {
+    let (rt, switches) = rig(false);
+    switches.failures_to_open.store(3, Ordering::Relaxed);
+    switches.crashes.store(1, Ordering::Relaxed);
+    assert_eq!(serve(&rt, 4).unwrap_err().kind(), ErrorKind::Device);
+    let started = Instant::now();
+    while serve(&rt, 4).is_err() {
+        assert!(started.elapsed() < Duration::from_secs(120));
+    }
+    let openings = switches.openings.lock();
+    let pauses = Vec::from_iter(openings.windows(2).map(|pair| (pair[1] - pair[0]).as_millis()));
+    assert!(
+        pauses.len() == 3
+            && pauses.iter().zip([200, 400, 800]).all(|(&pause, least)| pause >= least),
+        "{pauses:?}"
+    );
+}
+
+#[test]
+fn when_memory_runs_out_tensors_are_evicted_and_the_job_tries_again_and_then_fails_alone() {
+    let (rt, switches) = rig(false);
+    let (job, kept) = double(&rt, &ramp(&rt));
+    job.wait().unwrap();
+    switches.refusals.store(2, Ordering::Relaxed);
+    serve(&rt, 4).unwrap();
+    assert!(rt.memory_use("gpu").unwrap().evictions > 0);
+
+    switches.refusals.store(3, Ordering::Relaxed);
+    let [(failing, _), (_, after)] = [(); 2].map(|()| double(&rt, &kept));
+    assert_eq!(failing.wait().err(), Some(Error::out_of_memory("no room")));
+    assert_eq!(after.read::<f32>().unwrap(), [4.0, -8.0, 12.0, 20.0]);
+}
+
+#[test]
+fn a_selector_that_panics_starts_over_with_what_was_proven() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+    serve_until(&rt, 8, is_at(1000));
+    rt.core.driver.selector.send(SelectorMessage::Panic).unwrap();
+    assert!(rt.statistics().unwrap().problems <= 1);
+    assert_eq!(serve(&rt, 8).unwrap().chosen.standing, Standing::Proven);
+    serve_until(&rt, 8, is_at(1000));
+    serve_until(&rt, 4000, is_at(1000));
+}

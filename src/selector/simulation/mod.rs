@@ -1,0 +1,137 @@
+//! The real scheduler and selector on simulated devices, under random graphs, timings and faults.
+//!
+//! One thread plays every part, so a seed fixes a whole run. `KERNELYARD_SEEDS=0..10000` picks others.
+
+mod machine;
+mod oracle;
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use crate::host::Bytes;
+use crate::message::{Part, Priority};
+use crate::scheduler::Event;
+use machine::{Faults, Machine};
+use oracle::{Call, LENGTHS, Window};
+
+const TENSORS: usize = 9;
+const STEPS: usize = 400;
+
+/// How often each thing has happened.
+type Tally = BTreeMap<&'static str, u64>;
+
+/// A third of the tensors are long enough to have views.
+fn length(tensor: usize) -> usize {
+    [LENGTHS[0], LENGTHS[1], 3 * LENGTHS[1]][tensor % 3]
+}
+
+/// Returns what happened, and every answer.
+fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
+    let mut random = Rng::with_seed(seed);
+    let faults = [Faults::None, Faults::OneGpuLoss, Faults::Memory, Faults::Any, Faults::Any]
+        [seed as usize % 5];
+    let mut machine =
+        Machine::new(seed, faults, Some(random.u64(900..4000)).filter(|_| random.bool()));
+    let (mut calls, mut tensors) = (Vec::new(), Vec::new());
+    let values =
+        |count: usize, random: &mut Rng| Vec::from_iter((0..count).map(|_| random.u32(..)));
+    let buffer = |values: &[u32]| Bytes::copied(bytemuck::cast_slice(values)).unwrap().into();
+    for tensor in 0..TENSORS {
+        let values = values(length(tensor), &mut random);
+        tensors.push(machine.world.tensor(buffer(&values)));
+        calls.push(Call::Create(tensor, values));
+    }
+
+    for _ in 0..STEPS {
+        let len = LENGTHS[random.usize(..LENGTHS.len())];
+        let windows @ [a, y, out] = [(); 3].map(|()| {
+            let tensor = std::iter::repeat_with(|| random.usize(..TENSORS))
+                .find(|&tensor| length(tensor) == len || tensor % 3 == 2)
+                .unwrap();
+            Window { tensor, start: random.usize(..=length(tensor) - len), len }
+        });
+        let part = |Window { tensor, start, len }| Part {
+            tensor: tensors[tensor],
+            start: 4 * start,
+            len: 4 * len,
+        };
+        match random.u32(..16) {
+            0 => calls.push(Call::Read(a, machine.ask(|caller| Event::Read(part(a), caller)))),
+            1 => {
+                let values = if random.bool() {
+                    values(length(a.tensor), &mut random)
+                } else {
+                    vec![0; length(a.tensor)]
+                };
+                let new = if values[0] == 0 {
+                    machine.world.zeros(4 * values.len())
+                } else {
+                    machine.world.tensor(buffer(&values))
+                };
+                machine.tell(Event::Release(std::mem::replace(&mut tensors[a.tensor], new)));
+                calls.push(Call::Create(a.tensor, values));
+            }
+            2 => {
+                let values = values(len, &mut random);
+                machine.ask(|caller| Event::Write(part(a), buffer(&values), caller));
+                calls.push(Call::Write(a, values));
+            }
+            3..=8 => (0..random.u32(..24)).for_each(|_| _ = machine.step()),
+            _ if part(y).overlaps(&part(out)) => {}
+            _ => {
+                let priority =
+                    [Priority::Low, Priority::Normal, Priority::Critical][random.usize(..3)];
+                let salt = random.u32(..400);
+                let caller = machine.submit(windows.map(part), salt, priority);
+                if random.u32(..200) == 0 {
+                    machine.cancel(caller);
+                }
+                calls.push(Call::Mix(windows, salt, caller));
+            }
+        }
+    }
+    for (tensor, id) in tensors.into_iter().enumerate() {
+        let (whole, part) = (
+            Window { tensor, start: 0, len: length(tensor) },
+            Part { tensor: id, start: 0, len: 4 * length(tensor) },
+        );
+        calls.push(Call::Read(whole, machine.ask(|caller| Event::Read(part, caller))));
+        machine.tell(Event::Release(id));
+    }
+    let (tally, answers) = machine.finish();
+    oracle::check(&calls, &answers, faults);
+    (tally, answers)
+}
+
+#[test]
+fn no_seed_gives_a_wrong_value_a_hang_or_a_leak() {
+    let seeds = std::env::var("KERNELYARD_SEEDS").unwrap_or("0..300".into());
+    let (first, end) = seeds.split_once("..").expect("write it as FIRST..END");
+    let (mut total, seeds) = (Tally::new(), first.parse().unwrap()..end.parse().unwrap());
+    for seed in seeds.clone() {
+        let (tally, _) = std::panic::catch_unwind(|| simulate(seed))
+            .unwrap_or_else(|_| panic!("seed {seed} fails"));
+        tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
+    }
+    println!("{total:#?}");
+    for what in [
+        "served by a learned variant",
+        "quarantine",
+        "loss",
+        "hang",
+        "refusal",
+        "late report",
+        "failed to open",
+    ] {
+        assert!(
+            seeds.end - seeds.start < 300 || total.get(what) > Some(&30),
+            "too few of `{what}` to tell: {total:?}"
+        );
+    }
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    (0..10).for_each(|seed| assert_eq!(simulate(seed), simulate(seed)));
+}

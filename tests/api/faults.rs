@@ -1,0 +1,180 @@
+//! Kernels that never return or that end the process, and hosts that let go at awkward moments.
+
+use std::path::Path;
+use std::pin::pin;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use kernelyard::{CpuCall, ErrorKind, KernelFile, Mode, Result, Standing};
+
+use crate::learning::{N, serve, shaders, standing};
+use crate::support::{
+    DEVICES, assert_has, frozen, message, on, saxpy, signed, three_values, until,
+};
+
+const WATCHDOG: Duration = Duration::from_secs(2);
+const REFERENCE: &str = "[[kernel]]\nname = 'plain'\nfunction = 'plain'\nreference = true\n";
+
+fn plain(call: &mut CpuCall<'_>) -> Result<()> {
+    let (x, a) = (call.input::<f32>("x")?, call.float("a")? as f32);
+    call.output::<f32>("y")?.iter_mut().zip(x).for_each(|(y, x)| *y += a * x);
+    Ok(())
+}
+
+/// A sound reference, and a candidate `bad` that first does this.
+fn with_candidate(fault: impl Fn() + Send + Sync + 'static) -> KernelFile {
+    let file = saxpy(&format!("{REFERENCE}[[kernel]]\nname = 'bad'\nfunction = 'bad'"));
+    file.function("plain", "1", plain).function("bad", "1", move |call| {
+        fault();
+        plain(call)
+    })
+}
+
+#[test]
+fn a_candidate_that_hangs_in_a_trial_is_quarantined_and_costs_no_job() {
+    let (rt, release) =
+        (on("cpu").watchdog(WATCHDOG).budget(1.0).build().unwrap(), Arc::new(OnceLock::new()));
+    let gate = release.clone();
+    rt.register(with_candidate(move || *gate.wait())).unwrap();
+    let x = signed(N, 1);
+    until("it is quarantined", || serve(&rt, &x) == "plain" && !rt.quarantines().is_empty());
+    assert_has(&rt.quarantines()[0].evidence, &["cpu is lost", "has not returned"]);
+    release.set(()).unwrap();
+    (0..100).for_each(|_| assert_eq!(serve(&rt, &x), "plain"));
+}
+
+#[test]
+fn a_job_that_hangs_fails_and_cannot_touch_its_tensor_when_it_wakes() {
+    let rt = on("cpu").watchdog(WATCHDOG).threads(1).mode(Mode::Frozen).build().unwrap();
+    let (release, woken) = (Arc::new(OnceLock::new()), Arc::new(OnceLock::new()));
+    let (gate, signal) = (release.clone(), woken.clone());
+    let stuck = move |call: &mut CpuCall<'_>| {
+        if call.float("a")? < 0.0 {
+            let () = *gate.wait();
+            signal.set(()).unwrap();
+        }
+        plain(call)
+    };
+    rt.register(saxpy(REFERENCE).function("plain", "1", stuck)).unwrap();
+    let [x, y, other] = [(); 3].map(|()| rt.tensor([2], &[1.0f32, 2.0]).unwrap());
+    let job = |y, a: f32| rt.job("saxpy").arg("x", &x).arg("y", y).arg("a", a).submit().unwrap();
+    let [hung, dependant, behind] = [job(&y, -1.0), job(&y, 1.0), job(&other, 1.0)];
+
+    assert_eq!(hung.wait().unwrap_err().kind(), ErrorKind::Device);
+    assert_has(&message(dependant.wait()), &["has not returned", "devices.watchdog"]);
+    behind.wait().unwrap();
+    y.write(&[5.0f32, 6.0]).unwrap();
+    assert_eq!(y.read::<f32>().unwrap(), [5.0, 6.0]);
+    release.set(()).unwrap();
+    woken.wait();
+    for _ in 0..100 {
+        assert_eq!(
+            [&y, &other].map(|tensor| tensor.read::<f32>().unwrap()),
+            [[5.0, 6.0], [2.0, 4.0]]
+        );
+    }
+}
+
+#[test]
+fn a_shader_that_outlasts_the_watchdog_fails_its_job_and_the_gpu_comes_back() {
+    // With a negative `a` it is long and not endless, since nothing can stop a software GPU.
+    let body = "var sum = 0.0;
+        for (var j = 0u; j < u32(max(-p.a, 0.0)); j++) { sum = sin(sum + x[(i + j) % p.n]); }
+        y[i] += p.a * x[i] + sum;";
+    let rt = on("gpu").watchdog(Duration::from_millis(100)).mode(Mode::Frozen).build().unwrap();
+    rt.register(shaders(body, &[])).unwrap();
+    let mut n = 64;
+    let error = loop {
+        let [x, y] = [(); 2].map(|()| rt.tensor([n], &signed(n, 1)).unwrap());
+        match rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", -60_000).submit().unwrap().wait() {
+            Ok(_) => n = (4 * n).min(1 << 21),
+            Err(error) => break error,
+        }
+    };
+    assert_has(&error.to_string(), &["gpu0 is lost", "has not returned"]);
+    until("it serves again", || three_values(&rt) == Ok(vec![12.0, 24.0, 36.0]));
+}
+
+#[test]
+fn a_candidate_that_has_ended_the_process_twice_is_not_tried_again() {
+    const PROFILE: &str = "KERNELYARD_TEST_PROFILE";
+
+    let learn = |profile: &Path| {
+        let (rt, x) = (on("cpu").profile(profile).budget(1.0).build().unwrap(), signed(N, 1));
+        rt.register(with_candidate(|| std::process::exit(77))).unwrap();
+        until("it is rejected", || {
+            serve(&rt, &x) == "plain" && matches!(standing(&rt, "bad"), Some(Standing::Rejected(_)))
+        });
+        (0..2000).for_each(|_| _ = serve(&rt, &x));
+        assert_has(&standing(&rt, "bad").unwrap().to_string(), &["died twice"]);
+    };
+    if let Some(profile) = std::env::var_os(PROFILE) {
+        return learn(profile.as_ref());
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let statuses = [(); 4].map(|()| {
+        let mut this_test = Command::new(std::env::current_exe().unwrap());
+        this_test.arg("has_ended_the_process_twice").env(PROFILE, folder.path().join("p.json"));
+        this_test.stdout(Stdio::null()).status().unwrap().code().unwrap()
+    });
+    assert_eq!(statuses, [77, 77, 0, 0]);
+}
+
+#[test]
+fn a_panic_in_the_registry_is_an_error_and_it_goes_on() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("a host's destructor");
+        }
+    }
+
+    let (rt, bomb) = (frozen("cpu"), Bomb);
+    let refused = saxpy("nonsense").function("plain", "1", move |_| {
+        let _kept = &bomb;
+        Ok(())
+    });
+    assert_eq!(message(rt.register(refused)), "the registry panicked: a host's destructor");
+    rt.register(saxpy(REFERENCE).function("plain", "1", plain)).unwrap();
+    assert_eq!(three_values(&rt).unwrap(), [12.0, 24.0, 36.0]);
+}
+
+#[test]
+fn a_future_that_is_dropped_while_it_waits_takes_nothing_with_it() {
+    let (rt, release) = (on("cpu").admission_limit(2).build().unwrap(), Arc::new(OnceLock::new()));
+    let gate = release.clone();
+    let held = move |call: &mut CpuCall<'_>| {
+        let () = *gate.wait();
+        plain(call)
+    };
+    rt.register(saxpy(REFERENCE).function("plain", "1", held)).unwrap();
+    let [x, y] = [(); 2].map(|()| rt.tensor([2], &[1.0f32, 2.0]).unwrap());
+    let call = rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 1);
+    let (job, context) = (call.submit().unwrap(), &mut Context::from_waker(Waker::noop()));
+    assert!(pin!(job.wait_async()).poll(context).is_pending());
+    assert!(pin!(y.read_async::<f32>()).poll(context).is_pending());
+    for _ in 0..10 {
+        assert!(pin!(call.submit_async()).poll(context).is_pending());
+        assert!(pin!(y.write_async(&[0.0f32; 2])).poll(context).is_pending());
+    }
+    release.set(()).unwrap();
+    assert_eq!(y.read::<f32>().unwrap(), [2.0, 4.0]);
+    let _begun = pin!(rt.shutdown_async()).poll(context);
+    rt.shutdown().unwrap();
+}
+
+#[test]
+fn runtimes_start_and_stop_on_many_threads_at_once() {
+    std::thread::scope(|scope| {
+        for device in DEVICES.repeat(6) {
+            scope.spawn(move || {
+                let rt = frozen(device);
+                let x = rt.tensor([2], &[1.5f32, -4.0]).unwrap();
+                rt.job("add").arg("a", &x).arg("b", &x).arg("out", &x).submit().unwrap();
+                assert_eq!(x.read::<f32>().unwrap(), [3.0, -8.0]);
+            });
+        }
+    });
+}
