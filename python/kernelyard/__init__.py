@@ -1,0 +1,32 @@
+"""A compute runtime that learns the fastest device, kernel and parameters while it serves."""
+
+from ._job import Job
+from ._native import (
+    CallError,
+    CancelledError,
+    ConfigError,
+    DeviceError,
+    Error,
+    KernelError,
+    ShutDownError,
+)
+from ._profile import Profile
+from ._runtime import Runtime
+from ._selection import Candidate, Selection
+from ._tensor import Tensor
+
+__all__ = [
+    "CallError",
+    "CancelledError",
+    "Candidate",
+    "ConfigError",
+    "DeviceError",
+    "Error",
+    "Job",
+    "KernelError",
+    "Profile",
+    "Runtime",
+    "Selection",
+    "ShutDownError",
+    "Tensor",
+]

@@ -1,0 +1,152 @@
+"""Starting a runtime, giving it work, and asking what it chose."""
+
+import atexit
+import json
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native
+from ._arrays import packed, type_name
+from ._job import Job
+from ._selection import Selection, read_selection
+from ._settings import Settings, StrPath
+from ._tensor import Tensor
+
+Scalar = bool | int | float | str | np.generic | np.dtype[Any] | type[np.generic]
+
+
+class Runtime:
+    """A running kernelyard, which any thread may use.
+
+    It runs until it is closed, or until it and its tensors are gone.
+    """
+
+    def __init__(self, config: StrPath | None = None, **settings: Unpack[Settings]) -> None:
+        """Starts with the settings in a TOML file, or the defaults. Keywords override both."""
+        self._handle = _native.Runtime(config, settings)
+
+    def close(self) -> None:
+        """Waits for every job, saves the profile and ends the runtime's threads."""
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def devices(self) -> list[dict[str, Any]]:
+        """The devices in use, each with its `name`, `kind`, `model`, `driver` and `features`."""
+        return list(json.loads(self._handle.devices()))
+
+    @property
+    def profile_path(self) -> Path | None:
+        """The profile's file, unless profiles are off."""
+        return self._handle.profile_path()
+
+    def tensor(self, values: ArrayLike) -> Tensor:
+        """A tensor with a copy of an array, whatever its strides and byte order."""
+        array = np.asarray(values)
+        name = type_name(array.dtype)
+        handle = self._handle.tensor(array.shape, name, array.itemsize, packed(array))
+        return Tensor(handle, self._handle, None if name else array.dtype.newbyteorder("="))
+
+    def call(self, operation: str, /, **arguments: Tensor | NDArray[Any] | Scalar) -> Any:
+        """Queues a job, and returns the `Tensor` that it writes, or a tuple if it writes several.
+
+        Inputs may be arrays, and outputs that are left out are made.
+        """
+        given: dict[str, Any] = dict(arguments)
+        signature = self._handle.signature(operation)
+        written = [name for name, _, writes, _ in signature if writes]
+        for name, value in arguments.items():
+            if not isinstance(value, np.ndarray):
+                continue
+            try:
+                if name in written:
+                    raise _native.CallError("it is written, so it must be a tensor, not an array")
+                given[name] = self.tensor(value)
+            except _native.CallError as error:
+                raise _native.CallError(f"{operation}: `{name}`: {error}") from None
+        for name, reads, _, is_optional in signature:
+            if not (reads or is_optional or name in given):
+                handle = self._handle.output(operation, _unwrapped(given), name)
+                given[name] = Tensor(handle, self._handle)
+        self.submit(operation, **given)
+        outputs = tuple(given[name] for name in written if name in given)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def submit(self, operation: str, /, **arguments: Tensor | Scalar) -> Job:
+        """Queues a job on tensors that exist. Waits only at the admission limit."""
+        return Job(self._handle.submit(operation, _unwrapped(arguments)))
+
+    def register(
+        self,
+        path: StrPath | None = None,
+        *,
+        text: str | None = None,
+        sources: Mapping[str, str | bytes] | None = None,
+        replace: bool = False,
+    ) -> list[str]:
+        """Adds a kernel file, from its path or its text, and returns its kernels' names.
+
+        `sources` has shaders by the names that the file gives them, in place of files on disk.
+        With `replace`, it takes the place of what has the same names.
+        """
+        if (path is None) == (text is None):
+            raise TypeError("register takes either a kernel file's path, or its `text`")
+        shaders = {
+            name: source.encode() if isinstance(source, str) else source
+            for name, source in (sources or {}).items()
+        }
+        return self._handle.register("<text>" if path is None else path, text, shaders, replace)
+
+    def explain(self, operation: str, /, **problem: Scalar) -> Selection:
+        """Which candidate serves these dimensions now, why, and what else was considered."""
+        return read_selection(self._handle.explain(operation, _unwrapped(problem)))
+
+    def tune(self, operation: str, seconds: float | None = None, /, **problem: Scalar) -> Selection:
+        """Learns these dimensions ahead of time, until the search ends or `seconds` have passed."""
+        return read_selection(self._handle.tune(operation, _unwrapped(problem), seconds))
+
+    def statistics(self) -> dict[str, Any]:
+        """How often each candidate served, and what learning has cost and saved."""
+        return dict(json.loads(self._handle.statistics()))
+
+
+def _unwrapped(arguments: Mapping[str, object]) -> dict[str, Any]:
+    return {
+        name: value._handle if type(value) is Tensor else _scalar(name, value)
+        for name, value in arguments.items()
+    }
+
+
+def _scalar(name: str, value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, (type, np.dtype)):
+        return value
+    try:
+        return type_name(value)
+    except _native.CallError as error:
+        raise _native.CallError(f"`{name}`: {error}") from None
+
+
+@atexit.register
+def _close_all() -> None:
+    try:
+        _native.close_all()
+    except KeyboardInterrupt:
+        # A normal exit would unload the GPU's driver under the jobs that still run.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        try:
+            sys.stdout.flush()
+        finally:
+            signal.raise_signal(signal.SIGINT)

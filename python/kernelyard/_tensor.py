@@ -1,0 +1,77 @@
+"""An array that the runtime holds."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from . import _native
+from ._arrays import DTYPES, packed
+
+
+class Tensor:
+    """An array that stays on the device where it was last needed, or a view of one.
+
+    `Runtime.tensor` and `Runtime.call` make them.
+    """
+
+    __slots__ = ("_handle", "_runtime", "_struct")
+
+    def __init__(
+        self, handle: _native.Tensor, runtime: _native.Runtime, struct: np.dtype[Any] | None = None
+    ) -> None:
+        self._handle = handle
+        self._runtime = runtime  # It runs for as long as it has tensors.
+        self._struct = struct  # Of a struct, the runtime tells only the size.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return tuple(self._handle.shape())
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of its elements."""
+        name, size = self._handle.dtype()
+        return DTYPES.get(name, np.dtype((np.void, size))) if self._struct is None else self._struct
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy of its values. Waits for the jobs that write it, and raises their error."""
+        return np.ndarray(self.shape, self.dtype, np.asarray(self._handle.read()))
+
+    def write(self, values: ArrayLike) -> None:
+        """Overwrites it with values of its shape and type, in order with the jobs."""
+        array = np.asarray(values)
+        if array.shape != self.shape or not np.can_cast(array.dtype, self.dtype, "equiv"):
+            raise _native.CallError(
+                f"the tensor is {self.dtype} {self.shape}, "
+                f"but the values are {array.dtype} {array.shape}"
+            )
+        self._handle.write(packed(array.astype(self.dtype, copy=False)))
+
+    def reshape(self, shape: Sequence[int]) -> "Tensor":
+        """A view of the same elements in another shape."""
+        axes = tuple(map(operator.index, shape))
+        if not all(0 <= axis < 2**63 for axis in axes):
+            raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
+        return Tensor(self._handle.reshape(axes), self._runtime, self._struct)
+
+    def __getitem__(self, rows: slice) -> "Tensor":
+        """A view of a range along the first axis."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError(f"a tensor takes one slice with no step, such as [2:5], not {rows!r}")
+        start, end, _ = rows.indices(self.shape[0] if self.shape else 0)
+        return Tensor(self._handle.rows(start, max(start, end)), self._runtime, self._struct)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a tensor cannot be read without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a tensor cannot leave its runtime; use its numpy()")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.dtype}, {self.shape})"

@@ -1,0 +1,26 @@
+//! A submitted job.
+
+use pyo3::prelude::*;
+
+use crate::json;
+use crate::process::Local;
+use crate::value::duration;
+use crate::wait::{wait, wait_for};
+
+#[pyclass(frozen, module = "kernelyard._native")]
+pub struct Job(pub Local<kernelyard::Job>);
+
+#[pymethods]
+impl Job {
+    fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
+        wait_for(py, duration("timeout", timeout)?, self.0.get()?.wait_async()).map(drop)
+    }
+
+    fn selection(&self, py: Python) -> PyResult<String> {
+        json(wait(py, self.0.get()?.wait_async())?.selection())
+    }
+
+    fn cancel(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.cancel())
+    }
+}

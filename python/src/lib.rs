@@ -1,0 +1,47 @@
+//! `kernelyard._native`: the runtime's calls, for the Python package to name and document.
+//!
+//! Reports cross as JSON, in the form that the command line prints them. Nothing here calls back
+//! into the package, so a daemon thread is never ended at exit with Rust frames beneath it.
+
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod error;
+mod job;
+mod process;
+mod profile;
+mod runtime;
+mod settings;
+mod tensor;
+mod value;
+mod wait;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::error::{
+        CallError, CancelledError, ConfigError, DeviceError, Error, KernelError, ShutDownError,
+    };
+    #[pymodule_export]
+    use crate::job::Job;
+    #[pymodule_export]
+    use crate::process::close_all;
+    #[pymodule_export]
+    use crate::profile::{merge_profiles, read_profile, save_profile, summarize_profile};
+    #[pymodule_export]
+    use crate::runtime::Runtime;
+    #[pymodule_export]
+    use crate::tensor::Tensor;
+
+    /// The runtime warns of what it works around, such as a damaged profile.
+    #[pymodule_init]
+    fn show_warnings() {
+        let warnings = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+        let _ = warnings.without_time().with_writer(std::io::stderr).try_init();
+    }
+}
+
+fn json(report: impl serde::Serialize) -> PyResult<String> {
+    serde_json::to_string(&report).map_err(|error| error::Error::new_err(error.to_string()))
+}

@@ -1,0 +1,79 @@
+//! A tensor, and its bytes on their way in and out.
+
+use std::slice;
+
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use crate::error::raise;
+use crate::process::Local;
+use crate::wait::{wait, wait_if_needed};
+
+#[pyclass(frozen, module = "kernelyard._native")]
+pub struct Tensor(pub Local<kernelyard::Tensor>);
+
+impl Tensor {
+    pub fn new(made: kernelyard::Result<kernelyard::Tensor>) -> PyResult<Self> {
+        made.map(Local::new).map(Self).map_err(raise)
+    }
+}
+
+#[pymethods]
+impl Tensor {
+    fn shape(&self) -> PyResult<Vec<usize>> {
+        Ok(self.0.get()?.shape().into())
+    }
+
+    /// The type's name, and its size.
+    fn dtype(&self) -> PyResult<(String, usize)> {
+        let dtype = self.0.get()?.dtype();
+        Ok((dtype.to_string(), dtype.size()))
+    }
+
+    fn reshape(&self, shape: Vec<usize>) -> PyResult<Self> {
+        Self::new(self.0.get()?.reshape(shape))
+    }
+
+    fn rows(&self, start: usize, end: usize) -> PyResult<Self> {
+        Self::new(self.0.get()?.rows(start..end))
+    }
+
+    fn read(&self, py: Python) -> PyResult<Bytes> {
+        wait(py, self.0.get()?.read_bytes_async()).map(Bytes)
+    }
+
+    fn write(&self, py: Python, values: PyBuffer<u8>) -> PyResult<()> {
+        // Its first poll makes the copy, so that has the GIL.
+        wait_if_needed(py, self.0.get()?.write_bytes_async(bytes(py, &values)?))
+    }
+}
+
+/// The bytes of a buffer, which are to be copied before the GIL is let go.
+pub fn bytes<'a>(_: Python<'a>, buffer: &'a PyBuffer<u8>) -> PyResult<&'a [u8]> {
+    match buffer.len_bytes() {
+        0 => Ok(&[]),
+        _ if !buffer.is_c_contiguous() => Err(PyBufferError::new_err("it is not contiguous")),
+        // SAFETY: the buffer is `len` contiguous bytes, which its exporter keeps in place while it
+        // is borrowed. No Python code can change them under the GIL. Native code that writes to an
+        // array while another thread reads it breaks NumPy's own rule, as with any copy.
+        len => Ok(unsafe { slice::from_raw_parts(buffer.buf_ptr().cast(), len) }),
+    }
+}
+
+/// Memory that NumPy takes over with no copy. Rust never looks at it again but to free it.
+#[pyclass(module = "kernelyard._native")]
+struct Bytes(Vec<u8>);
+
+#[pymethods]
+impl Bytes {
+    #[getter]
+    fn __array_interface__<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (interface, is_read_only) = ([("version", 3)].into_py_dict(py)?, false);
+        interface.set_item("typestr", "|u1")?;
+        interface.set_item("shape", (self.0.len(),))?;
+        interface.set_item("data", (self.0.as_mut_ptr().expose_provenance(), is_read_only))?;
+        Ok(interface)
+    }
+}

@@ -1,0 +1,35 @@
+//! Python's scalars, as the runtime's.
+
+use std::time::Duration;
+
+use kernelyard::Value;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt};
+
+pub fn scalar(operation: &str, name: &str, given: &Bound<PyAny>) -> PyResult<Value> {
+    let value = if let Ok(flag) = given.cast::<PyBool>() {
+        Some(flag.is_true().into())
+    } else if let Ok(number) = given.cast::<PyFloat>() {
+        Some(number.value().into())
+    } else if let Ok(number) = given.cast::<PyInt>() {
+        // One that is too large may still do for a float, and is refused where it does not.
+        number.extract().map(Value::Int).or_else(|_| number.extract().map(Value::Float)).ok()
+    } else {
+        given.extract::<&str>().map(Value::from).ok()
+    };
+    value.ok_or_else(|| {
+        let kind = given.get_type().name().map_or(String::new(), |name| name.to_string());
+        PyTypeError::new_err(format!("{operation}: `{name}` cannot be this {kind}"))
+    })
+}
+
+/// With none, or too many to count, there is no limit.
+pub fn duration(name: &str, seconds: Option<f64>) -> PyResult<Duration> {
+    match seconds.unwrap_or(f64::INFINITY) {
+        seconds if seconds >= 0.0 => {
+            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        }
+        wrong => Err(PyValueError::new_err(format!("`{name}` is {wrong}, but must be 0 or more"))),
+    }
+}

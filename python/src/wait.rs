@@ -1,0 +1,90 @@
+//! Waiting without the GIL, in slices between which Ctrl-C is heard.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use kernelyard::Result;
+use pyo3::exceptions::PyTimeoutError;
+use pyo3::prelude::*;
+
+use crate::error::raise;
+
+/// The longest that a signal goes unheard.
+const SLICE: Duration = Duration::from_millis(50);
+
+/// How long a caller stays awake for its answer. Waking a parked thread takes about as long.
+const SPIN: Duration = Duration::from_micros(100);
+
+struct Alarm {
+    thread: Thread,
+    has_rung: AtomicBool,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.has_rung.store(true, Ordering::Release);
+        self.thread.unpark();
+    }
+}
+
+pub fn wait<T: Send>(py: Python, future: impl Future<Output = Result<T>> + Send) -> PyResult<T> {
+    wait_for(py, Duration::MAX, future)
+}
+
+/// [`wait`], for a call that is mostly done at once. It then keeps the GIL, since getting that back
+/// from a busy thread takes milliseconds.
+pub fn wait_if_needed<T: Send>(
+    py: Python,
+    future: impl Future<Output = Result<T>> + Send,
+) -> PyResult<T> {
+    let mut future = pin!(future);
+    poll_once(future.as_mut()).map_or_else(|| wait(py, future), |result| result.map_err(raise))
+}
+
+pub fn wait_for<T: Send>(
+    py: Python,
+    timeout: Duration,
+    future: impl Future<Output = Result<T>> + Send,
+) -> PyResult<T> {
+    let (mut future, started) = (pin!(future), Instant::now());
+    loop {
+        let slice = timeout.saturating_sub(started.elapsed()).min(SLICE);
+        if let Some(result) = py.detach(|| poll_for(slice, future.as_mut())) {
+            return result.map_err(raise);
+        }
+        py.check_signals()?;
+        if started.elapsed() >= timeout {
+            return Err(PyTimeoutError::new_err(format!("it has not ended after {timeout:?}")));
+        }
+    }
+}
+
+pub fn poll_once<T>(future: impl Future<Output = T>) -> Option<T> {
+    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => Some(output),
+        Poll::Pending => None,
+    }
+}
+
+fn poll_for<T>(slice: Duration, mut future: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+    let alarm = Arc::new(Alarm { thread: thread::current(), has_rung: AtomicBool::new(false) });
+    let (waker, started) = (Waker::from(alarm.clone()), Instant::now());
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        // The time is looked at first, or a future that is woken all the time would never yield.
+        loop {
+            match started.elapsed() {
+                waited if waited >= slice => return None,
+                _ if alarm.has_rung.swap(false, Ordering::Acquire) => break,
+                waited if waited < SPIN => thread::yield_now(),
+                waited => thread::park_timeout(slice - waited),
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import kernelyard as ky
+
+BLOCK = np.arange(5 * 7 * 3, dtype=np.float32).reshape(5, 7, 3) - 11
+LAYOUTS = {
+    "plain": BLOCK,
+    "strided": BLOCK[::2, 1::3],
+    "one strided axis": BLOCK.reshape(-1)[::4],
+    "reversed": BLOCK[::-1, :, ::-1],
+    "fortran": np.asfortranarray(BLOCK),
+    "transposed": BLOCK.transpose(1, 2, 0),
+    "broadcast": np.broadcast_to(BLOCK[1, 2], (4, 3)),
+    "big-endian": BLOCK.astype(">f4")[:, ::2],
+    "unaligned and read-only": np.frombuffer(b"\0" + BLOCK.tobytes(), np.float32, offset=1),
+    "0-d": np.array(2.5, np.float32),
+    "empty": BLOCK[:, :0],
+}
+
+
+@pytest.mark.parametrize("array", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_layout_goes_in_and_comes_out(rt, array):
+    tensor = rt.tensor(array)
+    assert (tensor.shape, tensor.dtype) == (array.shape, np.float32)
+    expected = np.asarray(array * 3, np.float32)
+    out = rt.call("scale", x=array, factor=3.0)
+    assert_array_equal(out.numpy(), expected, strict=True)
+    out.write(array)
+    assert_array_equal(out.numpy(), array.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u1", "i4", "u4"])
+def test_each_type_keeps_its_values(rt, dtype):
+    array = np.arange(1, 22).reshape(3, 7).astype(dtype)
+    assert_array_equal(rt.tensor(array.astype(">" + dtype)).numpy(), array, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "i2", "?", "c8", "O", "U3", "M8[s]", [("a", "O")]])
+def test_another_type_is_refused_by_name_and_place(cpu, dtype):
+    with pytest.raises(ky.CallError, match="relu: `x`: a tensor cannot hold .*astype") as raised:
+        cpu.call("relu", x=np.zeros(3, dtype))
+    assert str(np.dtype(dtype)) in str(raised.value)
+
+
+def test_a_struct_keeps_its_fields(cpu):
+    array = np.array([(1.5, 2), (3.5, 4), (5.5, 6)], [("mass", ">f4"), ("id", "<u4")])
+    assert cpu.tensor(array[::2])[1:].numpy()["mass"].tolist() == [5.5]
+
+
+def test_arrays_share_no_memory_with_the_tensor(cpu):
+    array = BLOCK.copy()
+    tensor = cpu.tensor(array)
+    array[:] = 0
+    tensor.numpy()[:] = 0
+    assert_array_equal(np.asarray(tensor), BLOCK)
+    with pytest.raises(ValueError, match="without a copy"):
+        np.asarray(tensor, copy=False)
+
+
+def test_a_view_is_a_part_of_its_tensor(rt):
+    tensor, expected = rt.tensor(BLOCK), BLOCK.copy()
+    rt.call("fill", out=tensor[1:3], value=0.5)
+    tensor[-1:].reshape([21]).write(BLOCK[0].reshape(21))
+    expected[1:3], expected[-1] = 0.5, BLOCK[0]
+    assert_array_equal(tensor.numpy(), expected)
+    assert tensor[4:2].shape == (0, 7, 3)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error", "message"),
+    [
+        (lambda t: t[::2], TypeError, "no step"),
+        (lambda t: t[1], TypeError, "one slice"),
+        (lambda t: t.reshape([4]), ky.CallError, "another number of elements"),
+        (lambda t: t.reshape([-1]), ky.CallError, "negative"),
+        (lambda t: t.reshape([2**62, 2**62]), ky.CallError, "past the limit"),
+        (lambda t: t.reshape([105])[:1].reshape([])[:], ky.CallError, "no rows"),
+        (lambda t: t.write(BLOCK.T), ky.CallError, r"values are float32 \(3, 7, 5\)"),
+        (lambda t: t.write(BLOCK.astype("i4")), ky.CallError, "values are int32"),
+        (pickle.dumps, TypeError, "use its numpy"),
+    ],
+)
+def test_a_misused_tensor_says_why(cpu, misuse, error, message):
+    with pytest.raises(error, match=message):
+        misuse(cpu.tensor(BLOCK))

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+import kernelyard as ky
+
+
+def test_keywords_override_a_config_file(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text("[devices]\nuse = ['cpu']\nthreads = 3\n[profile]\npath = 'learned.json'")
+    with ky.Runtime(config, threads=5, mode="frozen") as rt:
+        assert [(each["name"], each["driver"]) for each in rt.devices] == [("cpu", "5 threads")]
+        assert rt.profile_path == tmp_path / "learned.json"
+        with pytest.raises(ky.CallError, match="frozen"):
+            rt.tune("relu", n=5)
+
+
+@pytest.mark.parametrize("name", ky._settings.Settings.__annotations__)
+def test_each_documented_keyword_is_checked(name):
+    with pytest.raises(ky.ConfigError, match=name):
+        ky.Runtime(**{name: object()})
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"thread": 1}, TypeError, "there is no setting `thread`"),
+        ({"threads": -1}, ky.ConfigError, "`threads` cannot be -1"),
+        ({"budget": 2}, ky.ConfigError, "from 0 to 1"),
+        ({"mode": "fast"}, ky.ConfigError, "`learn` or `frozen`"),
+        ({"max_trial": -1}, ky.ConfigError, "0 or more"),
+        ({"devices": "cpu"}, ky.ConfigError, "`devices` cannot be 'cpu'"),
+        ({"devices": ["tpu"]}, ky.Error, "tpu"),
+        ({"config": "missing.toml"}, ky.ConfigError, "missing.toml"),
+    ],
+)
+def test_a_wrong_setting_is_named(settings, error, message):
+    with pytest.raises(error, match=message):
+        ky.Runtime(**settings)
+
+
+def test_a_closed_runtime_says_so():
+    with ky.Runtime(devices=["cpu"], profile=None) as rt:
+        x = rt.tensor(np.ones(3, "f4"))
+    rt.close()
+    for use in (x.numpy, lambda: rt.call("relu", x=x), lambda: rt.explain("relu", n=3)):
+        with pytest.raises(ky.ShutDownError, match="has shut down"):
+            use()
+
+
+def test_a_damaged_profile_gives_a_warning(tmp_path, capfd):
+    (path := tmp_path / "profile.json").write_text("{")
+    ky.Runtime(devices=["cpu"], profile=path).close()
+    assert "cannot read the profile" in capfd.readouterr().err
+    for use in (ky.Profile, ky.Profile().save):
+        with pytest.raises(ky.ConfigError, match="cannot read the profile .*profile.json"):
+            use(path)
