@@ -1,0 +1,215 @@
+"""Handing batches to workers, and merging what they learn."""
+
+import copy
+import itertools
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, Self, Unpack
+
+import ray
+
+from .._native import CallError, ConfigError, ShutDownError
+from .._profile import Profile
+from .._runtime import Runtime, _unwrapped
+from .._settings import Settings, StrPath
+from ._worker import Recipe, Shared, Task, Worker
+
+# A batch that kills its worker this many times more is taken to be the cause.
+RETRIES = 3
+
+# For each worker, how many batches may be taken ahead of a slow one.
+AHEAD = 4
+
+
+class Pool:
+    """Ray actors with a runtime in each: by default one for each GPU, or else for each node."""
+
+    def __init__(
+        self,
+        config: StrPath | None = None,
+        *,
+        workers: int | None = None,
+        setup: Callable[[Runtime], object] | None = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        """Takes the settings of a `Runtime`. `setup` is called on each runtime as it is opened.
+
+        `profile` is a file on this machine, which the pool starts from and adds to.
+        """
+        if workers is not None and workers < 1:
+            raise ConfigError(f"`workers` is {workers}, but must be 1 or more")
+        if not ray.is_initialized():
+            raise ConfigError("a pool needs a cluster: call ray.init() first")
+        path = settings.pop("profile", None)
+        self._path = None if settings.pop("read_only_profile", False) else path
+        self._profile = Profile(path)
+        self._stored: ray.ObjectRef[Profile] | None = None
+        self._recipe = Recipe(config, settings, setup)
+        self._calls = itertools.count()
+        self._is_closed = False
+        # Each actor, with the hardware that it has.
+        self._workers: dict[Any, frozenset[tuple[str, str]]] = {}
+        # What each task under way will have learned, with its actor.
+        self._running: dict[ray.ObjectRef[Profile | None], Any] = {}
+        nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+        self.grow(workers or self._gpus() or nodes)
+
+    def grow(self, workers: int = 1) -> None:
+        """Adds workers, which start with all that has been shared."""
+        self._check_open()
+        gpus, total = self._gpus(), len(self._workers) + workers
+        if workers < 0:
+            raise ConfigError(f"`workers` is {workers}, but must be 0 or more")
+        if 0 < gpus < total:
+            raise ConfigError(f"{total} workers need a GPU each, but the cluster has {gpus}")
+        actor = ray.remote(Worker).options(
+            num_cpus=0,
+            num_gpus=min(gpus, 1),
+            scheduling_strategy="SPREAD",
+            max_restarts=-1,
+            max_task_retries=RETRIES,
+        )
+        new: list[Any] = [actor.remote(self._recipe, uuid.uuid4().hex) for _ in range(workers)]
+        try:
+            shared = self._shared(next(self._calls))
+            hardware = ray.get([_start(each, _hardware, None, shared, False)[0] for each in new])
+        except BaseException:
+            # One that is still waiting for a GPU would never answer.
+            ray.wait([each.close.remote() for each in new], num_returns=len(new), timeout=2)
+            for each in new:
+                ray.kill(each)
+            raise
+        self._workers.update(zip(new, hardware, strict=True))
+
+    def map(self, function: Task | str, batches: Iterable[Any]) -> Iterator[Any]:
+        """Yields `function(runtime, batch)` for each batch, in order.
+
+        With an operation's name, each batch is a dict of its arguments, and gives its outputs as
+        arrays. A batch whose worker dies is run again.
+        """
+        self._check_open()
+        if not (isinstance(function, str) or callable(function)):
+            raise TypeError(f"map takes a function or an operation's name, not {function!r}")
+        task = partial(_call, function) if isinstance(function, str) else function
+        return self._spread(list(self._workers), task, iter(batches), flush=False)
+
+    def tune(self, workload: Iterable[Mapping[str, Any]], seconds: float | None = None) -> Profile:
+        """Tunes each shape once on each kind of hardware, and returns the pool's profile.
+
+        A shape is a dict of `op` and its dimensions. `seconds` is the most for each.
+        """
+        [shapes] = self.map(_distinct, [list(workload)])
+        for kind in set(self._workers.values()):
+            alike = [worker for worker, hardware in self._workers.items() if hardware == kind]
+            list(self._spread(alike, partial(_tune, seconds), iter(shapes), flush=True))
+        return self.profile()
+
+    def profile(self) -> Profile:
+        """All that the workers have learned so far. It can still be had after `close`."""
+        self._gather([worker.flush.remote() for worker in self._workers])
+        return copy.copy(self._profile)
+
+    def close(self) -> None:
+        """Waits for the batches under way, saves what was learned, and ends the workers."""
+        workers, self._workers, self._is_closed = self._workers, {}, True
+        try:
+            self._gather([worker.close.remote() for worker in workers])
+        finally:
+            for worker in workers:
+                ray.kill(worker)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _spread(
+        self, workers: list[Any], task: Task, batches: Iterator[Any], flush: bool
+    ) -> Iterator[Any]:
+        call = next(self._calls)
+        ahead: deque[tuple[ray.ObjectRef[Any], ray.ObjectRef[Any]]] = deque()
+        is_exhausted = False
+        while ahead or not is_exhausted:
+            self._check_open()
+            # One task at a time, so that each starts from what its worker has shared before.
+            idle = [worker for worker in workers if worker not in self._running.values()]
+            if idle and not is_exhausted and len(ahead) < AHEAD * len(workers):
+                is_exhausted = True
+                for batch in itertools.islice(batches, 1):
+                    result, learned = _start(idle[0], task, batch, self._shared(call), flush)
+                    self._running[learned], is_exhausted = idle[0], False
+                    ahead.append((result, learned))
+            elif ahead and ahead[0][1] not in self._running:
+                yield ray.get(ahead.popleft()[0])
+            else:
+                self._finish(ray.wait(list(self._running))[0][0])
+
+    def _finish(self, learned: "ray.ObjectRef[Profile | None]") -> None:
+        try:
+            news = ray.get(learned)
+        except ray.exceptions.RayError:
+            news = None  # The task's result has the same error, and raises it in its turn.
+        self._running.pop(learned, None)
+        if news is not None:
+            self._profile.merge(news)
+            self._stored = None
+            if self._path is not None:
+                news.save(self._path)
+
+    def _gather(self, asked: "list[ray.ObjectRef[Profile | None]]") -> None:
+        for learned in [*self._running, *asked]:
+            self._finish(learned)
+
+    def _shared(self, call: int) -> Shared:
+        if self._stored is None:
+            self._stored = ray.put(self._profile)
+        return Shared(self._stored, call)
+
+    def _gpus(self) -> int:
+        is_wanted = "gpu" in (self._recipe.settings.get("devices") or ["gpu"])
+        return int(ray.cluster_resources().get("GPU", 0)) if is_wanted else 0
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ShutDownError("the pool is closed")
+
+
+def _start(worker: Any, task: Task, batch: Any, shared: Shared, flush: bool) -> Any:
+    return worker.run.options(num_returns=2).remote(task, batch, shared, flush)
+
+
+def _hardware(runtime: Runtime, _: None) -> frozenset[tuple[str, str]]:
+    return frozenset((device["model"], device["driver"]) for device in runtime.devices)
+
+
+def _call(operation: str, runtime: Runtime, batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"a batch for {operation} is a dict of arguments, not {type(batch).__name__}"
+        )
+    # An array that is updated in place can only come back as a result.
+    updated = {name for name, _, writes, _ in runtime._handle.signature(operation) if writes}
+    given = {name: runtime.tensor(v) if name in updated else v for name, v in batch.items()}
+    outputs = runtime.call(operation, **given)
+    return tuple(each.numpy() for each in outputs) if type(outputs) is tuple else outputs.numpy()
+
+
+def _distinct(runtime: Runtime, workload: list[Any]) -> list[tuple[str, dict[str, Any]]]:
+    """Checks every shape before any is tuned, and drops those that are the same problem."""
+    shapes = {}
+    for index, shape in enumerate(workload):
+        try:
+            if not isinstance(shape, Mapping) or "op" not in shape:
+                raise CallError(f"expected a dict with an `op`, not {shape!r}")
+            operation, values = shape["op"], {k: v for k, v in shape.items() if k != "op"}
+            shapes[runtime._handle.problem_name(operation, _unwrapped(values))] = operation, values
+        except (CallError, TypeError) as error:
+            raise CallError(f"shape {index} of the workload: {error}") from None
+    return list(shapes.values())
+
+
+def _tune(seconds: float | None, runtime: Runtime, shape: tuple[str, dict[str, Any]]) -> None:
+    runtime.tune(shape[0], seconds, **shape[1])
