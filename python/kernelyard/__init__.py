@@ -8,6 +8,7 @@ from ._native import (
     DeviceError,
     Error,
     KernelError,
+    OutOfMemoryError,
     ShutDownError,
 )
 from ._profile import Profile
@@ -24,6 +25,7 @@ __all__ = [
     "Error",
     "Job",
     "KernelError",
+    "OutOfMemoryError",
     "Profile",
     "Runtime",
     "Selection",

@@ -9,7 +9,13 @@ create_exception!(kernelyard, Error, PyException, "The base of kernelyard's exce
 create_exception!(kernelyard, ConfigError, Error, "A setting or a profile is wrong.");
 create_exception!(kernelyard, KernelError, Error, "A kernel file is wrong, or a kernel failed.");
 create_exception!(kernelyard, CallError, Error, "A name, a shape or a type does not fit the call.");
-create_exception!(kernelyard, DeviceError, Error, "A device failed, or memory ran out.");
+create_exception!(
+    kernelyard,
+    DeviceError,
+    Error,
+    "A device failed, was lost, or stopped answering."
+);
+create_exception!(kernelyard, OutOfMemoryError, Error, "The host or a device has no room for it.");
 create_exception!(kernelyard, CancelledError, Error, "The job was cancelled, or one it needed.");
 create_exception!(kernelyard, ShutDownError, Error, "The runtime is closed.");
 
@@ -20,6 +26,7 @@ pub fn raise(error: kernelyard::Error) -> PyErr {
         ErrorKind::Kernel => KernelError::new_err(message),
         ErrorKind::Call => CallError::new_err(message),
         ErrorKind::Device => DeviceError::new_err(message),
+        ErrorKind::OutOfMemory => OutOfMemoryError::new_err(message),
         ErrorKind::Cancelled => CancelledError::new_err(message),
         ErrorKind::ShutDown => ShutDownError::new_err(message),
         _ => Error::new_err(message),

@@ -21,7 +21,8 @@ use pyo3::prelude::*;
 mod _native {
     #[pymodule_export]
     use crate::error::{
-        CallError, CancelledError, ConfigError, DeviceError, Error, KernelError, ShutDownError,
+        CallError, CancelledError, ConfigError, DeviceError, Error, KernelError, OutOfMemoryError,
+        ShutDownError,
     };
     #[pymodule_export]
     use crate::job::Job;

@@ -54,3 +54,9 @@ def test_a_damaged_profile_gives_a_warning(tmp_path, capfd):
     for use in (ky.Profile, ky.Profile().save):
         with pytest.raises(ky.ConfigError, match="cannot read the profile .*profile.json"):
             use(path)
+
+
+def test_a_job_past_the_memory_limit_says_so():
+    with ky.Runtime(devices=["gpu"], memory_limit=2000, profile=None) as rt:
+        with pytest.raises(ky.OutOfMemoryError):
+            rt.call("relu", x=np.ones(1000, "f4")).numpy()
