@@ -72,18 +72,25 @@ impl Trace {
         heard.sort_by_key(|(span, _)| span.turn);
 
         // A GPU's clock gives lengths alone. Its orders ran one by one, and had ended when they were
-        // heard of, so each is put as late as it can have been.
+        // heard of or their outputs were read, so each is put as late as it can have been.
+        let mut read_from = HashMap::default();
         let (mut slices, mut next_start) = (Vec::new(), vec![Duration::MAX; devices]);
         for (span, heard) in heard.into_iter().rev() {
             let since = |instant: Instant| instant.saturating_duration_since(self.began);
+            let needed = span.writes.iter().filter_map(|copy| read_from.remove(copy));
+            let latest = needed.fold(since(*heard), Duration::min);
             let time = match span.started {
                 Some(started) => since(started)..since(started + span.time),
                 None => {
-                    let end = since(*heard).min(next_start[span.device.0]);
+                    let end = latest.min(next_start[span.device.0]);
                     next_start[span.device.0] = end.saturating_sub(span.time);
                     next_start[span.device.0]..end
                 }
             };
+            for copy in &span.reads {
+                let first = read_from.entry(copy).or_insert(time.start);
+                *first = time.start.min(*first);
+            }
             slices.push(Slice { span, time, track: 0 });
         }
         slices.reverse();
