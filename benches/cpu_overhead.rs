@@ -1,23 +1,21 @@
 //! What a job costs on the CPU, beside StarPU if Debian's `starpu-examples` is installed.
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use kernelyard::{Job, KernelFile, Result, Runtime, Tensor};
+use kernelyard::{Job, KernelFile, Result, Runtime, RuntimeBuilder, Tensor};
 
 const STARPU: &str = "/usr/lib/x86_64-linux-gnu/starpu/examples/tasks_overhead";
+const ADDRESS: &str = "127.0.0.1:9465";
 const ROUNDS: usize = 9;
+const PAIRS: usize = 101;
 const JOBS: u32 = 200_000;
 const IDLE: Duration = Duration::from_secs(5);
 
 fn main() -> Result<()> {
-    let rt = Runtime::builder().devices(["cpu"]).without_profile().build()?;
-    let toml = "[operation]\nname = 'empty'\nargs = [
-        { name = 'a', access = 'read_write', type = 'f32', shape = ['n'] },
-        { name = 'b', access = 'read_write', type = 'f32', shape = ['n'] },
-        { name = 'c', access = 'read_write', type = 'f32', shape = ['n'] }]
-        [[kernel]]\nname = 'none'\nfunction = 'none'\nreference = true";
-    rt.register(KernelFile::from_text("empty.toml", toml).function("none", "1", |_| Ok(())))?;
+    let rt = start(Runtime::builder())?;
 
     // Each round has every case, so that a change of the machine's speed touches all alike.
     let cases: [(&str, &dyn Fn() -> Result<f64>); 6] = [
@@ -45,10 +43,45 @@ fn main() -> Result<()> {
         );
     }
 
+    cost_of_metrics()?;
+
     let (_every_device, before) = (Runtime::builder().without_profile().build()?, cpu_time());
     std::thread::sleep(IDLE);
     let busy = cpu_time().zip(before).map_or(f64::NAN, |(now, before)| now - before);
     println!("two idle runtimes: {:.3}% of a core", 100.0 * busy / IDLE.as_secs_f64());
+    Ok(())
+}
+
+fn start(builder: RuntimeBuilder) -> Result<Runtime> {
+    let rt = builder.devices(["cpu"]).without_profile().build()?;
+    let toml = "[operation]\nname = 'empty'\nargs = [
+        { name = 'a', access = 'read_write', type = 'f32', shape = ['n'] },
+        { name = 'b', access = 'read_write', type = 'f32', shape = ['n'] },
+        { name = 'c', access = 'read_write', type = 'f32', shape = ['n'] }]
+        [[kernel]]\nname = 'none'\nfunction = 'none'\nreference = true";
+    rt.register(KernelFile::from_text("empty.toml", toml).function("none", "1", |_| Ok(())))?;
+    Ok(rt)
+}
+
+/// Each pair has new runtimes, since where its memory falls moves a runtime's speed by more than this.
+fn cost_of_metrics() -> Result<()> {
+    let pair = |_| {
+        let plain = prepared(&start(Runtime::builder())?, JOBS, 1)?;
+        let rt = start(Runtime::builder().metrics(ADDRESS))?;
+        let (jobs, scraping) = (prepared(&rt, JOBS, 1)?, Instant::now());
+        let mut scraper = TcpStream::connect(ADDRESS).expect("the runtime listens");
+        scraper
+            .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+            .and_then(|()| std::io::read_to_string(scraper))
+            .expect("it answers");
+        Ok((jobs + 1e6 * scraping.elapsed().as_secs_f64() / f64::from(JOBS)) / plain)
+    };
+    let mut ratios = (0..PAIRS).map(pair).collect::<Result<Vec<f64>>>()?;
+    ratios.sort_by(f64::total_cmp);
+    let [low, median, high] = [1, 2, 3].map(|quarter| ratios[quarter * PAIRS / 4]);
+    println!(
+        "prepared, with metrics and a scrape: {median:.3}× (quartiles {low:.3} and {high:.3})"
+    );
     Ok(())
 }
 

@@ -4,6 +4,8 @@ mod call;
 mod check;
 mod devices;
 mod explain;
+#[cfg(test)]
+mod fuzz;
 mod interrupt;
 mod kernels;
 mod npy;
@@ -23,7 +25,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use kernelyard::{
     Constraints, Error, ErrorKind, Mode, Result, Runtime, RuntimeBuilder, Value, Verify,
 };
@@ -62,6 +64,8 @@ enum Command {
     Replay(replay::Replay),
     /// List the devices
     Devices,
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -183,8 +187,10 @@ fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi
 
 fn execute(cli: &Cli) -> Result<()> {
     let json = cli.settings.json;
-    if let Command::Replay(replay) = &cli.command {
-        return replay.execute(json);
+    match &cli.command {
+        Command::Replay(replay) => return replay.execute(json),
+        Command::Completions { shell } => return completions(*shell),
+        _ => {}
     }
     let runtime = cli.settings.start()?;
     interrupt::listen();
@@ -203,7 +209,7 @@ fn execute(cli: &Cli) -> Result<()> {
         Command::Tune(tune) => tune.execute(&runtime, json),
         Command::Profile(command) => command.execute(&runtime, json),
         Command::Report(report) => report.execute(&runtime, json),
-        Command::Replay(_) => Ok(()),
+        Command::Replay(_) | Command::Completions { .. } => Ok(()),
         Command::Devices => devices::execute(&runtime, json),
     };
     outcome.and(trace.map_or(Ok(()), |path| runtime.finish_trace(path)))?;
@@ -215,6 +221,12 @@ fn execute(cli: &Cli) -> Result<()> {
         ));
     }
     interrupt::check()
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "kernelyard", &mut script);
+    output::print(&String::from_utf8_lossy(&script))
 }
 
 /// A mistake on the command line, which exits with 2.

@@ -6,11 +6,14 @@ mod compiling;
 mod constraints;
 mod elementwise;
 mod faults;
+mod fuzz;
 mod kernel_files;
 mod learning;
 mod lifecycle;
 mod limits;
 mod memory;
+#[path = "../support/mutate.rs"]
+mod mutate;
 mod operations;
 mod ordering;
 mod passes;

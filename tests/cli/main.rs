@@ -1,5 +1,7 @@
 //! The `kernelyard` command.
 
+#[cfg(unix)]
+mod faults;
 mod learning;
 mod shell;
 
@@ -223,6 +225,25 @@ fn a_shape_that_fails_does_not_cost_the_others_their_results() {
         ran.stderr
     );
     assert_eq!(ran.status, 1);
+}
+
+#[cfg(unix)]
+#[test]
+fn bash_completes_a_command() {
+    let script = Shell::new().run("completions bash").stdout;
+    let ask = "COMP_WORDS=(kernelyard exp) COMP_CWORD=1; _kernelyard kernelyard exp kernelyard; echo $COMPREPLY";
+    let output = Command::new("bash").args(["-c", &format!("{script}{ask}")]).output().unwrap();
+    assert_eq!(output.stdout, b"explain\n");
+}
+
+#[test]
+fn a_trace_is_written_and_a_path_that_cannot_be_is_refused_at_once() {
+    let shell = Shell::new();
+    shell.fails("run --for 1h --device cpu --trace no/folder/t.json", 1, "no/folder/t.json");
+    let jobs =
+        shell.json("run --for 0s --device cpu --trace t.json")["shapes"].as_array().unwrap().len();
+    let trace = std::fs::read_to_string(shell.0.path().join("t.json")).unwrap();
+    assert_eq!(trace.matches(r#""cat":"job""#).count(), jobs);
 }
 
 #[test]

@@ -9,14 +9,16 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
-use crate::host::Bytes;
-use crate::message::{Part, Priority};
+use crate::host::{Bytes, HostBuffer};
+use crate::message::{Part, Priority, TensorId};
 use crate::scheduler::Event;
 use machine::{Faults, Machine};
 use oracle::{Call, LENGTHS, Window};
 
 const TENSORS: usize = 9;
-const STEPS: usize = 400;
+const STEPS: usize = 600;
+/// Failures spread from tensor to tensor, so all are read and replaced after about this many steps.
+const EPOCH: u32 = 40;
 
 /// How often each thing has happened.
 type Tally = BTreeMap<&'static str, u64>;
@@ -26,6 +28,41 @@ fn length(tensor: usize) -> usize {
     [LENGTHS[0], LENGTHS[1], 3 * LENGTHS[1]][tensor % 3]
 }
 
+fn values(count: usize, random: &mut Rng) -> Vec<u32> {
+    (0..count).map(|_| random.u32(..)).collect()
+}
+
+fn buffer(values: &[u32]) -> HostBuffer {
+    Bytes::copied(bytemuck::cast_slice(values)).unwrap().into()
+}
+
+fn new_tensors(
+    machine: &mut Machine,
+    calls: &mut Vec<Call>,
+    random: &mut Rng,
+) -> [TensorId; TENSORS] {
+    std::array::from_fn(|tensor| {
+        let (len, is_zero) = (length(tensor), random.u32(..4) == 0);
+        let values = if is_zero { vec![0; len] } else { values(len, random) };
+        let id = if is_zero {
+            machine.world.zeros(4 * len)
+        } else {
+            machine.world.tensor(buffer(&values))
+        };
+        calls.push(Call::Create(tensor, values));
+        id
+    })
+}
+
+fn end_tensors(machine: &mut Machine, tensors: &[TensorId], calls: &mut Vec<Call>) {
+    for (tensor, &id) in tensors.iter().enumerate() {
+        let whole = Window { tensor, start: 0, len: length(tensor) };
+        let part = Part { tensor: id, start: 0, len: 4 * whole.len };
+        calls.push(Call::Read(whole, machine.ask(|caller| Event::Read(part, caller))));
+        machine.tell(Event::Release(id));
+    }
+}
+
 /// Returns what happened, and every answer.
 fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
     let mut random = Rng::with_seed(seed);
@@ -33,16 +70,8 @@ fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
         [seed as usize % 5];
     let mut machine =
         Machine::new(seed, faults, Some(random.u64(900..4000)).filter(|_| random.bool()));
-    let (mut calls, mut tensors) = (Vec::new(), Vec::new());
-    let values =
-        |count: usize, random: &mut Rng| Vec::from_iter((0..count).map(|_| random.u32(..)));
-    let buffer = |values: &[u32]| Bytes::copied(bytemuck::cast_slice(values)).unwrap().into();
-    for tensor in 0..TENSORS {
-        let values = values(length(tensor), &mut random);
-        tensors.push(machine.world.tensor(buffer(&values)));
-        calls.push(Call::Create(tensor, values));
-    }
-
+    let mut calls = Vec::new();
+    let mut tensors = new_tensors(&mut machine, &mut calls, &mut random);
     for _ in 0..STEPS {
         let len = LENGTHS[random.usize(..LENGTHS.len())];
         let windows @ [a, y, out] = [(); 3].map(|()| {
@@ -58,19 +87,9 @@ fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
         };
         match random.u32(..16) {
             0 => calls.push(Call::Read(a, machine.ask(|caller| Event::Read(part(a), caller)))),
-            1 => {
-                let values = if random.bool() {
-                    values(length(a.tensor), &mut random)
-                } else {
-                    vec![0; length(a.tensor)]
-                };
-                let new = if values[0] == 0 {
-                    machine.world.zeros(4 * values.len())
-                } else {
-                    machine.world.tensor(buffer(&values))
-                };
-                machine.tell(Event::Release(std::mem::replace(&mut tensors[a.tensor], new)));
-                calls.push(Call::Create(a.tensor, values));
+            1 if random.u32(..EPOCH) < 16 => {
+                end_tensors(&mut machine, &tensors, &mut calls);
+                tensors = new_tensors(&mut machine, &mut calls, &mut random);
             }
             2 => {
                 let values = values(len, &mut random);
@@ -82,23 +101,16 @@ fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
             _ => {
                 let priority =
                     [Priority::Low, Priority::Normal, Priority::Critical][random.usize(..3)];
-                let salt = random.u32(..400);
+                let salt = random.u32(..1000);
                 let caller = machine.submit(windows.map(part), salt, priority);
-                if random.u32(..200) == 0 {
+                if random.u32(..300) == 0 {
                     machine.cancel(caller);
                 }
                 calls.push(Call::Mix(windows, salt, caller));
             }
         }
     }
-    for (tensor, id) in tensors.into_iter().enumerate() {
-        let (whole, part) = (
-            Window { tensor, start: 0, len: length(tensor) },
-            Part { tensor: id, start: 0, len: 4 * length(tensor) },
-        );
-        calls.push(Call::Read(whole, machine.ask(|caller| Event::Read(part, caller))));
-        machine.tell(Event::Release(id));
-    }
+    end_tensors(&mut machine, &tensors, &mut calls);
     let (tally, answers) = machine.finish();
     oracle::check(&calls, &answers, faults);
     (tally, answers)
@@ -115,6 +127,7 @@ fn no_seed_gives_a_wrong_value_a_hang_or_a_leak() {
         tally.into_iter().for_each(|(what, count)| *total.entry(what).or_default() += count);
     }
     println!("{total:#?}");
+    assert!(total["job done"] > 2 * total["job failed"], "too few values are checked");
     for what in [
         "served by a learned variant",
         "quarantine",
