@@ -56,8 +56,21 @@ impl Document {
     }
 
     pub fn parse_toml<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(&self.text)
-            .map_err(|error| self.error(error.span().unwrap_or_default(), reword(&error)))
+        toml::from_str(&self.text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            self.error(
+                span.clone(),
+                reword(&error) + &self.lookalike(span.start).unwrap_or_default(),
+            )
+        })
+    }
+
+    /// Names a character on this offset's line that a word processor puts for a space or a quote.
+    fn lookalike(&self, offset: usize) -> Option<String> {
+        let line = self.text.lines().nth(self.breaks.partition_point(|&at| at < offset))?;
+        let found =
+            line.chars().find(|&c| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(c))?;
+        Some(format!("; the line has U+{:04X}, which is no plain space or quote", u32::from(found)))
     }
 
     /// `name:line` for a range of bytes.

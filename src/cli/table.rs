@@ -123,20 +123,36 @@ pub fn split(
         options.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
         let mut rows = options.from_reader(text.as_bytes()).into_records().flatten();
         let header = rows.find(&is_header)?;
-        let has_data = |row: &StringRecord| {
-            row.iter().any(|cell| !cell.is_empty()) && !row[0].starts_with('#')
-        };
         // Tables that were pasted together repeat their header, and a spreadsheet adds a total.
-        let rows = rows
-            .filter(|row| has_data(row) && *row != header && !is_title(&row[0], "total"))
-            .collect();
+        let is_repeat = |row: &StringRecord| {
+            row.len() == header.len() && row.iter().zip(&header).all(|(a, b)| is_title(a, b))
+        };
+        let has_data = |row: &StringRecord| {
+            row.iter().any(|cell| !cell.is_empty())
+                && !is_repeat(row)
+                && !is_title(&row[0], "total")
+        };
+        let (comments, rows): (Vec<_>, _) =
+            rows.filter(has_data).partition(|row| row[0].starts_with('#'));
+        // A spreadsheet's `#REF!` is no comment.
+        let mut whole =
+            comments.iter().filter(|row| row.len() >= header.len() && !cell(row, 1).is_empty());
+        if let Some(first) = whole.next() {
+            let (line, count) = (line(first, text), 1 + whole.count());
+            tracing::warn!(
+                "line {line} starts with `{}`, so it is skipped as a comment ({count} in all)",
+                &first[0]
+            );
+        }
         Some((header, rows))
     })
 }
 
 /// Whether a column's title is this name, in any letter case and with a space for an underscore.
+/// NumPy puts `# ` before a header.
 fn is_title(title: &str, name: &str) -> bool {
-    let plain = |text: &str| text.to_lowercase().replace([' ', '-'], "_");
+    let plain =
+        |text: &str| text.trim_start_matches(['#', ' ']).to_lowercase().replace([' ', '-'], "_");
     plain(title) == plain(name)
 }
 

@@ -52,6 +52,15 @@ pub fn read(path: &Path) -> Result<Timings> {
             .flat_map(|record| times.iter().chain(&deviation).map(|&index| cell(record, index)))
     };
     let mark = DecimalMark::of(all());
+    for &index in &others {
+        let is_word = |record: &&StringRecord| mark.number(cell(record, index)).is_none();
+        if let Some(word) = records.iter().find(is_word).filter(|_| !is_word(&&records[0])) {
+            let (line, title, word) = (line(word, &text), &header[index], cell(word, index));
+            tracing::warn!(
+                "line {line}: `{title}` has numbers, but `{word}` is taken as a value too"
+            );
+        }
+    }
     let mut words = IndexSet::new();
     let mut row = |record: &StringRecord| -> Result<Row, String> {
         if record.iter().skip(header.len()).any(|cell| !cell.is_empty()) {
@@ -63,6 +72,10 @@ pub fn read(path: &Path) -> Result<Timings> {
         }
         let time = |index: usize| match cell(record, index) {
             none if NO_TIME.contains(&&*none.to_lowercase()) => Ok(None),
+            text if has_thousands(text) && !text.contains(mark.0) => Err(format!(
+                "`{}` is {text}, which can be read two ways; write it with a decimal point alone",
+                &header[index]
+            )),
             text => mark
                 .number(text)
                 .filter(|time| *time >= 0.0)
@@ -121,7 +134,8 @@ impl DecimalMark {
     /// A comma if some time ends in a comma and digits that cannot be a group of thousands.
     fn of<'a>(mut times: impl Iterator<Item = &'a str>) -> Self {
         let has_decimal_comma = |text: &str| {
-            text.rfind(',') > text.rfind('.') && (!has_thousands(text) || text.starts_with("0,"))
+            text.rfind(',') > text.rfind('.')
+                && (!has_thousands(text) || text.starts_with("0,") || text.contains('.'))
         };
         Self(if times.any(has_decimal_comma) { ',' } else { '.' })
     }

@@ -101,6 +101,19 @@ fn replay_finds_the_best_row_however_the_table_was_saved() {
     });
     shell.write("shapes.csv", format!("n,first_ms,second_ms\n{}", String::from_iter(rows)));
     assert!(shell.json("replay shapes shapes.csv")["slowdown"].as_f64().unwrap() < 1.03);
+    for two_ways in ["x;time_ms\n1;3\n2;2,315", "x;time_ms\n1;3,5\n2;2.315"] {
+        shell.write("bad.csv", two_ways);
+        shell.fails("replay search bad.csv", 1, "315, which can be read two ways");
+    }
+    shell.write("both.csv", "x;time_ms\n1;1.000,125\n2;2,315\n3;3");
+    assert_eq!(shell.json("replay search both.csv")["best"], 1);
+    shell.write("odd.csv", "x,time_ms\n1,2\n#REF!,1\nMin,2");
+    let notes =
+        String::from_utf8(shell.command("replay search odd.csv").output().unwrap().stderr).unwrap();
+    assert!(
+        notes.contains("line 3 starts with `#REF!`") && notes.contains("line 4: `x` has numbers"),
+        "{notes}"
+    );
     shell.write("bad.csv", "x,time_ms\n1,2\n2,soon\n");
     shell.fails("replay search bad.csv", 1, "line 3: `time_ms` is `soon`");
 }

@@ -168,7 +168,8 @@ fn explain_knows_what_an_earlier_run_learned() {
 fn a_table_gives_the_same_shapes_however_it_was_saved() {
     let shell = Shell::new();
     let utf16 = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
-    let tables: [Vec<u8>; 5] = [
+    let tables: [Vec<u8>; 6] = [
+        "# set,m,n,k,a_t,b_t\nx,5,3,129,0,1\nSET,m,n,k,a_t,b_t\nx,1,127,4,1,0\n".into(),
         "set,m,n,k,a_t,b_t\nx,5,3,129,0,1\ny,9,9,9,0,0\nx,1,127,4,1,0\n".into(),
         "\u{feff}Set; M; N; K; A T; B_T\r\nX;5;3;129;FALSE;TRUE\r\n;;;;;\r\n\r\ny;9;9;9;0;0\r\nx;1;127;4;TRUE;FALSE".into(),
         "Shapes, by set\n\nk\tn\tm\tb_t\ta_t\tset\n1.29E+02\t3.0\t5\t1\t\tx\n4\t127\t1\t\t1\tx\n".into(),
@@ -211,6 +212,8 @@ fn a_table_that_is_ambiguous_or_wrong_is_refused_with_its_line() {
         "no row has set=huge; the column has large, small",
     );
     shell.fails("run shapes.csv", 2, "needs --op");
+    shell.write("pasted.toml", "[devices]\nthreads\u{a0}= 1");
+    shell.fails("devices --config pasted.toml", 1, "the line has U+00A0");
 }
 
 #[test]
