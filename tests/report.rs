@@ -298,7 +298,7 @@ fn each_section_has_the_profiles_figures() {
     assert!(m8 < m64 && (m64 - m8 - (m512 - m64)).abs() < 0.1, "not a log scale: {across:?}");
 
     assert_eq!(page.texts("#problem"), ["mul m=512 n=64 k=8"]);
-    let verdict = "tiled BLOCK=128 UNROLL=2 serves: 20.0 µs, 20.0 GFLOP/s, \
+    let verdict = "This device's choice is tiled BLOCK=128 UNROLL=2: 20.0 µs, 20.0 GFLOP/s, \
         4.00× as fast as the first one. 7 candidates tried, 2 rejected.";
     assert_eq!(page.texts("#verdict"), [verdict]);
     assert_eq!(

@@ -196,6 +196,7 @@ fn execute(cli: &Cli) -> Result<()> {
     interrupt::listen();
     let trace = cli.settings.trace.as_deref();
     if let Some(path) = trace {
+        profile::protect(None, &runtime, path)?;
         // So that a path that cannot be written shows now, and not after the work.
         atomic_write_file::AtomicWriteFile::open(path).map_err(|error| bad_file(path, error))?;
         runtime.start_trace();

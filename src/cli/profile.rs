@@ -112,6 +112,17 @@ pub fn open(file: Option<&Path>, runtime: &Runtime) -> Result<Profile> {
     file.map_or_else(|| Profile::open(named_or_in_use(None, runtime)?), existing)
 }
 
+/// Refuses an output that would take the place of this profile, or of the one in use.
+pub fn protect(file: Option<&Path>, runtime: &Runtime, output: &Path) -> Result<()> {
+    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    match file.into_iter().chain(runtime.profile_path()).any(|path| real(path) == real(output)) {
+        true => {
+            Err(wrong_call(format!("{} is the profile; name another output", output.display())))
+        }
+        false => Ok(()),
+    }
+}
+
 /// A file that the user names must be there.
 fn existing(path: &Path) -> Result<Profile> {
     path.metadata().map_err(|error| bad_file(path, error))?;

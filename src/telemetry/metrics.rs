@@ -235,7 +235,14 @@ impl Metrics {
             let place @ [operation, device] = self.place(kernel.problem(), device);
             self.sink.gauge(LEARNING, &place).increment(0);
             self.sink.counter(SWITCHES, &place).increment(0);
-            self.sink.counter(AUDITS, &[operation, device, ("outcome", "proven")]).increment(0);
+            // `rate` misses the first step of a series that does not start at 0.
+            for outcome in ["timed", "proven", "rejected", "inconclusive"] {
+                let labels = [operation, device, ("outcome", outcome)];
+                self.sink.counter(TRIALS, &labels).increment(0);
+                if outcome != "timed" {
+                    self.sink.counter(AUDITS, &labels).increment(0);
+                }
+            }
             Served {
                 jobs: OUTCOMES.map(|outcome| {
                     self.sink.counter(JOBS, &[operation, device, ("outcome", outcome)])

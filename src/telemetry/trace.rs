@@ -16,9 +16,6 @@ use crate::message::{Activity, Span};
 /// The spans kept. Past this the oldest go.
 const MOST_SPANS: usize = 100_000;
 
-/// A device's compiles have their own tracks, numbered from here.
-const COMPILE_TRACKS: usize = 1 << 16;
-
 #[derive(Clone)]
 pub(crate) struct Trace {
     began: Instant,
@@ -32,6 +29,7 @@ struct Slice<'a> {
     span: &'a Span,
     /// Since the trace began.
     time: Range<Duration>,
+    /// No two devices share one.
     track: usize,
 }
 
@@ -50,6 +48,12 @@ impl Trace {
 
     /// Replaces the file whole, or not at all.
     pub fn save(&self, path: &Path, devices: &[DeviceInfo]) -> io::Result<()> {
+        if self.dropped > 0 {
+            tracing::warn!(
+                "the trace has the last {MOST_SPANS} slices, and not the {} before",
+                self.dropped
+            );
+        }
         let slices = self.lay_out(devices.len());
         let events =
             names(&slices, devices).chain(slices.iter().map(Slice::event)).chain(flows(&slices));
@@ -60,6 +64,8 @@ impl Trace {
             json!({ "dropped_spans": self.dropped })
         )?;
         for (index, event) in events.enumerate() {
+            // Perfetto takes the quote after an escaped backslash for an escaped one.
+            let event = event.to_string().replace(r"\\", r"\u005c");
             write!(file, "{}\n{event}", if index == 0 { "" } else { "," })?;
         }
         writeln!(file, "]}}")?;
@@ -98,20 +104,25 @@ impl Trace {
         // Slices of one track may not overlap, so each takes the first that is free.
         let mut by_start = Vec::from_iter(&mut slices);
         by_start.sort_by_key(|slice| slice.time.start);
-        let mut free_from = HashMap::default();
+        let mut tracks = Vec::new();
         for slice in by_start {
-            let is_compile = matches!(slice.span.activity, Activity::Compile(_));
-            slice.track = if is_compile { COMPILE_TRACKS } else { 1 };
-            while free_from.get(&(slice.span.device, slice.track)) > Some(&slice.time.start) {
-                slice.track += 1;
-            }
-            free_from.insert((slice.span.device, slice.track), slice.time.end);
+            let kind = (slice.span.device, slice.is_compile());
+            let free = tracks.iter().position(|&(own, end)| own == kind && end <= slice.time.start);
+            let index = free.unwrap_or(tracks.len());
+            tracks.resize(tracks.len().max(index + 1), (kind, Duration::ZERO));
+            tracks[index].1 = slice.time.end;
+            // Perfetto takes a thread with a process's number for that process's main one.
+            slice.track = devices + 1 + index;
         }
         slices
     }
 }
 
 impl Slice<'_> {
+    fn is_compile(&self) -> bool {
+        matches!(self.span.activity, Activity::Compile(_))
+    }
+
     fn event(&self) -> Value {
         let (category, name, mut args) = match &self.span.activity {
             Activity::Job(kernel, id) => (
@@ -145,9 +156,8 @@ impl Slice<'_> {
 
     /// To Perfetto a device is a process, and a track is a thread that no other process may share.
     fn on_track(&self, mut event: Value) -> Value {
-        let process = self.span.device.0 + 1;
-        event["pid"] = process.into();
-        event["tid"] = (process * 2 * COMPILE_TRACKS + self.track).into();
+        event["pid"] = (self.span.device.0 + 1).into();
+        event["tid"] = self.track.into();
         event
     }
 }
@@ -158,9 +168,9 @@ fn names<'a>(slices: &'a [Slice<'_>], devices: &'a [DeviceInfo]) -> impl Iterato
         json!({ "ph": "M", "name": "process_name", "pid": index + 1, "args": { "name": name } })
     };
     let mut seen = foldhash::HashSet::default();
-    let tracks = slices.iter().filter(move |slice| seen.insert((slice.span.device, slice.track)));
+    let tracks = slices.iter().filter(move |slice| seen.insert(slice.track));
     devices.iter().enumerate().map(device).chain(tracks.map(|slice| {
-        let name = if slice.track < COMPILE_TRACKS { "work" } else { "compiles" };
+        let name = if slice.is_compile() { "compiles" } else { "work" };
         slice.on_track(json!({ "ph": "M", "name": "thread_name", "args": { "name": name } }))
     }))
 }

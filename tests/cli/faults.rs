@@ -98,6 +98,16 @@ fn an_output_that_cannot_be_written_whole_leaves_the_old_file() {
 }
 
 #[test]
+fn no_output_takes_the_place_of_a_profile() {
+    let shell = Shell::new();
+    shell.write("p.json", include_str!("../profile-format-1.json"));
+    for line in ["report p.json --out ./p.json", "devices --profile p.json --trace p.json"] {
+        shell.fails(line, 2, "p.json is the profile");
+    }
+    assert_eq!(Profile::open(shell.0.path().join("p.json")).unwrap().entries().len(), 1);
+}
+
+#[test]
 fn input_past_a_limit_is_refused_under_a_cap_on_memory_and_time() {
     let shell = Shell::new();
     std::fs::File::create(shell.0.path().join("huge")).unwrap().set_len(1 << 36).unwrap();

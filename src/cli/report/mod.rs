@@ -25,6 +25,7 @@ pub struct Report {
 
 impl Report {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
+        profile::protect(self.file.as_deref(), runtime, &self.out)?;
         let profile = profile::open(self.file.as_deref(), runtime)?;
         let entries = profile.entries();
         let data = json!({ "entries": entries, "quarantines": profile.quarantines() });

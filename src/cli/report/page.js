@@ -527,14 +527,23 @@ function verdict(shape, timed) {
   const rejected = shape.candidates.filter((candidate) => candidate.rejection !== null).length;
   const tried = `${plural(shape.candidates.length, "candidate")} tried, ${rejected} rejected.`;
   if (shape.choice === null) return `No choice yet. ${tried}`;
-  if (!shape.seconds) return `${shape.choice} serves, and is not timed yet. ${tried}`;
+  if (!shape.seconds) return `This device's choice is ${shape.choice}, untimed. ${tried}`;
   const figures = [formatTime(shape.seconds), formatSpeed(shape, shape.seconds)];
   const first = timed.find((trial) => trial.order === 1 && !trial.chosen);
   if (first) figures.push(`${threeDigits(first.time / shape.seconds)}× as fast as the first one`);
-  const serves = `${shape.choice} serves: ${figures.filter((text) => text !== "–").join(", ")}.`;
+  const known = figures.filter((text) => text !== "–").join(", ");
   const isBeaten = timed.some((trial) => !trial.chosen && trial.time < (shape.seconds ?? 0));
   const caveat = isBeaten ? " A faster one needs a proof and a clear lead." : "";
-  return `${serves} ${tried}${caveat}`;
+  return `This device's choice is ${shape.choice}: ${known}. ${tried}${caveat}`;
+}
+
+/** @type {(shape: Shape) => Content[]} */
+function otherDevices({ device, problem }) {
+  const isRival = (entry) => entry.problem === problem && entry.device !== device && entry.seconds;
+  return profile.entries
+    .filter(isRival)
+    .sort((a, b) => a.seconds - b.seconds)
+    .map((entry) => note(`${formatTime(entry.seconds)} with ${entry.choice} on ${entry.device}`));
 }
 
 /** @type {() => void} */
@@ -551,6 +560,8 @@ function drawDetail() {
   );
   byId("problem").textContent = shape.problem;
   byId("verdict").textContent = verdict(shape, timed);
+  byId("elsewhere").replaceChildren(...otherDevices(shape));
+  byId("listed").textContent = `(${allowed.length})`;
   drawCandidates(shape, allowed);
   drawCurve(timed, trials.length);
   drawEffects(timed);
