@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result, panic_message};
 
@@ -51,6 +52,19 @@ pub(crate) fn spawn_async(
     match started.recv() {
         Ok(Some(error)) => Err(Error::device(format!("cannot start the thread {name}: {error}"))),
         _ => Ok(thread),
+    }
+}
+
+/// Waits for threads to end, and leaves behind those that have not after this long.
+pub(crate) fn join_within(threads: impl IntoIterator<Item = JoinHandle<()>>, limit: Duration) {
+    let started = Instant::now();
+    for thread in threads {
+        while !thread.is_finished() && started.elapsed() < limit {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        if thread.is_finished() {
+            let _ = thread.join();
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+use crate::message::TaskId;
 
 const DEAF: u8 = 0;
 const LISTENING: u8 = 1;
@@ -20,6 +21,8 @@ pub(crate) struct Vitals {
     hearing: AtomicU8,
     /// The orders up to the last that has begun, on a device that counts them.
     begun: AtomicU64,
+    /// Of orders that were begun side by side, those that have not ended.
+    pub running: Mutex<Vec<TaskId>>,
 }
 
 impl Vitals {

@@ -194,6 +194,8 @@ pub(crate) struct Loss {
     pub is_hang: bool,
     /// If it is known, how many of the orders that this actor was given can have begun.
     pub begun: Option<u64>,
+    /// If it is known, those of them that are still running.
+    pub running: Vec<TaskId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use crate::kernel::{DeviceInfo, Target};
 use crate::message::{DeviceId, DeviceMessage, Loss, Reading};
 use crate::profile::Logbook;
 use crate::scheduler::{Event, News};
-use crate::thread::spawn;
+use crate::thread::{join_within, spawn};
 
 /// Retiring this many orders keeps a GPU waiting for longer than it takes to wake another thread.
 const WORTH_A_CLERK: usize = 192;
@@ -107,21 +107,17 @@ impl Keeper {
         }
     }
 
-    /// Ends every actor. One that hangs is left behind.
+    /// Ends every actor. One that hangs is left behind, as in a trial that no job waited for.
     pub fn stop(&self) {
-        let (posts, mut given_up) = (std::mem::take(&mut *self.posts.lock()), Vec::new());
+        let posts = std::mem::take(&mut *self.posts.lock());
         (0..posts.len()).for_each(|device| self.driver.connect(DeviceId(device), None));
         for post in posts {
-            given_up.extend(post.given_up);
-            match post.thread {
-                Some(first) if post.losses == 0 => _ = first.join(),
-                // It may be in a driver that does not answer.
-                later => given_up.extend(later),
-            }
-        }
-        let started = Instant::now();
-        while started.elapsed() < LAST_WAIT && !given_up.iter().all(JoinHandle::is_finished) {
-            std::thread::sleep(Duration::from_millis(1));
+            // After a loss, it may be in a driver that does not answer.
+            let leeway = if post.losses == 0 { self.watchdog } else { Duration::ZERO };
+            join_within(
+                post.thread.into_iter().chain(post.given_up),
+                leeway.saturating_add(LAST_WAIT),
+            );
         }
     }
 
@@ -132,7 +128,8 @@ impl Keeper {
         if vitals.deafen() {
             self.driver.hear(id, post.losses, Report::Listening(false));
         }
-        self.tell(id, post.losses, News::Lost(Loss { error, is_hang, begun: vitals.abandon() }));
+        let (begun, running) = (vitals.abandon(), vitals.running.lock().clone());
+        self.tell(id, post.losses, News::Lost(Loss { error, is_hang, begun, running }));
 
         post.losses += 1;
         post.earlier_busy_time += vitals.busy_time();

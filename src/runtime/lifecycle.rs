@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, oneshot};
@@ -20,11 +21,14 @@ use crate::message::{RegistryMessage, SelectorMessage};
 use crate::profile::{Logbook, Profile};
 use crate::scheduler::Event;
 use crate::telemetry::{Endpoint, Metrics};
-use crate::thread::{spawn, spawn_async, with_large_stack};
+use crate::thread::{join_within, spawn, spawn_async, with_large_stack};
 use crate::{ops, registry, selector};
 
 /// So that one slow compile does not keep the first job of another kernel waiting.
 const COMPILE_THREADS: usize = 4;
+
+/// How long shutting down waits for a thread, which may be in a driver's compiler for good.
+const LAST_WAIT: Duration = Duration::from_secs(120);
 
 /// What every handle and tensor of one runtime shares.
 pub(super) struct Core {
@@ -161,12 +165,12 @@ impl Drop for Threads {
         let _ = self.registry.send(RegistryMessage::Stop);
         let _ = driver.selector.send(SelectorMessage::Stop);
         // The selector ends first, since it waits for verdicts from the background.
-        self.selector.take().into_iter().for_each(|handle| _ = handle.join());
+        join_within(self.selector.take(), LAST_WAIT);
         self.monitor = None;
         clerk.stop();
         compilers.for_jobs.stop();
         compilers.for_trials.stop();
-        self.handles.drain(..).for_each(|handle| _ = handle.join());
+        join_within(self.handles.drain(..), LAST_WAIT);
         self.keeper.stop();
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::Job;
@@ -13,7 +14,7 @@ use super::runnable::Runnable;
 use super::transfer::Link;
 use crate::error::Error;
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind};
+use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind, Fingerprint};
 use crate::message::{Action, Chosen, DeviceId, Part, Priority, TaskId, TensorId, Traffic};
 
 pub(super) type Tensors = SmallVec<[TensorId; 4]>;
@@ -46,6 +47,11 @@ pub(super) struct Task<W> {
 }
 
 impl<W> Task<W> {
+    /// The step of the trial that this is a run of.
+    pub fn trial_step(&self) -> Option<usize> {
+        if let Work::Scratch { step, .. } = self.work { step } else { None }
+    }
+
     pub fn new(work: Work<W>, reads: Tensors, writes: Tensors) -> Self {
         Self {
             number: 0,
@@ -252,6 +258,8 @@ pub(super) struct Queue {
     /// The orders that it has reported in all, and had when it was last lost.
     pub reported: u64,
     pub reported_at_loss: u64,
+    /// The losses that each kernel has been caught in since it last came to an end.
+    pub suspects: HashMap<Fingerprint, u8>,
 }
 
 impl Queue {
@@ -273,6 +281,7 @@ impl Queue {
             sent: VecDeque::new(),
             reported: 0,
             reported_at_loss: 0,
+            suspects: HashMap::default(),
             in_flight_time: Duration::ZERO,
         }
     }

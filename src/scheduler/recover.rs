@@ -7,6 +7,7 @@
 //!
 //! [`Tensor::held`]: super::components::Tensor::held
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::smallvec;
@@ -15,9 +16,11 @@ use super::components::{Health, Memory, Replica, Task, Work};
 use super::{Command, Waiter, World};
 use crate::error::Error;
 use crate::host::HostBuffer;
+use crate::kernel::ComputeKernel;
 use crate::message::{DeviceId, DeviceMessage, Loss, TensorId};
 
-/// A task that is caught in this many faults is taken for their cause.
+/// A task, or a kernel with no good run between, that is caught in this many faults is taken for
+/// their cause.
 const MOST_SETBACKS: u8 = 3;
 
 /// Why a device will never report the orders that it has.
@@ -28,7 +31,7 @@ pub(super) enum Fault {
 }
 
 impl<W: Waiter> World<W> {
-    pub(super) fn lose(&mut self, device: DeviceId, Loss { error, is_hang, begun }: Loss) {
+    pub(super) fn lose(&mut self, device: DeviceId, Loss { error, is_hang, begun, running }: Loss) {
         let queue = &mut self.queues[device.0];
         let reported =
             queue.reported - std::mem::replace(&mut queue.reported_at_loss, queue.reported);
@@ -40,12 +43,12 @@ impl<W: Waiter> World<W> {
         let is_host = queue.memory == Memory::Host;
         self.forget_kernels(device, &error);
 
-        // Orders run in turn, so a trial at the head of them is the cause, and jobs are not.
-        let first_run =
-            begun.iter().map(|&id| &self.tasks[id]).find(|task| task.kernel().is_some());
-        let is_trials_fault = first_run.is_some_and(|task| task.trial);
-        let mut suspects =
-            Vec::from_iter(is_trials_fault.then(|| self.blame_trial(device, &error)).flatten());
+        // Jobs ahead of a trial may have ended unheard, and it is the trial that is unproven. A job
+        // that is the cause after all is caught when it runs again.
+        let may_be_cause = |id: &_| running.is_empty() || running.contains(id);
+        let runs = begun.iter().copied().filter(may_be_cause);
+        let step = runs.filter_map(|id| self.tasks[id].trial_step()).next_back();
+        let mut suspects = Vec::from_iter(step.and_then(|step| self.blame_trial(step, &error)));
         for id in begun {
             // The host's memory outlives its device, but a kernel may be half way through, or still
             // running. It keeps the old buffer.
@@ -56,16 +59,31 @@ impl<W: Waiter> World<W> {
                 self.commands.push(Command::Discard(std::mem::replace(&mut tensor.host, fresh)));
             }
             let task = &mut self.tasks[id];
-            if let Some(kernel) = task.kernel().filter(|_| !is_trials_fault && !task.trial) {
-                suspects.push(kernel.clone());
-                task.setbacks.count += if is_hang { MOST_SETBACKS } else { 1 };
-            }
+            let kernel = task.kernel().filter(|_| step.is_none() && may_be_cause(&id)).cloned();
+            task.setbacks.count += if is_hang && kernel.is_some() { MOST_SETBACKS } else { 1 };
             task.setbacks.note(Some(device), &error);
+            suspects.extend(kernel);
         }
-        suspects.sort_by_key(|kernel| kernel.fingerprint);
-        suspects.dedup_by_key(|kernel| kernel.fingerprint);
-        let hung = suspects.into_iter().filter(|_| is_hang);
-        self.commands.extend(hung.map(|kernel| Command::Hung(device, kernel, error.clone())));
+        self.accuse(device, suspects, is_hang, &error);
+    }
+
+    /// Some drivers reset a GPU that is stuck long before the watchdog would, which shows as a loss.
+    fn accuse(
+        &mut self,
+        device: DeviceId,
+        mut kernels: Vec<Arc<ComputeKernel>>,
+        is_hang: bool,
+        error: &Error,
+    ) {
+        kernels.sort_by_key(|kernel| kernel.fingerprint);
+        kernels.dedup_by_key(|kernel| kernel.fingerprint);
+        for kernel in kernels {
+            let losses = self.queues[device.0].suspects.entry(kernel.fingerprint).or_default();
+            *losses = losses.saturating_add(1);
+            if is_hang || *losses >= MOST_SETBACKS {
+                self.commands.push(Command::Hung(device, kernel, error.clone()));
+            }
+        }
     }
 
     /// The first of a device's orders found no memory, and it has dropped the rest.

@@ -22,6 +22,11 @@ impl<W: Waiter> World<W> {
             queue.reported += 1;
             queue.in_flight_time -= task.predicted;
             queue.finished += task.predicted;
+            if !queue.suspects.is_empty()
+                && let Some(kernel) = task.kernel()
+            {
+                queue.suspects.remove(&kernel.fingerprint);
+            }
             for &tensor in &task.writes {
                 let held = &mut self.tensors[tensor].held;
                 held.clear();
@@ -41,8 +46,7 @@ impl<W: Waiter> World<W> {
         }
 
         if task.trial {
-            let step = if let Work::Scratch { step, .. } = task.work { step } else { None };
-            self.retire_trial_task(step, &done, is_inherited);
+            self.retire_trial_task(task.trial_step(), &done, is_inherited);
         }
         self.retire_carrier(&done);
         self.retire_transfer(&task, &done);

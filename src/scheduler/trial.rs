@@ -225,17 +225,11 @@ impl<W: Waiter> World<W> {
         self.count_down_trial();
     }
 
-    /// Holds a device's loss against the trial's candidate, if that runs there, and returns it.
-    pub(super) fn blame_trial(
-        &mut self,
-        device: DeviceId,
-        error: &Error,
-    ) -> Option<Arc<ComputeKernel>> {
+    /// Holds a device's loss against one of the trial's steps, and returns its kernel.
+    pub(super) fn blame_trial(&mut self, step: usize, error: &Error) -> Option<Arc<ComputeKernel>> {
         let running = self.trial.as_mut()?;
-        let trial = running.trial.as_ref().filter(|trial| trial.candidate().device == device)?;
-        running.failure =
-            Some(TrialFailure { step: Some(trial.steps.len() - 1), error: error.clone() });
-        Some(trial.candidate().kernel.clone())
+        running.failure = Some(TrialFailure { step: Some(step), error: error.clone() });
+        Some(running.trial.as_ref()?.steps[step].kernel.clone())
     }
 
     /// Ends the trial, whose tasks are gone.

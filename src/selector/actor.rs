@@ -19,6 +19,7 @@ use crate::background::Background;
 use crate::error::panic_message;
 use crate::kernel::Problem;
 use crate::message::{Quarantine, Route, SelectorMessage, Statistics, TrialOutcome};
+use crate::profile::Profile;
 use crate::telemetry::Metrics;
 
 /// The selector's published view: a route for each problem in use.
@@ -61,7 +62,8 @@ impl Actor {
     pub async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<SelectorMessage>) {
         self.tell_time();
         loop {
-            let due = self.saver.as_ref().filter(|_| self.learner.has_news).map(|saver| saver.due);
+            let has_work = |saver: &&Saver| self.learner.has_news || !saver.is_settled();
+            let due = self.saver.as_ref().filter(has_work).map(|saver| saver.due);
             tokio::select! {
                 biased;
                 Some(Ok((finding, time))) = self.judging.join_next() => {
@@ -145,9 +147,13 @@ impl Actor {
     }
 
     async fn save(&mut self) {
-        self.tell_time();
+        let mut news = Profile::default();
+        if self.saver.is_some() {
+            self.tell_time();
+            self.work(|actor| news = actor.learner.take_news());
+        }
         if let Some(saver) = &mut self.saver {
-            saver.start(self.learner.take_news()).await;
+            saver.start(news).await;
         }
     }
 

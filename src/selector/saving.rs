@@ -38,6 +38,11 @@ impl Saver {
         }
     }
 
+    /// Whether all that it was given is known to be saved.
+    pub fn is_settled(&self) -> bool {
+        self.running.is_none() && self.owed.is_empty()
+    }
+
     /// Whether a save can start with no wait for the last.
     pub fn is_free(&mut self) -> bool {
         self.due = Instant::now() + PAUSE;

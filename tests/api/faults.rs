@@ -78,6 +78,28 @@ fn a_job_that_hangs_fails_and_cannot_touch_its_tensor_when_it_wakes() {
 }
 
 #[test]
+fn jobs_beside_one_that_hangs_are_not_blamed() {
+    let rt = on("cpu").watchdog(WATCHDOG).threads(2).mode(Mode::Frozen).build().unwrap();
+    let gates = Arc::new([OnceLock::<()>::new(), OnceLock::new()]);
+    let own = gates.clone();
+    let held = move |call: &mut CpuCall<'_>| Ok(*own[call.float("a")? as usize].wait());
+    rt.register(saxpy(REFERENCE).function("plain", "1", held)).unwrap();
+    let values = signed(1 << 20, 1);
+    let [x, first, y, out] = [(); 4].map(|()| rt.tensor([values.len()], &values).unwrap());
+    let job = |y, a: f32| rt.job("saxpy").arg("x", &x).arg("y", y).arg("a", a).prepare().unwrap();
+    let beside = rt.job("add").arg("a", &x).arg("b", &x).arg("out", &out).prepare().unwrap();
+    // The first keeps the device busy until it has been given both of the others.
+    job(&first, 0.0).submit().unwrap();
+    let [hung, beside] = [job(&y, 1.0), beside].map(|job| job.submit().unwrap());
+    gates[0].set(()).unwrap();
+
+    assert_has(&message(hung.wait()), &["has not returned"]);
+    beside.wait().unwrap();
+    assert!(out.read::<f32>().unwrap().iter().zip(&values).all(|(out, x)| *out == x + x));
+    gates[1].set(()).unwrap();
+}
+
+#[test]
 fn a_shader_that_outlasts_the_watchdog_fails_its_job_and_the_gpu_comes_back() {
     // With a negative `a` it is long and not endless, since nothing can stop a software GPU.
     let body = "var sum = 0.0;

@@ -81,6 +81,9 @@ impl Device for Cpu {
         const BRIEF: Duration = Duration::from_micros(5);
 
         self.pending.is_empty()
-            && order.and_then(|order| order.expected).is_some_and(|time| time < BRIEF)
+            && order
+                .filter(|order| !order.trial)
+                .and_then(|order| order.expected)
+                .is_some_and(|time| time < BRIEF)
     }
 }

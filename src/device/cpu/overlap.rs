@@ -73,7 +73,13 @@ impl Pending {
         } else {
             ready.truncate(AT_ONCE * self.threads);
             self.vitals.begin(self.reported + 1 + ready[ready.len() - 1] as u64)?;
-            let run = |&index: &usize| finish(&self.orders[index].0, false);
+            let run = |&index: &usize| {
+                let (order, running) = (&self.orders[index].0, &self.vitals.running);
+                running.lock().push(order.task);
+                let done = finish(order, false);
+                running.lock().retain(|task| *task != order.task);
+                done
+            };
             let results: Vec<_> = ready.par_iter().with_max_len(1).map(run).collect();
             ready
                 .into_iter()
@@ -83,8 +89,10 @@ impl Pending {
         }
         let mut reported = Vec::new();
         while let Some((order, done)) = self.orders.front_mut() {
-            // A short one that queued behind a long one needs no look.
-            let may_run = || is_short(order) && self.vitals.begin(self.reported + 1).is_ok();
+            // A short job that queued behind a long one needs no look. A trial may never return, so
+            // what has ended is reported first.
+            let may_run =
+                || is_short(order) && !order.trial && self.vitals.begin(self.reported + 1).is_ok();
             let done = done.take().or_else(|| may_run().then(|| finish(order, true)));
             let Some(done) = done else { break };
             reported.push(done);

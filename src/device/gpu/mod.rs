@@ -173,10 +173,13 @@ impl Device for Gpu {
             }
             encoded => encoded,
         };
-        let timed = order.timed && !by_wall_clock;
+        let mut timed = order.timed && !by_wall_clock;
         if timed && self.batch(order.trial).stopwatch.is_none() {
-            let stopwatch = self.stopwatches.pop().unwrap_or_else(|| Stopwatch::new(&self.device));
-            self.batch(order.trial).stopwatch = Some(stopwatch);
+            // With no memory for one, the order goes untimed.
+            let new = || checked(&self.device, || Stopwatch::new(&self.device)).ok();
+            let stopwatch = self.stopwatches.pop().or_else(new);
+            timed = stopwatch.is_some();
+            self.batch(order.trial).stopwatch = stopwatch;
         }
         self.batch(order.trial).push(order.task, encoded, timed, started);
         self.batch(order.trial).is_heavy |= is_bulky(&order);

@@ -89,6 +89,51 @@ fn with_no_other_device_jobs_wait_for_it_but_one_that_keeps_losing_it_fails() {
 }
 
 #[test]
+fn a_variant_that_is_caught_in_three_losses_in_a_row_is_quarantined() {
+    fn gpu(crashes: Arc<AtomicU32>) -> Box<dyn Device> {
+        let own = crashes.clone();
+        let mut sim =
+            Sim::new("gpu", DeviceKind::DiscreteGpu, move |order, _| match parameters(order) {
+                Some([13, 6]) if take(&own) => panic!("the driver has reset it"),
+                found => Ok(MICROSECOND * found.map_or(1, |[x, y]| bowl(x, y)) as u32),
+            });
+        sim.reopener = Arc::new(move || Ok(gpu(crashes.clone())));
+        Box::new(sim)
+    }
+    let crashes = Arc::new(AtomicU32::new(0));
+    let rt = start(builder(), vec![gpu(crashes.clone())]);
+    serve_until(&rt, 4, is_at(1000));
+    rt.pause_learning();
+    for _ in 0..2 {
+        crashes.store(2, Ordering::Relaxed);
+        assert!(is_at(1000)(&serve(&rt, 4).unwrap()));
+    }
+    crashes.store(u32::MAX, Ordering::Relaxed);
+    serve(&rt, 4).unwrap_err();
+    rt.statistics().unwrap();
+    assert_eq!(rt.quarantines()[0].candidate, "double/loop X=13 Y=6");
+    serve(&rt, 4).unwrap();
+}
+
+#[test]
+fn shutting_down_leaves_behind_a_trial_that_hangs_where_no_job_waits() {
+    let (is_stuck, gate) = (Arc::new(AtomicBool::new(false)), Arc::new(std::sync::OnceLock::new()));
+    let (signal, held) = (is_stuck.clone(), gate.clone());
+    let gpu = Sim::new("gpu", DeviceKind::DiscreteGpu, move |order, _| {
+        if order.trial && parameters(order).is_some() {
+            signal.store(true, Ordering::Relaxed);
+            let () = *held.wait();
+        }
+        Ok(MICROSECOND)
+    });
+    let builder = builder().budget(1.0).watchdog(Duration::from_secs(1));
+    let rt = start(builder, vec![device("cpu", DeviceKind::Cpu, |_, _| 1000), Box::new(gpu)]);
+    serve_until(&rt, 4, |_| is_stuck.load(Ordering::Relaxed));
+    rt.shutdown().unwrap();
+    gate.set(()).unwrap();
+}
+
+#[test]
 fn a_device_that_does_not_open_fails_jobs_and_is_tried_ever_less_often() {
     let (rt, switches) = rig(false);
     switches.failures_to_open.store(3, Ordering::Relaxed);

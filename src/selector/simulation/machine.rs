@@ -355,10 +355,10 @@ impl Machine {
         }
     }
 
-    /// The order in hand has begun. Unless this is a hang, some that have ended go unreported.
+    /// The order in hand has begun, and some that have ended go unreported.
     fn lose(&mut self, device: DeviceId, is_hang: bool) {
         let losses = self.lives[device.0].losses;
-        while (is_hang || self.random.bool())
+        while self.random.bool()
             && let Some(report) = self.lives[device.0].reports.pop_front()
         {
             self.tell(report);
@@ -369,9 +369,10 @@ impl Machine {
             life.mailbox.truncate(1);
         }
         let loss = Loss {
-            error: Error::device("it is lost"),
+            error: Error::device(if is_hang { "it is lost: stuck" } else { "it is lost" }),
             is_hang,
             begun: (device.0 == 0).then_some(life.begun + 1),
+            running: Vec::new(),
         };
         self.given_up.push(life);
         self.count(if is_hang { "hang" } else { "loss" });
@@ -413,6 +414,10 @@ impl Machine {
                 _ = self.learner.conclude(&Finding::new(&outcome, verdict::judge(&outcome)))
             }
             Some(Command::Hung(device, kernel, why)) => {
+                assert!(
+                    kernel.point == ENDLESS || !why.to_string().ends_with("stuck"),
+                    "{kernel} is blamed for a hang"
+                );
                 self.learner.hung(device, &kernel, &why.to_string())
             }
             Some(_) => {}
