@@ -201,7 +201,13 @@ impl Config {
         let cached = || {
             Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("kernelyard/profile.json"))
         };
-        self.profile.path.clone().or_else(cached).filter(|_| self.profile.enabled)
+        // The host may change its working folder before the last save.
+        let given = self
+            .profile
+            .path
+            .as_ref()
+            .map(|path| std::path::absolute(path).unwrap_or(path.clone()));
+        given.or_else(cached).filter(|_| self.profile.enabled)
     }
 }
 

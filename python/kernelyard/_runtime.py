@@ -4,12 +4,12 @@ import atexit
 import json
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _native
 from ._arrays import packed, type_name
@@ -58,12 +58,16 @@ class Runtime:
         handle = self._handle.tensor(array.shape, name, array.itemsize, packed(array))
         return Tensor(handle, self._handle, None if name else array.dtype.newbyteorder("="))
 
-    def call(self, operation: str, /, **arguments: Tensor | NDArray[Any] | Scalar) -> Any:
+    def zeros(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Tensor:
+        """A tensor of zeros, such as an output for `submit`."""
+        return self.tensor(np.zeros(shape, dtype))
+
+    def call(self, operation: str, /, **arguments: Tensor | NDArray[Any] | Scalar | None) -> Any:
         """Queues a job, and returns the `Tensor` that it writes, or a tuple if it writes several.
 
         Inputs may be arrays, and outputs that are left out are made.
         """
-        given: dict[str, Any] = dict(arguments)
+        given: dict[str, Any] = {name: each for name, each in arguments.items() if each is not None}
         signature = self._handle.signature(operation)
         written = [name for name, _, writes, _ in signature if writes]
         for name, value in arguments.items():
@@ -76,14 +80,17 @@ class Runtime:
             except _native.CallError as error:
                 raise _native.CallError(f"{operation}: `{name}`: {error}") from None
         for name, reads, _, is_optional in signature:
-            if not (reads or is_optional or name in given):
-                handle = self._handle.output(operation, _unwrapped(given), name)
-                given[name] = Tensor(handle, self._handle)
+            if is_optional or name in given:
+                continue
+            if reads:
+                raise _native.CallError(f"{operation}: the argument `{name}` is missing")
+            handle = self._handle.output(operation, _unwrapped(given), name)
+            given[name] = Tensor(handle, self._handle)
         self.submit(operation, **given)
         outputs = tuple(given[name] for name in written if name in given)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def submit(self, operation: str, /, **arguments: Tensor | Scalar) -> Job:
+    def submit(self, operation: str, /, **arguments: Tensor | Scalar | None) -> Job:
         """Queues a job on tensors that exist. Waits only at the admission limit."""
         return Job(self._handle.submit(operation, _unwrapped(arguments)))
 
@@ -112,7 +119,7 @@ class Runtime:
         """Which candidate serves these dimensions now, why, and what else was considered."""
         return read_selection(self._handle.explain(operation, _unwrapped(problem)))
 
-    def tune(self, operation: str, seconds: float | None = None, /, **problem: Scalar) -> Selection:
+    def tune(self, operation: str, /, seconds: float | None = None, **problem: Scalar) -> Selection:
         """Learns these dimensions ahead of time, until the search ends or `seconds` have passed."""
         return read_selection(self._handle.tune(operation, _unwrapped(problem), seconds))
 
@@ -125,6 +132,7 @@ def _unwrapped(arguments: Mapping[str, object]) -> dict[str, Any]:
     return {
         name: value._handle if type(value) is Tensor else _scalar(name, value)
         for name, value in arguments.items()
+        if value is not None
     }
 
 

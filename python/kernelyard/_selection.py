@@ -1,7 +1,7 @@
 """A choice of kernel, as data and as a table."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
@@ -15,7 +15,7 @@ class Candidate:
     device: str
     kernel: str
     version: int
-    parameters: dict[str, bool | int | float | str]
+    parameters: dict[str, bool | int | float | str] = field(hash=False)
     seconds: float | None
     samples: int
     standing: str
@@ -36,6 +36,9 @@ class Selection:
     alternatives: tuple[Candidate, ...]
     """The fastest first."""
     reason: str
+    """A word for programs, such as `fastest`."""
+    why: str
+    """The reason as a sentence."""
     confidence: float
     searching: bool
 
@@ -58,7 +61,7 @@ class Selection:
 
     def _title(self) -> str:
         search = ", still searching" if self.searching else ""
-        return f"{self.chosen} on {self.chosen.device}: {self.reason}{search}"
+        return f"{self.chosen} on {self.chosen.device}: {self.why}{search}"
 
     def _rows(self) -> list[tuple[str, ...]]:
         return [
@@ -74,11 +77,12 @@ class Selection:
 
 
 def read_selection(text: str) -> Selection:
-    report = json.loads(text)
+    report, why = json.loads(text)
     return Selection(
         chosen=_candidate(report["chosen"]),
         alternatives=tuple(map(_candidate, report["alternatives"])),
         reason=report["reason"],
+        why=why,
         confidence=report["confidence"],
         searching=report["searching"],
     )

@@ -10,10 +10,10 @@ StrPath = str | PathLike[str]
 class Settings(TypedDict, total=False):
     """Each overrides its key in the config file."""
 
-    devices: Sequence[str]
+    devices: str | Sequence[str]
     threads: int
-    memory_limit: int
-    kernels: Sequence[StrPath]
+    memory_limit: int | None
+    kernels: StrPath | Sequence[StrPath]
     watch: bool
     mode: Literal["learn", "frozen"]
     budget: float
@@ -23,4 +23,4 @@ class Settings(TypedDict, total=False):
     profile: StrPath | None
     read_only_profile: bool
     admission_limit: int
-    metrics: int | str
+    metrics: int | str | None

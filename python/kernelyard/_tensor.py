@@ -1,8 +1,9 @@
 """An array that the runtime holds."""
 
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -51,9 +52,11 @@ class Tensor:
             )
         self._handle.write(packed(array.astype(self.dtype, copy=False)))
 
-    def reshape(self, shape: Sequence[int]) -> "Tensor":
-        """A view of the same elements in another shape."""
-        axes = tuple(map(operator.index, shape))
+    def reshape(self, shape: int | Sequence[int]) -> "Tensor":
+        """A view of the same elements in another shape. One axis may be -1, for the rest."""
+        axes = tuple(map(operator.index, [shape] if isinstance(shape, SupportsIndex) else shape))
+        if axes.count(-1) == 1 and (others := -math.prod(axes)) > 0:
+            axes = tuple(math.prod(self.shape) // others if axis == -1 else axis for axis in axes)
         if not all(0 <= axis < 2**63 for axis in axes):
             raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
         return Tensor(self._handle.reshape(axes), self._runtime, self._struct)
@@ -69,6 +72,9 @@ class Tensor:
         if copy is False:
             raise ValueError("a tensor cannot be read without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a tensor has no truth value; use its numpy()")
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a tensor cannot leave its runtime; use its numpy()")

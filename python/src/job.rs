@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::json;
+use crate::explained;
 use crate::process::Local;
 use crate::value::duration;
 use crate::wait::{wait, wait_for};
@@ -17,7 +17,7 @@ impl Job {
     }
 
     fn selection(&self, py: Python) -> PyResult<String> {
-        json(wait(py, self.0.get()?.wait_async())?.selection())
+        explained(wait(py, self.0.get()?.wait_async())?.selection())
     }
 
     fn cancel(&self) -> PyResult<bool> {

@@ -43,6 +43,11 @@ mod _native {
     }
 }
 
+/// A selection, with its reason as a sentence.
+fn explained(selection: &kernelyard::KernelSelection) -> PyResult<String> {
+    json((selection, selection.reason.to_string()))
+}
+
 fn json(report: impl serde::Serialize) -> PyResult<String> {
     serde_json::to_string(&report).map_err(|error| error::Error::new_err(error.to_string()))
 }

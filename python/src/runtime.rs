@@ -16,7 +16,7 @@ use crate::process::{self, Local};
 use crate::tensor::{Tensor, bytes};
 use crate::value::{duration, scalar};
 use crate::wait::{poll_once, wait, wait_if_needed};
-use crate::{json, profile, settings};
+use crate::{explained, json, profile, settings};
 
 type Arguments<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
 
@@ -112,7 +112,7 @@ impl Runtime {
     }
 
     fn explain(&self, py: Python, operation: &str, values: &Bound<PyDict>) -> PyResult<String> {
-        json(wait(py, self.0.get()?.explain_async(&self.problem(operation, values)?))?)
+        explained(&wait(py, self.0.get()?.explain_async(&self.problem(operation, values)?))?)
     }
 
     fn tune(
@@ -124,7 +124,7 @@ impl Runtime {
     ) -> PyResult<String> {
         let (problem, limit) = (self.problem(operation, values)?, duration("seconds", seconds)?);
         let started = Instant::now();
-        json(wait(py, self.0.get()?.tune_async(&problem, |_| started.elapsed() < limit))?)
+        explained(&wait(py, self.0.get()?.tune_async(&problem, |_| started.elapsed() < limit))?)
     }
 }
 

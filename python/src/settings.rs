@@ -32,11 +32,13 @@ fn set(
     value: &Bound<PyAny>,
 ) -> PyResult<Option<RuntimeBuilder>> {
     Ok(Some(match name {
-        "devices" => builder.devices(value.extract::<Vec<String>>()?),
+        "profile" if value.is_none() => builder.without_profile(),
+        "memory_limit" | "metrics" if value.is_none() => builder,
+        "devices" => builder.devices(one_or_more::<String>(value)?),
         "threads" => builder.threads(value.extract()?),
         "memory_limit" => builder.memory_limit(value.extract()?),
         "kernels" => {
-            value.extract::<Vec<PathBuf>>()?.into_iter().fold(builder, RuntimeBuilder::kernels)
+            one_or_more::<PathBuf>(value)?.into_iter().fold(builder, RuntimeBuilder::kernels)
         }
         "watch" => builder.watch(value.extract()?),
         "mode" => builder.mode(word(value)?),
@@ -44,13 +46,16 @@ fn set(
         "max_trial" => builder.max_trial(duration(name, Some(value.extract()?))?),
         "seed" => builder.seed(value.extract()?),
         "verify" => builder.verify(word(value)?),
-        "profile" if value.is_none() => builder.without_profile(),
         "profile" => builder.profile(value.extract::<PathBuf>()?),
         "read_only_profile" => builder.read_only_profile(value.extract()?),
         "admission_limit" => builder.admission_limit(value.extract()?),
         "metrics" => builder.metrics(value.str()?.to_str()?),
         _ => return Ok(None),
     }))
+}
+
+fn one_or_more<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<Vec<T>> {
+    value.extract().map(|one| vec![one]).or_else(|_| value.extract())
 }
 
 /// One of a few choices, spelt as in a config file.

@@ -64,7 +64,7 @@ def test_arrays_share_no_memory_with_the_tensor(cpu):
 def test_a_view_is_a_part_of_its_tensor(rt):
     tensor, expected = rt.tensor(BLOCK), BLOCK.copy()
     rt.call("fill", out=tensor[1:3], value=0.5)
-    tensor[-1:].reshape([21]).write(BLOCK[0].reshape(21))
+    tensor[-1:].reshape(-1).write(BLOCK[0].reshape(21))
     expected[1:3], expected[-1] = 0.5, BLOCK[0]
     assert_array_equal(tensor.numpy(), expected)
     assert tensor[4:2].shape == (0, 7, 3)
@@ -76,7 +76,9 @@ def test_a_view_is_a_part_of_its_tensor(rt):
         (lambda t: t[::2], TypeError, "no step"),
         (lambda t: t[1], TypeError, "one slice"),
         (lambda t: t.reshape([4]), ky.CallError, "another number of elements"),
-        (lambda t: t.reshape([-1]), ky.CallError, "negative"),
+        (lambda t: t.reshape([-1, -1]), ky.CallError, "negative"),
+        (lambda t: t.reshape([4, -1]), ky.CallError, "another number of elements"),
+        (bool, TypeError, "no truth value"),
         (lambda t: t.reshape([2**62, 2**62]), ky.CallError, "past the limit"),
         (lambda t: t.reshape([105])[:1].reshape([])[:], ky.CallError, "no rows"),
         (lambda t: t.write(BLOCK.T), ky.CallError, r"values are float32 \(3, 7, 5\)"),

@@ -84,6 +84,21 @@ def test_an_error_comes_in_its_turn_and_the_pool_goes_on(pool):
     assert list(pool.map(lambda rt, i: i, range(3))) == [0, 1, 2]
 
 
+def test_an_error_of_the_batches_themselves_comes_after_the_earlier_results(pool):
+    results = pool.map(lambda rt, i: i, (6 // i for i in (3, 2, 0)))
+    assert [next(results), next(results)] == [2, 3]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_a_profile_that_cannot_be_saved_gives_one_warning(tmp_path):
+    with Pool(workers=1, profile=tmp_path / "gone/p.json", **CPU) as pool:
+        (tmp_path / "gone").touch()
+        with pytest.warns(UserWarning, match="is not saved") as warned:
+            assert len(choices(pool.tune(WORKLOAD[:2]))) == 2
+        assert sum("is not saved" in str(each.message) for each in warned) == 1
+
+
 def test_what_one_worker_learns_reaches_the_other(pool):
     shape = {"rows": 41, "cols": 517}
     [(teacher, _)] = pool.map(lambda rt, _: (os.getpid(), rt.tune("softmax", **shape)), [0])

@@ -28,7 +28,7 @@ def test_each_documented_keyword_is_checked(name):
         ({"budget": 2}, ky.ConfigError, "from 0 to 1"),
         ({"mode": "fast"}, ky.ConfigError, "`learn` or `frozen`"),
         ({"max_trial": -1}, ky.ConfigError, "0 or more"),
-        ({"devices": "cpu"}, ky.ConfigError, "`devices` cannot be 'cpu'"),
+        ({"devices": 0}, ky.ConfigError, "`devices` cannot be 0"),
         ({"devices": ["tpu"]}, ky.Error, "tpu"),
         ({"config": "missing.toml"}, ky.ConfigError, "missing.toml"),
     ],
@@ -60,3 +60,17 @@ def test_a_job_past_the_memory_limit_says_so():
     with ky.Runtime(devices=["gpu"], memory_limit=2000, profile=None) as rt:
         with pytest.raises(ky.OutOfMemoryError):
             rt.call("relu", x=np.ones(1000, "f4")).numpy()
+
+
+def test_what_python_users_write_first_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ky.Runtime(devices="cpu", metrics=None, memory_limit=None, profile="p.json") as rt:
+        monkeypatch.chdir("..")
+        a, c = rt.tensor(np.full((2, 2), 3, "f4")), rt.zeros((2, 2))
+        rt.submit("matmul", a=a, b=a, bias=None, c=c)
+        assert c.numpy().tolist() == [[18, 18], [18, 18]]
+        with pytest.raises(ky.CallError, match="`b` is missing"):
+            rt.call("matmul", a=a)
+        selection = rt.tune("relu", n=5, seconds=0.05)
+        assert selection.why in str(selection) and selection.chosen in {selection.chosen}
+    assert ky.Profile(tmp_path / "p.json").samples()

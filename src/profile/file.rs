@@ -69,7 +69,7 @@ impl Profile {
         let mut lock = path.as_os_str().to_owned();
         lock.push(".lock");
         let lock = File::create(lock).map_err(fail)?;
-        take_turn(&lock).map_err(fail)?;
+        let _turn = take_turn(&lock).map_err(fail)?;
 
         let mut profile = Self::open(path)?;
         let outcome = change(&mut profile);
@@ -89,7 +89,16 @@ impl Profile {
     }
 }
 
-fn take_turn(lock: &File) -> io::Result<()> {
+/// Closing the file would not end the turn, if a child that was forked meanwhile has it open too.
+struct Turn<'a>(&'a File);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+fn take_turn(lock: &File) -> io::Result<Turn<'_>> {
     let started = Instant::now();
     loop {
         match lock.try_lock() {
@@ -101,7 +110,7 @@ fn take_turn(lock: &File) -> io::Result<()> {
                     "another process has kept it locked for {LONGEST_WAIT:?}"
                 )));
             }
-            outcome => return Ok(outcome?),
+            outcome => return Ok(outcome.map(|()| Turn(lock))?),
         }
     }
 }

@@ -174,7 +174,12 @@ impl<W: Waiter> World<W> {
         }
         let tensor = &mut self.tensors[id];
         if tensor.held.is_empty() {
-            // It was evicted for being out of date, so the task that overwrites it comes first.
+            // It was evicted once a writer was placed elsewhere. One that overwrites it heals this,
+            // and one that needs it has seen its download fail.
+            let gone = || {
+                Error::out_of_memory("a tensor's only copy is gone: there was no memory to move it")
+            };
+            tensor.poison.get_or_insert_with(gone);
             tensor.held = smallvec![Memory::Host];
         }
         tensor.replicas =

@@ -44,6 +44,18 @@ fn a_compiled_kernel_reports_on_itself() {
 }
 
 #[test]
+fn a_variable_that_only_another_pass_uses_gets_no_warning() {
+    let rt = on("gpu").build().unwrap();
+    let keys = "[[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\ntune = { SIZE = [3] }
+        pass = [{ entry = 'main', workgroups = [1] }, { entry = 'double', workgroups = [1] }]";
+    let double = "@compute @workgroup_size(1) fn double() { y[0] *= 2; }";
+    let source = format!("{SOURCE}{}\n{double}", saxpy_shader(STAGED));
+    let kernel = rt.register(saxpy(keys).source("k.wgsl", source)).unwrap().remove(0);
+    let warnings = compile(&rt, &kernel, 3).unwrap().warnings;
+    assert!(!warnings.is_empty() && warnings.iter().all(|each| each.contains("`spare`")));
+}
+
+#[test]
 fn the_kernel_that_was_used_longest_ago_makes_room_and_can_come_back() {
     let (rt, kernel) = start(STAGED);
     let sizes = || {

@@ -224,3 +224,20 @@ if (gl_GlobalInvocationID.x < {{ n }}) y[gl_GlobalInvocationID.x] = GAIN * a * x
 }";
     assert_eq!(run(KernelFile::from_text("k.toml", &toml).source("k.comp", source)), RIGHT);
 }
+
+#[test]
+fn rows_of_three_are_not_taken_for_padded_vectors_and_huge_rows_do_not_overflow() {
+    let register = |row: &str| {
+        let toml = format!(
+            "[operation]\nname = 'clear'
+            args = [{{ name = 'x', access = 'write', type = 'f32', shape = ['n', {row}] }}]
+            [[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\nworkgroups = [1]"
+        );
+        let source = "@group(0) @binding(0) var<storage, read_write> x: array<vec3f>;
+            @compute @workgroup_size(1) fn main() { x[0] = vec3f(); }";
+        frozen("gpu").register(KernelFile::from_text("clear.toml", &toml).source("k.wgsl", source))
+    };
+    assert_has(&message(register("3")), &["16 bytes apart", "12 bytes long"]);
+    assert!(register("4").is_ok());
+    assert!(register(&i64::MAX.to_string()).is_ok());
+}

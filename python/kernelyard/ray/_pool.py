@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import os
 import uuid
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -43,7 +45,11 @@ class Pool:
         if not ray.is_initialized():
             raise ConfigError("a pool needs a cluster: call ray.init() first")
         path = settings.pop("profile", None)
-        self._path = None if settings.pop("read_only_profile", False) else path
+        is_kept = not settings.pop("read_only_profile", False)
+        self._path = os.path.abspath(path) if is_kept and path is not None else None
+        self._has_warned = False
+        if isinstance(devices := settings.get("devices"), str):
+            settings["devices"] = [devices]
         self._profile = Profile(path)
         self._stored: ray.ObjectRef[Profile] | None = None
         self._recipe = Recipe(config, settings, setup)
@@ -132,13 +138,18 @@ class Pool:
         call = next(self._calls)
         ahead: deque[tuple[ray.ObjectRef[Any], ray.ObjectRef[Any]]] = deque()
         is_exhausted = False
+        failure: Exception | None = None
         while ahead or not is_exhausted:
             self._check_open()
             # One task at a time, so that each starts from what its worker has shared before.
             idle = [worker for worker in workers if worker not in self._running.values()]
             if idle and not is_exhausted and len(ahead) < AHEAD * len(workers):
                 is_exhausted = True
-                for batch in itertools.islice(batches, 1):
+                try:
+                    taken = list(itertools.islice(batches, 1))
+                except Exception as error:
+                    taken, failure = [], error  # It is raised in its turn.
+                for batch in taken:
                     result, learned = _start(idle[0], task, batch, self._shared(call), flush)
                     self._running[learned], is_exhausted = idle[0], False
                     ahead.append((result, learned))
@@ -146,6 +157,8 @@ class Pool:
                 yield ray.get(ahead.popleft()[0])
             else:
                 self._finish(ray.wait(list(self._running))[0][0])
+        if failure is not None:
+            raise failure
 
     def _finish(self, learned: "ray.ObjectRef[Profile | None]") -> None:
         try:
@@ -156,8 +169,17 @@ class Pool:
         if news is not None:
             self._profile.merge(news)
             self._stored = None
+            self._save()
+
+    def _save(self) -> None:
+        """A save that fails stops nothing, and its news goes into the next."""
+        try:
             if self._path is not None:
-                news.save(self._path)
+                self._profile.save(self._path)
+        except ConfigError as error:
+            if not self._has_warned:
+                warnings.warn(f"what was learned is not saved: {error}", stacklevel=1)
+            self._has_warned = True
 
     def _gather(self, asked: "list[ray.ObjectRef[Profile | None]]") -> None:
         for learned in [*self._running, *asked]:

@@ -45,7 +45,7 @@ impl Report {
         match json {
             true => output::print_json(&json!({ "path": self.out, "entries": entries.len() })),
             false => {
-                output::print(&format!("{} shows {} entries.", self.out.display(), entries.len()))
+                output::print(&format!("Wrote {}. Entries: {}.", self.out.display(), entries.len()))
             }
         }
     }

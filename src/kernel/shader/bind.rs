@@ -296,7 +296,7 @@ fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<
     }
     let packed = layout::fields(module, element)
         .map_or(stride, |all| all.iter().map(|field| field.dtype.size()).sum());
-    match buffer.row.map(|row| row * held.dtype.size()) {
+    match buffer.row.map(|row| row.saturating_mul(held.dtype.size())) {
         Some(row) if row == packed && row != stride => Err(format!(
             "has elements {stride} bytes apart, as a `vec3` is padded, but the rows of `{name}` are {row} bytes long"
         )),

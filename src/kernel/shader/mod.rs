@@ -70,6 +70,7 @@ impl Shader {
         links: &Links<'_>,
     ) -> Result<Self, Fault> {
         let mut module = parse::module(expansion)?;
+        let for_other_passes = used_by_other_entry_points(&module, entry);
         keep_entry_point(&mut module, entry)?;
         // GLSL's `writeonly`, which naga takes only for textures.
         for (_, variable) in module.global_variables.iter_mut() {
@@ -83,7 +84,9 @@ impl Shader {
         naga::compact::compact(&mut module, naga::compact::KeepUnused::No);
 
         let kept = bind::declared(&module);
-        let unused = declared.iter().filter(|variable| !kept.contains(variable));
+        let unused = declared
+            .iter()
+            .filter(|variable| !kept.contains(variable) && !for_other_passes.contains(&variable.0));
         let warnings = unused.map(|(span, name)| {
             expansion.error(*span, &format!("the entry point never uses `{name}`")).to_string()
         });
@@ -148,6 +151,27 @@ impl Shader {
         }
         FEATURES.into_iter().filter(|feature| needs(capability(feature))).collect()
     }
+}
+
+/// Where the variables are declared that other entry points name, or the functions that they may call.
+fn used_by_other_entry_points(module: &naga::Module, entry: Option<&str>) -> Vec<naga::Span> {
+    let others =
+        module.entry_points.iter().filter(|other| entry.is_some_and(|own| own != other.name));
+    let callable = module
+        .functions
+        .iter()
+        .map(|(_, function)| function)
+        .filter(|_| module.entry_points.len() > 1);
+    let expressions = others
+        .map(|other| &other.function)
+        .chain(callable)
+        .flat_map(|function| function.expressions.iter());
+    Vec::from_iter(expressions.filter_map(|(_, expression)| match *expression {
+        naga::Expression::GlobalVariable(variable) => {
+            Some(module.global_variables.get_span(variable))
+        }
+        _ => None,
+    }))
 }
 
 fn keep_entry_point(module: &mut Module, wanted: Option<&str>) -> Result<(), Fault> {

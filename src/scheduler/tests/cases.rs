@@ -211,3 +211,21 @@ fn a_tensor_that_is_poisoned_while_it_is_evicted_does_not_fail_the_job_that_need
     assert!(bench.result(failing).is_err());
     assert_eq!(bench.result(job), Ok(vec![1]));
 }
+
+#[test]
+fn a_tensor_that_is_evicted_after_its_download_failed_is_not_taken_from_the_hosts_old_copy() {
+    let mut bench = Bench::limited(0, LENGTH, false, Some(3 * 32));
+    let [first, second] = [1, 2].map(|gpu| bench.route(&[(gpu, 10)]));
+    let [updated, unrelated] = [(); 2].map(|()| [(); 3].map(|()| bench.tensor(&[1; LENGTH])));
+    let job = bench.submit(&first, updated, 1);
+    bench.result(job).unwrap();
+
+    let moved = bench.submit(&second, updated, 1);
+    let Some(DeviceMessage::Order(download)) = bench.mailboxes[1].pop_front() else { panic!() };
+    let no_room = Error::out_of_memory("no room");
+    bench.tell(Event::Done(crate::message::Done::untimed(download.task, Err(no_room.clone()))));
+    bench.submit(&first, unrelated, 1);
+    bench.mailboxes[2].retain(|message| !matches!(message, DeviceMessage::Order(_)));
+    bench.tell(Event::Device(DeviceId(2), 0, News::Refused(no_room).into()));
+    assert!(bench.result(moved).unwrap_err().to_string().contains("only copy is gone"));
+}
