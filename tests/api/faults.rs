@@ -82,7 +82,10 @@ fn jobs_beside_one_that_hangs_are_not_blamed() {
     let rt = on("cpu").watchdog(WATCHDOG).threads(2).mode(Mode::Frozen).build().unwrap();
     let gates = Arc::new([OnceLock::<()>::new(), OnceLock::new()]);
     let own = gates.clone();
-    let held = move |call: &mut CpuCall<'_>| Ok(*own[call.float("a")? as usize].wait());
+    let held = move |call: &mut CpuCall<'_>| {
+        own[call.float("a")? as usize].wait();
+        Ok(())
+    };
     rt.register(saxpy(REFERENCE).function("plain", "1", held)).unwrap();
     let values = signed(1 << 20, 1);
     let [x, first, y, out] = [(); 4].map(|()| rt.tensor([values.len()], &values).unwrap());
