@@ -220,9 +220,23 @@ fn counters_agree_exactly_with_a_known_workload() {
 #[test]
 fn the_counters_of_learning_agree_with_the_statistics() {
     let (rt, address) = start(frozen(&["cpu"]).mode(Mode::Learn));
-    let softmax =
-        Problem::new(&rt.operation("softmax").unwrap(), [("rows", 8), ("cols", 1000)]).unwrap();
-    rt.tune(&softmax, |_| true).unwrap();
+    // The reference is thousands of times slower, so that no noise can hide the switch.
+    let toml = "[operation]\nname = 'ones'
+        args = [{ name = 'x', access = 'write', type = 'f32', shape = ['n'] }]
+        [[kernel]]\nname = 'slow'\nfunction = 'slow'\nreference = true
+        [[kernel]]\nname = 'fast'\nfunction = 'fast'";
+    let filling = |rounds: u32| {
+        move |call: &mut CpuCall<'_>| {
+            let x = call.output::<f32>("x")?;
+            (0..rounds).for_each(|_| std::hint::black_box(&mut *x).fill(1.0));
+            Ok(())
+        }
+    };
+    let file = KernelFile::from_text("ones.toml", toml);
+    rt.register(file.function("slow", "1", filling(1 << 20)).function("fast", "1", filling(1)))
+        .unwrap();
+    let ones = Problem::new(&rt.operation("ones").unwrap(), [("n", 8)]).unwrap();
+    rt.tune(&ones, |_| true).unwrap();
     until(&|| scrape(address), || {
         let (statistics, text) = (rt.statistics().unwrap(), scrape(address));
         let [trials, audits, switches] = ["trials_total", "audits_total", "switches_total"]
