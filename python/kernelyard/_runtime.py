@@ -83,7 +83,7 @@ class Runtime:
             if is_optional or name in given:
                 continue
             if reads:
-                raise _native.CallError(f"{operation}: the argument `{name}` is missing")
+                break  # `submit` says whether it is missing or misspelt.
             handle = self._handle.output(operation, _unwrapped(given), name)
             given[name] = Tensor(handle, self._handle)
         self.submit(operation, **given)

@@ -83,7 +83,7 @@ X = random(3, 5)
         ("relu", {"x": X, "out": X}, ky.CallError, "relu: `out`: it is written"),
         ("relu", {"x": 1.0}, ky.CallError, "`x` must be a tensor"),
         ("relu", {"x": [1.0]}, TypeError, "relu: `x` .* list"),
-        ("scale", {"x": X, "factor": None}, TypeError, "scale: `factor` .* NoneType"),
+        ("scale", {"x": X, "factor": None}, ky.CallError, "scale: .*`factor` is missing"),
         ("scale", {"x": X, "factor": 10**400}, TypeError, "scale: `factor` .* int"),
         ("scale", {"x": X, "factor": np.complex64(1j)}, TypeError, "`factor` .* complex"),
         ("scale", {"x": X, "factor": "two"}, ky.CallError, "`factor`"),
