@@ -53,7 +53,8 @@ impl Command {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
         let path = |given: &Option<PathBuf>| named_or_in_use(given.as_deref(), runtime);
         let (text, report) = match self {
-            Self::Show { file } => show(&open(file.as_deref(), runtime)?, &path(file)?),
+            Self::Show { file: Some(file) } => show(&existing(file)?, file),
+            Self::Show { file: None } => show(&Profile::open(path(&None)?)?, &path(&None)?),
             Self::Merge { files, out } => {
                 let (others, out): (Vec<_>, _) =
                     (files.iter().map(|file| existing(file)).collect::<Result<_>>()?, path(out)?);
@@ -107,9 +108,9 @@ fn named_or_in_use(file: Option<&Path>, runtime: &Runtime) -> Result<PathBuf> {
     path.ok_or_else(|| wrong_call("no profile is in use, so name a file"))
 }
 
-/// The profile in this file, or else the one in use.
+/// The profile in this file, or else the one in use, which must have been saved.
 pub fn open(file: Option<&Path>, runtime: &Runtime) -> Result<Profile> {
-    file.map_or_else(|| Profile::open(named_or_in_use(None, runtime)?), existing)
+    existing(&named_or_in_use(file, runtime)?)
 }
 
 /// Refuses an output that would take the place of this profile, or of the one in use.

@@ -87,7 +87,9 @@ fn serving_goes_on_with_one_warning_where_the_profile_cannot_be_written() {
 fn an_output_that_cannot_be_written_whole_leaves_the_old_file() {
     let shell = Shell::new();
     shell.write("x.npy", crate::npy("<f4", false, "(1000,)", &[1.0; 1000]));
-    for line in ["call relu x=x.npy --out out=old", "report --out old", "run --for 0s --trace old"]
+    shell.write("p.json", include_str!("../profile-format-1.json"));
+    for line in
+        ["call relu x=x.npy --out out=old", "report p.json --out old", "run --for 0s --trace old"]
     {
         shell.write("old", "as it was");
         let (status, notes) =
@@ -95,6 +97,15 @@ fn an_output_that_cannot_be_written_whole_leaves_the_old_file() {
         assert!(status == Some(1) && notes.contains("old"), "{line}: {notes}");
         assert_eq!(std::fs::read(shell.0.path().join("old")).unwrap(), b"as it was");
     }
+}
+
+#[test]
+fn a_profile_that_is_not_there_gives_no_report() {
+    let shell = Shell::new();
+    for line in ["report typo.json --out r.html", "report --profile typo.json --out r.html"] {
+        shell.fails(line, 1, "typo.json");
+    }
+    assert!(!shell.0.path().join("r.html").exists());
 }
 
 #[test]
