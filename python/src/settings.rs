@@ -38,7 +38,7 @@ fn set(
         "threads" => builder.threads(value.extract()?),
         "memory_limit" => builder.memory_limit(value.extract()?),
         "kernels" => {
-            one_or_more::<PathBuf>(value)?.into_iter().fold(builder, RuntimeBuilder::kernels)
+            one_or_more::<PathBuf>(value)?.into_iter().fold(builder, RuntimeBuilder::kernel_path)
         }
         "watch" => builder.watch(value.extract()?),
         "mode" => builder.mode(word(value)?),

@@ -119,7 +119,7 @@ impl Settings {
     fn start(&self) -> Result<Runtime> {
         let mut builder =
             self.config.as_ref().map_or(Ok(Runtime::builder()), RuntimeBuilder::from_config)?;
-        builder = self.kernels.iter().fold(builder, RuntimeBuilder::kernels);
+        builder = self.kernels.iter().fold(builder, RuntimeBuilder::kernel_path);
         builder = self.profile.iter().fold(builder, RuntimeBuilder::profile);
         builder = self.memory_limit.into_iter().fold(builder, RuntimeBuilder::memory_limit);
         builder = self.metrics.iter().fold(builder, RuntimeBuilder::metrics);

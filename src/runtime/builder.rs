@@ -42,7 +42,7 @@ impl RuntimeBuilder {
     }
 
     /// Adds to `kernels.paths` a kernel file, or a folder whose `*.toml` are kernel files.
-    pub fn kernels(mut self, path: impl Into<PathBuf>) -> Self {
+    pub fn kernel_path(mut self, path: impl Into<PathBuf>) -> Self {
         self.config.kernels.paths.push(path.into());
         self
     }
@@ -54,7 +54,7 @@ impl RuntimeBuilder {
     }
 
     /// `kernels.cache`: the compiled kernels that each GPU keeps.
-    pub fn kernel_cache(mut self, kernels: usize) -> Self {
+    pub fn kernel_cache_capacity(mut self, kernels: usize) -> Self {
         self.config.kernels.cache = kernels;
         self
     }

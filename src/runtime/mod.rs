@@ -52,7 +52,7 @@ pub use tensor::Tensor;
 /// A handle to a running kernelyard. Clones share it, and any thread or executor may use it.
 ///
 /// It runs until [`Self::shutdown`], or until its last handle and its last tensor are dropped.
-/// Each call that can wait for a job or an actor has an `_async` twin.
+/// Each call that can wait without limit for a job or an actor has an `_async` twin.
 #[derive(Clone)]
 pub struct Runtime {
     core: Arc<Core>,

@@ -10,7 +10,7 @@ var<workgroup> staged: array<f32, SIZE>;
 ";
 
 fn start(body: &str) -> (Runtime, KernelDescriptor) {
-    let rt = on("gpu").mode(kernelyard::Mode::Frozen).kernel_cache(8).build().unwrap();
+    let rt = on("gpu").mode(kernelyard::Mode::Frozen).kernel_cache_capacity(8).build().unwrap();
     let keys = "[[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\nworkgroups = [1]
         tune = { SIZE = [3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 1000000] }";
     let kernel = rt

@@ -31,7 +31,7 @@ impl Desk {
             .iter()
             .for_each(|(name, text)| std::fs::write(folder.path().join(name), text).unwrap());
         Self {
-            rt: on("gpu").budget(1.0).kernels(folder.path()).watch(true).build().unwrap(),
+            rt: on("gpu").budget(1.0).kernel_path(folder.path()).watch(true).build().unwrap(),
             folder,
         }
     }

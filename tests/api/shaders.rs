@@ -174,7 +174,7 @@ fn files_saved_on_windows_are_the_same_kernel() {
             };
             std::fs::write(folder.path().join(name), text).unwrap();
         }
-        let rt = on("gpu").mode(Mode::Frozen).kernels(folder.path()).build().unwrap();
+        let rt = on("gpu").mode(Mode::Frozen).kernel_path(folder.path()).build().unwrap();
         let source = rt.kernels().named("saxpy").list()[0].template().source().unwrap().to_owned();
         (three_values(&rt).unwrap(), source)
     };
