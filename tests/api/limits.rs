@@ -3,7 +3,9 @@
 use kernelyard::{KernelFile, Standing};
 
 use crate::learning::{FAST, SLOW, explain, serve, shaders};
-use crate::support::{assert_has, frozen, message, on, saxpy, saxpy_shader, signed, until};
+use crate::support::{
+    assert_has, frozen, message, on, saxpy, saxpy_shader, signed, three_values, until,
+};
 
 #[test]
 fn each_limit_is_named_when_it_is_passed() {
@@ -15,6 +17,12 @@ fn each_limit_is_named_when_it_is_passed() {
     };
     let nested = |open: &str, close: &str, depth: usize| {
         format!("{}1{}", open.repeat(depth), close.repeat(depth))
+    };
+    let doubling = |first: &str, next: &str| {
+        format!(
+            "{{% set v = namespace(x={first}) %}}\
+             {{% for a in range(64) %}}{{% set v.x = {next} %}}{{% endfor %}}"
+        )
     };
     let cases = [
         (saxpy(&"#".repeat(5 << 20)), "over 4 MiB"),
@@ -33,6 +41,8 @@ fn each_limit_is_named_when_it_is_passed() {
             file("1", &format!("{{% for a in range(9999) %}}{}{{% endfor %}}", " ".repeat(999))),
             "4 MiB",
         ),
+        (file("1", &doubling("'ab'", "v.x ~ v.x")), "steps"),
+        (file("1", &doubling("[1]", "(v.x + v.x) | list")), "steps"),
         (file("1", "{% include 'k.wgsl' %}"), "k.wgsl:8"),
         (file("1", &"y[i] += 1;".repeat(100_000)), "10000 statements"),
         (file("1", &format!("{{{{ {}1 }}}}", "1+".repeat(200_000))), "k.wgsl:8: a tag is over"),
@@ -60,6 +70,56 @@ fn each_limit_is_named_when_it_is_passed() {
         assert_has(&error, &[expected]);
         assert!(error.len() < 2000, "{} bytes about {expected}", error.len());
     }
+}
+
+/// A GLSL saxpy whose `body` is on line 7, if `macros` is one line.
+fn glsl(macros: &str, body: &str) -> KernelFile {
+    let kernel = "[[kernel]]\nname = 'k'\nsource = 'k.comp'\nreference = true\nworkgroups = ['n']";
+    let shader = format!(
+        "#version 450
+{macros}
+layout(local_size_x = 1) in;
+layout(binding = 0) uniform P {{ float a; uint n; }} p;
+layout(binding = 1) readonly buffer X {{ float x[]; }};
+layout(binding = 2) buffer Y {{ float y[]; }};
+void main() {{ uint i = gl_GlobalInvocationID.x; {body} }}
+"
+    );
+    saxpy(kernel).source("k.comp", shader)
+}
+
+#[test]
+fn glsl_is_measured_with_its_macros_expanded() {
+    let chain = |first: &str, levels: usize| {
+        let rest = (1..=levels).map(|level| format!("\n#define M{level} M{0} M{0}", level - 1));
+        format!("#define M0 {first}{}", String::from_iter(rest))
+    };
+    let calls = |depth: usize| format!("{}1{}", "F(".repeat(depth), ")".repeat(depth));
+    let cases = [
+        (glsl(&chain("y[i] += 1;", 60), "M60"), "k.comp:67", "1000000 tokens"),
+        (glsl(&chain("", 60), "M60"), "k.comp:67", "1000000 tokens"),
+        (glsl(&(chain("+1", 60) + "\n#if M60\n#endif"), ""), "k.comp:63", "1000000 tokens"),
+        (glsl(&chain("-", 15), "y[i] = M15 1;"), "k.comp:22", "8192 operators"),
+        (glsl(&chain("i;", 14), "M14"), "k.comp:21", "10000 statements"),
+        (glsl("#define F(v) v + v", &calls(60)), "k.comp:7", "1000000 tokens"),
+        (glsl("#define F(v) v", &calls(1000)), "k.comp:7", "64 deep"),
+    ];
+    let rt = frozen("gpu");
+    for (file, place, limit) in cases {
+        assert_has(&message(rt.register(file)), &[place, limit]);
+    }
+    rt.register(glsl(&chain("y[i] += p.a * x[i] / 8.0;", 3), "M3")).unwrap();
+    assert_eq!(three_values(&rt).unwrap(), [12.0, 24.0, 36.0]);
+}
+
+#[test]
+fn comments_count_towards_no_limit_of_the_code() {
+    let (rule, brackets) = ("-".repeat(9000), "(".repeat(200));
+    let body = format!("// {rule}\n/* /* inner */ {brackets} */ y[i] += p.a * x[i];");
+    let kernel = "[[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\nworkgroups = ['1']";
+    let rt = frozen("gpu");
+    rt.register(saxpy(kernel).source("k.wgsl", saxpy_shader(&body))).unwrap();
+    assert_eq!(three_values(&rt).unwrap(), [12.0, 24.0, 36.0]);
 }
 
 #[test]

@@ -4,10 +4,13 @@
 
 mod access;
 mod bind;
+mod bounds;
 mod expand;
 mod layout;
+mod macros;
 mod parse;
 mod source;
+mod tokens;
 
 use naga::back::PipelineConstants;
 use naga::valid::{Capabilities, ModuleInfo};

@@ -4,25 +4,13 @@ use naga::front::{glsl, spv, wgsl};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use naga::{Module, ShaderStage, Span};
 
-use super::Fault;
 use super::expand::Expansion;
 use super::source::{Language, words};
+use super::{Fault, bounds};
 use crate::error::suggest_nearest;
 use crate::kernel::Value;
 use crate::kernel::expression::is_name;
 use crate::thread::with_large_stack;
-
-/// Operators that one value passes through. naga takes a call for each.
-const MOST_OPERATORS: usize = 8192;
-
-/// Brackets of any kind that are open at once. naga's WGSL parser gives up soon after.
-const MOST_BRACKETS: usize = 190;
-
-/// Statements in one function. naga's time grows with their square.
-const MOST_STATEMENTS: usize = 10_000;
-
-/// naga nests each in the one before.
-const MOST_ELSE_IFS: usize = 1024;
 
 /// Runs naga on a thread whose stack is large enough, and where a panic is only an error.
 pub(super) fn with_room<T: Send>(
@@ -45,7 +33,7 @@ pub(super) fn text<'a>(
     text: &str,
     defines: impl Iterator<Item = (&'a str, &'a Value)>,
 ) -> Result<Module, Fault> {
-    check_statements(text)?;
+    bounds::check(language, text)?;
     let parsed = if language == Language::Glsl {
         let defines = defines.map(|(name, value)| {
             // The preprocessor's `#if` knows only numbers.
@@ -116,48 +104,6 @@ fn with_near_name(message: String, span: Span, text: &str) -> String {
         }
         None => message,
     }
-}
-
-/// Refuses a statement that would overflow even the large stack.
-fn check_statements(text: &str) -> Result<(), Fault> {
-    let refuse = |at: usize, message| Err((Span::new(at as u32, at as u32 + 1), message));
-    let mut chained =
-        text.match_indices("else").filter(|&(at, _)| text[at + 4..].trim_start().starts_with("if"));
-    if let Some((at, _)) = chained.nth(MOST_ELSE_IFS) {
-        return refuse(at, format!("the shader has over {MOST_ELSE_IFS} `else if`"));
-    }
-    // For each open bracket, the count before it, and the highest of the items in it so far.
-    let (mut operators, mut open) = (0, Vec::<(usize, usize)>::new());
-    let mut statements = 0;
-    for (at, byte) in text.bytes().enumerate() {
-        match byte {
-            b'(' | b'[' | b'{' => open.push((if byte == b'{' { 0 } else { operators }, 0)),
-            b')' | b']' | b'}' => {
-                operators = open
-                    .pop()
-                    .map_or(0, |(_, most)| if byte == b'}' { 0 } else { most.max(operators) })
-            }
-            b',' => {
-                if let Some((before, most)) = open.last_mut() {
-                    (*most, operators) = (operators.max(*most), *before);
-                }
-            }
-            b';' => operators = 0,
-            _ => operators += usize::from(b"+-*/%&|^<>=!~.?".contains(&byte)),
-        }
-        operators += usize::from(byte == b'[');
-        if operators > MOST_OPERATORS {
-            return refuse(at, format!("a statement has over {MOST_OPERATORS} operators"));
-        }
-        statements = if open.is_empty() { 0 } else { statements + usize::from(byte == b';') };
-        if statements > MOST_STATEMENTS {
-            return refuse(at, format!("a function has over {MOST_STATEMENTS} statements"));
-        }
-        if open.len() > MOST_BRACKETS {
-            return refuse(at, format!("brackets nest over {MOST_BRACKETS} deep"));
-        }
-    }
-    Ok(())
 }
 
 /// naga reads only the latest versions, which accept what compute shaders of earlier ones say.
