@@ -12,6 +12,7 @@ mod learning;
 mod lifecycle;
 mod limits;
 mod memory;
+mod misbinding;
 #[path = "../support/mutate.rs"]
 mod mutate;
 mod operations;

@@ -6,7 +6,7 @@ use super::batch::{Encoded, Launches, Work};
 use super::bytes::Mover;
 use super::memory::Memory;
 use super::pipelines::{Pass, View};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kernel::data::POISON;
 use crate::kernel::{ComputeKernel, Extent, Resource, Value};
 use crate::message::{Operand, PADDING, padded};
@@ -109,28 +109,19 @@ impl Slot {
     /// As much as holds every element, so that `arrayLength` is right and a last vector is whole.
     fn view(
         &mut self,
-        Extent { fixed, stride }: Extent,
+        extent: Extent,
         memory: &mut Memory,
         mover: &Mover,
         before: &mut Launches,
     ) -> Result<View> {
-        let least = (fixed + stride).next_multiple_of(4);
+        let least = extent.least();
         if self.len == 0 {
             // Nothing can be bound with no length.
             let buffer = memory.temporary(least)?;
             before.push(mover.fill(&buffer, 0..least, 0, memory)?);
             return Ok(View { buffer, start: 0, len: least });
         }
-        let elements = self.len.saturating_sub(fixed).checked_next_multiple_of(stride).unwrap_or(0);
-        let size = (fixed + elements).next_multiple_of(4).max(least).min(padded(self.len));
-        if size < least.max(fixed + elements).max(self.len) {
-            let takes =
-                if stride == 0 { format!("{fixed}") } else { format!("elements of {stride}") };
-            return Err(Error::kernel(format!(
-                "it has {} bytes, and the shader's variable takes {takes}",
-                self.len
-            )));
-        }
+        let size = extent.covering(self.len, padded(self.len))?;
         self.seen = self.seen.max(size);
         Ok(View { buffer: self.buffer.clone(), start: self.start, len: size })
     }

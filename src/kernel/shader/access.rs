@@ -1,10 +1,13 @@
 //! What an entry point does to each tensor, as far as its code shows.
 
-use naga::{
-    AtomicFunction, Block, Expression, Function, GlobalVariable, Handle, Module, Span, Statement,
-};
+use std::collections::HashSet;
 
-use super::{Binding, Links, Resource};
+use naga::front::Typifier;
+use naga::proc::ResolveContext;
+use naga::{AtomicFunction, Block, Expression, Function, GlobalVariable, Handle, Module};
+use naga::{Span, Statement, Type, TypeInner};
+
+use super::{Binding, Links, Resource, layout};
 
 pub(in crate::kernel) struct Use {
     /// A position among the buffers.
@@ -47,25 +50,30 @@ pub(super) fn is_stored(module: &Module, variable: Handle<GlobalVariable>) -> bo
     effect(module, variable).stores
 }
 
-/// Whether any code picks this member out of a struct variable.
-pub(super) fn reads_member(module: &Module, variable: &GlobalVariable, name: &str) -> bool {
-    let naga::TypeInner::Struct { members, .. } = &module.types[variable.ty].inner else {
-        return true;
-    };
-    let mut functions = module
-        .functions
-        .iter()
-        .map(|(_, function)| function)
-        .chain([&module.entry_points[0].function]);
-    functions.any(|Function { expressions, .. }| {
-let is_whole = |base: Handle<Expression>| {
-let pointer = if let Expression::Load { pointer } = expressions[base] { pointer } else { base };
-matches!(expressions[pointer], Expression::GlobalVariable(it) if std::ptr::eq(&module.global_variables[it], variable))
-};
-expressions.iter().any(|(_, expression)| {
-matches!(*expression, Expression::AccessIndex { base, index } if is_whole(base) && members[index as usize].name.as_deref() == Some(name))
-})
-})
+/// The names of the members that any code picks out of a struct which this type is or holds. It
+/// goes by type, since a struct may be copied or passed to a function first.
+pub(super) fn picked_members(module: &Module, ty: Handle<Type>) -> HashSet<&str> {
+    let (within, mut picked) = (layout::types_within(module, ty), HashSet::new());
+    let functions = module.functions.iter().map(|(_, function)| function);
+    for function in functions.chain([&module.entry_points[0].function]) {
+        let Function { expressions, local_variables, arguments, .. } = function;
+        let context = ResolveContext::with_locals(module, local_variables, arguments);
+        let mut types = Typifier::new();
+        for (_, expression) in expressions.iter() {
+            let &Expression::AccessIndex { base, index } = expression else { continue };
+            types.grow(base, expressions, &context).expect("the module is valid");
+            let whole = match *types.get(base, &module.types) {
+                TypeInner::Pointer { base, .. } => Some(base),
+                _ => types[base].handle(),
+            };
+            if let Some(whole) = whole.filter(|whole| within.contains(whole))
+                && let TypeInner::Struct { members, .. } = &module.types[whole].inner
+            {
+                picked.extend(members[index as usize].name.as_deref());
+            }
+        }
+    }
+    picked
 }
 
 pub(super) fn uses(

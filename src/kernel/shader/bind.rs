@@ -1,6 +1,8 @@
 //! Which tensor or value each of a shader's variables takes: the one of its name, or the one that
 //! the `bind` table gives.
 
+use std::cell::LazyCell;
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
@@ -39,6 +41,16 @@ pub(in crate::kernel) enum Bound {
     Values(Vec<Expression>),
 }
 
+impl Bound {
+    /// Its expressions. A buffer has none.
+    pub fn values(&self) -> &[Expression] {
+        match self {
+            Self::Values(list) => list,
+            Self::Buffer(_) => &[],
+        }
+    }
+}
+
 pub(crate) struct Binding {
     pub resource: Resource,
     /// How it is declared: as a uniform, or as storage with this access.
@@ -66,6 +78,25 @@ pub(crate) struct Extent {
     pub fixed: usize,
     /// 0 where no array of open length follows.
     pub stride: usize,
+}
+
+impl Extent {
+    /// The bytes of a variable with one element.
+    pub fn least(self) -> usize {
+        (self.fixed + self.stride).next_multiple_of(4)
+    }
+
+    /// The bytes that hold every element of a tensor of `len`, in a buffer with this much `room`.
+    pub fn covering(self, len: usize, room: usize) -> Result<usize> {
+        let Self { fixed, stride } = self;
+        let elements = len.saturating_sub(fixed).checked_next_multiple_of(stride).unwrap_or(0);
+        let size = (fixed + elements).next_multiple_of(4).max(self.least());
+        if (len..=room).contains(&size) {
+            return Ok(size);
+        }
+        let takes = if stride == 0 { format!("{fixed}") } else { format!("elements of {stride}") };
+        Err(Error::kernel(format!("it has {len} bytes, and the shader's variable takes {takes}")))
+    }
 }
 
 /// A struct of numbers that each dispatch is given.
@@ -126,6 +157,17 @@ fn names(module: &Module, variable: &GlobalVariable) -> Vec<String> {
     all.into_iter().flatten().filter(|name| !name.is_empty()).collect()
 }
 
+/// The names that several variables answer to, as those of one struct do.
+pub(super) fn shared_names(module: &Module) -> HashSet<String> {
+    let resources = module.global_variables.iter().filter(|(_, variable)| is_resource(variable));
+    let mut seen = HashSet::new();
+    // The last is its number, which aliases of one buffer share on purpose.
+    let all = resources.flat_map(|(_, variable)| {
+        HashSet::<String>::from_iter(names(module, variable).into_iter().rev().skip(1))
+    });
+    all.filter(|name| !seen.insert(name.clone())).collect()
+}
+
 fn override_names(item: &Override) -> Vec<String> {
     item.name.clone().into_iter().chain(item.id.map(|id| id.to_string())).collect()
 }
@@ -155,11 +197,15 @@ pub(super) fn keys(module: &Module) -> Vec<String> {
 }
 
 /// Binds each variable, and numbers it anew: so any group and binding numbers fit any device.
-pub(super) fn variables(module: &mut Module, links: &Links<'_>) -> Result<Vec<Binding>, Fault> {
+pub(super) fn variables(
+    module: &mut Module,
+    shared: &HashSet<String>,
+    links: &Links<'_>,
+) -> Result<Vec<Binding>, Fault> {
     let mut bindings = Vec::new();
     let resources = module.global_variables.iter().filter(|(_, variable)| is_resource(variable));
     for handle in Vec::from_iter(resources.map(|(handle, _)| handle)) {
-        let binding = binding(module, &module.global_variables[handle], links)
+        let binding = binding(module, &module.global_variables[handle], shared, links)
             .map_err(|message| (module.global_variables.get_span(handle), message))?;
         let variable = &mut module.global_variables[handle];
         variable.binding = Some(ResourceBinding { group: 0, binding: bindings.len() as u32 });
@@ -180,9 +226,11 @@ const READ_ONLY: AddressSpace = AddressSpace::Storage { access: StorageAccess::L
 fn binding(
     module: &Module,
     variable: &GlobalVariable,
+    shared: &HashSet<String>,
     links: &Links<'_>,
 ) -> Result<Binding, String> {
-    let names = names(module, variable);
+    let mut names = names(module, variable);
+    names.extract_if(1.., |name| shared.contains(name)).for_each(drop);
     let name = &names[0];
     let position = match links.bound(&names) {
         Some(&Bound::Buffer(position)) => Some(position),
@@ -263,9 +311,19 @@ fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<
         TypeInner::Array { base, stride, .. } => (base, stride as usize),
         ref single => (inner, single.size(module.to_ctx()) as usize),
     };
+    let scalars = layout::scalars(module, element);
+    let is_word = |dtype: Option<DType>| matches!(dtype, Some(DType::I32 | DType::U32));
+    let declared = || scalars[0].0.map_or("another type".into(), |dtype| dtype.to_string());
     if let DType::Struct(size) = held.dtype {
         if !matches!(module.types[element].inner, TypeInner::Struct { .. }) {
-            return Ok(());
+            let (dtype, mut fields) = (scalars[0].0, held.fields.iter());
+            return match is_word(dtype) || fields.any(|field| Some(field.dtype) == dtype) {
+                true => Ok(()),
+                false => Err(format!(
+                    "holds {} in the shader, but the structs of the argument `{name}` hold none",
+                    declared()
+                )),
+            };
         }
         let places = |layout: &Layout| {
             Vec::from_iter(layout.fields.iter().map(|field| (field.offset, field.dtype)))
@@ -281,16 +339,14 @@ fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<
         };
     }
 
-    let scalars = layout::scalars(module, element);
     // Words serve for a type that a shader lacks, and atomics for a float that it cannot add to.
     let fits = |&(dtype, atomic): &(Option<DType>, bool)| {
-        let is_word = matches!(dtype, Some(DType::I32 | DType::U32));
-        dtype == Some(held.dtype) || (is_word && (atomic || held.dtype != DType::F32))
+        dtype == Some(held.dtype) || (is_word(dtype) && (atomic || held.dtype != DType::F32))
     };
     if !scalars.iter().any(fits) {
-        let declared = scalars[0].0.map_or("another type".into(), |dtype| dtype.to_string());
         return Err(format!(
-            "holds {declared} in the shader, but the argument `{name}` holds {}",
+            "holds {} in the shader, but the argument `{name}` holds {}",
+            declared(),
             held.dtype
         ));
     }
@@ -319,6 +375,7 @@ fn values(
         Some(member) if is_struct && whole.is_none() => member.to_owned(),
         _ => names[0].clone(),
     };
+    let picked = LazyCell::new(|| super::access::picked_members(module, variable.ty));
     let mut members = Vec::new();
     for group in fields.chunk_by(|a, b| member(a) == member(b)) {
         let name = member(&group[0]);
@@ -336,8 +393,7 @@ fn values(
             let by_name = || links.named(last).filter(|_| expressions.is_empty() && !is_axis);
             match expressions.get(index).cloned().or_else(by_name) {
                 Some(expression) => members.push((field.clone(), expression)),
-                None if layout::is_padding(field)
-                    && (last != name || !super::access::reads_member(module, variable, last)) => {}
+                None if layout::padding_names(field).any(|name| !picked.contains(name)) => {}
                 None if group.len() > 1 || last.parse::<usize>().is_ok() => {
                     let (key, count) = if name.parse::<usize>().is_ok() {
                         (&names[names.len() - 1], fields.len())

@@ -101,6 +101,11 @@ impl<'a> Expansion<'a> {
         }
     }
 
+    /// The constants that GLSL is given as macros.
+    pub fn defines(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        self.constants.iter().copied().filter(|(name, _)| self.source.defines(name))
+    }
+
     /// The file and line that a span of the expanded text came from.
     pub fn place(&self, span: Span) -> String {
         let origin = span.to_range().and_then(|range| self.origin(range.start));
@@ -185,6 +190,10 @@ impl<'a> Expansion<'a> {
                 "the template uses `{name}`, which is no parameter, type or dimension{} (a value that changes with each job needs a uniform)",
                 suggest(name, known())
             ),
+            None if error.kind() == ErrorKind::UnknownFunction => {
+                let (name, all) = (words(quoted).next(), FUNCTIONS.iter().map(|&(name, _)| name));
+                describe(error) + &suggest(name.unwrap_or_default(), all.chain(["range"]))
+            }
             None => format!("{}, in `{quoted}`", describe(error)),
         };
         document.error(span, message)

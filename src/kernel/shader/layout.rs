@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use naga::{ArraySize, Handle, Module, Scalar, Type, TypeInner};
 
 use super::parse;
@@ -72,10 +72,9 @@ fn add_fields(
     }
 }
 
-/// The type of each kind of number in a type, however large it is, and whether it is atomic.
-pub(super) fn scalars(module: &Module, ty: Handle<Type>) -> Vec<(Option<DType>, bool)> {
-    // Each type is visited once, however often structs repeat it.
-    let (mut types, mut found, mut next) = (indexmap::IndexSet::from([ty]), Vec::new(), 0);
+/// A type and those that it holds: each once, however often structs repeat it.
+pub(super) fn types_within(module: &Module, ty: Handle<Type>) -> IndexSet<Handle<Type>> {
+    let (mut types, mut next) = (IndexSet::from([ty]), 0);
     while let Some(&ty) = types.get_index(next) {
         next += 1;
         match module.types[ty].inner {
@@ -83,11 +82,20 @@ pub(super) fn scalars(module: &Module, ty: Handle<Type>) -> Vec<(Option<DType>, 
             TypeInner::Struct { ref members, .. } => {
                 types.extend(members.iter().map(|member| member.ty))
             }
-            TypeInner::Atomic(scalar) => found.push((dtype(scalar), true)),
-            ref other => found.push((other.scalar().and_then(dtype), false)),
+            _ => {}
         }
     }
-    found
+    types
+}
+
+/// The type of each kind of number in a type, however large it is, and whether it is atomic.
+pub(super) fn scalars(module: &Module, ty: Handle<Type>) -> Vec<(Option<DType>, bool)> {
+    let describe = |ty: Handle<Type>| match module.types[ty].inner {
+        TypeInner::Array { .. } | TypeInner::Struct { .. } => None,
+        TypeInner::Atomic(scalar) => Some((dtype(scalar), true)),
+        ref other => Some((other.scalar().and_then(dtype), false)),
+    };
+    types_within(module, ty).into_iter().filter_map(describe).collect()
 }
 
 pub(super) fn dtype(scalar: Scalar) -> Option<DType> {
@@ -102,9 +110,9 @@ pub(super) fn dtype(scalar: Scalar) -> Option<DType> {
     }
 }
 
-/// Whether a field is only there to align the next: `_unused`, `pad` or `padding2`.
-pub(super) fn is_padding(field: &Field) -> bool {
-    field.path.split(['.', '[']).any(|name| {
+/// The members on a field's path that are named as padding is: `_unused`, `pad` or `padding2`.
+pub(super) fn padding_names(field: &Field) -> impl Iterator<Item = &str> {
+    field.path.split(['.', '[']).filter(|name| {
         let stem = name.trim_matches(|c: char| c.is_ascii_digit() || c == '_').to_lowercase();
         (name.starts_with('_') && stem.is_empty())
             || matches!(&*stem, "pad" | "padding" | "unused" | "reserved")
@@ -113,7 +121,7 @@ pub(super) fn is_padding(field: &Field) -> bool {
 
 pub(super) fn of_struct(module: &Module, ty: Handle<Type>) -> Result<Layout, String> {
     let mut fields = fields(module, ty)?;
-    fields.retain(|field| !is_padding(field));
+    fields.retain(|field| padding_names(field).next().is_none());
     Ok(Layout {
         dtype: DType::Struct(module.types[ty].inner.size(module.to_ctx()) as usize),
         fields,

@@ -5,6 +5,7 @@
 mod access;
 mod bind;
 mod bounds;
+mod conditions;
 mod expand;
 mod layout;
 mod macros;
@@ -73,6 +74,7 @@ impl Shader {
         links: &Links<'_>,
     ) -> Result<Self, Fault> {
         let mut module = parse::module(expansion)?;
+        conditions::check(expansion, links.scope)?;
         let for_other_passes = used_by_other_entry_points(&module, entry);
         keep_entry_point(&mut module, entry)?;
         // GLSL's `writeonly`, which naga takes only for textures.
@@ -82,7 +84,7 @@ impl Shader {
             }
         }
         let declared = bind::declared(&module);
-        let keys = bind::keys(&module);
+        let (keys, shared) = (bind::keys(&module), bind::shared_names(&module));
         parse::validate(&module, Capabilities::all())?;
         naga::compact::compact(&mut module, naga::compact::KeepUnused::No);
 
@@ -93,7 +95,7 @@ impl Shader {
         let warnings = unused.map(|(span, name)| {
             expansion.error(*span, &format!("the entry point never uses `{name}`")).to_string()
         });
-        let bindings = bind::variables(&mut module, links)?;
+        let bindings = bind::variables(&mut module, &shared, links)?;
         let overrides = bind::overrides(&module, links)?;
         let info = parse::validate(&module, Capabilities::all())?;
         let entry = expansion.entry_span(&module.entry_points[0].name);

@@ -20,11 +20,9 @@ pub(super) fn with_room<T: Send>(
 }
 
 pub(super) fn module(expansion: &Expansion<'_>) -> Result<Module, Fault> {
-    let Expansion { source, constants, text } = expansion;
-    let defines = constants.iter().filter(|(name, _)| source.defines(name));
-    match source.language {
-        Language::Spirv => spirv(&source.spirv),
-        language => self::text(language, text, defines.copied()),
+    match expansion.source.language {
+        Language::Spirv => spirv(&expansion.source.spirv),
+        language => text(language, &expansion.text, expansion.defines()),
     }
 }
 
@@ -53,6 +51,10 @@ pub(super) fn text<'a>(
                 _ if message.starts_with("Unknown function") => {
                     " (if GLSL has it, compile the shader to SPIR-V first)"
                 }
+                _ if message == "DefineRedefined" => {
+                    " (put `#ifndef` around the default of a parameter)"
+                }
+                _ if message == "UnknownDirective" => " (for `#include`, write `{% include %}`)",
                 _ => "",
             };
             (span, message + advice)
@@ -91,7 +93,7 @@ pub(super) fn causes(error: &dyn std::error::Error) -> String {
 }
 
 fn with_near_name(message: String, span: Span, text: &str) -> String {
-    const ABOUT_NAMES: [&str; 3] = ["no definition", "invalid field", "unknown"];
+    const ABOUT_NAMES: [&str; 3] = ["no definition", "invalid field", "unknown "];
 
     let name = span.to_range().and_then(|range| words(text.get(range)?).last());
     match name.filter(|_| ABOUT_NAMES.iter().any(|start| message.to_lowercase().starts_with(start)))

@@ -6,9 +6,11 @@ use std::path::Path;
 use indexmap::IndexMap;
 
 use super::expand::Engine;
+use super::tokens::tokens;
 use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Fingerprint;
+use crate::kernel::expression::is_name;
 
 const MOST_INCLUDES: usize = 256;
 
@@ -32,6 +34,10 @@ pub(in crate::kernel) struct Source {
     pub(super) engine: Option<Engine>,
     /// The names whose values are needed to compile it.
     fixed_names: HashSet<String>,
+    /// The words of its code and of its tags.
+    mentioned: HashSet<String>,
+    /// The names that GLSL declares as numbers.
+    declared: HashSet<String>,
 }
 
 impl Source {
@@ -57,6 +63,8 @@ impl Source {
             spirv: Vec::new(),
             engine: None,
             fixed_names: HashSet::new(),
+            mentioned: HashSet::new(),
+            declared: HashSet::new(),
         };
         if language == Language::Spirv {
             source.spirv = main.bytes;
@@ -72,7 +80,7 @@ impl Source {
         let texts = source.documents.values().map(|document| document.text.as_bytes());
         let start = source.fingerprint.and(source.engine.is_some());
         source.fingerprint = texts.chain([&source.spirv[..]]).fold(start, Fingerprint::and_bytes);
-        source.fixed_names = source.find_fixed_names()?;
+        source.find_names()?;
         Ok(source)
     }
 
@@ -90,40 +98,19 @@ impl Source {
     /// Whether this name would be a `#define` that the shader uses, and not a variable of its own.
     pub fn defines(&self, name: &str) -> bool {
         self.language == Language::Glsl
-            && self.mentions(name)
-            && self.declared().all(|own| own != name)
+            && self.mentioned.contains(name)
+            && !self.declared.contains(name)
     }
 
     /// Whether an expansion other than the default might have a variable of this name.
     pub fn may_declare(&self, name: &str) -> bool {
-        self.engine.is_some() && self.mentions(name)
+        self.engine.is_some() && self.mentioned.contains(name)
     }
 
     /// Whether it could take a value of this name.
     pub fn may_use(&self, name: &str) -> bool {
-        self.mentions(name) || memchr::memmem::find(&self.spirv, name.as_bytes()).is_some()
-    }
-
-    fn mentions(&self, name: &str) -> bool {
-        self.words().any(|word| word == name)
-    }
-
-    /// The names that GLSL declares as numbers.
-    fn declared(&self) -> impl Iterator<Item = &str> {
-        let is_type = |word: &str| matches!(word, "float" | "double" | "int" | "uint" | "bool");
-        let pairs = self.documents.values().flat_map(|document| {
-            let tokens = || document.text.split_whitespace();
-            tokens().zip(tokens().skip(1))
-        });
-        pairs
-            .filter(move |(before, _)| {
-                words(before).last().is_some_and(|word| is_type(word) && before.ends_with(word))
-            })
-            .filter_map(|(_, name)| words(name).next())
-    }
-
-    fn words(&self) -> impl Iterator<Item = &str> {
-        self.documents.values().flat_map(|document| words(&document.text))
+        self.mentioned.contains(name)
+            || memchr::memmem::find(&self.spirv, name.as_bytes()).is_some()
     }
 
     /// A file that cannot be read is left out: it is a mistake only if an expansion reaches it.
@@ -147,7 +134,23 @@ impl Source {
         Ok(())
     }
 
-    fn find_fixed_names(&self) -> Result<HashSet<String>> {
+    fn find_names(&mut self) -> Result<()> {
+        let texts = Vec::from_iter(self.documents.values().map(|document| match self.engine {
+            Some(_) => part_tags(&document.text),
+            None => (document.text.clone(), Vec::new()),
+        }));
+        let code = texts.iter().flat_map(|(code, _)| tokens(self.language, code));
+        let code = Vec::from_iter(code.map(|token| token.text).filter(|text| *text != "\n"));
+        let after = |is_wanted: fn(&str) -> bool| {
+            code.windows(2).filter(move |pair| is_wanted(pair[0])).map(|pair| pair[1].to_owned())
+        };
+        let in_tags = texts.iter().flat_map(|(_, tags)| tags).flat_map(|tag| words(tag));
+        let mentioned: HashSet<&str> = code.iter().copied().chain(in_tags).collect();
+        self.mentioned = mentioned.into_iter().map(String::from).collect();
+        self.declared = after(|word| matches!(word, "float" | "double" | "int" | "uint" | "bool"))
+            .filter(|word| is_name(word))
+            .collect();
+
         let mut names = self.engine.as_ref().map(Engine::variables).unwrap_or_default();
         // The engine overlooks a name that a `set` both reads and sets.
         let sets = self.documents.values().flat_map(|document| tags(&document.text));
@@ -158,20 +161,17 @@ impl Source {
             })
             .map(String::from),
         );
-        let words = Vec::from_iter(self.words());
-        let after = |word: &'static str, gap: usize| {
-            words
-                .windows(gap + 1)
-                .filter(move |run| run[0] == word)
-                .map(move |run| run[gap].to_owned())
-        };
         match self.language {
-            Language::Wgsl => names.extend(after("override", 1)),
-            // As in `layout(constant_id = 0) const uint BLOCK`.
+            Language::Wgsl => names.extend(after(|word| word == "override")),
+            // As in `layout(constant_id = 0) const uint BLOCK = 64;`.
             Language::Glsl => {
-                let declared: HashSet<&str> = self.declared().collect();
-                let near = after("constant_id", 4).chain(after("constant_id", 5));
-                names.extend(near.filter(|name| declared.contains(name.as_str())));
+                let statements = code.split(|text| *text == ";");
+                let constants = statements.filter_map(|statement| {
+                    let rest = statement.iter().skip_while(|text| **text != "constant_id");
+                    rest.skip_while(|text| **text != ")")
+                        .find(|text| self.declared.contains(**text))
+                });
+                names.extend(constants.map(|name| name.to_string()));
             }
             Language::Spirv => {
                 let module = super::parse::with_room(|| super::parse::spirv(&self.spirv));
@@ -179,8 +179,29 @@ impl Source {
                 names.extend(module.overrides.iter().filter_map(|(_, item)| item.name.clone()));
             }
         }
-        Ok(names)
+        self.fixed_names = names;
+        Ok(())
     }
+}
+
+/// A template's text with a blank word for each value that it prints, and apart from that, its
+/// tags. A tag is live even in a comment, and its own `//` starts none.
+fn part_tags(mut text: &str) -> (String, Vec<&str>) {
+    let (mut code, mut tags) = (String::new(), Vec::new());
+    while let Some((before, rest)) = text.split_once('{') {
+        code += before;
+        let (end, blank) = match rest.as_bytes().first() {
+            Some(b'{') => ("}}", " _ "),
+            Some(b'%') => ("%}", " "),
+            Some(b'#') => ("#}", " "),
+            _ => ("", "{"),
+        };
+        let (tag, after) = rest.split_once(end).unwrap_or((rest, ""));
+        tags.extend(Some(tag).filter(|tag| !tag.is_empty() && !tag.starts_with('#')));
+        code += blank;
+        text = after;
+    }
+    (code + text, tags)
 }
 
 pub(super) fn has_template_syntax(text: &str) -> bool {

@@ -340,7 +340,7 @@ impl Pass {
         let feeds_override = |(key, bound): (&String, &Bound)| {
             let is_override = self.source.fixes(key) || key.parse::<u16>().is_ok();
             is_override
-                && matches!(bound, Bound::Values(list) if list.iter().flat_map(Expression::slots).any(|used| used == slot))
+                && bound.values().iter().flat_map(Expression::slots).any(|used| used == slot)
         };
         self.source.fixes(scope.name(slot)) || self.bind.iter().any(feeds_override)
     }

@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use super::{KernelTemplate, Point};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::expression::Expression;
-use crate::kernel::operation::Role;
 use crate::kernel::shader::{Bound, Buffer, Links};
 use crate::kernel::target::FEATURES;
 use crate::kernel::{Access, Feature, Limits, Problem, Shader, TensorArg, Value};
@@ -85,31 +84,36 @@ impl KernelTemplate {
         Ok(needs)
     }
 
-    /// A warning for each value that no shader or formula names, as a misspelt one would be.
+    /// A warning for each parameter or argument that no shader or formula names, as a misspelt one
+    /// would be.
     pub(crate) fn warnings(&self) -> Vec<String> {
-        let of_passes = self.passes().iter().flat_map(|pass| {
-            let bound = pass.bind.values().flat_map(|bound| match bound {
-                Bound::Values(list) => &list[..],
-                Bound::Buffer(_) => &[],
-            });
-            pass.workgroups.iter().chain(&pass.repeat).chain(bound)
-        });
+        let bound = || self.passes().iter().flat_map(|pass| pass.bind.values());
+        let of_binds = bound().flat_map(Bound::values);
+        let of_passes =
+            self.passes().iter().flat_map(|pass| pass.workgroups.iter().chain(&pass.repeat));
         let of_scratch = self.scratch.iter().flat_map(|scratch| &scratch.shape);
-        let used: HashSet<usize> =
-            of_passes.chain(of_scratch).chain(&self.derived).flat_map(Expression::slots).collect();
+        let formulas = of_passes.chain(of_binds).chain(of_scratch).chain(&self.derived);
+        let used: HashSet<usize> = formulas.flat_map(Expression::slots).collect();
         let is_used = |name: &str| {
             self.scope.slot(name).is_some_and(|slot| used.contains(&slot))
                 || self.passes().iter().any(|pass| pass.source.may_use(name))
         };
+        // A kernel may be for one value of a scalar.
+        let is_fenced = |name: &str| {
+            let mut slots = self.conditions.iter().flat_map(Expression::slots);
+            slots.any(|slot| self.scope.name(slot) == name)
+        };
+        let is_bound = |position: usize| {
+            bound().any(|bound| matches!(*bound, Bound::Buffer(other) if other == position))
+        };
         let parameters = self.parameters.iter().map(|parameter| ("parameter", &parameter.name));
-        let scalars = self
-            .operation
-            .scalars()
-            .iter()
-            .filter(|arg| arg.role == Role::Value)
-            .map(|arg| ("scalar", &arg.name));
+        let scalars = self.operation.scalars().iter().filter(|arg| !is_fenced(&arg.name));
+        let tensors = self.operation.tensors().iter().enumerate();
+        let tensors =
+            tensors.filter(|&(at, arg)| !is_bound(at) && !is_fenced(&format!("has_{}", arg.name)));
         let unused = parameters
-            .chain(scalars)
+            .chain(scalars.map(|arg| ("scalar", &arg.name)))
+            .chain(tensors.map(|(_, arg)| ("tensor", &arg.name)))
             .filter(|(_, name)| !self.passes().is_empty() && !is_used(name));
         unused.map(|(kind, name)| format!("no shader or launch uses the {kind} `{name}`")).collect()
     }

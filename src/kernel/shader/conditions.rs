@@ -1,0 +1,63 @@
+//! Refuses a GLSL `#if` that would take the wrong branch, since it reads an unknown name as 0.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Fault;
+use super::expand::Expansion;
+use super::source::{Language, words};
+use super::tokens::{Token, tokens};
+use crate::kernel::Value;
+use crate::kernel::expression::Scope;
+
+pub(super) fn check(expansion: &Expansion<'_>, scope: &Scope) -> Result<(), Fault> {
+    if expansion.source.language != Language::Glsl {
+        return Ok(());
+    }
+    let tokens = Vec::from_iter(tokens(Language::Glsl, &expansion.text));
+    let (mut macros, mut pending) = (HashMap::<&str, Vec<&[Token]>>::new(), Vec::new());
+    for line in tokens.split(|token| token.text == "\n") {
+        match line {
+            [Token { text: "#", .. }, Token { text: "define", .. }, name, body @ ..] => {
+                macros.entry(name.text).or_default().push(body)
+            }
+            [Token { text: "#", .. }, directive, ..]
+                if matches!(directive.text, "if" | "elif" | "ifdef" | "ifndef") =>
+            {
+                pending.push(&line[1..])
+            }
+            _ => {}
+        }
+    }
+
+    let (defines, mut followed) = (HashMap::<_, _>::from_iter(expansion.defines()), HashSet::new());
+    let is_number = |value: &Value| {
+        let is_known = |word: &str| word.starts_with(char::is_numeric) || macros.contains_key(word);
+        value.as_i64().is_some() || words(&value.to_string()).all(is_known)
+    };
+    while let Some(condition) = pending.pop() {
+        let mut previous = "";
+        for &token @ Token { text: name, .. } in condition.iter().filter(|token| token.text != "(")
+        {
+            let before = std::mem::replace(&mut previous, name);
+            let asks_if_defined = matches!(before, "defined" | "ifdef" | "ifndef");
+            let own = macros.get(name);
+            if !asks_if_defined && followed.insert(name) {
+                pending.extend(own.into_iter().flatten());
+            }
+            let complaint = match defines.get(name) {
+                Some(Value::Bool(_)) if asks_if_defined && own.is_none() => {
+                    "is defined even when it is false, so test it with `#if`"
+                }
+                Some(value) if !asks_if_defined && !is_number(value) => {
+                    "is no whole number, so `#if` cannot compare it; use a template's `{% if %}`"
+                }
+                None if scope.slot(name).is_some() && (asks_if_defined || own.is_none()) => {
+                    "is no `#define`, so `#if` cannot see it; use a template's `{% if %}`"
+                }
+                _ => continue,
+            };
+            return Err(token.fault(format!("`{name}` {complaint}")));
+        }
+    }
+    Ok(())
+}
