@@ -18,7 +18,7 @@ pub(crate) use order::{
     Action, DeviceId, DeviceMessage, Done, Loss, Operand, Order, PADDING, Part, TaskId, TensorId,
     Urgency, footprint, padded,
 };
-pub(crate) use plan::{Choice, Chosen, Roaming, Route, Sample};
+pub(crate) use plan::{Choice, Chosen, Roaming, Route, Routes, Sample};
 pub(crate) use reading::{Activity, Drift, Reading, Span, Traffic};
 pub(crate) use selection::{each_in_seconds, optional_seconds};
 pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};

@@ -4,10 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
+use dashmap::DashMap;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{DeviceId, KernelSelection, Ledger, Trial};
 use crate::kernel::{ComputeKernel, DeviceInfo, Problem};
+
+/// The selector's published view: a route for each problem in use.
+pub(crate) type Routes = DashMap<Problem, Arc<Route>>;
 
 /// The best proven candidate on one device.
 #[derive(Clone)]

@@ -7,23 +7,26 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::Index;
 use super::revision::{self, Change};
 use super::watch::{POLL, Watch};
+use super::{Index, vet};
 use crate::config;
-use crate::error::{Error, ErrorKind, Result, panic_message, suggest};
+use crate::error::{Error, Result, panic_message, suggest};
 use crate::kernel::{DeviceInfo, Implementations, KernelDescriptor, KernelFile, KernelId};
-use crate::kernel::{Point, Problem, Stamps, Value};
-use crate::message::{RegistryMessage, SelectorMessage};
+use crate::kernel::{Stamps, Value};
+use crate::message::{RegistryMessage, Routes, SelectorMessage};
 use crate::telemetry::Metrics;
 
 pub(crate) struct Actor {
     index: Arc<Index>,
+    routes: Arc<Routes>,
     selector: mpsc::UnboundedSender<SelectorMessage>,
     /// Answered once the selector has taken in the latest change.
     acknowledged: Option<oneshot::Receiver<()>>,
     devices: Vec<DeviceInfo>,
     parameters: HashMap<String, Value>,
+    /// With no paths in the settings, the parameters are for kernels that come later.
+    awaits_kernels: bool,
     watch: Option<Watch>,
     last_id: u64,
     metrics: Arc<Metrics>,
@@ -36,6 +39,7 @@ impl Actor {
         built_in: impl IntoIterator<Item = KernelFile>,
         devices: Vec<DeviceInfo>,
         index: Arc<Index>,
+        routes: Arc<Routes>,
         selector: mpsc::UnboundedSender<SelectorMessage>,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
@@ -43,10 +47,12 @@ impl Actor {
             (settings.params.clone(), settings.watch.then(|| Watch::new(&settings.paths)));
         let mut actor = Self {
             index,
+            routes,
             selector,
             acknowledged: None,
             devices,
             parameters,
+            awaits_kernels: settings.paths.is_empty(),
             watch,
             last_id: 0,
             metrics,
@@ -60,7 +66,9 @@ impl Actor {
         for file in built_in.into_iter().chain(files) {
             actor.take(file, Change::Register)?;
         }
-        actor.warn_of_unused_parameters();
+        if !actor.awaits_kernels {
+            actor.warn_of_unused_parameters();
+        }
         Ok(actor)
     }
 
@@ -83,6 +91,9 @@ impl Actor {
                 },
                 _ = clock.tick(), if self.watch.is_some() => drop(self.survive(Self::take_edits)),
             }
+        }
+        if self.awaits_kernels {
+            self.warn_of_unused_parameters();
         }
     }
 
@@ -120,10 +131,9 @@ impl Actor {
                 KernelId(self.last_id)
             })?;
             let own = Vec::from_iter(draft.kernel_names().map(|name| all.kernels[name].clone()));
-            if change == Change::Edit {
-                own.iter()
-                    .filter(|kernel| kernel.is_reference())
-                    .try_for_each(|kernel| self.vet(kernel))?;
+            if change == Change::Edit && own.iter().any(KernelDescriptor::is_reference) {
+                let earlier = self.index.find(all.operation.name());
+                vet::references(&all, earlier.as_deref(), &self.routes, &self.devices)?;
             }
             self.publish(all);
             Ok(own)
@@ -175,25 +185,6 @@ impl Actor {
                 kernel.template(),
                 kernel.version()
             );
-        }
-        Ok(())
-    }
-
-    /// An edited reference serves with no trial, so what would stop it on a device must show now.
-    fn vet(&self, reference: &KernelDescriptor) -> Result<()> {
-        const PROBLEMS: usize = 4;
-
-        let (template, mut random) = (reference.template(), fastrand::Rng::with_seed(0));
-        let problems = (0..PROBLEMS)
-            .filter_map(|_| Problem::draw(reference.operation(), &mut random, |_| 64).ok());
-        for problem in problems {
-            for device in self.devices.iter().filter(|device| device.target == template.target()) {
-                let shaders = match template.at(Point::DEFAULT, &problem, device) {
-                    Err(error) if error.kind() == ErrorKind::Call => continue,
-                    kernel => kernel?.shaders()?,
-                };
-                shaders.iter().try_for_each(|shader| shader.check_limits(&device.limits))?;
-            }
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::device::{Compilers, Device};
 use crate::error::Result;
 
-use crate::message::{RegistryMessage, SelectorMessage};
+use crate::message::{RegistryMessage, Routes, SelectorMessage};
 use crate::profile::{Logbook, Profile};
 use crate::scheduler::Event;
 use crate::telemetry::{Endpoint, Metrics};
@@ -34,7 +34,7 @@ const LAST_WAIT: Duration = Duration::from_secs(120);
 pub(super) struct Core {
     pub driver: Arc<Driver>,
     pub context: Arc<selector::Context>,
-    pub routes: Arc<selector::Routes>,
+    pub routes: Arc<Routes>,
     pub index: Arc<registry::Index>,
     pub profile_path: Option<PathBuf>,
     pub registry: mpsc::UnboundedSender<RegistryMessage>,
@@ -57,7 +57,7 @@ impl Core {
     pub fn start(config: &Config, opened: Vec<Box<dyn Device>>) -> Result<Self> {
         let (selector, selector_mailbox) = mpsc::unbounded_channel();
         let (registry, registry_mailbox) = mpsc::unbounded_channel();
-        let index = Arc::new(registry::Index::default());
+        let (index, routes) = (Arc::new(registry::Index::default()), Arc::new(Routes::new()));
         let infos = Vec::from_iter(opened.iter().map(|device| device.info().clone()));
         let endpoint = config.metrics.listen.as_deref().map(Endpoint::bind).transpose()?;
         let metrics =
@@ -68,6 +68,7 @@ impl Core {
                 ops::files(),
                 infos.clone(),
                 index.clone(),
+                routes.clone(),
                 selector.clone(),
                 metrics.clone(),
             )
@@ -96,7 +97,7 @@ impl Core {
         };
         opened.into_iter().try_for_each(|device| keeper.add(device))?;
 
-        let (routes, scheduler) = (Arc::new(selector::Routes::new()), driver.clone());
+        let scheduler = driver.clone();
         let links = selector::Links {
             routes: routes.clone(),
             allow_trial: Box::new(move || scheduler.tell([Event::AllowTrial])),

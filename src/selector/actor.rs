@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use dashmap::DashMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
@@ -18,12 +17,9 @@ use super::verdict::{self, Finding, Verdict};
 use crate::background::Background;
 use crate::error::panic_message;
 use crate::kernel::Problem;
-use crate::message::{Quarantine, Route, SelectorMessage, Statistics, TrialOutcome};
+use crate::message::{Quarantine, Routes, SelectorMessage, Statistics, TrialOutcome};
 use crate::profile::Profile;
 use crate::telemetry::Metrics;
-
-/// The selector's published view: a route for each problem in use.
-pub(crate) type Routes = DashMap<Problem, Arc<Route>>;
 
 /// The selector's ways to the rest of the runtime.
 pub(crate) struct Links {

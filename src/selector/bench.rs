@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 
+use super::Context;
 use super::learner::{Effect, Learner};
 use super::record::Record;
 use super::search::{Field, Search};
 use super::verdict::{self, Finding, Verdict};
-use super::{Context, Routes};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, ComputeKernel, DeviceInfo, DeviceKind, Implementations};
 use crate::kernel::{KernelFile, Limits, Point, Problem, Target};
 use crate::message::{
-    Choice, DeviceId, Sample, Standing, StepOutcome, Trial, TrialFailure, TrialOutcome,
+    Choice, DeviceId, Routes, Sample, Standing, StepOutcome, Trial, TrialFailure, TrialOutcome,
 };
 use crate::profile::Profile;
 

@@ -33,5 +33,5 @@ mod study;
 mod tests;
 mod verdict;
 
-pub(crate) use actor::{Actor, Links, Routes};
+pub(crate) use actor::{Actor, Links};
 pub(crate) use context::Context;

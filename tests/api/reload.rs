@@ -144,3 +144,30 @@ fn an_edit_can_fence_off_the_shape_that_a_kernel_serves_in_a_file_that_was_renam
     desk.settle("first");
     assert_eq!(desk.serve().0, "plain");
 }
+
+#[test]
+fn an_edited_reference_that_could_not_run_the_jobs_in_use_is_not_taken() {
+    let (desk, toml) = (Desk::new(), include_str!("../saxpy/kernels.toml"));
+    desk.serve();
+    let launch = toml.replace("ceil_div(n, 64)", "100 - n");
+    let edits = [
+        ("saxpy.toml", format!("{toml}params = {{ GAIN = {{ type = 'int' }} }}")),
+        ("saxpy.toml", format!("{toml}when = ['n < 100']")),
+        ("saxpy.toml", format!("{toml}backends = ['native']")),
+        ("saxpy.toml", format!("{toml}bind = {{ n = '100 - n' }}")),
+        ("saxpy.toml", launch),
+        ("plain.wgsl", saxpy_shader(SLOW).replace("x: array<f32>", "x: array<f32, 64>")),
+    ];
+    for (index, (name, text)) in edits.iter().enumerate() {
+        desk.save("saxpy.toml", toml);
+        desk.save(name, text);
+        desk.settle(&format!("mark{index}"));
+        assert_eq!(desk.version("plain"), Some(1), "{text}");
+        desk.serve();
+    }
+
+    desk.save("plain.wgsl", &saxpy_shader(SLOW));
+    desk.save("saxpy.toml", &format!("{toml}when = ['n > 100']"));
+    until("an edit that keeps them is taken", || desk.version("plain") == Some(2));
+    desk.serve();
+}

@@ -388,4 +388,7 @@ fn check_warns_of_a_parameter_that_nothing_uses_and_needs_each_that_is_required(
         "{}",
         ran.stdout
     );
+    assert_eq!(ran.stderr, "");
+    let ran = shell.run("check . --param WORD=2.5 --param WORDS=1");
+    assert!(ran.stderr.contains("`WORDS` is no fixed parameter"), "{}", ran.stderr);
 }

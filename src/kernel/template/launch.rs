@@ -2,9 +2,10 @@
 
 use super::{KernelTemplate, Pass};
 use crate::error::{Error, Result};
-use crate::kernel::expression::{Known, Scope};
+use crate::kernel::expression::{Expression, Known, Scope};
+use crate::kernel::shader::Bound;
 use crate::kernel::target::PASS_INDEX;
-use crate::kernel::{ComputeKernel, Value, tensor_bytes};
+use crate::kernel::{ComputeKernel, Limits, Resource, Value, tensor_bytes};
 
 const MOST_DISPATCHES: usize = 65_536;
 
@@ -48,6 +49,34 @@ impl ComputeKernel {
             .chain(self.template.scratch.iter().map(|scratch| &scratch.name))
             .nth(position)
             .map_or("", String::as_str)
+    }
+
+    /// Fails where any job's launch would, with no device. `room` is a buffer's size for a tensor's.
+    pub(crate) fn dry_run(&self, limits: &Limits, room: fn(usize) -> usize) -> Result<()> {
+        let (template, shaders) = (&self.template, self.shaders()?);
+        let scratch = self.scratch()?.into_iter().map(|(bytes, _)| bytes);
+        let sizes = Vec::from_iter(self.problem.arguments().map(|(_, bytes)| bytes).chain(scratch));
+        shaders.iter().try_for_each(|shader| shader.check_limits(limits))?;
+        // Its frame has only stand-ins for a job's scalars.
+        let is_per_job = |slot| template.scope.known(slot) == Known::PerJob;
+        let needs_job = |pass: &Pass| {
+            let bound = pass.bind.values().flat_map(Bound::values);
+            pass.depends_on_job(&template.scope)
+                || bound.flat_map(Expression::slots).any(is_per_job)
+        };
+        if template.passes().iter().any(needs_job) {
+            return Ok(());
+        }
+        self.for_each_dispatch(&[], |Dispatch { pass, frame, .. }| {
+            shaders[pass].bindings.iter().try_for_each(|binding| match binding.resource {
+                Resource::Values(ref values) => values.pack(frame).map(drop),
+                Resource::Buffer { position, .. } if sizes[position] == 0 => Ok(()),
+                Resource::Buffer { position, extent } => extent
+                    .covering(sizes[position], room(sizes[position]))
+                    .map(drop)
+                    .map_err(|error| error.at(format!("`{}`", self.buffer_name(position)))),
+            })
+        })
     }
 
     /// Visits the dispatches of a job with these scalars, in order.

@@ -18,11 +18,13 @@ use crate::kernel::{
     ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel, KernelFile, Point, Problem,
     Value,
 };
-use crate::message::{DeviceId, DeviceMessage, Done, Loss, Order, Part, Priority, Standing};
+use crate::message::{
+    DeviceId, DeviceMessage, Done, Loss, Order, Part, Priority, Routes, Standing,
+};
 use crate::scheduler::{Command, Event, Job, News, Waiter, World};
+use crate::selector::Context;
 use crate::selector::learner::{Effect, Learner};
 use crate::selector::verdict::{self, Finding};
-use crate::selector::{Context, Routes};
 
 const KINDS: [DeviceKind; 3] = [DeviceKind::Cpu, DeviceKind::DiscreteGpu, DeviceKind::DiscreteGpu];
 /// The variant that is the fastest and is wrong, and the one that may never return.
