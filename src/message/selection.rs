@@ -85,6 +85,8 @@ pub enum Reason {
     Predicted,
     /// The samples cannot tell it from an alternative, so it stays.
     Tied,
+    /// A proven alternative looks faster, and needs more samples to win.
+    Challenged,
     /// It took over when the candidate before it slowed down.
     Drift,
     /// The host has pinned it.
@@ -144,6 +146,7 @@ impl fmt::Display for Reason {
             Self::Fastest => "it is the fastest proven candidate",
             Self::Predicted => "it is proven, and similar shapes point to it",
             Self::Tied => "it is tied with an alternative, so it stays",
+            Self::Challenged => "a proven alternative looks faster, but needs more samples to win",
             Self::Drift => "it took over when the candidate before it slowed down",
             Self::Pinned => "it is pinned",
             Self::Placement => "with transfers and queues counted, this device finishes first",

@@ -105,6 +105,8 @@ impl Study {
         let (confidence, is_tied) =
             runner_up.and_then(|(_, rival)| contest::confidence(chosen, rival)).unwrap_or_default();
 
+        let is_challenger =
+            |rival: &Record| rival.standing == Standing::Proven && rival.rank() < chosen.rank();
         let reason = match chosen.standing {
             _ if context.is_pinned(self.problem()) => Reason::Pinned,
             _ if !fastest => Reason::Placement,
@@ -118,6 +120,7 @@ impl Study {
                 Reason::Predicted
             }
             _ if is_tied => Reason::Tied,
+            _ if lane.records.iter().any(is_challenger) => Reason::Challenged,
             Standing::Proven => Reason::Fastest,
             _ if self.can_prove(lane, context) => Reason::Reference,
             _ => Reason::TrialTooLong,

@@ -155,6 +155,18 @@ fn a_coarse_clock_ranks_correctly_or_reports_a_tie_and_no_time_wins_nothing() {
 }
 
 #[test]
+fn a_proven_rival_that_has_yet_to_win_is_given_as_the_reason() {
+    let (mut bench, mut random) = (bench(2, 0), Rng::with_seed(0));
+    let mut reasons = Vec::new();
+    for _ in 0..2000 {
+        serve(&mut bench, 1, |variant, _| [1000.0, 250.0][variant] * noise(&mut random, 0.5).exp());
+        reasons.push(explain(&bench).reason);
+    }
+    reasons.dedup();
+    assert!(reasons.ends_with(&[Reason::Challenged, Reason::Fastest]), "{reasons:?}");
+}
+
+#[test]
 fn learning_keeps_to_its_budget_at_every_job_and_takes_under_one_percent_once_it_has_stopped() {
     for reference in [1000.0, 8000.0] {
         let (mut bench, mut random) = (bench(60, 1), Rng::with_seed(1));

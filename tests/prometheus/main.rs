@@ -254,7 +254,7 @@ fn a_stream_of_new_shapes_adds_no_series() {
         lengths
             .flat_map(|n| [n; 3])
             .for_each(|n| drop(relu(&rt, &rt.zeros::<f32>([n]).unwrap()).wait().unwrap()));
-        // Which reasons come up depends on timing, but there are only nine.
+        // Which reasons come up depends on timing, but there are only ten.
         BTreeSet::from_iter(
             series(&scrape(address))
                 .filter_map(|(key, _)| Some(key.split(",reason=").next()?.to_owned())),
