@@ -157,7 +157,7 @@ fn main() -> ExitCode {
     // Whoever edits a kernel wants to hear what became of the edit.
     let level = if cli.settings.watch { tracing::Level::INFO } else { tracing::Level::WARN };
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
-    log.log_internal_errors(false).without_time().with_target(false).init();
+    log.log_internal_errors(false).without_time().with_target(false).with_ansi(false).init();
 
     match execute(&cli) {
         Ok(()) => ExitCode::SUCCESS,

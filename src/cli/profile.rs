@@ -72,7 +72,7 @@ impl Command {
                 let [dropped, kept] =
                     Profile::update(path(&prune.file)?, |profile| prune.apply(profile, runtime))?;
                 (
-                    format!("Dropped {dropped} entries, and kept {kept}."),
+                    format!("Entries: {dropped} dropped, {kept} kept."),
                     json!({ "dropped": dropped, "entries": kept }),
                 )
             }
