@@ -169,6 +169,13 @@ impl From<DType> for Layout {
     }
 }
 
+/// On a GPU, a tensor ends in zeros up to a multiple of this, which is one `vec4`.
+pub(crate) const PADDING: usize = 16;
+
+pub(crate) fn padded(len: usize) -> usize {
+    len.max(1).next_multiple_of(PADDING)
+}
+
 /// The size of a tensor, or the limit that it passes.
 pub(crate) fn tensor_bytes(shape: &[usize], dtype: DType) -> Result<usize> {
     if matches!(dtype, DType::Bool | DType::Struct(0)) {

@@ -37,7 +37,7 @@ pub use value::Value;
 
 pub(crate) use descriptor::Implementations;
 pub(crate) use draft::Draft;
-pub(crate) use dtype::tensor_bytes;
+pub(crate) use dtype::{PADDING, padded, tensor_bytes};
 pub(crate) use elementwise::exp;
 pub(crate) use file::Stamps;
 pub(crate) use fingerprint::Fingerprint;

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, Fingerprint, Scalars};
+use crate::kernel::{ComputeKernel, Fingerprint, Scalars, padded};
 
 slotmap::new_key_type! {
     /// A job, or a transfer or other step that the scheduler adds around one.
@@ -57,13 +57,6 @@ impl Part {
         self.tensor == other.tensor
             && self.start.max(other.start) < self.range().end.min(other.range().end)
     }
-}
-
-/// On a GPU, a tensor ends in zeros up to a multiple of this, which is one `vec4`.
-pub(crate) const PADDING: usize = 16;
-
-pub(crate) fn padded(len: usize) -> usize {
-    len.max(1).next_multiple_of(PADDING)
 }
 
 /// The size of the buffer that holds this many bytes on a GPU. Small ones come in eight sizes to

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{ComputeKernel, DeviceInfo, Implementations, KernelDescriptor, Point, Problem};
-use crate::message::{Routes, padded};
+use crate::message::Routes;
 
 /// Problems that are drawn, and the most of those in use that are tried.
 const DRAWN: usize = 4;
@@ -58,7 +58,7 @@ fn serves(all: &Implementations, problem: &Problem, devices: &[DeviceInfo]) -> R
                 excuses += &format!("\n  {}: {error}", place())
             }
             kernel => {
-                let launch = kernel.and_then(|kernel| kernel.dry_run(&device.limits, padded));
+                let launch = kernel.and_then(|kernel| kernel.dry_run(&device.limits));
                 launch.map_err(|error| error.at(place()))?;
                 is_served = true;
             }

@@ -2,20 +2,13 @@
 
 use kernelyard::{KernelFile, Result};
 
-use crate::support::{assert_has, frozen, message, saxpy, saxpy_shader, three_values};
-
-const RIGHT: [f32; 3] = [12.0, 24.0, 36.0];
-
-fn file(name: &str, source: &str, keys: &str) -> KernelFile {
-    let kernel = format!(
-        "[[kernel]]\nname = 'k'\nsource = '{name}'\nreference = true\nworkgroups = [1]\n{keys}"
-    );
-    saxpy(&kernel).source(name, source)
-}
+use crate::support::{
+    RIGHT, assert_has, frozen, message, saxpy_reference, saxpy_shader, three_values,
+};
 
 fn run(name: &str, source: &str, keys: &str) -> Result<Vec<f32>> {
     let rt = frozen("gpu");
-    rt.register(file(name, source, keys))?;
+    rt.register(saxpy_reference(name, source, &format!("workgroups = [1]\n{keys}")))?;
     three_values(&rt)
 }
 

@@ -2,14 +2,9 @@
 
 use kernelyard::{KernelFile, Mode};
 
-use crate::support::{assert_has, frozen, message, on, saxpy, saxpy_shader, signed, three_values};
-
-const RIGHT: [f32; 3] = [12.0, 24.0, 36.0];
-
-fn file(name: &str, source: impl AsRef<[u8]>, keys: &str) -> KernelFile {
-    let kernel = format!("[[kernel]]\nname = 'k'\nsource = '{name}'\nreference = true\n{keys}");
-    saxpy(&kernel).source(name, source)
-}
+use crate::support::{
+    RIGHT, assert_has, frozen, message, on, saxpy_reference, saxpy_shader, signed, three_values,
+};
 
 fn run(file: KernelFile) -> Vec<f32> {
     let rt = frozen("gpu");
@@ -44,10 +39,10 @@ fn a_bind_table_gives_what_the_names_do_not() {
         }";
     let keys = "entry = 'accumulate'\nworkgroups = ['ceil_div(n, 2)']
         bind = { accumulator = 'y', '1.1' = 'x', count = 'n', scale = 'a', extent = ['n + 1', 9] }";
-    assert_eq!(run(file("k.wgsl", source, keys)), RIGHT);
+    assert_eq!(run(saxpy_reference("k.wgsl", source, keys)), RIGHT);
 
     let rt = frozen("gpu");
-    let error = |keys: &str| message(rt.register(file("k.wgsl", source, keys)));
+    let error = |keys: &str| message(rt.register(saxpy_reference("k.wgsl", source, keys)));
     assert_has(
         &error(&keys.replace("'accumulate'", "'acumulate'")),
         &["did you mean `accumulate`?"],
@@ -74,24 +69,27 @@ fn glsl_takes_blocks_push_constants_and_defines() {
             if (i < push.n) y[i] += push.a * x[i];
         }";
     let keys = "tune = { BLOCK = [2, 64] }\nworkgroups = ['ceil_div(n, BLOCK)']";
-    assert_eq!(run(file("k.comp", source, keys)), RIGHT);
-    let broken = file("k.comp", source.replace("push.a", "scale"), keys);
+    assert_eq!(run(saxpy_reference("k.comp", source, keys)), RIGHT);
+    let broken = saxpy_reference("k.comp", source.replace("push.a", "scale"), keys);
     assert_has(&message(frozen("gpu").register(broken)), &["k.comp:8: ", "scale"]);
 }
 
 #[test]
 fn spirv_binds_by_name_or_where_it_is_stripped_by_number() {
-    assert_eq!(run(file("k.spv", spirv(true), "workgroups = [1]")), RIGHT);
+    assert_eq!(run(saxpy_reference("k.spv", spirv(true), "workgroups = [1]")), RIGHT);
     let keys = "workgroups = [1]\nbind = { '0.0' = ['a', 'n'], '0.1' = 'x', '0.2' = 'y' }";
-    assert_eq!(run(file("k.spv", spirv(false), keys)), RIGHT);
+    assert_eq!(run(saxpy_reference("k.spv", spirv(false), keys)), RIGHT);
 
     let rt = frozen("gpu");
     assert_has(
-        &message(rt.register(file("k.spv", spirv(false), "workgroups = [1]"))),
+        &message(rt.register(saxpy_reference("k.spv", spirv(false), "workgroups = [1]"))),
         &["k.spv: ", "`bind`"],
     );
     for length in [0, 3, 20, 101, 400] {
-        assert_has(&message(rt.register(file("k.spv", &spirv(true)[..length], keys))), &["k.spv"]);
+        assert_has(
+            &message(rt.register(saxpy_reference("k.spv", &spirv(true)[..length], keys))),
+            &["k.spv"],
+        );
     }
 }
 
@@ -137,11 +135,12 @@ fn a_launch_past_the_limit_of_an_axis_is_refused_and_one_spread_over_two_is_whol
     let job = rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 2);
 
     let source = saxpy_shader("y[i] += p.a * x[i];");
-    rt.register(file("k.wgsl", &source, "workgroups = ['ceil_div(n, 64)']")).unwrap();
+    rt.register(saxpy_reference("k.wgsl", &source, "workgroups = ['ceil_div(n, 64)']")).unwrap();
     assert_has(&message(job.submit()), &["78125 workgroups", &most.to_string(), "second axis"]);
 
     let spread = source.replace("id.x", "id.y * 64000 + id.x");
-    rt.replace(file("k.wgsl", spread, "workgroups = [1000, 'ceil_div(n, 64000)']")).unwrap();
+    rt.replace(saxpy_reference("k.wgsl", spread, "workgroups = [1000, 'ceil_div(n, 64000)']"))
+        .unwrap();
     job.submit().unwrap();
     assert!(y.read::<f32>().unwrap().iter().zip(&values).all(|(y, x)| *y == 2.0 * x));
 }
@@ -186,7 +185,7 @@ fn files_saved_on_windows_are_the_same_kernel() {
 fn nothing_that_a_shader_reads_is_left_at_zero_or_out_of_reach_without_a_word() {
     let rt = frozen("gpu");
     let with = |from: &str, to: &str, body: &str| {
-        file("k.wgsl", saxpy_shader(body).replace(from, to), "workgroups = [1]")
+        saxpy_reference("k.wgsl", saxpy_shader(body).replace(from, to), "workgroups = [1]")
     };
     for member in ["pad", "_A"] {
         let renamed =

@@ -48,6 +48,12 @@ args = [
     KernelFile::from_text("saxpy.toml", &format!("{operation}{kernels}"))
 }
 
+/// [`saxpy`] with this shader as its only kernel.
+pub fn saxpy_reference(name: &str, source: impl AsRef<[u8]>, keys: &str) -> KernelFile {
+    let kernel = format!("[[kernel]]\nname = 'k'\nsource = '{name}'\nreference = true\n{keys}");
+    saxpy(&kernel).source(name, source)
+}
+
 /// A shader for [`saxpy`] that runs `body` for each index `i`.
 pub fn saxpy_shader(body: &str) -> String {
     format!(
@@ -63,7 +69,10 @@ fn main(@builtin(global_invocation_id) id: vec3u) {{
     )
 }
 
-/// Runs [`saxpy`] on three known values, for which the right answer is [12, 24, 36].
+/// What [`three_values`] should give.
+pub const RIGHT: [f32; 3] = [12.0, 24.0, 36.0];
+
+/// Runs [`saxpy`] on three known values.
 pub fn three_values(rt: &Runtime) -> Result<Vec<f32>> {
     let (x, y) = (rt.tensor([3], &[1.0f32, 2.0, 3.0])?, rt.tensor([3], &[10.0f32, 20.0, 30.0])?);
     rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 2).submit()?;

@@ -3,8 +3,7 @@
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
-use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
-use crate::message::PADDING;
+use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, PADDING, Target};
 
 /// Some drivers crash when two threads load them at once.
 static LOADING: Mutex<()> = Mutex::new(());

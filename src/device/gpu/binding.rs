@@ -8,8 +8,8 @@ use super::memory::Memory;
 use super::pipelines::{Pass, View};
 use crate::error::Result;
 use crate::kernel::data::POISON;
-use crate::kernel::{ComputeKernel, Extent, Resource, Value};
-use crate::message::{Operand, PADDING, padded};
+use crate::kernel::{ComputeKernel, Extent, PADDING, Resource, Value, padded};
+use crate::message::Operand;
 
 /// Every GPU can bind a buffer from a multiple of this.
 const ALIGNMENT: usize = 256;
@@ -121,7 +121,7 @@ impl Slot {
             before.push(mover.fill(&buffer, 0..least, 0, memory)?);
             return Ok(View { buffer, start: 0, len: least });
         }
-        let size = extent.covering(self.len, padded(self.len))?;
+        let size = extent.covering(self.len)?;
         self.seen = self.seen.max(size);
         Ok(View { buffer: self.buffer.clone(), start: self.start, len: size })
     }

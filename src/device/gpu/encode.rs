@@ -9,7 +9,8 @@ use super::staging::PIECE;
 use crate::error::Result;
 use crate::host::HostBuffer;
 use crate::kernel::data::POISON;
-use crate::message::{Action, Operand, Order, padded};
+use crate::kernel::padded;
+use crate::message::{Action, Operand, Order};
 
 /// Buffers are copied in whole words.
 const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;

@@ -118,7 +118,7 @@ pub struct TensorArg {
     pub dtypes: Vec<DType>,
     pub(super) typed: Typed,
     /// For an optional one, the slot that says whether a call has it.
-    presence: Option<usize>,
+    pub(super) presence: Option<usize>,
     axes: Vec<Axis>,
     /// Whether the first dimension stands for any number of leading axes.
     folds: bool,

@@ -13,7 +13,7 @@ use super::{Constants, Fault, layout};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::dtype::{Field, Layout};
 use crate::kernel::expression::{Expression, Known, Scope};
-use crate::kernel::{Access, DType, Value};
+use crate::kernel::{Access, DType, Value, padded};
 
 /// What a shader can be bound to.
 pub(in crate::kernel) struct Links<'a> {
@@ -86,12 +86,12 @@ impl Extent {
         (self.fixed + self.stride).next_multiple_of(4)
     }
 
-    /// The bytes that hold every element of a tensor of `len`, in a buffer with this much `room`.
-    pub fn covering(self, len: usize, room: usize) -> Result<usize> {
+    /// The bytes that hold every element of a tensor of `len`, if its padding has room for them.
+    pub fn covering(self, len: usize) -> Result<usize> {
         let Self { fixed, stride } = self;
         let elements = len.saturating_sub(fixed).checked_next_multiple_of(stride).unwrap_or(0);
         let size = (fixed + elements).next_multiple_of(4).max(self.least());
-        if (len..=room).contains(&size) {
+        if (len..=padded(len)).contains(&size) {
             return Ok(size);
         }
         let takes = if stride == 0 { format!("{fixed}") } else { format!("elements of {stride}") };

@@ -147,9 +147,6 @@ impl Source {
         let in_tags = texts.iter().flat_map(|(_, tags)| tags).flat_map(|tag| words(tag));
         let mentioned: HashSet<&str> = code.iter().copied().chain(in_tags).collect();
         self.mentioned = mentioned.into_iter().map(String::from).collect();
-        self.declared = after(|word| matches!(word, "float" | "double" | "int" | "uint" | "bool"))
-            .filter(|word| is_name(word))
-            .collect();
 
         let mut names = self.engine.as_ref().map(Engine::variables).unwrap_or_default();
         // The engine overlooks a name that a `set` both reads and sets.
@@ -163,8 +160,11 @@ impl Source {
         );
         match self.language {
             Language::Wgsl => names.extend(after(|word| word == "override")),
-            // As in `layout(constant_id = 0) const uint BLOCK = 64;`.
             Language::Glsl => {
+                let typed =
+                    after(|word| matches!(word, "float" | "double" | "int" | "uint" | "bool"));
+                self.declared = typed.filter(|word| is_name(word)).collect();
+                // As in `layout(constant_id = 0) const uint BLOCK = 64;`.
                 let statements = code.split(|text| *text == ";");
                 let constants = statements.filter_map(|statement| {
                     let rest = statement.iter().skip_while(|text| **text != "constant_id");

@@ -51,8 +51,8 @@ impl ComputeKernel {
             .map_or("", String::as_str)
     }
 
-    /// Fails where any job's launch would, with no device. `room` is a buffer's size for a tensor's.
-    pub(crate) fn dry_run(&self, limits: &Limits, room: fn(usize) -> usize) -> Result<()> {
+    /// Fails where any job's launch would, with no device.
+    pub(crate) fn dry_run(&self, limits: &Limits) -> Result<()> {
         let (template, shaders) = (&self.template, self.shaders()?);
         let scratch = self.scratch()?.into_iter().map(|(bytes, _)| bytes);
         let sizes = Vec::from_iter(self.problem.arguments().map(|(_, bytes)| bytes).chain(scratch));
@@ -72,7 +72,7 @@ impl ComputeKernel {
                 Resource::Values(ref values) => values.pack(frame).map(drop),
                 Resource::Buffer { position, .. } if sizes[position] == 0 => Ok(()),
                 Resource::Buffer { position, extent } => extent
-                    .covering(sizes[position], room(sizes[position]))
+                    .covering(sizes[position])
                     .map(drop)
                     .map_err(|error| error.at(format!("`{}`", self.buffer_name(position)))),
             })

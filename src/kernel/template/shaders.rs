@@ -98,19 +98,17 @@ impl KernelTemplate {
             self.scope.slot(name).is_some_and(|slot| used.contains(&slot))
                 || self.passes().iter().any(|pass| pass.source.may_use(name))
         };
-        // A kernel may be for one value of a scalar.
-        let is_fenced = |name: &str| {
-            let mut slots = self.conditions.iter().flat_map(Expression::slots);
-            slots.any(|slot| self.scope.name(slot) == name)
-        };
+        // A kernel may be for one value of a scalar, or for jobs that leave a tensor out.
+        let fenced: HashSet<usize> = self.conditions.iter().flat_map(Expression::slots).collect();
+        let is_fenced = |slot: Option<usize>| slot.is_some_and(|slot| fenced.contains(&slot));
         let is_bound = |position: usize| {
             bound().any(|bound| matches!(*bound, Bound::Buffer(other) if other == position))
         };
         let parameters = self.parameters.iter().map(|parameter| ("parameter", &parameter.name));
-        let scalars = self.operation.scalars().iter().filter(|arg| !is_fenced(&arg.name));
+        let scalars =
+            self.operation.scalars().iter().filter(|arg| !is_fenced(self.scope.slot(&arg.name)));
         let tensors = self.operation.tensors().iter().enumerate();
-        let tensors =
-            tensors.filter(|&(at, arg)| !is_bound(at) && !is_fenced(&format!("has_{}", arg.name)));
+        let tensors = tensors.filter(|&(at, arg)| !is_bound(at) && !is_fenced(arg.presence));
         let unused = parameters
             .chain(scalars.map(|arg| ("scalar", &arg.name)))
             .chain(tensors.map(|(_, arg)| ("tensor", &arg.name)))
