@@ -65,9 +65,19 @@ fn main(
 
         total *= fade;
         sum *= fade;
-        for (var row = slice; row < min(THREADS, rows - first); row += {{ SLICES }}u) {
-            total += weights[row];
-            sum += weights[row] * Vector(kv[(first + row) * stride + values]);
+        // Every load is issued before the first sum, which keeps more of them in flight.
+        {% set TURNS = min(COLUMNS, 8) %}
+        for (var next = slice; next < min(THREADS, rows - first); next += {{ TURNS * SLICES }}u) {
+            {% for turn in range(TURNS) %}
+            let row{{ turn }} = next + {{ turn * SLICES }}u;
+            let value{{ turn }} = Vector(kv[min(first + row{{ turn }}, rows - 1u) * stride + values]);
+            {% endfor %}
+            {% for turn in range(TURNS) %}
+            if first + row{{ turn }} < rows {
+                total += weights[row{{ turn }}];
+                sum += weights[row{{ turn }}] * value{{ turn }};
+            }
+            {% endfor %}
         }
     }
     {{ combine("total", "plus", "numbers", SLICES, COLUMNS, "slice") }}

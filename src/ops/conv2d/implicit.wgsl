@@ -31,7 +31,7 @@ fn fetch_b(line: u32, term: u32) -> Terms {
 
     let i = term / {{ s }}u % {{ r }}u;
     let j = term % {{ s }}u;
-    let inside = (top + i < vec4u(p.h)) & (left + j < vec4u(p.w)) & vec4(term < p.K);
+    let inside = vec4({{ "term < p.K" if RAGGED_K else "true" }}){{ " & (top + i < vec4u(p.h)) & (left + j < vec4u(p.w))" if PADDED else "" }};
     let at = select(vec4u(), corner + (term / {{ r * s }}u * p.h + i) * p.w + j, inside);
     return select(Terms(), Terms(vec4(x[at.x], x[at.y], x[at.z], x[at.w])), inside);
 }

@@ -8,22 +8,35 @@
 // lines: a quad.
 
 {% set A = { "name": "a", "first": "first_row", "quads": BM // 4, "along_k": A_ALONG, "base": 0 } %}
-{% set A_SIZE = BK * BM // 4 + PAD * (BK // 4) %}
-{% set B = { "name": "b", "first": "first_col", "quads": BN // 4, "along_k": B_ALONG, "base": A_SIZE } %}
-{% set STAGE_SIZE = A_SIZE + BK * BN // 4 + PAD * (BK // 4) %}
+{% set B = { "name": "b", "first": "first_col", "quads": BN // 4, "along_k": B_ALONG, "base": BM // 4 } %}
 {% set DOWN, ACROSS = BM // TM, BN // TN %}
 {% set TERMS = BK // SLICES %}
 
 {% include "locate.wgsl" %}
 
-var<workgroup> staged: array<Terms, {{ SHARED_BYTES // 16 }}>;
-
-{% for X in [A, B] %}
-// Every fourth term starts a little later, so that staging a turned block spreads over the banks.
-fn slot_{{ X.name }}(term: u32, quad: u32) -> u32 {
-    return {{ X.base }}u + term * {{ X.quads }}u + term / 4u * {{ PAD }}u + quad;
+// Four terms of each quad of both operands. The gap spreads a turned block over the banks.
+struct Four {
+    terms: array<array<Terms, {{ QUADS }}>, 4>,
+    gap: array<Terms, {{ GAP }}>,
 }
-{% endfor %}
+
+// Nested, so that a step's reads share a few bounds checks. In a flat array each has its own, which
+// costs a seventh of the speed.
+var<workgroup> staged: array<Four, {{ FOURS }}>;
+
+{# A quad's place for one of this thread's terms of the step. #}
+{% macro own(term, quad) %}
+    {% if TERMS < 4 %}
+    staged[stage + slice * {{ TERMS }}u / 4u].terms[slice * {{ TERMS }}u % 4u + {{ term }}u][{{ quad }}]
+    {% else %}
+    staged[stage + {{ "slice" if SLICES > 1 else "0u" }} * {{ TERMS // 4 }}u + {{ term // 4 }}u].terms[{{ term % 4 }}][{{ quad }}]
+    {% endif %}
+{% endmacro %}
+
+{# Where a thread leaves a line of its sums for the other slices. #}
+{% macro left_by(thread, line) %}
+    staged[({{ thread }}) / {{ QUADS }}u].terms[{{ line }}][({{ thread }}) % {{ QUADS }}u]
+{% endmacro %}
 
 {% if GROUPS %}
 @group(1) @binding(0) var<storage, read_write> parts: array<Sums>;
@@ -80,16 +93,16 @@ fn join(@builtin(global_invocation_id) id: vec3u) {
     {% endfor %}
 {% endmacro %}
 
-{% macro stage(offset) %}
+{% macro stage() %}
     {% for X in [A, B] %}
     {% call(held) pieces(X) %}
-        let slot = {{ offset }} + slot_{{ X.name }}(term, quad);
+        let four = &staged[stage + term / 4u];
         {% if X.along_k %}
         {% for part in "xyzw" %}
-        staged[slot + {{ loop.index0 * X.quads }}u] = Terms({% for line in range(4) %}{{ held }}_{{ line }}.{{ part }}, {% endfor %});
+        four.terms[{{ loop.index0 }}][{{ X.base }}u + quad] = Terms({% for line in range(4) %}{{ held }}_{{ line }}.{{ part }}, {% endfor %});
         {% endfor %}
         {% else %}
-        staged[slot] = {{ held }}_0;
+        four.terms[term % 4u][{{ X.base }}u + quad] = {{ held }}_0;
         {% endif %}
     {% endcall %}
     {% endfor %}
@@ -138,22 +151,20 @@ fn main(
         {{ fetch("part * share * " ~ BK ~ "u") }}
     }
     for (var step = part * share; step < steps; step++) {
-        let offset = step % {{ STAGES }}u * {{ STAGE_SIZE }}u;
-        {{ stage("offset") }}
+        let stage = step % {{ STAGES }}u * {{ BK // 4 }}u;
+        {{ stage() }}
         workgroupBarrier();
         // The last step fetches its own terms again, which is cheaper than a branch.
         let next = min(step + 1u, steps - 1u) * {{ BK }}u;
         {{ fetch("next") }}
 
-        let left = offset + slot_a(slice * {{ TERMS }}u, down);
-        let right = offset + slot_b(slice * {{ TERMS }}u, across);
         {% for term in range(TERMS) %}
         {
             {% for i in range(TM // 4) %}
-            let left{{ i }} = staged[left + {{ term * A.quads + term // 4 * PAD + i * DOWN }}u];
+            let left{{ i }} = {{ own(term, "down + " ~ i * DOWN ~ "u") }};
             {% endfor %}
             {% for j in range(TN // 4) %}
-            let right{{ j }} = staged[right + {{ term * B.quads + term // 4 * PAD + j * ACROSS }}u];
+            let right{{ j }} = {{ own(term, "across + " ~ (B.base + j * ACROSS) ~ "u") }};
             {% endfor %}
             {% for i in range(TM) %}{% for j in range(TN // 4) %}
             sum{{ i }}_{{ j }} += {{ product("left" ~ (i // 4) ~ "[" ~ (i % 4) ~ "]", "right" ~ j) }};
@@ -177,16 +188,16 @@ fn main(
         // The slices' sums meet in workgroup memory, and up to four slices each add up a row.
         workgroupBarrier();
         {% for line in range(4) %}
-        staged[{{ line * THREADS }}u + thread] = sum{{ 4 * i + line }}_{{ j }};
+        {{ left_by("thread", line) }} = sum{{ 4 * i + line }}_{{ j }};
         {% endfor %}
         workgroupBarrier();
         {% for round in range(ceil_div(4, SLICES)) %}
         if slice < 4u {
             let line = slice + {{ round * SLICES }}u;
-            let first = line * {{ THREADS }}u + thread % {{ ACROSS * DOWN }}u;
+            let first = thread % {{ ACROSS * DOWN }}u;
             var sum = vec4f();
             {% for other in range(SLICES) %}
-            sum += staged[first + {{ other * ACROSS * DOWN }}u];
+            sum += {{ left_by("first + " ~ other * ACROSS * DOWN ~ "u", "line") }};
             {% endfor %}
             {{ STORE }}row + line, col, sum);
         }
