@@ -200,7 +200,7 @@ pub(super) struct Tensor {
     pub users: usize,
     /// Why its values cannot be trusted.
     pub poison: Option<Error>,
-    /// Time that jobs have lost by running slowly where it is, to avoid moving it.
+    /// Time that jobs have lost by running where it is, to avoid moving it.
     pub regret: Duration,
 }
 

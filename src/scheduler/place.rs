@@ -169,28 +169,39 @@ impl<W: Waiter> World<W> {
             Some(earlier.due.saturating_sub(self.queues[earlier.device?.0].finished))
         });
         let start = ends.chain([self.queues[choice.device.0].backlog()]).max();
+        start.unwrap_or_default() + self.cost(id, choice)
+    }
+
+    /// A job's time under `choice`, with what is not yet paid of the transfers that it needs.
+    fn cost(&self, id: TaskId, choice: &Choice) -> Duration {
         let memory = self.memory_of(Some(choice.device));
         let moving = self.missing(id, memory).map(|tensor| {
             self.transfer_time(tensor, memory).saturating_sub(self.tensors[tensor].regret)
         });
-        start.unwrap_or_default() + moving.sum::<Duration>() + choice.predicted
+        moving.sum::<Duration>() + choice.predicted
     }
 
-    /// Charges what a job loses on a slower device to the inputs that kept it there, and hands
-    /// that on to its outputs. Once the losses equal a transfer, the transfer looks free: so a
-    /// long chain of small jobs moves, having paid at most twice what foresight would have.
+    /// Charges what a job loses, by a slower kernel or by transfers, to the inputs that kept it
+    /// from the fastest other device, and hands that on to its outputs. Once the losses equal a
+    /// transfer, the transfer looks free: so a long chain of small jobs moves, having paid at most
+    /// twice what foresight would have.
     fn add_regret(&mut self, id: TaskId) {
         let Work::Job { choice: Some(chosen), .. } = &self.tasks[id].work else { return };
-        let fastest = &chosen.plan[0];
-        let missing: Tensors = self.missing(id, self.memory_of(Some(fastest.device))).collect();
-        let loss = chosen.predicted.saturating_sub(fastest.predicted);
+        let other = chosen.plan.iter().find(|other| other.device != chosen.device);
+        let loss = other.and_then(|other| {
+            let loss = self.cost(id, chosen).checked_sub(other.predicted)?;
+            Some((loss, self.memory_of(Some(other.device)))).filter(|_| !loss.is_zero())
+        });
         let mut inherited = Duration::ZERO;
-        for &tensor in &missing {
-            self.tensors[tensor].regret += loss / missing.len() as u32;
-            inherited = inherited.max(self.tensors[tensor].regret);
+        if let Some((loss, memory)) = loss {
+            let missing: Tensors = self.missing(id, memory).collect();
+            for &tensor in &missing {
+                self.tensors[tensor].regret += loss / missing.len() as u32;
+                inherited = inherited.max(self.tensors[tensor].regret);
+            }
         }
         for &tensor in &self.tasks[id].writes {
-            self.tensors[tensor].regret = if loss.is_zero() { Duration::ZERO } else { inherited };
+            self.tensors[tensor].regret = inherited;
         }
     }
 
