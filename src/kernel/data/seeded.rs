@@ -1,6 +1,8 @@
 //! Generated arguments: signed, with no symmetry, and within any `range`.
 
 use fastrand::Rng;
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
@@ -11,6 +13,10 @@ use crate::kernel::{DType, Problem, ScalarArg, Scalars, TensorArg, Value};
 /// Draws of the scalars before a `require` is given up on. The usual bounds double every few.
 const DRAWS: i32 = 256;
 const DRAWS_TO_DOUBLE: i32 = 16;
+
+/// A large tensor is drawn on every core, in pieces of this many elements.
+const PIECE: usize = 1 << 19;
+const FEWEST_THREADED: usize = 8;
 
 /// Arguments for one job, in the signature's order. A tensor that is only written holds zeros.
 #[derive(Clone)]
@@ -78,8 +84,20 @@ impl TensorArg {
                 _ => [-1.0, 1.0],
             };
             let range = bounds(&self.range, frame)?.unwrap_or(usual);
-            for element in bytes.chunks_exact_mut(layout.dtype.size()) {
-                field.dtype.store(within(range, field.dtype, random), &mut element[field.offset..]);
+            let fill = |(piece, mut random): (&mut [u8], Rng)| {
+                for element in piece.chunks_exact_mut(layout.dtype.size()) {
+                    let number = within(range, field.dtype, &mut random);
+                    field.dtype.store(number, &mut element[field.offset..]);
+                }
+            };
+            let pieces = bytes.chunks_mut(PIECE.saturating_mul(layout.dtype.size()));
+            let pieces = Vec::from_iter(pieces.map(|piece| (piece, random.fork())));
+            if pieces.len() < FEWEST_THREADED {
+                pieces.into_iter().for_each(fill);
+            } else {
+                // Not the global pool, whose threads a forked process lacks.
+                let threads = ThreadPoolBuilder::new().build().map_err(Error::out_of_memory)?;
+                threads.install(|| pieces.into_par_iter().for_each(fill));
             }
         }
         Ok(bytes)
