@@ -20,6 +20,8 @@ pub(crate) struct Trial {
     pub keep_outputs: bool,
     /// Whether a caller asked for it, so that it needs no leave from the budget.
     pub unbudgeted: bool,
+    /// What later trials on the candidate's device will run, to be compiled meanwhile.
+    pub upcoming: Vec<Arc<ComputeKernel>>,
 }
 
 impl Trial {

@@ -27,6 +27,9 @@ use crate::{ops, registry, selector};
 /// So that one slow compile does not keep the first job of another kernel waiting.
 const COMPILE_THREADS: usize = 4;
 
+/// For trials' compiles and comparisons. Only `tune` keeps more than one or two busy.
+const MOST_BACKGROUND_THREADS: usize = 12;
+
 /// How long shutting down waits for a thread, which may be in a driver's compiler for good.
 const LAST_WAIT: Duration = Duration::from_secs(120);
 
@@ -74,11 +77,17 @@ impl Core {
             )
         })??;
         let (profile, profile_path) = read_profile(config);
-        let context = Arc::new(selector::Context::new(infos, config.selector.clone(), profile));
+        let mut context = selector::Context::new(infos, config.selector.clone(), profile);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let background_threads = (cores * 3 / 4).clamp(1, MOST_BACKGROUND_THREADS);
+        // More would push each other out of a small cache before their trials.
+        context.compiles_ahead = (background_threads - 1).min(config.kernels.cache / 4);
+        let context = Arc::new(context);
         let driver = Arc::new(Driver::new(&context.devices, selector, config, metrics.clone()));
 
         let mut handles = Vec::new();
-        let background = Background::start("kernelyard-background", 1, &mut handles)?;
+        let background =
+            Background::start("kernelyard-background", background_threads, &mut handles)?;
         let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
         let keeper = Arc::new(Keeper {
             driver: driver.clone(),

@@ -90,10 +90,12 @@ impl<W: Waiter> World<W> {
         self.order_compile(device, kernel, urgency).tasks.push(id);
     }
 
-    /// Starts a compile for a trial, unless the device has another under way. So the trials of
-    /// many problems cannot flush the kernels that serve.
-    pub(super) fn prepare(&mut self, device: DeviceId, kernel: &Arc<ComputeKernel>) {
-        if self.caches[device.0].coming.is_empty() {
+    /// Starts a compile for a trial, unless the device has more than `beside` under way. So the
+    /// trials of many problems cannot flush the kernels that serve.
+    pub(super) fn prepare(&mut self, device: DeviceId, kernel: &Arc<ComputeKernel>, beside: usize) {
+        let has_room = self.caches[device.0].coming.len() <= beside;
+        let is_alive = self.queues[device.0].health.error().is_none();
+        if has_room && is_alive && !self.is_compiled(device, kernel) {
             self.order_compile(device, kernel, Urgency::Whenever);
         }
     }

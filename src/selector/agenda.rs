@@ -153,6 +153,10 @@ impl Study {
         {
             lane.count_second_look();
         }
+        let upcoming = match unbudgeted {
+            true => lane.look_ahead(self.subject.scene(context, lane.device), random),
+            false => Vec::new(),
+        };
         self.agenda.pending = Some(Pending { trial: id, next, purse });
         Some(Trial {
             id,
@@ -160,6 +164,7 @@ impl Study {
             steps,
             keep_outputs: !matches!(next, Move::Time(_)),
             unbudgeted,
+            upcoming,
         })
     }
 
@@ -214,6 +219,7 @@ impl Study {
                 steps,
                 keep_outputs: true,
                 unbudgeted: true,
+                upcoming: Vec::new(),
             })
         };
         candidates.filter_map(prove).take(FIRST_PROOFS).collect()

@@ -27,6 +27,8 @@ pub(crate) struct Context {
     pub(super) ledgers: DashMap<(DeviceId, Fingerprint), Arc<Ledger>>,
     /// Where a space is known as a list of points, as a recorded one is, that list.
     pub(super) listed: Option<IndexSet<Point>>,
+    /// How many variants a caller that tunes may have compiled at once, beside the one on trial.
+    pub compiles_ahead: usize,
     pub paused: AtomicBool,
     /// Whether the budget has room for a guess that may not pay.
     pub(super) solvent: AtomicBool,
@@ -44,8 +46,18 @@ impl Context {
                 ledgers.insert((DeviceId(index), identity), Arc::new(ledger));
             }
         }
-        let (families, paused, solvent) = Default::default();
-        Self { devices, settings, profile, families, ledgers, listed: None, paused, solvent }
+        let (families, listed, compiles_ahead, paused, solvent) = Default::default();
+        Self {
+            devices,
+            settings,
+            profile,
+            families,
+            ledgers,
+            listed,
+            compiles_ahead,
+            paused,
+            solvent,
+        }
     }
 
     pub fn is_frozen(&self) -> bool {

@@ -11,7 +11,7 @@ use super::record::Record;
 use super::search::{Field, Search};
 use super::{Context, prior};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Implementations, KernelDescriptor};
-use crate::kernel::{Point, Problem, Value};
+use crate::kernel::{DeviceKind, Point, Problem, Value};
 use crate::message::{DeviceId, Standing};
 use crate::profile::Saved;
 
@@ -359,6 +359,19 @@ impl Lane {
                 }
             }
         }
+    }
+
+    /// Keeps a variant waiting for each thread that can compile, and returns those. On a GPU, a
+    /// search with no budget would otherwise spend nearly all of its time waiting for one compile.
+    pub fn look_ahead(&mut self, scene: Scene<'_>, random: &mut Rng) -> Vec<Arc<ComputeKernel>> {
+        let is_compiled = scene.info().kind != DeviceKind::Cpu;
+        let wanted = if is_compiled { scene.context.compiles_ahead } else { 0 };
+        let is_untried = |record: &&Record| record.time().is_none() && !record.is_rejected();
+        while self.records.iter().filter(is_untried).count() < wanted
+            && self.explore(scene, false, random).is_some()
+        {}
+        let untried = self.records.iter().filter(is_untried).take(wanted);
+        untried.map(|record| record.kernel.clone()).collect()
     }
 
     /// Each candidate of which something is known.

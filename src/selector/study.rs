@@ -146,6 +146,9 @@ impl Study {
                 lane.teach(self.subject.scene(context, sample.device), index);
             }
         }
+        if TAUGHT_AT.contains(&count) {
+            self.temper_guesses(sample.device, context);
+        }
         if self.agenda.is_tuning() {
             return Account::default();
         }
@@ -154,6 +157,18 @@ impl Study {
         self.account += booked;
         self.agenda.earn(booked.serving, &lane.records[index].standing, context);
         booked
+    }
+
+    /// Lowers the guesses for other devices, if one has shown that the work is far less than it looks.
+    fn temper_guesses(&mut self, timed: DeviceId, context: &Context) {
+        let share = prior::share_of_work(self.lanes[timed.0].time() / self.lanes[timed.0].guess);
+        for (lane, info) in self.lanes.iter_mut().zip(&context.devices).filter(|_| share < 1.0) {
+            let guess = prior::guess_for_share(&self.subject.problem, info, share);
+            let serving = lane.serving.map(|index| &mut lane.records[index]);
+            if let Some(record) = serving.filter(|record| record.time().is_none()) {
+                record.predicted = Some(record.predicted.map_or(guess, |time| time.min(guess)));
+            }
+        }
     }
 
     /// What some jobs that one record served are worth. It goes by the typical time and not by a

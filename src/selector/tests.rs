@@ -5,10 +5,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::Context;
 use super::bench::Bench;
+use super::study::Study;
 use crate::config;
-use crate::kernel::{ComputeKernel, Problem};
-use crate::message::{KernelSelection, Reason};
+use crate::device::Device;
+use crate::device::sim::Sim;
+use crate::kernel::{ComputeKernel, DeviceKind, Problem};
+use crate::message::{DeviceId, KernelSelection, Reason, Sample};
 
 /// An operation whose reference is `V=0`, among this many variants.
 fn bench(variants: i64, seed: u64) -> Bench {
@@ -239,4 +243,50 @@ fn a_length_that_grows_with_every_job_is_learned_without_a_search_for_each_and_i
         "{statistics:?}"
     );
     assert!(statistics.new_shape_prediction_error.unwrap() < 1.05, "{statistics:?}");
+}
+
+fn with_a_cpu_and(kind: DeviceKind) -> Context {
+    let info = |kind| Sim::new("sim", kind, |_, _| Ok(Duration::ZERO)).info().clone();
+    Context::new(vec![info(DeviceKind::Cpu), info(kind)], Default::default(), Default::default())
+}
+
+/// What is expected of another device, once the CPU has run a job of 100 MB in this time.
+fn foreseen(kind: DeviceKind, time: Duration) -> Duration {
+    let (bench, context) = (bench(1, 0), with_a_cpu_and(kind));
+    let mut study = Study::new(problem(&bench, 25_000_000), &bench.all, &context);
+    let kernel = study.lanes[0].records[0].kernel.clone();
+    study.sample(&Sample { device: DeviceId(0), kernel, time, jobs: 1 }, &context);
+    Duration::from_secs_f64(study.lanes[1].time())
+}
+
+#[test]
+fn a_cpu_under_load_does_not_lose_its_jobs_to_an_untried_software_gpu() {
+    let time = Duration::from_millis(500);
+    assert!(foreseen(DeviceKind::SoftwareGpu, time) > time);
+}
+
+#[test]
+fn a_job_that_touches_little_of_its_arguments_is_not_taken_to_be_long_on_an_untried_device() {
+    let [whole, little] =
+        [5000, 2].map(|time| foreseen(DeviceKind::DiscreteGpu, Duration::from_micros(time)));
+    assert!(whole.as_micros() > 200 && little.as_micros() < 20, "{whole:?} {little:?}");
+}
+
+#[test]
+fn tuning_has_several_variants_compiled_at_once_and_serving_only_one() {
+    for (is_tuning, upcoming) in [(true, 5), (false, 0)] {
+        let (bench, mut context) = (bench(40, 0), with_a_cpu_and(DeviceKind::DiscreteGpu));
+        context.compiles_ahead = 5;
+        let mut study = Study::new(problem(&bench, 4096), &bench.all, &context);
+        study.agenda.count_tuner(is_tuning);
+        let (kernel, time) = (study.lanes[1].records[0].kernel.clone(), Duration::from_millis(1));
+        study.lanes[0].records[0].add(1.0);
+        for _ in 0..8 {
+            let sample = Sample { device: DeviceId(1), kernel: kernel.clone(), time, jobs: 100 };
+            study.sample(&sample, &context);
+        }
+        let trial = study.next_trial(0, &context, |_| 1.0, &mut Rng::with_seed(0)).unwrap();
+        let variants = HashSet::<_>::from_iter(trial.upcoming.iter().map(|each| variant(each)));
+        assert_eq!(variants.len(), upcoming);
+    }
 }

@@ -34,6 +34,20 @@ fn a_job_stays_with_its_data_but_a_long_chain_moves_to_the_faster_device() {
 }
 
 #[test]
+fn a_chain_does_not_cross_to_the_host_for_ever_to_spare_one_upload_of_a_constant() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let [on_the_gpu, constant, y, out] = [(); 4].map(|()| bench.tensor(&[1; LENGTH]));
+    let (heavy, light) = (bench.route(&[(1, 8), (0, 500)]), bench.route(&[(0, 2), (1, 6)]));
+    let layer = |_| {
+        bench.submit(&heavy, [on_the_gpu, y, out], 1);
+        bench.submit(&light, [constant, y, out], 1)
+    };
+    let jobs = Vec::from_iter((0..50).map(layer));
+    let devices = Vec::from_iter(jobs.into_iter().map(|job| bench.result(job).unwrap()[0]));
+    assert_eq!((devices[0], &devices[5..]), (0, &[1; 45][..]));
+}
+
+#[test]
 fn independent_jobs_spread_over_equal_devices() {
     let mut bench = Bench::new(0, LENGTH, false);
     let route = bench.route(&[(1, 1000), (2, 1000)]);
@@ -97,6 +111,20 @@ fn a_job_that_waits_for_a_compile_lets_later_jobs_pass_on_its_device() {
     assert!(bench.results[waiting].is_none());
     bench.stalled = false;
     bench.result(waiting).unwrap();
+}
+
+#[test]
+fn what_later_trials_will_run_is_compiled_beside_the_one_on_offer() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let (route, tensors) = (bench.route(&[(1, 10)]), bench.fresh());
+    bench.offer_trial(&route, [1, 1]);
+    route.trial().as_mut().unwrap().upcoming = Vec::from_iter((1..4).map(|variant| {
+        bench.variant = Point(variant);
+        bench.route(&[(1, 10)]).plan()[0].kernel.clone()
+    }));
+    let job = bench.submit(&route, tensors, 1);
+    bench.result(job).unwrap();
+    assert_eq!(bench.compiled[1].len(), 4);
 }
 
 #[test]

@@ -202,6 +202,7 @@ impl Bench {
             steps,
             keep_outputs: true,
             unbudgeted: false,
+            upcoming: Vec::new(),
         });
         self.tell(Event::AllowTrial);
     }
