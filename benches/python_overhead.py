@@ -76,13 +76,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", nargs="?", default="cpu")
     parser.add_argument("--jobs", type=int, default=50_000, help="in each round")
+    parser.add_argument("--binary", type=Path, help="the Rust half, if it is built already")
     options = parser.parse_args()
 
-    command = ["cargo", "bench", "--quiet", "-p", "kernelyard-python", "--bench", "stream"]
+    build = ["cargo", "bench", "--quiet", "-p", "kernelyard-python", "--bench", "stream", "--"]
+    command = [str(options.binary.resolve())] if options.binary else build
     with (
         ky.Runtime(devices=[options.device], profile=None) as rt,
         subprocess.Popen(
-            [*command, "--", options.device, str(ELEMENTS)],
+            [*command, options.device, str(ELEMENTS)],
             cwd=Path(__file__).parent,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

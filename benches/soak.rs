@@ -1,10 +1,11 @@
 //! Whether memory, threads and series stay flat under many jobs of many shapes, on Linux.
 //!
-//! Its arguments are a device and a number of jobs, by default `cpu 10000000`.
+//! Its arguments are a device, and a number of jobs or a time such as `5min`. The default is
+//! `cpu 10000000`.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kernelyard::Runtime;
 
@@ -19,7 +20,14 @@ const LINES: usize = 20;
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
     let device = arguments.next().unwrap_or("cpu".into());
-    let runs = arguments.next().map_or(Ok(10_000_000), |jobs| jobs.parse::<usize>())? / RUN;
+    let length = arguments.next().unwrap_or("10000000".into());
+    let share_done: Box<dyn Fn(usize, Duration) -> f64> = match length.parse::<usize>() {
+        Ok(all) => Box::new(move |jobs, _| jobs as f64 / all as f64),
+        Err(_) => {
+            let all = humantime::parse_duration(&length)?;
+            Box::new(move |_, time| time.div_duration_f64(all))
+        }
+    };
     let (folder, address) = (tempfile::tempdir()?, TcpListener::bind("127.0.0.1:0")?.local_addr()?);
     let builder = Runtime::builder().devices([device]).profile(folder.path().join("profile.json"));
     let rt = builder.metrics(address.to_string()).build()?;
@@ -31,8 +39,8 @@ fn main() -> Result<()> {
     random.shuffle(&mut shapes);
 
     println!("      jobs  seconds  resident MB  peak MB  threads  series  profile MB");
-    let started = Instant::now();
-    for (run, &[rows, columns]) in (1..=runs).zip(shapes.iter().cycle()) {
+    let (started, mut lines) = (Instant::now(), 0);
+    for (run, &[rows, columns]) in (1..).zip(shapes.iter().cycle()) {
         let (x, out) = (
             rt.tensor([rows, columns], &values[..rows * columns])?,
             rt.zeros::<f32>([rows, columns])?,
@@ -42,7 +50,8 @@ fn main() -> Result<()> {
         let row = random.usize(..rows);
         check(&values[row * columns..][..columns], &out.rows(row..=row)?.read()?)?;
 
-        if run % (runs / LINES).max(1) == 0 {
+        let due = (share_done(run * RUN, started.elapsed()) * LINES as f64) as usize;
+        if std::mem::replace(&mut lines, due) < due {
             let (mut scraper, mut text) = (TcpStream::connect(address)?, String::new());
             scraper.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
             scraper.read_to_string(&mut text)?;
@@ -61,8 +70,11 @@ fn main() -> Result<()> {
                     .map_or(0, |file| file.len() / 1_000_000),
             );
         }
+        if lines >= LINES {
+            println!("A row of each of the {run} outputs was right.");
+            break;
+        }
     }
-    println!("A row of each of the {runs} outputs was right.");
     Ok(())
 }
 

@@ -1,0 +1,304 @@
+"""Measures tuned built-in operations beside torch on CUDA. docs/performance.md has the method.
+
+    python3 benches/library.py large
+    python3 benches/library.py matmul deepbench-gemm.csv
+    python3 benches/library.py conv2d deepbench-conv.csv --sets inference
+
+It needs the package installed.
+"""
+
+import argparse
+import csv
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import kernelyard as ky
+
+Shape = tuple[int, ...]
+Call = Callable[[], Any]
+
+ROWS, COLS = 16384, 4096
+
+# The elements of the largest input, and those that are compared at each end of an output.
+LARGEST = 2**29 - 64
+COMPARED = 2**18
+
+# What one might hard-code for every product.
+SINGLE_VARIANTS = [
+    "BM = 128, BN = 64, BK = 16, TM = 8, TN = 8",
+    "BM = 64, BN = 64, BK = 32, TM = 8, TN = 4, SLICES = 2",
+    "BM = 32, BN = 32, BK = 64, TM = 4, TN = 4, SLICES = 4",
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    op: str
+    problem: dict[str, Any]
+    inputs: dict[str, Shape]
+    peer: Callable[..., Call]
+    """Takes the inputs, and gives a call that returns the result."""
+    result: str = "out"
+    scalars: dict[str, Any] = field(default_factory=dict)
+    zeros: dict[str, Shape] = field(default_factory=dict)
+    flops: int = 0
+    passes: int = 0
+    """How often `ROWS` by `COLS` floats are read or written."""
+
+    def __str__(self) -> str:
+        return " ".join([self.op, *(f"{name}={value}" for name, value in self.problem.items())])
+
+    @property
+    def dtype(self) -> str:
+        return "float16" if self.problem.get("T") == "f16" else "float32"
+
+    def speed(self, seconds: float) -> str:
+        if self.flops:
+            return f"{self.flops / seconds / 1e12:.2f} TFLOP/s"
+        return f"{4 * ROWS * COLS * self.passes / seconds / 1e9:.0f} GB/s"
+
+
+def matmul(m: int, n: int, k: int, a_t: int = 0, b_t: int = 0, **types: str) -> Case:
+    return Case(
+        "matmul",
+        {"m": m, "n": n, "k": k, "a_t": bool(a_t), "b_t": bool(b_t), **types},
+        {"a": (k, m) if a_t else (m, k), "b": (n, k) if b_t else (k, n)},
+        lambda a, b: partial(torch.matmul, a.T if a_t else a, b.T if b_t else b),
+        result="c",
+        scalars={"a_t": bool(a_t), "b_t": bool(b_t)},
+        flops=2 * m * n * k,
+    )
+
+
+def conv2d(**problem: int) -> Case:
+    n, c, h, w, k, r, s = (problem[name] for name in "nchwkrs")
+    stride, pad = ([problem[f"{name}_h"], problem[f"{name}_w"]] for name in ("stride", "pad"))
+    pixels = ((h + 2 * pad[0] - r) // stride[0] + 1) * ((w + 2 * pad[1] - s) // stride[1] + 1)
+    return Case(
+        "conv2d",
+        problem,
+        {"x": (n, c, h, w), "weight": (k, c, r, s)},
+        lambda x, weight: partial(functional.conv2d, x, weight, None, stride, pad),
+        scalars={name: value for name, value in problem.items() if name.endswith(("_h", "_w"))},
+        flops=2 * n * k * pixels * c * r * s,
+    )
+
+
+def adam(param: Any, grad: Any) -> Call:
+    param.grad = grad
+    optimiser = torch.optim.Adam([param], fused=True, capturable=True)
+
+    def step() -> Any:
+        optimiser.step()
+        return param
+
+    return step
+
+
+def large_cases() -> list[Case]:
+    all_, rows, flat = (ROWS, COLS), {"rows": ROWS, "cols": COLS}, {"n": ROWS * COLS}
+    x, norm = {"x": all_}, {"x": all_, "weight": (COLS,), "bias": (COLS,)}
+    return [
+        matmul(4096, 4096, 4096),
+        matmul(4096, 4096, 4096, T="f16"),
+        Case("add", flat, {"a": all_, "b": all_}, lambda a, b: partial(torch.add, a, b), passes=3),
+        Case("sum", flat, x, lambda x: x.sum, passes=1),
+        Case("softmax", rows, x, lambda x: partial(x.softmax, -1), passes=2),
+        Case(
+            "layer_norm",
+            rows | {"has_weight": True, "has_bias": True},
+            norm,
+            lambda x, weight, bias: partial(functional.layer_norm, x, [COLS], weight, bias),
+            passes=2,
+        ),
+        Case("transpose", rows, x, lambda x: x.T.contiguous, passes=2),
+        # Last, since it changes its input.
+        Case(
+            "adam",
+            flat,
+            {"param": all_, "grad": all_},
+            adam,
+            result="param",
+            scalars={"step": 1},
+            zeros={"m": all_, "v": all_},
+            passes=7,
+        ),
+    ]
+
+
+@cache
+def numbers(argument: int, dtype: str) -> tuple[Any, Any]:
+    """Signed numbers, in torch and on the host. Every case takes an argument from their start."""
+    seeded = torch.Generator("cuda").manual_seed(argument)
+    values = 2 * torch.rand(LARGEST, generator=seeded, device="cuda") - 1
+    values = values.to(getattr(torch, dtype))
+    return values, values.cpu().numpy()
+
+
+def seconds_each(call: Call, finish: Call, time_each: float) -> float:
+    """The wall-clock time for each call of a stream: the median of three, after a warm-up."""
+
+    def stream(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        finish()
+        return (time.perf_counter() - started) / calls
+
+    calls = 1
+    # The least of two, so that a stall does not leave the streams too short.
+    while (seconds := min(stream(calls), stream(calls))) * calls < time_each / 32:
+        calls *= 4
+    return median(stream(math.ceil(time_each / 3 / seconds)) for _ in range(3))
+
+
+class Ours:
+    """A runtime that serves with what a profile has, and tries nothing new."""
+
+    def __init__(self, profile: Path, config: Path | None = None) -> None:
+        self.rt = ky.Runtime(
+            config, devices="gpu", profile=profile, mode="frozen", read_only_profile=True
+        )
+        self.wholes: dict[tuple[int, str], ky.Tensor] = {}
+
+    def input(self, argument: int, shape: Shape, dtype: str) -> ky.Tensor:
+        host, count = numbers(argument, dtype)[1], math.prod(shape)
+        # A view spares an upload, but one that ends inside a vector would be copied for each job.
+        if count % 8:
+            return self.rt.tensor(host[:count].reshape(shape))
+        if (argument, dtype) not in self.wholes:
+            self.wholes[argument, dtype] = self.rt.tensor(host)
+        return self.wholes[argument, dtype][:count].reshape(shape)
+
+    def run(self, case: Case, time_each: float) -> tuple[Any, float, str]:
+        """The ends of the first job's result, each job's seconds, and the variant."""
+        arguments = dict(case.scalars)
+        for argument, (name, shape) in enumerate(case.inputs.items()):
+            arguments[name] = self.input(argument, shape, case.dtype)
+        arguments |= {name: self.rt.zeros(shape) for name, shape in case.zeros.items()}
+        written = self.rt.call(case.op, **arguments)
+        flat = arguments.setdefault(case.result, written).reshape(-1)
+        ends = np.concatenate([flat[:COMPARED].numpy(), flat[-COMPARED:].numpy()])
+
+        submit = partial(self.rt.submit, case.op, **arguments)
+        seconds = seconds_each(submit, flat[:1].numpy, time_each)
+        return ends, seconds, str(submit().selection().chosen)
+
+
+def run_torch(case: Case, time_each: float) -> tuple[Any, float, float]:
+    """The ends of the first result, and each call's seconds: from Python, and in a CUDA graph."""
+    inputs = {
+        name: numbers(argument, case.dtype)[0][: math.prod(shape)].view(shape)
+        for argument, (name, shape) in enumerate(case.inputs.items())
+    }
+    call = case.peer(**inputs)
+    flat = call().flatten()
+    ends = torch.cat([flat[:COMPARED], flat[-COMPARED:]]).cpu().numpy()
+    eager = seconds_each(call, torch.cuda.synchronize, time_each)
+    if eager > 200e-6:
+        return ends, eager, eager
+
+    graph, calls = torch.cuda.CUDAGraph(), 32
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for _ in range(calls):
+            call()
+        graph.capture_end()
+    return ends, eager, seconds_each(graph.replay, torch.cuda.synchronize, time_each) / calls
+
+
+def tune(cases: list[Case], profile: Path, seconds: float) -> None:
+    """Twice over, as `kernelyard tune` does, so that each case meets the later ones' winners."""
+    with ky.Runtime(devices="gpu", profile=profile) as rt:
+        started = time.perf_counter()
+        for end in started + 0.7 * seconds, started + seconds:
+            for done, case in enumerate(cases):
+                share = max(0.0, end - time.perf_counter()) / (len(cases) - done)
+                rt.tune(case.op, seconds=share, **case.problem)
+
+
+def compare(cases: list[Case], profile: Path, time_each: float) -> list[float]:
+    """Prints each case beside torch, and returns our seconds."""
+    # All of ours come first, since streams that follow one of torch's searches can stall.
+    ours, times = Ours(profile), []
+    with ours.rt:
+        results = [ours.run(case, time_each) for case in cases]
+    print("| case | kernelyard | torch | ratio | to torch from Python | error | variant |")
+    print("|---" * 7 + "|")
+    for case, (got, seconds, variant) in zip(cases, results, strict=True):
+        wanted, eager, graph = run_torch(case, time_each)
+        got, wanted, peer = got.astype(float), wanted.astype(float), min(eager, graph)
+        error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+        if not error < (1e-2 if case.dtype == "float16" else 1e-4):
+            raise SystemExit(f"{case}: the result differs from torch's by {error:.0e}")
+        times.append((seconds, peer, eager))
+        ratios = f"{peer / seconds:.2f} | {eager / seconds:.2f}"
+        speeds = f"{case.speed(seconds)} | {case.speed(peer)}"
+        print(f"| {case} | {speeds} | {ratios} | {error:.0e} | {variant} |", flush=True)
+    best, eager = (geometric_mean(row[at] / row[0] for row in times) for at in (1, 2))
+    print(f"The geometric mean of {len(cases)} ratios is {best:.3f}; from Python, {eager:.3f}.")
+    return [row[0] for row in times]
+
+
+def compare_single(
+    cases: list[Case], learned: list[float], profile: Path, variant: str, time_each: float
+) -> None:
+    """Prints what learning gains over one variant. A shape that this refuses counts as no gain."""
+    pin = f'{{ operation = "matmul", kernel = "tiled", params = {{ {variant} }} }}'
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "config.toml")
+        config.write_text(f"[selector]\npins = [{pin}]")
+        ours, gains, refused = Ours(profile, config), [], 0
+    # The largest come first, so that their proofs cover the rest.
+    for case, seconds in sorted(zip(cases, learned, strict=True), key=lambda each: -each[0].flops):
+        try:
+            gains.append(ours.run(case, time_each)[1] / seconds)
+        except ky.KernelError:
+            gains.append(1.0)
+            refused += 1
+    ours.rt.close()
+    print(f"Learning is {geometric_mean(gains):.3f}× {variant} ({refused} refused).", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", choices=["large", "matmul", "conv2d"])
+    parser.add_argument("table", type=Path, nargs="?", help="DeepBench's shapes, as CSV")
+    parser.add_argument("--sets", default="", help="only the rows whose `set` starts with this")
+    parser.add_argument("--seconds", type=float, default=120, help="to tune, in all")
+    parser.add_argument("--profile", type=Path, default=Path("target/library.json"))
+    args = parser.parse_args()
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+
+    if args.cases == "large":
+        cases, time_each = large_cases(), 0.6
+    elif args.table is None:
+        parser.error(f"{args.cases} needs a table")
+    else:
+        with args.table.open(newline="") as file:
+            rows = [row for row in csv.DictReader(file) if row.pop("set").startswith(args.sets)]
+        make: Callable[..., Case] = matmul if args.cases == "matmul" else conv2d
+        cases = [make(**{name: int(value) for name, value in row.items()}) for row in rows]
+        time_each = 0.02
+
+    if args.seconds:
+        tune(cases, args.profile, args.seconds)
+    learned = compare(cases, args.profile, time_each)
+    for variant in SINGLE_VARIANTS if args.cases == "matmul" else []:
+        compare_single(cases, learned, args.profile, variant, time_each)
+
+
+if __name__ == "__main__":
+    main()
