@@ -12,7 +12,7 @@ import csv
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -46,7 +46,7 @@ SINGLE_VARIANTS = [
 class Case:
     op: str
     problem: dict[str, Any]
-    inputs: dict[str, Shape]
+    inputs: Mapping[str, Shape]
     peer: Callable[..., Call]
     """Takes the inputs, and gives a call that returns the result."""
     result: str = "out"
