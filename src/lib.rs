@@ -12,6 +12,7 @@ mod message;
 mod ops;
 mod profile;
 mod registry;
+mod replace;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod replay;

@@ -11,6 +11,8 @@ mod kernels;
 mod npy;
 mod output;
 mod profile;
+#[path = "../replace.rs"]
+mod replace;
 mod replay;
 mod report;
 mod run;
@@ -197,8 +199,9 @@ fn execute(cli: &Cli) -> Result<()> {
     let trace = cli.settings.trace.as_deref();
     if let Some(path) = trace {
         profile::protect(None, &runtime, path)?;
+        refuse_if_named_twice(path)?;
         // So that a path that cannot be written shows now, and not after the work.
-        atomic_write_file::AtomicWriteFile::open(path).map_err(|error| bad_file(path, error))?;
+        replace::open(path).map_err(|error| bad_file(path, error))?;
         runtime.start_trace();
     }
     let outcome = match &cli.command {
@@ -222,6 +225,22 @@ fn execute(cli: &Cli) -> Result<()> {
         ));
     }
     interrupt::check()
+}
+
+/// A trace is written last, so it would take the place of an input or of another output.
+fn refuse_if_named_twice(trace: &Path) -> Result<()> {
+    let is_trace = |word: &str| is_same_file(Path::new(word), trace);
+    let mentions =
+        std::env::args_os().filter(|word| word.to_string_lossy().split('=').any(is_trace));
+    match mentions.count() > 1 {
+        true => Err(wrong_call(format!("{} is named twice; trace to another", trace.display()))),
+        false => Ok(()),
+    }
+}
+
+fn is_same_file(a: &Path, b: &Path) -> bool {
+    let [a, b] = [a, b].map(|path| std::path::absolute(replace::target(path)).ok());
+    a.is_some() && a == b
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {

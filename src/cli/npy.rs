@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use atomic_write_file::AtomicWriteFile;
 use kernelyard::{DType, Result, Runtime, Tensor, TensorArg, f16};
 use npyz::{Endianness, NpyHeader, Order, TypeChar, WriterBuilder};
 
@@ -132,7 +131,7 @@ impl Array {
         let shape = Vec::from_iter(self.shape.iter().map(|&axis| axis as u64));
         let write = || {
             let options = npyz::WriteOptions::new_header_only().dtype(dtype).shape(&shape);
-            let mut file = options.writer(AtomicWriteFile::open(path)?).write_header_only()?;
+            let mut file = options.writer(crate::replace::open(path)?).write_header_only()?;
             file.write_all(&self.bytes)?;
             file.commit()
         };

@@ -115,8 +115,11 @@ pub fn open(file: Option<&Path>, runtime: &Runtime) -> Result<Profile> {
 
 /// Refuses an output that would take the place of this profile, or of the one in use.
 pub fn protect(file: Option<&Path>, runtime: &Runtime, output: &Path) -> Result<()> {
-    let real = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
-    match file.into_iter().chain(runtime.profile_path()).any(|path| real(path) == real(output)) {
+    match file
+        .into_iter()
+        .chain(runtime.profile_path())
+        .any(|path| crate::is_same_file(path, output))
+    {
         true => {
             Err(wrong_call(format!("{} is the profile; name another output", output.display())))
         }

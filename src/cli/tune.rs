@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use indicatif::ProgressBar;
-use kernelyard::{Error, ErrorKind, KernelSelection, Problem, Result, Runtime};
+use kernelyard::{Error, ErrorKind, KernelSelection, Problem, Profile, Result, Runtime};
 use serde_json::json;
 
 use crate::output::{self, speed};
@@ -38,8 +38,10 @@ pub struct Tune {
 impl Tune {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
         let (shapes, started) = (self.shapes(runtime)?, Instant::now());
-        if runtime.profile_path().is_none() {
-            output::note("There is no profile, so what is learned will not be kept.");
+        match runtime.profile_path() {
+            None => output::note("There is no profile, so what is learned will not be kept."),
+            // Serving goes on without one that is damaged, but tuning would be for nothing.
+            Some(path) => drop(Profile::open(path)?),
         }
         let mut results: Vec<Option<Result<KernelSelection>>> = vec![None; shapes.len()];
         for &share in if shapes.len() > 1 { &[FIRST_PASS, 1.0][..] } else { &[1.0] } {

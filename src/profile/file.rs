@@ -5,7 +5,6 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use atomic_write_file::AtomicWriteFile;
 use serde::Deserialize;
 
 use super::format::{FORMAT, Profile};
@@ -54,10 +53,7 @@ impl Profile {
     /// Changes a file, in turn with every other process that uses it. The file is replaced whole
     /// or not at all, and never if it cannot be read or is read-only.
     pub fn update<T>(path: impl AsRef<Path>, change: impl FnOnce(&mut Self) -> T) -> Result<T> {
-        // So that a link is followed, and not replaced.
-        let path = path.as_ref();
-        let to_nothing = |_| fs::read_link(path).map(|target| path.with_file_name("").join(target));
-        let path = &fs::canonicalize(path).or_else(to_nothing).unwrap_or(path.into());
+        let path = &crate::replace::target(path.as_ref());
         let fail = |error: io::Error| {
             Error::config(format!("cannot write the profile {}: {error}", path.display()))
         };
@@ -74,7 +70,7 @@ impl Profile {
         let mut profile = Self::open(path)?;
         let outcome = change(&mut profile);
         let write = || {
-            let mut file = AtomicWriteFile::open(path)?;
+            let mut file = crate::replace::open(path)?;
             let mut writer = BufWriter::new(&mut file);
             serde_json::to_writer(&mut writer, &profile)?;
             writer.flush()?;

@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use atomic_write_file::AtomicWriteFile;
 use foldhash::HashMap;
 use serde_json::{Value, json};
 
@@ -57,7 +56,7 @@ impl Trace {
         let slices = self.lay_out(devices.len());
         let events =
             names(&slices, devices).chain(slices.iter().map(Slice::event)).chain(flows(&slices));
-        let mut file = BufWriter::new(AtomicWriteFile::open(path)?);
+        let mut file = BufWriter::new(crate::replace::open(path)?);
         write!(
             file,
             "{{\"otherData\":{},\"traceEvents\":[",

@@ -119,6 +119,41 @@ fn no_output_takes_the_place_of_a_profile() {
 }
 
 #[test]
+fn a_trace_takes_the_place_of_no_input_and_no_other_output() {
+    let shell = Shell::new();
+    shell.write("k.csv", "n\n3\n");
+    shell.write("x.npy", crate::npy("<f4", false, "(1,)", &[1.0]));
+    shell.fails("run --op relu k.csv --trace=./k.csv", 2, "named twice");
+    shell.fails("call relu x=x.npy --out out=y.npy --trace y.npy", 2, "named twice");
+    assert_eq!(std::fs::read(shell.0.path().join("k.csv")).unwrap(), b"n\n3\n");
+}
+
+#[test]
+#[cfg(unix)]
+fn an_output_follows_a_link_and_leaves_what_is_no_plain_file() {
+    let shell = Shell::new();
+    shell.write("x.npy", crate::npy("<f4", false, "(1,)", &[1.0]));
+    shell.write("p.json", include_str!("../profile-format-1.json"));
+    let [link, real, pipe] = ["link", "real", "pipe"].map(|name| shell.0.path().join(name));
+    std::os::unix::fs::symlink("real", &link).unwrap();
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    for line in ["call relu x=x.npy --out out=", "report p.json --out=", "devices --trace="] {
+        shell.write("real", "");
+        assert!(shell.command(&format!("{line}link")).output().unwrap().status.success());
+        assert!(link.is_symlink() && real.metadata().unwrap().len() > 0, "{line}");
+        shell.fails(&format!("{line}pipe"), 1, "not a plain file");
+    }
+}
+
+#[test]
+fn tuning_into_a_damaged_profile_is_refused() {
+    let shell = Shell::new();
+    shell.write("p.json", "{");
+    let (status, notes) = limited(&shell, "-f unlimited", "tune relu n=3 --profile p.json");
+    assert!(status == Some(1) && notes.contains("error: cannot read the profile"), "{notes}");
+}
+
+#[test]
 fn input_past_a_limit_is_refused_under_a_cap_on_memory_and_time() {
     let shell = Shell::new();
     std::fs::File::create(shell.0.path().join("huge")).unwrap().set_len(1 << 36).unwrap();

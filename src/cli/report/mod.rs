@@ -3,7 +3,6 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use atomic_write_file::AtomicWriteFile;
 use clap::Args;
 use kernelyard::{Result, Runtime};
 use serde_json::json;
@@ -37,7 +36,7 @@ impl Report {
             .replace("/*SCRIPT*/", SCRIPT)
             .replace("/*DATA*/", &data);
         let write = || {
-            let mut file = AtomicWriteFile::open(&self.out)?;
+            let mut file = crate::replace::open(&self.out)?;
             file.write_all(page.as_bytes())?;
             file.commit()
         };
