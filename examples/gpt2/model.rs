@@ -52,7 +52,10 @@ impl Model {
                 norm(rt, &x, &block.attention_norm, &normed),
                 linear(rt, &normed, &block.query, &query),
                 linear(rt, &normed, &block.key_value, &first),
-                rt.job("attention").arg("q", &by_head).arg("kv", &kv).arg("out", &attended_by_head),
+                rt.job("causal_attention")
+                    .arg("q", &by_head)
+                    .arg("kv", &kv)
+                    .arg("out", &attended_by_head),
                 linear(rt, &attended, &block.merge, &y).arg("residual", &x),
                 norm(rt, &y, &block.mlp_norm, &normed),
                 linear(rt, &normed, &block.expand, &wide).arg("gelu", true),

@@ -24,8 +24,18 @@ pub(super) use for_type;
 
 /// A tensor of the float type `T`, as f32.
 pub(super) fn floats<'a>(call: &CpuCall<'a>, name: &str) -> Result<Cow<'a, [f32]>> {
+    first_floats(call, name, usize::MAX)
+}
+
+/// The same, of which only this many are needed.
+pub(super) fn first_floats<'a>(
+    call: &CpuCall<'a>,
+    name: &str,
+    count: usize,
+) -> Result<Cow<'a, [f32]>> {
     if is_f16(call)? {
-        return Ok(call.input::<f16>(name)?.to_f32_vec().into());
+        let all = call.input::<f16>(name)?;
+        return Ok(all.get(..count).unwrap_or(all).to_f32_vec().into());
     }
     call.input(name).map(Cow::Borrowed)
 }

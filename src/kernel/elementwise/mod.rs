@@ -201,10 +201,23 @@ impl Formulas {
         );
         for (name, expression) in &self.assignments {
             let cast = self.outputs().find(|arg| arg.name == *name).map(&lane_type);
+            let expression = self.with_lane_types(expression, &lane_type);
             let _ = writeln!(text, "{{ let {name} = {}({expression});", cast.unwrap_or_default());
         }
         let results = String::from_iter(self.outputs().map(|arg| format!("{}, ", arg.name)));
         format!("{text}return Results_({results});{}\n", " }".repeat(self.assignments.len() + 1))
+    }
+
+    /// A formula in which each type variable has become the type that it is computed in.
+    fn with_lane_types(&self, formula: &str, lane_type: impl Fn(&Arg) -> String) -> String {
+        let is_apart = |letter: char| !letter.is_alphanumeric() && letter != '_';
+        let replace = |piece: &str| {
+            let (word, rest) = piece.split_at(piece.trim_end_matches(is_apart).len());
+            let is_variable = self.types.iter().any(|(name, _)| name == word);
+            let typed = self.args.iter().find(|arg| is_variable && arg.type_name == word);
+            typed.map_or(word.into(), &lane_type) + rest
+        };
+        formula.split_inclusive(is_apart).map(replace).collect()
     }
 
     fn shader(&self) -> String {

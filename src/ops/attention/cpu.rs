@@ -1,18 +1,18 @@
-//! `attention` on the CPU.
+//! `causal_attention` on the CPU.
 
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::error::Result;
 use crate::kernel::{CpuCall, exp};
-use crate::ops::numbers::{dot, fill_floats, floats, total};
+use crate::ops::numbers::{dot, fill_floats, first_floats, floats, total};
 
 pub(super) fn attend(call: &mut CpuCall<'_>) -> Result<()> {
-    let (q, kv) = (floats(call, "q")?, floats(call, "kv")?);
     let [heads, kv_heads, dim, past, task] =
         ["heads", "kv_heads", "dim", "past", "HEADS"].map(|name| call.integer::<usize>(name));
     let (heads, kv_heads, dim, past, task) = (heads?, kv_heads?, dim?, past?, task?);
-    let stride = 2 * kv_heads * dim;
+    let (stride, tokens) = (2 * kv_heads * dim, call.integer::<usize>("tokens")?);
+    let (q, kv) = (floats(call, "q")?, first_floats(call, "kv", (past + tokens) * stride)?);
     fill_floats(call, "out", |out| {
         let queries = out.par_chunks_mut(dim).zip(q.par_chunks(dim)).enumerate().with_min_len(task);
         queries.for_each(|(index, (out, q))| {

@@ -6,7 +6,7 @@ use crate::kernel::KernelFile;
 
 pub(super) fn file() -> KernelFile {
     kernel_file!(
-        "attention",
+        "causal_attention",
         include_str!("kernels.toml"),
         ["online.wgsl", "../combine.wgsl"],
         [attend]

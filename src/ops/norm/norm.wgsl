@@ -1,5 +1,5 @@
-// The mean, the variance about it, and then the results. A row is taken from its first element, so
-// that a large mean costs no precision.
+// A rough mean, then the exact one and the variance about that, and then the results. So neither a
+// large mean nor an outlier costs precision.
 {% from "../combine.wgsl" import combine %}
 {% if T == "f16" %} enable f16; {% endif %}
 
@@ -17,9 +17,9 @@ const TEAMS = {{ TEAMS }}u;
 @group(0) @binding(3) var<storage, read_write> out: array<Stored>;
 @group(0) @binding(4) var<uniform> p: Params;
 
-var<workgroup> slots: array<f32, LANES * TEAMS>;
+var<workgroup> slots: array<vec2f, LANES * TEAMS>;
 
-fn plus(a: f32, b: f32) -> f32 {
+fn plus(a: vec2f, b: vec2f) -> vec2f {
     return a + b;
 }
 
@@ -58,20 +58,20 @@ fn main(
     let kept{{ turn }} = Vector(x[start + min(lane + {{ turn * LANES }}u, vectors - 1u)]);
     {% endfor %}
 
-    var mean = 0.0;
+    var origin = 0.0;
     {% if CENTRED %}
-    let origin = f32(x[start]{{ ".x" if WIDTH == 4 else "" }});
-    {% call each() %} mean += total(v); {% endcall %}
-    {{ combine("mean", "plus", "slots", LANES) }}
-    mean /= f32(p.cols);
-    {% else %}
-    let origin = 0.0;
+    origin = f32(x[start]{{ ".x" if WIDTH == 4 else "" }});
+    var rough = vec2f();
+    {% call each() %} rough.x += total(v); {% endcall %}
+    {{ combine("rough", "plus", "slots", LANES) }}
+    origin += rough.x / f32(p.cols);
     {% endif %}
 
-    var squares = 0.0;
-    {% call each() %} squares += total((v - mean) * (v - mean)); {% endcall %}
-    {{ combine("squares", "plus", "slots", LANES) }}
-    let scale = inverseSqrt(squares / f32(p.cols) + p.eps);
+    var sums = vec2f();
+    {% call each() %} sums += vec2({{ "total(v)" if CENTRED else "0.0" }}, total(v * v)); {% endcall %}
+    {{ combine("sums", "plus", "slots", LANES) }}
+    let mean = sums.x / f32(p.cols);
+    let scale = inverseSqrt(abs(sums.y / f32(p.cols) - mean * mean) + p.eps);
 
     if row < p.rows {
         {% call each() %}

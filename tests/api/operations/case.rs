@@ -97,20 +97,9 @@ impl Case {
                     // A quotient by zero is its dividend.
                     _ if !exact.is_finite() => got == given.tensors["a"][index],
                     DType::I8 => got == exact.trunc().clamp(-128.0, 127.0),
-                    _ if operation.name() == "cast"
-                        && given.tensors["x"][index].fract() != 0.0
-                        && dtype != DType::I32 =>
-                    {
-                        got == exact.trunc().max(0.0)
-                    }
-                    DType::U8 => {
-                        got == f64::from((exact as i64 as u32).min(255))
-                            || (exact < 0.0 && got == 0.0)
-                    }
-                    _ => {
-                        got as i64 as u32 == exact as i64 as u32
-                            || (operation.name() == "cast" && exact < 0.0 && got == 0.0)
-                    }
+                    DType::U8 => got == exact.trunc().clamp(0.0, 255.0),
+                    DType::U32 if operation.name() == "cast" => got == exact.trunc().max(0.0),
+                    _ => got as i64 as u32 == exact as i64 as u32,
                 };
                 let is_same = got == exact || (got.is_nan() && exact.is_nan());
                 assert!(

@@ -65,7 +65,7 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
         }
         "matmul" | "batched_matmul" | "matmul_i8" => product(given, index),
         "conv2d" => convolution(given, index),
-        "attention" => attention(given, index),
+        "causal_attention" => attention(given, index),
         reduction => reduce(reduction, given, index),
     }
 }

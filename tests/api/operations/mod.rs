@@ -88,6 +88,41 @@ fn statistics_hold_where_the_mean_is_large_and_the_variance_small() {
 }
 
 #[test]
+fn an_outlier_at_the_start_of_a_row_costs_layer_norm_no_precision() {
+    let x = Vec::from_iter(
+        (0..1_000_003).map(|at| if at == 0 { 1e4 } else { (at % 7) as f32 / 100.0 }),
+    );
+    let mean = x.iter().map(|&x| f64::from(x)).sum::<f64>() / x.len() as f64;
+    let squares = x.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>();
+    let exact = |at: usize| (f64::from(x[at]) - mean) / (squares / x.len() as f64 + 1e-5).sqrt();
+    for rt in DEVICES.map(frozen) {
+        let (input, out) = (rt.tensor([x.len()], &x).unwrap(), rt.zeros::<f32>([x.len()]).unwrap());
+        rt.job("layer_norm").arg("x", &input).arg("out", &out).submit().unwrap();
+        let got = out.read::<f32>().unwrap();
+        assert!(
+            (1..100).all(|at| (f64::from(got[at]) - exact(at)).abs() < 1e-6),
+            "{:?}",
+            &got[..8]
+        );
+    }
+}
+
+#[test]
+fn a_cast_between_integers_gives_the_nearest_value_that_fits() {
+    fn cast<T: bytemuck::Pod, U: bytemuck::Pod>(rt: &Runtime, values: [T; 3]) -> Vec<U> {
+        let (x, out) = (rt.tensor([3], &values).unwrap(), rt.zeros::<U>([3]).unwrap());
+        rt.job("cast").arg("x", &x).arg("out", &out).submit().unwrap();
+        out.read().unwrap()
+    }
+    for rt in DEVICES.map(frozen) {
+        assert_eq!(cast::<i32, u8>(&rt, [-5, 7, 300]), [0, 7, 255]);
+        assert_eq!(cast::<i32, u32>(&rt, [i32::MIN, -1, i32::MAX]), [0, 0, 2_147_483_647]);
+        assert_eq!(cast::<u32, i8>(&rt, [4_000_000_000, 128, 3]), [127, 127, 3]);
+        assert_eq!(cast::<u32, i32>(&rt, [u32::MAX, 1 << 31, 9]), [i32::MAX, i32::MAX, 9]);
+    }
+}
+
+#[test]
 fn functions_hold_far_from_zero_and_very_near_it() {
     for rt in DEVICES.map(frozen) {
         for operation in ["sigmoid", "tanh", "gelu"] {
