@@ -1,7 +1,7 @@
 //! Jobs that are checked once and submitted many times, alone or as a sequence.
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -108,7 +108,7 @@ impl fmt::Debug for PreparedJob {
 }
 
 /// Prepared jobs that are submitted together, in order, and take one place under the admission
-/// limit. It is a slice of them, so `sequence[2].set("a", 0.5)` changes the third.
+/// limit. `sequence[2].set("a", 0.5)` changes the third.
 #[derive(Debug, Default)]
 pub struct Sequence(Vec<PreparedJob>);
 
@@ -123,6 +123,21 @@ impl Sequence {
         self.0.push(job);
     }
 
+    /// How many jobs it has.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether it has no jobs.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Each job, to change it.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut PreparedJob> {
+        self.0.iter_mut()
+    }
+
     /// Submits every job, or none if one has a mistake. Blocks only at the admission limit.
     pub fn submit(&self) -> Result<Vec<Job>> {
         block_on(self.submit_async())
@@ -130,21 +145,21 @@ impl Sequence {
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Vec<Job>> {
-        let Some(first) = self.first() else { return Ok(Vec::new()) };
+        let Some(first) = self.0.first() else { return Ok(Vec::new()) };
         let (jobs, driver) = (self.resolve(&first.runtime).await?, &first.runtime.core.driver);
         Ok(driver.submit_all(driver.admit().await?, jobs))
     }
 
     /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
     pub fn try_submit(&self) -> Result<Option<Vec<Job>>> {
-        let Some(first) = self.first() else { return Ok(Some(Vec::new())) };
+        let Some(first) = self.0.first() else { return Ok(Some(Vec::new())) };
         let (jobs, driver) = (block_on(self.resolve(&first.runtime))?, &first.runtime.core.driver);
         Ok(driver.try_admit()?.map(|place| driver.submit_all(place, jobs)))
     }
 
     async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Arc<scheduler::Job>>> {
         let mut jobs = Vec::with_capacity(self.len());
-        for (index, job) in self.iter().enumerate() {
+        for (index, job) in self.0.iter().enumerate() {
             let resolved = match Arc::ptr_eq(&job.runtime.core, &runtime.core) {
                 true => job.resolve().await,
                 false => Err(Error::call("it is of another runtime than the first")),
@@ -161,16 +176,16 @@ impl FromIterator<PreparedJob> for Sequence {
     }
 }
 
-impl Deref for Sequence {
-    type Target = [PreparedJob];
+impl Index<usize> for Sequence {
+    type Output = PreparedJob;
 
-    fn deref(&self) -> &[PreparedJob] {
-        &self.0
+    fn index(&self, index: usize) -> &PreparedJob {
+        &self.0[index]
     }
 }
 
-impl DerefMut for Sequence {
-    fn deref_mut(&mut self) -> &mut [PreparedJob] {
-        &mut self.0
+impl IndexMut<usize> for Sequence {
+    fn index_mut(&mut self, index: usize) -> &mut PreparedJob {
+        &mut self.0[index]
     }
 }
