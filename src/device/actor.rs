@@ -42,6 +42,7 @@ pub(crate) enum Report<'a> {
 pub(crate) struct Compilers {
     pub for_jobs: Background,
     pub for_trials: Background,
+    pub for_tuning: Background,
 }
 
 pub(crate) struct Actor {
@@ -200,11 +201,12 @@ impl Actor {
         let threads = match urgency {
             Urgency::Now => &self.compilers.for_jobs,
             Urgency::Whenever => &self.compilers.for_trials,
+            Urgency::Tuning => &self.compilers.for_tuning,
         };
         let (info, mut page) = (device.info().clone(), self.logbook.page());
         threads.run(move || {
             // A driver's compiler can crash too.
-            page.note(&info, Some(&*kernel).filter(|_| urgency == Urgency::Whenever));
+            page.note(&info, Some(&*kernel).filter(|_| urgency != Urgency::Now));
             let (started, compiled) = (Instant::now(), compiler(&kernel));
             drop(page);
             report(Report::Compiled(kernel, Box::new(compiled), started));

@@ -197,4 +197,6 @@ pub(crate) enum Urgency {
     Now,
     /// It is for a trial.
     Whenever,
+    /// For the trials of a caller that tunes, several at once.
+    Tuning,
 }

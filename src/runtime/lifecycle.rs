@@ -27,8 +27,8 @@ use crate::{ops, registry, selector};
 /// So that one slow compile does not keep the first job of another kernel waiting.
 const COMPILE_THREADS: usize = 4;
 
-/// For trials' compiles and comparisons. Only `tune` keeps more than one or two busy.
-const MOST_BACKGROUND_THREADS: usize = 12;
+/// With more compiles at once, a search would choose too many variants blindly.
+const MOST_TUNING_THREADS: usize = 12;
 
 /// How long shutting down waits for a thread, which may be in a driver's compiler for good.
 const LAST_WAIT: Duration = Duration::from_secs(120);
@@ -78,20 +78,18 @@ impl Core {
         })??;
         let (profile, profile_path) = read_profile(config);
         let mut context = selector::Context::new(infos, config.selector.clone(), profile);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let background_threads = (cores * 3 / 4).clamp(1, MOST_BACKGROUND_THREADS);
-        // More would push each other out of a small cache before their trials.
-        context.compiles_ahead = (background_threads - 1).min(config.kernels.cache / 4);
+        context.tuning_threads = tuning_threads(config);
         let context = Arc::new(context);
         let driver = Arc::new(Driver::new(&context.devices, selector, config, metrics.clone()));
 
         let mut handles = Vec::new();
-        let background =
-            Background::start("kernelyard-background", background_threads, &mut handles)?;
+        let background = Background::start("kernelyard-background", 1, &mut handles)?;
+        let for_tuning =
+            Background::start("kernelyard-tune", context.tuning_threads, &mut handles)?;
         let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
         let keeper = Arc::new(Keeper {
             driver: driver.clone(),
-            compilers: Compilers { for_jobs, for_trials: background.clone() },
+            compilers: Compilers { for_jobs, for_trials: background.clone(), for_tuning },
             clerk: Background::start("kernelyard-retire", 1, &mut handles)?,
             logbook: Logbook::new(profile_path.as_deref()),
             watchdog: config.devices.watchdog,
@@ -180,9 +178,20 @@ impl Drop for Threads {
         clerk.stop();
         compilers.for_jobs.stop();
         compilers.for_trials.stop();
+        compilers.for_tuning.stop();
         join_within(self.handles.drain(..), LAST_WAIT);
         self.keeper.stop();
+        driver.metrics.close();
     }
+}
+
+/// Most of the cores, but so few that their kernels do not push each other out of a small cache.
+fn tuning_threads(config: &Config) -> usize {
+    let cores = match config.devices.threads {
+        0 => std::thread::available_parallelism().map_or(1, usize::from),
+        threads => threads,
+    };
+    (cores * 3 / 4).min(config.kernels.cache / 4).clamp(1, MOST_TUNING_THREADS)
 }
 
 /// The profile to start from, and the file to add to.

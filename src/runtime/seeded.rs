@@ -23,7 +23,9 @@ pub struct SeededJob {
 impl Runtime {
     /// Makes arguments for a problem. One seed always gives the same.
     pub fn seeded_job(&self, problem: &Problem, seed: u64) -> Result<SeededJob> {
-        SeededJob::new(self, problem, Seeded::new(problem, &mut fastrand::Rng::with_seed(seed))?)
+        let (mut random, threads) =
+            (fastrand::Rng::with_seed(seed), self.core.context.tuning_threads);
+        SeededJob::new(self, problem, Seeded::on_threads(problem, &mut random, threads)?)
     }
 }
 

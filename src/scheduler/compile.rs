@@ -9,7 +9,7 @@ use super::components::{Memory, Stage, Tasks};
 use super::{Command, Waiter, World};
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, Fingerprint, Kernel, KernelCache};
-use crate::message::{DeviceId, DeviceMessage, TaskId, Urgency};
+use crate::message::{DeviceId, DeviceMessage, TaskId, Trial, Urgency};
 
 pub(super) struct Cache<W> {
     /// A failure is kept too, so that it is not compiled again.
@@ -90,13 +90,14 @@ impl<W: Waiter> World<W> {
         self.order_compile(device, kernel, urgency).tasks.push(id);
     }
 
-    /// Starts a compile for a trial, unless the device has more than `beside` under way. So the
-    /// trials of many problems cannot flush the kernels that serve.
-    pub(super) fn prepare(&mut self, device: DeviceId, kernel: &Arc<ComputeKernel>, beside: usize) {
-        let has_room = self.caches[device.0].coming.len() <= beside;
+    /// Starts a compile for a trial, unless the device has more under way than this one looks ahead
+    /// to. So the trials of many problems cannot flush the kernels that serve.
+    pub(super) fn prepare(&mut self, device: DeviceId, kernel: &Arc<ComputeKernel>, trial: &Trial) {
+        let has_room = self.caches[device.0].coming.len() <= trial.upcoming.len();
         let is_alive = self.queues[device.0].health.error().is_none();
         if has_room && is_alive && !self.is_compiled(device, kernel) {
-            self.order_compile(device, kernel, Urgency::Whenever);
+            let urgency = if trial.unbudgeted { Urgency::Tuning } else { Urgency::Whenever };
+            self.order_compile(device, kernel, urgency);
         }
     }
 

@@ -86,10 +86,10 @@ impl<W: Waiter> World<W> {
             .find(|step| !self.is_compiled(step.device, &step.kernel))
             .filter(|_| !self.lacks_device(trial));
         if let Some(step) = missing {
-            self.prepare(step.device, &step.kernel, trial.upcoming.len());
+            self.prepare(step.device, &step.kernel, trial);
         }
         for kernel in &trial.upcoming {
-            self.prepare(trial.candidate().device, kernel, trial.upcoming.len());
+            self.prepare(trial.candidate().device, kernel, trial);
         }
         missing.is_none() && (self.trial_allowed || trial.unbudgeted) && self.trial.is_none()
     }

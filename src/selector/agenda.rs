@@ -2,13 +2,13 @@
 
 use fastrand::Rng;
 
-use super::Context;
 use super::contest::{Move, TRANSFER_BYTES_PER_SECOND};
 use super::lane::{Lane, attention};
 use super::proof::{self, Panel};
 use super::record::Record;
 use super::study::Study;
 use super::verdict::Finding;
+use super::{Context, prior};
 use crate::kernel::DeviceKind;
 use crate::message::{DeviceId, Standing, Step, Trial};
 
@@ -58,6 +58,8 @@ pub(super) struct Pending {
 #[derive(Default)]
 pub(super) struct Agenda {
     pending: Option<Pending>,
+    /// The trial that was on offer when a tuner came or went. If it had begun, it still counts.
+    withdrawn: Option<Pending>,
     /// The seconds in the purses for audits and reviews.
     audits: f64,
     reviews: f64,
@@ -74,12 +76,12 @@ impl Agenda {
 
     pub fn count_tuner(&mut self, begins: bool) {
         self.tuners = if begins { self.tuners + 1 } else { self.tuners.saturating_sub(1) };
-        self.reopen();
+        (self.withdrawn, self.is_settled) = (self.pending.take().or(self.withdrawn), false);
     }
 
     /// Gives up on the trial that is on offer, and looks at everything again.
     pub fn reopen(&mut self) {
-        (self.pending, self.is_settled) = (None, false);
+        (self.pending, self.withdrawn, self.is_settled) = (None, None, false);
     }
 
     pub fn cancel(&mut self, trial: u64) {
@@ -94,7 +96,8 @@ impl Agenda {
     }
 
     pub fn conclude(&mut self, finding: &Finding) -> Option<Pending> {
-        let pending = self.pending.take_if(|pending| pending.trial == finding.trial)?;
+        let is_it = |pending: &mut Pending| pending.trial == finding.trial;
+        let pending = self.pending.take_if(is_it).or_else(|| self.withdrawn.take_if(is_it))?;
         match pending.purse {
             Purse::Search => {}
             Purse::Audits => self.audits -= finding.cost,
@@ -168,7 +171,7 @@ impl Study {
         })
     }
 
-    /// Whether a proof on this lane should fit in `max_trial`. If not, no search there can pay.
+    /// Whether a proof on this lane should fit in `max_trial`. If not, no new variant there can win.
     pub fn can_prove(&self, lane: &Lane, context: &Context) -> bool {
         let candidate = lane.serving().and_then(Record::best_time).unwrap_or(lane.guess);
         let rounds = if proof::needs_full_size(self.problem()) { 2.0 } else { 1.0 };
@@ -245,6 +248,9 @@ impl Study {
             return Some(first);
         }
 
+        for index in 0..self.lanes.len() {
+            self.lanes[index].contest.unprovable = !self.can_prove(&self.lanes[index], context);
+        }
         let (searched, reviewed) = self.lanes_in_play(context);
         let mut follow_up = None;
         for index in searched {
@@ -309,7 +315,7 @@ impl Study {
             .lanes
             .iter()
             .filter(|lane| lane.serving.is_some())
-            .map(Lane::time)
+            .map(|lane| lane.outlook(context))
             .fold(f64::MAX, f64::min);
         let is_near = |index: usize, time: f64| {
             // A software GPU runs on the CPU's own cores, so it gets no benefit of the doubt.
@@ -330,11 +336,15 @@ impl Study {
         });
         // A device that measured far worse than it looks may only have had a cold start.
         let reviewed = Vec::from_iter(rested.filter(|&index| {
-            is_near(index, self.lanes[index].time().min(self.lanes[index].guess))
+            let (lane, handicap) = (&self.lanes[index], prior::handicap(&context.devices[index]));
+            is_near(index, lane.outlook(context).min(handicap * lane.guess))
         }));
         let mut searched = reviewed.clone();
         searched.retain(|&index| {
-            is_near(index, self.lanes[index].time()) && self.can_prove(&self.lanes[index], context)
+            let lane = &self.lanes[index];
+            let has_proven_rival = lane.time() <= context.max_trial()
+                && lane.rivals(context.max_trial()).any(|rival| lane.records[rival].is_trusted());
+            is_near(index, lane.outlook(context)) && (!lane.contest.unprovable || has_proven_rival)
         });
         let attention = |index: usize| {
             attention(self.lanes[index].records.len(), self.lanes[index].time(), best)

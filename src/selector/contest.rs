@@ -79,6 +79,8 @@ pub(super) struct Contest {
     pub settled: bool,
     /// Whether the reference fails on generated data, so that only real jobs can prove anything.
     pub unseedable: bool,
+    /// Whether a proof would pass `max_trial`, so that only what other shapes have proven can win.
+    pub unprovable: bool,
     pub has_spikes: bool,
     second_looks: usize,
     pub reviews: usize,
@@ -108,7 +110,9 @@ impl Lane {
         if let Some(owed) = self.contest.owed.or(untimed.or(self.pace.probe()).map(Move::Time)) {
             return Some(owed);
         }
-        if let Some((index, fresh)) = self.contest.sitting {
+        if let Some((index, fresh)) =
+            self.contest.sitting.filter(|&(index, _)| self.is_eligible(index))
+        {
             let latest = self.records[index].samples.centre_of_latest(fresh);
             // Its own scatter is no guide, since a change of speed is in that.
             let scatter = self.serving().and_then(Record::deviation).unwrap_or(USUAL_DEVIATION);
@@ -301,9 +305,14 @@ impl Lane {
             let record = &self.records[index];
             self.serving != Some(index)
                 && !record.is_rejected()
+                && self.is_eligible(index)
                 && (record.rank() <= longest
                     || record.best_time().is_none_or(|time| time <= longest))
         })
+    }
+
+    fn is_eligible(&self, index: usize) -> bool {
+        self.records[index].is_trusted() || !self.contest.unprovable
     }
 
     /// The seconds that a first run has typically taken on top, on this device.

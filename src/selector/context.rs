@@ -27,8 +27,8 @@ pub(crate) struct Context {
     pub(super) ledgers: DashMap<(DeviceId, Fingerprint), Arc<Ledger>>,
     /// Where a space is known as a list of points, as a recorded one is, that list.
     pub(super) listed: Option<IndexSet<Point>>,
-    /// How many variants a caller that tunes may have compiled at once, beside the one on trial.
-    pub compiles_ahead: usize,
+    /// How many threads may work for a caller that tunes, or that asks for seeded data.
+    pub tuning_threads: usize,
     pub paused: AtomicBool,
     /// Whether the budget has room for a guess that may not pay.
     pub(super) solvent: AtomicBool,
@@ -46,7 +46,7 @@ impl Context {
                 ledgers.insert((DeviceId(index), identity), Arc::new(ledger));
             }
         }
-        let (families, listed, compiles_ahead, paused, solvent) = Default::default();
+        let (families, listed, paused, solvent) = Default::default();
         Self {
             devices,
             settings,
@@ -54,7 +54,7 @@ impl Context {
             families,
             ledgers,
             listed,
-            compiles_ahead,
+            tuning_threads: 1,
             paused,
             solvent,
         }

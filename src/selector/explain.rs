@@ -31,7 +31,7 @@ impl Study {
     pub fn route(&self, context: &Context) -> Result<Route> {
         let mut lanes =
             Vec::from_iter(self.lanes.iter().filter_map(|lane| Some((lane, lane.serving()?))));
-        lanes.sort_by(|a, b| a.0.time().total_cmp(&b.0.time()));
+        lanes.sort_by(|a, b| a.0.outlook(context).total_cmp(&b.0.outlook(context)));
         let fastest = lanes.first().ok_or_else(|| self.refusal(context))?.0.device;
         let choose = |(lane, record): (&Lane, &Record)| {
             let is_young = record.samples.len() < FIRST_SAMPLES || self.agenda.is_tuning();

@@ -89,7 +89,8 @@ impl<'a> Scene<'a> {
             None if cover.is_some_and(|exact| exact || !self.context.settings.is_strict()) => {
                 Standing::Proven
             }
-            None if self.is_deadly(record.identity) => {
+            // Once may have been chance.
+            None if self.deaths(record.identity) >= 2 => {
                 Standing::Rejected("the process has died twice during its trials".into())
             }
             None => Standing::Unproven,
@@ -97,10 +98,9 @@ impl<'a> Scene<'a> {
         record
     }
 
-    /// Once may have been chance.
-    fn is_deadly(&self, identity: Fingerprint) -> bool {
-        self.context.profile.device(self.info()).and_then(|entry| entry.deaths.get(&identity))
-            >= Some(&2)
+    fn deaths(&self, identity: Fingerprint) -> u32 {
+        let device = self.context.profile.device(self.info());
+        device.and_then(|entry| entry.deaths.get(&identity).copied()).unwrap_or(0)
     }
 
     /// A variant from another shape or another process, if it is unchanged and meant for this one.
@@ -285,6 +285,12 @@ impl Lane {
         self.serving().and_then(Record::expected).unwrap_or(self.guess)
     }
 
+    /// The time by which it is ranked among the devices.
+    pub fn outlook(&self, context: &Context) -> f64 {
+        let measured = self.serving().and_then(Record::time);
+        measured.unwrap_or_else(|| self.time() * prior::handicap(&context.devices[self.device.0]))
+    }
+
     pub fn serve_with(&mut self, index: Option<usize>) {
         self.pace.hand_over(self.serving, index);
         let scatter = self.serving().and_then(Record::deviation);
@@ -322,7 +328,7 @@ impl Lane {
 
     /// Adds a variant that has not been tried, from the template that deserves one most.
     pub fn explore(&mut self, scene: Scene<'_>, thrifty: bool, random: &mut Rng) -> Option<usize> {
-        let time = self.time();
+        let time = Some(self.time()).filter(|_| !self.contest.unprovable)?;
         let searches = self.searches.get_or_insert_with(|| open_searches(scene));
         loop {
             let attention = |search: &Search| {
@@ -365,13 +371,15 @@ impl Lane {
     /// search with no budget would otherwise spend nearly all of its time waiting for one compile.
     pub fn look_ahead(&mut self, scene: Scene<'_>, random: &mut Rng) -> Vec<Arc<ComputeKernel>> {
         let is_compiled = scene.info().kind != DeviceKind::Cpu;
-        let wanted = if is_compiled { scene.context.compiles_ahead } else { 0 };
+        let wanted = if is_compiled { scene.context.tuning_threads - 1 } else { 0 };
         let is_untried = |record: &&Record| record.time().is_none() && !record.is_rejected();
         while self.records.iter().filter(is_untried).count() < wanted
             && self.explore(scene, false, random).is_some()
         {}
         let untried = self.records.iter().filter(is_untried).take(wanted);
-        untried.map(|record| record.kernel.clone()).collect()
+        // A death counts against all that are being compiled, so none may get its second that way.
+        let innocent = untried.filter(|record| scene.deaths(record.identity) == 0);
+        innocent.map(|record| record.kernel.clone()).collect()
     }
 
     /// Each candidate of which something is known.

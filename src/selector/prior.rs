@@ -22,12 +22,16 @@ pub(super) fn guess_for_share(problem: &Problem, device: &DeviceInfo, share: f64
         DeviceKind::Cpu => (1e-6, 25e9 * f64::from(device.limits.max_threads), 15e9),
         DeviceKind::DiscreteGpu => (10e-6, 5e12, 400e9),
         DeviceKind::IntegratedGpu => (20e-6, 400e9, 30e9),
-        // Far worse than it is, since it shares the CPU's cores: a load that makes the CPU look
-        // slower than a fair guess slows it as much, and its first run includes a compile.
-        DeviceKind::SoftwareGpu => (1e-3, 3e7, 3e7),
+        DeviceKind::SoftwareGpu => (30e-6, 1e9, 1e9),
     };
     let work = (problem.flops() / flops_per_second).max(problem.bytes() as f64 / bytes_per_second);
     /// Keeps sums of guesses from overflowing, whatever `flops_per_element` says.
     const LONGEST_SECONDS: f64 = 1e6;
     (launch_seconds + share * work).min(LONGEST_SECONDS)
+}
+
+/// How many times as fast a device must look before it gets its first job. A load that slows the CPU
+/// slows a software GPU as much, and that one's first run includes a compile.
+pub(super) fn handicap(device: &DeviceInfo) -> f64 {
+    if device.kind == DeviceKind::SoftwareGpu { 32.0 } else { 1.0 }
 }

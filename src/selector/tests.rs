@@ -256,7 +256,7 @@ fn foreseen(kind: DeviceKind, time: Duration) -> Duration {
     let mut study = Study::new(problem(&bench, 25_000_000), &bench.all, &context);
     let kernel = study.lanes[0].records[0].kernel.clone();
     study.sample(&Sample { device: DeviceId(0), kernel, time, jobs: 1 }, &context);
-    Duration::from_secs_f64(study.lanes[1].time())
+    Duration::from_secs_f64(study.lanes[1].outlook(&context))
 }
 
 #[test]
@@ -276,7 +276,7 @@ fn a_job_that_touches_little_of_its_arguments_is_not_taken_to_be_long_on_an_untr
 fn tuning_has_several_variants_compiled_at_once_and_serving_only_one() {
     for (is_tuning, upcoming) in [(true, 5), (false, 0)] {
         let (bench, mut context) = (bench(40, 0), with_a_cpu_and(DeviceKind::DiscreteGpu));
-        context.compiles_ahead = 5;
+        context.tuning_threads = 6;
         let mut study = Study::new(problem(&bench, 4096), &bench.all, &context);
         study.agenda.count_tuner(is_tuning);
         let (kernel, time) = (study.lanes[1].records[0].kernel.clone(), Duration::from_millis(1));
@@ -289,4 +289,21 @@ fn tuning_has_several_variants_compiled_at_once_and_serving_only_one() {
         let variants = HashSet::<_>::from_iter(trial.upcoming.iter().map(|each| variant(each)));
         assert_eq!(variants.len(), upcoming);
     }
+}
+
+#[test]
+fn a_shape_too_large_for_a_proof_of_its_own_is_tuned_with_what_smaller_ones_have_proven() {
+    let mut bench = bench(3, 0);
+    let [small, large] = [4096, 16_384].map(|n| problem(&bench, n));
+    let mut run = |kernel: &ComputeKernel, _| {
+        let seconds = [0.8, 0.4, 0.6][variant(kernel)] * kernel.problem().bytes() as f64 / 65_536.0;
+        Some(Duration::from_secs_f64(seconds))
+    };
+    let mut tune = |problem: &Problem| {
+        bench.learner.count_tuner(problem.clone(), true);
+        let served = (0..50).map(|_| bench.serve(problem, &mut run).unwrap()).last();
+        bench.learner.count_tuner(problem.clone(), false);
+        variant(&served.unwrap().kernel)
+    };
+    assert_eq!([&large, &small, &large].map(&mut tune), [0, 1, 1]);
 }

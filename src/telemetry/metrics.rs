@@ -90,6 +90,11 @@ impl Metrics {
         Self { sink, devices: devices.into(), served: DashMap::default(), told }
     }
 
+    /// For a runtime that has shut down, whose handles may live on.
+    pub fn close(&self) {
+        self.sink.release();
+    }
+
     /// Counts jobs that ended alike.
     pub fn jobs(&self, problem: &Problem, choice: Option<&Choice>, outcome: Outcome, count: u64) {
         let operation = ("operation", problem.operation().name());

@@ -1,7 +1,7 @@
 //! Where one runtime's series go, and the label that keeps them apart from another's.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder, Unit};
 use parking_lot::Mutex;
@@ -20,6 +20,7 @@ pub(super) struct Sink {
     /// The endpoint's own. With none, series go to the host's global recorder, if it has one.
     recorder: Option<SharedRecorder>,
     runtime: usize,
+    released: Once,
 }
 
 impl Sink {
@@ -28,7 +29,7 @@ impl Sink {
             let mut taken = TAKEN.lock();
             (0..).find(|&number| taken.insert(number)).unwrap_or_default()
         };
-        let sink = Self { recorder, runtime };
+        let sink = Self { recorder, runtime, released: Once::new() };
         for metric in ALL {
             let units = [("_seconds", Unit::Seconds), ("_bytes", Unit::Bytes)];
             let unit = units.into_iter().find(|(suffix, _)| metric.name.contains(suffix));
@@ -41,6 +42,11 @@ impl Sink {
             });
         }
         sink
+    }
+
+    /// Lets another runtime have its number.
+    pub fn release(&self) {
+        self.released.call_once(|| _ = TAKEN.lock().remove(&self.runtime));
     }
 
     pub fn counter(&self, name: &'static str, labels: Labels<'_>) -> Counter {
@@ -74,6 +80,6 @@ impl Sink {
 
 impl Drop for Sink {
     fn drop(&mut self) {
-        TAKEN.lock().remove(&self.runtime);
+        self.release();
     }
 }

@@ -14,7 +14,7 @@ use crate::kernel::{DType, Problem, ScalarArg, Scalars, TensorArg, Value};
 const DRAWS: i32 = 256;
 const DRAWS_TO_DOUBLE: i32 = 16;
 
-/// A large tensor is drawn on every core, in pieces of this many elements.
+/// A large tensor can be drawn on several threads, in pieces of this many elements.
 const PIECE: usize = 1 << 19;
 const FEWEST_THREADED: usize = 8;
 
@@ -27,9 +27,14 @@ pub(crate) struct Seeded {
 
 impl Seeded {
     pub fn new(problem: &Problem, random: &mut Rng) -> Result<Self> {
+        Self::on_threads(problem, random, 1)
+    }
+
+    /// The same values on any number.
+    pub fn on_threads(problem: &Problem, random: &mut Rng, threads: usize) -> Result<Self> {
         let (frame, scalars) = (problem.frame(), scalars(problem, random)?);
         let tensor = |(arg, bytes): (&TensorArg, usize)| match arg.access.reads() && bytes > 0 {
-            true => arg.draw(bytes, frame, &mut random.fork()).map(HostBuffer::from),
+            true => arg.draw(bytes, frame, &mut random.fork(), threads).map(HostBuffer::from),
             false => Ok(HostBuffer::zeros(bytes)),
         };
         Ok(Self { tensors: problem.arguments().map(tensor).collect::<Result<_>>()?, scalars })
@@ -73,7 +78,7 @@ fn scalars(problem: &Problem, random: &mut Rng) -> Result<Scalars> {
 }
 
 impl TensorArg {
-    fn draw(&self, len: usize, frame: &[Value], random: &mut Rng) -> Result<Bytes> {
+    fn draw(&self, len: usize, frame: &[Value], random: &mut Rng, threads: usize) -> Result<Bytes> {
         let (layout, mut bytes) = (self.typed.layout(frame), Bytes::zeroed(len)?);
         for field in &layout.fields {
             let usual = match field.dtype {
@@ -92,12 +97,13 @@ impl TensorArg {
             };
             let pieces = bytes.chunks_mut(PIECE.saturating_mul(layout.dtype.size()));
             let pieces = Vec::from_iter(pieces.map(|piece| (piece, random.fork())));
-            if pieces.len() < FEWEST_THREADED {
+            if threads == 1 || pieces.len() < FEWEST_THREADED {
                 pieces.into_iter().for_each(fill);
             } else {
                 // Not the global pool, whose threads a forked process lacks.
-                let threads = ThreadPoolBuilder::new().build().map_err(Error::out_of_memory)?;
-                threads.install(|| pieces.into_par_iter().for_each(fill));
+                let pool = ThreadPoolBuilder::new().num_threads(threads).build();
+                pool.map_err(Error::out_of_memory)?
+                    .install(|| pieces.into_par_iter().for_each(fill));
             }
         }
         Ok(bytes)
