@@ -3,12 +3,13 @@
 groups:
   - name: kernelyard
     rules:
+      # A device is often back before the next scrape.
       - alert: KernelyardDeviceLost
-        expr: kernelyard_device_up == 0
+        expr: kernelyard_device_up == 0 or increase(kernelyard_device_losses_total[10m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.device }} on {{ $labels.instance }} is lost."
-          action: Find the cause in the process's log and the driver's, then restart the process.
+          summary: "{{ $labels.device }} on {{ $labels.instance }} was lost."
+          action: Find the cause in the process's log and the driver's. Tensors that only this device had must be made again.
 
       # The first proofs may end before the first scrape, and `increase` cannot see a counter that
       # starts above 0. The second half of each quarantine rule covers that.

@@ -47,13 +47,13 @@ catalogue! {
         "Jobs, transfers and trial runs that are placed on the device and have not ended.";
     QUEUE_BACKLOG: Gauge "kernelyard_queue_backlog_seconds"
         "The predicted time of those.";
-    MEMORY_BYTES: Gauge "kernelyard_memory_bytes"
+    MEMORY_BYTES: Gauge "kernelyard_device_memory_bytes"
         "What a GPU holds for tensors and trials.";
-    MEMORY_LIMIT_BYTES: Gauge "kernelyard_memory_limit_bytes"
+    MEMORY_LIMIT_BYTES: Gauge "kernelyard_device_memory_limit_bytes"
         "What a GPU may hold. It is absent while there is no limit.";
-    POOL_BYTES: Gauge "kernelyard_pool_bytes"
+    POOL_BYTES: Gauge "kernelyard_device_pool_bytes"
         "Free buffers that a GPU keeps for reuse.";
-    EVICTIONS: Counter "kernelyard_evictions_total"
+    EVICTIONS: Counter "kernelyard_device_evictions_total"
         "Tensors that had to leave a GPU to make room.";
     TRANSFERS: Counter "kernelyard_transfers_total"
         "Copies between the host and a GPU: upload or download.";

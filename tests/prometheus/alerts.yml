@@ -17,9 +17,25 @@ tests:
         exp_alerts:
           - exp_labels: {instance: a, runtime: "0", device: gpu0, severity: critical}
             exp_annotations:
-              summary: "gpu0 on a is lost."
-              action: Find the cause in the process's log and the driver's, then restart the process.
+              summary: "gpu0 on a was lost."
+              action: Find the cause in the process's log and the driver's. Tensors that only this device had must be made again.
       - {eval_time: 10m, alertname: KernelyardDeviceLost}
+
+  - name: a device that is back before the next scrape
+    interval: 1m
+    input_series:
+      - {series: 'kernelyard_device_up{instance="a", runtime="0", device="gpu0"}', values: 1x20}
+      - {series: 'kernelyard_device_losses_total{instance="a", runtime="0", device="gpu0"}', values: 0x4 1x15}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: KernelyardDeviceLost}
+      - eval_time: 5m
+        alertname: KernelyardDeviceLost
+        exp_alerts:
+          - exp_labels: {instance: a, runtime: "0", device: gpu0, severity: critical}
+            exp_annotations:
+              summary: "gpu0 on a was lost."
+              action: Find the cause in the process's log and the driver's. Tensors that only this device had must be made again.
+      - {eval_time: 16m, alertname: KernelyardDeviceLost}
 
   - name: quarantines in a process that has run for a while
     interval: 1m

@@ -209,7 +209,7 @@ fn counters_agree_exactly_with_a_known_workload() {
         ("transferred_bytes_total", &["download"], 440.0),
         ("compiles_total", &["done"], 1.0),
         ("kernel_cache_hits_total", &[], 50.0),
-        ("memory_bytes", &[], rt.memory_use("gpu0").unwrap().bytes as f64),
+        ("device_memory_bytes", &[], rt.memory_use("gpu0").unwrap().bytes as f64),
         ("queue_depth", &[], 0.0),
     ];
     expected.into_iter().for_each(|(name, labels, count)| {
