@@ -1,6 +1,6 @@
 """GPT-2 small in f32, one sequence, beside torch. docs/performance.md has the method.
 
-cargo build --release --example gpt2
+cargo build --release --bins --example gpt2
 python3 benches/gpt2.py gpu    # beside transformers on CUDA, and torch with a CUDA graph
 python3 benches/gpt2.py cpu    # beside transformers on the same cores
 """
@@ -11,52 +11,70 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.nn import functional
 from transformers import GPT2Config, GPT2LMHeadModel
 
-BINARY = Path(__file__).resolve().parent.parent / "target/release/examples/gpt2"
+ROOT = Path(__file__).resolve().parent.parent
 TOKENS = 128
 
+Generate = Callable[[], list[int]]
+"""Gives the tokens that follow token 0."""
 
-def ours(binary: Path, devices: list[str], rounds: int, cache: str) -> list[float]:
+
+def save(model: Any, folder: Path) -> None:
+    """As a folder for the example, in which each token is spelt as its number."""
+    model.save_pretrained(folder)
+    words = {str(token): token for token in range(model.config.vocab_size)}
+    Tokenizer(WordLevel(words, "0")).save(str(folder / "tokenizer.json"))
+
+
+def ours(binary: Path, folder: Path, device: str, rounds: int, wanted: list[int]) -> list[float]:
     """Each round's tokens a second. The prompt is one token, so that every step has a head."""
-    flags = ["--random-weights", "1", "--prompt", "a", "--tokens", str(TOKENS)]
-    flags += ["--repeat", str(rounds), *(f"--device={device}" for device in devices)]
-    environment = os.environ | {"XDG_CACHE_HOME": cache}
-    run = subprocess.run([binary, *flags], env=environment, check=True, capture_output=True)
+    flags = ["--prompt=0", f"--tokens={TOKENS}", f"--repeat={rounds}", f"--device={device}"]
+    run = subprocess.run([binary, "--model", folder, *flags], check=True, capture_output=True)
+    check("kernelyard", [int(word) for word in run.stdout.split()[1:]], wanted)
+    if b"differ" in run.stderr:
+        raise SystemExit("kernelyard's rounds gave different tokens")
     return [float(line.split()[0]) for line in run.stderr.splitlines() if b"tokens/s" in line]
 
 
-def speed(generate: Callable[[], object]) -> float:
-    """The median of three rounds, after a warm-up."""
+def check(name: str, tokens: list[int], wanted: list[int]) -> None:
+    if tokens != wanted:
+        raise SystemExit(f"{name} gave {tokens}, and transformers {wanted}")
+
+
+def speed(generate: Generate) -> float:
+    """The median of three rounds."""
     speeds = []
-    for _ in range(4):
+    for _ in range(3):
         started = time.perf_counter()
         generate()
         speeds.append(TOKENS / (time.perf_counter() - started))
-    return median(speeds[1:])
+    return median(speeds)
 
 
-def with_transformers(model: Any) -> Callable[[], object]:
+def with_transformers(model: Any) -> Generate:
     prompt = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-    return lambda: model.generate(prompt, do_sample=False, pad_token_id=1, **lengths).cpu()
+    settings = {"do_sample": False, "pad_token_id": 1, "max_new_tokens": TOKENS}
+    return lambda: list(model.generate(prompt, **settings)[0, 1:].tolist())
 
 
-def with_graph(model: Any) -> Callable[[], object]:
+def with_graph(model: Any) -> Generate:
     """Replays one token's step, whose cache is no longer than the sequence."""
     body, heads = model.transformer, model.config.n_head
     token, position = (torch.zeros(1, dtype=torch.long, device=model.device) for _ in range(2))
     shape = (len(body.h), 2, heads, TOKENS, model.config.n_embd // heads)
-    caches, places = (
-        torch.zeros(shape, device=model.device),
-        torch.arange(TOKENS, device=model.device),
-    )
+    caches = torch.zeros(shape, device=model.device)
+    places = torch.arange(TOKENS, device=model.device)
+    tokens = torch.zeros_like(places)
 
     def step() -> None:
         x, seen = body.wte(token) + body.wpe(position), (places <= position)[None]
@@ -68,6 +86,7 @@ def with_graph(model: Any) -> Callable[[], object]:
             wide = functional.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
             x = x + block.mlp.c_proj(wide)
         token.copy_(model.lm_head(body.ln_f(x)).argmax(-1))
+        tokens.index_copy_(0, position, token)
         position.add_(1)
 
     step()
@@ -75,11 +94,12 @@ def with_graph(model: Any) -> Callable[[], object]:
     with torch.cuda.graph(graph):
         step()
 
-    def generate() -> object:
+    def generate() -> list[int]:
+        token.zero_()
         position.zero_()
         for _ in range(TOKENS):
             graph.replay()
-        return token.cpu()
+        return list(tokens.tolist())
 
     return generate
 
@@ -87,22 +107,36 @@ def with_graph(model: Any) -> Callable[[], object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", choices=["gpu", "cpu"])
-    parser.add_argument("--rounds", type=int, default=100, help=f"of {TOKENS} tokens")
-    parser.add_argument("--binary", type=Path, default=BINARY)
+    parser.add_argument("--rounds", type=int, default=30, help=f"of {TOKENS} tokens")
+    parser.add_argument("--seconds", type=int, default=15, help="to tune")
+    parser.add_argument("--example", type=Path, default=ROOT / "target/release/examples/gpt2")
+    parser.add_argument("--binary", type=Path, default=ROOT / "target/release/kernelyard")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as cache:
-        speeds = ours(args.binary, [] if args.device == "gpu" else ["cpu"], args.rounds, cache)
-    quarter = max(1, len(speeds) // 4)
-    medians = [f"{median(speeds[at : at + quarter]):.1f}" for at in range(0, len(speeds), quarter)]
-    print(f"kernelyard, by quarters from an empty profile: {', '.join(medians)} tokens/s")
-
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = False
-    model = GPT2LMHeadModel(GPT2Config()).eval().to("cuda" if args.device == "gpu" else "cpu")
-    with torch.no_grad():
-        print(f"transformers: {speed(with_transformers(model)):.1f} tokens/s")
-        if args.device == "gpu":
-            print(f"torch with a CUDA graph: {speed(with_graph(model)):.1f} tokens/s")
+    # With the usual small weights, it would repeat one token.
+    model = GPT2LMHeadModel(GPT2Config(initializer_range=0.08, eos_token_id=None)).eval()
+    model.to("cuda" if args.device == "gpu" else "cpu")
+    wanted = with_transformers(model)()
+    print(f"Every output must be these {len(wanted)} tokens, of which {len(set(wanted))} differ.")
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_CACHE_HOME"] = folder
+        save(model, Path(folder))
+        serve = partial(ours, args.example, Path(folder), args.device, args.rounds, wanted)
+        print(f"kernelyard, learning from an empty profile: {median(serve()):.1f} tokens/s")
+        flags = [f"--device={args.device}", f"--for={args.seconds}s"]
+        tune = [args.binary, "tune", ROOT / "examples/gpt2/shapes.toml", *flags]
+        subprocess.run(tune, check=True, capture_output=True)
+        print(f"kernelyard, after `tune`: {median(serve()):.1f} tokens/s")
+
+    print(f"transformers: {speed(with_transformers(model)):.1f} tokens/s")
+    if args.device == "gpu":
+        generate = with_graph(model)
+        check("the graph", generate(), wanted)
+        print(f"torch with a CUDA graph: {speed(generate):.1f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -30,16 +30,31 @@ Call = Callable[[], Any]
 
 ROWS, COLS = 16384, 4096
 
-# The elements of the largest input, and those that are compared at each end of an output.
+# The elements of the largest input, and of the largest output that is quick to prove.
 LARGEST = 2**29 - 64
-COMPARED = 2**18
+PROVABLE = 2**26
 
 # What one might hard-code for every product.
 SINGLE_VARIANTS = [
-    "BM = 128, BN = 64, BK = 16, TM = 8, TN = 8",
-    "BM = 64, BN = 64, BK = 32, TM = 8, TN = 4, SLICES = 2",
-    "BM = 32, BN = 32, BK = 64, TM = 4, TN = 4, SLICES = 4",
+    ("tiled", "BM = 128, BN = 64, BK = 16, TM = 8, TN = 8"),
+    ("tiled", "BM = 64, BN = 64, BK = 32, TM = 8, TN = 8, SLICES = 2"),
+    ("tiled", "BM = 32, BN = 32, BK = 32, TM = 4, TN = 8, SLICES = 4"),
 ]
+
+
+@dataclass(frozen=True)
+class Effort:
+    seconds: float
+    """To time one case."""
+    compared: int
+    """The elements that are checked at each end of its output."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ends: Any
+    seconds: float
+    variant: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +66,6 @@ class Case:
     """Takes the inputs, and gives a call that returns the result."""
     result: str = "out"
     scalars: dict[str, Any] = field(default_factory=dict)
-    zeros: dict[str, Shape] = field(default_factory=dict)
     flops: int = 0
     passes: int = 0
     """How often `ROWS` by `COLS` floats are read or written."""
@@ -95,9 +109,10 @@ def conv2d(**problem: int) -> Case:
     )
 
 
-def adam(param: Any, grad: Any) -> Call:
+def adam(param: Any, grad: Any, m: Any, v: Any) -> Call:
     param.grad = grad
-    optimiser = torch.optim.Adam([param], fused=True, capturable=True)
+    optimiser = torch.optim.Adam([param], lr=0.5, fused=True, capturable=True)
+    optimiser.state[param] = {"step": param.new_zeros(()), "exp_avg": m, "exp_avg_sq": v}
 
     def step() -> Any:
         optimiser.step()
@@ -127,11 +142,10 @@ def large_cases() -> list[Case]:
         Case(
             "adam",
             flat,
-            {"param": all_, "grad": all_},
+            dict.fromkeys(["param", "grad", "m", "v"], all_),
             adam,
             result="param",
-            scalars={"step": 1},
-            zeros={"m": all_, "v": all_},
+            scalars={"step": 1, "lr": 0.5},
             passes=7,
         ),
     ]
@@ -142,7 +156,8 @@ def numbers(argument: int, dtype: str) -> tuple[Any, Any]:
     """Signed numbers, in torch and on the host. Every case takes an argument from their start."""
     seeded = torch.Generator("cuda").manual_seed(argument)
     values = 2 * torch.rand(LARGEST, generator=seeded, device="cuda") - 1
-    values = values.to(getattr(torch, dtype))
+    # Only Adam has a fourth, which is a sum of squares.
+    values = (values.abs() if argument == 3 else values).to(getattr(torch, dtype))
     return values, values.cpu().numpy()
 
 
@@ -181,22 +196,29 @@ class Ours:
             self.wholes[argument, dtype] = self.rt.tensor(host)
         return self.wholes[argument, dtype][:count].reshape(shape)
 
-    def run(self, case: Case, time_each: float) -> tuple[Any, float, str]:
-        """The ends of the first job's result, each job's seconds, and the variant."""
+    def run(self, case: Case, effort: Effort) -> Outcome:
         arguments = dict(case.scalars)
         for argument, (name, shape) in enumerate(case.inputs.items()):
             arguments[name] = self.input(argument, shape, case.dtype)
-        arguments |= {name: self.rt.zeros(shape) for name, shape in case.zeros.items()}
         written = self.rt.call(case.op, **arguments)
         flat = arguments.setdefault(case.result, written).reshape(-1)
-        ends = np.concatenate([flat[:COMPARED].numpy(), flat[-COMPARED:].numpy()])
+        ends = np.concatenate([flat[: effort.compared].numpy(), flat[-effort.compared :].numpy()])
 
         submit = partial(self.rt.submit, case.op, **arguments)
-        seconds = seconds_each(submit, flat[:1].numpy, time_each)
-        return ends, seconds, str(submit().selection().chosen)
+        seconds = seconds_each(submit, flat[:1].numpy, effort.seconds)
+        return Outcome(ends, seconds, str(submit().selection().chosen))
 
 
-def run_torch(case: Case, time_each: float) -> tuple[Any, float, float]:
+def check(case: Case, got: Any, wanted: Any) -> float:
+    """The relative error, which must be no more than rounding."""
+    got, wanted = (torch.from_numpy(each).to("cuda").double() for each in (got, wanted))
+    error = float((got - wanted).norm() / wanted.norm())
+    if not error < (1e-2 if case.dtype == "float16" else 5e-4):
+        raise SystemExit(f"{case}: the result is off by {error:.0e}")
+    return error
+
+
+def run_torch(case: Case, effort: Effort) -> tuple[Any, float, float]:
     """The ends of the first result, and each call's seconds: from Python, and in a CUDA graph."""
     inputs = {
         name: numbers(argument, case.dtype)[0][: math.prod(shape)].view(shape)
@@ -204,8 +226,8 @@ def run_torch(case: Case, time_each: float) -> tuple[Any, float, float]:
     }
     call = case.peer(**inputs)
     flat = call().flatten()
-    ends = torch.cat([flat[:COMPARED], flat[-COMPARED:]]).cpu().numpy()
-    eager = seconds_each(call, torch.cuda.synchronize, time_each)
+    ends = torch.cat([flat[: effort.compared], flat[-effort.compared :]]).cpu().numpy()
+    eager = seconds_each(call, torch.cuda.synchronize, effort.seconds)
     if eager > 200e-6:
         return ends, eager, eager
 
@@ -215,7 +237,7 @@ def run_torch(case: Case, time_each: float) -> tuple[Any, float, float]:
         for _ in range(calls):
             call()
         graph.capture_end()
-    return ends, eager, seconds_each(graph.replay, torch.cuda.synchronize, time_each) / calls
+    return ends, eager, seconds_each(graph.replay, torch.cuda.synchronize, effort.seconds) / calls
 
 
 def tune(cases: list[Case], profile: Path, seconds: float) -> None:
@@ -228,47 +250,49 @@ def tune(cases: list[Case], profile: Path, seconds: float) -> None:
                 rt.tune(case.op, seconds=share, **case.problem)
 
 
-def compare(cases: list[Case], profile: Path, time_each: float) -> list[float]:
-    """Prints each case beside torch, and returns our seconds."""
-    # All of ours come first, since streams that follow one of torch's searches can stall.
-    ours, times = Ours(profile), []
+def compare(cases: list[Case], profile: Path, effort: Effort) -> dict[Case, Outcome]:
+    """Prints each case beside torch."""
+    # All of ours come first, since a stream that follows one of torch's searches can stall.
+    ours, ratios = Ours(profile), []
     with ours.rt:
-        results = [ours.run(case, time_each) for case in cases]
+        outcomes = {case: ours.run(case, effort) for case in cases}
     print("| case | kernelyard | torch | ratio | to torch from Python | error | variant |")
     print("|---" * 7 + "|")
-    for case, (got, seconds, variant) in zip(cases, results, strict=True):
-        wanted, eager, graph = run_torch(case, time_each)
-        got, wanted, peer = got.astype(float), wanted.astype(float), min(eager, graph)
-        error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-        if not error < (1e-2 if case.dtype == "float16" else 1e-4):
-            raise SystemExit(f"{case}: the result differs from torch's by {error:.0e}")
-        times.append((seconds, peer, eager))
-        ratios = f"{peer / seconds:.2f} | {eager / seconds:.2f}"
-        speeds = f"{case.speed(seconds)} | {case.speed(peer)}"
-        print(f"| {case} | {speeds} | {ratios} | {error:.0e} | {variant} |", flush=True)
-    best, eager = (geometric_mean(row[at] / row[0] for row in times) for at in (1, 2))
+    for case, own in outcomes.items():
+        wanted, eager, graph = run_torch(case, effort)
+        error, peer = check(case, own.ends, wanted), min(eager, graph)
+        ratios.append((peer / own.seconds, eager / own.seconds))
+        cells = [str(case), case.speed(own.seconds), case.speed(peer)]
+        cells += [*(f"{ratio:.2f}" for ratio in ratios[-1]), f"{error:.0e}", own.variant]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    best, eager = (geometric_mean(each) for each in zip(*ratios, strict=True))
     print(f"The geometric mean of {len(cases)} ratios is {best:.3f}; from Python, {eager:.3f}.")
-    return [row[0] for row in times]
+    return outcomes
 
 
 def compare_single(
-    cases: list[Case], learned: list[float], profile: Path, variant: str, time_each: float
+    learned: dict[Case, Outcome], profile: Path, kernel: str, values: str, effort: Effort
 ) -> None:
     """Prints what learning gains over one variant. A shape that this refuses counts as no gain."""
-    pin = f'{{ operation = "matmul", kernel = "tiled", params = {{ {variant} }} }}'
+    pin = f'{{ operation = "matmul", kernel = "{kernel}", params = {{ {values} }} }}'
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.toml")
         config.write_text(f"[selector]\npins = [{pin}]")
         ours, gains, refused = Ours(profile, config), [], 0
-    # The largest come first, so that their proofs cover the rest.
-    for case, seconds in sorted(zip(cases, learned, strict=True), key=lambda each: -each[0].flops):
-        try:
-            gains.append(ours.run(case, time_each)[1] / seconds)
-        except ky.KernelError:
-            gains.append(1.0)
-            refused += 1
-    ours.rt.close()
-    print(f"Learning is {geometric_mean(gains):.3f}× {variant} ({refused} refused).", flush=True)
+
+    def turn(case: Case) -> tuple[bool, int]:
+        """Large ones come first, so that their proofs cover the rest."""
+        return case.problem["m"] * case.problem["n"] > PROVABLE, -case.flops
+
+    with ours.rt:
+        for case in sorted(learned, key=turn):
+            try:
+                single = ours.run(case, effort)
+            except ky.KernelError:
+                single, refused = learned[case], refused + 1
+            check(case, single.ends, learned[case].ends)
+            gains.append(single.seconds / learned[case].seconds)
+    print(f"Learning is {geometric_mean(gains):.3f}× {kernel} {values} ({refused} refused).")
 
 
 def main() -> None:
@@ -283,7 +307,7 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
 
     if args.cases == "large":
-        cases, time_each = large_cases(), 0.6
+        cases, effort = large_cases(), Effort(0.6, ROWS * COLS // 2)
     elif args.table is None:
         parser.error(f"{args.cases} needs a table")
     else:
@@ -291,13 +315,13 @@ def main() -> None:
             rows = [row for row in csv.DictReader(file) if row.pop("set").startswith(args.sets)]
         make: Callable[..., Case] = matmul if args.cases == "matmul" else conv2d
         cases = [make(**{name: int(value) for name, value in row.items()}) for row in rows]
-        time_each = 0.02
+        effort = Effort(0.02, 2**18)
 
     if args.seconds:
         tune(cases, args.profile, args.seconds)
-    learned = compare(cases, args.profile, time_each)
-    for variant in SINGLE_VARIANTS if args.cases == "matmul" else []:
-        compare_single(cases, learned, args.profile, variant, time_each)
+    learned = compare(cases, args.profile, effort)
+    for kernel, values in SINGLE_VARIANTS if args.cases == "matmul" else []:
+        compare_single(learned, args.profile, kernel, values, effort)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,7 @@ fn run(options: &Options) -> Result<()> {
     };
     let mut model = Model::new(&rt, &weights)?;
 
+    let mut first = None;
     for round in 0..options.repeat {
         let (started, mut shown) = (Instant::now(), 0);
         let tokens = model.generate(&prompt, options.tokens, |tokens| {
@@ -84,6 +85,9 @@ fn run(options: &Options) -> Result<()> {
             _ => {}
         }
         eprintln!("{speed:.1} tokens/s, with the prompt's");
+        if *first.get_or_insert_with(|| tokens.clone()) != tokens {
+            eprintln!("These tokens differ from the first round's.");
+        }
     }
     Ok(())
 }
