@@ -90,7 +90,7 @@ impl Bench {
         let route = self.routes.get(problem).map(|route| route.clone());
         let route = route.ok_or_else(|| Error::call(format!("nothing can run {problem}")))?;
         let choice = route.plan()[0].clone();
-        let own = route.trial().take_if(|_| self.trial_allowed);
+        let own = route.trial().take_if(|trial| self.trial_allowed || trial.unbudgeted);
         let trial = own.or_else(|| route.roaming.take(problem, |_| self.trial_allowed));
         let finding = trial.map(|trial| conduct(trial, run));
         self.trial_allowed &= finding.is_none();
