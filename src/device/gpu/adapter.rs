@@ -1,5 +1,7 @@
 //! Finding and opening the machine's GPUs.
 
+use std::sync::LazyLock;
+
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
@@ -7,6 +9,14 @@ use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, PADDING, T
 
 /// Some drivers crash when two threads load them at once.
 static LOADING: Mutex<()> = Mutex::new(());
+
+/// One for the whole process, and never dropped, since that unloads drivers under other runtimes.
+static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // Left alone, a debug build would switch validation on.
+    descriptor.flags = wgpu::InstanceFlags::empty().with_env();
+    wgpu::Instance::new(descriptor)
+});
 
 /// Where Mesa's software driver ends a thread's loops, without a word.
 const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
@@ -33,11 +43,7 @@ pub(in crate::device) struct Adapter {
 /// One adapter for each physical GPU, the likely fastest first.
 pub(in crate::device) fn adapters(timestamps: bool) -> Vec<Adapter> {
     let _one_at_a_time = LOADING.lock();
-    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
-    // Left alone, a debug build would switch validation on.
-    descriptor.flags = wgpu::InstanceFlags::empty().with_env();
-    let instance = wgpu::Instance::new(descriptor);
-    let listed = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::PRIMARY));
+    let listed = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::PRIMARY));
 
     let infos: Vec<wgpu::AdapterInfo> = listed.iter().map(wgpu::Adapter::get_info).collect();
     let mut kept: Vec<_> =
