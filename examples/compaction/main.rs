@@ -10,7 +10,8 @@ const N: usize = 2_000_003;
 const THRESHOLD: f32 = 0.4;
 
 fn main() -> Result<()> {
-    let rt = Runtime::builder().without_profile().build()?;
+    // Times that depend on a contended counter scatter widely, so a winner needs many trials.
+    let rt = Runtime::builder().without_profile().budget(0.5).build()?;
     rt.register(KernelFile::open(concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/examples/compaction/kernels.toml"
