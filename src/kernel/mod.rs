@@ -44,4 +44,4 @@ pub(crate) use fingerprint::Fingerprint;
 pub(crate) use function::Slot;
 pub(crate) use operation::{Call, Given, Scalars};
 pub(crate) use shader::{Binding, Extent, Resource, Shader};
-pub(crate) use template::{Point, Space};
+pub(crate) use template::{Coordinate, Point, Space};

@@ -3,9 +3,10 @@
 use foldhash::HashMap;
 
 use super::gaussian::{Factor, LOGISTIC_SCALE, dot};
+use crate::kernel::Coordinate;
 
-/// How fast two points stop resembling each other: for each parameter, by the distance between
-/// their values' ranks, and by a step if the values differ at all.
+/// How fast two points stop resembling each other: for each parameter, by the distances between
+/// their values' ranks and alignments, and by a step if the values differ at all.
 const PER_DISTANCE: f64 = 0.2;
 const PER_DIFFERENCE: f64 = 0.1;
 
@@ -20,7 +21,7 @@ const THRIFT: f64 = 2.0;
 
 /// Fitted to the ranks of times, not the times: a hopeless point is no worse than last.
 pub(super) struct Model {
-    points: Vec<Vec<f64>>,
+    points: Vec<Vec<Coordinate>>,
     /// For an axis and a coordinate on it, that axis's factor in the covariance with each point.
     likeness: HashMap<(usize, u64), Vec<f64>>,
     factor: Factor,
@@ -33,13 +34,10 @@ pub(super) struct Model {
 
 impl Model {
     /// Fits the coordinates of the points tried so far, given from the fastest to the slowest.
-    pub fn fit(points: Vec<Vec<f64>>) -> Self {
+    pub fn fit(points: Vec<Vec<Coordinate>>) -> Self {
         let count = points.len() as f64;
         let scores = (0..points.len()).map(|rank| normal_quantile((rank as f64 + 0.5) / count));
-        let covariance = |i: usize, j: usize| {
-            (-points[i].iter().zip(&points[j]).map(|(&a, &b)| apart(a, b)).sum::<f64>()).exp()
-        };
-        let factor = Factor::new(points.len(), NOISE, covariance);
+        let factor = Factor::new(points.len(), NOISE, |i, j| covariance(&points[i], &points[j]));
         let (weights, best) = (factor.weights(scores.collect()), normal_quantile(0.5 / count));
         let costs = vec![0.0; points.len()];
         Self { points, likeness: HashMap::default(), factor, weights, best, doubt: DOUBT, costs }
@@ -55,14 +53,14 @@ impl Model {
     }
 
     /// By how much a point is expected to beat the best so far.
-    pub fn expected_improvement(&mut self, point: &[f64]) -> f64 {
+    pub fn expected_improvement(&mut self, point: &[Coordinate]) -> f64 {
         let covariances = self.covariances(point);
         self.thrift(&covariances)
             * self.improvement(dot(&covariances, &self.weights), self.factor.explained(covariances))
     }
 
     /// An estimate of the same that is far cheaper, from what the nearest point alone explains.
-    pub fn promise(&mut self, point: &[f64]) -> f64 {
+    pub fn promise(&mut self, point: &[Coordinate]) -> f64 {
         let covariances = self.covariances(point);
         // The other points explain about half of what that one leaves.
         let nearest = covariances.iter().copied().fold(0.0, f64::max);
@@ -79,12 +77,12 @@ impl Model {
         scale * (lead.max(0.0) + (-lead.abs()).exp().ln_1p())
     }
 
-    fn covariances(&mut self, point: &[f64]) -> Vec<f64> {
+    fn covariances(&mut self, point: &[Coordinate]) -> Vec<f64> {
         let mut covariances = vec![1.0; self.points.len()];
         for (axis, &at) in point.iter().enumerate() {
             let along =
                 || self.points.iter().map(|known| (-apart(known[axis], at)).exp()).collect();
-            let factors = self.likeness.entry((axis, at.to_bits())).or_insert_with(along);
+            let factors = self.likeness.entry((axis, at.rank.to_bits())).or_insert_with(along);
             covariances
                 .iter_mut()
                 .zip(factors)
@@ -94,8 +92,14 @@ impl Model {
     }
 }
 
-fn apart(a: f64, b: f64) -> f64 {
-    if a == b { 0.0 } else { PER_DISTANCE * (a - b).abs() + PER_DIFFERENCE }
+/// How much one point's time says of another's, from 0 to 1.
+pub(super) fn covariance(a: &[Coordinate], b: &[Coordinate]) -> f64 {
+    (-a.iter().zip(b).map(|(&a, &b)| apart(a, b)).sum::<f64>()).exp()
+}
+
+fn apart(a: Coordinate, b: Coordinate) -> f64 {
+    let distance = (a.rank - b.rank).abs() + (a.alignment - b.alignment).abs();
+    if a == b { 0.0 } else { PER_DISTANCE * distance + PER_DIFFERENCE }
 }
 
 /// Tukey's approximation.

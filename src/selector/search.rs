@@ -3,20 +3,25 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use foldhash::HashSet;
 use indexmap::IndexSet;
 
-use super::model::Model;
+use super::model::{Model, covariance};
 use super::record::Record;
 use crate::kernel::{KernelTemplate, Point, Space};
 
-/// Variants tried before the model has a say. A random one can be very slow, so a search that must
+/// Variants tried before the model has a say. A blind choice can be very slow, so a search that must
 /// save has fewer.
-const RANDOM_STARTS: usize = 6;
+const STARTS: usize = 6;
 const THRIFTY_STARTS: usize = 3;
+
+/// Each is the least like those before it, of this many at random.
+const SPREAD: usize = 20;
 
 /// The most variants that a search tries, and that its model is fitted to.
 const MOST_VARIANTS: usize = 200;
+
+/// A new best that gains less than this factor is no sign of more to come.
+const AS_GOOD: f64 = 1.02;
 
 /// The model scores this many points from anywhere, and this many near the few best.
 const DRAWS: u64 = 768;
@@ -66,10 +71,12 @@ impl Search {
             .collect()
     }
 
-    /// Whether `patience` variants have followed the best one, or as many as a search may try.
+    /// Whether `patience` variants have followed the first that is about as good as the best, or as
+    /// many as a search may try.
     pub fn is_spent(&self, records: &[Record], patience: usize) -> bool {
         let tried = self.tried(records);
-        let best = (0..tried.len()).min_by(|&a, &b| tried[a].rank().total_cmp(&tried[b].rank()));
+        let fastest = tried.iter().map(|record| record.rank()).fold(f64::INFINITY, f64::min);
+        let best = tried.iter().position(|record| record.rank() / AS_GOOD <= fastest);
         self.openings.is_empty()
             && (tried.len() >= MOST_VARIANTS
                 || best.is_some_and(|best| tried.len() - best > patience))
@@ -83,7 +90,7 @@ impl Search {
         random: &mut Rng,
     ) -> Option<T> {
         let mut tried = self.tried(records);
-        let seen: HashSet<Point> = tried.iter().map(|record| record.kernel.point).collect();
+        let seen: IndexSet<Point> = tried.iter().map(|record| record.kernel.point).collect();
         let is_new = |point: &Point| {
             !seen.contains(point) && field.listed.is_none_or(|listed| listed.contains(point))
         };
@@ -98,8 +105,8 @@ impl Search {
         tried.sort_by(|a, b| a.rank().total_cmp(&b.rank()));
         let ranked =
             Vec::from_iter(tried.iter().take(MOST_VARIANTS).map(|record| record.kernel.point));
-        let modelled = (ranked.len() >= if field.thrifty { THRIFTY_STARTS } else { RANDOM_STARTS })
-            .then(|| {
+        let modelled =
+            (ranked.len() >= if field.thrifty { THRIFTY_STARTS } else { STARTS }).then(|| {
                 let mut points = IndexSet::<Point>::from_iter(field.draw(space, DRAWS, random));
                 points.extend((0..MUTATIONS).map(|index| {
                     // The better a parent, the more children. Constraints often tie two parameters, so
@@ -116,7 +123,8 @@ impl Search {
                 )
             });
         modelled.flatten().or_else(|| {
-            field.draw(space, MOST_DRAWS, random).into_iter().filter(is_new).find_map(field.admit)
+            let points = field.draw(space, MOST_DRAWS, random).into_iter().filter(is_new);
+            least_like(space, &seen, points, field)
         })
     }
 }
@@ -134,6 +142,20 @@ impl<T> Field<'_, T> {
             .map(|index| self.listed.map_or(Point(index), |listed| listed[index as usize]))
             .collect()
     }
+}
+
+fn least_like<T>(
+    space: &Space,
+    seen: &IndexSet<Point>,
+    points: impl Iterator<Item = Point>,
+    field: &Field<'_, T>,
+) -> Option<T> {
+    let seen = Vec::from_iter(seen.iter().map(|&point| space.coordinates(point)));
+    let admitted = points.filter_map(|point| {
+        let (candidate, at) = ((field.admit)(point)?, space.coordinates(point));
+        Some((seen.iter().map(|other| covariance(other, &at)).sum::<f64>(), candidate))
+    });
+    admitted.take(SPREAD).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
 }
 
 fn most_promising<T>(

@@ -22,7 +22,7 @@ use crate::error::{Error, Result, suggest};
 
 pub use parameter::{Parameter, ParameterType};
 
-pub(crate) use space::{Point, Space};
+pub(crate) use space::{Coordinate, Point, Space};
 
 pub(super) use parse::Materials;
 

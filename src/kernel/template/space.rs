@@ -12,12 +12,20 @@ impl Point {
     pub const DEFAULT: Self = Self(0);
 }
 
+/// Where a value lies among its parameter's. Both measures run from 0 (least) to 1 (greatest).
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Coordinate {
+    /// Its place in ascending order, or for words, in the list.
+    pub rank: f64,
+    /// How often 2 divides it. To hardware, 128 is often more like 64 than like 112.
+    pub alignment: f64,
+}
+
 #[derive(Debug)]
 struct Axis {
     name: String,
     values: Vec<Value>,
-    /// Each value's place in ascending order, or for words, in the list.
-    ranks: Vec<usize>,
+    coordinates: Vec<Coordinate>,
     /// What a step along this axis adds to a point.
     stride: u64,
 }
@@ -45,16 +53,10 @@ impl Space {
             if values.is_empty() || distinct.len() < values.len() {
                 return Err(format!("`{name}` needs at least one value, and none twice"));
             }
-            let size = |digit: usize| values[digit].as_f64().unwrap_or(digit as f64);
-            let mut sorted = Vec::from_iter((0..values.len()).map(size));
-            sorted.sort_by(f64::total_cmp);
-            let ranks = (0..values.len())
-                .map(|digit| sorted.partition_point(|&other| other < size(digit)))
-                .collect();
             space.axes.push(Axis {
                 name: name.clone(),
                 values: values.clone(),
-                ranks,
+                coordinates: coordinates(values),
                 stride: space.len,
             });
             space.len = (space.len.checked_mul(values.len() as u64))
@@ -90,12 +92,8 @@ impl Space {
             .try_fold(Point::DEFAULT, |point, (name, value)| self.with(point, name, value))
     }
 
-    /// Where each value of `point` lies among its parameter's, from 0 (least) to 1 (greatest).
-    pub fn coordinates(&self, point: Point) -> Vec<f64> {
-        let place = |axis: &Axis| {
-            axis.ranks[axis.digit(point)] as f64 / (axis.values.len() - 1).max(1) as f64
-        };
-        self.axes.iter().map(place).collect()
+    pub fn coordinates(&self, point: Point) -> Vec<Coordinate> {
+        self.axes.iter().map(|axis| axis.coordinates[axis.digit(point)]).collect()
     }
 
     /// `point` with one parameter drawn again.
@@ -104,5 +102,49 @@ impl Space {
             self.with(point, &axis.name, &axis.values[random.usize(..axis.values.len())])
         });
         changed.unwrap_or(point)
+    }
+}
+
+fn coordinates(values: &[Value]) -> Vec<Coordinate> {
+    let size = |(index, value): (usize, &Value)| value.as_f64().unwrap_or(index as f64);
+    let sizes = Vec::from_iter(values.iter().enumerate().map(size));
+    let mut sorted = sizes.clone();
+    sorted.sort_by(f64::total_cmp);
+
+    let whole = |value: &Value| value.as_f64().filter(|size| size.fract() == 0.0);
+    let counts = values.iter().map(|value| Some((whole(value)? as u64).max(1)));
+    // Among powers of two alone, it would only repeat the rank.
+    let twos = (counts.collect::<Option<Vec<u64>>>())
+        .filter(|counts| !counts.iter().all(|count| count.is_power_of_two()))
+        .map_or(vec![0; values.len()], |counts| {
+            counts.iter().map(|n| n.trailing_zeros()).collect()
+        });
+    let (fewest, most) = twos.iter().fold((u32::MAX, 0), |(a, b), &n| (n.min(a), n.max(b)));
+
+    let coordinate = |(&size, &twos): (&f64, &u32)| Coordinate {
+        rank: sorted.partition_point(|&other| other < size) as f64
+            / (values.len() - 1).max(1) as f64,
+        alignment: f64::from(twos - fewest) / f64::from((most - fewest).max(1)),
+    };
+    sizes.iter().zip(&twos).map(coordinate).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_placed_by_their_order_and_by_the_twos_that_divide_them() {
+        let place = |values: &[Value]| {
+            Vec::from_iter(coordinates(values).iter().map(|at| (at.rank, at.alignment)))
+        };
+        assert_eq!(
+            place(&[64, 16, 48, 96, 80].map(Value::Int)),
+            [(0.5, 1.0), (0.0, 0.0), (0.25, 0.0), (1.0, 0.5), (0.75, 0.0)]
+        );
+        let by_order_alone = [(1.0, 0.0), (0.0, 0.0), (0.5, 0.0)];
+        assert_eq!(place(&[8, 0, 2].map(Value::Int)), by_order_alone);
+        assert_eq!(place(&[6.0, -0.5, 3.0].map(Value::Float)), by_order_alone);
+        assert_eq!(place(&[Value::Bool(true)]), [(0.0, 0.0)]);
     }
 }

@@ -29,7 +29,7 @@ use crate::selector::verdict::{self, Finding};
 const KINDS: [DeviceKind; 3] = [DeviceKind::Cpu, DeviceKind::DiscreteGpu, DeviceKind::DiscreteGpu];
 /// The variant that is the fastest and is wrong, and the one that may never return.
 const WRONG: Point = Point(2);
-const ENDLESS: Point = Point(3);
+const ENDLESS: Point = Point(4);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Faults {
