@@ -28,11 +28,13 @@ pub(super) struct Pace {
     probe: Option<(usize, f64)>,
     /// What the latest probe showed, until that is counted.
     pub found: Option<Drift>,
+    /// The least that the serving time has been, since this candidate took over.
+    fastest: Option<f64>,
     /// Whether the serving candidate alone has slowed down.
     pub slowed: bool,
-    /// The candidate that last lost its place that way.
+    /// The candidate that last lost its place to one which is slower than it had been.
     pub deposed: Option<usize>,
-    /// Whether the serving one took that place.
+    /// Whether the serving one took that place, after such a slowdown.
     pub took_over: bool,
 }
 
@@ -41,10 +43,13 @@ impl Pace {
         self.probe.map(|(index, _)| index)
     }
 
-    pub fn hand_over(&mut self, from: Option<usize>, to: Option<usize>) {
+    /// `time` is that of the candidate `to`.
+    pub fn hand_over(&mut self, from: Option<usize>, to: Option<usize>, time: Option<f64>) {
+        let was_faster = self.fastest.zip(time).is_some_and(|(before, time)| before <= time);
         let deposed =
-            if self.slowed { from } else { self.deposed.filter(|&index| Some(index) != to) };
-        *self = Self { deposed, took_over: self.slowed, found: self.found, ..Self::default() };
+            if was_faster { from } else { self.deposed.filter(|&index| Some(index) != to) };
+        let took_over = self.slowed && was_faster;
+        *self = Self { deposed, took_over, fastest: time, found: self.found, ..Self::default() };
     }
 }
 
@@ -57,6 +62,7 @@ impl Lane {
         let (time, count, deviation) =
             (self.time(), serving.samples.len(), serving.deviation().unwrap_or(0.0));
         let (level, earlier) = *self.pace.level.get_or_insert((time, count));
+        self.pace.fastest = Some(self.pace.fastest.map_or(level, |fastest| fastest.min(level)));
         let (step, error) =
             ((time / level).ln(), deviation * (1.0 / count as f64 + 1.0 / earlier as f64).sqrt());
         if step.abs() < STEP.max(ERRORS * error) {

@@ -292,7 +292,11 @@ impl Lane {
     }
 
     pub fn serve_with(&mut self, index: Option<usize>) {
-        self.pace.hand_over(self.serving, index);
+        self.pace.hand_over(
+            self.serving,
+            index,
+            index.and_then(|index| self.records[index].time()),
+        );
         let scatter = self.serving().and_then(Record::deviation);
         index.into_iter().for_each(|index| self.records[index].scatter = scatter);
         (self.serving, self.contest.sitting) = (index, None);

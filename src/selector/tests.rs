@@ -78,6 +78,34 @@ fn a_winner_that_slows_down_is_left_within_200_jobs_and_taken_back_when_it_recov
 }
 
 #[test]
+fn a_winner_that_slows_down_at_any_age_is_taken_back_when_it_recovers() {
+    for age in 1..12 {
+        let mut bench = bench(12, 0);
+        let time = |hot: f64| {
+            move |variant: usize, _| {
+                if variant == 9 { hot } else { 3000.0 - 100.0 * variant as f64 }
+            }
+        };
+        assert!((0..20_000).any(|_| serve(&mut bench, 1, time(1000.0)) == [9]));
+        serve(&mut bench, age - 1, time(1000.0));
+        assert_eq!(serve(&mut bench, 5000, time(4000.0)).pop(), Some(11), "{age}");
+        assert_eq!(serve(&mut bench, 40_000, time(1000.0)).pop(), Some(9), "{age}");
+    }
+}
+
+#[test]
+fn drift_is_not_the_reason_for_a_winner_that_would_have_won_anyway() {
+    let mut bench = bench(40, 0);
+    let time = |reference: f64| move |variant, _| if variant == 0 { reference } else { 2000.0 };
+    serve(&mut bench, 100, time(1000.0));
+    serve(&mut bench, 100, time(1500.0));
+    assert_eq!(bench.learner.statistics().candidate_drifts, 1);
+    let served = serve(&mut bench, 2000, |variant, _| if variant == 0 { 1500.0 } else { 500.0 });
+    assert_ne!(served[1999], 0);
+    assert_ne!(explain(&bench).reason, Reason::Drift);
+}
+
+#[test]
 fn a_whole_device_that_slows_down_and_recovers_changes_the_times_and_not_the_choice() {
     let mut bench = bench(4, 0);
     let time =
@@ -93,6 +121,15 @@ fn a_whole_device_that_slows_down_and_recovers_changes_the_times_and_not_the_cho
             "{slowest:?}"
         );
     }
+}
+
+#[test]
+fn a_search_starts_far_from_the_default_and_ends_soon_where_gains_are_trifles() {
+    let (mut bench, mut tried) = (bench(1000, 0), indexmap::IndexSet::new());
+    // Each new variant is the best so far.
+    serve(&mut bench, 20_000, |variant, _| 1000.0 - 0.02 * tried.insert_full(variant).0 as f64);
+    assert!(tried[1] > 500 && tried[2] > 900, "{tried:?}");
+    assert_eq!((tried.len(), explain(&bench).searching), (129, false));
 }
 
 #[test]
