@@ -15,8 +15,8 @@ pub use statistics::{ChoiceCount, Statistics};
 
 pub(crate) use ledger::{Evidence, Ledger};
 pub(crate) use order::{
-    Action, DeviceId, DeviceMessage, Done, Loss, Operand, Order, Part, TaskId, TensorId, Urgency,
-    footprint,
+    Action, DeviceId, DeviceMessage, Done, LONG, Loss, Operand, Order, Part, TaskId, TensorId,
+    Urgency, footprint,
 };
 pub(crate) use plan::{Choice, Chosen, Roaming, Route, Routes, Sample};
 pub(crate) use reading::{Activity, Drift, Reading, Span, Traffic};

@@ -130,6 +130,9 @@ impl Action {
     }
 }
 
+/// Beside an order that takes this long, a submit and a report of its own cost next to nothing.
+pub(crate) const LONG: Duration = Duration::from_millis(1);
+
 /// A device reports its orders in the order that it got them, with the effects of running them so.
 pub(crate) struct Order {
     pub task: TaskId,

@@ -34,7 +34,7 @@ pub(super) struct Task<W> {
     pub device: Option<DeviceId>,
     /// What it adds to its device's backlog.
     pub predicted: Duration,
-    /// Its device's [`Queue::placed`] with it.
+    /// Once it is dispatched, what its device's [`Queue::finished`] will be when it ends.
     pub due: Duration,
     /// The bytes that it has set aside on its device, for scratch and for staging views.
     pub temporary: u64,

@@ -8,7 +8,7 @@ use super::transfer::TIMED_FROM;
 use super::{Waiter, World};
 use crate::error::Error;
 use crate::kernel::{ComputeKernel, Scalars};
-use crate::message::{Action, Chosen, DeviceId, DeviceMessage, Order, Part, TaskId};
+use crate::message::{Action, Chosen, DeviceId, DeviceMessage, LONG, Order, Part, TaskId};
 
 /// A device is given about this much work ahead: enough that it never idles between reports, and
 /// little enough that a job behind a long queue is served with what has been learned meanwhile.
@@ -28,8 +28,10 @@ impl Queue {
             }
             _ => (1, MOST_IN_FLIGHT),
         };
+        // More than the fewest long jobs would only keep a transfer or an urgent job waiting.
+        let window = (WINDOW * width).min(LONG * self.sent.len() as u32);
         let room = self.sent.len() < FEWEST_IN_FLIGHT * width as usize
-            || (self.sent.len() < most && self.in_flight_time < WINDOW * width);
+            || (self.sent.len() < most && self.in_flight_time < window);
         if room { self.runnable.pop() } else { None }
     }
 }
@@ -118,6 +120,7 @@ impl<W: Waiter> World<W> {
         task.stage = Stage::Dispatched;
         queue.sent.push_back(id);
         queue.in_flight_time += task.predicted;
+        task.due = queue.finished + queue.in_flight_time;
         let waiting = std::mem::take(&mut task.links.woken_by_dispatch);
         self.wake(waiting);
     }

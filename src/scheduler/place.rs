@@ -55,7 +55,6 @@ impl<W: Waiter> World<W> {
         let queue = &mut self.queues[device.0];
         queue.queued += 1;
         queue.placed += task.predicted;
-        task.due = queue.placed;
         for &tensor in &task.writes {
             self.tensors[tensor].replicas =
                 smallvec![Replica { memory: queue.memory, producer: Some(id) }];
@@ -162,14 +161,15 @@ impl<W: Waiter> World<W> {
         device.map_or(Memory::Host, |device| self.queues[device.0].memory)
     }
 
-    /// How long from now a job would end under `choice`.
+    /// How long from now a job would end under `choice`. Its own time counts half again, since the
+    /// jobs behind it lose that too: so a slow device does not get a job by a narrow lead.
     fn finish(&self, id: TaskId, choice: &Choice) -> Duration {
         let ends = self.tasks[id].links.predecessors.iter().filter_map(|&earlier| {
             let earlier = self.tasks.get(earlier)?;
             Some(earlier.due.saturating_sub(self.queues[earlier.device?.0].finished))
         });
         let start = ends.chain([self.queues[choice.device.0].backlog()]).max();
-        start.unwrap_or_default() + self.cost(id, choice)
+        start.unwrap_or_default() + self.cost(id, choice) * 3 / 2
     }
 
     /// A job's time under `choice`, with what is not yet paid of the transfers that it needs.

@@ -193,6 +193,25 @@ fn a_tiled_factorisation_ends_soon_after_an_offline_heft_schedule() {
             heft / 1000
         );
         // A small graph is mostly its critical path, which the scheduler does not look ahead to.
-        assert!(ratio <= if side < 12 { 1.3 } else { 1.15 });
+        assert!(ratio <= if side < 12 { 1.2 } else { 1.15 });
+    }
+}
+
+/// One graph's ratio moves by several percent with any change, so this is the figure to judge by.
+#[test]
+fn over_many_machines_it_does_so_on_average() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let machines = [(); 20].map(|()| {
+        let slowness = [(); DEVICES].map(|()| random.u64(500..4000));
+        [1, 3, 3, 6].map(|work| slowness.map(|time| time * work * random.u64(5..20) / 10))
+    });
+    for side in [8, 12, 20] {
+        let tasks = cholesky(side);
+        let ratios =
+            machines.map(|times| online(&tasks, &times) as f64 / offline(&tasks, &times) as f64);
+        let mean = ratios.iter().sum::<f64>() / ratios.len() as f64;
+        let worst = ratios.into_iter().fold(0.0, f64::max);
+        println!("random machines, {side}×{side} tiles: mean {mean:.3}×, worst {worst:.3}×");
+        assert!(mean <= 1.15);
     }
 }
