@@ -7,10 +7,12 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, PADDING, Target};
 
-/// Some drivers crash when two threads load them at once.
-static LOADING: Mutex<()> = Mutex::new(());
+/// Held while devices are listed, opened or closed. Drivers crash when two threads do that at once,
+/// and so does Vulkan's loader, whose list of devices has no lock.
+pub(super) static LOADING: Mutex<()> = Mutex::new(());
 
-/// One for the whole process, and never dropped, since that unloads drivers under other runtimes.
+/// One for the whole process, and never dropped. That would unload the driver, into which every
+/// thread that has used it calls as it ends.
 static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     // Left alone, a debug build would switch validation on.
@@ -38,6 +40,25 @@ const EXTRAS: [wgpu::Features; 3] = [
 pub(in crate::device) struct Adapter {
     pub info: DeviceInfo,
     adapter: wgpu::Adapter,
+}
+
+/// The handle that closes a device. Every other must be dropped first: the queue above all, since
+/// that waits for the device's work, which may never end.
+pub(super) struct LastHandle(Option<wgpu::Device>);
+
+impl std::ops::Deref for LastHandle {
+    type Target = wgpu::Device;
+
+    fn deref(&self) -> &wgpu::Device {
+        self.0.as_ref().expect("it is taken only by `drop`")
+    }
+}
+
+impl Drop for LastHandle {
+    fn drop(&mut self) {
+        let _one_at_a_time = LOADING.lock();
+        self.0 = None;
+    }
 }
 
 /// One adapter for each physical GPU, the likely fastest first.
@@ -117,7 +138,7 @@ impl Adapter {
         self.adapter.cooperative_matrix_properties()
     }
 
-    pub(super) fn open(&self) -> Result<(wgpu::Device, wgpu::Queue)> {
+    pub(super) fn open(&self) -> Result<(LastHandle, wgpu::Queue)> {
         let _one_at_a_time = LOADING.lock();
         let wanted = FEATURES.iter().map(|&(_, flag)| flag).chain(EXTRAS);
         let mut required_features =
@@ -132,9 +153,11 @@ impl Adapter {
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()
         };
-        pollster::block_on(self.adapter.request_device(&descriptor)).map_err(|error| {
+        let opened = pollster::block_on(self.adapter.request_device(&descriptor));
+        let (device, queue) = opened.map_err(|error| {
             Error::device(format!("cannot open {} ({}): {error}", self.info.name, self.info.model))
-        })
+        })?;
+        Ok((LastHandle(Some(device)), queue))
     }
 }
 

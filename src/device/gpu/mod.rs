@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use super::{Actor, Compiler, Device, Reopener};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{DeviceInfo, Fingerprint};
-use crate::message::{Action, Done, Order, TensorId};
+use crate::message::{Action, Done, LONG, Order, TensorId};
 use adapter::Adapter;
 use batch::{Batch, Submitted};
 use bytes::Mover;
@@ -46,7 +46,6 @@ pub(super) struct Gpu {
     info: DeviceInfo,
     device: wgpu::Device,
     queue: wgpu::Queue,
-    pipelines: Arc<Pipelines>,
     mover: Mover,
     memory: Memory,
     repeats: Repeats,
@@ -59,30 +58,31 @@ pub(super) struct Gpu {
     submitted: VecDeque<Submitted>,
     /// Set by the driver's loss, or by an error that no scope caught.
     lost: Arc<OnceLock<String>>,
+    /// Last, since dropping it may close the device.
+    pipelines: Arc<Pipelines>,
 }
 
 impl Gpu {
     pub fn open(adapter: Adapter, memory_limit: Option<u64>) -> Result<Self> {
-        let (device, queue) = adapter.open()?;
-        let lost = Arc::new(OnceLock::new());
+        let (last_handle, queue) = adapter.open()?;
+        let (device, lost) = (last_handle.clone(), Arc::new(OnceLock::new()));
         let (on_loss, on_error) = (lost.clone(), lost.clone());
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
         Ok(Self {
+            mover: Mover::new(&device)?,
             pipelines: Arc::new(Pipelines::new(
-                device.clone(),
+                last_handle,
                 adapter.info.clone(),
                 adapter.matrix_shapes(),
             )),
             info: adapter.info,
-            mover: Mover::new(&device)?,
             staging: Staging::new(device.clone()),
             repeats: Repeats::default(),
             stopwatches: Vec::new(),
             memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
             spare: None,
-
             submitted: VecDeque::new(),
             device,
             queue,
@@ -157,7 +157,9 @@ impl Device for Gpu {
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
         // Without timestamps, an order is timed by running it alone against the host's clock.
         let by_wall_clock = order.timed && !self.info.timestamps;
-        if by_wall_clock || self.open.as_ref().is_some_and(|batch| !batch.has_room(order.trial)) {
+        // A batch is reported as a whole, so no other order shares a long one's.
+        let is_alone = by_wall_clock || order.expected.is_some_and(|time| time >= LONG);
+        if is_alone || self.open.as_ref().is_some_and(|batch| !batch.has_room(order.trial)) {
             self.submit();
         }
         if by_wall_clock {
@@ -191,6 +193,8 @@ impl Device for Gpu {
             if let Some(alone) = self.submitted.back_mut() {
                 alone.set_time(started.elapsed());
             }
+        } else if is_alone {
+            self.submit();
         }
         Ok(None)
     }

@@ -10,17 +10,19 @@ use foldhash::fast::RandomState;
 use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
+use super::adapter::LastHandle;
 use super::checked;
 use crate::error::{Error, Result, panic_message};
 use crate::kernel::{Binding, ComputeKernel, DeviceInfo, Fingerprint, Kernel, Shader};
 
 /// A device's compiled kernels. Compiler threads add to them while the actor reads.
 pub(super) struct Pipelines {
-    device: wgpu::Device,
     info: DeviceInfo,
     matrix_shapes: Vec<CooperativeMatrixProperties>,
     /// Each kernel's passes, or why it has none.
     compiled: DashMap<Fingerprint, Result<Arc<[Pass]>>, RandomState>,
+    /// It is here since a compile may outlast the actor, and last so that it is dropped last.
+    device: LastHandle,
 }
 
 pub(super) struct Pass {
@@ -50,7 +52,7 @@ impl View {
 
 impl Pipelines {
     pub fn new(
-        device: wgpu::Device,
+        device: LastHandle,
         info: DeviceInfo,
         matrix_shapes: Vec<CooperativeMatrixProperties>,
     ) -> Self {

@@ -139,3 +139,42 @@ fn a_trials_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_d
     assert_eq!(finish(&mut gpu), [true]);
     assert_eq!(**new.host.load().unwrap(), [0; 64]);
 }
+
+#[test]
+fn a_long_order_has_a_submit_to_itself() {
+    let (mut gpu, mut ids) = (open(), slotmap::SlotMap::<TensorId, ()>::with_key());
+    let part = Part { tensor: ids.insert(()), start: 0, len: 64 };
+    let submits = [LONG / 2, LONG / 2, LONG, LONG, LONG / 2].map(|time| {
+        let (action, expected) =
+            (Action::Poison(Operand { part, host: HostBuffer::zeros(64) }), Some(time));
+        let order = Order { task: TaskId::default(), action, timed: false, expected, trial: false };
+        gpu.start(order).unwrap();
+        gpu.submitted.len()
+    });
+    assert_eq!(submits, [0, 0, 2, 3, 3]);
+}
+
+#[test]
+fn a_device_that_has_served_and_learned_is_closed_under_the_lock() {
+    /// The device owns its callback, and so drops this as it closes.
+    struct Witness(Arc<OnceLock<bool>>);
+
+    impl Drop for Witness {
+        fn drop(&mut self) {
+            self.0.set(adapter::LOADING.is_locked()).unwrap();
+        }
+    }
+
+    let (gpu, was_locked) = (open(), Arc::new(OnceLock::new()));
+    let witness = Witness(was_locked.clone());
+    gpu.device.set_device_lost_callback(move |_, _| _ = &witness);
+    let rt = Runtime::builder().without_profile().build_on(vec![Box::new(gpu)]).unwrap();
+    let x = rt.tensor([3], &[1.0f32, -2.0, 0.0]).unwrap();
+    let double = rt.job("add").arg("a", &x).arg("b", &x).arg("out", &x);
+    (0..20).for_each(|_| _ = double.submit().unwrap().wait().unwrap());
+    assert_eq!(x.read::<f32>().unwrap(), [1_048_576.0, -2_097_152.0, 0.0]);
+
+    assert_eq!(was_locked.get(), None);
+    rt.shutdown().unwrap();
+    assert_eq!(was_locked.get(), Some(&true));
+}
