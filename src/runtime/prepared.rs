@@ -1,7 +1,7 @@
 //! Jobs that are checked once and submitted many times, alone or as a sequence.
 
 use std::fmt;
-use std::ops::{Index, IndexMut};
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -108,7 +108,7 @@ impl fmt::Debug for PreparedJob {
 }
 
 /// Prepared jobs that are submitted together, in order, and take one place under the admission
-/// limit. `sequence[2].set("a", 0.5)` changes the third.
+/// limit. It is a slice of them, so `sequence[2].set("a", 0.5)` changes the third.
 #[derive(Debug, Default)]
 pub struct Sequence(Vec<PreparedJob>);
 
@@ -121,21 +121,6 @@ impl Sequence {
     /// Adds a job at the end.
     pub fn push(&mut self, job: PreparedJob) {
         self.0.push(job);
-    }
-
-    /// How many jobs it has.
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    /// Whether it has no jobs.
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Each job, to change it.
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut PreparedJob> {
-        self.0.iter_mut()
     }
 
     /// Submits every job, or none if one has a mistake. Blocks only at the admission limit.
@@ -176,16 +161,16 @@ impl FromIterator<PreparedJob> for Sequence {
     }
 }
 
-impl Index<usize> for Sequence {
-    type Output = PreparedJob;
+impl Deref for Sequence {
+    type Target = [PreparedJob];
 
-    fn index(&self, index: usize) -> &PreparedJob {
-        &self.0[index]
+    fn deref(&self) -> &[PreparedJob] {
+        &self.0
     }
 }
 
-impl IndexMut<usize> for Sequence {
-    fn index_mut(&mut self, index: usize) -> &mut PreparedJob {
-        &mut self.0[index]
+impl DerefMut for Sequence {
+    fn deref_mut(&mut self) -> &mut [PreparedJob] {
+        &mut self.0
     }
 }
