@@ -181,13 +181,11 @@ impl Lane {
         due.extend(self.serving.filter(|_| include_serving));
         // A winner that slowed down is the likeliest to come back.
         let deposed =
-            self.pace.deposed.filter(|&index| self.rivals(longest).any(|rival| rival == index));
-        let (turn, is_deposeds) =
-            (self.contest.reviews / 2, self.contest.reviews.is_multiple_of(2));
-        deposed
-            .filter(|_| is_deposeds)
-            .or(turn.checked_rem(due.len()).map(|at| due[at]))
-            .map(Move::Time)
+            Vec::from_iter(self.rivals(longest).filter(|index| self.pace.deposed.contains(index)));
+        if self.contest.reviews.is_multiple_of(2) && !deposed.is_empty() {
+            due = deposed;
+        }
+        (self.contest.reviews / 2).checked_rem(due.len()).map(|at| Move::Time(due[at]))
     }
 
     /// Goes on with a rival that an earlier process left ahead, since a short one may never have

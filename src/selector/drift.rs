@@ -18,6 +18,8 @@ const ERRORS: f64 = 4.0;
 const UNVERIFIED: f64 = 0.18;
 const PROBE_SAMPLES: usize = 3;
 
+const MOST_DEPOSED: usize = 4;
+
 #[derive(Default)]
 pub(super) struct Pace {
     /// The serving time that the others' times belong with, and how many samples it was from.
@@ -32,9 +34,9 @@ pub(super) struct Pace {
     fastest: Option<f64>,
     /// Whether the serving candidate alone has slowed down.
     pub slowed: bool,
-    /// The candidate that last lost its place to one which is slower than it had been.
-    pub deposed: Option<usize>,
-    /// Whether the serving one took that place, after such a slowdown.
+    /// The latest candidates to lose their place to one which is slower than they had been.
+    pub deposed: Vec<usize>,
+    /// Whether the serving one took such a place, after a slowdown.
     pub took_over: bool,
 }
 
@@ -46,8 +48,9 @@ impl Pace {
     /// `time` is that of the candidate `to`.
     pub fn hand_over(&mut self, from: Option<usize>, to: Option<usize>, time: Option<f64>) {
         let was_faster = self.fastest.zip(time).is_some_and(|(before, time)| before <= time);
+        let earlier = self.deposed.iter().copied().filter(|&index| Some(index) != to);
         let deposed =
-            if was_faster { from } else { self.deposed.filter(|&index| Some(index) != to) };
+            from.filter(|_| was_faster).into_iter().chain(earlier).take(MOST_DEPOSED).collect();
         let took_over = self.slowed && was_faster;
         *self = Self { deposed, took_over, fastest: time, found: self.found, ..Self::default() };
     }

@@ -94,6 +94,34 @@ fn a_winner_that_slows_down_at_any_age_is_taken_back_when_it_recovers() {
 }
 
 #[test]
+fn each_of_two_winners_that_slowed_down_in_turn_is_taken_back_when_it_recovers() {
+    for (first, second, back) in [(1000.0, 4000.0, 9), (4000.0, 1500.0, 11)] {
+        let mut bench = bench(12, 0);
+        let mut last = |jobs, first, second| {
+            let time = |variant, _| match variant {
+                9 => first,
+                11 => second,
+                _ => 3000.0 - 100.0 * variant as f64,
+            };
+            serve(&mut bench, jobs, time).pop()
+        };
+        assert_eq!(last(20_000, 1000.0, 1500.0), Some(9));
+        assert_eq!(last(5000, 4000.0, 1500.0), Some(11));
+        assert_eq!(last(5000, 4000.0, 4000.0), Some(10));
+        assert_eq!(last(40_000, first, second), Some(back));
+    }
+}
+
+#[test]
+fn the_prediction_error_is_the_factor_by_which_jobs_scatter() {
+    let (mut bench, mut factors) = (bench(1, 0), [1.1, 1.0 / 1.1].into_iter().cycle());
+    assert_eq!(bench.learner.statistics().prediction_error, None);
+    serve(&mut bench, 5000, |_, _| 5000.0 * factors.next().unwrap());
+    let error = bench.learner.statistics().prediction_error.unwrap();
+    assert!((1.09..1.12).contains(&error), "{error}");
+}
+
+#[test]
 fn drift_is_not_the_reason_for_a_winner_that_would_have_won_anyway() {
     let mut bench = bench(40, 0);
     let time = |reference: f64| move |variant, _| if variant == 0 { reference } else { 2000.0 };
