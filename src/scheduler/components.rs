@@ -252,9 +252,10 @@ pub(super) struct Queue {
     /// The predicted time of every task ever placed here, and of those that have finished.
     pub placed: Duration,
     pub finished: Duration,
-    /// Those that are dispatched and unfinished, and their predicted time.
+    /// Those that are dispatched and unfinished, their predicted time, and how many are `LONG`.
     pub sent: VecDeque<TaskId>,
     pub in_flight_time: Duration,
+    pub long_in_flight: usize,
     /// The orders that it has reported in all, and had when it was last lost.
     pub reported: u64,
     pub reported_at_loss: u64,
@@ -283,6 +284,7 @@ impl Queue {
             reported_at_loss: 0,
             suspects: HashMap::default(),
             in_flight_time: Duration::ZERO,
+            long_in_flight: 0,
         }
     }
 

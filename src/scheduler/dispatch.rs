@@ -29,9 +29,9 @@ impl Queue {
             _ => (1, MOST_IN_FLIGHT),
         };
         // More than the fewest long jobs would only keep a transfer or an urgent job waiting.
-        let window = (WINDOW * width).min(LONG * self.sent.len() as u32);
-        let room = self.sent.len() < FEWEST_IN_FLIGHT * width as usize
-            || (self.sent.len() < most && self.in_flight_time < window);
+        let fewest = FEWEST_IN_FLIGHT * width as usize;
+        let is_full = self.long_in_flight >= fewest || self.in_flight_time >= WINDOW * width;
+        let room = self.sent.len() < if is_full { fewest } else { most };
         if room { self.runnable.pop() } else { None }
     }
 }
@@ -120,6 +120,7 @@ impl<W: Waiter> World<W> {
         task.stage = Stage::Dispatched;
         queue.sent.push_back(id);
         queue.in_flight_time += task.predicted;
+        queue.long_in_flight += usize::from(task.predicted >= LONG);
         task.due = queue.finished + queue.in_flight_time;
         let waiting = std::mem::take(&mut task.links.woken_by_dispatch);
         self.wake(waiting);

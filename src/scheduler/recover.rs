@@ -137,7 +137,7 @@ impl<W: Waiter> World<W> {
         }
         let mut faults = Vec::new();
         for (index, queue) in self.queues.iter_mut().enumerate() {
-            (queue.runnable, queue.queued) = Default::default();
+            (queue.runnable, queue.queued, queue.long_in_flight) = Default::default();
             (queue.finished, queue.in_flight_time) = (queue.placed, Duration::ZERO);
             queue.room.start_over(matches!(queue.fault, Some(Fault::OutOfMemory)));
             faults.extend(queue.fault.take().map(|fault| (DeviceId(index), fault)));

@@ -2,7 +2,7 @@
 
 use super::components::{Task, Work};
 use super::{Command, Waiter, World};
-use crate::message::{Done, Sample, TaskId, TensorId};
+use crate::message::{Done, LONG, Sample, TaskId, TensorId};
 
 impl<W: Waiter> World<W> {
     /// A device's word counts only for the order that it is to report next, and so not once it is lost.
@@ -21,6 +21,7 @@ impl<W: Waiter> World<W> {
             queue.sent.pop_front();
             queue.reported += 1;
             queue.in_flight_time -= task.predicted;
+            queue.long_in_flight -= usize::from(task.predicted >= LONG);
             queue.finished += task.predicted;
             if !queue.suspects.is_empty()
                 && let Some(kernel) = task.kernel()

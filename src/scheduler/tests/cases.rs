@@ -18,6 +18,22 @@ fn a_chain_on_a_gpu_takes_one_upload_and_one_download_and_does_not_wait_between_
 }
 
 #[test]
+fn a_device_is_handed_two_long_jobs_whatever_short_ones_lie_between() {
+    for short_ones in [0, 1, 100] {
+        let mut bench = Bench::new(0, LENGTH, false);
+        let (long, short, chain) =
+            (bench.route(&[(1, 3000)]), bench.route(&[(1, 5)]), bench.fresh());
+        let compiled = bench.submit(&long, chain, 1);
+        bench.result(compiled).unwrap();
+        for _ in 0..5 {
+            bench.submit(&long, chain, 1);
+            (0..short_ones).for_each(|_| _ = bench.submit(&short, chain, 1));
+        }
+        assert_eq!(bench.mailboxes[1].len(), 2 + short_ones);
+    }
+}
+
+#[test]
 fn a_job_stays_with_its_data_but_a_long_chain_moves_to_the_faster_device() {
     // Moving `y` takes about a millisecond, and each job would gain a tenth of that.
     let length = 1_000_000;
