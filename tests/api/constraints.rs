@@ -88,3 +88,26 @@ fn a_pinned_variant_is_proven_before_its_first_job_and_a_wrong_one_is_refused() 
         assert_eq!(serve(&rt, &none()).unwrap().0, expected);
     }
 }
+
+#[test]
+fn a_pinned_or_frozen_choice_gives_the_same_bits_on_every_run() {
+    let (m, k, n) = (5, 2051, 37);
+    let runs = |builder: kernelyard::RuntimeBuilder| {
+        let rt = builder.build().unwrap();
+        let a = rt.tensor([m, k], &signed(m * k, 1)).unwrap();
+        let b = rt.tensor([k, n], &signed(k * n, 2)).unwrap();
+        let c = rt.zeros::<f32>([m, n]).unwrap();
+        [(); 10].map(|()| {
+            rt.job("matmul").arg("a", &a).arg("b", &b).arg("c", &c).submit().unwrap();
+            Vec::from_iter(c.read::<f32>().unwrap().into_iter().map(f32::to_bits))
+        })
+    };
+    for (device, kernel) in [("cpu", "packed"), ("gpu", "split")] {
+        let pinned = || on(device).budget(1.0).constrain(Constraints::new().pin(kernel, &[]));
+        let frozen = || on(device).mode(Mode::Frozen);
+        for builders in [[pinned(), pinned()], [frozen(), frozen()]] {
+            let all = builders.map(runs).concat();
+            assert!(all.iter().all(|bits| *bits == all[0]), "{device}");
+        }
+    }
+}

@@ -82,6 +82,32 @@ fn another_gpus_entries_are_kept_and_prove_nothing() {
 }
 
 #[test]
+fn what_won_on_another_device_is_tried_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("profile.json");
+    std::fs::write(&path, include_str!("../profile-format-1.json")).unwrap();
+    let toml = format!(
+        "[operation]\nname = 'scale'\nargs = [{{ name = 'y', access = 'write', type = 'f32', shape = ['n'] }}]
+        [[kernel]]\nname = 'wide'\nfunction = 'f'\nreference = true\ntune = {{ BLOCK = {:?} }}",
+        Vec::from_iter(1..1000)
+    );
+    let (ran, blocks) = std::sync::mpsc::channel();
+    let file = KernelFile::from_text("scale.toml", &toml).function("f", "1", move |call| {
+        _ = ran.send(call.integer::<u32>("BLOCK")?);
+        call.output::<f32>("y").map(|y| y.fill(1.0))
+    });
+    let rt = on("cpu").profile(&path).budget(1.0).build().unwrap();
+    rt.register(file).unwrap();
+    let (y, mut first) = (rt.zeros::<f32>([4000]).unwrap(), None);
+    until("a variant is tried", || {
+        rt.job("scale").arg("y", &y).submit().unwrap().wait().unwrap();
+        first = blocks.try_iter().find(|&block| block != 1);
+        first.is_some()
+    });
+    assert_eq!(first, Some(128));
+}
+
+#[test]
 fn it_is_saved_while_it_runs_and_a_read_only_one_is_used_and_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     let (path, shipped) = (folder.path().join("profile.json"), folder.path().join("shipped.json"));

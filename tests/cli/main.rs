@@ -261,12 +261,17 @@ fn closed_pipes_are_no_failure() {
 #[cfg(unix)]
 #[test]
 fn an_interrupted_run_shows_its_table_and_ends() {
+    ["INT", "TERM"].into_iter().for_each(interrupt);
+}
+
+#[cfg(unix)]
+fn interrupt(signal: &str) {
     let shell = Shell::new();
     let mut command = shell.command("run --for 1h --device cpu");
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let (mut stderr, mut notes) = (BufReader::new(child.stderr.take().unwrap()), String::new());
     stderr.read_line(&mut notes).unwrap();
-    let kill = format!("kill -TERM {}", child.id());
+    let kill = format!("kill -{signal} {}", child.id());
     assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     stderr.read_to_string(&mut notes).unwrap();
     let output = child.wait_with_output().unwrap();
