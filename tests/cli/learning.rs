@@ -83,12 +83,17 @@ fn replay_finds_the_best_row_however_the_table_was_saved() {
                 .replace("time_ms", "Time (ms)")
         ),
     );
-    let search = shell.json("replay search clean.csv --trials 60 --seed 1");
-    assert_eq!(
-        (search["rows"].as_array().unwrap().len(), &search["share_of_optimum"]),
-        (60, &json!(1.0))
-    );
-    assert_eq!(shell.json("replay search sheet.csv --trials 60 --seed 1")["rows"], search["rows"]);
+    // Blind choices would find the best of these 343 rows with one seed in three.
+    let searches = [1, 2, 3, 4, 5]
+        .map(|seed| shell.json(&format!("replay search clean.csv --trials 120 --seed {seed}")));
+    for search in &searches {
+        assert_eq!(
+            (search["rows"].as_array().unwrap().len(), &search["share_of_optimum"]),
+            (120, &json!(1.0))
+        );
+    }
+    let [search, ..] = searches;
+    assert_eq!(shell.json("replay search sheet.csv --trials 120 --seed 1")["rows"], search["rows"]);
     let live = shell.json("replay live clean.csv --jobs 3000 --seed 1");
     assert_eq!(
         (live["served"].as_array().unwrap().len(), &live["served"][2999]),
