@@ -7,7 +7,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{DeviceId, KernelSelection, Ledger, Trial};
+use super::{DeviceId, KernelSelection, LONG, Ledger, Trial};
 use crate::kernel::{ComputeKernel, DeviceInfo, Problem};
 
 /// The selector's published view: a route for each problem in use.
@@ -44,6 +44,10 @@ impl std::ops::Deref for Chosen {
     }
 }
 
+fn is_long(plan: &Plan) -> bool {
+    plan.iter().all(|choice| choice.predicted >= LONG)
+}
+
 /// Where the selector posts its latest plan for a problem, and the trial that it wants next.
 ///
 /// A job carries its route, so that one which has queued for long still gets today's choice.
@@ -56,6 +60,8 @@ pub(crate) struct Route {
     pub is_retired: AtomicBool,
     /// One job in this many has its latency measured.
     clocked_every: AtomicU32,
+    /// Whether its jobs are [`LONG`] on every device. Asking the plan would slow the short ones.
+    is_long: AtomicBool,
     /// How many of its next jobs are all timed.
     watched: AtomicU32,
     /// For each device, the jobs dispatched since the last one that was timed.
@@ -67,6 +73,7 @@ impl Route {
         Self {
             problem,
             clocked_every: AtomicU32::new(plan[0].sample_every),
+            is_long: AtomicBool::new(is_long(&plan)),
             plan: Mutex::new(plan),
             trial: Mutex::new(None),
             roaming,
@@ -87,7 +94,12 @@ impl Route {
         (draw * u64::from(self.clocked_every.load(Ordering::Relaxed))) >> 32 == 0
     }
 
+    pub fn is_long(&self) -> bool {
+        self.is_long.load(Ordering::Relaxed)
+    }
+
     pub fn publish(&self, plan: Plan) {
+        self.is_long.store(is_long(&plan), Ordering::Relaxed);
         self.clocked_every.store(plan[0].sample_every, Ordering::Relaxed);
         // Freed after the lock is released.
         let _replaced = std::mem::replace(&mut *self.plan.lock(), plan);

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use parking_lot::Mutex;
@@ -85,6 +86,7 @@ pub(super) struct Driver {
     admission_limit: u32,
     /// The jobs submitted so far.
     jobs: Apart<AtomicU64>,
+    started: Instant,
     /// Stands for each optional argument that is left out.
     pub blank: Part,
 
@@ -113,6 +115,7 @@ impl Driver {
             admission: Apart(Semaphore::new(config.scheduler.admission_limit)),
             admission_limit: config.scheduler.admission_limit as u32,
             jobs: Apart(AtomicU64::new(0)),
+            started: Instant::now(),
             selector,
             unread_samples: Arc::default(),
             metrics,
@@ -263,7 +266,7 @@ impl Driver {
         {
             let State { world, posted, mailboxes } = &mut *self.state.0.lock();
             self.inbox.0.take(posted);
-            world.handle(posted.drain(..).chain(events));
+            world.handle(self.started.elapsed(), posted.drain(..).chain(events));
             // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
             // caller's task or free memory, so it waits.
             for (device, message) in world.messages.drain(..) {

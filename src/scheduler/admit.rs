@@ -12,6 +12,9 @@ use crate::host::HostBuffer;
 use crate::kernel::Problem;
 use crate::message::{Operand, Part, Priority, TaskId, TensorId, footprint};
 
+/// Longer chains count as this long, which bounds the work that measuring them adds to a task.
+const LONGEST_CHAIN: u8 = 64;
+
 impl<W: Waiter> World<W> {
     /// A tensor with these contents. [`super::Event::Release`] ends it.
     pub fn tensor(&mut self, host: HostBuffer) -> TensorId {
@@ -102,7 +105,10 @@ impl<W: Waiter> World<W> {
         for &predecessor in &predecessors {
             self.wait_for_dispatch(id, predecessor);
         }
-        if matches!(self.tasks[id].work, Work::Job { .. }) {
+        if let Work::Job { job, .. } = &self.tasks[id].work {
+            if job.route.is_long() {
+                self.lengthen_chains(&predecessors);
+            }
             self.raise(&predecessors, self.tasks[id].priority);
         }
         self.tasks[id].links.predecessors = predecessors;
@@ -119,7 +125,19 @@ impl<W: Waiter> World<W> {
             task.priority = priority;
             due.extend_from_slice(&task.links.predecessors);
             if let (Stage::Runnable, Some(device)) = (task.stage, task.device) {
-                self.queues[device.0].runnable.level_of(task).push_back(id);
+                self.queues[device.0].runnable.push_back(id, priority);
+            }
+        }
+    }
+
+    /// Tells these tasks, and all that they wait for, of a new long job behind them.
+    fn lengthen_chains(&mut self, tasks: &[TaskId]) {
+        let mut due = VecDeque::from_iter(tasks.iter().map(|&id| (id, 1)));
+        while let Some((id, chain)) = due.pop_front() {
+            if let Some(task) = self.tasks.get_mut(id).filter(|task| task.chain < chain) {
+                task.chain = chain;
+                let next = LONGEST_CHAIN.min(chain + 1);
+                due.extend(task.links.predecessors.iter().map(|&earlier| (earlier, next)));
             }
         }
     }

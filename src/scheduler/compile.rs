@@ -128,7 +128,7 @@ impl<W: Waiter> World<W> {
         self.messages.extend(evicted.map(|message| (device, message)));
         for id in tasks.into_iter().rev() {
             self.tasks[id].stage = Stage::Runnable;
-            self.queues[device.0].runnable.level_of(&self.tasks[id]).push_front(id);
+            self.queues[device.0].runnable.push_front(id, self.tasks[id].priority);
         }
         callers.into_iter().for_each(|(asked, caller)| self.answer(caller, &asked, kernel.clone()));
     }

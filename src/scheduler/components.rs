@@ -29,6 +29,8 @@ pub(super) struct Task<W> {
     pub stage: Stage,
     /// Its own, or the highest of those that wait for it.
     pub priority: Priority,
+    /// The most tasks in a row that wait for it, up to a long job.
+    pub chain: u8,
     /// Where it runs, once it is placed. A read from the host runs on none, and nor does a task that
     /// was doomed by then.
     pub device: Option<DeviceId>,
@@ -61,6 +63,7 @@ impl<W> Task<W> {
             writes,
             stage: Stage::Admitted,
             priority: Priority::Normal,
+            chain: 0,
             device: None,
             due: Duration::ZERO,
             temporary: 0,
@@ -69,11 +72,6 @@ impl<W> Task<W> {
             doomed: None,
             trial: false,
         }
-    }
-
-    /// Whether several tasks wait for it, so that running it early gives other devices work.
-    pub fn is_hub(&self) -> bool {
-        self.links.woken_by_dispatch.len() > 1
     }
 
     /// The kernel that it is to run.
@@ -256,6 +254,8 @@ pub(super) struct Queue {
     pub sent: VecDeque<TaskId>,
     pub in_flight_time: Duration,
     pub long_in_flight: usize,
+    /// When the first of those began: at the last report, or when it was sent to an idle device.
+    pub began: Duration,
     /// The orders that it has reported in all, and had when it was last lost.
     pub reported: u64,
     pub reported_at_loss: u64,
@@ -285,10 +285,16 @@ impl Queue {
             suspects: HashMap::default(),
             in_flight_time: Duration::ZERO,
             long_in_flight: 0,
+            began: Duration::ZERO,
         }
     }
 
     pub fn backlog(&self) -> Duration {
         self.placed - self.finished
+    }
+
+    /// [`Self::finished`], with what it should have got through since then.
+    pub fn progress(&self, now: Duration) -> Duration {
+        self.finished + self.in_flight_time.min(now.saturating_sub(self.began))
     }
 }

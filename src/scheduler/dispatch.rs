@@ -20,7 +20,7 @@ const MOST_IN_FLIGHT: usize = 1024;
 const MOST_FOR_A_THREAD: usize = 32;
 
 impl Queue {
-    fn next(&mut self) -> Option<TaskId> {
+    fn has_room(&self) -> bool {
         // The CPU runs a job on each of its threads.
         let (width, most) = match self.info.limits.max_threads {
             threads if self.memory == Memory::Host => {
@@ -28,11 +28,10 @@ impl Queue {
             }
             _ => (1, MOST_IN_FLIGHT),
         };
-        // More than the fewest long jobs would only keep a transfer or an urgent job waiting.
         let fewest = FEWEST_IN_FLIGHT * width as usize;
+        // More than the fewest long jobs would only keep a transfer or an urgent job waiting.
         let is_full = self.long_in_flight >= fewest || self.in_flight_time >= WINDOW * width;
-        let room = self.sent.len() < if is_full { fewest } else { most };
-        if room { self.runnable.pop() } else { None }
+        self.sent.len() < if is_full { fewest } else { most }
     }
 }
 
@@ -41,7 +40,9 @@ impl<W: Waiter> World<W> {
     pub(super) fn dispatch(&mut self) -> bool {
         let mut any = false;
         for device in (0..self.queues.len()).map(DeviceId) {
-            while let Some(id) = self.queues[device.0].next() {
+            while self.queues[device.0].has_room()
+                && let Some(id) = self.queues[device.0].runnable.pop(&self.tasks)
+            {
                 if self.tasks.get(id).is_none_or(|task| task.stage != Stage::Runnable) {
                     continue;
                 }
@@ -51,6 +52,11 @@ impl<W: Waiter> World<W> {
                     None => self.send(id, device),
                 }
                 any = true;
+                // Those that wait for it are placed first, or the download of its result would
+                // queue behind another long job.
+                if self.tasks[id].predicted >= LONG {
+                    break;
+                }
             }
         }
         any
@@ -118,6 +124,9 @@ impl<W: Waiter> World<W> {
         self.messages.push((device, DeviceMessage::Order(order)));
         let (task, queue) = (&mut self.tasks[id], &mut self.queues[device.0]);
         task.stage = Stage::Dispatched;
+        if queue.sent.is_empty() {
+            queue.began = self.now;
+        }
         queue.sent.push_back(id);
         queue.in_flight_time += task.predicted;
         queue.long_in_flight += usize::from(task.predicted >= LONG);

@@ -1,6 +1,6 @@
 //! Orders jobs, places them and moves their tensors.
 //!
-//! A pure state machine: events in, commands out, with no threads, clock or I/O. Tasks and
+//! A pure state machine: events and the time in, commands out, with no threads or I/O. Tasks and
 //! tensors are entities ([`components`]). Each system is one file, and drains a work list:
 //!
 //! ```text
@@ -34,6 +34,7 @@ mod trial;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slotmap::SlotMap;
 use smallvec::SmallVec;
@@ -137,6 +138,8 @@ pub(crate) struct World<W> {
     /// Tasks that wait to be placed until a device is back, or has been cleared.
     stranded: Vec<TaskId>,
     is_clearing: bool,
+    /// The time of the news that is being handled, from any fixed start.
+    now: Duration,
     admitted: u64,
     trial_allowed: bool,
     paused: bool,
@@ -161,6 +164,7 @@ impl<W: Waiter> World<W> {
             unblocked: VecDeque::new(),
             stranded: Vec::new(),
             is_clearing: false,
+            now: Duration::ZERO,
             admitted: 0,
             trial_allowed: false,
             paused: false,
@@ -174,7 +178,8 @@ impl<W: Waiter> World<W> {
 
     /// Takes in some news, and runs the systems until nothing more can move. What must then be
     /// done is added to [`Self::messages`] and [`Self::commands`].
-    pub fn handle(&mut self, events: impl IntoIterator<Item = Event<W>>) {
+    pub fn handle(&mut self, now: Duration, events: impl IntoIterator<Item = Event<W>>) {
+        self.now = now;
         for event in events {
             match event {
                 Event::Submit(job, waiter) => self.admit_job(job, waiter),

@@ -166,9 +166,10 @@ impl<W: Waiter> World<W> {
     fn finish(&self, id: TaskId, choice: &Choice) -> Duration {
         let ends = self.tasks[id].links.predecessors.iter().filter_map(|&earlier| {
             let earlier = self.tasks.get(earlier)?;
-            Some(earlier.due.saturating_sub(self.queues[earlier.device?.0].finished))
+            Some(earlier.due.saturating_sub(self.queues[earlier.device?.0].progress(self.now)))
         });
-        let start = ends.chain([self.queues[choice.device.0].backlog()]).max();
+        let queue = &self.queues[choice.device.0];
+        let start = ends.chain([queue.placed - queue.progress(self.now)]).max();
         start.unwrap_or_default() + self.cost(id, choice) * 3 / 2
     }
 

@@ -18,7 +18,7 @@ impl<W: Waiter> World<W> {
                         Work::Transfer { .. } | Work::Read { .. } | Work::Write { .. } => {
                             runnable.urgent.push_back(id)
                         }
-                        _ => runnable.level_of(task).push_back(id),
+                        _ => runnable.push_back(id, task.priority),
                     }
                 }
             }

@@ -23,6 +23,7 @@ impl<W: Waiter> World<W> {
             queue.in_flight_time -= task.predicted;
             queue.long_in_flight -= usize::from(task.predicted >= LONG);
             queue.finished += task.predicted;
+            queue.began = self.now;
             if !queue.suspects.is_empty()
                 && let Some(kernel) = task.kernel()
             {

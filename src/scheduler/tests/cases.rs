@@ -76,6 +76,53 @@ fn independent_jobs_spread_over_equal_devices() {
 }
 
 #[test]
+fn a_job_waits_for_the_faster_device_if_that_should_soon_be_free() {
+    let device_after = |milliseconds| {
+        let mut bench = Bench::new(0, LENGTH, false);
+        bench.now = Duration::from_secs(7);
+        let (busy, next) = (bench.route(&[(1, 100_000)]), bench.route(&[(1, 1000), (2, 20_000)]));
+        let [first, second] = [(); 2].map(|()| bench.fresh());
+        let compiled = bench.submit(&busy, first, 1);
+        bench.result(compiled).unwrap();
+        bench.now += Duration::from_secs(1);
+        bench.submit(&busy, first, 1);
+        bench.now += Duration::from_millis(milliseconds);
+        let job = bench.submit(&next, second, 1);
+        bench.result(job).unwrap()[0]
+    };
+    assert_eq!([0, 60, 80, 5000].map(device_after), [2, 2, 1, 1]);
+}
+
+#[test]
+fn a_long_chain_overtakes_a_lone_job_eight_times_and_no_more() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let (route, chain) = (bench.route(&[(1, 3000)]), bench.fresh());
+    let compiled = bench.submit(&route, chain, 1);
+    bench.result(compiled).unwrap();
+    let [.., lone] = [(); 3].map(|()| {
+        let tensors = bench.fresh();
+        bench.submit(&route, tensors, 1)
+    });
+    (0..200).for_each(|_| _ = bench.submit(&route, chain, 1));
+    bench.result(lone).unwrap();
+    assert_eq!(bench.tally.ended.iter().position(|&job| job == lone), Some(3 + 8));
+}
+
+#[test]
+fn a_result_that_is_wanted_elsewhere_leaves_before_the_next_long_job() {
+    let mut bench = Bench::new(0, LENGTH, false);
+    let route = bench.route(&[(1, 3000)]);
+    let [wanted, other] = [(); 2].map(|()| bench.fresh());
+    // Both wait for the compile, and are then free to go at once.
+    let jobs = [wanted, other].map(|tensors| bench.submit(&route, tensors, 1));
+    let read = bench.read(wanted[1]);
+    while bench.results[read].is_none() {
+        assert!(bench.step());
+    }
+    assert_eq!(bench.tally.ended, jobs[..1]);
+}
+
+#[test]
 fn a_failed_upload_fails_its_job_and_leaves_the_input_whole() {
     let mut bench = Bench::new(0, LENGTH, true);
     let (a, y, out) =

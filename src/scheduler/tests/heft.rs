@@ -127,7 +127,7 @@ fn online(tasks: &[Task], times: &Times) -> u64 {
     }
     loop {
         while let Some(event) = events.pop_front() {
-            world.handle([event]);
+            world.handle(Duration::from_micros(now), [event]);
             for (device, message) in std::mem::take(&mut world.messages) {
                 let Order { task, action, timed, .. } = match message {
                     DeviceMessage::Order(order) => order,
@@ -192,8 +192,7 @@ fn a_tiled_factorisation_ends_soon_after_an_offline_heft_schedule() {
             ours / 1000,
             heft / 1000
         );
-        // A small graph is mostly its critical path, which the scheduler does not look ahead to.
-        assert!(ratio <= if side < 12 { 1.2 } else { 1.15 });
+        assert!(ratio <= 1.15);
     }
 }
 
@@ -201,7 +200,7 @@ fn a_tiled_factorisation_ends_soon_after_an_offline_heft_schedule() {
 #[test]
 fn over_many_machines_it_does_so_on_average() {
     let mut random = fastrand::Rng::with_seed(2);
-    let machines = [(); 20].map(|()| {
+    let machines = [(); 100].map(|()| {
         let slowness = [(); DEVICES].map(|()| random.u64(500..4000));
         [1, 3, 3, 6].map(|work| slowness.map(|time| time * work * random.u64(5..20) / 10))
     });
@@ -211,7 +210,8 @@ fn over_many_machines_it_does_so_on_average() {
             machines.map(|times| online(&tasks, &times) as f64 / offline(&tasks, &times) as f64);
         let mean = ratios.iter().sum::<f64>() / ratios.len() as f64;
         let worst = ratios.into_iter().fold(0.0, f64::max);
-        println!("random machines, {side}×{side} tiles: mean {mean:.3}×, worst {worst:.3}×");
-        assert!(mean <= 1.15);
+        let near = ratios.iter().filter(|&&ratio| ratio <= 1.15).count();
+        println!("{side}×{side} tiles: mean {mean:.3}×, worst {worst:.3}×, {near} within 1.15×");
+        assert!(mean <= 1.09);
     }
 }

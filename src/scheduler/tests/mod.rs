@@ -105,6 +105,8 @@ struct Tally {
 
 struct Bench {
     world: World<Caller>,
+    /// It moves only when a test moves it.
+    now: Duration,
     memory_limit: Option<u64>,
     callers: Vec<Caller>,
     /// That of new jobs.
@@ -151,6 +153,7 @@ impl Bench {
 
         Self {
             world: World::new(&context.devices, CACHED, memory_limit),
+            now: Duration::ZERO,
             memory_limit,
             callers: Vec::new(),
             priority: Priority::Normal,
@@ -243,7 +246,7 @@ impl Bench {
     }
 
     fn tell(&mut self, event: Event<Caller>) {
-        self.world.handle([event]);
+        self.world.handle(self.now, [event]);
         for (device, message) in std::mem::take(&mut self.world.messages) {
             self.deliver(device, message);
         }

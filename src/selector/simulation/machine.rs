@@ -234,7 +234,8 @@ impl Machine {
     }
 
     pub fn tell(&mut self, event: Event<Caller>) {
-        self.world.handle([event]);
+        let now = self.lives.iter().map(|life| life.sim.clock).max();
+        self.world.handle(now.unwrap_or_default(), [event]);
         for (device, message) in std::mem::take(&mut self.world.messages) {
             let life = &mut self.lives[device.0];
             assert!(
