@@ -43,7 +43,17 @@ fn main() -> Result<()> {
         );
     }
 
-    cost_of_metrics()?;
+    for threads in [8, 64] {
+        // Either goes first in half of the pairs.
+        compare(&format!("prepared, {threads} threads over one"), |pair| {
+            let mut times = [0.0; 2];
+            for side in [pair % 2, 1 - pair % 2] {
+                times[side] = prepared(&rt, JOBS, [threads, 1][side])?;
+            }
+            Ok(times[0] / times[1])
+        })?;
+    }
+    compare("prepared, with metrics and a scrape", |_| cost_of_metrics())?;
 
     let (_every_device, before) = (Runtime::builder().without_profile().build()?, cpu_time());
     std::thread::sleep(IDLE);
@@ -63,26 +73,26 @@ fn start(builder: RuntimeBuilder) -> Result<Runtime> {
     Ok(rt)
 }
 
-/// Each pair has new runtimes, since where its memory falls moves a runtime's speed by more than this.
-fn cost_of_metrics() -> Result<()> {
-    let pair = |_| {
-        let plain = prepared(&start(Runtime::builder())?, JOBS, 1)?;
-        let rt = start(Runtime::builder().metrics(ADDRESS))?;
-        let (jobs, scraping) = (prepared(&rt, JOBS, 1)?, Instant::now());
-        let mut scraper = TcpStream::connect(ADDRESS).expect("the runtime listens");
-        scraper
-            .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
-            .and_then(|()| std::io::read_to_string(scraper))
-            .expect("it answers");
-        Ok((jobs + 1e6 * scraping.elapsed().as_secs_f64() / f64::from(JOBS)) / plain)
-    };
+/// Prints a ratio that is too near 1 for a few rounds to tell.
+fn compare(name: &str, pair: impl Fn(usize) -> Result<f64>) -> Result<()> {
     let mut ratios = (0..PAIRS).map(pair).collect::<Result<Vec<f64>>>()?;
     ratios.sort_by(f64::total_cmp);
     let [low, median, high] = [1, 2, 3].map(|quarter| ratios[quarter * PAIRS / 4]);
-    println!(
-        "prepared, with metrics and a scrape: {median:.3}× (quartiles {low:.3} and {high:.3})"
-    );
+    println!("{name}: {median:.3}× (quartiles {low:.3} and {high:.3})");
     Ok(())
+}
+
+/// Each pair has new runtimes, since where its memory falls moves a runtime's speed by more than this.
+fn cost_of_metrics() -> Result<f64> {
+    let plain = prepared(&start(Runtime::builder())?, JOBS, 1)?;
+    let rt = start(Runtime::builder().metrics(ADDRESS))?;
+    let (jobs, scraping) = (prepared(&rt, JOBS, 1)?, Instant::now());
+    let mut scraper = TcpStream::connect(ADDRESS).expect("the runtime listens");
+    scraper
+        .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+        .and_then(|()| std::io::read_to_string(scraper))
+        .expect("it answers");
+    Ok((jobs + 1e6 * scraping.elapsed().as_secs_f64() / f64::from(JOBS)) / plain)
 }
 
 fn tensors(rt: &Runtime) -> Result<[Tensor; 3]> {

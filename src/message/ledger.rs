@@ -66,9 +66,12 @@ impl Ledger {
         *count += 1;
         // Jobs nearly always end in order, so this is nearly always the last run.
         let after = runs.partition_point(|run| *run.start() <= job);
+        // A job that fills a gap joins two runs, so that those of several threads' jobs stay few.
+        let joined = runs.get(after).is_some_and(|next| *next.start() == job + 1);
+        let end = if joined { *runs.remove(after).end() } else { job };
         match runs[..after].last_mut().filter(|run| job <= run.end() + 1) {
-            Some(run) => *run = *run.start()..=job.max(*run.end()),
-            None => runs.insert(after, job..=job),
+            Some(run) => *run = *run.start()..=end.max(*run.end()),
+            None => runs.insert(after, job..=end),
         }
         if runs.len() > MOST_RUNS {
             let mut gaps =
@@ -106,6 +109,8 @@ mod tests {
         let (ledger, mut random) = (Ledger::default(), fastrand::Rng::with_seed(1));
         [5, 6, 9, 7, 2].into_iter().for_each(|job| ledger.book(job));
         assert_eq!(ledger.served.lock().1, [2..=2, 5..=7, 9..=9]);
+        [8, 4].into_iter().for_each(|job| ledger.book(job));
+        assert_eq!(ledger.served.lock().1, [2..=2, 4..=9]);
 
         let jobs = Vec::from_iter((1..5000).map(|job| job * 50 + random.u64(..200)));
         jobs.iter().for_each(|&job| ledger.book(job));

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use dashmap::DashMap;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -50,16 +51,17 @@ fn is_long(plan: &Plan) -> bool {
 
 /// Where the selector posts its latest plan for a problem, and the trial that it wants next.
 ///
-/// A job carries its route, so that one which has queued for long still gets today's choice.
+/// A job carries its route, so that one which has queued for long still gets today's choice. What
+/// every submit reads is padded, apart from the locks that the scheduler takes for every job.
 pub(crate) struct Route {
     pub problem: Problem,
     plan: Mutex<Plan>,
     trial: Mutex<Option<Trial>>,
     pub roaming: Arc<Roaming>,
     /// Whether the selector has stopped updating it, so that a prepared job must find another.
-    pub is_retired: AtomicBool,
+    pub is_retired: CachePadded<AtomicBool>,
     /// One job in this many has its latency measured.
-    clocked_every: AtomicU32,
+    clocked_every: CachePadded<AtomicU32>,
     /// Whether its jobs are [`LONG`] on every device. Asking the plan would slow the short ones.
     is_long: AtomicBool,
     /// How many of its next jobs are all timed.
@@ -72,12 +74,12 @@ impl Route {
     pub fn new(problem: Problem, plan: Plan, roaming: Arc<Roaming>) -> Self {
         Self {
             problem,
-            clocked_every: AtomicU32::new(plan[0].sample_every),
+            clocked_every: AtomicU32::new(plan[0].sample_every).into(),
             is_long: AtomicBool::new(is_long(&plan)),
             plan: Mutex::new(plan),
             trial: Mutex::new(None),
             roaming,
-            is_retired: AtomicBool::new(false),
+            is_retired: CachePadded::default(),
             watched: AtomicU32::new(0),
             untimed: Mutex::default(),
         }

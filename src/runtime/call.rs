@@ -86,17 +86,20 @@ impl<'a> JobBuilder<'a> {
 
     /// Queues the job behind those that it depends on. Blocks only at the admission limit.
     pub fn submit(&self) -> Result<Job> {
-        block_on(self.submit_async())
+        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
+        Ok(driver.submit(driver.admission.admit()?, job))
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
-        self.runtime.core.driver.submit(self.resolve().await?).await
+        let (job, driver) = (self.resolve().await?, &self.runtime.core.driver);
+        Ok(driver.submit(driver.admission.admit_async().await?, job))
     }
 
     /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
     pub fn try_submit(&self) -> Result<Option<Job>> {
-        self.runtime.core.driver.try_submit(block_on(self.resolve())?)
+        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
+        Ok(driver.admission.try_admit()?.map(|place| driver.submit(place, job)))
     }
 
     /// Checks the call once, for a hot loop or a [`Sequence`](crate::Sequence) to submit many times.

@@ -7,9 +7,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
 use crossbeam_channel::Sender;
+use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit, TryAcquireError, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
+use super::admission::{Admission, Place};
 use super::inbox::Inbox;
 use super::job::Ticket;
 use super::{Job, JobReport};
@@ -31,17 +33,6 @@ const MOST_UNREAD_SAMPLES: usize = 4096;
 thread_local! {
     /// An empty list that has its memory, to swap for the scheduler's commands.
     static SPARE: Cell<Vec<Command<Waiter>>> = const { Cell::new(Vec::new()) };
-}
-
-/// A place under the admission limit. It must be used: a [`Waiter`]'s end is what gives it back.
-#[must_use]
-pub(super) struct Place(());
-
-impl From<SemaphorePermit<'_>> for Place {
-    fn from(permit: SemaphorePermit<'_>) -> Self {
-        permit.forget();
-        Self(())
-    }
 }
 
 /// Who waits for a job, a read, a write or a compile.
@@ -75,17 +66,13 @@ struct State {
     mailboxes: Vec<Option<Sender<DeviceMessage>>>,
 }
 
-/// Each is apart from the others' cache lines, since different threads keep them busy.
-#[repr(align(128))]
-struct Apart<T>(T);
-
+/// What different threads keep busy has cache lines of its own.
 pub(super) struct Driver {
-    state: Apart<Mutex<State>>,
-    inbox: Apart<Inbox<Event<Waiter>>>,
-    admission: Apart<Semaphore>,
-    admission_limit: u32,
+    state: CachePadded<Mutex<State>>,
+    inbox: CachePadded<Inbox<Event<Waiter>>>,
+    pub admission: CachePadded<Admission>,
     /// The jobs submitted so far.
-    jobs: Apart<AtomicU64>,
+    jobs: CachePadded<AtomicU64>,
     started: Instant,
     /// Stands for each optional argument that is left out.
     pub blank: Part,
@@ -106,15 +93,14 @@ impl Driver {
         let mut world = World::new(infos, config.kernels.cache, config.devices.memory_limit);
         Self {
             blank: Part { tensor: world.zeros(0), start: 0, len: 0 },
-            state: Apart(Mutex::new(State {
+            state: CachePadded::new(Mutex::new(State {
                 world,
                 posted: Vec::new(),
                 mailboxes: vec![None; infos.len()],
             })),
-            inbox: Apart(Inbox::new()),
-            admission: Apart(Semaphore::new(config.scheduler.admission_limit)),
-            admission_limit: config.scheduler.admission_limit as u32,
-            jobs: Apart(AtomicU64::new(0)),
+            inbox: CachePadded::new(Inbox::new()),
+            admission: CachePadded::new(Admission::new(config.scheduler.admission_limit)),
+            jobs: CachePadded::new(AtomicU64::new(0)),
             started: Instant::now(),
             selector,
             unread_samples: Arc::default(),
@@ -125,80 +111,48 @@ impl Driver {
 
     /// Sends a device's messages to another actor, or to none. The one before ends.
     pub fn connect(&self, device: DeviceId, mailbox: Option<Sender<DeviceMessage>>) {
-        let _closed = std::mem::replace(&mut self.state.0.lock().mailboxes[device.0], mailbox);
+        let _closed = std::mem::replace(&mut self.state.lock().mailboxes[device.0], mailbox);
     }
 
     pub fn is_shut_down(&self) -> bool {
-        self.admission.0.is_closed()
+        self.admission.is_closed()
     }
 
     pub fn create(&self, make: impl FnOnce(&mut World<Waiter>) -> TensorId) -> Result<TensorId> {
         if self.is_shut_down() {
             return Err(Error::shut_down());
         }
-        Ok(make(&mut self.state.0.lock().world))
+        Ok(make(&mut self.state.lock().world))
     }
 
     pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
         self.tell([]);
-        self.state.0.lock().world.kernel_cache(device)
+        self.state.lock().world.kernel_cache(device)
     }
 
     pub fn memory_use(&self, device: DeviceId) -> MemoryUse {
         self.tell([]);
-        self.state.0.lock().world.memory_use(device)
+        self.state.lock().world.memory_use(device)
     }
 
     /// The calls in flight, and a reading of each device.
     pub fn readings(&self) -> (usize, Vec<Reading>) {
         self.tell([]);
-        let free = self.admission.0.available_permits();
-        let State { world, mailboxes, .. } = &*self.state.0.lock();
+        let in_flight = self.admission.in_flight();
+        let State { world, mailboxes, .. } = &*self.state.lock();
         let readings = (0..mailboxes.len()).map(|device| world.reading(DeviceId(device)));
-        ((self.admission_limit as usize).saturating_sub(free), readings.collect())
+        (in_flight, readings.collect())
     }
 
-    /// A place under the admission limit, if one is free now.
-    pub fn try_admit(&self) -> Result<Option<Place>> {
-        match self.admission.0.try_acquire() {
-            Ok(permit) => Ok(Some(Place::from(permit))),
-            Err(TryAcquireError::NoPermits) => Ok(None),
-            Err(TryAcquireError::Closed) => Err(Error::shut_down()),
-        }
-    }
-
-    pub async fn admit(&self) -> Result<Place> {
-        match self.try_admit()? {
-            Some(place) => Ok(place),
-            None => {
-                self.admission.0.acquire().await.map(Place::from).map_err(|_| Error::shut_down())
-            }
-        }
-    }
-
-    /// Waits for everything that was admitted, and admits nothing more.
-    pub async fn drain(&self) {
-        let _every_place = self.admission.0.acquire_many(self.admission_limit).await;
-        self.admission.0.close();
-    }
-
-    pub async fn submit(&self, job: Arc<scheduler::Job>) -> Result<Job> {
-        Ok(self.submit_in(self.admit().await?, job))
-    }
-
-    pub fn try_submit(&self, job: Arc<scheduler::Job>) -> Result<Option<Job>> {
-        Ok(self.try_admit()?.map(|place| self.submit_in(place, job)))
-    }
-
-    fn submit_in(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
-        let ticket = Ticket::new(self.jobs.0.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
+    pub fn submit(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
+        let ticket = Ticket::new(self.jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
         self.post([Event::Submit(job, Waiter::Job(ticket.clone(), None))]);
         Job(ticket)
     }
 
     /// Submits at least one job, with no other thread's in between.
     pub fn submit_all(&self, _: Place, jobs: Vec<Arc<scheduler::Job>>) -> Vec<Job> {
-        let first = self.jobs.0.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
+        let first = self.jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
         let handles =
             Vec::from_iter((first..).zip(&jobs).map(|(id, job)| Job(Ticket::new(id, &job.route))));
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
@@ -218,10 +172,10 @@ impl Driver {
     /// Takes a report from the actor that a device has had since this many losses.
     pub fn hear(&self, device: DeviceId, losses: u64, report: Report<'_>) {
         match report {
-            Report::Done(done) if done.is_empty() && !self.inbox.0.has_items() => {}
+            Report::Done(done) if done.is_empty() && !self.inbox.has_items() => {}
             Report::Done(done) => self.tell(done.drain(..).map(Event::Done)),
             Report::Listening(is_listening) => {
-                if self.inbox.0.listen(is_listening) {
+                if self.inbox.listen(is_listening) {
                     self.tell([]);
                 }
             }
@@ -254,7 +208,7 @@ impl Driver {
 
     /// Leaves it to another thread to retire these orders, so that their device's can go on.
     pub fn hand_over(self: &Arc<Self>, done: &mut Vec<Done>, clerk: &Background) {
-        if self.inbox.0.post(done.drain(..).map(Event::Done)) {
+        if self.inbox.post(done.drain(..).map(Event::Done)) {
             let driver = self.clone();
             clerk.run(move || driver.tell([]));
         }
@@ -264,8 +218,8 @@ impl Driver {
     pub fn tell(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
         let mut commands = SPARE.try_with(Cell::take).unwrap_or_default();
         {
-            let State { world, posted, mailboxes } = &mut *self.state.0.lock();
-            self.inbox.0.take(posted);
+            let State { world, posted, mailboxes } = &mut *self.state.lock();
+            self.inbox.take(posted);
             world.handle(self.started.elapsed(), posted.drain(..).chain(events));
             // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
             // caller's task or free memory, so it waits.
@@ -277,12 +231,12 @@ impl Driver {
         self.count_jobs(&commands);
         // All at once, so that a caller at the limit is woken for many.
         let places = commands.drain(..).map(|command| usize::from(self.carry_out(command))).sum();
-        self.admission.0.add_permits(places);
+        self.admission.give_back(places);
         let _ = SPARE.try_with(|spare| spare.set(commands));
     }
 
     fn post(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
-        if self.inbox.0.post(events) {
+        if self.inbox.post(events) {
             self.tell([]);
         }
     }

@@ -86,7 +86,7 @@ impl Runtime {
             return Ok(Kernel::new(kernel, device));
         }
         let (reply, compiled) = oneshot::channel();
-        let place = self.core.driver.admit().await?;
+        let place = self.core.driver.admission.admit_async().await?;
         self.core
             .driver
             .ask(place, Event::Compile(id, Arc::new(kernel.clone()), Waiter::Kernel(reply)));

@@ -169,7 +169,7 @@ impl Drop for Core {
 impl Drop for Threads {
     fn drop(&mut self) {
         let Keeper { driver, compilers, clerk, .. } = &*self.keeper;
-        pollster::block_on(driver.drain());
+        pollster::block_on(driver.admission.drain());
         let _ = self.registry.send(RegistryMessage::Stop);
         let _ = driver.selector.send(SelectorMessage::Stop);
         // The selector ends first, since it waits for verdicts from the background.

@@ -1,5 +1,6 @@
 //! The handle that callers hold, with its tensors and jobs.
 
+mod admission;
 mod builder;
 mod call;
 mod check;

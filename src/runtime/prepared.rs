@@ -60,17 +60,20 @@ impl PreparedJob {
 
     /// As [`JobBuilder::submit`].
     pub fn submit(&self) -> Result<Job> {
-        block_on(self.submit_async())
+        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
+        Ok(driver.submit(driver.admission.admit()?, job))
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
-        self.runtime.core.driver.submit(self.resolve().await?).await
+        let (job, driver) = (self.resolve().await?, &self.runtime.core.driver);
+        Ok(driver.submit(driver.admission.admit_async().await?, job))
     }
 
     /// As [`JobBuilder::try_submit`].
     pub fn try_submit(&self) -> Result<Option<Job>> {
-        self.runtime.core.driver.try_submit(block_on(self.resolve())?)
+        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
+        Ok(driver.admission.try_admit()?.map(|place| driver.submit(place, job)))
     }
 
     async fn resolve(&self) -> Result<Arc<scheduler::Job>> {
@@ -125,21 +128,23 @@ impl Sequence {
 
     /// Submits every job, or none if one has a mistake. Blocks only at the admission limit.
     pub fn submit(&self) -> Result<Vec<Job>> {
-        block_on(self.submit_async())
+        let Some(first) = self.0.first() else { return Ok(Vec::new()) };
+        let (jobs, driver) = (block_on(self.resolve(&first.runtime))?, &first.runtime.core.driver);
+        Ok(driver.submit_all(driver.admission.admit()?, jobs))
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Vec<Job>> {
         let Some(first) = self.0.first() else { return Ok(Vec::new()) };
         let (jobs, driver) = (self.resolve(&first.runtime).await?, &first.runtime.core.driver);
-        Ok(driver.submit_all(driver.admit().await?, jobs))
+        Ok(driver.submit_all(driver.admission.admit_async().await?, jobs))
     }
 
     /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
     pub fn try_submit(&self) -> Result<Option<Vec<Job>>> {
         let Some(first) = self.0.first() else { return Ok(Some(Vec::new())) };
         let (jobs, driver) = (block_on(self.resolve(&first.runtime))?, &first.runtime.core.driver);
-        Ok(driver.try_admit()?.map(|place| driver.submit_all(place, jobs)))
+        Ok(driver.admission.try_admit()?.map(|place| driver.submit_all(place, jobs)))
     }
 
     async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Arc<scheduler::Job>>> {

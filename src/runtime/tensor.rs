@@ -131,7 +131,10 @@ impl Tensor {
     pub async fn write_bytes_async(&self, bytes: &[u8]) -> Result<()> {
         check_length(self.shape(), self.dtype(), bytes)?;
         let (values, driver) = (Bytes::copied(bytes)?.into(), &self.0.owner.runtime.core.driver);
-        driver.ask(driver.admit().await?, Event::Write(self.part(), values, Waiter::Write));
+        driver.ask(
+            driver.admission.admit_async().await?,
+            Event::Write(self.part(), values, Waiter::Write),
+        );
         Ok(())
     }
 
@@ -171,7 +174,10 @@ impl Tensor {
     /// A buffer that has its bytes, and where.
     pub(super) async fn contents(&self) -> Result<(HostBuffer, Range<usize>)> {
         let (driver, (reply, contents)) = (&self.0.owner.runtime.core.driver, oneshot::channel());
-        driver.ask(driver.admit().await?, Event::Read(self.part(), Waiter::Read(reply)));
+        driver.ask(
+            driver.admission.admit_async().await?,
+            Event::Read(self.part(), Waiter::Read(reply)),
+        );
         contents.await.map_err(|_| Error::shut_down())?
     }
 

@@ -1,7 +1,8 @@
 //! Cancelling, timeouts, admission, and jobs that overlap on the CPU's cores.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use kernelyard::{CpuCall, ErrorKind, JobBuilder, Mode, Result, Runtime, RuntimeBuilder, Tensor};
@@ -98,4 +99,46 @@ fn streams_of_very_short_jobs_from_many_threads_all_end_with_nobody_waiting() {
             });
         }
     });
+}
+
+#[test]
+fn threads_in_line_at_the_limit_get_past_a_future_that_is_no_longer_polled() {
+    for limit in [2, 1024] {
+        let gate = Arc::new(Mutex::new(()));
+        let (hook, closed) = (gate.clone(), gate.lock());
+        let rt = start(on("cpu").admission_limit(limit), move || drop(hook.lock()));
+        let [x, y] = [1f32, 0.0].map(|value| rt.tensor([1], &[value]).unwrap());
+        let prepared = job(&rt, &x, &y).prepare().unwrap();
+        (0..limit).for_each(|_| _ = prepared.submit().unwrap());
+        let mut forgotten = Box::pin(prepared.submit_async());
+        assert!(forgotten.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        std::thread::scope(|scope| {
+            for _ in 0..16 {
+                scope.spawn(|| (0..500).for_each(|_| _ = prepared.submit().unwrap()));
+            }
+            drop(closed);
+        });
+        assert_eq!(y.read::<f32>().unwrap(), [(limit + 16 * 500) as f32]);
+    }
+}
+
+#[test]
+fn a_shutdown_ends_every_thread_in_line_and_runs_each_job_that_it_took() {
+    let runs = Arc::new(AtomicUsize::new(0));
+    let counted = runs.clone();
+    let rt = start(on("cpu"), move || _ = counted.fetch_add(1, Ordering::Relaxed));
+    let x = rt.tensor([1], &[1f32]).unwrap();
+    let flood = || {
+        let call = job(&rt, &x, &x);
+        let taken = std::iter::from_fn(|| call.submit().ok()).count();
+        assert_eq!(call.submit().unwrap_err().kind(), ErrorKind::ShutDown);
+        taken
+    };
+    let taken: usize = std::thread::scope(|scope| {
+        let threads = [(); 8].map(|()| scope.spawn(flood));
+        until("the threads reach the limit", || runs.load(Ordering::Relaxed) > 5000);
+        rt.shutdown().unwrap();
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+    assert_eq!(runs.load(Ordering::Relaxed), taken);
 }
