@@ -14,17 +14,19 @@ const PAIRS: usize = 101;
 const JOBS: u32 = 200_000;
 const IDLE: Duration = Duration::from_secs(5);
 
+/// Gives the microseconds for each of this many jobs, from this many threads.
+type Case = fn(&Runtime, u32, u32) -> Result<f64>;
+
 fn main() -> Result<()> {
     let rt = start(Runtime::builder())?;
 
     // Each round has every case, so that a change of the machine's speed touches all alike.
-    let cases: [(&str, &dyn Fn() -> Result<f64>); 6] = [
+    let cases: [(&str, &dyn Fn() -> Result<f64>); 5] = [
         ("StarPU, three buffers", &|| Ok(starpu().unwrap_or(f64::NAN))),
         ("prepared empty job, three tensors", &|| prepared(&rt, JOBS, 1)),
-        ("chain of `add` by name", &|| by_name(&rt)),
+        ("chain of `add` by name", &|| by_name(&rt, JOBS, 1)),
         ("prepared, 1,000 jobs", &|| prepared(&rt, 1000, 1)),
         ("prepared, 1,000,000 jobs", &|| prepared(&rt, 1_000_000, 1)),
-        ("prepared, from eight threads", &|| prepared(&rt, JOBS, 8)),
     ];
     let mut times = cases.map(|_| Vec::new());
     for _ in 0..ROUNDS {
@@ -43,12 +45,12 @@ fn main() -> Result<()> {
         );
     }
 
-    for threads in [8, 64] {
+    for (name, case) in [("prepared", prepared as Case), ("by name", by_name)] {
         // Either goes first in half of the pairs.
-        compare(&format!("prepared, {threads} threads over one"), |pair| {
+        compare(&format!("{name}, eight threads over one"), |pair| {
             let mut times = [0.0; 2];
             for side in [pair % 2, 1 - pair % 2] {
-                times[side] = prepared(&rt, JOBS, [threads, 1][side])?;
+                times[side] = case(&rt, JOBS, [8, 1][side])?;
             }
             Ok(times[0] / times[1])
         })?;
@@ -105,14 +107,9 @@ fn stream(jobs: u32, submit: impl Fn() -> Result<Job>) -> Result<()> {
     submit()?.wait().map(drop)
 }
 
-/// The microseconds for each job, from the first submit to the last job's end.
-fn prepared(rt: &Runtime, jobs: u32, threads: u32) -> Result<f64> {
-    let chain = || {
-        let [a, b, c] = tensors(rt)?;
-        let job = rt.job("empty").arg("a", &a).arg("b", &b).arg("c", &c).prepare()?;
-        stream(jobs / threads, || job.submit())
-    };
-    let started = Instant::now();
+/// The microseconds for each job, from before the first thread starts to the last job's end.
+fn time(jobs: u32, threads: u32, chain: impl Fn(u32) -> Result<()> + Sync) -> Result<f64> {
+    let (chain, started) = (|| chain(jobs / threads), Instant::now());
     std::thread::scope(|scope| {
         let others = Vec::from_iter((1..threads).map(|_| scope.spawn(chain)));
         chain()
@@ -121,11 +118,20 @@ fn prepared(rt: &Runtime, jobs: u32, threads: u32) -> Result<f64> {
     Ok(1e6 * started.elapsed().as_secs_f64() / f64::from(jobs))
 }
 
-fn by_name(rt: &Runtime) -> Result<f64> {
-    let ([a, b, c], started) = (tensors(rt)?, Instant::now());
-    let add = |from, to| rt.job("add").arg("a", from).arg("b", &b).arg("out", to).submit();
-    stream(JOBS / 2, || add(&a, &c).and_then(|_| add(&c, &a)))?;
-    Ok(1e6 * started.elapsed().as_secs_f64() / f64::from(JOBS))
+fn prepared(rt: &Runtime, jobs: u32, threads: u32) -> Result<f64> {
+    time(jobs, threads, |jobs| {
+        let [a, b, c] = tensors(rt)?;
+        let job = rt.job("empty").arg("a", &a).arg("b", &b).arg("c", &c).prepare()?;
+        stream(jobs, || job.submit())
+    })
+}
+
+fn by_name(rt: &Runtime, jobs: u32, threads: u32) -> Result<f64> {
+    time(jobs, threads, |jobs| {
+        let [a, b, c] = tensors(rt)?;
+        let add = |from, to| rt.job("add").arg("a", from).arg("b", &b).arg("out", to).submit();
+        stream(jobs / 2, || add(&a, &c).and_then(|_| add(&c, &a)))
+    })
 }
 
 fn starpu() -> Option<f64> {

@@ -61,23 +61,25 @@ impl Ledger {
         self.served.lock().0
     }
 
-    pub fn book(&self, job: u64) {
+    /// Takes jobs that ended together. Those of several threads come shuffled, so it sorts them.
+    pub fn book(&self, jobs: &mut [u64]) {
+        jobs.sort_unstable();
         let (count, runs) = &mut *self.served.lock();
-        *count += 1;
-        // Jobs nearly always end in order, so this is nearly always the last run.
-        let after = runs.partition_point(|run| *run.start() <= job);
-        // A job that fills a gap joins two runs, so that those of several threads' jobs stay few.
-        let joined = runs.get(after).is_some_and(|next| *next.start() == job + 1);
-        let end = if joined { *runs.remove(after).end() } else { job };
-        match runs[..after].last_mut().filter(|run| job <= run.end() + 1) {
-            Some(run) => *run = *run.start()..=end.max(*run.end()),
-            None => runs.insert(after, job..=end),
+        *count += jobs.len() as u64;
+        for new in jobs.chunk_by(|job, next| job + 1 == *next) {
+            let (start, end) = (new[0], new[new.len() - 1]);
+            let touched = runs.partition_point(|run| run.end() + 1 < start)
+                ..runs.partition_point(|run| *run.start() <= end + 1);
+            let joined = runs.drain(touched.clone()).fold(start..=end, |all, run| {
+                *all.start().min(run.start())..=*all.end().max(run.end())
+            });
+            runs.insert(touched.start, joined);
         }
-        if runs.len() > MOST_RUNS {
+        while runs.len() > MOST_RUNS {
             let mut gaps =
                 Vec::from_iter(runs.windows(2).map(|pair| pair[1].start() - pair[0].end()));
             // Half go at once, so that the cost for each job stays small.
-            let widest = *gaps.select_nth_unstable(MOST_RUNS / 2).1;
+            let widest = *gaps.select_nth_unstable(runs.len() / 2).1;
             runs.dedup_by(|next, run| {
                 let is_near = next.start() - run.end() <= widest;
                 if is_near {
@@ -107,13 +109,16 @@ mod tests {
     #[test]
     fn the_runs_stay_few_and_cover_every_job_in_whatever_order_they_end() {
         let (ledger, mut random) = (Ledger::default(), fastrand::Rng::with_seed(1));
-        [5, 6, 9, 7, 2].into_iter().for_each(|job| ledger.book(job));
+        ledger.book(&mut [5, 6, 9, 7, 2]);
         assert_eq!(ledger.served.lock().1, [2..=2, 5..=7, 9..=9]);
-        [8, 4].into_iter().for_each(|job| ledger.book(job));
+        ledger.book(&mut [8, 4]);
         assert_eq!(ledger.served.lock().1, [2..=2, 4..=9]);
 
         let jobs = Vec::from_iter((1..5000).map(|job| job * 50 + random.u64(..200)));
-        jobs.iter().for_each(|&job| ledger.book(job));
+        let (together, singly) = jobs.split_at(3000);
+        singly.iter().for_each(|&job| ledger.book(&mut [job]));
+        ledger.book(&mut together.to_vec());
+        assert_eq!(ledger.jobs(), 7 + jobs.len() as u64);
         let runs = ledger.served.lock().1.clone();
         assert!(
             runs.len() <= MOST_RUNS

@@ -9,6 +9,7 @@ use std::time::Instant;
 use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
+use smallvec::{SmallVec, smallvec};
 use tokio::sync::{mpsc, oneshot};
 
 use super::admission::{Admission, Place};
@@ -241,28 +242,28 @@ impl Driver {
         }
     }
 
-    /// Counts jobs before their waiters wake, and those that ended alike at once.
+    /// Counts and books jobs before their waiters wake, and those that ended alike at once.
     fn count_jobs(&self, commands: &[Command<Waiter>]) {
         let mut ended = commands
             .iter()
             .filter_map(|command| match command {
-                Command::Finish(_, job, chosen, result) => {
-                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result)))
+                Command::Finish(Waiter::Job(ticket, _), job, chosen, result) => {
+                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result), ticket.id))
                 }
                 _ => None,
             })
             .peekable();
-        while let Some((problem, choice, outcome)) = ended.next() {
-            let mut count = 1;
-            while ended
-                .next_if(|next| {
-                    next.2 == outcome && next.1.zip(choice).is_some_and(|(a, b)| std::ptr::eq(a, b))
-                })
-                .is_some()
-            {
-                count += 1;
+        while let Some((problem, choice, outcome, id)) = ended.next() {
+            let mut ids: SmallVec<[u64; 64]> = smallvec![id];
+            while let Some((.., id)) = ended.next_if(|next| {
+                next.2 == outcome && next.1.zip(choice).is_some_and(|(a, b)| std::ptr::eq(a, b))
+            }) {
+                ids.push(id);
             }
-            self.metrics.jobs(problem, choice, outcome, count);
+            self.metrics.jobs(problem, choice, outcome, ids.len() as u64);
+            if let (Some(choice), Outcome::Done) = (choice, outcome) {
+                choice.ledger.book(&mut ids);
+            }
         }
     }
 
@@ -276,11 +277,10 @@ impl Driver {
     fn carry_out(&self, command: Command<Waiter>) -> bool {
         match command {
             Command::Finish(Waiter::Job(ticket, share), _job, chosen, result) => {
-                if let (Some(chosen), Ok(())) = (&chosen, &result) {
-                    chosen.ledger.book(ticket.id);
-                    if let Some((wait, duration)) = ticket.latency() {
-                        self.metrics.latency(chosen, wait, duration);
-                    }
+                if let (Some(chosen), Ok(())) = (&chosen, &result)
+                    && let Some((wait, duration)) = ticket.latency()
+                {
+                    self.metrics.latency(chosen, wait, duration);
                 }
                 ticket
                     .end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
