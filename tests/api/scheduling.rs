@@ -1,5 +1,6 @@
 //! Cancelling, timeouts, admission, and jobs that overlap on the CPU's cores.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Context, Waker};
@@ -124,9 +125,12 @@ fn threads_in_line_at_the_limit_get_past_a_future_that_is_no_longer_polled() {
 
 #[test]
 fn a_shutdown_ends_every_thread_in_line_and_runs_each_job_that_it_took() {
-    let runs = Arc::new(AtomicUsize::new(0));
-    let counted = runs.clone();
-    let rt = start(on("cpu"), move || _ = counted.fetch_add(1, Ordering::Relaxed));
+    let (runs, gate) = (Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(())));
+    let (counted, hook, closed) = (runs.clone(), gate.clone(), gate.lock());
+    let rt = start(on("cpu"), move || {
+        drop(hook.lock());
+        counted.fetch_add(1, Ordering::Relaxed);
+    });
     let x = rt.tensor([1], &[1f32]).unwrap();
     let flood = || {
         let call = job(&rt, &x, &x);
@@ -136,9 +140,13 @@ fn a_shutdown_ends_every_thread_in_line_and_runs_each_job_that_it_took() {
     };
     let taken: usize = std::thread::scope(|scope| {
         let threads = [(); 8].map(|()| scope.spawn(flood));
-        until("the threads reach the limit", || runs.load(Ordering::Relaxed) > 5000);
+        let probes = std::iter::from_fn(|| job(&rt, &x, &x).try_submit().unwrap()).count();
+        assert!(
+            pin!(rt.shutdown_async()).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+        );
+        drop(closed);
         rt.shutdown().unwrap();
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        probes + threads.into_iter().map(|thread| thread.join().unwrap()).sum::<usize>()
     });
     assert_eq!(runs.load(Ordering::Relaxed), taken);
 }

@@ -96,9 +96,11 @@ fn a_job_waits_for_the_faster_device_if_that_should_soon_be_free() {
 #[test]
 fn a_long_chain_overtakes_a_lone_job_eight_times_and_no_more() {
     let mut bench = Bench::new(0, LENGTH, false);
-    let (route, chain) = (bench.route(&[(1, 3000)]), bench.fresh());
+    let (route, chain) = (bench.route(&[(1, 5)]), bench.fresh());
     let compiled = bench.submit(&route, chain, 1);
     bench.result(compiled).unwrap();
+    // Its first job has shown how long they are.
+    route.publish(bench.route(&[(1, 3000)]).plan());
     let [.., lone] = [(); 3].map(|()| {
         let tensors = bench.fresh();
         bench.submit(&route, tensors, 1)
