@@ -221,6 +221,7 @@ impl Driver {
         {
             let State { world, posted, mailboxes } = &mut *self.state.lock();
             self.inbox.take(posted);
+            prefetch(posted);
             world.handle(self.started.elapsed(), posted.drain(..).chain(events));
             // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
             // caller's task or free memory, so it waits.
@@ -318,6 +319,17 @@ impl Driver {
         if self.unread_samples.load(Ordering::Relaxed) < MOST_UNREAD_SAMPLES {
             self.unread_samples.fetch_add(1, Ordering::Relaxed);
             let _ = self.selector.send(SelectorMessage::Sample(sample));
+        }
+    }
+}
+
+/// Reads what other cores have just written for these jobs. In one tight loop the cache misses
+/// overlap, and in the scheduler each would stall it.
+fn prefetch(events: &[Event<Waiter>]) {
+    for event in events {
+        if let Event::Submit(job, Waiter::Job(ticket, _)) = event {
+            let ticket = (Arc::strong_count(ticket), ticket.is_cancelled());
+            std::hint::black_box((job.priority, job.tensors.len(), ticket));
         }
     }
 }
