@@ -86,20 +86,17 @@ impl<'a> JobBuilder<'a> {
 
     /// Queues the job behind those that it depends on. Blocks only at the admission limit.
     pub fn submit(&self) -> Result<Job> {
-        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
-        Ok(driver.submit(driver.admission.admit()?, job))
+        self.runtime.core.driver.submit(block_on(self.resolve())?)
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
-        let (job, driver) = (self.resolve().await?, &self.runtime.core.driver);
-        Ok(driver.submit(driver.admission.admit_async().await?, job))
+        self.runtime.core.driver.submit_async(self.resolve().await?).await
     }
 
     /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
     pub fn try_submit(&self) -> Result<Option<Job>> {
-        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
-        Ok(driver.admission.try_admit()?.map(|place| driver.submit(place, job)))
+        self.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
     /// Checks the call once, for a hot loop or a [`Sequence`](crate::Sequence) to submit many times.

@@ -145,7 +145,19 @@ impl Driver {
         (in_flight, readings.collect())
     }
 
-    pub fn submit(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
+    pub fn submit(&self, job: Arc<scheduler::Job>) -> Result<Job> {
+        Ok(self.submit_in(self.admission.admit()?, job))
+    }
+
+    pub async fn submit_async(&self, job: Arc<scheduler::Job>) -> Result<Job> {
+        Ok(self.submit_in(self.admission.admit_async().await?, job))
+    }
+
+    pub fn try_submit(&self, job: Arc<scheduler::Job>) -> Result<Option<Job>> {
+        Ok(self.admission.try_admit()?.map(|place| self.submit_in(place, job)))
+    }
+
+    fn submit_in(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
         let ticket = Ticket::new(self.jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
         self.post([Event::Submit(job, Waiter::Job(ticket.clone(), None))]);
         Job(ticket)

@@ -60,20 +60,17 @@ impl PreparedJob {
 
     /// As [`JobBuilder::submit`].
     pub fn submit(&self) -> Result<Job> {
-        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
-        Ok(driver.submit(driver.admission.admit()?, job))
+        self.runtime.core.driver.submit(block_on(self.resolve())?)
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
-        let (job, driver) = (self.resolve().await?, &self.runtime.core.driver);
-        Ok(driver.submit(driver.admission.admit_async().await?, job))
+        self.runtime.core.driver.submit_async(self.resolve().await?).await
     }
 
     /// As [`JobBuilder::try_submit`].
     pub fn try_submit(&self) -> Result<Option<Job>> {
-        let (job, driver) = (block_on(self.resolve())?, &self.runtime.core.driver);
-        Ok(driver.admission.try_admit()?.map(|place| driver.submit(place, job)))
+        self.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
     async fn resolve(&self) -> Result<Arc<scheduler::Job>> {
