@@ -36,9 +36,9 @@ pub enum Mode {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Verify {
-    /// Those that the kernel admits, up to eight times the work of the job that it was proven on.
+    /// Each shape where it was run in full. For a kernel with `any_shape`, all that it admits.
     Normal,
-    /// That job's exact shape alone.
+    /// Only each shape where it was run in full, whatever the kernel says.
     Strict,
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::error::{Error, Result};
 
 /// A cache line, so that no SIMD load straddles two.
-const ALIGNMENT: usize = 64;
+pub(crate) const ALIGNMENT: usize = 64;
 
 /// Aligned bytes.
 pub(crate) struct Bytes {
@@ -64,6 +64,11 @@ impl HostBuffer {
 
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Whether both are the very same buffer.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.contents, &other.contents)
     }
 
     /// Another buffer with today's contents, which later writes to this one leave alone.

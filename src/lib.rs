@@ -11,6 +11,7 @@ mod kernel;
 mod message;
 mod ops;
 mod profile;
+mod proof;
 mod registry;
 mod replace;
 #[cfg(feature = "cli")]

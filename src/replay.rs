@@ -1,6 +1,6 @@
 //! The selector on recorded times, for `kernelyard replay`. It is no part of the library's API.
 //!
-//! A table becomes a kernel file, and the selector sees a time only by paying for that run.
+//! A table becomes a kernel file with `any_shape`, as a built-in one has, and the selector sees a time only by paying for that run.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -84,7 +84,7 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
     );
     for kernel in 0..first.milliseconds.len() {
         toml += &format!(
-            "[[kernel]]\nname = '{kernel}'\nfunction = 'none'\nreference = {}\n",
+            "[[kernel]]\nname = '{kernel}'\nfunction = 'none'\nany_shape = true\nreference = {}\n",
             Some(kernel) == reference
         );
     }
@@ -133,7 +133,7 @@ fn variants(rows: &[Row], first: usize, seed: u64) -> Result<(Bench, Problem, In
     let default = rows.get(first).ok_or_else(|| Error::config("the table has no rows"))?;
     let mut toml = String::from(
         "[operation]\nname = 'table'\nargs = [{ name = 'out', access = 'write', type = 'f32', shape = ['n'] }]\n\
-         [[kernel]]\nname = 'rows'\nfunction = 'none'\nreference = true\n",
+         [[kernel]]\nname = 'rows'\nfunction = 'none'\nany_shape = true\nreference = true\n",
     );
     let (mut points, mut stride) = (vec![0; rows.len()], 1u64);
     for (axis, own) in default.values.iter().enumerate() {

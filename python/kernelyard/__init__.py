@@ -1,6 +1,7 @@
 """A compute runtime that learns the fastest device, kernel and parameters while it serves."""
 
 from ._job import Job
+from ._log import QuarantineWarning
 from ._native import (
     CallError,
     CancelledError,
@@ -12,6 +13,7 @@ from ._native import (
     ShutDownError,
 )
 from ._profile import Profile
+from ._quarantine import Quarantine
 from ._runtime import Runtime
 from ._selection import Candidate, Selection
 from ._tensor import Tensor
@@ -27,6 +29,8 @@ __all__ = [
     "KernelError",
     "OutOfMemoryError",
     "Profile",
+    "Quarantine",
+    "QuarantineWarning",
     "Runtime",
     "Selection",
     "ShutDownError",

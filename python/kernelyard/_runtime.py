@@ -11,9 +11,10 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _native
+from . import _log, _native
 from ._arrays import packed, type_name
 from ._job import Job
+from ._quarantine import Quarantine, read_quarantines
 from ._selection import Selection, read_selection
 from ._settings import Settings, StrPath
 from ._tensor import Tensor
@@ -30,10 +31,14 @@ class Runtime:
     def __init__(self, config: StrPath | None = None, **settings: Unpack[Settings]) -> None:
         """Starts with the settings in a TOML file, or the defaults. Keywords override both."""
         self._handle = _native.Runtime(config, settings)
+        _log.start()
+        _log.flush()
 
     def close(self) -> None:
         """Waits for every job, saves the profile and ends the runtime's threads."""
         self._handle.close()
+        _log.flush()
+        _log.warn()
 
     def __enter__(self) -> Self:
         return self
@@ -92,6 +97,8 @@ class Runtime:
 
     def submit(self, operation: str, /, **arguments: Tensor | Scalar | None) -> Job:
         """Queues a job on tensors that exist. Waits only at the admission limit."""
+        if _log.unwarned:
+            _log.warn()
         return Job(self._handle.submit(operation, _unwrapped(arguments)))
 
     def register(
@@ -127,6 +134,10 @@ class Runtime:
         """How often each candidate served, and what learning has cost and saved."""
         return dict(json.loads(self._handle.statistics()))
 
+    def quarantines(self) -> list[Quarantine]:
+        """Each variant that has disagreed with a reference, with the jobs that it served."""
+        return read_quarantines(self._handle.quarantines())
+
 
 def _unwrapped(arguments: Mapping[str, object]) -> dict[str, Any]:
     return {
@@ -151,6 +162,7 @@ def _scalar(name: str, value: object) -> object:
 def _close_all() -> None:
     try:
         _native.close_all()
+        _log.stop()
     except KeyboardInterrupt:
         # A normal exit would unload the GPU's driver under the jobs that still run.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from . import _native
+from . import _log, _native
 from ._arrays import DTYPES, packed
 
 
@@ -40,7 +40,9 @@ class Tensor:
 
     def numpy(self) -> NDArray[Any]:
         """A copy of its values. Waits for the jobs that write it, and raises their error."""
-        return np.ndarray(self.shape, self.dtype, np.asarray(self._handle.read()))
+        values = np.asarray(self._handle.read())
+        _log.warn()
+        return np.ndarray(self.shape, self.dtype, values)
 
     def write(self, values: ArrayLike) -> None:
         """Overwrites it with values of its shape and type, in order with the jobs."""

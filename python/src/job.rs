@@ -12,6 +12,14 @@ pub struct Job(pub Local<kernelyard::Job>);
 
 #[pymethods]
 impl Job {
+    fn id(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.id())
+    }
+
+    fn is_suspect(&self, py: Python) -> PyResult<bool> {
+        Ok(wait(py, self.0.get()?.wait_async())?.is_suspect())
+    }
+
     fn wait(&self, py: Python, timeout: Option<f64>) -> PyResult<()> {
         wait_for(py, duration("timeout", timeout)?, self.0.get()?.wait_async()).map(drop)
     }

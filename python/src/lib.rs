@@ -7,6 +7,7 @@
 
 mod error;
 mod job;
+mod log;
 mod process;
 mod profile;
 mod runtime;
@@ -27,6 +28,8 @@ mod _native {
     #[pymodule_export]
     use crate::job::Job;
     #[pymodule_export]
+    use crate::log::{close_log, take_log, wait_for_log};
+    #[pymodule_export]
     use crate::process::close_all;
     #[pymodule_export]
     use crate::profile::{merge_profiles, read_profile, save_profile, summarize_profile};
@@ -35,11 +38,9 @@ mod _native {
     #[pymodule_export]
     use crate::tensor::Tensor;
 
-    /// The runtime warns of what it works around, such as a damaged profile.
     #[pymodule_init]
-    fn show_warnings() {
-        let warnings = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-        let _ = warnings.without_time().with_writer(std::io::stderr).try_init();
+    fn collect_log() {
+        crate::log::collect();
     }
 }
 

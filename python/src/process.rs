@@ -21,7 +21,7 @@ fn runtimes() -> MutexGuard<'static, Vec<Arc<Runtime>>> {
     RUNTIMES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn is_forked() -> bool {
+pub fn is_forked() -> bool {
     let owner = OWNER.load(Ordering::Relaxed);
     owner != 0 && owner != process::id()
 }

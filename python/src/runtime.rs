@@ -53,6 +53,10 @@ impl Runtime {
         json(wait(py, self.0.get()?.statistics_async())?)
     }
 
+    fn quarantines(&self) -> PyResult<String> {
+        json(self.0.get()?.quarantines())
+    }
+
     /// A type with no name is a struct of `size` bytes.
     fn tensor(
         &self,

@@ -40,6 +40,7 @@ impl Sim {
             model: format!("simulated {name}"),
             driver: "none".into(),
             timestamps: true,
+            has_reset_timer: false,
             limits: Limits { max_threads: 1, ..Limits::NONE },
         };
         let reopener: Reopener = Arc::new(|| Err(Error::device("it is gone")));

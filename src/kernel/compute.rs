@@ -19,6 +19,8 @@ pub struct ComputeKernel {
     pub(super) frame: Vec<Value>,
     /// Equal for two kernels that can share one compile.
     pub(crate) fingerprint: Fingerprint,
+    /// Whether its loops are counted, in one more tensor than its operation has.
+    pub(crate) is_guarded: bool,
 }
 
 /// One shader of a [`ComputeKernel`], and how it is launched.
@@ -79,6 +81,11 @@ impl ComputeKernel {
         self.template.fingerprint.and(Vec::from_iter(self.parameters().map(|(_, value)| value)))
     }
 
+    /// Whether it is right by its author's word or by our own tests, and not only by a proof.
+    pub(crate) fn is_vouched_for(&self) -> bool {
+        self.template.is_built_in || (self.template.is_reference && self.point == Point::DEFAULT)
+    }
+
     /// The same compiled kernel, sized for another problem, if it is meant for that one too.
     pub(crate) fn resized(&self, problem: &Problem, device: &DeviceInfo) -> Option<Self> {
         self.template
@@ -107,7 +114,15 @@ impl ComputeKernel {
     }
 
     pub(crate) fn shaders(&self) -> Result<Vec<Shader>> {
-        self.template.shaders(&self.frame)
+        let mut shaders = self.template.shaders(&self.frame)?;
+        let position = self.problem.operation().tensors().len();
+        shaders.iter_mut().filter(|_| self.is_guarded).for_each(|it| it.guard_loops(position));
+        Ok(shaders)
+    }
+
+    /// Another compile of it, whose loops end at a limit that each run is given.
+    pub(crate) fn guarded(&self) -> Self {
+        Self { fingerprint: self.fingerprint.and("guarded"), is_guarded: true, ..self.clone() }
     }
 
     /// Calls a CPU kernel, with a slot for each tensor argument.

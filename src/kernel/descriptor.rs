@@ -125,7 +125,7 @@ impl KernelDescriptor {
 
     /// Whether its author vouches for it, with its parameters at their defaults.
     pub fn is_reference(&self) -> bool {
-        self.table().reference
+        self.template().is_reference
     }
 
     /// The name of the kernel file that it came from.

@@ -28,6 +28,14 @@ impl Draft {
         mut read: impl FnMut(&str) -> Result<Contents>,
     ) -> Result<Self> {
         let (mut table, mut shader) = (file.parse_toml::<FileTable>()?, None);
+        if let OperationKey::New(operation) = table.operation.get_ref()
+            && let Some(arg) =
+                operation.args.iter().find(|arg| arg.limits.is_some() && !is_built_in)
+        {
+            return Err(
+                file.error(arg.name.span(), "`limits` is for built-in operations; use `range`")
+            );
+        }
         if !table.elementwise.is_empty() {
             let OperationKey::New(operation) = table.operation.get_ref() else {
                 return Err(file.error(

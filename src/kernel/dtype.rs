@@ -85,6 +85,58 @@ impl DType {
         matches!(self, Self::F16 | Self::F32 | Self::F64)
     }
 
+    /// The least and the greatest finite number.
+    pub(super) fn bounds(self) -> [f64; 2] {
+        match self {
+            Self::F16 => [f16::MIN.into(), f16::MAX.into()],
+            Self::F32 => [f32::MIN.into(), f32::MAX.into()],
+            Self::F64 => [f64::MIN, f64::MAX],
+            Self::I8 => [i8::MIN.into(), i8::MAX.into()],
+            Self::U8 | Self::Struct(_) => [0.0, u8::MAX.into()],
+            Self::I32 => [i32::MIN.into(), i32::MAX.into()],
+            Self::U32 => [0.0, u32::MAX.into()],
+            Self::Bool => [0.0, 1.0],
+        }
+    }
+
+    /// The most by which rounding changes a number, as a share of it. Integers are exact.
+    pub(super) fn roundoff(self) -> f64 {
+        match self {
+            Self::F16 => f64::from(f16::EPSILON) / 2.0,
+            Self::F32 => f64::from(f32::EPSILON) / 2.0,
+            Self::F64 => f64::EPSILON / 2.0,
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => 0.0,
+        }
+    }
+
+    /// The least size of a float that has its full precision.
+    pub(super) fn least_normal(self) -> f64 {
+        match self {
+            Self::F16 => f16::MIN_POSITIVE.into(),
+            Self::F32 => f32::MIN_POSITIVE.into(),
+            Self::F64 => f64::MIN_POSITIVE,
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => 0.0,
+        }
+    }
+
+    /// The nearest number that this type holds.
+    pub(super) fn nearest(self, number: f64) -> f64 {
+        let mut bytes = [0; 8];
+        self.store(number, &mut bytes);
+        self.load(&bytes)
+    }
+
+    /// A number with no more digits than this type has.
+    pub(super) fn show(self, number: f64) -> String {
+        match self {
+            Self::F16 | Self::F32 => format!("{:?}", number as f32),
+            Self::F64 => format!("{number:?}"),
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => {
+                number.to_string()
+            }
+        }
+    }
+
     /// The number at the start of `bytes`. An f64 holds one of any type exactly.
     #[inline]
     pub(super) fn load(self, bytes: &[u8]) -> f64 {

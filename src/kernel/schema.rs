@@ -8,7 +8,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::operation::Role;
+use super::operation::{Data, Role};
 use super::{Access, Backend, DType, Feature, ParameterType, Target, Value};
 
 /// An expression's text. A plain number needs no quotes.
@@ -44,6 +44,17 @@ pub(super) struct OperationTable {
     pub args: Vec<ArgTable>,
     #[serde(default)]
     pub require: Vec<Formula>,
+    #[serde(default)]
+    pub earlier: Vec<Spanned<SignatureTable>>,
+}
+
+/// An operation's signature, as an earlier revision had it.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SignatureTable {
+    #[serde(default)]
+    pub types: TypesTable,
+    pub args: Vec<ArgTable>,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +70,10 @@ pub(super) struct ArgTable {
     pub transposed_if: Option<String>,
     pub compare: Option<CompareTable>,
     pub range: Option<[Formula; 2]>,
+    /// In a built-in operation, the bounds of real jobs. Its `range` is part of the identities of
+    /// users' kernels, and so stays as narrow as the first release had it.
+    pub limits: Option<[Formula; 2]>,
+    pub data: Option<Data>,
     pub default: Option<Value>,
     pub role: Option<Role>,
 }
@@ -83,6 +98,9 @@ pub(super) struct KernelTable {
     pub template: Option<bool>,
     #[serde(default)]
     pub reference: bool,
+    #[serde(default)]
+    pub any_shape: bool,
+    pub revision: Option<usize>,
     #[serde(default)]
     pub tags: Vec<String>,
     pub target: Option<Target>,

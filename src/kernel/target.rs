@@ -114,6 +114,9 @@ pub struct DeviceInfo {
     pub timestamps: bool,
     /// What a kernel may ask of it.
     pub limits: Limits,
+    /// Whether the system may reset it when one run takes a few seconds.
+    #[serde(skip)]
+    pub(crate) has_reset_timer: bool,
 }
 
 impl DeviceInfo {

@@ -21,7 +21,9 @@ pub(crate) use order::{
 pub(crate) use plan::{Choice, Chosen, Roaming, Route, Routes, Sample};
 pub(crate) use reading::{Activity, Drift, Reading, Span, Traffic};
 pub(crate) use selection::{each_in_seconds, optional_seconds};
-pub(crate) use trial::{Step, StepOutcome, Trial, TrialFailure, TrialOutcome};
+pub(crate) use trial::{
+    Brief, Purpose, Runner, Scope, Sponsor, Step, StepOutcome, Trial, TrialOutcome,
+};
 
 use std::sync::Arc;
 
@@ -48,7 +50,9 @@ pub(crate) enum SelectorMessage {
     /// A problem has been given a route.
     Met(Problem),
     Sample(Sample),
-    Trial(TrialOutcome),
+    Trial(Box<TrialOutcome>),
+    /// A proof that a caller waited for has found its candidate wrong, in this way.
+    Refuted(Box<Brief>, String),
     /// This was running when its device stopped answering.
     Hung(DeviceId, Arc<ComputeKernel>, Error),
     Explain(Problem, oneshot::Sender<Result<KernelSelection>>),

@@ -163,13 +163,11 @@ impl Roaming {
         let mut offered = self.trial.lock();
         let trial =
             offered.as_ref().filter(|trial| trial.problem.is_near(problem) && can_start(trial))?;
-        let on_the_job = trial.steps.iter().filter(|step| step.data.is_none());
-        let resized: Vec<_> = on_the_job
+        let resized: Vec<_> = (trial.steps.iter())
             .map(|step| step.kernel.resized(problem, &self.devices[step.device.0]))
             .collect::<Option<_>>()?;
         let mut trial = offered.take()?;
-        for (step, kernel) in trial.steps.iter_mut().filter(|step| step.data.is_none()).zip(resized)
-        {
+        for (step, kernel) in trial.steps.iter_mut().zip(resized) {
             step.kernel = kernel.into();
         }
         Some(trial)

@@ -95,6 +95,8 @@ pub enum Reason {
     Placement,
     /// It is a reference, and proving another would take longer than `max_trial`.
     TrialTooLong,
+    /// A faster kernel has agreed at other shapes, and would serve this one if it had `any_shape`.
+    HeldBack,
 }
 
 impl KernelSelection {
@@ -152,6 +154,9 @@ impl fmt::Display for Reason {
             Self::Placement => "with transfers and queues counted, this device finishes first",
             Self::TrialTooLong => {
                 "it is the reference, and a proof would take longer than `max_trial`"
+            }
+            Self::HeldBack => {
+                "a faster kernel is not proven at this shape; with `any_shape = true` it would serve"
             }
         })
     }

@@ -42,7 +42,7 @@ pub(super) type Quarantines = BTreeMap<Fingerprint, Evidence>;
 pub(crate) struct FamilyEntry {
     pub operation: String,
     pub shapes: BTreeMap<String, ShapeEntry>,
-    /// By a hash of the compiled kernel and the references.
+    /// By a hash of the compiled kernel, the references and the kind of rounds.
     pub proofs: BTreeMap<Fingerprint, Proof>,
 }
 
@@ -84,14 +84,14 @@ pub(crate) struct Saved {
     pub failure: Option<String>,
 }
 
-/// Where a compiled kernel may serve.
+/// Where a compiled kernel has passed some rounds.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Proof {
-    /// Once it has passed the battery: the most operations, and the most bytes, in a job on which
-    /// it agreed.
+    /// Set once it has passed them at small shapes: the operations and the bytes of the problem
+    /// that it was proven for. Only the first release reads those numbers.
     pub reach: Option<[f64; 2]>,
-    /// The extents of each such job.
+    /// The extents of each problem where it has passed them at full size.
     pub shapes: BTreeSet<Vec<i64>>,
 }
 
@@ -159,9 +159,11 @@ impl Profile {
         self.devices.entry(key(device)).or_default()
     }
 
-    pub(crate) fn other_devices(&self, device: &DeviceInfo) -> impl Iterator<Item = &DeviceEntry> {
+    /// The other devices' entries, and then this one's.
+    pub(crate) fn all_devices(&self, device: &DeviceInfo) -> impl Iterator<Item = &DeviceEntry> {
         let own = key(device);
-        self.devices.iter().filter(move |(key, _)| **key != own).map(|(_, entry)| entry)
+        let others = self.devices.iter().filter(move |(key, _)| **key != own);
+        others.map(|(_, entry)| entry).chain(self.device(device))
     }
 }
 

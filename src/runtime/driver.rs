@@ -23,7 +23,8 @@ use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, Kernel, KernelCache};
 use crate::message::{
-    Activity, DeviceId, DeviceMessage, Done, Part, Reading, Sample, SelectorMessage, Span, TensorId,
+    Activity, DeviceId, DeviceMessage, Done, Part, Reading, Sample, SelectorMessage, Span,
+    TensorId, TrialOutcome,
 };
 use crate::scheduler::{self, Command, Event, MemoryUse, News, World};
 use crate::telemetry::{Metrics, Outcome, Trace};
@@ -36,13 +37,16 @@ thread_local! {
     static SPARE: Cell<Vec<Command<Waiter>>> = const { Cell::new(Vec::new()) };
 }
 
-/// Who waits for a job, a read, a write or a compile.
+/// Who waits for a job, a read, a write, a compile, a trial or a fence.
 pub(super) enum Waiter {
     /// The jobs of a sequence share their place, and the last to end gives it back.
     Job(Arc<Ticket>, Option<Arc<()>>),
     Read(oneshot::Sender<Result<(HostBuffer, Range<usize>)>>),
     Write,
     Kernel(oneshot::Sender<Result<Kernel>>),
+    Trial(oneshot::Sender<TrialOutcome>),
+    /// The selector, which takes no place under the admission limit.
+    Fence(oneshot::Sender<()>),
 }
 
 impl scheduler::Waiter for Waiter {
@@ -177,7 +181,7 @@ impl Driver {
         handles
     }
 
-    /// Tells the scheduler of a read, a write or a compile.
+    /// Tells the scheduler of a read, a write, a compile or a trial.
     pub fn ask(&self, _: Place, event: Event<Waiter>) {
         self.post([event]);
     }
@@ -302,15 +306,24 @@ impl Driver {
             Command::Deliver(Waiter::Read(reply), contents) => _ = reply.send(contents),
             Command::Compiled(Waiter::Kernel(reply), kernel) => _ = reply.send(*kernel),
             Command::Written(_waiter, _values) => {}
-            Command::Finish(..) | Command::Deliver(..) | Command::Compiled(..) => {
+            Command::Trial(outcome, Some(Waiter::Trial(reply))) => _ = reply.send(*outcome),
+            Command::Fenced(Waiter::Fence(reply)) => {
+                let _ = reply.send(());
+                return false;
+            }
+            Command::Finish(..)
+            | Command::Deliver(..)
+            | Command::Compiled(..)
+            | Command::Trial(_, Some(_))
+            | Command::Fenced(_) => {
                 unreachable!("each waiter comes back as it went")
             }
             Command::Sample(sample) => {
                 self.sample(sample);
                 return false;
             }
-            Command::Trial(outcome) => {
-                let _ = self.selector.send(SelectorMessage::Trial(*outcome));
+            Command::Trial(outcome, None) => {
+                let _ = self.selector.send(SelectorMessage::Trial(outcome));
                 return false;
             }
             Command::Hung(device, kernel, why) => {

@@ -5,12 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use tokio::sync::oneshot;
+
+use super::Runtime;
+use super::driver::Waiter;
 use super::wait::block_on;
-use super::{Runtime, SeededJob};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{Implementations, Problem};
-use crate::message::{KernelSelection, Quarantine, SelectorMessage, Statistics, StepOutcome};
-use crate::message::{TrialFailure, TrialOutcome};
+use crate::message::{
+    Brief, KernelSelection, Quarantine, SelectorMessage, Sponsor, Statistics, Trial,
+};
+use crate::proof::{Lab, Procedure, Progress, Verdict};
 use crate::scheduler::Event;
 
 /// How often a caller that tunes hears how it goes.
@@ -121,35 +126,45 @@ impl Runtime {
         all: &Arc<Implementations>,
         mut refusal: Error,
     ) -> Result<()> {
-        for trial in self.core.context.first_proofs(problem, all) {
-            let (mut steps, mut failure) = (Vec::new(), None);
-            for (index, (step, data)) in
-                trial.steps.iter().filter_map(|step| Some((step, step.data.as_ref()?))).enumerate()
-            {
-                match SeededJob::rehearse(
-                    self,
-                    step.device,
-                    step.kernel.clone(),
-                    &data.poisoned(step.kernel.problem())?,
-                )
-                .await
-                {
-                    Ok(outputs) => steps.push(StepOutcome { times: Vec::new(), outputs }),
-                    Err(error) => {
-                        failure = Some(TrialFailure { step: Some(index), error });
-                        break;
-                    }
-                }
-            }
-            let outcome = TrialOutcome { trial, cost: Duration::ZERO, steps, failure };
-            match self.core.context.accept(&outcome, all) {
+        for (brief, scope) in self.core.context.first_proofs(problem, all) {
+            let own = brief.clone();
+            let proof = self
+                .conduct(&brief, move |mut lab| async move { lab.prove(&own, scope, None).await });
+            let (Ok(verdict) | Err(verdict)) = proof.await?;
+            match self.core.context.accept(&brief, scope, &verdict, all) {
                 Ok(()) => return Ok(()),
                 Err(error) => refusal = error,
             }
             // So that a wrong candidate is quarantined, at the shapes that it serves too.
-            self.tell_selector(SelectorMessage::Trial(outcome));
+            if let Verdict::Wrong(why) = verdict {
+                self.tell_selector(SelectorMessage::Refuted(brief.into(), why));
+            }
         }
         Err(refusal)
+    }
+
+    /// Has a comparison's runs made, while the caller waits.
+    pub(super) async fn conduct<T, F: Future<Output = Result<T, Verdict>> + Send + 'static>(
+        &self,
+        brief: &Brief,
+        body: impl FnOnce(Lab) -> F,
+    ) -> Result<Result<T, Verdict>> {
+        let (driver, seed) = (&self.core.driver, self.core.context.settings.seed);
+        let mut procedure =
+            Procedure::new(self.devices(), &brief.candidate, brief.limit, seed, body);
+        let mut outcome = None;
+        loop {
+            let stage = match procedure.resume(outcome) {
+                Progress::Ended(end) => return Ok(end),
+                Progress::Stage(steps, seconds) => {
+                    Trial::stage(0, brief.candidate.clone(), steps, seconds, Sponsor::Caller)
+                }
+            };
+            let (place, (reply, ended)) =
+                (driver.admission.admit_async().await?, oneshot::channel());
+            driver.ask(place, Event::Stage(stage.into(), Some(Waiter::Trial(reply))));
+            outcome = Some(ended.await.map_err(|_| Error::shut_down())?);
+        }
     }
 
     fn pause(&self, paused: bool) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
-use super::driver::Driver;
+use super::driver::{Driver, Waiter};
 use super::keeper::Keeper;
 use super::monitor;
 use super::wait::block_on;
@@ -79,6 +79,9 @@ impl Core {
         let (profile, profile_path) = read_profile(config);
         let mut context = selector::Context::new(infos, config.selector.clone(), profile);
         context.tuning_threads = tuning_threads(config);
+        // Well inside the watchdog's patience.
+        context.max_tuning_run = config.devices.watchdog.as_secs_f64() / 4.0;
+        context.is_saved = profile_path.is_some();
         let context = Arc::new(context);
         let driver = Arc::new(Driver::new(&context.devices, selector, config, metrics.clone()));
 
@@ -104,10 +107,16 @@ impl Core {
         };
         opened.into_iter().try_for_each(|device| keeper.add(device))?;
 
-        let scheduler = driver.clone();
+        let [scheduler, for_stages, for_fences] = [(); 3].map(|()| driver.clone());
         let links = selector::Links {
             routes: routes.clone(),
             allow_trial: Box::new(move || scheduler.tell([Event::AllowTrial])),
+            run_stage: Box::new(move |stage| for_stages.tell([Event::Stage(stage.into(), None)])),
+            fence: Box::new(move |device| {
+                let (reply, passed) = oneshot::channel();
+                for_fences.tell([Event::Fence(device, Waiter::Fence(reply))]);
+                passed
+            }),
             unread_samples: driver.unread_samples.clone(),
             background,
             metrics,

@@ -1,17 +1,12 @@
 //! Jobs on generated data, to warm a problem up or to measure it.
 
-use std::sync::Arc;
-
 use super::{JobBuilder, Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
-use crate::host::HostBuffer;
 use crate::kernel::data::Seeded;
-use crate::kernel::{ComputeKernel, Problem, Scalars, Value};
-use crate::message::DeviceId;
-use crate::scheduler::{Event, Rehearsal};
+use crate::kernel::{Problem, Scalars, Value};
 
-/// Arguments for a problem, like those that proofs use: signed, with no symmetry, and within any
-/// `range` that the signature gives.
+/// Arguments for a problem, like a proof's ordinary ones: signed, with no symmetry, and as any
+/// `range` and `data` in the signature say.
 #[derive(Debug, Clone)]
 pub struct SeededJob {
     runtime: Runtime,
@@ -25,7 +20,7 @@ impl Runtime {
     pub fn seeded_job(&self, problem: &Problem, seed: u64) -> Result<SeededJob> {
         let (mut random, threads) =
             (fastrand::Rng::with_seed(seed), self.core.context.tuning_threads);
-        SeededJob::new(self, problem, Seeded::on_threads(problem, &mut random, threads)?)
+        SeededJob::new(self, problem, Seeded::ordinary(problem, &mut random, threads)?)
     }
 }
 
@@ -40,39 +35,6 @@ impl SeededJob {
             tensors: tensors.collect::<Result<_>>()?,
             scalars: data.scalars,
         })
-    }
-
-    /// Runs any kernel on its problem's data, and returns what it wrote. The data stays as it is.
-    pub(super) async fn rehearse(
-        runtime: &Runtime,
-        device: DeviceId,
-        kernel: Arc<ComputeKernel>,
-        data: &Seeded,
-    ) -> Result<Vec<HostBuffer>> {
-        let problem = kernel.problem().clone();
-        let data = Seeded {
-            tensors: data.tensors.iter().map(HostBuffer::snapshot).collect(),
-            scalars: data.scalars.clone(),
-        };
-        let Self { tensors, scalars, .. } = Self::new(runtime, &problem, data)?;
-        let parts = tensors.iter().map(Tensor::part).collect();
-        runtime.core.driver.tell([Event::Rehearse(Box::new(Rehearsal {
-            device,
-            kernel,
-            tensors: parts,
-            scalars,
-        }))]);
-        let mut written = Vec::new();
-        for (_, tensor) in problem
-            .operation()
-            .tensors()
-            .iter()
-            .zip(&tensors)
-            .filter(|(arg, _)| arg.access.writes())
-        {
-            written.push(tensor.contents().await?.0);
-        }
-        Ok(written)
     }
 
     /// Gives a scalar this value. One that is a mode or a size must keep the problem's.

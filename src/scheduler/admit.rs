@@ -7,10 +7,10 @@ use std::time::Duration;
 use smallvec::{SmallVec, smallvec};
 
 use super::components::{Memory, Replica, Stage, Task, Tasks, Tensor, Tensors, Work};
-use super::{Job, Rehearsal, Waiter, World};
+use super::{Job, Waiter, World};
 use crate::host::HostBuffer;
 use crate::kernel::Problem;
-use crate::message::{Operand, Part, Priority, TaskId, TensorId, footprint};
+use crate::message::{DeviceId, Operand, Part, Priority, TaskId, TensorId, footprint};
 
 /// Longer chains count as this long, which bounds the work that measuring them adds to a task.
 const LONGEST_CHAIN: u8 = 64;
@@ -50,16 +50,9 @@ impl<W: Waiter> World<W> {
         self.admit(Task { priority, ..Task::new(work, reads, writes) });
     }
 
-    pub(super) fn admit_rehearsal(
-        &mut self,
-        Rehearsal { device, kernel, tensors, scalars }: Rehearsal,
-    ) {
-        let (_, outputs) = self.accesses(kernel.problem(), &tensors);
-        let work =
-            Work::Scratch { action: self.run(&kernel, &tensors, &scalars).into(), step: None };
-        // It reads its outputs too, since what they hold beforehand is part of the test.
-        let reads = tensors.iter().map(|part| part.tensor).collect();
-        self.admit(Task { device: Some(device), ..Task::new(work, reads, outputs) });
+    pub(super) fn admit_fence(&mut self, device: DeviceId, waiter: W) {
+        let task = Task::new(Work::Fence(waiter), Tensors::new(), Tensors::new());
+        self.admit(Task { device: Some(device), ..task });
     }
 
     pub(super) fn admit_read(&mut self, part: Part, waiter: Option<W>) {

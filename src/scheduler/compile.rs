@@ -86,7 +86,8 @@ impl<W: Waiter> World<W> {
     /// Keeps a runnable task back until its kernel is compiled.
     pub(super) fn hold(&mut self, id: TaskId, device: DeviceId, kernel: &Arc<ComputeKernel>) {
         self.tasks[id].stage = Stage::Placed;
-        let urgency = if self.tasks[id].trial { Urgency::Whenever } else { Urgency::Now };
+        let trial = self.trial.as_ref().filter(|_| self.tasks[id].trial);
+        let urgency = trial.map_or(Urgency::Now, |running| running.urgency);
         self.order_compile(device, kernel, urgency).tasks.push(id);
     }
 
@@ -96,8 +97,7 @@ impl<W: Waiter> World<W> {
         let has_room = self.caches[device.0].coming.len() <= trial.upcoming.len();
         let is_alive = self.queues[device.0].health.error().is_none();
         if has_room && is_alive && !self.is_compiled(device, kernel) {
-            let urgency = if trial.unbudgeted { Urgency::Tuning } else { Urgency::Whenever };
-            self.order_compile(device, kernel, urgency);
+            self.order_compile(device, kernel, trial.urgency());
         }
     }
 

@@ -119,7 +119,9 @@ pub(super) enum Work<W> {
         /// Whether its buffer is to be freed once the host has the tensor.
         evicts: bool,
     },
-    /// A copy, a fill or a rehearsal, or a run of the trial's step with this number.
+    /// Nothing, after all that its device was given before.
+    Fence(W),
+    /// A copy or a fill, or a run of the trial's step with this number.
     Scratch {
         action: Box<Action>,
         step: Option<usize>,

@@ -137,7 +137,7 @@ impl<W: Waiter> World<W> {
 
     fn order(&self, id: TaskId) -> Order {
         let task = &self.tasks[id];
-        let (mut timed, mut trial, mut expected) = (task.trial, task.trial, None);
+        let (mut timed, trial, mut expected) = (task.trial, task.trial, None);
         let action = match &task.work {
             _ if task.doomed.is_some() => Action::Skip,
             Work::Job { job, choice: Some(choice), stands_for, .. } => {
@@ -154,10 +154,8 @@ impl<W: Waiter> World<W> {
                 timed |= self.tensors[*tensor].host.len() >= TIMED_FROM;
                 (**action).clone()
             }
-            Work::Scratch { action, .. } => {
-                trial |= action.kernel().is_some();
-                (**action).clone()
-            }
+            Work::Scratch { action, .. } => (**action).clone(),
+            Work::Fence(_) => Action::Skip,
             Work::Job { .. } | Work::Read { .. } => unreachable!("it was placed on no device"),
         };
         Order { task: id, action, timed: timed || self.is_traced, expected, trial }

@@ -130,7 +130,7 @@ impl<W: Waiter> World<W> {
     /// Makes room for a task, or has it wait for some: behind the others, unless it `is_first`.
     pub(super) fn claim_room(&mut self, id: TaskId, device: DeviceId, is_first: bool) -> bool {
         let (task, room) = (&self.tasks[id], &self.queues[device.0].room);
-        if room.limit.is_none() || task.trial {
+        if room.limit.is_none() || self.is_on_loan(task) {
             return true;
         }
         let temporary = self.temporary(task, task.kernel());

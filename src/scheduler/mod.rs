@@ -43,7 +43,7 @@ use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel, Scalars};
 use crate::message::{Chosen, DeviceId, DeviceMessage, Done, Loss, Part, Priority, Route, Sample};
-use crate::message::{Span, TaskId, TensorId, TrialOutcome};
+use crate::message::{Span, TaskId, TensorId, Trial, TrialOutcome};
 use components::{Queue, Task, Tensor};
 
 pub use memory::MemoryUse;
@@ -59,14 +59,6 @@ pub(crate) struct Job {
     pub priority: Priority,
 }
 
-/// One run of any kernel, into tensors that no caller has. Reading them tells how it went.
-pub(crate) struct Rehearsal {
-    pub device: DeviceId,
-    pub kernel: Arc<ComputeKernel>,
-    pub tensors: Parts,
-    pub scalars: Scalars,
-}
-
 /// Whatever the driver needs to answer a caller, who may give up on a job.
 pub(crate) trait Waiter {
     fn job_id(&self) -> u64;
@@ -79,7 +71,10 @@ pub(crate) trait Waiter {
 
 pub(crate) enum Event<W> {
     Submit(Arc<Job>, W),
-    Rehearse(Box<Rehearsal>),
+    /// A trial that needs no job, and any caller who waits for it.
+    Stage(Box<Trial>, Option<W>),
+    /// Answers once a device has ended all that it has now.
+    Fence(DeviceId, W),
     Compile(DeviceId, Arc<ComputeKernel>, W),
     /// Brings a part to the host, after the jobs that write its tensor.
     Read(Part, W),
@@ -120,7 +115,8 @@ pub(crate) enum Command<W> {
     Written(W, HostBuffer),
     Compiled(W, Box<Result<Kernel>>),
     Sample(Sample),
-    Trial(Box<TrialOutcome>),
+    Trial(Box<TrialOutcome>, Option<W>),
+    Fenced(W),
     /// This kernel was running when its device stopped answering.
     Hung(DeviceId, Arc<ComputeKernel>, Error),
     Traced(Box<Span>),
@@ -143,7 +139,9 @@ pub(crate) struct World<W> {
     admitted: u64,
     trial_allowed: bool,
     paused: bool,
-    trial: Option<trial::Running>,
+    trial: Option<trial::Running<W>>,
+    /// Trials that need no job, and wait for the running one to end.
+    stages: VecDeque<(Trial, Option<W>)>,
     is_traced: bool,
     /// How many have been traced.
     spans: u64,
@@ -169,6 +167,7 @@ impl<W: Waiter> World<W> {
             trial_allowed: false,
             paused: false,
             trial: None,
+            stages: VecDeque::new(),
             is_traced: false,
             spans: 0,
             messages: Vec::new(),
@@ -183,7 +182,8 @@ impl<W: Waiter> World<W> {
         for event in events {
             match event {
                 Event::Submit(job, waiter) => self.admit_job(job, waiter),
-                Event::Rehearse(rehearsal) => self.admit_rehearsal(*rehearsal),
+                Event::Stage(trial, waiter) => self.stages.push_back((*trial, waiter)),
+                Event::Fence(device, waiter) => self.admit_fence(device, waiter),
                 Event::Compile(device, kernel, caller) => self.compile_for(caller, device, kernel),
                 Event::Device(device, losses, news) => self.hear(device, losses, *news),
                 Event::Read(part, waiter) => self.admit_read(part, Some(waiter)),
@@ -199,7 +199,7 @@ impl<W: Waiter> World<W> {
         while self.recover() {
             self.resolve();
             self.place_starved();
-            if !self.dispatch() && self.unblocked.is_empty() {
+            if !self.dispatch() && self.unblocked.is_empty() && !self.start_stage() {
                 return;
             }
         }

@@ -34,6 +34,7 @@ impl<W: Waiter> World<W> {
             Work::Job { choice: Some(choice), waiter, .. } => {
                 Activity::Job(choice.kernel.clone(), waiter.job_id())
             }
+            Work::Fence(_) => return,
             Work::Read { part, .. } => Activity::Download(part.len),
             Work::Write { part, .. } => Activity::Upload(part.len),
             &Work::Transfer { tensor, to: Memory::Host, .. } => {

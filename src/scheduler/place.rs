@@ -80,7 +80,7 @@ impl<W: Waiter> World<W> {
                 (tensor.replicas[0].memory.device().filter(|_| is_alone), None)
             }
             _ => {
-                let own = task.device.filter(|_| !task.trial);
+                let own = task.device.filter(|_| !self.is_on_loan(task));
                 return own.map_or(Ok(()), |device| self.check_fit(id, device, task.kernel()));
             }
         };

@@ -195,17 +195,16 @@ impl<W: Waiter> World<W> {
     /// Transfers are made again as they are needed, and a trial is given up.
     fn readmit(
         &mut self,
-        Task { mut work, reads, writes, priority, device, setbacks, trial, .. }: Task<W>,
+        Task { mut work, reads, writes, priority, setbacks, trial, .. }: Task<W>,
     ) {
         let doomed = setbacks.cause().filter(|_| setbacks.count >= MOST_SETBACKS);
-        let device = device.filter(|_| matches!(work, Work::Scratch { .. }));
         match &mut work {
             _ if trial => return,
             Work::Transfer { .. } => return,
             Work::Job { stands_for, .. } => *stands_for = None,
             _ => {}
         }
-        self.admit(Task { priority, device, doomed, setbacks, ..Task::new(work, reads, writes) });
+        self.admit(Task { priority, doomed, setbacks, ..Task::new(work, reads, writes) });
     }
 }
 

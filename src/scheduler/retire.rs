@@ -106,6 +106,7 @@ impl<W: Waiter> World<W> {
                     result.map(|()| piece.map_or_else(whole, |piece| (piece, 0..part.len))),
                 )
             }
+            Work::Fence(waiter) => Command::Fenced(waiter),
             Work::Write { waiter, values, .. } => Command::Written(waiter, values),
             _ => return,
         };

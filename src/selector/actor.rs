@@ -13,12 +13,14 @@ use super::Context;
 use super::explain::duration;
 use super::learner::{Effect, Learner};
 use super::saving::Saver;
-use super::verdict::{self, Finding, Verdict};
+use super::verdict::{self, Finding, Judgement};
 use crate::background::Background;
 use crate::error::panic_message;
 use crate::kernel::Problem;
-use crate::message::{Quarantine, Routes, SelectorMessage, Statistics, TrialOutcome};
+use crate::message::{DeviceId, Ledger, Purpose, Quarantine, Routes, SelectorMessage, Sponsor};
+use crate::message::{Statistics, Trial, TrialOutcome};
 use crate::profile::Profile;
+use crate::proof::Verdict;
 use crate::telemetry::Metrics;
 
 /// The selector's ways to the rest of the runtime.
@@ -26,6 +28,10 @@ pub(crate) struct Links {
     pub routes: Arc<Routes>,
     /// Tells the scheduler that it may start one trial.
     pub allow_trial: Box<dyn Fn() + Send>,
+    /// Has it run a stage of a trial.
+    pub run_stage: Box<dyn Fn(Trial) + Send>,
+    /// Answers once a device has ended the jobs that it has now.
+    pub fence: Box<dyn Fn(DeviceId) -> oneshot::Receiver<()> + Send>,
     /// Samples in the mailbox. Their sender drops new ones while there are many.
     pub unread_samples: Arc<AtomicUsize>,
     pub background: Background,
@@ -35,10 +41,13 @@ pub(crate) struct Links {
 }
 
 pub(crate) struct Actor {
+    context: Arc<Context>,
     learner: Learner,
     links: Links,
     /// Trials whose outputs are being compared, and how long that took.
-    judging: JoinSet<(Finding, Duration)>,
+    judging: JoinSet<(Judgement, Duration)>,
+    /// Quarantines that wait for the last jobs of their variants to end.
+    reporting: JoinSet<()>,
     saver: Option<Saver>,
     busy: Duration,
 }
@@ -47,9 +56,11 @@ impl Actor {
     pub fn new(context: Arc<Context>, links: Links) -> Self {
         let saver = links.profile.clone().map(|path| Saver::new(path, links.metrics.clone()));
         Self {
-            learner: Learner::new(context),
+            learner: Learner::new(context.clone()),
+            context,
             links,
             judging: JoinSet::new(),
+            reporting: JoinSet::new(),
             saver,
             busy: Duration::ZERO,
         }
@@ -62,10 +73,11 @@ impl Actor {
             let due = self.saver.as_ref().filter(has_work).map(|saver| saver.due);
             tokio::select! {
                 biased;
-                Some(Ok((finding, time))) = self.judging.join_next() => {
+                Some(Ok((judgement, time))) = self.judging.join_next() => {
                     self.busy += time;
-                    self.work(|actor| actor.conclude(&finding));
+                    self.work(|actor| actor.receive(judgement));
                 }
+                Some(_) = self.reporting.join_next() => {}
                 () = async { tokio::time::sleep_until(due.unwrap_or_else(tokio::time::Instant::now)).await }, if due.is_some() => {
                     if self.saver.as_mut().is_some_and(Saver::is_free) {
                         self.save().await;
@@ -83,13 +95,30 @@ impl Actor {
                 "a pin or constraint had no effect, since there is no operation `{name}`"
             );
         }
-        // A verdict that is on its way may be a quarantine, which must not be lost.
-        while let Some(Ok((finding, _))) = self.judging.join_next().await {
-            self.work(|actor| actor.conclude(&finding));
-        }
+        self.finish_trials(&mut mailbox).await;
+        while self.reporting.join_next().await.is_some() {}
         self.save().await;
         if let Some(saver) = &mut self.saver {
             saver.finish().await;
+        }
+    }
+
+    /// A verdict that is on its way may be a quarantine, which must not be lost.
+    async fn finish_trials(&mut self, mailbox: &mut mpsc::UnboundedReceiver<SelectorMessage>) {
+        self.work(|actor| actor.learner.stop());
+        loop {
+            while let Some(Ok((judgement, _))) = self.judging.join_next().await {
+                self.work(|actor| actor.receive(judgement));
+            }
+            let message = match self.learner.has_inquiries() {
+                true => mailbox.recv().await,
+                false => mailbox.try_recv().ok(),
+            };
+            match message {
+                Some(SelectorMessage::Trial(outcome)) => self.work(|actor| actor.judge(*outcome)),
+                Some(_) => {}
+                None => return,
+            }
         }
     }
 
@@ -124,7 +153,8 @@ impl Actor {
                 let booked = self.learner.sample(&sample);
                 self.links.metrics.serving(&sample, booked.serving, booked.saved);
             }
-            SelectorMessage::Trial(outcome) => self.judge(outcome),
+            SelectorMessage::Trial(outcome) => self.judge(*outcome),
+            SelectorMessage::Refuted(brief, why) => self.learner.refute(&brief, &why),
             SelectorMessage::Tuning(problem, begins) => self.learner.count_tuner(problem, begins),
             SelectorMessage::Explain(problem, reply) => {
                 _ = reply.send(self.learner.explain(&problem))
@@ -165,50 +195,76 @@ impl Actor {
                     self.links.metrics.switch(&problem, device)
                 }
                 Some(Effect::Drifted(device, drift)) => self.links.metrics.drift(device, drift),
-                Some(Effect::Quarantined(quarantine)) => {
-                    self.links.metrics.quarantine(&quarantine.device, quarantine.jobs > 0);
-                    report(&quarantine);
-                    self.saver.iter_mut().for_each(|saver| saver.due = tokio::time::Instant::now());
-                }
+                Some(Effect::Run(stage)) => (self.links.run_stage)(stage),
+                Some(Effect::Concluded(finding)) => self.count(&finding),
+                Some(Effect::Warn(text)) => tracing::warn!("{text}"),
+                Some(Effect::Quarantined(device, ledger)) => self.report(device, ledger),
                 _ => {}
             }
         }
     }
 
     fn judge(&mut self, outcome: TrialOutcome) {
-        if !outcome.trial.keep_outputs {
-            return self.conclude(&Finding::new(&outcome, verdict::judge(&outcome)));
+        let inquiry = self.learner.take_inquiry(&outcome.trial);
+        let unjudged =
+            inquiry.as_ref().map_or_else(|| Finding::new(&outcome), |it| it.finding.clone());
+        match outcome.trial.purpose {
+            Purpose::Timing => return self.receive(Judgement::Closed(unjudged)),
+            // Its inquiry was lost when the selector started over.
+            Purpose::Stage(_) if inquiry.is_none() => return,
+            _ => {}
         }
         // Outputs can be large, and samples keep coming meanwhile.
-        let (unjudged, (reply, judged)) =
-            (Finding::new(&outcome, Verdict::Inconclusive), oneshot::channel());
+        let (context, (reply, judged)) = (self.context.clone(), oneshot::channel());
         self.links.background.run(move || {
             let started = Instant::now();
-            let _ = reply.send((verdict::judge(&outcome), started.elapsed()));
+            let _ = reply.send((verdict::judge(inquiry, outcome, &context), started.elapsed()));
         });
         self.judging.spawn(async move {
-            let (verdict, time) = judged.await.unwrap_or((Verdict::Inconclusive, Duration::ZERO));
-            (Finding { verdict, ..unjudged }, time)
+            judged
+                .await
+                .unwrap_or_else(|_| (Judgement::Closed(unjudged.abandoned()), Duration::ZERO))
         });
     }
 
-    fn conclude(&mut self, finding: &Finding) {
+    fn receive(&mut self, judgement: Judgement) {
+        self.tell_time();
+        self.learner.receive(judgement);
+    }
+
+    fn count(&self, finding: &Finding) {
         let outcome = match &finding.verdict {
-            Verdict::Timed => "timed",
-            Verdict::Agreed { .. } => "proven",
-            Verdict::Wrong(_) | Verdict::ReferenceWrong(_) => "rejected",
+            Verdict::Timed | Verdict::Forecast(_) => "timed",
+            Verdict::Agreed(_) => "proven",
+            Verdict::Wrong(_) | Verdict::ReferenceWrong(..) => "rejected",
             Verdict::Failed(why) => {
                 tracing::info!("{} is rejected for {}: {why}", finding.candidate, finding.problem);
                 "rejected"
             }
-            Verdict::Unseedable | Verdict::Inconclusive => "inconclusive",
+            Verdict::Unseedable | Verdict::Inconclusive(_) => "inconclusive",
         };
-        self.tell_time();
-        let (is_audit, metrics) = (self.learner.conclude(finding), &self.links.metrics);
-        metrics.trial(&finding.problem, finding.device, is_audit, outcome, duration(finding.cost));
-        if !finding.unbudgeted {
-            metrics.learning(&finding.problem, finding.device, finding.cost);
+        let (Finding { problem, device, is_audit, cost, .. }, metrics) =
+            (finding, &self.links.metrics);
+        metrics.trial(problem, *device, *is_audit, outcome, duration(*cost));
+        if finding.sponsor == Sponsor::Budget {
+            metrics.learning(problem, *device, *cost);
         }
+    }
+
+    /// Tells of a quarantine, once the jobs that its variant still has are counted too.
+    fn report(&mut self, device: DeviceId, ledger: Arc<Ledger>) {
+        self.saver.iter_mut().for_each(|saver| saver.due = tokio::time::Instant::now());
+        let (name, metrics) =
+            (self.context.devices[device.0].name.clone(), self.links.metrics.clone());
+        let fence = (self.links.fence)(device);
+        self.reporting.spawn(async move {
+            let _ = fence.await;
+            let evidence = ledger.evidence.lock().clone();
+            if let Some(quarantine) = evidence.map(|evidence| ledger.quarantine(&name, &evidence)) {
+                metrics.quarantine(&name, quarantine.jobs > 0);
+                log(&quarantine);
+            }
+        });
     }
 }
 
@@ -241,7 +297,7 @@ impl Effect {
 }
 
 /// It is loud if the candidate has served, since results may then be wrong.
-fn report(Quarantine { candidate, device, evidence, jobs, job_ids }: &Quarantine) {
+fn log(Quarantine { candidate, device, evidence, jobs, job_ids }: &Quarantine) {
     const LISTED: usize = 8;
 
     if *jobs == 0 {
@@ -251,6 +307,7 @@ fn report(Quarantine { candidate, device, evidence, jobs, job_ids }: &Quarantine
     let runs =
         Vec::from_iter(runs.chain((job_ids.len() > LISTED).then(|| "...".into()))).join(", ");
     tracing::error!(
+        target: "kernelyard::quarantine",
         "{candidate} is quarantined on {device}: {evidence}. It has served {jobs} jobs ({runs}), whose results may be wrong"
     );
 }

@@ -2,15 +2,14 @@
 
 use fastrand::Rng;
 
-use super::contest::{Move, TRANSFER_BYTES_PER_SECOND};
-use super::lane::{Lane, attention};
-use super::proof::{self, Panel};
-use super::record::Record;
+use super::contest::Move;
+use super::lane::attention;
 use super::study::Study;
+use super::trials::Cost;
 use super::verdict::Finding;
 use super::{Context, prior};
 use crate::kernel::DeviceKind;
-use crate::message::{DeviceId, Standing, Step, Trial};
+use crate::message::{DeviceId, Purpose, Sponsor, Standing, Trial};
 
 /// Jobs timed before the first trial, so that a problem which is met once costs nothing.
 const SAMPLES_BEFORE_TRIALS: usize = 3;
@@ -18,26 +17,14 @@ const SAMPLES_BEFORE_TRIALS: usize = 3;
 /// Tuning seldom gains more than this, so a device that is further behind gets no trials.
 const MOST_GAIN: f64 = 4.0;
 
-/// A run shorter than this costs less than the trial around it, so a trial has several.
-const SHORT: f64 = 250e-6;
-
 /// The share of serving time that goes to audits, and the same again to reviews.
 const UPKEEP: f64 = 0.002;
 
 /// A winner must have agreed at its shape this often before its search counts as stopped.
 const EARLY_AGREEMENTS: u32 = 2;
 
-/// A candidate's runs on the job: in a proof, and at most in an audit, where they take about as
-/// long as the reference's one. Their outputs are all kept, up to this many bytes.
-const PROOF_REPEATS: usize = 2;
-const MOST_AUDIT_REPEATS: usize = 8;
-const MOST_KEPT_BYTES: usize = 32 << 20;
-
 /// A trial's cost is foreseen from its kernels' best runs, so it may be this many times that.
 const OVERRUN: f64 = 1.25;
-
-/// Proofs that a first job may wait for.
-const FIRST_PROOFS: usize = 4;
 
 /// What pays for a trial, beside the budget as a whole.
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +39,8 @@ enum Purse {
 pub(super) struct Pending {
     trial: u64,
     pub next: Move,
+    /// Whether it is a proof that can run at no more than small shapes.
+    pub is_partial: bool,
     purse: Purse,
 }
 
@@ -65,6 +54,8 @@ pub(super) struct Agenda {
     reviews: f64,
     /// Whether nothing is left to search or to settle.
     pub is_settled: bool,
+    /// Whether the latest sample was a near problem's, so that its own jobs may never come.
+    pub roams: bool,
     /// Callers that are tuning the problem.
     tuners: u32,
 }
@@ -107,13 +98,6 @@ impl Agenda {
     }
 }
 
-/// The seconds that a trial should take in all, and in its longest run.
-#[derive(Clone, Copy)]
-struct Cost {
-    all: f64,
-    longest: f64,
-}
-
 impl Study {
     /// The next trial, if one is due and can be paid for. `funds` is what a device may spend.
     pub fn next_trial(
@@ -123,109 +107,70 @@ impl Study {
         funds: impl Fn(DeviceId) -> f64,
         random: &mut Rng,
     ) -> Option<Trial> {
-        let (unbudgeted, balance) = (self.agenda.is_tuning(), self.account.balance());
+        let (is_tuning, balance) = (self.agenda.is_tuning(), self.account.balance());
         let is_ready =
-            self.samples >= if self.is_learned || unbudgeted { 1 } else { SAMPLES_BEFORE_TRIALS };
-        self.agenda.is_settled |= self.problem().output_bytes() == 0;
-        if !is_ready
-            || self.agenda.pending.is_some()
-            || self.problem().output_bytes() == 0
-            || (balance <= 0.0 && !unbudgeted)
-        {
+            self.samples >= if self.is_learned || is_tuning { 1 } else { SAMPLES_BEFORE_TRIALS };
+        let has_no_trials = self.problem().output_bytes() == 0 || context.max_trial() == 0.0;
+        self.agenda.is_settled |= has_no_trials;
+        if !is_ready || self.agenda.pending.is_some() || has_no_trials {
             return None;
         }
-        let (lane, next, purse) = self.next_move(context, random)?;
+        let compiles = self.lanes.iter().filter_map(|lane| lane.contest.compiled);
+        let is_in_debt = balance + compiles.map(|(_, seconds)| seconds).sum::<f64>() <= 0.0;
+        let (lane, next, purse, sponsor) = match self.upgrade() {
+            Some((lane, next)) if !is_tuning => (lane, next, Purse::Search, Sponsor::Upgrade),
+            Some((lane, next)) => (lane, next, Purse::Search, Sponsor::Caller),
+            None if context.is_frozen() || (is_in_debt && !is_tuning) => return None,
+            None => {
+                let (lane, next, purse) = self.next_move(context, random)?;
+                (lane, next, purse, if is_tuning { Sponsor::Caller } else { Sponsor::Budget })
+            }
+        };
         let cost = self.cost(&self.lanes[lane], next, context)?;
-        // So that learning is never over its budget by more than one run. Once it has had that
+        // So that learning is never over its budget by more than one trial. Once it has had that
         // one, it also leaves room for the noise in what runs have cost and will cost.
         let reserve = if self.account.learning > 0.0 { self.lanes[lane].noise() } else { 0.0 };
-        if !unbudgeted
-            && balance.min(funds(DeviceId(lane))) <= OVERRUN * (cost.all - cost.longest) + reserve
+        let compiled = &mut self.lanes[lane].contest.compiled;
+        compiled.take_if(|(index, _)| *index != next.index() || matches!(next, Move::Audit(_)));
+        let credit = compiled.map_or(0.0, |(_, seconds)| seconds);
+        if sponsor == Sponsor::Budget
+            && balance.min(funds(DeviceId(lane))) + credit
+                <= OVERRUN * (cost.all - cost.longest) + reserve
         {
             return None;
         }
-        let steps = self.steps(&self.lanes[lane], next, context, random).unwrap_or_default();
+        let limit = self.limit(&self.lanes[lane], next, context);
+        let (lane, next) =
+            self.unforeseen(&self.lanes[lane], next, context).unwrap_or((lane, next));
+        let (steps, purpose) = self.plan(&self.lanes[lane], next, limit, context)?;
         let lane = &mut self.lanes[lane];
-        if steps.is_empty() {
-            lane.contest.unseedable = true;
-            return None;
+        match (purse, next) {
+            (_, Move::Forecast(_)) => {}
+            (Purse::Reviews, _) => lane.count_review(),
+            (_, Move::Time(_)) if lane.open_question(context.max_trial()).is_none() => {
+                lane.count_second_look()
+            }
+            _ => {}
         }
-        if purse == Purse::Reviews {
-            lane.count_review();
-        } else if lane.open_question(context.max_trial()).is_none() && matches!(next, Move::Time(_))
-        {
-            lane.count_second_look();
-        }
-        let upcoming = match unbudgeted {
+        let candidate = lane.runner(&lane.records[next.index()]);
+        let upcoming = match is_tuning {
             true => lane.look_ahead(self.subject.scene(context, lane.device), random),
             false => Vec::new(),
         };
-        self.agenda.pending = Some(Pending { trial: id, next, purse });
-        Some(Trial {
-            id,
-            problem: self.problem().clone(),
-            steps,
-            keep_outputs: !matches!(next, Move::Time(_)),
-            unbudgeted,
-            upcoming,
+        let is_partial = matches!(purpose, Purpose::Proof(_, scope) if !scope.may_run_in_full);
+        self.agenda.pending = Some(Pending { trial: id, next, is_partial, purse });
+        let problem = self.problem().clone();
+        Some(Trial { id, problem, candidate, steps, purpose, sponsor, upcoming })
+    }
+
+    /// The proof of a stored winner that an earlier release proved with fewer rounds.
+    pub fn upgrade(&self) -> Option<(usize, Move)> {
+        let rested =
+            self.lanes.iter().filter(|lane| self.account.serving >= lane.contest.rest_until);
+        rested.into_iter().find_map(|lane| {
+            let is_due = |&index: &usize| lane.records[index].standing == Standing::Unproven;
+            Some((lane.device.0, Move::Prove(lane.contest.outdated.filter(is_due)?)))
         })
-    }
-
-    /// Whether a proof on this lane should fit in `max_trial`. If not, no new variant there can win.
-    pub fn can_prove(&self, lane: &Lane, context: &Context) -> bool {
-        let candidate = lane.serving().and_then(Record::best_time).unwrap_or(lane.guess);
-        let rounds = if proof::needs_full_size(self.problem()) { 2.0 } else { 1.0 };
-        self.comparison(lane, candidate, 1, context)
-            .is_some_and(|cost| rounds * cost.all <= context.max_trial())
-    }
-
-    /// The reference of another target, if this lane has one of its own to hold against it.
-    pub fn other_reference<'a>(
-        &'a self,
-        lane: &Lane,
-        context: &Context,
-    ) -> Option<(&'a Lane, &'a Record)> {
-        let target = |lane: &Lane| context.devices[lane.device.0].target;
-        let mut others = self
-            .lanes
-            .iter()
-            .filter(|other| target(other) != target(lane) && lane.reference().is_some());
-        others.find_map(|other| Some((other, other.reference()?)))
-    }
-
-    /// See [`Context::first_proofs`].
-    pub fn first_proofs(&self, context: &Context) -> Vec<Trial> {
-        let (mut lanes, mut random) =
-            (Vec::from_iter(&self.lanes), Rng::with_seed(context.settings.seed));
-        lanes.sort_by(|a, b| a.guess.total_cmp(&b.guess));
-        let is_constrained = context.constraints(self.problem()).next().is_some();
-        let candidates = lanes.into_iter().filter(|_| is_constrained).flat_map(|lane| {
-            let scene = self.subject.scene(context, lane.device);
-            let records = Vec::from_iter(scene.kernels().filter_map(|kernel| {
-                Some(scene.record(kernel, scene.first_variant(kernel).ok()?))
-            }));
-            records
-                .into_iter()
-                .filter(|record| !record.is_rejected())
-                .map(move |record| (lane, record))
-        });
-        let prove = |(lane, record): (&Lane, Record)| {
-            let (witness, reference) = self.witness(lane)?;
-            let panel = Panel {
-                runners: vec![(witness.device, &reference.kernel), (lane.device, &record.kernel)],
-                devices: &context.devices,
-            };
-            let steps = panel.seeded(true, true, &mut random).ok()?;
-            Some(Trial {
-                id: 0,
-                problem: self.problem().clone(),
-                steps,
-                keep_outputs: true,
-                unbudgeted: true,
-                upcoming: Vec::new(),
-            })
-        };
-        candidates.filter_map(prove).take(FIRST_PROOFS).collect()
     }
 
     /// An audit that has been saved up for comes first. Then on each device come open questions,
@@ -249,7 +194,8 @@ impl Study {
         }
 
         for index in 0..self.lanes.len() {
-            self.lanes[index].contest.unprovable = !self.can_prove(&self.lanes[index], context);
+            self.lanes[index].contest.unprovable =
+                self.agenda.roams || !self.can_prove(&self.lanes[index], context);
         }
         let (searched, reviewed) = self.lanes_in_play(context);
         let mut follow_up = None;
@@ -340,12 +286,7 @@ impl Study {
             is_near(index, lane.outlook(context).min(handicap * lane.guess))
         }));
         let mut searched = reviewed.clone();
-        searched.retain(|&index| {
-            let lane = &self.lanes[index];
-            let has_proven_rival = lane.time() <= context.max_trial()
-                && lane.rivals(context.max_trial()).any(|rival| lane.records[rival].is_trusted());
-            is_near(index, lane.outlook(context)) && (!lane.contest.unprovable || has_proven_rival)
-        });
+        searched.retain(|&index| is_near(index, self.lanes[index].outlook(context)));
         let attention = |index: usize| {
             attention(self.lanes[index].records.len(), self.lanes[index].time(), best)
         };
@@ -359,107 +300,7 @@ impl Study {
             .filter(|lane| self.account.serving >= lane.contest.rest_until)?;
         let index =
             lane.serving.filter(|&index| lane.records[index].standing == Standing::Proven)?;
-        let cost = self
-            .cost(lane, Move::Audit(index), context)
-            .filter(|cost| cost.all <= context.max_trial())?;
+        let cost = self.cost(lane, Move::Audit(index), context)?;
         Some((Move::Audit(index), cost, lane.records[index].agreements))
-    }
-
-    fn cost(&self, lane: &Lane, next: Move, context: &Context) -> Option<Cost> {
-        let record = &lane.records[next.index()];
-        let (time, runs) =
-            (record.best_time().unwrap_or(lane.time()), self.runs(lane, next, context));
-        match next {
-            Move::Time(_) => (time <= context.max_trial())
-                .then_some(Cost { all: time * runs as f64, longest: time }),
-            _ => self.comparison(lane, time, runs, context),
-        }
-    }
-
-    fn comparison(&self, lane: &Lane, time: f64, runs: usize, context: &Context) -> Option<Cost> {
-        let (witness, reference) = self.witness(lane)?;
-        let reference = reference.best_time().unwrap_or(witness.time());
-        let on_gpu =
-            |lane: &Lane| usize::from(context.devices[lane.device.0].kind != DeviceKind::Cpu);
-        let bytes = (runs * on_gpu(lane) + on_gpu(witness)) * self.problem().output_bytes();
-        let all = reference + time * runs as f64 + bytes as f64 / TRANSFER_BYTES_PER_SECOND;
-        Some(Cost { all, longest: reference.max(time) })
-    }
-
-    /// How often the candidate runs on the job.
-    fn runs(&self, lane: &Lane, next: Move, context: &Context) -> usize {
-        let record = &lane.records[next.index()];
-        let time = record.best_time().unwrap_or(lane.time());
-        let kept = (MOST_KEPT_BYTES / self.problem().output_bytes().max(1)).max(1);
-        let runs = match next {
-            // A software driver compiles again at the first dispatch.
-            Move::Time(_) if record.time().is_none() => {
-                1 + usize::from(
-                    time < SHORT || context.devices[lane.device.0].kind == DeviceKind::SoftwareGpu,
-                )
-            }
-            Move::Time(_) => {
-                if time < SHORT {
-                    4
-                } else {
-                    1
-                }
-            }
-            Move::Prove(_) => PROOF_REPEATS.min(kept),
-            Move::Audit(_) => {
-                let reference = self
-                    .witness(lane)
-                    .and_then(|(_, reference)| reference.best_time())
-                    .unwrap_or(time);
-                ((reference.max(SHORT) / time) as usize).clamp(1, MOST_AUDIT_REPEATS.min(kept))
-            }
-            Move::Appeal(_) => 1,
-        };
-        runs.min((context.max_trial() / time / 2.0) as usize).max(1)
-    }
-
-    fn steps(
-        &self,
-        lane: &Lane,
-        next: Move,
-        context: &Context,
-        random: &mut Rng,
-    ) -> Option<Vec<Step>> {
-        let (kernel, runs) = (&lane.records[next.index()].kernel, self.runs(lane, next, context));
-        if let Move::Time(_) = next {
-            return Some(vec![Step {
-                device: lane.device,
-                kernel: kernel.clone(),
-                data: None,
-                runs: runs as u32,
-                witness: false,
-            }]);
-        }
-        let second =
-            self.other_reference(lane, context).filter(|_| matches!(next, Move::Appeal(_)));
-        let references = second
-            .into_iter()
-            .chain([self.witness(lane)?])
-            .map(|(lane, record)| (lane.device, &record.kernel));
-        let panel = Panel {
-            runners: references.chain([(lane.device, kernel)]).collect(),
-            devices: &context.devices,
-        };
-        let mut steps = Vec::new();
-        if !matches!(next, Move::Audit(_)) && !lane.contest.unseedable {
-            let has_passed = self.subject.family.has_passed_battery(
-                lane.device,
-                kernel,
-                context.trust(lane.device, &self.subject.all),
-            );
-            steps = panel.seeded(!has_passed, false, random).ok()?;
-        }
-        steps.extend(panel.on_the_job(runs));
-        Some(steps)
-    }
-
-    /// The reference that a lane's candidates are proven against: its own, or else another's.
-    fn witness<'a>(&'a self, lane: &'a Lane) -> Option<(&'a Lane, &'a Record)> {
-        [lane].into_iter().chain(&self.lanes).find_map(|lane| Some((lane, lane.reference()?)))
     }
 }

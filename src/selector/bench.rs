@@ -11,15 +11,15 @@ use super::Context;
 use super::learner::{Effect, Learner};
 use super::record::Record;
 use super::search::{Field, Search};
-use super::verdict::{self, Finding, Verdict};
+use super::verdict::{Finding, Judgement};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, ComputeKernel, DeviceInfo, DeviceKind, Implementations};
 use crate::kernel::{KernelFile, Limits, Point, Problem, Target};
-use crate::message::{
-    Choice, DeviceId, Routes, Sample, Standing, StepOutcome, Trial, TrialFailure, TrialOutcome,
-};
+use crate::message::{Choice, DeviceId, Purpose, Routes, Sample, Sponsor, Standing, StepOutcome};
+use crate::message::{Trial, TrialOutcome};
 use crate::profile::Profile;
+use crate::proof::{Passed, Verdict};
 
 /// Runs a kernel, for a job or for a trial, and gives its time. With none, the kernel failed.
 pub(crate) trait Runner: FnMut(&ComputeKernel, bool) -> Option<Duration> {}
@@ -55,6 +55,7 @@ impl Bench {
             model: "table".into(),
             driver: String::new(),
             timestamps: true,
+            has_reset_timer: false,
             limits: Limits { max_threads: 1, ..Limits::NONE },
         };
         let context = Arc::new(Context {
@@ -73,11 +74,12 @@ impl Bench {
         })
     }
 
-    /// Counts every kernel's default variant as proven, for each shape of no more work than this.
+    /// Counts every kernel's default variant as proven at small shapes.
     pub fn prove_all(&self, at: &Problem) -> Result<()> {
         for kernel in self.all.kernels.values() {
             let variant = kernel.template().at(Point::DEFAULT, at, &self.context.devices[0])?;
-            self.context.family(at).prove(DeviceId(0), &variant, self.all.trust, at, true);
+            let passed = Passed { small: true, in_full: false, job: Some(at.clone().into()) };
+            self.context.family(at).prove(DeviceId(0), &variant, self.all.trust, &passed);
         }
         Ok(())
     }
@@ -90,14 +92,15 @@ impl Bench {
         let route = self.routes.get(problem).map(|route| route.clone());
         let route = route.ok_or_else(|| Error::call(format!("nothing can run {problem}")))?;
         let choice = route.plan()[0].clone();
-        let own = route.trial().take_if(|trial| self.trial_allowed || trial.unbudgeted);
+        let own =
+            route.trial().take_if(|trial| self.trial_allowed || trial.sponsor != Sponsor::Budget);
         let trial = own.or_else(|| route.roaming.take(problem, |_| self.trial_allowed));
         let finding = trial.map(|trial| conduct(trial, run));
         self.trial_allowed &= finding.is_none();
 
         let (time, jobs) = (run(&choice.kernel, false), route.count_job(&choice));
         if let Some(finding) = finding {
-            self.decide(|learner| learner.conclude(&finding));
+            self.decide(|learner| learner.receive(Judgement::Closed(finding)));
         }
         if let Some((time, jobs)) = time.zip(jobs) {
             self.decide(|learner| {
@@ -142,23 +145,28 @@ impl Bench {
     }
 }
 
-/// A battery's small shapes have no recorded times, so they cost nothing here.
+/// Smaller shapes have no recorded times, so here they cost nothing and foretell nothing.
 fn conduct(trial: Trial, run: &mut impl Runner) -> Finding {
-    let (mut steps, mut failure) = (Vec::new(), None);
-    for (index, step) in trial.steps.iter().enumerate() {
-        let runs = if step.data.is_none() { step.runs } else { 0 };
-        let times: Option<Vec<_>> = (0..runs).map(|_| run(&step.kernel, true)).collect();
-        if times.is_none() {
-            failure.get_or_insert(TrialFailure {
-                step: Some(index),
-                error: Error::kernel("it failed"),
-            });
-        }
-        steps.push(StepOutcome { times: times.unwrap_or_default(), outputs: Vec::new() });
+    let mut steps = Vec::new();
+    for step in &trial.steps {
+        let times: Option<Vec<_>> = (0..step.runs).map(|_| run(&step.kernel, true)).collect();
+        let error = times.is_none().then(|| Error::kernel("it failed"));
+        steps.push(StepOutcome { times: times.unwrap_or_default(), outputs: Vec::new(), error });
     }
-    let cost = steps.iter().flat_map(|step| &step.times).sum();
-    let agreed = (trial.keep_outputs && failure.is_none())
-        .then(|| Verdict::Agreed { battery: true, at: trial.candidate().kernel.problem().clone() });
-    let outcome = TrialOutcome { trial, cost, steps, failure };
-    Finding::new(&outcome, agreed.unwrap_or_else(|| verdict::judge(&outcome)))
+    let mut cost: Duration = steps.iter().flat_map(|step| &step.times).sum();
+    let job = trial.steps.last().map(|step| step.kernel.problem().clone()).map(Box::new);
+    let verdict = match &trial.purpose {
+        Purpose::Forecast(_) => Verdict::Forecast(None),
+        Purpose::Audit(_) => Verdict::Agreed(Passed { job, ..Passed::default() }),
+        Purpose::Proof(brief, scope) => {
+            // With no inputs there is no hard data, and so just one round on generated data.
+            let in_full = scope.may_run_in_full && !scope.is_any_shape;
+            let runners = [&brief.reference, &brief.candidate].into_iter().filter(|_| in_full);
+            cost += runners.filter_map(|runner| run(&runner.kernel, true)).sum();
+            Verdict::Agreed(Passed { small: true, in_full, job })
+        }
+        Purpose::Timing | Purpose::Stage(_) => Verdict::Timed,
+    };
+    let finding = Finding::new(&TrialOutcome { trial, cost, steps, job: None, failure: None });
+    if finding.verdict == Verdict::Timed { Finding { verdict, ..finding } } else { finding }
 }

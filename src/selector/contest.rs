@@ -4,6 +4,7 @@ use super::gaussian::chance_below;
 use super::lane::Lane;
 use super::record::Record;
 use super::samples::{SHIFT, WINDOW};
+use crate::proof::TRANSFER_BYTES_PER_SECOND;
 
 /// A rival must be this much faster, as a logarithm, so that ties do not flap...
 const MARGIN: f64 = 0.01;
@@ -31,9 +32,6 @@ const MOST_RELUCTANCE: f64 = 0.25;
 /// A proof that takes this many times as long as a job waits for fresh samples, since it may leave
 /// nothing to pay for them.
 const DEAR: f64 = 3.0;
-
-/// How fast a proof's outputs come to the host.
-pub(super) const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
 
 /// A candidate that has served this many timed jobs has shown what it is worth.
 const PROBATION: usize = 8;
@@ -63,24 +61,29 @@ pub(super) enum Move {
     Time(usize),
     Prove(usize),
     Audit(usize),
-    /// Asks another target's reference about a candidate that disagreed with this one's.
-    Appeal(usize),
+    /// Predicts its time from smaller sizes.
+    Forecast(usize),
 }
 
 #[derive(Default)]
 pub(super) struct Contest {
     /// The rival that the latest trials were for, and how many samples they gave.
     pub sitting: Option<(usize, usize)>,
-    /// A trial that is owed before any other.
-    pub owed: Option<Move>,
+    /// A candidate to time before any other.
+    pub owed: Option<usize>,
     /// The problem's serving time until which this lane has no trials.
     pub rest_until: f64,
     /// Whether its search has stopped.
     pub settled: bool,
-    /// Whether the reference fails on generated data, so that only real jobs can prove anything.
-    pub unseedable: bool,
-    /// Whether a proof would pass `max_trial`, so that only what other shapes have proven can win.
+    /// Whether a proof here cannot run at full size.
     pub unprovable: bool,
+    /// The kernels that need such a proof. While there can be none, their search rests.
+    pub stuck: Vec<String>,
+    /// A stored winner whose proof lacks today's rounds. It serves again once it has passed them.
+    pub outdated: Option<usize>,
+    /// The latest candidate that a software driver compiled in its first run, and the seconds that
+    /// took. Its own next trials do not wait until that is paid off, as all others do.
+    pub compiled: Option<(usize, f64)>,
     pub has_spikes: bool,
     second_looks: usize,
     pub reviews: usize,
@@ -97,7 +100,7 @@ struct Lead {
 
 impl Move {
     pub fn index(self) -> usize {
-        let (Self::Time(index) | Self::Prove(index) | Self::Audit(index) | Self::Appeal(index)) =
+        let (Self::Time(index) | Self::Prove(index) | Self::Audit(index) | Self::Forecast(index)) =
             self;
         index
     }
@@ -106,12 +109,14 @@ impl Move {
 impl Lane {
     /// The trial that settles a question which is already open. None is longer than `longest`.
     pub fn open_question(&mut self, longest: f64) -> Option<Move> {
+        let fits = |index: &usize| self.records[*index].may_fit(longest);
         let untimed = self.serving.filter(|&index| self.records[index].time().is_none());
-        if let Some(owed) = self.contest.owed.or(untimed.or(self.pace.probe()).map(Move::Time)) {
-            return Some(owed);
+        let owed = [self.contest.owed, untimed, self.pace.probe()].into_iter().flatten().find(fits);
+        if let Some(index) = owed {
+            return Some(Move::Time(index));
         }
         if let Some((index, fresh)) =
-            self.contest.sitting.filter(|&(index, _)| self.is_eligible(index))
+            self.contest.sitting.filter(|(index, _)| self.is_eligible(*index) && fits(index))
         {
             let latest = self.records[index].samples.centre_of_latest(fresh);
             // Its own scatter is no guide, since a change of speed is in that.
@@ -304,13 +309,18 @@ impl Lane {
             self.serving != Some(index)
                 && !record.is_rejected()
                 && self.is_eligible(index)
-                && (record.rank() <= longest
-                    || record.best_time().is_none_or(|time| time <= longest))
+                && record.may_fit(longest)
         })
     }
 
     fn is_eligible(&self, index: usize) -> bool {
-        self.records[index].is_trusted() || !self.contest.unprovable
+        let record = &self.records[index];
+        record.is_trusted() || !self.is_stuck(record.kernel.template().name())
+    }
+
+    /// Whether a kernel's variants need a proof here that cannot be run.
+    pub fn is_stuck(&self, kernel: &str) -> bool {
+        self.contest.unprovable && self.contest.stuck.iter().any(|name| name == kernel)
     }
 
     /// The seconds that a first run has typically taken on top, on this device.

@@ -9,13 +9,13 @@ use indexmap::IndexSet;
 
 use super::family::Family;
 use super::study::Study;
-use super::verdict::{self, Verdict};
 use crate::config;
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, Constraints, DeviceInfo, Fingerprint, Implementations};
 use crate::kernel::{Point, Problem};
-use crate::message::{DeviceId, Evidence, Ledger, Quarantine, Route, Trial, TrialOutcome};
+use crate::message::{Brief, DeviceId, Evidence, Ledger, Quarantine, Route, Scope};
 use crate::profile::Profile;
+use crate::proof::Verdict;
 
 pub(crate) struct Context {
     pub devices: Vec<DeviceInfo>,
@@ -29,6 +29,10 @@ pub(crate) struct Context {
     pub(super) listed: Option<IndexSet<Point>>,
     /// How many threads may work for a caller that tunes, or that asks for seeded data.
     pub tuning_threads: usize,
+    /// The seconds that one run of a proof may take while a caller tunes.
+    pub max_tuning_run: f64,
+    /// Whether what is learned goes to a profile.
+    pub is_saved: bool,
     pub paused: AtomicBool,
     /// Whether the budget has room for a guess that may not pay.
     pub(super) solvent: AtomicBool,
@@ -55,6 +59,8 @@ impl Context {
             ledgers,
             listed,
             tuning_threads: 1,
+            is_saved: false,
+            max_tuning_run: 0.0,
             paused,
             solvent,
         }
@@ -70,29 +76,38 @@ impl Context {
     }
 
     /// Where constraints leave nothing that may serve, proofs of a few candidates that they allow.
-    /// Every step has data of its own.
-    pub fn first_proofs(&self, problem: &Problem, all: &Arc<Implementations>) -> Vec<Trial> {
+    pub fn first_proofs(
+        &self,
+        problem: &Problem,
+        all: &Arc<Implementations>,
+    ) -> Vec<(Brief, Scope)> {
         Study::new(problem.clone(), all, self).first_proofs(self)
     }
 
     /// Books one of [`Self::first_proofs`]. Fails unless it lets its candidate serve.
-    pub fn accept(&self, outcome: &TrialOutcome, all: &Implementations) -> Result<()> {
-        let candidate = outcome.trial.candidate();
-        let why = match verdict::judge(outcome) {
-            Verdict::Agreed { battery, at } => {
-                self.family(&at).prove(
-                    candidate.device,
-                    &candidate.kernel,
-                    self.trust(candidate.device, all),
-                    &at,
-                    battery,
+    pub fn accept(
+        &self,
+        brief: &Brief,
+        scope: Scope,
+        verdict: &Verdict,
+        all: &Implementations,
+    ) -> Result<()> {
+        let (device, kernel) = (brief.candidate.device, &brief.candidate.kernel);
+        let why = match verdict {
+            Verdict::Agreed(passed) if passed.in_full || (passed.small && scope.is_any_shape) => {
+                self.family(kernel.problem()).prove(
+                    device,
+                    kernel,
+                    self.trust(device, all),
+                    passed,
                 );
                 return Ok(());
             }
-            Verdict::Wrong(why) | Verdict::Failed(why) => why,
+            Verdict::Wrong(why) | Verdict::Failed(why) => why.clone(),
+            Verdict::Inconclusive(error) => format!("there is nothing to compare: {error}"),
             _ => "the reference gave nothing to compare on generated data".into(),
         };
-        Err(Error::kernel(format!("{} is not proven, so it cannot serve: {why}", candidate.kernel)))
+        Err(Error::kernel(format!("{kernel} is not proven, so it cannot serve: {why}")))
     }
 
     /// Every quarantine that stands. `find` gives an operation's kernels.

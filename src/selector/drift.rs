@@ -4,7 +4,6 @@
 //! its time moves, the others' are moved with it, as heat or a neighbour would move them. Once
 //! that adds up, a rival is run to see whether it is so.
 
-use super::contest::Move;
 use super::lane::Lane;
 use super::samples::SHIFT;
 use crate::message::{Drift, Standing};
@@ -106,10 +105,8 @@ impl Lane {
                 self.records[index].samples = measured;
             }
             if !is_own && assumed > 0.0 {
-                self.contest.owed = self
-                    .contest
-                    .owed
-                    .or(self.spared(assumed).filter(|&other| other != index).map(Move::Time));
+                self.contest.owed =
+                    self.contest.owed.or(self.spared(assumed).filter(|&other| other != index));
             }
             self.pace.found = Some(if is_own { Drift::Candidate } else { Drift::Device });
             (self.pace.probe, self.pace.slowed) = (None, is_own && assumed > 0.0);

@@ -107,9 +107,12 @@ impl Study {
 
         let is_challenger =
             |rival: &Record| rival.standing == Standing::Proven && rival.rank() < chosen.rank();
+        let needs_full_size = context.settings.is_strict()
+            || self.subject.all.kernels.values().any(|kernel| !kernel.template().any_shape());
         let reason = match chosen.standing {
             _ if context.is_pinned(self.problem()) => Reason::Pinned,
             _ if !fastest => Reason::Placement,
+            _ if lane.held_back(context).is_some() => Reason::HeldBack,
             Standing::Proven if chosen.time().is_none() => Reason::Predicted,
             _ if chosen.time().is_none() => Reason::FirstGuess,
             _ if lane.pace.took_over => Reason::Drift,
@@ -122,7 +125,7 @@ impl Study {
             _ if is_tied => Reason::Tied,
             _ if lane.records.iter().any(is_challenger) => Reason::Challenged,
             Standing::Proven => Reason::Fastest,
-            _ if self.can_prove(lane, context) => Reason::Reference,
+            _ if !needs_full_size || self.can_prove(lane, context) => Reason::Reference,
             _ => Reason::TrialTooLong,
         };
         KernelSelection {

@@ -13,9 +13,7 @@ use super::shapes::{self, Forecast, Observation};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Problem, Value};
 use crate::message::{DeviceId, Roaming};
 use crate::profile::{Profile, Proof};
-
-/// A proof with a battery covers problems of up to this many times its job's work.
-const COVERED: f64 = 8.0;
+use crate::proof::Passed;
 
 /// What is kept on one device. The oldest go first.
 const MOST_VARIANTS: usize = 256;
@@ -34,6 +32,39 @@ pub(super) struct Family {
     operation: String,
     devices: Vec<RwLock<Lore>>,
     has_new_proofs: AtomicBool,
+    /// Whether generated data has made a reference take its device down.
+    is_unseedable: AtomicBool,
+}
+
+/// The rounds that a stored proof is about. Each kind has keys of its own.
+#[derive(Clone, Copy)]
+enum Rounds {
+    /// The first release's: ordinary data at small shapes, and a job at each listed shape.
+    Ordinary,
+    /// Ordinary and hard data, at small shapes and at each listed shape.
+    Hard,
+    /// A job at each listed shape.
+    Job,
+}
+
+impl Rounds {
+    fn key(self, kernel: &ComputeKernel, trust: Fingerprint) -> Fingerprint {
+        let key = kernel.fingerprint.and(trust);
+        match self {
+            Self::Ordinary => key,
+            Self::Hard => key.and("hard"),
+            Self::Job => key.and("job"),
+        }
+    }
+}
+
+/// Where a compiled kernel has agreed with the references, as far as one problem goes.
+pub(super) struct Cover {
+    pub small: bool,
+    pub in_full: bool,
+    pub on_a_job: bool,
+    /// Whether it has a proof by the first release that does not count today.
+    pub is_outdated: bool,
 }
 
 #[derive(Default)]
@@ -117,58 +148,56 @@ impl Family {
             operation: operation.into(),
             devices: lores.into_iter().map(RwLock::new).collect(),
             has_new_proofs: AtomicBool::new(false),
+            is_unseedable: AtomicBool::new(false),
         }
     }
 
-    /// Books that a kernel agreed with the references on a problem, and perhaps on a battery.
+    /// Books where a kernel has agreed with the references.
     pub fn prove(
         &self,
         device: DeviceId,
         kernel: &ComputeKernel,
         trust: Fingerprint,
-        at: &Problem,
-        battery: bool,
+        passed: &Passed,
     ) {
-        let mut lore = self.devices[device.0].write();
+        let (mut lore, problem) = (self.devices[device.0].write(), kernel.problem());
         lore.enrol_kernel(kernel.identity(), kernel);
         if lore.proofs.len() >= MOST_PROOFS {
             lore.proofs.drain(..MOST_PROOFS / 4);
         }
-        let proof = lore.proofs.entry(kernel.fingerprint.and(trust)).or_default();
-        proof.merge(Proof {
-            reach: (battery || proof.reach.is_some()).then(|| work(at)),
-            shapes: [at.extents()].into(),
-        });
+        let mut add = |rounds: Rounds, small: bool, at: Option<&Problem>| {
+            if small || at.is_some() {
+                let (reach, shapes) = (small.then(|| work(problem)), at.map(Problem::extents));
+                let proof = lore.proofs.entry(rounds.key(kernel, trust)).or_default();
+                proof.merge(Proof { reach, shapes: shapes.into_iter().collect() });
+            }
+        };
+        add(Rounds::Hard, passed.small, passed.in_full.then_some(problem));
+        add(Rounds::Job, false, passed.job.as_deref());
         self.has_new_proofs.store(true, Ordering::Relaxed);
     }
 
-    pub fn has_passed_battery(
-        &self,
-        device: DeviceId,
-        kernel: &ComputeKernel,
-        trust: Fingerprint,
-    ) -> bool {
-        self.devices[device.0]
-            .read()
-            .proofs
-            .get(&kernel.fingerprint.and(trust))
-            .is_some_and(|proof| proof.reach.is_some())
+    pub fn cover(&self, device: DeviceId, kernel: &ComputeKernel, trust: Fingerprint) -> Cover {
+        let (lore, extents) = (self.devices[device.0].read(), kernel.problem().extents());
+        let [ordinary, hard, job] = [Rounds::Ordinary, Rounds::Hard, Rounds::Job]
+            .map(|rounds| lore.proofs.get(&rounds.key(kernel, trust)));
+        // Our own tests hold built-in kernels to hard data, so their old proofs stand.
+        let standing = ordinary.filter(|_| kernel.template().is_built_in);
+        let is_here = |proof: &Proof| proof.shapes.contains(&extents);
+        Cover {
+            small: hard.into_iter().chain(standing).any(|proof| proof.reach.is_some()),
+            in_full: hard.into_iter().chain(standing).any(is_here),
+            on_a_job: job.into_iter().chain(standing).any(is_here),
+            is_outdated: ordinary.is_some() && standing.is_none(),
+        }
     }
 
-    /// Whether a proof covers a kernel's problem, and if so whether one was at that very shape.
-    pub fn cover(
-        &self,
-        device: DeviceId,
-        kernel: &ComputeKernel,
-        trust: Fingerprint,
-    ) -> Option<bool> {
-        let (lore, problem) = (self.devices[device.0].read(), kernel.problem());
-        let proof = lore.proofs.get(&kernel.fingerprint.and(trust))?;
-        let is_exact = proof.shapes.contains(&problem.extents());
-        let is_within = proof.reach.is_some_and(|reach| {
-            reach.iter().zip(work(problem)).all(|(&most, own)| own <= COVERED * most)
-        });
-        (is_exact || is_within).then_some(is_exact)
+    pub fn is_unseedable(&self) -> bool {
+        self.is_unseedable.load(Ordering::Relaxed)
+    }
+
+    pub fn set_unseedable(&self) {
+        self.is_unseedable.store(true, Ordering::Relaxed);
     }
 
     /// Notes a time of a variant that is `trusted` here, or that is known from elsewhere.

@@ -79,16 +79,13 @@ impl<'a> Scene<'a> {
             objection: self.objection(kernel, &variant),
             ..Record::new(variant, Standing::Unproven)
         };
-        let cover = self.family.cover(self.device, &record.kernel, self.trust);
-        record.agreements = u32::from(cover == Some(true));
+        let is_covered = self.cover(&mut record);
         record.standing = match self.context.evidence(self.device, record.identity, self.all) {
             Some(evidence) => Standing::Rejected(evidence.why),
             None if kernel.is_reference() && record.kernel.point == Point::DEFAULT => {
                 Standing::Reference
             }
-            None if cover.is_some_and(|exact| exact || !self.context.settings.is_strict()) => {
-                Standing::Proven
-            }
+            None if is_covered => Standing::Proven,
             // Once may have been chance.
             None if self.deaths(record.identity) >= 2 => {
                 Standing::Rejected("the process has died twice during its trials".into())
@@ -96,6 +93,16 @@ impl<'a> Scene<'a> {
             None => Standing::Unproven,
         };
         record
+    }
+
+    /// Brings a record up to date with its proofs, and returns whether they let it serve here.
+    pub fn cover(&self, record: &mut Record) -> bool {
+        let cover = self.family.cover(self.device, &record.kernel, self.trust);
+        record.agreements = record.agreements.max(cover.on_a_job.into());
+        (record.has_passed_small, record.is_outdated) = (cover.small, cover.is_outdated);
+        let is_any_shape =
+            record.kernel.template().any_shape() && !self.context.settings.is_strict();
+        cover.in_full || (cover.small && is_any_shape)
     }
 
     fn deaths(&self, identity: Fingerprint) -> u32 {
@@ -162,6 +169,14 @@ impl Lane {
         }
         let winner = lane.restore(scene, known);
         lane.adopt(scene);
+        if known.is_empty() {
+            // With `any_shape`, an outdated proof would have covered this shape too.
+            let is_general =
+                |record: &Record| record.is_due_upgrade() && record.kernel.template().any_shape();
+            let has_proven = lane.records.iter().any(|record| record.standing == Standing::Proven);
+            lane.contest.outdated =
+                lane.records.iter().position(is_general).filter(|_| !has_proven);
+        }
         let [greedy, hopeful] = lane.foresee(scene, winner.is_some());
         lane.serving = winner.or(if scene.context.may_explore() { hopeful } else { greedy });
         let reference = lane
@@ -189,12 +204,14 @@ impl Lane {
             {
                 record.fail(why);
             }
-            winners.extend(Some(index).filter(|_| saved.serving && record.may_serve()));
+            let is_able = record.may_serve() || record.is_due_upgrade();
+            winners.extend(Some(index).filter(|_| saved.serving && is_able));
         }
         // Processes that share a profile may each have left a winner of their own.
-        winners
-            .into_iter()
-            .min_by(|&a, &b| self.records[a].rank().total_cmp(&self.records[b].rank()))
+        winners.sort_by(|&a, &b| self.records[a].rank().total_cmp(&self.records[b].rank()));
+        self.contest.outdated =
+            winners.first().copied().filter(|&index| !self.records[index].may_serve());
+        winners.into_iter().find(|&index| self.records[index].may_serve())
     }
 
     /// Takes in the variants that serve the nearest shapes.
@@ -227,11 +244,11 @@ impl Lane {
         }
     }
 
-    /// Predicts each candidate that may serve. Returns the one that looks fastest, and the one that
-    /// might be.
+    /// Predicts each candidate. Of those that may serve, returns the one that looks fastest, and the
+    /// one that might be.
     fn foresee(&mut self, scene: Scene<'_>, is_known: bool) -> [Option<usize>; 2] {
         let able = Vec::from_iter(
-            (0..self.records.len()).filter(|&index| self.records[index].may_serve()),
+            (0..self.records.len()).filter(|&index| !self.records[index].is_rejected()),
         );
         let identities = Vec::from_iter(able.iter().map(|&index| self.records[index].identity));
         let forecasts = if is_known {
@@ -254,7 +271,8 @@ impl Lane {
                     .or(record.predicted.map(|time| time / (optimism * deviation).exp()))
                     .unwrap_or(f64::MAX)
             };
-            (0..able.len()).min_by(|&a, &b| hope(a).total_cmp(&hope(b))).map(|at| able[at])
+            let trusted = (0..able.len()).filter(|&at| self.records[able[at]].may_serve());
+            trusted.min_by(|&a, &b| hope(a).total_cmp(&hope(b))).map(|at| able[at])
         })
     }
 
@@ -278,6 +296,21 @@ impl Lane {
 
     pub fn reference(&self) -> Option<&Record> {
         self.records.iter().find(|record| record.standing == Standing::Reference)
+    }
+
+    /// A faster kernel that would serve here if it had `any_shape`.
+    pub fn held_back(&self, context: &Context) -> Option<&Record> {
+        /// A lead that is worth an author's attention.
+        const LEAD: f64 = 1.1;
+
+        let time = self.serving()?.expected().filter(|_| !context.settings.is_strict())?;
+        self.records.iter().find(|record| {
+            record.standing == Standing::Unproven
+                && record.objection.is_none()
+                && record.has_passed_small
+                && !record.kernel.template().any_shape()
+                && record.expected().is_some_and(|own| LEAD * own < time)
+        })
     }
 
     /// A job's seconds here, measured if they can be.
@@ -332,7 +365,10 @@ impl Lane {
 
     /// Adds a variant that has not been tried, from the template that deserves one most.
     pub fn explore(&mut self, scene: Scene<'_>, thrifty: bool, random: &mut Rng) -> Option<usize> {
-        let time = Some(self.time()).filter(|_| !self.contest.unprovable)?;
+        let time = self.time();
+        let stuck = Vec::from_iter(
+            scene.kernels().map(KernelDescriptor::name).filter(|it| self.is_stuck(it)),
+        );
         let searches = self.searches.get_or_insert_with(|| open_searches(scene));
         loop {
             let attention = |search: &Search| {
@@ -349,7 +385,7 @@ impl Lane {
             };
             let open = searches
                 .iter_mut()
-                .filter(|search| !search.finished)
+                .filter(|search| !search.finished && !stuck.contains(&search.template.name()))
                 .map(|search| (attention(search), search));
             let (_, search) = open.min_by(|a, b| a.0.total_cmp(&b.0))?;
             let kernel = &scene.all.kernels[search.template.name()];
@@ -376,7 +412,11 @@ impl Lane {
     pub fn look_ahead(&mut self, scene: Scene<'_>, random: &mut Rng) -> Vec<Arc<ComputeKernel>> {
         let is_compiled = scene.info().kind != DeviceKind::Cpu;
         let wanted = if is_compiled { scene.context.tuning_threads - 1 } else { 0 };
-        let is_untried = |record: &&Record| record.time().is_none() && !record.is_rejected();
+        let is_untried = |record: &&Record| {
+            record.time().is_none()
+                && !record.is_rejected()
+                && record.may_fit(scene.context.max_trial())
+        };
         while self.records.iter().filter(is_untried).count() < wanted
             && self.explore(scene, false, random).is_some()
         {}
@@ -397,14 +437,14 @@ impl Lane {
     }
 }
 
-/// A search for each kernel that is allowed. It opens with what won on each other device in the
-/// profile, at the nearest shape: a hint, and no more.
+/// A search for each kernel that is allowed. It opens with what won on each device in the profile,
+/// at the nearest shape: a hint, and no more. On this device, that is what won before an edit.
 fn open_searches(scene: Scene<'_>) -> Vec<Search> {
     let extents = scene.problem.extents();
     let families = scene
         .context
         .profile
-        .other_devices(scene.info())
+        .all_devices(scene.info())
         .filter_map(|entry| entry.families.get(&scene.family.name));
     let nearest = families.filter_map(|entry| {
         entry.shapes.values().min_by(|a, b| {

@@ -20,7 +20,6 @@ mod lane;
 mod learner;
 mod model;
 mod prior;
-mod proof;
 mod record;
 mod samples;
 mod saving;
@@ -31,6 +30,7 @@ mod simulation;
 mod study;
 #[cfg(all(test, feature = "cli"))]
 mod tests;
+mod trials;
 mod verdict;
 
 pub(crate) use actor::{Actor, Links};

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::samples::Samples;
-use crate::kernel::{ComputeKernel, Fingerprint};
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint};
 use crate::message::Standing;
 use crate::profile::Saved;
+use crate::proof::size_bound;
 
 /// Samples saved of a candidate that does not serve.
 const SAVED_SAMPLES: usize = 8;
@@ -25,6 +26,12 @@ pub(super) struct Record {
     pub first: Option<f64>,
     /// Its seconds as foreseen from other shapes.
     pub predicted: Option<f64>,
+    /// The most that its seconds should be, by its own runs at smaller sizes.
+    pub forecast: Option<f64>,
+    /// Whether its compile has agreed with the reference at small shapes.
+    pub has_passed_small: bool,
+    /// Whether an earlier release has proven it, with fewer rounds than it needs today.
+    pub is_outdated: bool,
     /// How often it has agreed with the reference at this very shape.
     pub agreements: u32,
 }
@@ -42,6 +49,9 @@ impl Record {
             scatter: None,
             first: None,
             predicted: None,
+            forecast: None,
+            has_passed_small: false,
+            is_outdated: false,
             agreements: 0,
         }
     }
@@ -70,9 +80,23 @@ impl Record {
         self.time().or(self.predicted)
     }
 
-    /// What `max_trial` is held against: one sample that spans a pause must not rule trials out.
+    /// One sample that spans a pause must not rule trials out.
     pub fn best_time(&self) -> Option<f64> {
         self.samples.iter().reduce(f64::min).or(self.predicted)
+    }
+
+    /// What `max_trial` is held against. Other shapes' times of other kernels are no such evidence.
+    pub fn longest_time(&self) -> Option<f64> {
+        self.samples.iter().reduce(f64::min).or(self.forecast)
+    }
+
+    /// Whether nothing says that a run would take longer than this.
+    pub fn may_fit(&self, limit: f64) -> bool {
+        self.longest_time().or(self.predicted).is_none_or(|time| time <= limit)
+    }
+
+    pub fn needs_forecast(&self, device: &DeviceInfo, limit: f64) -> bool {
+        self.longest_time().is_none() && size_bound(&self.kernel, device) > limit
     }
 
     /// Orders candidates from the fastest to those with no time, and then to those rejected.
@@ -86,6 +110,11 @@ impl Record {
 
     pub fn may_serve(&self) -> bool {
         self.is_trusted() && self.objection.is_none()
+    }
+
+    /// Whether all that keeps it from serving is that its proof is an earlier release's.
+    pub fn is_due_upgrade(&self) -> bool {
+        self.is_outdated && self.standing == Standing::Unproven && self.objection.is_none()
     }
 
     pub fn is_rejected(&self) -> bool {

@@ -101,7 +101,12 @@ impl Search {
         }
 
         let space = &self.template.space;
-        tried.retain(|record| record.is_rejected() || record.time().is_some());
+        // One that is foreseen to be too slow is never timed, and counts as last.
+        let is_too_slow =
+            |record: &Record| record.forecast.is_some() && record.predicted == record.forecast;
+        tried.retain(|record| {
+            record.is_rejected() || record.time().is_some() || is_too_slow(record)
+        });
         tried.sort_by(|a, b| a.rank().total_cmp(&b.rank()));
         let ranked =
             Vec::from_iter(tried.iter().take(MOST_VARIANTS).map(|record| record.kernel.point));

@@ -9,11 +9,12 @@ use super::family::Family;
 use super::lane::{Lane, Scene};
 use super::record::Record;
 use super::samples::SPIKE;
-use super::verdict::{Finding, Verdict};
+use super::verdict::Finding;
 use super::{Context, prior};
-use crate::kernel::{ComputeKernel, Fingerprint, Implementations, Problem};
-use crate::message::{DeviceId, Sample, Standing};
+use crate::kernel::{ComputeKernel, DeviceKind, Fingerprint, Implementations, Problem};
+use crate::message::{DeviceId, Sample, Sponsor, Standing};
 use crate::profile::{Profile, Saved, ShapeEntry};
+use crate::proof::Verdict;
 
 /// After a trial that showed nothing, jobs serve this many times its cost before the next.
 const REST: f64 = 400.0;
@@ -195,65 +196,107 @@ impl Study {
         Account { serving: time * jobs, saved: saved * jobs, earned: earned * jobs, learning: 0.0 }
     }
 
-    /// Books a trial, if it is the one that this study waits for. Returns what it was.
-    pub fn conclude(&mut self, finding: &Finding, context: &Context) -> Option<Move> {
-        let Pending { next, .. } = self.agenda.conclude(finding)?;
+    /// Books a trial, if it is the one that this study waits for.
+    pub fn conclude(&mut self, finding: &Finding, context: &Context) {
+        let Some(Pending { next, is_partial, .. }) = self.agenda.conclude(finding) else { return };
         self.is_learned = true;
-        self.account.learning += if finding.unbudgeted { 0.0 } else { finding.cost };
+        self.account.learning +=
+            if finding.sponsor == Sponsor::Budget { finding.cost } else { 0.0 };
         let times = Vec::from_iter(
             finding
                 .times
                 .iter()
                 .map(|&time| self.as_if_own(time, finding.device, &finding.candidate, context)),
         );
+        self.book_reference(finding, context);
         let (scene, index) = (self.subject.scene(context, finding.device), next.index());
-        let other = self.other_reference(&self.lanes[finding.device.0], context);
-        let has_other_reference = other.is_some_and(|(lane, record)| {
-            record.best_time().unwrap_or(lane.guess) <= context.max_trial()
-        });
         let lane = &mut self.lanes[finding.device.0];
-        let (record, was_serving) = (&mut lane.records[index], lane.serving);
-        lane.contest.owed.take_if(|owed| *owed == next);
+        let (usual, was_serving) = (lane.time(), lane.serving);
+        lane.contest.owed.take_if(|owed| Move::Time(*owed) == next);
+        match (&mut lane.contest.compiled, next) {
+            // A proof has shaders of its own to compile.
+            (Some((latest, seconds)), Move::Prove(_)) if *latest == index => {
+                *seconds = (*seconds + finding.cost).min(context.max_trial())
+            }
+            (Some((latest, _)), _) if *latest == index => {}
+            (compiled, _) if scene.info().kind == DeviceKind::SoftwareGpu => {
+                let is_first = lane.records[index].samples.len() == 0;
+                *compiled = is_first.then_some((index, finding.cold_start));
+            }
+            _ => {}
+        }
+        let record = &mut lane.records[index];
 
         match (&finding.verdict, next) {
-            (_, Move::Appeal(_)) => return Some(next),
-            (Verdict::Agreed { battery, at }, _) => {
-                scene.family.prove(lane.device, &record.kernel, scene.trust, at, *battery);
-                record.agreements += 1;
-                // Only a battery lets a job of another shape speak for this one.
-                let cover = scene.family.cover(lane.device, &record.kernel, scene.trust);
-                if record.standing == Standing::Unproven && cover.is_some() {
+            (&Verdict::Forecast(seconds), _) => {
+                let seconds = seconds.unwrap_or(usual);
+                record.forecast = Some(seconds);
+                if seconds > context.max_trial() {
+                    record.predicted = record.forecast;
+                }
+                return;
+            }
+            (Verdict::Agreed(passed), _) => {
+                scene.family.prove(lane.device, &record.kernel, scene.trust, passed);
+                record.agreements += u32::from(passed.job.is_some());
+                if scene.cover(record) && record.standing == Standing::Unproven {
                     record.standing = Standing::Proven;
                 }
             }
-            (Verdict::Wrong(why), _) => {
-                record.standing = Standing::Rejected(why.clone());
-                lane.contest.owed = Some(Move::Appeal(index)).filter(|_| has_other_reference);
-            }
+            (Verdict::Wrong(why), _) => record.standing = Standing::Rejected(why.clone()),
             (Verdict::Failed(why), _) if record.standing != Standing::Reference => {
                 record.fail(why.clone())
             }
-            (Verdict::Unseedable, _) => lane.contest.unseedable = true,
+            (Verdict::Unseedable, _) => scene.family.set_unseedable(),
             // A job of zeros is as much of an audit as that job can be.
             (_, Move::Audit(_)) => record.agreements += 1,
             _ => {}
         }
         let record = &lane.records[index];
-        let is_unsettled =
-            if matches!(next, Move::Prove(_)) { !record.is_trusted() } else { times.is_empty() };
-        if is_unsettled && !record.is_rejected() && finding.verdict != Verdict::Unseedable {
+        let is_unsettled = !record.is_rejected()
+            && match next {
+                Move::Prove(_) => !record.is_trusted(),
+                _ => times.is_empty(),
+            };
+        let is_stuck = is_unsettled && is_partial && matches!(finding.verdict, Verdict::Agreed(_));
+        if is_stuck {
+            lane.contest.stuck.push(record.kernel.template().name().into());
+            lane.contest.unprovable = true;
+        } else if is_unsettled && finding.verdict != Verdict::Unseedable {
             lane.contest.rest_until = self.account.serving + finding.cost.max(lane.time()) * REST;
         }
         // An audit's runs come in a burst, unlike the jobs that the serving time is about.
         if !matches!(next, Move::Audit(_)) {
             lane.book_trial(index, &times);
         }
+        if lane
+            .contest
+            .outdated
+            .take_if(|due| *due == index && (is_stuck || !is_unsettled))
+            .is_some()
+            && lane.records[index].may_serve()
+        {
+            lane.serve_with(Some(index));
+            lane.baseline = Some(index);
+        }
         lane.replace_if_rejected();
         [Some(index), was_serving.filter(|&was| lane.serving != Some(was))]
             .into_iter()
             .flatten()
             .for_each(|index| lane.teach(scene, index));
-        Some(next)
+    }
+
+    /// Keeps the time of a reference that has run only in a comparison, for the next one's cost.
+    fn book_reference(&mut self, finding: &Finding, context: &Context) {
+        let Some((witness, _)) = self.witness(&self.lanes[finding.device.0]) else { return };
+        let (device, index) = (witness.device, finding.witness.and_then(|it| witness.find(it)));
+        if let Some((index, time)) = index.zip(finding.reference_time) {
+            let time = self.as_if_own(time, device, &finding.candidate, context);
+            let record = &mut self.lanes[device.0].records[index];
+            if record.time().is_none() {
+                record.add(time);
+            }
+        }
     }
 
     /// Takes a variant that was found wrong out of a lane. Returns whether it had it.

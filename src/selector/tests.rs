@@ -18,7 +18,7 @@ use crate::message::{DeviceId, KernelSelection, Reason, Sample};
 fn bench(variants: i64, seed: u64) -> Bench {
     let toml = format!(
         "[operation]\nname = 'op'\nargs = [{{ name = 'out', access = 'write', type = 'f32', shape = ['n'] }}]
-        [[kernel]]\nname = 'k'\nfunction = 'none'\nreference = true\ntune = {{ V = {:?} }}",
+        [[kernel]]\nname = 'k'\nfunction = 'none'\nany_shape = true\nreference = true\ntune = {{ V = {:?} }}",
         Vec::from_iter(0..variants)
     );
     Bench::new(&toml, config::Selector { seed, ..Default::default() }, None).unwrap()
@@ -357,7 +357,7 @@ fn tuning_has_several_variants_compiled_at_once_and_serving_only_one() {
 }
 
 #[test]
-fn a_shape_too_large_for_a_proof_of_its_own_is_tuned_with_what_smaller_ones_have_proven() {
+fn a_shape_too_large_for_a_proof_of_its_own_is_tuned_with_proofs_at_small_shapes() {
     let mut bench = bench(3, 0);
     let [small, large] = [4096, 16_384].map(|n| problem(&bench, n));
     let mut run = |kernel: &ComputeKernel, _| {
@@ -370,5 +370,5 @@ fn a_shape_too_large_for_a_proof_of_its_own_is_tuned_with_what_smaller_ones_have
         bench.learner.count_tuner(problem.clone(), false);
         variant(&served.unwrap().kernel)
     };
-    assert_eq!([&large, &small, &large].map(&mut tune), [0, 1, 1]);
+    assert_eq!([&large, &small].map(&mut tune), [1, 1]);
 }

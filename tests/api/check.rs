@@ -1,6 +1,7 @@
 //! Checking kernels before they serve.
 
-use kernelyard::{CheckOutcome, KernelFile};
+use kernelyard::{CheckOutcome, KernelDescriptor, KernelFile, Runtime, Target};
+use rayon::prelude::*;
 
 use crate::learning::{FAST, shaders};
 use crate::support::{assert_has, frozen, outcome, saxpy, saxpy_shader};
@@ -55,6 +56,7 @@ fn a_compare_table_forgives_what_it_names_and_nothing_else() {
         let toml = format!(
             "[operation]
             name = 'copy'
+            require = ['n < 100_000']
             args = [
               {{ name = 'x', access = 'read', type = 'f32', shape = ['n'] }},
               {{ name = 'out', access = 'write', type = 'f32', shape = ['n'], compare = {{ {table} }} }},
@@ -84,13 +86,25 @@ fn a_compare_table_forgives_what_it_names_and_nothing_else() {
     }
 }
 
+fn assert_all_pass(rt: &Runtime, kernels: Vec<KernelDescriptor>) {
+    let fails = |kernel: &&KernelDescriptor| {
+        let outcome = outcome(rt, kernel);
+        println!("{}: {outcome:?}", kernel.template());
+        outcome != CheckOutcome::Passed
+    };
+    assert_eq!(kernels.par_iter().with_max_len(1).filter(fails).count(), 0);
+}
+
 #[test]
 fn the_built_in_functions_pass_and_so_do_the_shaders_that_are_quick_to_compile() {
-    let rt = kernelyard::Runtime::builder().without_profile().build().unwrap();
+    let rt = Runtime::builder().without_profile().build().unwrap();
     let shaders = ["add/", "softmax/", "gather/"].map(|name| rt.kernels().named(name).list());
-    for kernel in
-        rt.kernels().target(kernelyard::Target::Cpu).list().into_iter().chain(shaders.concat())
-    {
-        assert_eq!(outcome(&rt, &kernel), CheckOutcome::Passed, "{kernel:?}");
-    }
+    assert_all_pass(&rt, [rt.kernels().target(Target::Cpu).list(), shaders.concat()].concat());
+}
+
+#[test]
+#[ignore = "a software driver would take hours to compile them"]
+fn every_built_in_shader_passes() {
+    let rt = frozen("gpu0");
+    assert_all_pass(&rt, rt.kernels().target(Target::Gpu).list());
 }

@@ -7,9 +7,9 @@ use crate::support::{on, saxpy, saxpy_shader, signed, until};
 pub const N: usize = 4099;
 
 /// Right, and slow on purpose, so that every other kernel is a tempting winner.
-pub const SLOW: &str = "var sum = 0.0;
-    for (var j = 0u; j < 1024u; j++) { sum = max(abs(x[(i + j * p.n) % p.n]), sum); }
-    y[i] += p.a * sum * sign(x[i]);";
+pub const SLOW: &str = "var bits = 0u;
+    for (var j = 0u; j < 1024u; j++) { bits |= bitcast<u32>(x[(i + j * p.n) % p.n]); }
+    y[i] += p.a * bitcast<f32>(bits);";
 pub const FAST: &str = "y[i] += p.a * x[i];";
 
 /// `saxpy` with a slow reference, and these shaders: a name, a body and a launch size.

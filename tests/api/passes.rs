@@ -39,9 +39,9 @@ fn file(zeroed: bool) -> KernelFile {
         reference = true"
     );
     KernelFile::from_text("weigh.toml", &toml).source("k.wgsl", SOURCE).function("f", "1", |call| {
-        let rounds: u32 = call.integer("rounds")?;
-        call.output::<u32>("out")?[0] =
-            rounds * (rounds + 1) / 2 * call.input::<u32>("x")?.iter().sum::<u32>();
+        let rounds: u64 = call.integer("rounds")?;
+        let sum = call.input::<u32>("x")?.iter().fold(0, |sum, x| x.wrapping_add(sum));
+        call.output::<u32>("out")?[0] = sum.wrapping_mul((rounds * (rounds + 1) / 2) as u32);
         Ok(())
     })
 }

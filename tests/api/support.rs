@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use kernelyard::{
-    CheckOutcome, KernelDescriptor, KernelFile, Mode, Result, Runtime, RuntimeBuilder,
+    CheckOutcome, DType, KernelDescriptor, KernelFile, Mode, Result, Runtime, RuntimeBuilder,
+    Tensor, f16,
 };
 
 /// Every test that names a device runs on both. A machine with no GPU driver fails them.
@@ -21,6 +22,21 @@ pub fn frozen(device: &str) -> Runtime {
 pub fn signed(count: usize, seed: u64) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+/// A tensor's elements, whatever their type.
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    fn read<T: bytemuck::Pod + Into<f64>>(tensor: &Tensor) -> Vec<f64> {
+        tensor.read::<T>().unwrap().into_iter().map(Into::into).collect()
+    }
+    match tensor.dtype() {
+        DType::F16 => read::<f16>(tensor),
+        DType::I8 => read::<i8>(tensor),
+        DType::U8 => read::<u8>(tensor),
+        DType::I32 => read::<i32>(tensor),
+        DType::U32 => read::<u32>(tensor),
+        _ => read::<f32>(tensor),
+    }
 }
 
 pub fn message<T>(result: Result<T>) -> String {

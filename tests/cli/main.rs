@@ -3,6 +3,7 @@
 #[cfg(unix)]
 mod faults;
 mod learning;
+mod proofs;
 mod shell;
 
 use std::io::{BufRead, BufReader, Read};
@@ -285,10 +286,8 @@ fn check_passes_a_sound_file_and_names_each_fault_in_the_others() {
     let shell = Shell::new();
     shell.write_saxpy();
     let ran = shell.run("check saxpy.toml --kernels .");
-    assert_eq!(
-        (ran.status, ran.stdout.as_str()),
-        (0, "passed  saxpy/plain on gpu0: 1 of 1 variants, 38 runs\n")
-    );
+    let passed = "passed  saxpy/plain on gpu0: 1 of 1 variants, ";
+    assert!(ran.status == 0 && ran.stdout.starts_with(passed), "{}", ran.stdout);
     assert!(shell.run("check . --device cpu").stdout.starts_with("skipped saxpy/plain"));
 
     shell.write("tail.toml", "operation = 'saxpy'\n[[kernel]]\nname = 'tail'\nsource = 'plain.wgsl'\nworkgroups = ['n // 64']");
@@ -362,11 +361,13 @@ fn each_check_in_the_tutorial_prints_what_the_tutorial_says() {
             shell.write(name, body(at));
         } else if body(at).starts_with("kernelyard check") {
             let ran = shell.run(body(at).trim().strip_prefix("kernelyard ").unwrap());
-            // The last digits of a wrong value vary with the driver.
+            // The last digits of a wrong value vary with the driver, and so does the hard data.
             let stable = |text: &str| {
-                Vec::from_iter(
-                    text.lines().map(|line| line.split(" is unwritten").next().unwrap().to_owned()),
-                )
+                let start = |line: &str| {
+                    let ends = [" is unwritten", " variants,"].map(|end| line.find(end));
+                    line[..ends.into_iter().flatten().next().unwrap_or(line.len())].to_owned()
+                };
+                Vec::from_iter(text.lines().map(start))
             };
             assert_eq!(stable(&(ran.stdout + &ran.stderr)), stable(body(at + 2)));
             checks += 1;

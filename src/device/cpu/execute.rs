@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use crate::error::{Error, Result, panic_message};
-use crate::host::{Bytes, HostBuffer};
+use crate::host::{ALIGNMENT, Bytes, HostBuffer};
 use crate::kernel::data::poison;
 use crate::kernel::{ComputeKernel, Slot, Value};
 use crate::message::{Action, Done, Operand, Order};
@@ -55,7 +55,7 @@ fn paste(from: &HostBuffer, to: &Operand) -> Result<()> {
 struct Held {
     bytes: Arc<Bytes>,
     range: Range<usize>,
-    /// Whether `bytes` is a copy of the argument alone, since another writes the same tensor.
+    /// Whether `bytes` is a copy of the argument alone.
     is_staged: bool,
 }
 
@@ -75,8 +75,10 @@ fn run(
     for (position, operand) in tensors.iter().enumerate() {
         let writer = (0..tensors.len())
             .find(|&other| writes(other) && tensors[other].part.tensor == operand.part.tensor);
-        staged
-            .push(writer.filter(|&writer| writer != position).map(|_| copy(operand)).transpose()?);
+        // A proof runs only aligned tensors, so a kernel that needs one gets no others.
+        let is_askew = !operand.part.start.is_multiple_of(ALIGNMENT) && !kernel.is_vouched_for();
+        let is_staged = is_askew || writer.is_some_and(|writer| writer != position);
+        staged.push(is_staged.then(|| copy(operand)).transpose()?);
     }
     let mut held = SmallVec::<[Held; 4]>::new();
     for (position, (Operand { part, host }, staged)) in tensors.iter().zip(staged).enumerate() {

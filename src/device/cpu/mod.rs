@@ -31,6 +31,7 @@ pub(super) fn describe(threads: usize) -> DeviceInfo {
         model: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
         driver: format!("{threads} thread{}", if threads == 1 { "" } else { "s" }),
         timestamps: false,
+        has_reset_timer: false,
         limits: Limits { max_threads: threads as u32, ..Limits::NONE },
     }
 }

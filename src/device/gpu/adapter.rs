@@ -91,6 +91,7 @@ pub(in crate::device) fn adapters(timestamps: bool) -> Vec<Adapter> {
                 .into(),
             timestamps: timestamps && adapter.features().contains(wgpu::Features::TIMESTAMP_QUERY),
             limits: limits(&adapter.limits(), kind(info)),
+            has_reset_timer: has_reset_timer(info),
         };
         Adapter { info, adapter }
     };
@@ -109,6 +110,23 @@ fn kind(info: &wgpu::AdapterInfo) -> DeviceKind {
         wgpu::DeviceType::IntegratedGpu | wgpu::DeviceType::Other => DeviceKind::IntegratedGpu,
         wgpu::DeviceType::Cpu => DeviceKind::SoftwareGpu,
     }
+}
+
+/// Windows, macOS and Linux's open drivers all reset a GPU that seems stuck. NVIDIA's driver for
+/// Linux does so only where the card may be driving a display.
+fn has_reset_timer(info: &wgpu::AdapterInfo) -> bool {
+    let entries = |folder: &str| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let is_connected = |output: std::fs::DirEntry| {
+        std::fs::read_to_string(output.path().join("status"))
+            .is_ok_and(|it| it.trim() == "connected")
+    };
+    let has_display = || {
+        entries("/sys/class/drm").any(is_connected) || entries("/tmp/.X11-unix").next().is_some()
+    };
+    // Under WSL the card is Windows's.
+    let is_linux = cfg!(target_os = "linux") && !std::path::Path::new("/dev/dxg").exists();
+    let is_headless = is_linux && info.driver == "NVIDIA" && !has_display();
+    kind(info) != DeviceKind::SoftwareGpu && !is_headless
 }
 
 fn limits(limits: &wgpu::Limits, kind: DeviceKind) -> Limits {

@@ -47,7 +47,7 @@ impl Run<'_> {
             if !part.len.is_multiple_of(PADDING) {
                 before.push(mover.fill(&copy, part.len..padded(part.len), 0, memory)?);
             }
-            if args[position].access.writes() {
+            if args.get(position).is_some_and(|arg| arg.access.writes()) {
                 after.push(mover.copy((&copy, 0), (&buffer, part.range()), memory)?);
             }
             slots.push(Slot { buffer: copy, start: 0, len: part.len, seen: 0 });

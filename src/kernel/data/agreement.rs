@@ -1,4 +1,4 @@
-//! Whether a candidate's outputs agree with the reference's.
+//! Which of a candidate's outputs are within a fixed tolerance of the reference's.
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
@@ -13,10 +13,28 @@ use crate::kernel::operation::Count;
 use crate::kernel::{DType, Problem, TensorArg};
 
 /// What one run wrote.
+#[derive(Clone)]
 pub(crate) struct Outputs {
-    problem: Problem,
+    pub(super) problem: Problem,
     /// The written arguments, in the signature's order.
     tensors: Vec<Arc<Bytes>>,
+}
+
+/// The numbers of an output, or of one field of its structs, in the order that they are compared.
+#[derive(Clone, Copy)]
+pub(super) struct Column<'a> {
+    pub bytes: &'a [u8],
+    pub field: &'a Field,
+    pub stride: usize,
+}
+
+/// Integers must be equal. A float may be off by the tolerance, times the larger of its own size
+/// and the scale.
+#[derive(Clone, Copy)]
+pub(super) struct Rule {
+    pub dtype: DType,
+    pub tolerance: f64,
+    pub scale: f64,
 }
 
 impl Outputs {
@@ -25,54 +43,55 @@ impl Outputs {
         Ok(Self { problem: problem.clone(), tensors })
     }
 
-    /// Where these first disagree with the reference's, if they do.
-    pub fn difference(&self, reference: &Self) -> Result<Option<String>> {
-        let mut outputs = Vec::from_iter(self.problem.operation().outputs().enumerate());
-        // A count that differs explains more than the rows that it counts.
-        outputs.sort_by_key(|(_, arg)| arg.compare.count.is_some());
-        for (index, arg) in outputs {
-            let (frame, compare) = (self.problem.frame(), &arg.compare);
-            let number = |formula: &Option<Expression>| {
-                formula.as_ref().map(|f| f.number(frame)).transpose()
-            };
-            let rule = Rule {
-                layout: &arg.typed.layout(frame),
-                tolerance: number(&compare.tolerance)?,
-                scale: number(&compare.scale)?,
-                min_scale: number(&compare.min_scale)?.unwrap_or(0.0),
-                outliers: compare.outliers,
-            };
-            let (valid, row) = reference.valid_bytes(index, arg)?;
-            let [got, wanted] = [self, reference].map(|run| match &run.tensors[index][..valid] {
-                bytes if compare.any_order && valid > 0 => {
-                    Cow::Owned(sorted(bytes, row, rule.layout))
-                }
-                bytes => Cow::Borrowed(bytes),
-            });
-            if let Some(difference) = rule.first_difference(&got, &wanted) {
-                let order = if compare.any_order { "in sorted order, " } else { "" };
-                return Ok(Some(format!("{order}`{}`{difference}", arg.name)));
-            }
-        }
-        Ok(None)
-    }
-
     /// Nearly any kernel turns zeros into zeros and NaN into NaN, so agreeing on those proves
     /// nothing.
     pub fn are_telling(&self) -> bool {
-        self.problem.operation().outputs().zip(&self.tensors).any(|(arg, bytes)| {
-            let layout = arg.typed.layout(self.problem.frame());
-            let tells = |element: &[u8], field: &Field| {
-                let bytes = &element[field.offset..];
-                field.dtype.load(bytes).is_normal() && !is_poison(field.dtype, bytes)
-            };
-            let mut elements = bytes.chunks_exact(layout.dtype.size());
-            elements.any(|element| layout.fields.iter().any(|field| tells(element, field)))
+        self.any_column(|_, column| column.is_telling())
+    }
+
+    /// Whether every element that was written is finite.
+    pub fn are_finite(&self) -> bool {
+        !self.any_column(|_, column| {
+            (0..column.len()).any(|at| !column.value(at).is_finite() && !column.is_unwritten(at))
+        })
+    }
+
+    /// Whether each output is nearly one multiple of another run's, as it is when inputs that are
+    /// far from 1 are scaled further and nothing overflows.
+    pub fn are_multiples_of(&self, other: &Self) -> bool {
+        /// As a logarithm. It leaves room for an f16's rounding.
+        const NEAR: f64 = 0.05;
+
+        !self.any_column(|index, column| {
+            let earlier = Column { bytes: &other.tensors[index], ..column };
+            let pairs = (0..column.len()).map(|at| (column.value(at), earlier.value(at)));
+            let moved = pairs.filter(|&pair| pair != (0.0, 0.0));
+            let mut ratios = Vec::from_iter(moved.map(|(now, then)| (now / then).ln()));
+            ratios.sort_unstable_by(f64::total_cmp);
+            let usual = ratios.get(ratios.len() / 2).copied().unwrap_or_default();
+            let near = ratios.iter().filter(|ratio| (*ratio - usual).abs() < NEAR).count();
+            10 * near < 9 * ratios.len()
+        })
+    }
+
+    /// The bytes of an output that are compared with the reference's, in the order for that.
+    pub(super) fn compared(
+        &self,
+        index: usize,
+        arg: &TensorArg,
+        reference: &Self,
+    ) -> Result<Cow<'_, [u8]>> {
+        let (valid, row) = reference.valid_bytes(index, arg)?;
+        Ok(match &self.tensors[index][..valid] {
+            bytes if arg.compare.any_order && valid > 0 => {
+                Cow::Owned(sorted(bytes, row, &arg.typed.layout(self.problem.frame())))
+            }
+            bytes => Cow::Borrowed(bytes),
         })
     }
 
     /// The bytes of an output that mean anything, and the bytes in one of its rows.
-    fn valid_bytes(&self, index: usize, arg: &TensorArg) -> Result<(usize, usize)> {
+    pub(super) fn valid_bytes(&self, index: usize, arg: &TensorArg) -> Result<(usize, usize)> {
         let (operation, all) = (self.problem.operation(), self.tensors[index].len());
         let rows = self.problem.shape(arg)?.first().copied().unwrap_or(1);
         let count = match &arg.compare.count {
@@ -93,6 +112,17 @@ impl Outputs {
         let row = all / rows.max(1);
         Ok((count.min(rows) * row, row))
     }
+
+    /// Whether a test holds for any field of any output, which it gets with that output's index.
+    fn any_column(&self, test: impl Fn(usize, Column<'_>) -> bool) -> bool {
+        self.problem.operation().outputs().zip(&self.tensors).enumerate().any(
+            |(index, (arg, bytes))| {
+                let layout = arg.typed.layout(self.problem.frame());
+                let stride = layout.dtype.size();
+                layout.fields.iter().any(|field| test(index, Column { bytes, field, stride }))
+            },
+        )
+    }
 }
 
 /// The rows of `bytes`, by their first number, then by their second, and so on.
@@ -110,84 +140,75 @@ fn sorted(bytes: &[u8], row: usize, layout: &Layout) -> Vec<u8> {
     rows.concat()
 }
 
-/// Integers must be equal. A float may be off by the tolerance, times the larger of its own size
-/// and the scale.
-struct Rule<'a> {
-    layout: &'a Layout,
-    tolerance: Option<f64>,
-    scale: Option<f64>,
-    min_scale: f64,
-    /// The share of elements that may disagree, in each field.
-    outliers: f64,
-}
-
-impl Rule<'_> {
-    fn first_difference(&self, got: &[u8], wanted: &[u8]) -> Option<String> {
-        if got == wanted {
-            return None;
-        }
-        let differences =
-            self.layout.fields.iter().filter_map(|field| self.in_field(field, got, wanted));
-        differences.min_by_key(|&(index, _)| index).map(|(_, message)| message)
+impl Column<'_> {
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.stride
     }
 
-    fn in_field(&self, field: &Field, got: &[u8], wanted: &[u8]) -> Option<(usize, String)> {
-        let (dtype, stride) = (field.dtype, self.layout.dtype.size());
-        let [got, wanted] = [got, wanted].map(|bytes| {
-            bytes.chunks_exact(stride).map(|element| &element[field.offset..][..dtype.size()])
-        });
-        // Room for a long sum in another order, and for a device that flushes tiny values to zero.
-        let (usual_tolerance, tiny) = match dtype {
-            DType::F16 => (1e-2, half::f16::MIN_POSITIVE.into()),
-            DType::F32 => (1e-4, f32::MIN_POSITIVE.into()),
-            _ => (1e-10, f64::MIN_POSITIVE),
-        };
-        let tolerance = self.tolerance.unwrap_or(usual_tolerance);
-        let scale = self
-            .scale
-            .unwrap_or_else(|| typical_size(wanted.clone().map(|bytes| dtype.load(bytes))))
-            .max(self.min_scale);
-        let agree = |got: &[u8], wanted: &[u8]| {
-            let (a, b) = (dtype.load(got), dtype.load(wanted));
-            let near = b.is_finite() && (a - b).abs() <= (tolerance * b.abs().max(scale)).max(tiny);
-            match dtype.is_float() {
-                true => {
-                    near || a == b
-                        || (a.is_nan()
-                            && b.is_nan()
-                            && is_poison(dtype, got) <= is_poison(dtype, wanted))
-                }
-                false => a == b,
-            }
-        };
+    #[inline]
+    pub fn value(&self, index: usize) -> f64 {
+        self.field.dtype.load(&self.bytes[index * self.stride + self.field.offset..])
+    }
 
-        let mut excused = (self.outliers * got.len() as f64) as usize;
-        let mut wrong =
-            got.zip(wanted).enumerate().filter(|(_, (got, wanted))| !agree(got, wanted));
-        let (index, (got, wanted)) = wrong.find(|(_, (got, _))| {
-            is_poison(dtype, got) || excused.checked_sub(1).map(|left| excused = left).is_none()
-        })?;
-        let show = |bytes: &[u8]| match dtype {
-            _ if is_poison(dtype, bytes) => "unwritten".into(),
-            DType::F16 | DType::F32 => format!("{:?}", dtype.load(bytes) as f32),
-            DType::F64 => format!("{:?}", dtype.load(bytes)),
-            _ => dtype.load(bytes).to_string(),
-        };
-        let (path, got, wanted) = (&field.path, show(got), show(wanted));
-        Some((index, format!("[{index}]{path} is {got} where the reference's is {wanted}")))
+    /// A single byte of poison is too likely a value to be called unwritten.
+    pub fn is_unwritten(&self, index: usize) -> bool {
+        let (mut pattern, size) = ([0; 8], self.field.dtype.size());
+        poison(&mut pattern);
+        size > 1 && self.bytes[index * self.stride + self.field.offset..][..size] == pattern[..size]
+    }
+
+    pub fn is_telling(&self) -> bool {
+        (0..self.len()).any(|index| self.value(index).is_normal() && !self.is_unwritten(index))
     }
 }
 
-/// A single byte of poison is too likely a value to be called unwritten.
-fn is_poison(dtype: DType, bytes: &[u8]) -> bool {
-    let mut pattern = [0; 8];
-    poison(&mut pattern);
-    dtype.size() > 1 && bytes[..dtype.size()] == pattern[..dtype.size()]
+impl Rule {
+    pub fn new(arg: &TensorArg, problem: &Problem, wanted: Column<'_>) -> Result<Self> {
+        let (compare, dtype) = (&arg.compare, wanted.field.dtype);
+        let number = |formula: &Option<Expression>| {
+            formula.as_ref().map(|formula| formula.number(problem.frame())).transpose()
+        };
+        let typical = || typical_size((0..wanted.len()).map(|index| wanted.value(index)));
+        let scale = number(&compare.scale)?.unwrap_or_else(typical);
+        Ok(Self {
+            dtype,
+            tolerance: number(&compare.tolerance)?.unwrap_or(usual_tolerance(dtype)),
+            scale: scale.max(number(&compare.min_scale)?.unwrap_or(0.0)),
+        })
+    }
+
+    /// The size by which a value is judged.
+    pub fn size(&self, wanted: f64) -> f64 {
+        wanted.abs().max(self.scale)
+    }
+
+    #[inline]
+    pub fn admits(&self, got: Column<'_>, wanted: Column<'_>, index: usize) -> bool {
+        let (a, b) = (got.value(index), wanted.value(index));
+        // A device may flush tiny values to zero.
+        let allowed = || (self.tolerance * self.size(b)).max(self.dtype.least_normal());
+        a == b
+            || (self.dtype.is_float() && b.is_finite() && (a - b).abs() <= allowed())
+            || (a.is_nan() && b.is_nan() && got.is_unwritten(index) <= wanted.is_unwritten(index))
+    }
+
+    /// An author who asks for less than the usual tolerance gets as much less room for rounding.
+    pub fn leniency(&self) -> f64 {
+        (self.tolerance / usual_tolerance(self.dtype)).min(1.0)
+    }
+}
+
+fn usual_tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => 1e-2,
+        DType::F32 => 1e-4,
+        _ => 1e-10,
+    }
 }
 
 /// The median size of the finite, non-zero numbers, to within a factor of two. A mean would let a
 /// few huge values, such as a mask's, excuse any error in the rest.
-fn typical_size(numbers: impl Iterator<Item = f64>) -> f64 {
+pub(super) fn typical_size(numbers: impl Iterator<Item = f64>) -> f64 {
     let mut by_exponent = [0usize; 2048];
     numbers.for_each(|number| by_exponent[(number.to_bits() >> 52) as usize % 2048] += 1);
     let normal = &by_exponent[1..2047];
@@ -196,78 +217,4 @@ fn typical_size(numbers: impl Iterator<Item = f64>) -> f64 {
         .iter()
         .position(|&count| to_skip.checked_sub(count).map(|left| to_skip = left).is_none());
     median.map_or(0.0, |index| 2f64.powi((index as i32 - 1021).min(1023)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::POISON;
-    use super::*;
-
-    fn difference<T: bytemuck::Pod>(got: &[T], wanted: &[T]) -> Option<String> {
-        let rule = Rule {
-            layout: &DType::of::<T>().into(),
-            tolerance: None,
-            scale: None,
-            min_scale: 0.0,
-            outliers: 0.0,
-        };
-        rule.first_difference(bytemuck::cast_slice(got), bytemuck::cast_slice(wanted))
-    }
-
-    #[test]
-    fn a_value_near_zero_is_judged_by_the_typical_size() {
-        assert_eq!(difference(&[100.001f32, -100.0, 0.002], &[100.0, -100.0, -0.001]), None);
-        assert_eq!(
-            difference(&[100.0f32, -100.0, 0.5], &[100.0, -100.0, 0.25]).unwrap(),
-            "[2] is 0.5 where the reference's is 0.25"
-        );
-    }
-
-    #[test]
-    fn a_few_huge_values_excuse_no_error_in_the_rest() {
-        assert!(difference(&[1e30f32, 1.0, 2.5, 3.0], &[1e30, 1.0, 2.0, 3.0]).is_some());
-    }
-
-    #[test]
-    fn nan_and_infinity_agree_with_themselves_alone() {
-        let (nan, infinity) = (f32::NAN, f32::INFINITY);
-        assert_eq!(difference(&[-nan, infinity, 1.0], &[nan, infinity, 1.0]), None);
-        for (got, wanted) in
-            [(nan, 1.0), (1.0, nan), (-infinity, infinity), (1.0, infinity), (infinity, 1.0)]
-        {
-            assert!(difference(&[got], &[wanted]).is_some(), "{got} for {wanted}");
-        }
-    }
-
-    #[test]
-    fn an_unwritten_element_is_no_nan() {
-        let message = difference(&[f32::from_bits(POISON)], &[f32::NAN]).unwrap();
-        assert_eq!(message, "[0] is unwritten where the reference's is NaN");
-    }
-
-    #[test]
-    fn each_type_has_its_own_tolerance_and_integers_have_none() {
-        assert_eq!(difference(&[half::f16::from_f32(1.004)], &[half::f16::ONE]), None);
-        assert!(difference(&[1.004f32], &[1.0]).is_some());
-        assert!(difference(&[1.000_001f64], &[1.0]).is_some());
-        assert!(difference(&[1_000_000_001u32], &[1_000_000_000]).is_some());
-    }
-
-    #[test]
-    fn a_share_of_outliers_is_excused_but_no_unwritten_element() {
-        let rule = Rule {
-            layout: &DType::F32.into(),
-            tolerance: None,
-            scale: None,
-            min_scale: 0.0,
-            outliers: 0.25,
-        };
-        let agrees = |got: [f32; 4]| {
-            rule.first_difference(bytemuck::cast_slice(&got), bytemuck::cast_slice(&[1.0f32; 4]))
-                .is_none()
-        };
-        assert!(agrees([1.0, 9.0, 1.0, 1.0]));
-        assert!(!agrees([1.0, 9.0, 1.0, 9.0]));
-        assert!(!agrees([1.0, f32::from_bits(POISON), 1.0, 1.0]));
-    }
 }

@@ -1,13 +1,16 @@
-//! Generated arguments: signed, with no symmetry, and within any `range`.
+//! Generated arguments: signed, with no symmetry, and as any `range` and `data` say.
 
 use fastrand::Rng;
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 
+use super::pattern::{Numbers, Pattern, within};
+use super::recipe::{Recipe, Subject};
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
+use crate::kernel::dtype::Field;
 use crate::kernel::expression::Expression;
-use crate::kernel::operation::Role;
+use crate::kernel::operation::{Data, Role};
 use crate::kernel::{DType, Problem, ScalarArg, Scalars, TensorArg, Value};
 
 /// Draws of the scalars before a `require` is given up on. The usual bounds double every few.
@@ -26,40 +29,90 @@ pub(crate) struct Seeded {
 }
 
 impl Seeded {
-    pub fn new(problem: &Problem, random: &mut Rng) -> Result<Self> {
-        Self::on_threads(problem, random, 1)
+    /// Ordinary data. It is the same on any number of threads.
+    pub fn ordinary(problem: &Problem, random: &mut Rng, threads: usize) -> Result<Self> {
+        Self::generate(problem, Recipe::ORDINARY, None, random, threads)
     }
 
-    /// The same values on any number.
-    pub fn on_threads(problem: &Problem, random: &mut Rng, threads: usize) -> Result<Self> {
-        let (frame, scalars) = (problem.frame(), scalars(problem, random)?);
-        let tensor = |(arg, bytes): (&TensorArg, usize)| match arg.access.reads() && bytes > 0 {
-            true => arg.draw(bytes, frame, &mut random.fork(), threads).map(HostBuffer::from),
-            false => Ok(HostBuffer::zeros(bytes)),
-        };
-        Ok(Self { tensors: problem.arguments().map(tensor).collect::<Result<_>>()?, scalars })
+    /// A tensor whose `data` is `real` is taken from `job`, which is of the same problem.
+    pub fn new(problem: &Problem, recipe: Recipe, job: Option<&Self>, seed: u64) -> Result<Self> {
+        Self::generate(problem, recipe, job, &mut Rng::with_seed(seed), 1)
     }
 
-    /// The same arguments, with poison in each tensor that is only written.
-    pub fn poisoned(&self, problem: &Problem) -> Result<Self> {
-        let mut data = self.clone();
-        for ((_, len), tensor) in
-            problem.arguments().zip(&mut data.tensors).filter(|((arg, _), _)| !arg.access.reads())
+    fn generate(
+        problem: &Problem,
+        recipe: Recipe,
+        job: Option<&Self>,
+        random: &mut Rng,
+        threads: usize,
+    ) -> Result<Self> {
+        let mut scalars = ordinary_scalars(problem, random)?;
+        let tensor = |(position, (arg, bytes)): (usize, (&TensorArg, usize))| match (arg.data, job)
         {
-            let mut bytes = Bytes::zeroed(len)?;
-            super::poison(&mut bytes);
-            *tensor = bytes.into();
+            _ if !arg.access.reads() || bytes == 0 => Ok(HostBuffer::zeros(bytes)),
+            (Some(Data::Real), Some(job)) => Ok(job.tensors[position].clone()),
+            (Some(Data::Real), None) => Err(Error::call(format!(
+                "`{}` has `data = \"real\"`, so only a real job can give its values",
+                arg.name
+            ))),
+            _ => {
+                let pattern = |dtype| match recipe.covers(position, dtype) {
+                    true => recipe.pattern,
+                    false => Pattern::Ordinary,
+                };
+                arg.draw(problem, bytes, pattern, &mut random.fork(), threads).map(HostBuffer::from)
+            }
+        };
+        let tensors = problem.arguments().enumerate().map(tensor).collect::<Result<_>>()?;
+        let job = job.filter(|_| problem.needs_real_data());
+        adjust_scalars(problem, &mut scalars, recipe, job, random)?;
+        Ok(Self { tensors, scalars })
+    }
+
+    /// Each number of each tensor that is read: its argument's position, what it is among, and
+    /// its bytes. The bytes are those of whole elements.
+    pub(super) fn inputs<'a>(&'a self, problem: &'a Problem) -> Result<Vec<Input<'a>>> {
+        let mut inputs = Vec::new();
+        for (position, (arg, len)) in problem.arguments().enumerate() {
+            let layout = arg.typed.layout(problem.frame());
+            for field in layout.fields.iter().filter(|_| arg.access.reads() && len > 0) {
+                inputs.push(Input {
+                    position,
+                    arg,
+                    field: field.clone(),
+                    stride: layout.dtype.size(),
+                    numbers: arg.numbers(problem, field.dtype)?,
+                    bytes: self.tensors[position].load()?,
+                });
+            }
         }
-        Ok(data)
+        Ok(inputs)
+    }
+}
+
+/// A tensor that is read, or one field of its structs.
+pub(super) struct Input<'a> {
+    pub position: usize,
+    pub arg: &'a TensorArg,
+    pub field: Field,
+    pub stride: usize,
+    pub numbers: Numbers,
+    bytes: std::sync::Arc<Bytes>,
+}
+
+impl Input<'_> {
+    pub fn values(&self) -> impl Iterator<Item = f64> + Clone {
+        let elements = self.bytes.chunks_exact(self.stride);
+        elements.map(|element| self.field.dtype.load(&element[self.field.offset..]))
     }
 }
 
 /// Scalars that the operation admits.
-fn scalars(problem: &Problem, random: &mut Rng) -> Result<Scalars> {
+fn ordinary_scalars(problem: &Problem, random: &mut Rng) -> Result<Scalars> {
     let (operation, mut frame, mut draws) = (problem.operation(), problem.frame().to_vec(), 0);
     loop {
         for (slot, arg) in operation.scalar_slots().zip(operation.scalars()) {
-            if arg.role == Role::Value {
+            if arg.role == Role::Value && arg.is_present(problem.frame()) {
                 frame[slot] =
                     arg.draw(problem.frame(), 2f64.powi(draws / DRAWS_TO_DOUBLE) - 1.0, random)?;
             }
@@ -77,47 +130,171 @@ fn scalars(problem: &Problem, random: &mut Rng) -> Result<Scalars> {
     }
 }
 
+/// Changes drawn scalars to suit a recipe, and the real tensors of a `job`. Fails if the scalar that
+/// the recipe is about cannot have its pattern.
+fn adjust_scalars(
+    problem: &Problem,
+    scalars: &mut Scalars,
+    Recipe { pattern, subject }: Recipe,
+    job: Option<&Seeded>,
+    random: &mut Rng,
+) -> Result<()> {
+    let (operation, frame) = (problem.operation(), problem.frame());
+    if let Some(job) = job {
+        // They may count or index what those tensors hold.
+        scalars.clone_from(&job.scalars);
+    }
+    for (index, arg) in operation.scalars().iter().enumerate() {
+        let (dtype, is_subject) = (arg.typed.dtype(frame), subject == Subject::Scalar(index));
+        let is_free = arg.role == Role::Value && arg.is_present(frame) && dtype != DType::Bool;
+        if !is_free || pattern == Pattern::Ordinary || (job.is_some() && !dtype.is_float()) {
+            continue;
+        }
+        let numbers = arg.numbers(frame)?;
+        let number = match arg.default.as_ref().and_then(Value::as_f64) {
+            _ if is_subject => numbers.scalar(pattern, random),
+            // Such as an epsilon, which a drawn value would make far too large to matter.
+            Some(default) if default != 0.0 && dtype.is_float() && pattern != Pattern::Ties => {
+                numbers.clamp(default)
+            }
+            None | Some(_) if pattern == Pattern::Ties && dtype.is_float() => {
+                numbers.scalar(pattern, random)
+            }
+            _ => continue,
+        };
+        let drawn = std::mem::replace(&mut scalars[index], scalar(number, dtype));
+        if let Err(refusal) = problem.check_scalars(scalars) {
+            scalars[index] = drawn;
+            if is_subject {
+                return Err(refusal);
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn scalar(number: f64, dtype: DType) -> Value {
+    if dtype.is_float() { Value::Float(number) } else { Value::Int(number as i64) }
+}
+
 impl TensorArg {
-    fn draw(&self, len: usize, frame: &[Value], random: &mut Rng, threads: usize) -> Result<Bytes> {
-        let (layout, mut bytes) = (self.typed.layout(frame), Bytes::zeroed(len)?);
-        for field in &layout.fields {
-            let usual = match field.dtype {
-                DType::I8 => [-128.0, 127.0],
-                DType::U8 => [0.0, 255.0],
-                DType::I32 => [-100.0, 100.0],
-                DType::U32 => [0.0, 100.0],
-                _ => [-1.0, 1.0],
-            };
-            let range = bounds(&self.range, frame)?.unwrap_or(usual);
-            let fill = |(piece, mut random): (&mut [u8], Rng)| {
-                for element in piece.chunks_exact_mut(layout.dtype.size()) {
-                    let number = within(range, field.dtype, &mut random);
-                    field.dtype.store(number, &mut element[field.offset..]);
+    pub(super) fn numbers(&self, problem: &Problem, dtype: DType) -> Result<Numbers> {
+        let (frame, shape) = (problem.frame(), problem.shape(self)?);
+        let (len, cols) = (shape.iter().product::<usize>(), shape.last().copied().unwrap_or(1));
+        let fewest = if self.data == Some(Data::Distinct) { len as f64 - 1.0 } else { 0.0 };
+        let usual = match dtype {
+            DType::I8 | DType::U8 => dtype.bounds(),
+            DType::I32 => [-100.0, fewest.max(100.0)],
+            DType::U32 => [0.0, fewest.max(100.0)],
+            _ => [-1.0, 1.0],
+        };
+        let (range, limits) = (bounds(&self.range, frame)?, bounds(&self.limits, frame)?);
+        let range = range.unwrap_or(usual);
+        Ok(Numbers { dtype, range, limits, len, cols: cols.max(1), terms: problem.terms() })
+    }
+
+    fn draw(
+        &self,
+        problem: &Problem,
+        len: usize,
+        pattern: impl Fn(DType) -> Pattern,
+        random: &mut Rng,
+        threads: usize,
+    ) -> Result<Bytes> {
+        let (layout, mut bytes) = (self.typed.layout(problem.frame()), Bytes::zeroed(len)?);
+        let stride = layout.dtype.size();
+        for Field { offset, dtype, .. } in &layout.fields {
+            let (numbers, pattern) = (self.numbers(problem, *dtype)?, pattern(*dtype));
+            let mut store = |number: &mut dyn FnMut(usize) -> f64| {
+                for (index, element) in bytes.chunks_exact_mut(stride).enumerate() {
+                    dtype.store(number(index), &mut element[*offset..]);
                 }
             };
-            let pieces = bytes.chunks_mut(PIECE.saturating_mul(layout.dtype.size()));
-            let pieces = Vec::from_iter(pieces.map(|piece| (piece, random.fork())));
-            if threads == 1 || pieces.len() < FEWEST_THREADED {
-                pieces.into_iter().for_each(fill);
-            } else {
-                // Not the global pool, whose threads a forked process lacks.
-                let pool = ThreadPoolBuilder::new().num_threads(threads).build();
-                pool.map_err(Error::out_of_memory)?
-                    .install(|| pieces.into_par_iter().for_each(fill));
+            match (self.data, pattern) {
+                (Some(Data::Sorted), _) => {
+                    let values = sorted(numbers, pattern, random);
+                    store(&mut |index| values[index])
+                }
+                (Some(Data::Distinct), _) => {
+                    let values = distinct(numbers, pattern, random)
+                        .map_err(|error| error.at(format!("`{}`", self.name)))?;
+                    store(&mut |index| values[index])
+                }
+                (_, Pattern::Ordinary) => {
+                    let fill = |(piece, mut random): (&mut [u8], Rng)| {
+                        for element in piece.chunks_exact_mut(stride) {
+                            let number = within(numbers.range, *dtype, &mut random);
+                            dtype.store(number, &mut element[*offset..]);
+                        }
+                    };
+                    let pieces = bytes.chunks_mut(PIECE.saturating_mul(stride));
+                    for_each(pieces.map(|piece| (piece, random.fork())).collect(), threads, fill)?
+                }
+                _ => {
+                    let number = numbers.generator(pattern);
+                    store(&mut |index| number(index, random))
+                }
             }
         }
         Ok(bytes)
     }
 }
 
+fn for_each<T: Send>(pieces: Vec<T>, threads: usize, work: impl Fn(T) + Send + Sync) -> Result<()> {
+    if threads == 1 || pieces.len() < FEWEST_THREADED {
+        pieces.into_iter().for_each(work);
+    } else {
+        // Not the global pool, whose threads a forked process lacks.
+        let pool = ThreadPoolBuilder::new().num_threads(threads).build();
+        pool.map_err(Error::out_of_memory)?.install(|| pieces.into_par_iter().for_each(work));
+    }
+    Ok(())
+}
+
+/// Such values are often offsets, and a wide gap between two is a long loop. So a pattern sets only
+/// their bounds, and ties are between neighbours.
+fn sorted(numbers: Numbers, pattern: Pattern, random: &mut Rng) -> Vec<f64> {
+    let bounds = if pattern == Pattern::Ties { numbers.range } else { numbers.bounds(pattern) };
+    let mut values =
+        Vec::from_iter((0..numbers.len).map(|_| within(bounds, numbers.dtype, random)));
+    for row in values.chunks_mut(numbers.cols) {
+        row.sort_unstable_by(f64::total_cmp);
+        for col in (1..row.len()).filter(|_| pattern == Pattern::Ties && random.bool()) {
+            row[col] = row[col - 1];
+        }
+    }
+    values
+}
+
+/// All differ if the bounds have room for that, and otherwise those of each row.
+fn distinct(numbers: Numbers, pattern: Pattern, random: &mut Rng) -> Result<Vec<f64>> {
+    let Numbers { dtype, len, cols, .. } = numbers;
+    // The least value, the step to the next that the type can hold, and how many there are.
+    let grid = |[least, most]: [f64; 2]| {
+        let largest = least.abs().max(most.abs()).max(dtype.least_normal());
+        let step =
+            if dtype.is_float() { largest.log2().ceil().exp2() * dtype.roundoff() } else { 1.0 };
+        let first = (least / step).ceil();
+        (first * step, step, (most / step).floor() - first + 1.0)
+    };
+    let grids = [grid(numbers.bounds(pattern)), grid(numbers.range)];
+    let (count, (first, step, room)) = [len, cols]
+        .into_iter()
+        .find_map(|count| Some((count, grids.into_iter().find(|grid| grid.2 >= count as f64)?)))
+        .ok_or_else(|| Error::call(format!("its range holds fewer than {cols} distinct values")))?;
+    let stratum = |index: usize| (room * (index % count) as f64 / count as f64).floor();
+    let mut values = Vec::from_iter((0..len).map(|index| {
+        let end = if (index + 1).is_multiple_of(count) { room } else { stratum(index + 1) };
+        first + step * (stratum(index) + ((end - stratum(index)) * random.f64()).floor())
+    }));
+    if !matches!(pattern, Pattern::Ascending(_)) {
+        values.chunks_mut(count).for_each(|values| random.shuffle(values));
+    }
+    Ok(values)
+}
+
 impl ScalarArg {
-    /// Without a `range`, the usual bounds are each `wider` further out.
-    pub(in crate::kernel) fn draw(
-        &self,
-        frame: &[Value],
-        wider: f64,
-        random: &mut Rng,
-    ) -> Result<Value> {
+    pub(super) fn numbers(&self, frame: &[Value]) -> Result<Numbers> {
         let dtype = self.typed.dtype(frame);
         let usual = match (dtype, self.default.as_ref().and_then(Value::as_f64)) {
             (DType::Bool, _) => [0.0, 1.0],
@@ -126,30 +303,27 @@ impl ScalarArg {
             (_, Some(default)) => [default; 2],
             (_, None) => [1.0, 3.0],
         };
-        let held = |bound: f64| {
-            let mut bytes = [0; 8];
-            dtype.store(bound, &mut bytes);
-            dtype.load(&bytes)
+        let (range, limits) = (bounds(&self.range, frame)?, bounds(&self.limits, frame)?);
+        Ok(Numbers { dtype, range: range.unwrap_or(usual), limits, len: 1, cols: 1, terms: 1.0 })
+    }
+
+    /// Without a `range`, the usual bounds are each `wider` further out.
+    pub(in crate::kernel) fn draw(
+        &self,
+        frame: &[Value],
+        wider: f64,
+        random: &mut Rng,
+    ) -> Result<Value> {
+        let numbers @ Numbers { dtype, range: [least, most], .. } = self.numbers(frame)?;
+        let range = match self.range {
+            None => [least - wider, most + wider].map(|bound| numbers.clamp(bound)),
+            Some(_) => [least, most],
         };
-        let usual = if dtype == DType::Bool {
-            usual
-        } else {
-            [held(usual[0] - wider), held(usual[1] + wider)]
-        };
-        let number = within(bounds(&self.range, frame)?.unwrap_or(usual), dtype, random);
-        let value = if dtype.is_float() { Value::Float(number) } else { Value::Int(number as i64) };
-        value.cast(dtype).map_err(|error| error.at(format!("the `range` of `{}`", self.name)))
+        let value = scalar(within(range, dtype, random), dtype).cast(dtype);
+        value.map_err(|error| error.at(format!("the `range` of `{}`", self.name)))
     }
 }
 
 fn bounds(range: &Option<[Expression; 2]>, frame: &[Value]) -> Result<Option<[f64; 2]>> {
     range.as_ref().map(|[least, most]| Ok([least.number(frame)?, most.number(frame)?])).transpose()
-}
-
-#[inline]
-fn within([least, most]: [f64; 2], dtype: DType, random: &mut Rng) -> f64 {
-    match dtype.is_float() {
-        true => least + (most - least) * random.f64(),
-        false => random.i64(least as i64..=(most as i64).max(least as i64)) as f64,
-    }
 }

@@ -16,12 +16,15 @@ use toml::Spanned;
 
 use super::function::Function;
 use super::schema::{ArgTable, OperationTable};
-use super::{Access, DType};
+use super::{Access, DType, source_version};
 use crate::document::Document;
 use crate::error::{Error, Result};
 use program::Program;
 
 pub(crate) use lanes::exp;
+
+/// The file that [`exp`] is in, for the versions of the kernels that call it.
+pub(crate) const EXP_SOURCE: &str = include_str!("lanes.rs");
 
 /// What the kernels call their shader and their function.
 pub(super) const SHADER: &str = "(elementwise).wgsl";
@@ -72,7 +75,8 @@ pub(super) fn kernels(
         program.get_or_init(|| Ok(compiled));
     }
     let (toml, shader) = (formulas.toml(), formulas.shader());
-    let version = [&shader, include_str!("lanes.rs"), include_str!("run.rs")].concat().into();
+    let own = [&shader, EXP_SOURCE, include_str!("run.rs")].concat();
+    let version = source_version(&own, [include_str!("program.rs")]).into();
     let body = move |call: &mut super::CpuCall<'_>| {
         let mut choice = 0;
         for (name, choices) in formulas.types.iter().rev() {

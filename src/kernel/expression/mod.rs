@@ -30,6 +30,9 @@ pub(super) enum Known {
     PerDispatch,
 }
 
+/// What a hidden name starts with. No real one can.
+const HIDDEN: char = '#';
+
 #[derive(Debug, Clone, Default)]
 pub(super) struct Scope(IndexMap<String, Known, RandomState>);
 
@@ -41,6 +44,21 @@ impl Scope {
             (slot, None) => Ok(slot),
             _ => Err(format!("the name `{name}` is used twice")),
         }
+    }
+
+    /// Keeps a slot, and takes its name out of reach. The name is then free for another use.
+    pub fn hide(&mut self, slot: usize) {
+        let _ = self.0.replace_index(slot, format!("{HIDDEN}{slot}"));
+    }
+
+    /// The names that are not hidden.
+    pub fn visible(&self) -> impl Iterator<Item = (&str, Known)> {
+        let all = self.0.iter().map(|(name, &known)| (name.as_str(), known));
+        all.filter(|(name, _)| !name.starts_with(HIDDEN))
+    }
+
+    pub fn visible_before(&self, slot: usize) -> usize {
+        self.names().take(slot).filter(|name| !name.starts_with(HIDDEN)).count()
     }
 
     pub fn slot(&self, name: &str) -> Option<usize> {
@@ -155,7 +173,7 @@ impl Expression {
     }
 }
 
-/// The text alone, so that moving an expression to another line changes no fingerprint.
+/// The text alone, so that an expression which moves to another line is still the same.
 impl fmt::Debug for Expression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(f)

@@ -54,6 +54,9 @@ impl<'a> Call<'a> {
                 call.frame[slot] = tensors.get(position).is_some_and(Option::is_some).into();
             }
         }
+        for slot in operation.scalars.iter().filter_map(|arg| arg.presence) {
+            call.frame[slot] = false.into();
+        }
         for (name, value) in values {
             call.name(name, value)?;
         }
@@ -158,6 +161,11 @@ impl<'a> Call<'a> {
         for (slot, arg) in self.operation.scalar_slots().zip(&self.operation.scalars) {
             let cast = self.frame[slot].cast(arg.typed.dtype(&self.frame));
             self.frame[slot] = cast.map_err(|error| error.at(format!("`{}`", arg.name)))?;
+            if let Some(presence) = arg.presence
+                && !arg.is_default(&self.frame[slot])
+            {
+                self.frame[presence] = true.into();
+            }
         }
         Ok(())
     }

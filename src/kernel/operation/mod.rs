@@ -1,8 +1,10 @@
 //! An operation: a name and a signature.
 
 mod call;
+mod identity;
 mod parse;
 mod problem;
+mod revision;
 mod signature;
 
 use std::fmt;
@@ -55,6 +57,18 @@ pub(super) enum Role {
     Size,
     /// It keys nothing.
     Value,
+}
+
+/// What the values of an input are like, in generated data and in every real job.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Data {
+    /// In ascending order along the last axis.
+    Sorted,
+    /// With no two equal along the last axis.
+    Distinct,
+    /// Such as only a job can give.
+    Real,
 }
 
 /// A type, as a kernel file names it.
@@ -125,8 +139,11 @@ pub struct TensorArg {
     /// The slot of the flag that swaps the last two axes.
     transposed_if: Option<usize>,
     pub(super) compare: Compare,
-    /// The least and the greatest value of generated data.
+    /// The least and the greatest value of ordinary generated data.
     pub(super) range: Option<[Expression; 2]>,
+    /// The same for hard data and for real jobs.
+    pub(super) limits: Option<[Expression; 2]>,
+    pub(super) data: Option<Data>,
 }
 
 impl TensorArg {
@@ -167,7 +184,26 @@ pub struct ScalarArg {
     pub default: Option<Value>,
     pub(super) typed: Typed,
     pub(super) role: Role,
+    /// As for a [`TensorArg`].
     pub(super) range: Option<[Expression; 2]>,
+    pub(super) limits: Option<[Expression; 2]>,
+    /// For a `value` that a revision added, the slot that says whether it is off its default.
+    pub(super) presence: Option<usize>,
+}
+
+impl ScalarArg {
+    /// Whether the jobs of a problem can give it any value but its default.
+    pub(super) fn is_present(&self, frame: &[Value]) -> bool {
+        self.presence.is_none_or(|slot| frame[slot] == Value::Bool(true))
+    }
+
+    fn is_default(&self, value: &Value) -> bool {
+        match (self.default.as_ref().and_then(Value::as_f64), value.as_f64()) {
+            // A caller may give the default as an f32.
+            (Some(default), Some(number)) => [default, (default as f32).into()].contains(&number),
+            _ => self.default.as_ref() == Some(value),
+        }
+    }
 }
 
 /// A name that stands for one of several types.
@@ -184,12 +220,14 @@ pub struct Operation {
     scalars: Vec<ScalarArg>,
     dimensions: Vec<String>,
     pub(super) types: Vec<TypeVariable>,
-    /// The dimensions, the scalars, the types, then `has_NAME` for each optional tensor.
+    /// The dimensions, the scalars, the types, then each `has_NAME`.
     pub(super) scope: Scope,
     requirements: Vec<Expression>,
     pub(super) flops_per_element: Expression,
     /// Identifies all that a proof depends on.
     pub(super) fingerprint: Fingerprint,
+    /// Its signature at each earlier revision.
+    earlier: Vec<Operation>,
 }
 
 impl Operation {
@@ -233,8 +271,19 @@ impl Operation {
 
     /// Whether another reading of a file has given the same operation again.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        let formulas = |op: &Self| format!("{:?}", (&op.flops_per_element, &op.requirements));
-        self.fingerprint == other.fingerprint && formulas(self) == formulas(other)
+        let rest = |op: &Self| {
+            let earlier = Vec::from_iter(op.earlier.iter().map(|earlier| earlier.fingerprint));
+            let tensors = op.tensors.iter().map(|arg| &arg.limits);
+            let limits = Vec::from_iter(tensors.chain(op.scalars.iter().map(|arg| &arg.limits)));
+            format!("{:?}", (&op.flops_per_element, &op.requirements, earlier, limits))
+        };
+        self.fingerprint == other.fingerprint && rest(self) == rest(other)
+    }
+
+    /// Each slot of a `has_NAME`.
+    fn presences(&self) -> impl Iterator<Item = usize> {
+        let tensors = self.tensors.iter().filter_map(|arg| arg.presence);
+        tensors.chain(self.scalars.iter().filter_map(|arg| arg.presence))
     }
 
     pub(super) fn scalar_slots(&self) -> Range<usize> {

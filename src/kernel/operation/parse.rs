@@ -6,16 +6,17 @@ use indexmap::IndexSet;
 use toml::Spanned;
 
 use super::{
-    Access, Axis, Compare, Count, Operation, Role, ScalarArg, TensorArg, TypeVariable, Typed,
+    Access, Axis, Compare, Count, Data, Operation, Role, ScalarArg, TensorArg, TypeVariable, Typed,
+    identity,
 };
 use crate::document::Document;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::dtype::NAMED;
 use crate::kernel::expression::{Expression, Known, Scope, is_name};
-use crate::kernel::schema::{ArgTable, CompareTable, Formula, OperationTable};
+use crate::kernel::schema::{ArgTable, CompareTable, Formula, OperationTable, TypesTable};
 use crate::kernel::shader::Structs;
 use crate::kernel::target::with_built_ins;
-use crate::kernel::{DType, Fingerprint, Value};
+use crate::kernel::{DType, Value};
 
 /// Arguments, axes of a shape, and type variables: of each.
 const MOST_ENTRIES: usize = 64;
@@ -30,15 +31,54 @@ impl Operation {
         if table.name.get_ref().is_empty() {
             return Err(fail("the operation's name is empty".into()));
         }
-        let ranks = table.args.iter().flat_map(|arg| &arg.shape).map(Vec::len);
-        if ranks.chain([table.args.len(), table.types.len()]).any(|count| count > MOST_ENTRIES) {
+        if table.earlier.len() > MOST_ENTRIES {
+            return Err(fail(format!("`earlier` takes {MOST_ENTRIES} entries")));
+        }
+        let signature = |types, args, before: &[Self]| {
+            let operation =
+                Self::signature(&table.name, types, args, before.first(), structs, file)?;
+            if let Some((earlier, place)) = before.iter().zip(&table.earlier).next_back() {
+                operation.check_follows(earlier).map_err(|why| {
+                    file.error(
+                        place.span(),
+                        format!("the next signature does not extend this one: {why}"),
+                    )
+                })?;
+            }
+            Ok(operation)
+        };
+        let mut earlier = Vec::new();
+        for table in table.earlier.iter().map(Spanned::get_ref) {
+            earlier.push(signature(&table.types, &table.args, &earlier)?);
+        }
+        let mut operation = signature(&table.types, &table.args, &earlier)?;
+        for text in &table.require {
+            operation.requirements.push(operation.scope.read(text, file, Known::PerJob)?);
+        }
+        if let Some(text) = &table.flops_per_element {
+            operation.flops_per_element = operation.scope.read(text, file, Known::Early)?;
+        }
+        Ok(Self { earlier, ..operation })
+    }
+
+    /// An operation with no more than its arguments. `first` is its first revision, if it is later.
+    fn signature(
+        name: &Spanned<String>,
+        type_table: &TypesTable,
+        args: &[ArgTable],
+        first: Option<&Self>,
+        structs: &Structs,
+        file: &Document,
+    ) -> Result<Self> {
+        let fail = |message: String| file.error(name.span(), message);
+        let ranks = args.iter().flat_map(|arg| &arg.shape).map(Vec::len);
+        if ranks.chain([args.len(), type_table.len()]).any(|count| count > MOST_ENTRIES) {
             return Err(fail(format!(
                 "`args`, `types` and a shape take {MOST_ENTRIES} entries each"
             )));
         }
 
-        let (tensors, scalars): (Vec<_>, Vec<_>) =
-            table.args.iter().partition(|arg| arg.shape.is_some());
+        let (tensors, scalars): (Vec<_>, Vec<_>) = args.iter().partition(|arg| arg.shape.is_some());
         let mut scope = Scope::default();
         let dimensions = dimensions(&tensors, &scalars);
         for name in &dimensions {
@@ -49,7 +89,7 @@ impl Operation {
             scope.declare(arg.name.get_ref(), known).map_err(|why| mistake(arg, file, why))?;
         }
         let mut types = Vec::new();
-        for (name, choices) in &table.types {
+        for (name, choices) in type_table {
             let fail = |message: String| file.error(choices.span(), message);
             if choices.get_ref().is_empty() || choices.get_ref().contains(&DType::Bool) {
                 return Err(fail(format!("`{name}` needs at least one type, and none is `bool`")));
@@ -57,7 +97,13 @@ impl Operation {
             let slot = scope.declare(name, Known::Early).map_err(fail)?;
             types.push(TypeVariable { slot, choices: choices.get_ref().clone() });
         }
-        for arg in tensors.iter().filter(|arg| arg.optional) {
+        // Kernels are chosen by problem, and older ones take only such a scalar's default.
+        let is_added = |arg: &&&ArgTable| {
+            role(arg) == Role::Value
+                && first.is_some_and(|first| !first.has_argument(arg.name.get_ref()))
+        };
+        let added = Vec::from_iter(scalars.iter().filter(is_added).copied());
+        for arg in tensors.iter().filter(|arg| arg.optional).chain(&added) {
             scope
                 .declare(&format!("has_{}", arg.name), Known::Early)
                 .map_err(|why| mistake(arg, file, why))?;
@@ -74,6 +120,7 @@ impl Operation {
             types: &types,
             tensors: &tensors,
             scalars: &scalars,
+            added: &added,
             structs,
             file,
         };
@@ -84,24 +131,17 @@ impl Operation {
         if !tensors.iter().any(|arg| arg.access.writes()) {
             return Err(fail("the operation writes no tensor".into()));
         }
-        let requirements = table.require.iter().map(|text| scope.read(text, file, Known::PerJob));
-        let requirements = requirements.collect::<Result<_>>()?;
-        let flops_per_element = match &table.flops_per_element {
-            Some(text) => scope.read(text, file, Known::Early)?,
-            None => scope.parse("1", file.place(table.name.span()), Known::Early)?,
-        };
-        let name = table.name.to_string();
-        let fingerprint = Fingerprint::default().and((&name, &scope, &tensors, &scalars));
         Ok(Self {
-            name,
+            name: name.to_string(),
+            fingerprint: identity::fingerprint(name.get_ref(), &scope, &tensors, &scalars),
+            flops_per_element: scope.parse("1", file.place(name.span()), Known::Early)?,
             tensors,
             scalars,
             dimensions,
             types,
             scope,
-            requirements,
-            flops_per_element,
-            fingerprint,
+            requirements: Vec::new(),
+            earlier: Vec::new(),
         })
     }
 }
@@ -158,6 +198,8 @@ struct Reader<'a> {
     types: &'a [TypeVariable],
     tensors: &'a [&'a ArgTable],
     scalars: &'a [&'a ArgTable],
+    /// The scalars that have a `has_NAME`.
+    added: &'a [&'a ArgTable],
     structs: &'a Structs,
     file: &'a Document,
 }
@@ -170,6 +212,9 @@ impl Reader<'_> {
         if arg.access.is_some() || arg.transposed_if.is_some() || arg.compare.is_some() || is_struct
         {
             return fail("a tensor needs a `shape`");
+        }
+        if arg.data.is_some() {
+            return fail("only a tensor has `data`; give a scalar a `range`");
         }
         if arg.optional {
             return fail("a scalar is optional when it has a `default`");
@@ -187,7 +232,9 @@ impl Reader<'_> {
             default,
             typed,
             role: role(arg),
-            range: self.range(arg)?,
+            range: self.range(&arg.range)?,
+            limits: self.limits(arg)?,
+            presence: self.presence(arg, self.added.iter().any(|added| added.name == arg.name)),
         })
     }
 
@@ -202,6 +249,13 @@ impl Reader<'_> {
         }
         if arg.compare.is_some() && !access.writes() {
             return Err(fail("only an output has a `compare`"));
+        }
+        if arg.data.is_some() && !access.reads() {
+            return Err(fail("only a tensor that is read has `data`"));
+        }
+        if matches!((arg.data, dtypes[0]), (Some(Data::Sorted | Data::Distinct), DType::Struct(_)))
+        {
+            return Err(fail("structs cannot be `sorted` or `distinct`; use `data = \"real\"`"));
         }
 
         let shape = arg.shape.as_deref().unwrap_or_default();
@@ -242,7 +296,7 @@ impl Reader<'_> {
             access,
             dtypes,
             typed,
-            presence: self.scope.slot(&format!("has_{}", arg.name)).filter(|_| arg.optional),
+            presence: self.presence(arg, arg.optional),
             transposed_if: arg.transposed_if.as_ref().map(flag).transpose()?,
             axes,
             folds,
@@ -250,7 +304,9 @@ impl Reader<'_> {
                 .compare
                 .as_ref()
                 .map_or(Ok(Compare::default()), |table| self.compare(arg, table))?,
-            range: self.range(arg)?,
+            range: self.range(&arg.range)?,
+            limits: self.limits(arg)?,
+            data: arg.data,
         })
     }
 
@@ -306,8 +362,16 @@ impl Reader<'_> {
         Ok((typed, dtypes))
     }
 
-    fn range(&self, arg: &ArgTable) -> Result<Option<[Expression; 2]>> {
-        arg.range
+    fn presence(&self, arg: &ArgTable, has_one: bool) -> Option<usize> {
+        if has_one { self.scope.slot(&format!("has_{}", arg.name)) } else { None }
+    }
+
+    fn limits(&self, arg: &ArgTable) -> Result<Option<[Expression; 2]>> {
+        Ok(self.range(&arg.limits)?.or(self.range(&arg.range)?))
+    }
+
+    fn range(&self, range: &Option<[Formula; 2]>) -> Result<Option<[Expression; 2]>> {
+        range
             .as_ref()
             .map(|[least, most]| Ok([self.formula(least)?, self.formula(most)?]))
             .transpose()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Axis, Call, Operation, Role, TensorArg};
+use super::{Axis, Call, Data, Operation, Role, TensorArg};
 use crate::error::{Error, Result};
 use crate::kernel::expression::Known;
 use crate::kernel::{Constraints, DType, Value, tensor_bytes};
@@ -120,6 +120,36 @@ impl Problem {
         self.arguments().filter(|(arg, _)| arg.access.writes()).map(|(_, bytes)| bytes).sum()
     }
 
+    /// The most terms that one element of an output is likely to be made from.
+    pub(crate) fn terms(&self) -> f64 {
+        let (mut longest, mut most_read, mut fewest_written) = (1, 1, usize::MAX);
+        for (arg, bytes) in self.arguments().filter(|&(_, bytes)| bytes > 0) {
+            let elements = bytes / self.dtype(arg).size();
+            if arg.access.reads() {
+                longest = self.shape(arg).into_iter().flatten().fold(longest, usize::max);
+                most_read = most_read.max(elements);
+            }
+            if arg.access.writes() {
+                fewest_written = fewest_written.min(elements);
+            }
+        }
+        let declared = self.operation.flops_per_element.number(&self.frame).unwrap_or(0.0);
+        let sizes = self.extents().into_iter().max().unwrap_or(0) as f64;
+        (longest.max(most_read / fewest_written) as f64).max(declared / 2.0).max(sizes)
+    }
+
+    /// Whether one of its tensors can come only from a real job.
+    pub(crate) fn needs_real_data(&self) -> bool {
+        self.arguments().any(|(arg, bytes)| arg.data == Some(Data::Real) && bytes > 0)
+    }
+
+    /// Checks a job's scalars against the operation's requirements.
+    pub(in crate::kernel) fn check_scalars(&self, scalars: &[Value]) -> Result<()> {
+        let mut frame = self.frame.clone();
+        frame[self.operation.scalar_slots()].clone_from_slice(scalars);
+        self.operation.check_job(&frame)
+    }
+
     /// Its dimensions, and the scalars that are sizes.
     pub(crate) fn extents(&self) -> Vec<i64> {
         self.operation.extent_slots().filter_map(|slot| self.frame[slot].as_i64()).collect()
@@ -132,7 +162,11 @@ impl Problem {
     /// Names all that it has in common with the problems that differ from it in extents alone.
     pub(crate) fn family(&self) -> String {
         let is_extent = |slot: usize| self.operation.extent_slots().any(|extent| extent == slot);
-        let others = self.keys().zip(self.values()).filter(|&(slot, _)| !is_extent(slot));
+        // What a later revision added is named only where a job uses it, so stored names still fit.
+        let added = Vec::from_iter(self.operation.added_since(self.operation.at_revision(1)));
+        let others = self.keys().zip(self.values()).filter(|&(slot, (_, value))| {
+            !is_extent(slot) && !added.contains(&(slot, value.clone()))
+        });
         self.operation.name().to_owned()
             + &String::from_iter(others.map(|(_, (name, value))| format!(" {name}={value}")))
     }
@@ -174,7 +208,7 @@ impl Problem {
         for variable in &operation.types {
             frame[variable.slot] = variable.choices[random.usize(..variable.choices.len())].into();
         }
-        for slot in operation.tensors.iter().filter_map(|arg| arg.presence) {
+        for slot in operation.presences() {
             frame[slot] = random.bool().into();
         }
         for (slot, arg) in operation.scalar_slots().zip(&operation.scalars) {
@@ -191,7 +225,7 @@ impl Problem {
         let scalar = |arg: &super::ScalarArg| arg.default.clone().unwrap_or(Value::Int(1));
         let dimensions = operation.dimensions.iter().map(|_| Value::Int(64));
         let types = operation.types.iter().map(|variable| variable.choices[0].into());
-        let present = operation.tensors.iter().filter_map(|arg| arg.presence).map(|_| true.into());
+        let present = operation.presences().map(|_| true.into());
         dimensions.chain(operation.scalars.iter().map(scalar)).chain(types).chain(present).collect()
     }
 

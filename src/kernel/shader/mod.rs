@@ -7,6 +7,7 @@ mod bind;
 mod bounds;
 mod conditions;
 mod expand;
+mod guard;
 mod layout;
 mod macros;
 mod parse;

@@ -57,7 +57,11 @@ impl Source {
         main.check_size(ErrorKind::Kernel)?;
         let mut source = Self {
             name: main.name.clone(),
-            fingerprint: Fingerprint::default().and(language),
+            fingerprint: Fingerprint::default().and_bytes(match language {
+                Language::Wgsl => b"Wgsl",
+                Language::Glsl => b"Glsl",
+                Language::Spirv => b"Spirv",
+            }),
             language,
             documents: IndexMap::new(),
             spirv: Vec::new(),

@@ -51,6 +51,17 @@ impl ComputeKernel {
             .map_or("", String::as_str)
     }
 
+    /// The workgroups in all of a job's dispatches, unless its launch fails.
+    pub(crate) fn workgroups(&self, scalars: &[Value]) -> Option<u64> {
+        let mut all = 0u64;
+        let counted = self.for_each_dispatch(scalars, |dispatch| {
+            let [x, y, z] = dispatch.workgroups.map(u64::from);
+            all = all.saturating_add((x * y).saturating_mul(z).max(1));
+            Ok(())
+        });
+        counted.ok().map(|()| all)
+    }
+
     /// Fails where any job's launch would, with no device.
     pub(crate) fn dry_run(&self, limits: &Limits) -> Result<()> {
         let (template, shaders) = (&self.template, self.shaders()?);

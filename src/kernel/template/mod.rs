@@ -1,5 +1,6 @@
 //! A template: one implementation, with its parameters still open.
 
+mod identity;
 mod launch;
 mod parameter;
 mod parse;
@@ -53,6 +54,10 @@ pub struct KernelTemplate {
     name: String,
     pub(super) operation: Arc<Operation>,
     pub(crate) version: u32,
+    /// The revision of the operation's signature that it is written for.
+    revision: usize,
+    any_shape: bool,
+    pub(super) is_reference: bool,
     pub(super) code: Code,
     /// The operation's names, the built-in ones, the parameters, then what is derived.
     pub(super) scope: Scope,
@@ -93,6 +98,12 @@ impl KernelTemplate {
             Code::Passes(_) => Target::Gpu,
             Code::Function(_) => Target::Cpu,
         }
+    }
+
+    /// Whether its author vouches for its handling of sizes, so that a proof at small shapes
+    /// covers all that it admits.
+    pub fn any_shape(&self) -> bool {
+        self.any_shape
     }
 
     /// Its first pass's source as it was written. A CPU kernel has none, and nor has SPIR-V.
@@ -196,6 +207,7 @@ impl KernelTemplate {
             point,
             frame,
             fingerprint,
+            is_guarded: false,
         };
 
         let tensors = problem.arguments().map(|(arg, bytes)| (&arg.name, bytes));
@@ -221,6 +233,11 @@ impl KernelTemplate {
         let refuse = |why: String| Err(Error::call(why));
         if !self.backends.is_empty() && !self.backends.contains(&device.backend) {
             return refuse(format!("its `backends` do not include {}", device.backend));
+        }
+        let mut added = self.operation.added_since(self.signature());
+        if let Some((slot, _)) = added.find(|(slot, usual)| problem.frame()[*slot] != *usual) {
+            let (name, value) = (self.operation.scope.name(slot), &problem.frame()[slot]);
+            return refuse(format!("{name}={value} came after its `revision`, {}", self.revision));
         }
         let chosen = || self.types.iter().map(|variable| &problem.frame()[variable.slot]);
         for (TypeVariable { slot, choices }, value) in self.types.iter().zip(chosen()) {
@@ -278,6 +295,11 @@ impl KernelTemplate {
                 None => return Ok(frame),
             }
         }
+    }
+
+    /// Its operation, as it knows that.
+    fn signature(&self) -> &Operation {
+        self.operation.at_revision(self.revision)
     }
 
     pub(super) fn passes(&self) -> &[Pass] {

@@ -15,7 +15,7 @@ use crate::kernel::operation::{TypeVariable, Typed, either};
 use crate::kernel::schema::{BindEntry, Formula, KernelTable, PassTable};
 use crate::kernel::shader::{Bound, Source, Structs};
 use crate::kernel::target::with_built_ins;
-use crate::kernel::{Operation, Value};
+use crate::kernel::{Fingerprint, Operation, Value};
 
 /// Passes, parameters, derived values, conditions and scratch tensors: of each, in one kernel.
 const MOST_ENTRIES: usize = 256;
@@ -40,14 +40,26 @@ impl KernelTemplate {
         operation: &Arc<Operation>,
         materials: &Materials,
     ) -> Result<Self> {
-        let scope = with_built_ins(&operation.scope).map_err(Error::kernel)?;
-        Reader { table, operation, materials, file: &materials.file, scope }.template()
+        let (file, latest) = (&materials.file, operation.revision());
+        // A file that only adds kernels may be older than the signature.
+        let revision = table.revision.unwrap_or(if materials.extends { 1 } else { latest });
+        if !(1..=latest).contains(&revision) {
+            let why = format!("`revision` is {revision}, and the operation's latest is {latest}");
+            return Err(file.error(table.name.span(), format!("`{}`: {why}", table.name)));
+        }
+        let signature = operation.at_revision(revision);
+        let mut scope = with_built_ins(&operation.scope).map_err(Error::kernel)?;
+        operation.added_since(signature).for_each(|(slot, _)| scope.hide(slot));
+        Reader { table, operation, revision, signature, materials, file, scope }.template()
     }
 }
 
 struct Reader<'a> {
     table: &'a KernelTable,
     operation: &'a Arc<Operation>,
+    revision: usize,
+    /// The operation at that revision.
+    signature: &'a Operation,
     materials: &'a Materials,
     file: &'a Document,
     scope: Scope,
@@ -97,33 +109,13 @@ impl Reader<'_> {
         };
         let constants = Vec::from_iter((0..self.scope.names().len()).filter(is_constant));
 
-        let name = table.name.to_string();
-        let fingerprint = self.operation.fingerprint.and((&name, &self.scope, &derived, &scratch));
-        let fingerprint = match &code {
-            Code::Function(function) => fingerprint.and(&function.version),
-            Code::Passes(passes) => passes.iter().fold(fingerprint, |all, pass| {
-                all.and((
-                    pass.source.fingerprint,
-                    &pass.entry,
-                    &pass.workgroups,
-                    &pass.repeat,
-                    &pass.bind,
-                ))
-            }),
-        };
-        let labels = (table.reference, &table.tags, table.target, table.precision);
-        let definition = fingerprint.and((
-            &parameters,
-            &conditions,
-            &types,
-            &table.features,
-            &table.backends,
-            labels,
-        ));
         let mut template = KernelTemplate {
-            name,
+            name: table.name.to_string(),
             operation: self.operation.clone(),
             version: 1,
+            revision: self.revision,
+            is_reference: table.reference,
+            any_shape: table.any_shape || self.materials.is_built_in,
             code,
             scope: self.scope,
             parameters,
@@ -136,11 +128,17 @@ impl Reader<'_> {
             implied_features: Vec::new(),
             backends: table.backends.clone(),
             scratch,
-            fingerprint,
+            fingerprint: Fingerprint::default(),
             salt: 0,
             is_built_in: self.materials.is_built_in,
-            definition,
+            definition: Fingerprint::default(),
         };
+        template.fingerprint = template.identify();
+        // This one never leaves the process, so any spelling will do.
+        let KernelTemplate { parameters, conditions, types, features, backends, .. } = &template;
+        let labels = (table.reference, table.any_shape, &table.tags, table.target, table.precision);
+        let rest = format!("{:?}", (parameters, conditions, types, features, backends, labels));
+        template.definition = template.fingerprint.and(rest);
         if !template.is_built_in {
             template.implied_features =
                 template.read_defaults(&self.file.place(table.name.span()))?;
@@ -170,6 +168,9 @@ impl Reader<'_> {
 
     fn types(&self, code: &Code) -> Result<Vec<TypeVariable>> {
         let mut types = self.operation.types.clone();
+        for (variable, known) in types.iter_mut().zip(&self.signature.types) {
+            variable.choices.clone_from(&known.choices);
+        }
         // A shader that is added to an operation need know only its first type.
         for TypeVariable { slot, choices } in types.iter_mut().filter(|_| self.materials.extends) {
             let name = self.scope.name(*slot);
@@ -193,8 +194,12 @@ impl Reader<'_> {
             if narrowed.is_empty() || narrowed.iter().any(|dtype| !variable.choices.contains(dtype))
             {
                 return Err(fail(format!(
-                    "the operation's `{name}` is {}",
-                    either(&variable.choices)
+                    "the operation's `{name}` is {}{}",
+                    either(&variable.choices),
+                    match self.operation.revision() {
+                        latest if latest == self.revision => String::new(),
+                        latest => format!(" before `revision = {latest}`"),
+                    }
                 )));
             }
             variable.choices.clone_from(narrowed);
@@ -209,7 +214,7 @@ impl Reader<'_> {
         let variables = Vec::from_iter(slots.map(|slot| (self.scope.name(slot), slot)));
 
         let (mut taken, mut all) = (self.scope.clone(), Vec::new());
-        for arg in self.operation.tensors() {
+        for arg in self.signature.tensors() {
             taken.declare(&arg.name, Known::Early).map_err(|why| self.mistake(why))?;
         }
         for table in &self.table.scratch {
@@ -277,7 +282,7 @@ impl Reader<'_> {
         if !(1..=3).contains(&workgroups.len()) {
             return Err(fail("a shader needs one to three `workgroups`"));
         }
-        let tensors = self.operation.tensors().iter().map(|arg| arg.name.as_str());
+        let tensors = self.operation.tensors().iter().map(|arg| arg.name_in(self.signature));
         let buffers =
             Vec::from_iter(tensors.chain(scratch.iter().map(|scratch| scratch.name.as_str())));
         let bind = self

@@ -16,7 +16,7 @@ impl KernelTemplate {
     /// The shader of each pass.
     pub(in crate::kernel) fn shaders(&self, frame: &[Value]) -> Result<Vec<Shader>> {
         let tensors = self.operation.tensors().iter().map(|arg| Buffer {
-            name: &arg.name,
+            name: arg.name_in(self.signature()),
             access: arg.access,
             layout: arg.typed.layout(frame),
             row: arg.constant_row(),
@@ -106,9 +106,11 @@ impl KernelTemplate {
         };
         let parameters = self.parameters.iter().map(|parameter| ("parameter", &parameter.name));
         let scalars =
-            self.operation.scalars().iter().filter(|arg| !is_fenced(self.scope.slot(&arg.name)));
+            self.signature().scalars().iter().filter(|arg| !is_fenced(self.scope.slot(&arg.name)));
         let tensors = self.operation.tensors().iter().enumerate();
-        let tensors = tensors.filter(|&(at, arg)| !is_bound(at) && !is_fenced(arg.presence));
+        let tensors = tensors.filter(|&(at, arg)| {
+            self.signature().has_argument(&arg.name) && !is_bound(at) && !is_fenced(arg.presence)
+        });
         let unused = parameters
             .chain(scalars.map(|arg| ("scalar", &arg.name)))
             .chain(tensors.map(|(_, arg)| ("tensor", &arg.name)))

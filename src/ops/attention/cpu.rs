@@ -7,6 +7,12 @@ use crate::error::Result;
 use crate::kernel::{CpuCall, exp};
 use crate::ops::numbers::{dot, fill_floats, first_floats, floats, total};
 
+/// The operation requires no more of a head.
+const MAX_DIM: usize = 256;
+
+/// Rows summed in f32 before the sums move to f64, which keeps a long cache accurate.
+const SUM_BLOCK: usize = 1024;
+
 pub(super) fn attend(call: &mut CpuCall<'_>) -> Result<()> {
     let [heads, kv_heads, dim, past, task] =
         ["heads", "kv_heads", "dim", "past", "HEADS"].map(|name| call.integer::<usize>(name));
@@ -47,10 +53,17 @@ impl WithSimd for Head<'_> {
             *weight = exp(*weight - peak);
         }
         let share = total(&weights, &weights, |weight, _| weight.into()).recip() as f32;
-        out.fill(0.0);
-        for (weight, row) in weights.iter().zip(cache.chunks(stride)) {
-            for (out, value) in out.iter_mut().zip(&row[stride / 2..]) {
-                *out += weight * share * value;
+        let mut sums = [0.0; MAX_DIM];
+        for (weights, rows) in weights.chunks(SUM_BLOCK).zip(cache.chunks(SUM_BLOCK * stride)) {
+            out.fill(0.0);
+            for (weight, row) in weights.iter().zip(rows.chunks(stride)) {
+                for (out, value) in out.iter_mut().zip(&row[stride / 2..]) {
+                    *out += weight * share * value;
+                }
+            }
+            for (sum, out) in sums.iter_mut().zip(&mut *out) {
+                *sum += f64::from(*out);
+                *out = *sum as f32;
             }
         }
     }

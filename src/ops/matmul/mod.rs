@@ -30,7 +30,8 @@ pub(super) fn files() -> [KernelFile; 3] {
             [packed, dots]
         )
     };
-    let bytes = with_tiles(include_str!("i8.toml"));
+    // A sum of integers is exact however long it is.
+    let bytes = with_tiles(include_str!("i8.toml")).replace("$product_terms", "K");
     [
         floats("matmul", "", "1"),
         floats("batched_matmul", "'..batch',", "batch"),

@@ -1,5 +1,5 @@
-//! Testing a kernel before any job needs it: some of its variants against a reference, on seeded
-//! data of [`shapes`] that are awkward.
+//! Testing a kernel before any job needs it: some of its variants against a reference, on ordinary
+//! data of [`shapes`] that are awkward or large, and on hard data.
 
 mod shapes;
 
@@ -8,18 +8,24 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde::Serialize;
 
+use super::Runtime;
 use super::wait::block_on;
-use super::{Runtime, SeededJob};
 use crate::error::{Error, ErrorKind, Result};
-
-use crate::kernel::data::{Outputs, Seeded};
 use crate::kernel::{ComputeKernel, DeviceInfo, Implementations, KernelDescriptor};
 use crate::kernel::{Point, Problem};
-use crate::message::DeviceId;
+use crate::message::{Brief, DeviceId, Runner};
+use crate::proof::{Lab, Showing, Verdict};
 
 /// Variants run, the default among them, and the most that are drawn to find those.
 const VARIANTS: usize = 12;
 const MOST_DRAWS: u64 = 256;
+
+/// The first this many variants also meet large shapes, and hard data for this many problems.
+const THOROUGH_VARIANTS: usize = 2;
+const HARD_PROBLEMS: usize = 3;
+
+/// A run may take this many seconds, even where `max_trial` is less.
+const MIN_LIMIT: f64 = 1.0;
 
 /// Rounds of shapes for all of them together, so that a kernel with few variants meets as many.
 const FEWEST_ROUNDS: u64 = 5;
@@ -100,9 +106,16 @@ struct Checker<'a> {
     info: &'a DeviceInfo,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Data {
+    Ordinary,
+    Hard,
+}
+
 /// What one variant did with one problem.
 enum Finding {
-    Agreed,
+    /// In this many runs.
+    Agreed(usize),
     /// It showed nothing, for this reason.
     Untested(String),
     Wrong(String),
@@ -134,13 +147,27 @@ impl Checker<'_> {
                 warnings.retain(|warning| !check.warnings.contains(warning));
                 check.warnings.extend(warnings);
             }
-            for problem in problems {
-                match self.compare(point, &problem).await? {
-                    Finding::Agreed => check.runs += 1,
-                    Finding::Untested(why) => excuse = Some(why),
+            let mut tests = Vec::from_iter(problems.iter().map(|it| (it.clone(), Data::Ordinary)));
+            let is_thorough = check.variants < THOROUGH_VARIANTS;
+            let families = shapes::one_of_each_family(&problems);
+            let hard = families.iter().take(if is_thorough { HARD_PROBLEMS } else { 1 });
+            tests.extend(hard.map(|&problem| (problem.clone(), Data::Hard)));
+            // Our own tests hold built-in kernels to larger shapes than these, and to f64.
+            let goes_large = is_thorough && !self.kernel.template().is_built_in;
+            for problem in families.iter().take(goes_large.into()) {
+                let large = shapes::large(problem, |problem| is_meant(problem).is_ok());
+                tests.extend(large.into_iter().map(|problem| (problem, Data::Ordinary)));
+            }
+            for (problem, data) in tests {
+                match self.compare(point, &problem, data).await? {
+                    Finding::Agreed(runs) => check.runs += runs,
+                    Finding::Untested(why) => _ = excuse.insert(why),
                     Finding::Wrong(why) => {
-                        let outcome =
-                            CheckOutcome::Failed { why: self.shrink(point, problem, why).await? };
+                        let why = match data {
+                            Data::Ordinary => self.shrink(point, problem, why).await?,
+                            Data::Hard => format!("{} fails {why}", self.variant(point)),
+                        };
+                        let outcome = CheckOutcome::Failed { why };
                         return Ok(KernelCheck {
                             variants: check.variants + 1,
                             runs: check.runs + 1,
@@ -183,59 +210,61 @@ impl Checker<'_> {
     async fn shrink(&self, point: Point, mut problem: Problem, mut why: String) -> Result<String> {
         'smaller: loop {
             for smaller in shapes::smaller_than(&problem) {
-                if let Finding::Wrong(cause) = self.compare(point, &smaller).await? {
+                if let Finding::Wrong(cause) = self.compare(point, &smaller, Data::Ordinary).await?
+                {
                     (problem, why) = (smaller, cause);
                     continue 'smaller;
                 }
             }
-            let values = self
-                .kernel
-                .template()
-                .space
-                .values(point)
-                .map(|(name, value)| format!(" {name}={value}"));
+            let cause = why.strip_prefix(&format!("on seeded data for {problem}, "));
             return Ok(format!(
-                "{}{} fails on {problem}: {why}",
-                self.kernel.name(),
-                String::from_iter(values)
+                "{} fails on {problem}: {}",
+                self.variant(point),
+                cause.unwrap_or(&why)
             ));
         }
     }
 
-    async fn compare(&self, point: Point, problem: &Problem) -> Result<Finding> {
+    /// The kernel's name, and a variant's parameters.
+    fn variant(&self, point: Point) -> String {
+        let values = self.kernel.template().space.values(point);
+        let values = values.map(|(name, value)| format!(" {name}={value}"));
+        format!("{}{}", self.kernel.name(), String::from_iter(values))
+    }
+
+    async fn compare(&self, point: Point, problem: &Problem, data: Data) -> Result<Finding> {
+        let runner = |(device, kernel)| Runner { device, kernel: Arc::new(kernel), seconds: None };
         let candidate = match self.kernel.template().at(point, problem, self.info) {
-            Ok(candidate) => candidate,
+            Ok(candidate) => runner((self.device, candidate)),
             Err(error) if error.kind() == ErrorKind::Call => {
                 return Ok(Finding::Untested(error.to_string()));
             }
             Err(error) => return Ok(Finding::Wrong(error.to_string())),
         };
-        let data = match Seeded::new(
-            problem,
-            &mut Rng::with_seed(self.runtime.core.context.settings.seed),
-        ) {
-            Ok(data) => data,
-            Err(error) => return Ok(Finding::Wrong(error.to_string())),
-        };
-        let got = match self.rehearse(self.device, candidate, data.poisoned(problem)?).await {
-            Err(error) if error.kind() == ErrorKind::ShutDown => return Err(error),
-            Err(error) => return Ok(Finding::Wrong(error.to_string())),
-            Ok(got) => got,
-        };
-        let Some((device, reference)) = self.witness(point, problem) else {
+        let Some(reference) = self.witness(point, problem).map(runner) else {
             return Ok(Finding::Untested(format!("no reference can run {problem}")));
         };
-        // Its outputs start as zeros, so even against itself it shows an element that it skips.
-        let wanted = match self.rehearse(device, reference, data).await {
-            Err(error) => return Ok(Finding::Untested(format!("the reference fails: {error}"))),
-            Ok(wanted) => wanted,
+        let limit = self.runtime.core.context.settings.max_trial.as_secs_f64().max(MIN_LIMIT);
+        let brief = Brief { reference, candidate, second: None, limit };
+        let own = brief.clone();
+        let test = move |mut lab: Lab| async move {
+            lab.is_check = true;
+            Ok(match data {
+                Data::Hard => Finding::Agreed(lab.check_hard(&own).await?),
+                Data::Ordinary => match lab.check_ordinary(&own).await? {
+                    Showing::Agreed => Finding::Agreed(1),
+                    Showing::Nothing(why) | Showing::Unfit(why) => Finding::Untested(why),
+                },
+            })
         };
-        Ok(match got.difference(&wanted).unwrap_or_else(|error| Some(error.to_string())) {
-            Some(difference) => Finding::Wrong(difference),
-            None if wanted.are_telling() => Finding::Agreed,
-            None => Finding::Untested(
-                "the reference gives only zeros or NaN; a `range` on its inputs may help".into(),
-            ),
+        Ok(match self.runtime.conduct(&brief, test).await? {
+            Ok(finding) => finding,
+            Err(Verdict::Wrong(why) | Verdict::Failed(why)) => Finding::Wrong(why),
+            Err(Verdict::Inconclusive(error)) if error.kind() == ErrorKind::Kernel => {
+                Finding::Wrong(error.to_string())
+            }
+            Err(Verdict::Inconclusive(error)) => Finding::Untested(error.to_string()),
+            Err(_) => Finding::Untested("the reference has taken its device down".into()),
         })
     }
 
@@ -255,18 +284,5 @@ impl Checker<'_> {
         able.clone()
             .find(|&(device, _)| !is_reference && device == self.device)
             .or_else(|| able.next())
-    }
-
-    async fn rehearse(
-        &self,
-        device: DeviceId,
-        kernel: ComputeKernel,
-        data: Seeded,
-    ) -> Result<Outputs> {
-        let problem = kernel.problem().clone();
-        Outputs::load(
-            &problem,
-            &SeededJob::rehearse(self.runtime, device, kernel.into(), &data).await?,
-        )
     }
 }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::{Runtime, RuntimeBuilder};
+use crate::config::Verify;
 use crate::device::Device;
 use crate::device::sim::Sim;
 use crate::error::{ErrorKind, Result};
@@ -44,6 +45,11 @@ fn builder() -> RuntimeBuilder {
 
 /// A runtime with the operation `double`, whose 400 variants are all right but `X=19`.
 fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Device>>) -> Runtime {
+    start_with("", builder, devices)
+}
+
+/// The same, with more keys for its kernel.
+fn start_with(keys: &str, builder: RuntimeBuilder, devices: Vec<Box<dyn Device>>) -> Runtime {
     let toml = format!(
         r#"[operation]
         name = "double"
@@ -55,6 +61,7 @@ fn start(builder: RuntimeBuilder, devices: Vec<Box<dyn Device>>) -> Runtime {
         name = "loop"
         function = "loop"
         reference = true
+        {keys}
         tune = {{ X = {values:?}, Y = {values:?} }}"#,
         values = Vec::from_iter(0..20)
     );
@@ -116,26 +123,24 @@ fn the_search_finds_the_fastest_variant_without_trying_most() {
 }
 
 #[test]
-fn a_proof_covers_shapes_of_up_to_eight_times_the_work_unless_it_is_strict() {
-    for verify in [crate::Verify::Normal, crate::Verify::Strict] {
-        let rt =
-            start(builder().verify(verify), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
+fn a_proof_covers_other_shapes_only_with_any_shape_and_not_when_it_is_strict() {
+    let cases = [
+        ("any_shape = true", Verify::Normal, "loop X=13 Y=6", Reason::Predicted),
+        ("any_shape = true", Verify::Strict, "loop X=0 Y=0", Reason::FirstGuess),
+        ("", Verify::Normal, "loop X=0 Y=0", Reason::HeldBack),
+    ];
+    for (keys, verify, variant, reason) in cases {
+        let sim = device("sim", DeviceKind::DiscreteGpu, bowl);
+        let rt = start_with(keys, builder().verify(verify), vec![sim]);
         serve_until(&rt, 100, is_at(1000));
-        let first = |n: usize| {
-            rt.explain(&Problem::new(&rt.operation("double").unwrap(), [("n", n)]).unwrap())
-                .unwrap()
-        };
-        let expected = if verify == crate::Verify::Normal {
-            ("loop X=13 Y=6", Reason::Predicted)
-        } else {
-            ("loop X=0 Y=0", Reason::FirstGuess)
-        };
-        assert_eq!((first(800).chosen.to_string().as_str(), first(800).reason), expected);
-        assert_eq!(first(801).chosen.standing, Standing::Reference);
-        // Where it is not covered, it is still the first to be tried.
-        let proven =
-            serve_until(&rt, 801, |selection| selection.chosen.standing == Standing::Proven);
-        assert!(proven.alternatives.len() <= 4, "{proven:?}");
+        for n in [99, 101, 100_000] {
+            let problem = Problem::new(&rt.operation("double").unwrap(), [("n", n)]).unwrap();
+            let first = rt.explain(&problem).unwrap();
+            assert_eq!((first.chosen.to_string().as_str(), first.reason), (variant, reason));
+        }
+        // Where it is not covered, it is still the first to be proven.
+        let proven = serve_until(&rt, 101, |it| it.chosen.standing == Standing::Proven);
+        assert_eq!(proven.chosen.to_string(), "loop X=13 Y=6");
     }
 }
 
@@ -155,8 +160,7 @@ fn a_pause_stops_trials_and_tuning_needs_no_budget() {
     serve(&rt, 8).unwrap();
     let statistics = rt.statistics().unwrap();
     assert!(
-        statistics.choices[0].candidate == "double/loop X=0 Y=0"
-            && statistics.choices[0].jobs > 300,
+        statistics.choices.iter().any(|it| it.candidate == "double/loop X=0 Y=0" && it.jobs > 300),
         "{statistics:?}"
     );
     assert!(
@@ -217,21 +221,32 @@ fn learning_stays_within_the_budget_plus_one_trial_over_many_shapes() {
 }
 
 #[test]
-fn no_trial_runs_when_frozen_or_with_no_budget_or_past_max_trial() {
-    let cases = [
-        (builder().mode(crate::Mode::Frozen), Reason::Reference),
-        (builder().budget(0.0), Reason::Reference),
-        (builder().max_trial(MICROSECOND * 1500), Reason::TrialTooLong),
-    ];
-    for (builder, reason) in cases {
+fn no_trial_runs_when_frozen_or_with_no_budget() {
+    for builder in [builder().mode(crate::Mode::Frozen), builder().budget(0.0)] {
         let rt = start(builder, vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
         (0..300).for_each(|_| drop(serve(&rt, 8).unwrap()));
         let last = serve(&rt, 8).unwrap();
         assert_eq!(
             (last.reason, last.alternatives.len(), last.learning_time),
-            (reason, 0, Duration::ZERO)
+            (Reason::Reference, 0, Duration::ZERO)
         );
     }
+}
+
+#[test]
+fn where_no_proof_fits_in_a_trial_only_a_kernel_for_any_shape_serves_unless_a_caller_tunes() {
+    let start = |keys| {
+        let sim =
+            device("sim", DeviceKind::DiscreteGpu, |x, y| if x + y == 0 { 1400 } else { 700 });
+        start_with(keys, builder().max_trial(MICROSECOND * 1500), vec![sim])
+    };
+    serve_until(&start("any_shape = true"), 8, is_at(700));
+
+    let rt = start("");
+    let held = serve_until(&rt, 8, |selection| !selection.searching);
+    assert_eq!((held.reason, held.chosen.standing), (Reason::HeldBack, Standing::Reference));
+    let problem = Problem::new(&rt.operation("double").unwrap(), [("n", 8)]).unwrap();
+    assert!(is_at(700)(&rt.tune(&problem, |_| true).unwrap()));
 }
 
 #[test]
@@ -297,13 +312,12 @@ fn a_trial_whose_scratch_does_not_fit_fails_no_job_and_is_tried_again() {
 }
 
 #[test]
-fn jobs_on_zeros_prove_nothing() {
-    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
-    for _ in 0..3000 {
-        let selection = serve_value(&rt, 1000, 0.0).unwrap();
-        assert_eq!(selection.chosen.standing, Standing::Reference);
-    }
-    serve_until(&rt, 1000, |selection| selection.reason == Reason::Fastest);
+fn jobs_on_zeros_let_no_wrong_variant_through() {
+    let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, |x, _| 3000 - 100 * x)]);
+    let is_rejected = |standing: &Standing| matches!(standing, Standing::Rejected(_));
+    let mut selections = (0..100_000).map(|_| serve_value(&rt, 1000, 0.0).unwrap());
+    assert!(selections.any(|it| it.candidates().any(|it| is_rejected(&it.standing))));
+    serve_until(&rt, 1000, is_at(1200));
 }
 
 #[test]

@@ -18,7 +18,8 @@ use crate::host::Bytes;
 use crate::kernel::{ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel};
 use crate::kernel::{KernelFile, Point, Problem, Value};
 use crate::message::{
-    Action, Choice, DeviceId, DeviceMessage, Part, Priority, Route, Step, TensorId, Trial,
+    Action, Choice, DeviceId, DeviceMessage, Part, Priority, Route, Runner, Sponsor, Step,
+    TensorId, Trial,
 };
 use crate::selector::Context;
 
@@ -196,17 +197,13 @@ impl Bench {
             kernel: self.choices[device].kernel.clone(),
             data: None,
             runs: 1,
-            witness: false,
+            is_poisoned: true,
+            is_kept: true,
         };
-        let (problem, steps) = (self.problem.clone(), devices.map(step).into());
-        route.trial().replace(Trial {
-            id: 0,
-            problem,
-            steps,
-            keep_outputs: true,
-            unbudgeted: false,
-            upcoming: Vec::new(),
-        });
+        let Step { device, kernel, .. } = step(devices[1]);
+        let (candidate, steps) =
+            (Runner { device, kernel, seconds: None }, devices.map(step).into());
+        route.trial().replace(Trial::stage(0, candidate, steps, 0.0, Sponsor::Budget));
         self.tell(Event::AllowTrial);
     }
 
@@ -263,9 +260,11 @@ impl Bench {
                         bytemuck::cast_slice(&host.load().unwrap()[range]).to_vec()
                     }),
                 ),
-                Command::Trial(outcome) => {
+                Command::Trial(outcome, _) => {
                     self.tally.skipped_trials += usize::from(outcome.steps.is_empty());
-                    if outcome.failure.is_none() {
+                    if outcome.failure.is_none()
+                        && outcome.steps.iter().all(|it| it.error.is_none())
+                    {
                         // Each step ran the same kernel on the same job, wherever it ran.
                         let bytes = |step: usize| {
                             Vec::from_iter(
@@ -282,6 +281,7 @@ impl Bench {
                 }
                 Command::Sample(_)
                 | Command::Hung(..)
+                | Command::Fenced(_)
                 | Command::Traced(_)
                 | Command::Discard(_)
                 | Command::Compiled(..) => continue,

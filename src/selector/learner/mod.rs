@@ -1,9 +1,11 @@
 //! The selector's pure core: samples and verdicts in, plans and trials out.
 
+mod inquiries;
 mod report;
 mod revise;
+mod warnings;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -11,17 +13,16 @@ use indexmap::IndexMap;
 
 use super::Context;
 use super::budget::Account;
-use super::contest::Move;
-
 use super::explain::FIRST_SAMPLES;
 use super::lane::Lane;
 use super::study::Study;
-use super::verdict::{Finding, Verdict};
+use super::verdict::{Finding, Inquiry};
 use crate::error::{Error, Result};
 use crate::kernel::{Implementations, Problem, Target};
-use crate::message::{DeviceId, KernelSelection, Quarantine, Route, Sample};
-use crate::message::{Drift, Statistics, Trial};
+use crate::message::{DeviceId, KernelSelection, Ledger, Route, Sample};
+use crate::message::{Drift, Sponsor, Statistics, Trial};
 use crate::profile::Profile;
+use crate::proof::Verdict;
 use report::Misses;
 
 /// Problems remembered. Past this, the half that was served longest ago is forgotten.
@@ -50,13 +51,17 @@ pub(super) enum Effect {
     Publish(Arc<Route>),
     /// Offer this trial to its problem's next job.
     Try(Trial),
+    /// Run this stage of a trial that is under way.
+    Run(Trial),
+    Concluded(Box<Finding>),
     /// Take back the trial on offer.
     Withdraw(Problem),
     TimeNext(Problem, u32),
     AllowTrial,
     Switched(Problem, DeviceId),
     Drifted(DeviceId, Drift),
-    Quarantined(Quarantine),
+    Quarantined(DeviceId, Arc<Ledger>),
+    Warn(String),
     Forget(Problem),
 }
 
@@ -66,8 +71,6 @@ struct Entry {
     last_served: u64,
     /// Each device's seconds in the plan that is out.
     published: Vec<f64>,
-    /// Whether its latest sample was a near problem's, so that its own jobs may never come.
-    roams: bool,
     is_unsaved: bool,
 }
 
@@ -87,6 +90,12 @@ pub(super) struct Learner {
     trials: u64,
     /// Whether the scheduler may start a trial, or has one running.
     trial_allowed: bool,
+    /// Trials that are under way, by id, and those of their stages that wait for the budget.
+    inquiries: HashMap<u64, Inquiry>,
+    held_stages: Vec<Trial>,
+    is_stopping: bool,
+    /// What there has been a warning about.
+    warned: HashSet<String>,
     random: fastrand::Rng,
     effects: Vec<Effect>,
     statistics: Statistics,
@@ -121,6 +130,10 @@ impl Learner {
             samples: 0,
             trials: 0,
             trial_allowed: false,
+            inquiries: HashMap::new(),
+            held_stages: Vec::new(),
+            is_stopping: false,
+            warned: HashSet::new(),
             effects: Vec::new(),
             statistics: Statistics::default(),
             misses: Default::default(),
@@ -193,24 +206,24 @@ impl Learner {
             self.book(host, sample, true);
             self.advance(host);
         }
+        self.release_stages();
         booked
     }
 
-    /// Returns whether it was an audit.
-    pub fn conclude(&mut self, finding: &Finding) -> bool {
+    fn conclude(&mut self, finding: Finding) {
         self.statistics.trials += 1;
-        if !finding.unbudgeted {
+        self.statistics.audits += u64::from(finding.is_audit);
+        if finding.sponsor == Sponsor::Budget {
             self.devices[finding.device.0].account.learning += finding.cost;
             self.trial_allowed = false;
         }
-        let (mut overruled, mut is_audit) = (None, false);
+        self.warn_of(&finding);
+        let mut overruled = None;
         if let Some((index, _, entry)) = self.studies.get_full_mut(&finding.problem) {
             let before = entry.study.lanes[finding.device.0].serving;
-            let next = entry.study.conclude(finding, &self.context);
+            entry.study.conclude(&finding, &self.context);
             let lane = &mut entry.study.lanes[finding.device.0];
             overruled = lane.reference().map(|record| record.kernel.clone());
-            is_audit = matches!(next, Some(Move::Audit(_)));
-            self.statistics.audits += u64::from(is_audit);
             if let Some(drift) = lane.pace.found.take() {
                 match drift {
                     Drift::Device => self.statistics.device_drifts += 1,
@@ -225,19 +238,19 @@ impl Learner {
             self.has_news = true;
             self.publish(index);
         }
-        match (&finding.verdict, overruled) {
-            (Verdict::Wrong(why), _) => {
-                self.quarantine(finding.device, &finding.candidate, finding.witness.identity(), why)
+        match (&finding.verdict, finding.witness, overruled) {
+            (Verdict::Wrong(why), Some(witness), _) => {
+                self.quarantine(finding.device, &finding.candidate, witness, why)
             }
-            (Verdict::ReferenceWrong(why), Some(reference)) => {
-                self.quarantine(finding.device, &reference, finding.witness.identity(), why)
+            (Verdict::ReferenceWrong(why, second), _, Some(reference)) => {
+                self.quarantine(finding.device, &reference, *second, why)
             }
             _ => {}
         }
         if let Some(index) = self.studies.get_index_of(&finding.problem) {
             self.advance(index);
         }
-        is_audit
+        self.effects.push(Effect::Concluded(finding.into()));
     }
 
     pub fn explain(&self, problem: &Problem) -> Result<KernelSelection> {
@@ -269,8 +282,7 @@ impl Learner {
         let study = Study::new(problem.clone(), self.kernels(problem).ok()?, &self.context);
         study.lanes.iter().find(|lane| lane.serving.is_some())?;
         let published = study.lanes.iter().map(Lane::time).collect();
-        let entry =
-            Entry { study, last_served: self.samples, published, roams: false, is_unsaved: false };
+        let entry = Entry { study, last_served: self.samples, published, is_unsaved: false };
         Some(self.studies.insert_full(problem.clone(), entry).0)
     }
 
@@ -291,7 +303,7 @@ impl Learner {
     fn book(&mut self, index: usize, sample: &Sample, lent: bool) -> Account {
         let (are_few, entry) = (self.studies.len() <= FEW_STUDIES, &mut self.studies[index]);
         let booked = entry.study.sample(sample, &self.context);
-        (entry.last_served, entry.roams) = (self.samples, lent);
+        (entry.last_served, entry.study.agenda.roams) = (self.samples, lent);
         let is_kept = entry.study.is_learned || entry.study.samples > 1 || are_few;
         entry.is_unsaved |= is_kept && !self.context.is_frozen();
 
@@ -319,7 +331,7 @@ impl Learner {
         // One whose own jobs repeat has its trials on offer to those alone.
         let mut able = near.filter(|(other, _, entry)| {
             *other != index
-                && (entry.roams || entry.study.samples == 1)
+                && (entry.study.agenda.roams || entry.study.samples == 1)
                 && Arc::ptr_eq(&entry.study.subject.family, &own.subject.family)
         });
         let host = able.next().map(|(index, ..)| index);
@@ -339,10 +351,11 @@ impl Learner {
         let entry = &mut self.studies[index];
         entry.published = entry.study.lanes.iter().map(Lane::time).collect();
         self.effects.extend(entry.study.route(&self.context).map(Arc::new).map(Effect::Publish));
+        self.warn_of_unproven(index);
     }
 
     fn advance(&mut self, index: usize) {
-        if self.context.is_frozen() {
+        if self.context.is_frozen() && self.studies[index].study.upgrade().is_none() {
             return;
         }
         let total = self.total().balance();
@@ -355,8 +368,10 @@ impl Learner {
         };
         self.trials += 1;
         let entry = &mut self.studies[index];
-        match entry.study.next_trial(self.trials, &self.context, funds, &mut self.random) {
-            Some(trial) if entry.roams => {
+        let trial = entry.study.next_trial(self.trials, &self.context, funds, &mut self.random);
+        let is_paid = total > 0.0 || trial.as_ref().is_some_and(|it| it.sponsor == Sponsor::Budget);
+        match trial {
+            Some(trial) if entry.study.agenda.roams => {
                 let displaced = entry.study.subject.family.roaming.trial.lock().replace(trial);
                 if let Some((trial, entry)) = displaced
                     .and_then(|trial| Some((trial.id, self.studies.get_mut(&trial.problem)?)))
@@ -366,7 +381,7 @@ impl Learner {
             }
             trial => self.effects.extend(trial.map(Effect::Try)),
         }
-        if !self.trial_allowed && total > 0.0 {
+        if !self.trial_allowed && is_paid {
             self.trial_allowed = true;
             self.effects.push(Effect::AllowTrial);
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::{Context, Effect, Lane, Learner, Study};
 use crate::kernel::{ComputeKernel, Fingerprint, Implementations};
-use crate::message::{DeviceId, Evidence};
+use crate::message::{Brief, DeviceId, Evidence, Runner};
 
 impl Learner {
     /// Makes these an operation's kernels. With none, the operation is gone.
@@ -29,9 +29,17 @@ impl Learner {
     pub fn start_over(&mut self) {
         self.studies.clear();
         self.hosts.clear();
+        self.held_stages.clear();
+        self.inquiries.clear();
         self.trial_allowed = false;
         self.context.families.iter().for_each(|family| _ = family.roaming.trial.lock().take());
-        self.effects.retain(|effect| matches!(effect, Effect::Quarantined(_)));
+        self.effects.retain(|effect| matches!(effect, Effect::Quarantined(..)));
+    }
+
+    /// Bars the candidate of a proof that a caller has waited for.
+    pub fn refute(&mut self, brief: &Brief, why: &str) {
+        let Runner { device, kernel, .. } = &brief.candidate;
+        self.quarantine(*device, kernel, brief.reference.kernel.identity(), why);
     }
 
     /// Bars a kernel that did not return, unless it is a reference: then nothing could serve.
@@ -67,7 +75,6 @@ impl Learner {
         };
         *ledger.evidence.lock() = Some(evidence.clone());
         ledger.is_suspect.store(true, Ordering::Relaxed);
-        self.effects.push(Effect::Quarantined(ledger.quarantine(&info.name, &evidence)));
         self.unsaved.device_mut(info).quarantines.insert(identity, evidence);
         self.has_news = true;
 
@@ -87,6 +94,8 @@ impl Learner {
             }
             Some(is_reference || study.bar(device, identity, why))
         });
+        // After the new plans, so that no later job is missed in its report.
+        self.effects.push(Effect::Quarantined(device, ledger));
     }
 
     /// Applies a change to each study of an operation. It says whether it changed the study, or

@@ -24,7 +24,7 @@ use crate::message::{
 use crate::scheduler::{Command, Event, Job, News, Waiter, World};
 use crate::selector::Context;
 use crate::selector::learner::{Effect, Learner};
-use crate::selector::verdict::{self, Finding};
+use crate::selector::verdict;
 
 const KINDS: [DeviceKind; 3] = [DeviceKind::Cpu, DeviceKind::DiscreteGpu, DeviceKind::DiscreteGpu];
 /// The variant that is the fastest and is wrong, and the one that may never return.
@@ -413,8 +413,9 @@ impl Machine {
         match self.for_selector.pop_front() {
             None => return false,
             Some(Command::Sample(sample)) => _ = self.learner.sample(&sample),
-            Some(Command::Trial(outcome)) => {
-                _ = self.learner.conclude(&Finding::new(&outcome, verdict::judge(&outcome)))
+            Some(Command::Trial(outcome, _)) => {
+                let inquiry = self.learner.take_inquiry(&outcome.trial);
+                self.learner.receive(verdict::judge(inquiry, *outcome, &self.context))
             }
             Some(Command::Hung(device, kernel, why)) => {
                 assert!(
@@ -428,7 +429,8 @@ impl Machine {
         for effect in self.learner.take_effects() {
             match effect.apply(&self.routes) {
                 Some(Effect::AllowTrial) => self.tell(Event::AllowTrial),
-                Some(Effect::Quarantined(_)) => self.count("quarantine"),
+                Some(Effect::Run(stage)) => self.tell(Event::Stage(stage.into(), None)),
+                Some(Effect::Quarantined(..)) => self.count("quarantine"),
                 _ => {}
             }
         }

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use kernelyard::{DType, Problem, Runtime, SeededJob, Tensor, Value, f16};
+use kernelyard::{DType, Problem, Runtime, SeededJob, Value};
 
 use super::exact::{Given, element};
+use crate::support::values;
 
 /// Of a larger output, this many elements are checked at each end, and about as many in between.
 const CHECKED: usize = 1500;
@@ -14,6 +15,33 @@ pub struct Case {
     problem: Problem,
     pub data: SeededJob,
     numbers: HashMap<String, f64>,
+}
+
+/// A problem's own numbers, and one that makes sense for each scalar that it leaves open.
+pub fn numbers(problem: &Problem, seed: u64) -> HashMap<String, f64> {
+    let mut random = Rng::with_seed(seed);
+    let whole = |(name, value): (&str, &Value)| Some((name.to_owned(), value.as_i64()? as f64));
+    let mut numbers = HashMap::from_iter(problem.values().filter_map(whole));
+    for name in problem.operation().scalars().iter().map(|arg| arg.name.as_str()) {
+        let value = match name {
+            _ if numbers.contains_key(name) => continue,
+            "past" => random.usize(..=(numbers["capacity"] - numbers["tokens"]) as usize) as f64,
+            "step" | "b" | "value" => random.u32(2..9).into(),
+            "eps" => 1.0 / 1024.0,
+            _ => f64::from(random.u8(4..15)) / 16.0,
+        };
+        numbers.insert(name.into(), value);
+    }
+    numbers
+}
+
+/// Those of some [`numbers`] that a job must be given.
+pub fn scalars<'a>(problem: &'a Problem, numbers: &HashMap<String, f64>) -> Vec<(&'a str, Value)> {
+    let names = problem.operation().scalars().iter().map(|arg| arg.name.as_str());
+    let open = names.filter(|&name| problem.values().all(|(known, _)| known != name));
+    let value =
+        |number: f64| if number.fract() == 0.0 { (number as usize).into() } else { number.into() };
+    open.map(|name| (name, value(numbers[name]))).collect()
 }
 
 impl Case {
@@ -26,20 +54,8 @@ impl Case {
     }
 
     pub fn new(rt: &Runtime, problem: Problem, seed: u64) -> Self {
-        let (mut data, mut random) = (rt.seeded_job(&problem, seed).unwrap(), Rng::with_seed(seed));
-        let whole = |(name, value): (&str, &Value)| Some((name.to_owned(), value.as_i64()? as f64));
-        let mut numbers = HashMap::from_iter(problem.values().filter_map(whole));
-        for name in problem.operation().scalars().iter().map(|arg| arg.name.as_str()) {
-            let value: Value = match name {
-                _ if numbers.contains_key(name) => continue,
-                "past" => {
-                    random.usize(..=(numbers["capacity"] - numbers["tokens"]) as usize).into()
-                }
-                "step" | "b" | "value" => random.u32(2..9).into(),
-                "eps" => (1.0 / 1024.0).into(),
-                _ => (f64::from(random.u8(4..15)) / 16.0).into(),
-            };
-            numbers.insert(name.into(), value.as_f64().unwrap());
+        let (mut data, numbers) = (rt.seeded_job(&problem, seed).unwrap(), numbers(&problem, seed));
+        for (name, value) in scalars(&problem, &numbers) {
             data = data.scalar(name, value).unwrap();
         }
         Self { problem, data, numbers }
@@ -67,8 +83,10 @@ impl Case {
                 .unwrap();
         }
         let before =
-            operation.tensors().iter().map(|arg| (arg.name.clone(), values(tensor(&arg.name))));
-        let given = Given { tensors: before.collect(), numbers: self.numbers.clone() };
+            Vec::from_iter(operation.tensors().iter().map(|arg| values(tensor(&arg.name))));
+        let names = operation.tensors().iter().map(|arg| arg.name.clone());
+        let tensors = names.zip(before.iter().map(Vec::as_slice)).collect();
+        let given = Given { tensors, numbers: self.numbers.clone() };
         let report = self.data.job().submit().and_then(|job| job.wait());
         let report = report.unwrap_or_else(|error| panic!("{}: {error}", self.problem));
 
@@ -77,9 +95,8 @@ impl Case {
         {
             let (got, dtype) = (values(tensor(name)), tensor(name).dtype());
             // Each element of a long row would take a pass over that row.
-            let some = CHECKED.min(
-                (1 << 26) / given.tensors.values().map(Vec::len).fold(1 << 10, usize::max) / 4 + 1,
-            );
+            let some = CHECKED
+                .min((1 << 26) / before.iter().map(Vec::len).fold(1 << 10, usize::max) / 4 + 1);
             let stride = (got.len() / some) | 1;
             let indices = (0..got.len())
                 .filter(|index| index % stride == 0 || *index < some || index + some >= got.len());
@@ -124,19 +141,5 @@ impl Case {
             "sum" | "dot" | "sum_rows" | "dot_rows" => size(&["n", "cols"]) / 3.0,
             _ => 0.1,
         }
-    }
-}
-
-fn values(tensor: &Tensor) -> Vec<f64> {
-    fn read<T: bytemuck::Pod + Into<f64>>(tensor: &Tensor) -> Vec<f64> {
-        tensor.read::<T>().unwrap().into_iter().map(Into::into).collect()
-    }
-    match tensor.dtype() {
-        DType::F16 => read::<f16>(tensor),
-        DType::I8 => read::<i8>(tensor),
-        DType::U8 => read::<u8>(tensor),
-        DType::I32 => read::<i32>(tensor),
-        DType::U32 => read::<u32>(tensor),
-        _ => read::<f32>(tensor),
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 /// A job's tensors as they were before it, and all its numbers, by name.
-pub struct Given {
-    pub tensors: HashMap<String, Vec<f64>>,
+pub struct Given<'a> {
+    pub tensors: HashMap<String, &'a [f64]>,
     pub numbers: HashMap<String, f64>,
 }
 
-impl Given {
+impl Given<'_> {
     fn size(&self, name: &str) -> usize {
         self.numbers.get(name).map_or(1, |&number| number as usize)
     }

@@ -2,6 +2,7 @@
 
 mod case;
 mod exact;
+mod large;
 mod variants;
 
 use kernelyard::{Problem, Runtime};
