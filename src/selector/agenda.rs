@@ -294,13 +294,15 @@ impl Study {
         (searched, reviewed)
     }
 
-    /// An audit of what serves on a lane, its cost, and how often that has agreed here so far.
+    /// An audit of what serves on a lane, its cost, and how often that counts as having agreed here.
     fn audit(&self, lane: usize, context: &Context) -> Option<(Move, Cost, u32)> {
         let lane = Some(&self.lanes[lane])
             .filter(|lane| self.account.serving >= lane.contest.rest_until)?;
         let index =
             lane.serving.filter(|&index| lane.records[index].standing == Standing::Proven)?;
         let cost = self.cost(lane, Move::Audit(index), context)?;
-        Some((Move::Audit(index), cost, lane.records[index].agreements))
+        let record = &lane.records[index];
+        let agreements = if record.is_spared(cost, context) { u32::MAX } else { record.agreements };
+        Some((Move::Audit(index), cost, agreements))
     }
 }

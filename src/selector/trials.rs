@@ -18,6 +18,9 @@ const PROOF_REPEATS: usize = 2;
 const MOST_AUDIT_REPEATS: usize = 8;
 const MOST_KEPT_BYTES: usize = 32 << 20;
 
+/// A built-in kernel is compared on a job that takes longer than this only as upkeep pays for it.
+const LARGE_ROUND: f64 = 5e-3;
+
 /// Proofs that a first job may wait for.
 const FIRST_PROOFS: usize = 4;
 
@@ -62,11 +65,24 @@ impl Study {
                 .then_some(Cost { all: time * runs as f64, longest: time }),
             Move::Audit(_) => self.comparison(lane, record, runs, context.max_trial(), context),
             // Without a round on the job, it is all small shapes.
-            Move::Prove(_) => self.witness(lane).map(|_| {
-                let limit = self.proof_limit(lane, context);
-                self.comparison(lane, record, runs, limit, context).unwrap_or_default()
-            }),
+            Move::Prove(_) => self
+                .witness(lane)
+                .map(|_| self.round_in_proof(lane, record, runs, context).unwrap_or_default()),
         }
+    }
+
+    /// The cost of a proof's round on the job, if it has one.
+    fn round_in_proof(
+        &self,
+        lane: &Lane,
+        record: &Record,
+        runs: usize,
+        context: &Context,
+    ) -> Option<Cost> {
+        let needs_full_size =
+            lane.contest.stuck.iter().any(|it| it == record.kernel.template().name());
+        self.comparison(lane, record, runs, self.proof_limit(lane, context), context)
+            .filter(|&cost| needs_full_size || !record.is_spared(cost, context))
     }
 
     /// Whether a round at full size should fit in a trial, with a candidate like the serving one.
@@ -118,7 +134,7 @@ impl Study {
             }
             Move::Prove(_) => {
                 let brief = self.brief(lane, record, limit, context)?;
-                let fits = self.comparison(lane, record, runs, limit, context).is_some();
+                let fits = self.round_in_proof(lane, record, runs, context).is_some();
                 let steps = if fits { round(&brief) } else { Vec::new() };
                 // A shape that is met only once is not worth a proof of its own.
                 let scope = record.scope(fits && !self.agenda.roams, context);
@@ -235,6 +251,12 @@ impl Lane {
 }
 
 impl Record {
+    /// Whether it does without a round on the job of this cost. Our own tests try large shapes.
+    pub(super) fn is_spared(&self, round: Cost, context: &Context) -> bool {
+        let template = self.kernel.template();
+        template.is_built_in && !context.settings.is_strict() && round.all > LARGE_ROUND
+    }
+
     fn scope(&self, may_run_in_full: bool, context: &Context) -> Scope {
         let is_any_shape = self.kernel.template().any_shape() && !context.settings.is_strict();
         Scope { needs_small: !self.has_passed_small, is_any_shape, may_run_in_full }

@@ -63,8 +63,8 @@ fn a_users_old_winner_serves_again_once_it_has_passed_todays_rounds_even_when_fr
 fn one_that_fails_them_never_serves() {
     let (shell, _) = with_old_profile();
     shell.write("x.npy", npy("<f4", false, "(256, 64)", &[20.0; 256 * 64]));
-    let ran =
-        shell.run(&format!("call squares x=x.npy --repeat 1000 --out out=out.npy {SHIPPED} --json"));
+    let ran = shell
+        .run(&format!("call squares x=x.npy --repeat 1000 --out out=out.npy {SHIPPED} --json"));
     assert_eq!(
         serde_json::from_str::<Value>(&ran.stdout).unwrap()["served"],
         json!({ "plain": 1000 })

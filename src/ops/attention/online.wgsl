@@ -46,6 +46,8 @@ fn main(
     var peak = LOWEST;
     var total = 0.0;
     var sum = Vector();
+    var earlier_total = 0.0;
+    var earlier_sum = Vector();
     for (var first = 0u; first < rows; first += THREADS) {
         var score = LOWEST;
         if first + thread < rows {
@@ -65,6 +67,15 @@ fn main(
 
         total *= fade;
         sum *= fade;
+        earlier_total *= fade;
+        earlier_sum *= fade;
+        // Weights are often nearly equal, and then round alike. So a sum starts anew every 1,024.
+        if first % {{ 1024 * SLICES }}u == 0u {
+            earlier_total += total;
+            earlier_sum += sum;
+            total = 0.0;
+            sum = Vector();
+        }
         // Every load is issued before the first sum, which keeps more of them in flight.
         {% set TURNS = min(COLUMNS, 8) %}
         for (var next = slice; next < min(THREADS, rows - first); next += {{ TURNS * SLICES }}u) {
@@ -80,6 +91,8 @@ fn main(
             {% endfor %}
         }
     }
+    total += earlier_total;
+    sum += earlier_sum;
     {{ combine("total", "plus", "numbers", SLICES, COLUMNS, "slice") }}
     {{ combine("sum", "plus_vector", "vectors", SLICES, COLUMNS, "slice") }}
     if slice == 0u && column < VECTORS {

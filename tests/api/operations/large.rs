@@ -229,7 +229,7 @@ fn run(pool: &Pool, sized: &Shaped, kernels: &[KernelDescriptor]) -> Vec<(String
         let fault = match job.submit().and_then(|job| job.wait()) {
             Err(error) => Some(error.to_string()),
             Ok(report) => {
-                exact.get_or_insert_with(&sample).iter().find_map(|&(name, at, exact)| {
+                exact.get_or_insert_with(&sample).par_iter().find_map_first(|&(name, at, exact)| {
                     let flat = written[name].reshape([len(written[name].shape())]).unwrap();
                     let got = values(&flat.rows(at..=at).unwrap())[0];
                     let by = &report.selection().chosen;

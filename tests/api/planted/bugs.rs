@@ -131,10 +131,10 @@ pub const OF_DATA: &[Planted] = &[
         "var q = 0.0; each { q += v * v; } out[row] = sqrt(q);",
     ),
     bug(
-        "a sum that is kept in f16",
+        "a sum that is kept to the 11 bits of an f16",
         &SUM,
         with(|_, v| 30.0 + v),
-        "var s = 0.0; each { s = unpack2x16float(pack2x16float(vec2(s + v))).x; } out[row] = s;",
+        "var s = 0.0; each { s = bitcast<f32>((bitcast<u32>(s + v) + 0x1000) & 0xffffe000u); } out[row] = s;",
     ),
     bug(
         "a sum that skips what it takes for zero",

@@ -24,6 +24,9 @@ const STORED_ROUNDINGS: f64 = 4.0;
 /// A value may be off by this many times the reference's scatter, of which there are few samples.
 const SCATTERS: f64 = 12.0;
 
+/// An output's peak counts as no more than this many times its scale, since it may be a mask's.
+const MAX_PEAK: f64 = 256.0;
+
 /// An element shows nothing once it may be off by this share of its size.
 const VAGUE: f64 = 0.25;
 
@@ -91,6 +94,8 @@ pub(super) struct Typical {
     sensitivity: f64,
     scatter: [f64; 2],
     is_mostly_finite: bool,
+    /// The greatest finite size.
+    peak: f64,
 }
 
 impl Typical {
@@ -105,6 +110,7 @@ impl Typical {
             sensitivity: median(&|element| element.sensitivity),
             scatter: [0, 1].map(|side| median(&|element| element.scatter[side])),
             is_mostly_finite: 3 * finite.len() > 2 * sample.len(),
+            peak: finite.iter().map(|element| element.wanted.abs()).fold(0.0, f64::max),
         }
     }
 }
@@ -127,6 +133,8 @@ pub(super) struct Conditions {
     roundoff: f64,
     /// The size of a typical one, up to 1.
     size: f64,
+    /// Whether one of them is mostly zeros.
+    is_sparse: bool,
     has_infinity: bool,
     has_nan: bool,
 }
@@ -148,6 +156,9 @@ impl Conditions {
             terms: problem.terms(),
             roundoff: roundoffs().reduce(f64::min).unwrap_or(1.0),
             size: sizes.fold(0.0, f64::max).min(1.0),
+            is_sparse: floats.iter().any(|input| {
+                input.values().map(|value| if value == 0.0 { 1 } else { -1 }).sum::<i64>() > 0
+            }),
             has_infinity: any(f64::is_infinite),
             has_nan: any(f64::is_nan),
         })
@@ -242,10 +253,12 @@ impl Conditions {
         // At a tie the reference jumps on one side, which is no scatter.
         let scatter =
             if self.pattern == Some(Pattern::Ties) { below.min(above) } else { below.max(above) };
+        // No probe moves a zero, yet a kernel that shifts its inputs rounds each like the others.
+        let peak = if self.is_sparse { typical.peak.min(MAX_PEAK * rule.scale) } else { 0.0 };
         let leniency = rule.leniency();
         Allowance {
             moved: leniency * share * element.sensitivity.max(typical.sensitivity),
-            least: leniency * (share * rule.size(element.wanted)).max(tail * self.size),
+            least: leniency * (share * rule.size(element.wanted).max(peak)).max(tail * self.size),
             scatter: leniency * SCATTERS * scatter,
         }
     }
