@@ -1,9 +1,11 @@
 """NumPy's types and layouts, as the runtime's."""
 
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ._native import CallError
 
@@ -22,12 +24,36 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def type_name(dtype: DTypeLike) -> str | None:
     """The runtime's name for a type. A struct has none."""
     dtype = np.dtype(dtype)
-    if dtype.kind == "V" and not dtype.hasobject:
+    # The types of ml_dtypes, such as bfloat16, are of the same kind as structs.
+    if issubclass(dtype.type, np.void) and not dtype.hasobject:
         return None
     if dtype.kind in "fiu" and (name := _NAMES.get(dtype.newbyteorder("="))):
         return name
     choices = ", ".join(map(str, _NAMES))
     raise CallError(f"a tensor cannot hold {dtype}; convert it with astype() to one of {choices}")
+
+
+def plain_array(values: ArrayLike) -> NDArray[Any]:
+    """The values as an array, if that loses nothing."""
+    if isinstance(values, np.ma.MaskedArray):
+        raise CallError("a tensor has no mask; say what stands for masked values with filled()")
+    return np.asarray(values)
+
+
+@lru_cache(maxsize=256)
+def numbers_in(struct: np.dtype[Any]) -> tuple[tuple[str, int, str], ...]:
+    """Each number in a struct, with its outermost member's name, its offset and its type."""
+    fields = struct.fields or {}
+    members = ((name, *fields[name][:2]) for name in struct.names or ())
+    return tuple((name, *each) for name, dtype, start in members for each in _places(dtype, start))
+
+
+def _places(dtype: np.dtype[Any], start: int) -> Iterator[tuple[int, str]]:
+    element = dtype.base
+    for offset in range(start, start + dtype.itemsize, element.itemsize or 1):
+        if element in _NAMES:
+            yield offset, _NAMES[element]
+        yield from ((offset + inner, name) for _, inner, name in numbers_in(element))
 
 
 def packed(array: NDArray[Any]) -> memoryview:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _log, _native
-from ._arrays import packed, type_name
+from ._arrays import numbers_in, packed, plain_array, type_name
 from ._job import Job
 from ._quarantine import Quarantine, read_quarantines
 from ._selection import Selection, read_selection
@@ -31,6 +31,7 @@ class Runtime:
     def __init__(self, config: StrPath | None = None, **settings: Unpack[Settings]) -> None:
         """Starts with the settings in a TOML file, or the defaults. Keywords override both."""
         self._handle = _native.Runtime(config, settings)
+        self._has_structs = False
         _log.start()
         _log.flush()
 
@@ -58,8 +59,9 @@ class Runtime:
 
     def tensor(self, values: ArrayLike) -> Tensor:
         """A tensor with a copy of an array, whatever its strides and byte order."""
-        array = np.asarray(values)
+        array = plain_array(values)
         name = type_name(array.dtype)
+        self._has_structs |= name is None
         handle = self._handle.tensor(array.shape, name, array.itemsize, packed(array))
         return Tensor(handle, self._handle, None if name else array.dtype.newbyteorder("="))
 
@@ -99,6 +101,8 @@ class Runtime:
         """Queues a job on tensors that exist. Waits only at the admission limit."""
         if _log.unwarned:
             _log.warn()
+        if self._has_structs:
+            self._check_structs(operation, arguments)
         return Job(self._handle.submit(operation, _unwrapped(arguments)))
 
     def register(
@@ -137,6 +141,15 @@ class Runtime:
     def quarantines(self) -> list[Quarantine]:
         """Each variant that has disagreed with a reference, with the jobs that it served."""
         return read_quarantines(self._handle.quarantines())
+
+    def _check_structs(self, operation: str, arguments: Mapping[str, object]) -> None:
+        """The runtime knows only a struct's size. Bytes with no fields are taken as they are."""
+        for name, value in arguments.items():
+            if type(value) is Tensor and value._struct is not None and value._struct.names:
+                try:
+                    self._handle.check_fields(operation, name, numbers_in(value._struct))
+                except _native.CallError as error:
+                    raise _native.CallError(f"{operation}: `{name}`: {error}") from None
 
 
 def _unwrapped(arguments: Mapping[str, object]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _log, _native
-from ._arrays import DTYPES, packed
+from ._arrays import DTYPES, packed, plain_array
 
 
 class Tensor:
@@ -19,6 +19,9 @@ class Tensor:
     """
 
     __slots__ = ("_handle", "_runtime", "_struct")
+
+    # So that `array + tensor` is left to the tensor, which refuses it.
+    __array_priority__ = 1000
 
     def __init__(
         self, handle: _native.Tensor, runtime: _native.Runtime, struct: np.dtype[Any] | None = None
@@ -46,7 +49,7 @@ class Tensor:
 
     def write(self, values: ArrayLike) -> None:
         """Overwrites it with values of its shape and type, in order with the jobs."""
-        array = np.asarray(values)
+        array = plain_array(values)
         if array.shape != self.shape or not np.can_cast(array.dtype, self.dtype, "equiv"):
             raise _native.CallError(
                 f"the tensor is {self.dtype} {self.shape}, "
@@ -74,6 +77,26 @@ class Tensor:
         if copy is False:
             raise ValueError("a tensor cannot be read without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def _refuse(self, other: object) -> NoReturn:
+        raise TypeError(
+            "a tensor has no operators; use call() to compute where it is, "
+            "or its numpy() to download it"
+        )
+
+    __add__ = __sub__ = __mul__ = __matmul__ = __truediv__ = __floordiv__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rmatmul__ = __rtruediv__ = __rfloordiv__ = _refuse
+    __mod__ = __divmod__ = __pow__ = __lshift__ = __rshift__ = __and__ = __or__ = _refuse
+    __rmod__ = __rdivmod__ = __rpow__ = __rlshift__ = __rrshift__ = __rand__ = __ror__ = _refuse
+    __xor__ = __rxor__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, np.ndarray):
+            self._refuse(other)
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a tensor has no truth value; use its numpy()")

@@ -79,6 +79,26 @@ impl Runtime {
         Ok(operation.tensors().iter().map(describe).collect())
     }
 
+    /// Each number of the caller's structs has its outermost member's name, its offset and its type.
+    fn check_fields(
+        &self,
+        operation: &str,
+        name: &str,
+        numbers: Vec<(String, usize, String)>,
+    ) -> PyResult<()> {
+        let check = |runtime: &kernelyard::Runtime| {
+            let typed = numbers
+                .into_iter()
+                .map(|(member, offset, name)| Ok((member, offset, name.parse()?)));
+            runtime
+                .operation(operation)?
+                .tensor(name)?
+                .1
+                .check_fields(&typed.collect::<kernelyard::Result<Vec<_>>>()?)
+        };
+        check(self.0.get()?).map_err(raise)
+    }
+
     fn output(&self, operation: &str, arguments: &Bound<PyDict>, name: &str) -> PyResult<Tensor> {
         Tensor::new(self.job(operation, &Vec::from_iter(arguments))?.output(name))
     }

@@ -26,11 +26,15 @@ mod workload;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use kernelyard::{
     Constraints, Error, ErrorKind, Mode, Result, Runtime, RuntimeBuilder, Value, Verify,
 };
+
+/// How long `tune` waits for its runtime to shut down.
+const LAST_WAIT: Duration = Duration::from_millis(1500);
 
 /// Serves compute jobs on CPUs and GPUs, and learns the fastest kernel while it does.
 #[derive(Parser)]
@@ -161,13 +165,23 @@ fn main() -> ExitCode {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
     log.log_internal_errors(false).without_time().with_target(false).with_ansi(false).init();
 
-    match execute(&cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
+    let mut runtime = None;
+    let code = execute(&cli, &mut runtime).map_or_else(
+        |error| {
             output::note(&format!("error: {error}"));
-            ExitCode::from(if error.kind() == ErrorKind::Call { 2 } else { 1 })
-        }
+            if error.kind() == ErrorKind::Call { 2 } else { 1 }
+        },
+        |()| 0,
+    );
+    // It has saved what it learned, and a shutdown would wait for each compile to end.
+    if let Command::Tune(_) = cli.command {
+        std::thread::spawn(move || {
+            std::thread::sleep(LAST_WAIT);
+            signal_hook::low_level::exit(code.into());
+        });
     }
+    drop(runtime);
+    ExitCode::from(code)
 }
 
 /// Moves the flags that stand before the command's name to just after it. Left on both sides, a
@@ -187,34 +201,35 @@ fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi
     args
 }
 
-fn execute(cli: &Cli) -> Result<()> {
+/// The runtime is left to the caller to end.
+fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
     let json = cli.settings.json;
     match &cli.command {
         Command::Replay(replay) => return replay.execute(json),
         Command::Completions { shell } => return completions(*shell),
         _ => {}
     }
-    let runtime = cli.settings.start()?;
+    let runtime = &*runtime.insert(cli.settings.start()?);
     interrupt::listen();
     let trace = cli.settings.trace.as_deref();
     if let Some(path) = trace {
-        profile::protect(None, &runtime, path)?;
+        profile::protect(None, runtime, path)?;
         refuse_if_named_twice(path)?;
         // So that a path that cannot be written shows now, and not after the work.
         replace::open(path).map_err(|error| bad_file(path, error))?;
         runtime.start_trace();
     }
     let outcome = match &cli.command {
-        Command::Run(run) => run.execute(&runtime, json),
-        Command::Call(call) => call.execute(&runtime, json),
-        Command::Explain(explain) => explain.execute(&runtime, json),
-        Command::Check(check) => check.execute(&runtime, json),
-        Command::Kernels(kernels) => kernels.execute(&runtime, json),
-        Command::Tune(tune) => tune.execute(&runtime, json),
-        Command::Profile(command) => command.execute(&runtime, json),
-        Command::Report(report) => report.execute(&runtime, json),
+        Command::Run(run) => run.execute(runtime, json),
+        Command::Call(call) => call.execute(runtime, json),
+        Command::Explain(explain) => explain.execute(runtime, json),
+        Command::Check(check) => check.execute(runtime, json),
+        Command::Kernels(kernels) => kernels.execute(runtime, json),
+        Command::Tune(tune) => tune.execute(runtime, json),
+        Command::Profile(command) => command.execute(runtime, json),
+        Command::Report(report) => report.execute(runtime, json),
         Command::Replay(_) | Command::Completions { .. } => Ok(()),
-        Command::Devices => devices::execute(&runtime, json),
+        Command::Devices => devices::execute(runtime, json),
     };
     outcome.and(trace.map_or(Ok(()), |path| runtime.finish_trace(path)))?;
     // The log has given the evidence. What matters to a script is that results are in doubt.

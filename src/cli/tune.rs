@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::output::{self, speed};
 use crate::workload::{self, Shape};
-use crate::{assignment, interrupt};
+use crate::{assignment, bad_file, interrupt};
 
 /// Several shapes are gone through twice, so that each also meets the later ones' winners. The
 /// first time takes this share of `--for`.
@@ -40,8 +40,8 @@ impl Tune {
         let (shapes, started) = (self.shapes(runtime)?, Instant::now());
         match runtime.profile_path() {
             None => output::note("There is no profile, so what is learned will not be kept."),
-            // Serving goes on without one that is damaged, but tuning would be for nothing.
-            Some(path) => drop(Profile::open(path)?),
+            // Serving goes on with one that is damaged or read-only, but tuning would be for nothing.
+            Some(path) => Profile::open(path).and_then(|_| save(runtime, path))?,
         }
         let mut results: Vec<Option<Result<KernelSelection>>> = vec![None; shapes.len()];
         for &share in if shapes.len() > 1 { &[FIRST_PASS, 1.0][..] } else { &[1.0] } {
@@ -50,6 +50,11 @@ impl Tune {
             {
                 let left =
                     self.time.map(|time| time.mul_f64(share).saturating_sub(started.elapsed()));
+                // A device that is held up by a driver's compiler would hold up each shape in turn.
+                let mut earlier = results[..index].iter().flatten().flatten();
+                if left == Some(Duration::ZERO) && earlier.any(|it| it.chosen.samples == 0) {
+                    break;
+                }
                 if results[index]
                     .as_ref()
                     .is_none_or(|earlier| earlier.is_ok() && left != Some(Duration::ZERO))
@@ -73,6 +78,8 @@ impl Tune {
                 None => {}
             }
         }
+        let unsaved = runtime.profile_path().and_then(|path| save(runtime, path).err());
+        failures.extend(unsaved.map(|error| error.to_string()));
         if json {
             let describe = |(problem, selection): &(&Problem, KernelSelection)| {
                 json!({
@@ -112,6 +119,12 @@ impl Tune {
             file => workload::load(runtime, file.map(Path::new), self.op.as_deref(), &self.filters),
         }
     }
+}
+
+fn save(runtime: &Runtime, path: &Path) -> Result<()> {
+    runtime
+        .save_profile()
+        .map_err(|why| bad_file(path, format!("what is learned cannot be kept: {why}")))
 }
 
 fn tune(

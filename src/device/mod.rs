@@ -80,7 +80,12 @@ pub(crate) fn open(settings: &config::Devices) -> Result<Vec<Box<dyn Device>>> {
         wanted.iter().find(|name| !found.iter().any(|device| device.answers_to(name)))
     {
         let hint = if name.eq_ignore_ascii_case(&Target::Gpu.to_string()) {
-            ": no Vulkan, Metal or Direct3D 12 driver offers one".into()
+            let narrowed =
+                std::env::var("WGPU_BACKEND").map(|it| format!(" with WGPU_BACKEND={it}"));
+            format!(
+                ": no Vulkan, Metal or Direct3D 12 driver offers one{}",
+                narrowed.unwrap_or_default()
+            )
         } else {
             suggest(name, found.iter().map(|device| device.name.as_str()))
         };

@@ -40,6 +40,7 @@ impl Sim {
             model: format!("simulated {name}"),
             driver: "none".into(),
             timestamps: true,
+            pci_address: None,
             has_reset_timer: false,
             limits: Limits { max_threads: 1, ..Limits::NONE },
         };

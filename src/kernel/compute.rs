@@ -59,7 +59,7 @@ impl ComputeKernel {
     /// A launch that depends on a job's scalar is given for that scalar's default, or else for 1.
     pub fn passes(&self) -> Result<Vec<ComputePass>> {
         let describe = |shader: Shader| ComputePass {
-            entry_point: shader.entry_point().into(),
+            entry_point: shader.entry_point,
             local_size: shader.local_size,
             source: shader.source,
             global_sizes: Vec::new(),

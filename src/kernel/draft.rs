@@ -63,7 +63,11 @@ impl Draft {
             if let Entry::Vacant(place) = sources.entry((path.to_string(), may_be_template)) {
                 let located =
                     |name: &str| read(name).map_err(|error| file.error(path.span(), error));
-                let source = Arc::new(Source::load(path.get_ref(), may_be_template, located)?);
+                let mut source = Source::load(path.get_ref(), may_be_template, located)?;
+                if shader.is_some() && path.get_ref() == elementwise::SHADER {
+                    source.rewrite = Some(elementwise::rewrite);
+                }
+                let source = Arc::new(source);
                 in_order.push(source.clone());
                 place.insert(source);
             }

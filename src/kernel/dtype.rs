@@ -215,6 +215,42 @@ pub(super) struct Field {
     pub dtype: DType,
 }
 
+impl Layout {
+    /// See [`TensorArg::check_fields`](super::TensorArg::check_fields).
+    pub fn check_fields(&self, numbers: &[(String, usize, DType)]) -> Result<(), String> {
+        let is_word = |dtype| matches!(dtype, DType::I32 | DType::U32);
+        let member = |field: &'_ Field| field.path.split(['.', '[']).nth(1).map(str::to_owned);
+        let members = Vec::from_iter(self.fields.iter().map(member));
+        for (field, own) in self.fields.iter().zip(&members).filter(|(_, own)| own.is_some()) {
+            let theirs = numbers.iter().find(|&&(_, offset, _)| offset == field.offset);
+            let found = match theirs {
+                None => "no number".into(),
+                Some((name, ..))
+                    if own.as_ref() != Some(name) && members.contains(&Some(name.clone())) =>
+                {
+                    format!("`{name}`")
+                }
+                // A shader has words for the types that it lacks.
+                Some(&(.., it))
+                    if it == field.dtype
+                        || is_word(field.dtype) && (it.size() < 4 || is_word(it)) =>
+                {
+                    continue;
+                }
+                Some((name, _, dtype)) => format!("the {dtype} of `{name}`"),
+            };
+            return Err(format!(
+                "the shader's struct has the {} `{}` at offset {}, where the array has {found}; \
+                 give its dtype the offsets and the `itemsize` of the shader's struct",
+                field.dtype,
+                &field.path[1..],
+                field.offset
+            ));
+        }
+        Ok(())
+    }
+}
+
 impl From<DType> for Layout {
     fn from(dtype: DType) -> Self {
         Self { dtype, fields: vec![Field { path: String::new(), offset: 0, dtype }] }

@@ -43,5 +43,5 @@ pub(crate) use file::Stamps;
 pub(crate) use fingerprint::{Fingerprint, source_version};
 pub(crate) use function::Slot;
 pub(crate) use operation::{Call, Given, Scalars};
-pub(crate) use shader::{Binding, Extent, Resource, Shader};
+pub(crate) use shader::{Binding, Code, Extent, Need, Resource, Shader, Spirv};
 pub(crate) use template::{Coordinate, Point, Space};

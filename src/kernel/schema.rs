@@ -74,6 +74,7 @@ pub(super) struct ArgTable {
     /// users' kernels, and so stays as narrow as the first release had it.
     pub limits: Option<[Formula; 2]>,
     pub data: Option<Data>,
+    pub below: Option<Formula>,
     pub default: Option<Value>,
     pub role: Option<Role>,
 }

@@ -53,6 +53,9 @@ pub enum Feature {
     Subgroups,
     /// Matrix products by a whole subgroup.
     CooperativeMatrices,
+    /// Subgroups that always have 32 threads.
+    #[serde(rename = "subgroups_of_32")]
+    SubgroupsOf32,
 }
 
 macro_rules! displayed_as_in_files {
@@ -108,8 +111,10 @@ pub struct DeviceInfo {
     pub features: Vec<Feature>,
     /// The maker's name for it.
     pub model: String,
-    /// Its back end, driver and driver version; for the CPU, its thread count.
+    /// Its back end, driver and driver version; for the CPU, its thread count and its exact model.
     pub driver: String,
+    /// Where a card is plugged in, such as `0000:01:00.0`, if its driver says.
+    pub pci_address: Option<String>,
     /// Whether kernels are timed by the device's own clock, and not the host's.
     pub timestamps: bool,
     /// What a kernel may ask of it.
@@ -120,10 +125,11 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
-    /// Whether a user could mean this device by a name: its own, its model's or its target's.
+    /// Whether a user could mean this device by a name: its own, its model's, its target's or its address.
     pub(crate) fn answers_to(&self, name: &str) -> bool {
         [&self.name, &self.model, &self.target.to_string()]
-            .iter()
+            .into_iter()
+            .chain(&self.pci_address)
             .any(|own| own.eq_ignore_ascii_case(name))
     }
 }
@@ -138,7 +144,7 @@ pub struct Limits {
     pub max_workgroup_bytes: u32,
     /// Workgroups along one axis of a dispatch.
     pub max_workgroups: u32,
-    /// Loop iterations in one thread. Mesa's software driver silently ends loops past it.
+    /// Loop iterations in one thread. Past it, a job on Mesa's software driver fails.
     pub max_loop_iterations: u32,
     /// Bytes in one tensor.
     pub max_tensor_bytes: u64,
@@ -176,6 +182,7 @@ const DEVICE_NAMES: [&str; 9] = [
     "supports_cooperative_matrices",
 ];
 
+/// Those that expressions can ask about.
 pub(super) const FEATURES: [Feature; 4] =
     [Feature::F16, Feature::F64, Feature::Subgroups, Feature::CooperativeMatrices];
 

@@ -26,6 +26,7 @@ pub(crate) use trial::{
 };
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
@@ -59,6 +60,9 @@ pub(crate) enum SelectorMessage {
     /// A caller has begun to tune a problem, or has ended.
     Tuning(Problem, bool),
     Statistics(oneshot::Sender<Result<Statistics>>),
+    Save(oneshot::Sender<Result<()>>),
+    /// Answer after this long. A caller's executor may have no timer.
+    Wake(Duration, oneshot::Sender<Result<()>>),
     #[cfg(test)]
     Panic,
     /// Save the profile and end.

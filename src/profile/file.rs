@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 
 use super::format::{FORMAT, Profile};
+use super::sharing;
 use crate::error::{Error, Result};
 
 const MAX_BYTES: u64 = 1 << 30;
@@ -64,13 +65,16 @@ impl Profile {
         // The profile itself is replaced by renaming, so processes queue on a file beside it.
         let mut lock = path.as_os_str().to_owned();
         lock.push(".lock");
-        let lock = File::create(lock).map_err(fail)?;
+        let lock = sharing::open_lock(lock.as_ref()).map_err(fail)?;
         let _turn = take_turn(&lock).map_err(fail)?;
 
         let mut profile = Self::open(path)?;
         let outcome = change(&mut profile);
         let write = || {
-            let mut file = crate::replace::open(path)?;
+            let (is_new, mut file) = (!path.exists(), crate::replace::open(path)?);
+            if is_new {
+                sharing::share(&file, path);
+            }
             let mut writer = BufWriter::new(&mut file);
             serde_json::to_writer(&mut writer, &profile)?;
             writer.flush()?;
@@ -80,8 +84,16 @@ impl Profile {
         write().map_err(fail).map(|()| outcome)
     }
 
+    /// Whether the system would refuse a write, or the file's mode asks that even root make none.
     pub(crate) fn is_read_only(path: &Path) -> bool {
-        fs::metadata(path).is_ok_and(|about| about.permissions().readonly())
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+
+        let is_refused =
+            |error: io::Error| matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem);
+        fs::metadata(path).is_ok_and(|about| {
+            about.permissions().readonly()
+                || about.is_file() && File::options().write(true).open(path).is_err_and(is_refused)
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::kernel::{DeviceInfo, Fingerprint, Problem, Value};
+use crate::kernel::{Backend, DeviceInfo, Fingerprint, Problem, Value};
 use crate::message::Evidence;
 
 pub(super) const FORMAT: u32 = 1;
@@ -127,6 +127,18 @@ impl Profile {
         }
     }
 
+    /// Files under these devices' keys what is under their [vague](vague_key) ones.
+    pub(crate) fn adopt(&mut self, devices: &[DeviceInfo]) {
+        for device in devices {
+            let vague = Some(vague_key(device)).filter(|vague| *vague != key(device));
+            if let Some(older) = vague.and_then(|vague| self.devices.remove(&vague)) {
+                let newer = self.devices.insert(key(device), older);
+                let devices = newer.map(|newer| (key(device), newer)).into_iter().collect();
+                self.merge(Self { devices, ..Self::default() });
+            }
+        }
+    }
+
     /// Drops the entries that were saved longest ago, from each device that has too many.
     pub(crate) fn trim(&mut self) {
         const MOST_SHAPES: usize = 16_384;
@@ -241,4 +253,19 @@ impl Proof {
 
 pub(super) fn key(device: &DeviceInfo) -> String {
     format!("{}; {}; {COMPILER}", device.model, device.driver)
+}
+
+/// The key that the first release gave a device. It had no driver on Metal, and no exact model for
+/// a CPU, whose brand it knew only on Linux for x86.
+pub(super) fn vague_key(device: &DeviceInfo) -> String {
+    let knew_brand = cfg!(all(target_os = "linux", target_arch = "x86_64"));
+    let (model, driver) = match device.backend {
+        Backend::Native => (
+            if knew_brand { &device.model } else { std::env::consts::ARCH },
+            device.driver.split(", family").next().unwrap_or_default(),
+        ),
+        Backend::Metal => (&*device.model, "Metal,"),
+        _ => (&*device.model, &*device.driver),
+    };
+    format!("{model}; {driver}; {COMPILER}")
 }

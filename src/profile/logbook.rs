@@ -1,15 +1,19 @@
 //! Which candidates are on trial right now, kept where it outlasts a crash.
 //!
 //! Each page is a file beside the profile, which its writer holds locked. One that is filled in and
-//! is not locked was left by a process that died.
+//! is not locked was left by a process that has ended. It counts if that process also left the mark
+//! of a crash. Both names start with the process's [token](token).
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
 
-use super::Profile;
+use super::crash::Mark;
 use super::format::key;
+use super::{Profile, sharing};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint};
 
 /// A page's first line is a device's key and a variant's identity, or null.
@@ -26,6 +30,8 @@ pub(crate) struct Page {
     file: Option<(PathBuf, File)>,
 }
 
+const CRASHED: &str = "crashed";
+
 impl Logbook {
     /// The one beside a profile that is being added to.
     pub fn new(profile: Option<&Path>) -> Arc<Self> {
@@ -36,19 +42,28 @@ impl Logbook {
         Page { book: self.clone(), file: None }
     }
 
-    /// Takes the pages of dead processes, and counts each against its variant in the profile.
+    /// Takes the pages of processes that have ended, and counts each that a crash left against its
+    /// variant in the profile.
     pub fn settle(profile: &Path) {
-        let take = |page: io::Result<fs::DirEntry>| {
-            let path = page.ok()?.path();
-            let file = File::open(&path).ok()?;
+        let files =
+            fs::read_dir(folder(profile)).into_iter().flatten().flatten().map(|it| it.path());
+        let (marks, pages): (Vec<_>, Vec<_>) =
+            files.partition(|it| it.extension() == Some(CRASHED.as_ref()));
+        let take = |path: &PathBuf| {
+            let file = sharing::open_to_lock(path).ok()?;
             file.try_lock().ok()?;
             let text = io::read_to_string(&file).ok()?;
             // Only one process can remove it, and none if its writer has just done so.
             fs::remove_file(path).ok()?;
-            serde_json::from_str::<Line>(text.lines().next()?).ok()?
+            let line = serde_json::from_str::<Line>(text.lines().next()?).ok()?;
+            line.filter(|_| marks.contains(&path.with_extension(CRASHED)))
         };
-        let deaths =
-            Vec::from_iter(fs::read_dir(folder(profile)).into_iter().flatten().filter_map(take));
+        let deaths = Vec::from_iter(pages.iter().filter_map(take));
+        for mark in &marks {
+            if !pages.iter().any(|page| page.with_extension(CRASHED) == *mark && page.exists()) {
+                let _ = fs::remove_file(mark);
+            }
+        }
         if !deaths.is_empty() {
             // If this fails, so will the first save, which warns.
             let _ = Profile::update(profile, |profile| {
@@ -73,7 +88,11 @@ impl Page {
         if let (Some(folder), None, Some(_)) = (&self.book.folder, &self.file, kernel) {
             self.file = create(folder).ok();
         }
-        if let Some((_, file)) = &mut self.file {
+        if let Some((path, file)) = &mut self.file {
+            let mark = path.with_extension(CRASHED);
+            if Mark::at(&mark).is_some_and(Mark::was_premature) {
+                let _ = fs::remove_file(mark);
+            }
             let line: Line = kernel.map(|kernel| (key(device), kernel.identity()));
             let text = format!("{}\n", serde_json::json!(line));
             let _ = file.rewind().and_then(|()| file.write_all(text.as_bytes()));
@@ -90,11 +109,20 @@ impl Drop for Page {
 }
 
 fn create(folder: &Path) -> io::Result<(PathBuf, File)> {
-    fs::create_dir_all(folder)?;
-    let path = folder.join(format!("{}-{:016x}", std::process::id(), fastrand::u64(..)));
-    let file = File::create_new(&path)?;
+    if !folder.exists() {
+        fs::create_dir_all(folder)?;
+        File::open(folder).into_iter().for_each(|new| sharing::share(&new, folder));
+    }
+    let path = std::path::absolute(folder)?.join(format!("{}.{:016x}", token(), fastrand::u64(..)));
+    let file = sharing::open_lock(&path)?;
     file.try_lock()?;
     Ok((path, file))
+}
+
+/// What tells this process from any other, on any machine that has the folder.
+fn token() -> String {
+    static RANDOM: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(SystemTime::now()));
+    format!("{}-{:016x}", std::process::id(), *RANDOM)
 }
 
 fn folder(profile: &Path) -> PathBuf {

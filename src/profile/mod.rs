@@ -1,8 +1,10 @@
 //! What was learned, on disk: one JSON file that any number of processes read and add to.
 
+mod crash;
 mod file;
 mod format;
 mod logbook;
+mod sharing;
 mod summary;
 
 pub use format::Profile;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::format::{Profile, Quarantines, Saved, ShapeEntry, key};
+use super::format::{Profile, Quarantines, Saved, ShapeEntry, key, vague_key};
 use crate::kernel::{DeviceInfo, Value};
 use crate::message::{each_in_seconds, optional_seconds};
 
@@ -68,7 +68,7 @@ pub struct ProfileQuarantine {
 impl ProfileEntry {
     /// Whether it was measured on this device, with this driver.
     pub fn is_for(&self, device: &DeviceInfo) -> bool {
-        self.device == key(device)
+        [key(device), vague_key(device)].contains(&self.device)
     }
 
     fn new(

@@ -114,11 +114,8 @@ impl Lab {
         };
         let runners = [&brief.reference, &brief.candidate];
         let guarded = runners.map(|runner| self.guarded(runner));
-        let reference = self.reference_run(&brief.reference, &data);
-        let plain = [
-            Run { runner: brief.reference.clone(), ..reference },
-            Run::new(&brief.candidate, &data),
-        ];
+        let plain =
+            [self.reference_run(&brief.reference, &data), Run::new(&brief.candidate, &data)];
         let mut runs = plain.clone();
         for (run, guarded) in runs.iter_mut().zip(&guarded) {
             run.runner = guarded.clone().unwrap_or(run.runner.clone());
@@ -278,8 +275,7 @@ impl Baseline {
                 * run.runner.kernel.workgroups(&run.data.scalars)?)
                 + SPARE_WORKGROUPS;
             let max_loops = loops.saturating_mul(2 * SLOWDOWN).saturating_add(SPARE_LOOPS);
-            let run =
-                Run { data: data.clone(), max_loops: max_loops.min(run.max_loops), ..run.clone() };
+            let run = Run { data: data.clone(), max_loops, ..run.clone() };
             // A launch that fails is for the run to report.
             run.runner
                 .kernel

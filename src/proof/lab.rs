@@ -204,7 +204,7 @@ impl Run {
         let Some(counter) = counter else { return Ok(ran) };
         let loops = bytemuck::cast_slice::<u8, u32>(&counter.load()?)[1];
         if loops >= self.max_loops {
-            // Not the kernel's error: its loops were cut short, by us or by its driver.
+            // Not the kernel's error: its loops were cut short by us.
             return Err(Error::new(
                 ErrorKind::Cancelled,
                 format!("a thread loops over {loops} times"),

@@ -9,9 +9,6 @@ use crate::kernel::data::{Discrepancy, Mismatch, Outputs, Pattern, Recipe, Rulin
 use crate::kernel::{ComputeKernel, Problem};
 use crate::message::{Brief, Runner, TrialOutcome};
 
-/// A guard ends loops this far before a driver would, since it counts in steps.
-const LOOP_MARGIN: u32 = 2048;
-
 /// A round on generated data, with both kernels sized for its problem.
 #[derive(Clone)]
 pub(super) struct Round {
@@ -78,16 +75,8 @@ impl Lab {
         Ok(showings)
     }
 
-    /// A run of the reference. Where a driver would end its loops in silence, they are guarded, so
-    /// that a result which was cut short is not held against the candidate.
-    pub(super) fn reference_run(&mut self, reference: &Runner, data: &Seeded) -> Run {
-        let most = self.device(reference).limits.max_loop_iterations;
-        let runner = if most < u32::MAX { self.guarded(reference) } else { None };
-        Run {
-            max_loops: most.saturating_sub(LOOP_MARGIN),
-            is_poisoned: !self.is_check,
-            ..Run::new(runner.as_ref().unwrap_or(reference), data)
-        }
+    pub(super) fn reference_run(&self, reference: &Runner, data: &Seeded) -> Run {
+        Run { is_poisoned: !self.is_check, ..Run::new(reference, data) }
     }
 
     /// The same kernel with its loops guarded, if it is a user's shader that has any.

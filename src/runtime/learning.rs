@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
@@ -20,6 +20,9 @@ use crate::scheduler::Event;
 
 /// How often a caller that tunes hears how it goes.
 const PROGRESS: Duration = Duration::from_millis(20);
+
+/// How long it waits for its first jobs before that.
+const FIRST_WAIT: Duration = Duration::from_secs(2);
 
 /// After this many jobs with no time from the device's clock, tuning gives up.
 const UNTIMED_JOBS: u32 = 1000;
@@ -71,21 +74,48 @@ impl Runtime {
         // A problem that no kernel can run is refused before its data is made.
         self.explain_async(problem).await?;
         let data = self.seeded_job(problem, self.core.context.settings.seed)?;
-        let (job, mut jobs) = (data.job().prepare_async().await?, 0);
-        job.submit_async().await?.wait_async().await?;
-        let _tuning = Tuning::begin(self, problem);
-        loop {
-            let started = Instant::now();
-            while started.elapsed() < PROGRESS {
+        let (job, jobs) = (data.job().prepare_async().await?, AtomicU32::new(0));
+        let serve = async {
+            let mut tuning = None;
+            loop {
                 job.submit_async().await?.wait_async().await?;
-                jobs += 1;
+                tuning.get_or_insert_with(|| Tuning::begin(self, problem));
+                jobs.fetch_add(1, Ordering::Relaxed);
             }
-            let selection = self.explain_async(problem).await?;
-            let is_stuck = selection.chosen.samples == 0 && jobs > UNTIMED_JOBS;
-            if !selection.searching || is_stuck || !go_on(&selection) {
-                return Ok(selection);
+        };
+        // Apart from the jobs, one of which may be held up by a driver's compiler.
+        let watch = async {
+            let (started, mut seen) = (Instant::now(), 0);
+            loop {
+                self.ask(|reply| self.tell_selector(SelectorMessage::Wake(PROGRESS, reply)))
+                    .await?;
+                let before = std::mem::replace(&mut seen, jobs.load(Ordering::Relaxed));
+                if seen < 2 && started.elapsed() < FIRST_WAIT {
+                    continue;
+                }
+                let selection = self.explain_async(problem).await?;
+                let is_stuck = selection.chosen.samples == 0 && seen > UNTIMED_JOBS;
+                let has_ended = seen > before.max(1) && (!selection.searching || is_stuck);
+                if has_ended || !go_on(&selection) {
+                    return Ok(selection);
+                }
             }
+        };
+        tokio::select! {
+            biased;
+            outcome = watch => outcome,
+            failure = serve => failure,
         }
+    }
+
+    /// Saves what has been learned so far, and fails if it cannot.
+    pub fn save_profile(&self) -> Result<()> {
+        block_on(self.save_profile_async())
+    }
+
+    /// [`Self::save_profile`], without blocking.
+    pub async fn save_profile_async(&self) -> Result<()> {
+        self.ask(|reply| self.tell_selector(SelectorMessage::Save(reply))).await
     }
 
     /// Starts no more trials or audits until [`Self::resume_learning`]. One under way ends first.

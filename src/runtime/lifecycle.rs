@@ -15,13 +15,15 @@ use super::wait::block_on;
 use crate::background::Background;
 use crate::config::Config;
 use crate::device::{Compilers, Device};
+use crate::document::MAX_BYTES;
 use crate::error::Result;
-
 use crate::message::{RegistryMessage, Routes, SelectorMessage};
 use crate::profile::{Logbook, Profile};
 use crate::scheduler::Event;
 use crate::telemetry::{Endpoint, Metrics};
-use crate::thread::{join_within, spawn, spawn_async, with_large_stack};
+use crate::thread::{
+    LARGE_STACK_BYTES, STACK_BYTES, join_within, spawn, spawn_async, with_stack_for,
+};
 use crate::{ops, registry, selector};
 
 /// So that one slow compile does not keep the first job of another kernel waiting.
@@ -65,7 +67,7 @@ impl Core {
         let endpoint = config.metrics.listen.as_deref().map(Endpoint::bind).transpose()?;
         let metrics =
             Arc::new(Metrics::new(endpoint.as_ref().map(Endpoint::recorder), &infos, config));
-        let registry_actor = with_large_stack(|| {
+        let registry_actor = with_stack_for(MAX_BYTES, || {
             registry::Actor::new(
                 &config.kernels,
                 ops::files(),
@@ -76,7 +78,8 @@ impl Core {
                 metrics.clone(),
             )
         })??;
-        let (profile, profile_path) = read_profile(config);
+        let (mut profile, profile_path) = read_profile(config);
+        profile.adopt(&infos);
         let mut context = selector::Context::new(infos, config.selector.clone(), profile);
         context.tuning_threads = tuning_threads(config);
         // Well inside the watchdog's patience.
@@ -123,17 +126,24 @@ impl Core {
             profile: profile_path,
         };
         let selector_actor = selector::Actor::new(context.clone(), links);
-        threads.selector =
-            Some(spawn_async("kernelyard-selector", selector_actor.run(selector_mailbox))?);
+        threads.selector = Some(spawn_async(
+            "kernelyard-selector",
+            STACK_BYTES,
+            selector_actor.run(selector_mailbox),
+        )?);
         // Apart from the selector, since reading a shader takes a while.
-        threads
-            .handles
-            .push(spawn_async("kernelyard-registry", registry_actor.run(registry_mailbox))?);
+        threads.handles.push(spawn_async(
+            "kernelyard-registry",
+            LARGE_STACK_BYTES,
+            registry_actor.run(registry_mailbox),
+        )?);
         let (keep_monitor, stop_monitor) = oneshot::channel();
         threads.monitor = Some(keep_monitor);
-        threads
-            .handles
-            .push(spawn_async("kernelyard-monitor", monitor::run(keeper, endpoint, stop_monitor))?);
+        threads.handles.push(spawn_async(
+            "kernelyard-monitor",
+            STACK_BYTES,
+            monitor::run(keeper, endpoint, stop_monitor),
+        )?);
 
         let (threads, stopped) = (Mutex::new(Some(threads)), Arc::default());
         Ok(Self {

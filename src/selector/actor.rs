@@ -15,7 +15,7 @@ use super::learner::{Effect, Learner};
 use super::saving::Saver;
 use super::verdict::{self, Finding, Judgement};
 use crate::background::Background;
-use crate::error::panic_message;
+use crate::error::{Error, Result, panic_message};
 use crate::kernel::Problem;
 use crate::message::{DeviceId, Ledger, Purpose, Quarantine, Routes, SelectorMessage, Sponsor};
 use crate::message::{Statistics, Trial, TrialOutcome};
@@ -54,7 +54,10 @@ pub(crate) struct Actor {
 
 impl Actor {
     pub fn new(context: Arc<Context>, links: Links) -> Self {
-        let saver = links.profile.clone().map(|path| Saver::new(path, links.metrics.clone()));
+        let saver = links
+            .profile
+            .clone()
+            .map(|path| Saver::new(path, context.clone(), links.metrics.clone()));
         Self {
             learner: Learner::new(context.clone()),
             context,
@@ -85,6 +88,7 @@ impl Actor {
                 }
                 message = mailbox.recv() => match message {
                     Some(SelectorMessage::Stop) | None => break,
+                    Some(SelectorMessage::Save(reply)) => _ = reply.send(self.save_now().await),
                     Some(message) => self.work(|actor| actor.handle(message)),
                 },
             }
@@ -97,10 +101,14 @@ impl Actor {
         }
         self.finish_trials(&mut mailbox).await;
         while self.reporting.join_next().await.is_some() {}
+        // A failure has been logged.
+        let _ = self.save_now().await;
+    }
+
+    async fn save_now(&mut self) -> Result<()> {
         self.save().await;
-        if let Some(saver) = &mut self.saver {
-            saver.finish().await;
-        }
+        let unkept = || Error::config("there is no profile that can be written");
+        self.saver.as_mut().ok_or_else(unkept)?.finish().await
     }
 
     /// A verdict that is on its way may be a quarantine, which must not be lost.
@@ -168,7 +176,13 @@ impl Actor {
             }
             #[cfg(test)]
             SelectorMessage::Panic => panic!("as asked"),
-            SelectorMessage::Stop => {}
+            SelectorMessage::Wake(pause, reply) => {
+                tokio::spawn(async move {
+                    tokio::time::sleep(pause).await;
+                    let _ = reply.send(Ok(()));
+                });
+            }
+            SelectorMessage::Save(_) | SelectorMessage::Stop => {}
         }
     }
 

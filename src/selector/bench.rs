@@ -55,6 +55,7 @@ impl Bench {
             model: "table".into(),
             driver: String::new(),
             timestamps: true,
+            pci_address: None,
             has_reset_timer: false,
             limits: Limits { max_threads: 1, ..Limits::NONE },
         };

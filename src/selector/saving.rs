@@ -7,7 +7,8 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use crate::error::Result;
+use super::Context;
+use crate::error::{Error, Result};
 use crate::profile::Profile;
 use crate::telemetry::{Metrics, Outcome};
 
@@ -17,6 +18,7 @@ const PAUSE_PER_SAVE: u32 = 30;
 
 pub(super) struct Saver {
     path: PathBuf,
+    context: Arc<Context>,
     metrics: Arc<Metrics>,
     pub due: Instant,
     /// The save under way. It gives back what it could not save, and how long it took.
@@ -27,9 +29,10 @@ pub(super) struct Saver {
 }
 
 impl Saver {
-    pub fn new(path: PathBuf, metrics: Arc<Metrics>) -> Self {
+    pub fn new(path: PathBuf, context: Arc<Context>, metrics: Arc<Metrics>) -> Self {
         Self {
             path,
+            context,
             metrics,
             due: Instant::now() + PAUSE,
             running: None,
@@ -50,15 +53,16 @@ impl Saver {
     }
 
     pub async fn start(&mut self, news: Profile) {
-        self.finish().await;
+        let _ = self.finish().await;
         self.owed.merge(news);
         self.owed.trim();
         let (path, news) = (self.path.clone(), std::mem::take(&mut self.owed));
-        let metrics = self.metrics.clone();
+        let (context, metrics) = (self.context.clone(), self.metrics.clone());
         self.running = (!news.is_empty()).then(|| {
             tokio::task::spawn_blocking(move || {
                 let started = Instant::now();
                 let outcome = Profile::update(path, |profile| {
+                    profile.adopt(&context.devices);
                     profile.merge(news.clone());
                     profile.trim();
                 });
@@ -68,15 +72,17 @@ impl Saver {
         });
     }
 
-    pub async fn finish(&mut self) {
-        let Some(running) = self.running.take() else { return };
-        let Ok((outcome, news, time)) = running.await else { return };
+    /// Waits for the save under way, and tells how it went.
+    pub async fn finish(&mut self) -> Result<()> {
+        let Some(running) = self.running.take() else { return Ok(()) };
+        let (outcome, news, time) = running.await.map_err(Error::config)?;
         self.due = self.due.max(Instant::now() + time * PAUSE_PER_SAVE);
-        if let Err(error) = outcome {
+        if let Err(error) = &outcome {
             self.owed = news;
             if !std::mem::replace(&mut self.has_warned, true) {
                 tracing::warn!("what was learned is not saved: {error}");
             }
         }
+        outcome
     }
 }

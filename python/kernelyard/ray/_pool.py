@@ -3,7 +3,6 @@
 import copy
 import itertools
 import os
-import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,10 +15,8 @@ from .._native import CallError, ConfigError, ShutDownError
 from .._profile import Profile
 from .._runtime import Runtime, _unwrapped
 from .._settings import Settings, StrPath
-from ._worker import Recipe, Shared, Task, Worker
-
-# A batch that kills its worker this many times more is taken to be the cause.
-RETRIES = 3
+from ._crew import Crew, Errand, Hardware
+from ._worker import Recipe, Shared, Task
 
 # For each worker, how many batches may be taken ahead of a slow one.
 AHEAD = 4
@@ -55,51 +52,33 @@ class Pool:
         self._recipe = Recipe(config, settings, setup)
         self._calls = itertools.count()
         self._is_closed = False
-        # Each actor, with the hardware that it has.
-        self._workers: dict[Any, frozenset[tuple[str, str]]] = {}
-        # What each task under way will have learned, with its actor.
-        self._running: dict[ray.ObjectRef[Profile | None], Any] = {}
+        self._crew = Crew(
+            self._recipe, self._gpus() > 0, lambda: self._shared(next(self._calls)), self._hear
+        )
         nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
         self.grow(workers or self._gpus() or nodes)
 
     def grow(self, workers: int = 1) -> None:
         """Adds workers, which start with all that has been shared."""
         self._check_open()
-        gpus, total = self._gpus(), len(self._workers) + workers
+        gpus, total = self._gpus(), len(self._crew) + workers
         if workers < 0:
             raise ConfigError(f"`workers` is {workers}, but must be 0 or more")
         if 0 < gpus < total:
             raise ConfigError(f"{total} workers need a GPU each, but the cluster has {gpus}")
-        actor = ray.remote(Worker).options(
-            num_cpus=0,
-            num_gpus=min(gpus, 1),
-            scheduling_strategy="SPREAD",
-            max_restarts=-1,
-            max_task_retries=RETRIES,
-        )
-        new: list[Any] = [actor.remote(self._recipe, uuid.uuid4().hex) for _ in range(workers)]
-        try:
-            shared = self._shared(next(self._calls))
-            hardware = ray.get([_start(each, _hardware, None, shared, False)[0] for each in new])
-        except BaseException:
-            # One that is still waiting for a GPU would never answer.
-            ray.wait([each.close.remote() for each in new], num_returns=len(new), timeout=2)
-            for each in new:
-                ray.kill(each)
-            raise
-        self._workers.update(zip(new, hardware, strict=True))
+        self._crew.grow(workers)
 
     def map(self, function: Task | str, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields `function(runtime, batch)` for each batch, in order.
 
         With an operation's name, each batch is a dict of its arguments, and gives its outputs as
-        arrays. A batch whose worker dies is run again.
+        arrays. A batch whose worker dies, or whose node is lost, is run again.
         """
         self._check_open()
         if not (isinstance(function, str) or callable(function)):
             raise TypeError(f"map takes a function or an operation's name, not {function!r}")
         task = partial(_call, function) if isinstance(function, str) else function
-        return self._spread(list(self._workers), task, iter(batches), flush=False)
+        return self._spread(None, task, iter(batches), flush=False)
 
     def tune(self, workload: Iterable[Mapping[str, Any]], seconds: float | None = None) -> Profile:
         """Tunes each shape once on each kind of hardware, and returns the pool's profile.
@@ -107,24 +86,22 @@ class Pool:
         A shape is a dict of `op` and its dimensions. `seconds` is the most for each.
         """
         [shapes] = self.map(_distinct, [list(workload)])
-        for kind in set(self._workers.values()):
-            alike = [worker for worker, hardware in self._workers.items() if hardware == kind]
-            list(self._spread(alike, partial(_tune, seconds), iter(shapes), flush=True))
+        for kind in self._crew.kinds():
+            list(self._spread(kind, partial(_tune, seconds), iter(shapes), flush=True))
         return self.profile()
 
     def profile(self) -> Profile:
         """All that the workers have learned so far. It can still be had after `close`."""
-        self._gather([worker.flush.remote() for worker in self._workers])
+        self._crew.gather("flush")
         return copy.copy(self._profile)
 
     def close(self) -> None:
         """Waits for the batches under way, saves what was learned, and ends the workers."""
-        workers, self._workers, self._is_closed = self._workers, {}, True
+        self._is_closed = True
         try:
-            self._gather([worker.close.remote() for worker in workers])
+            self._crew.gather("close")
         finally:
-            for worker in workers:
-                ray.kill(worker)
+            self._crew.dismiss()
 
     def __enter__(self) -> Self:
         return self
@@ -133,43 +110,43 @@ class Pool:
         self.close()
 
     def _spread(
-        self, workers: list[Any], task: Task, batches: Iterator[Any], flush: bool
+        self, kind: Hardware | None, task: Task, batches: Iterator[Any], flush: bool
     ) -> Iterator[Any]:
         call = next(self._calls)
-        ahead: deque[tuple[ray.ObjectRef[Any], ray.ObjectRef[Any]]] = deque()
+        ahead: deque[Errand] = deque()
         is_exhausted = False
         failure: Exception | None = None
         while ahead or not is_exhausted:
             self._check_open()
             # One task at a time, so that each starts from what its worker has shared before.
-            idle = [worker for worker in workers if worker not in self._running.values()]
-            if idle and not is_exhausted and len(ahead) < AHEAD * len(workers):
+            is_free = self._crew.is_free(kind)
+            waiting = [each for each in ahead if not (each.is_running or each.is_done)]
+            if is_free and waiting:
+                self._crew.start(waiting[0], kind, self._shared(call))
+            elif is_free and not is_exhausted and len(ahead) < AHEAD * len(self._crew):
                 is_exhausted = True
                 try:
                     taken = list(itertools.islice(batches, 1))
                 except Exception as error:
                     taken, failure = [], error  # It is raised in its turn.
                 for batch in taken:
-                    result, learned = _start(idle[0], task, batch, self._shared(call), flush)
-                    self._running[learned], is_exhausted = idle[0], False
-                    ahead.append((result, learned))
-            elif ahead and ahead[0][1] not in self._running:
-                yield ray.get(ahead.popleft()[0])
+                    # A copy, since the caller may change its own before a second try.
+                    stored = batch if isinstance(batch, ray.ObjectRef) else ray.put(batch)
+                    ahead.append(Errand(task, stored, flush))
+                    is_exhausted = False
+            elif ahead and ahead[0].is_done:
+                if (done := ahead.popleft()).error is not None:
+                    raise done.error
+                yield done.result
             else:
-                self._finish(ray.wait(list(self._running))[0][0])
+                self._crew.wait(kind)
         if failure is not None:
             raise failure
 
-    def _finish(self, learned: "ray.ObjectRef[Profile | None]") -> None:
-        try:
-            news = ray.get(learned)
-        except ray.exceptions.RayError:
-            news = None  # The task's result has the same error, and raises it in its turn.
-        self._running.pop(learned, None)
-        if news is not None:
-            self._profile.merge(news)
-            self._stored = None
-            self._save()
+    def _hear(self, news: Profile) -> None:
+        self._profile.merge(news)
+        self._stored = None
+        self._save()
 
     def _save(self) -> None:
         """A save that fails stops nothing, and its news goes into the next."""
@@ -180,10 +157,6 @@ class Pool:
             if not self._has_warned:
                 warnings.warn(f"what was learned is not saved: {error}", stacklevel=1)
             self._has_warned = True
-
-    def _gather(self, asked: "list[ray.ObjectRef[Profile | None]]") -> None:
-        for learned in [*self._running, *asked]:
-            self._finish(learned)
 
     def _shared(self, call: int) -> Shared:
         if self._stored is None:
@@ -197,14 +170,6 @@ class Pool:
     def _check_open(self) -> None:
         if self._is_closed:
             raise ShutDownError("the pool is closed")
-
-
-def _start(worker: Any, task: Task, batch: Any, shared: Shared, flush: bool) -> Any:
-    return worker.run.options(num_returns=2).remote(task, batch, shared, flush)
-
-
-def _hardware(runtime: Runtime, _: None) -> frozenset[tuple[str, str]]:
-    return frozenset((device["model"], device["driver"]) for device in runtime.devices)
 
 
 def _call(operation: str, runtime: Runtime, batch: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import Any
 
 import ray
 
-from .._native import ConfigError
 from .._profile import Profile
 from .._runtime import Runtime
 from .._settings import Settings, StrPath
+from ._card import reserved_card
 
 Task = Callable[[Runtime, Any], Any]
 
@@ -42,7 +42,7 @@ class Shared:
 class Worker:
     def __init__(self, recipe: Recipe, name: str) -> None:
         self._recipe = recipe
-        # The name outlasts a restart, so a worker that dies leaves no folder behind.
+        # The name passes to its successor, so a worker that dies leaves no folder behind.
         self._path = Path(tempfile.gettempdir(), f"kernelyard-{name}", "profile.json")
         self._runtime: Runtime | None = None
         self._heard: Shared | None = None
@@ -96,14 +96,16 @@ class Worker:
     def _open(self) -> Runtime:
         settings: Settings = {**self._recipe.settings}
         settings.update({"profile": self._path, "read_only_profile": False})
-        if gpus := ray.get_gpu_ids():
-            settings["devices"] = _narrowed(
-                list(settings.get("devices") or ["cpu", "gpu"]), gpus[0]
-            )
+        if ray.get_gpu_ids():
+            wanted = settings.get("devices") or ["cpu", "gpu"]
+            settings["devices"] = [self._card() if name == "gpu" else name for name in wanted]
         runtime = Runtime(self._recipe.config, **settings)
         if self._recipe.setup is not None:
             self._recipe.setup(runtime)
         return runtime
+
+    def _card(self) -> str:
+        return reserved_card()
 
     def _unshared(self) -> Profile | None:
         if not self._path.exists():
@@ -114,13 +116,6 @@ class Worker:
         self._told, profile = version, Profile(self._path)
         self._known |= _lessons(profile)
         return profile
-
-
-def _narrowed(devices: list[str], gpu: int | str) -> list[str]:
-    """Ray hides the other GPUs from CUDA alone, so the runtime is told which one is its own."""
-    if not str(gpu).isdigit():
-        raise ConfigError(f"Ray calls this worker's GPU {gpu}; list CUDA_VISIBLE_DEVICES by number")
-    return [f"gpu{gpu}" if name == "gpu" else name for name in devices]
 
 
 def _lessons(profile: Profile) -> set[tuple[str, ...]]:

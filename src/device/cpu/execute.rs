@@ -68,6 +68,14 @@ fn run(
     if kernel.problem().output_bytes() == 0 {
         return Ok(Duration::ZERO);
     }
+    for (position, limit) in kernel.problem().index_limits()? {
+        let (Operand { part, host }, word) =
+            (&tensors[position], |it: &[u8; 4]| u32::from_ne_bytes(*it));
+        let largest = host.load()?[part.range()].as_chunks().0.iter().map(word).max();
+        if let Some(stray) = largest.filter(|&it| it >= limit) {
+            return Err(kernel.problem().stray_index(position, stray));
+        }
+    }
     let args = kernel.problem().operation().tensors();
     let writes = |position: usize| args[position].access.writes();
     // Copies come first: the tensor is out of its buffer once its first writer has it.

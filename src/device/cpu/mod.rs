@@ -6,6 +6,8 @@ mod overlap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
+
 use super::{Actor, Device, Reopener};
 use crate::error::{Error, Result};
 use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
@@ -20,20 +22,33 @@ pub(super) use execute::execute;
 pub(super) fn describe(threads: usize) -> DeviceInfo {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = if threads == 0 { cores } else { threads };
-    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|it| !it.is_empty());
+    let plural = if threads == 1 { "" } else { "s" };
     DeviceInfo {
         name: "cpu".into(),
         kind: DeviceKind::Cpu,
         target: Target::Cpu,
         backend: Backend::Native,
         features: vec![Feature::F16, Feature::F64],
-        model: model.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into(),
-        driver: format!("{threads} thread{}", if threads == 1 { "" } else { "s" }),
+        model: brand.unwrap_or(std::env::consts::ARCH).into(),
+        driver: format!("{threads} thread{plural}{}", generation().unwrap_or_default()),
+        pci_address: None,
         timestamps: false,
         has_reset_timer: false,
         limits: Limits { max_threads: threads as u32, ..Limits::NONE },
     }
+}
+
+/// A virtual machine gives one brand, such as "AMD EPYC", to many generations.
+fn generation() -> Option<String> {
+    #[cfg(target_arch = "x86_64")]
+    return raw_cpuid::CpuId::new()
+        .get_feature_info()
+        .map(|it| format!(", family {} model {}", it.family_id(), it.model_id()));
+    #[cfg(not(target_arch = "x86_64"))]
+    None
 }
 
 pub(super) struct Cpu {

@@ -17,11 +17,12 @@ static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     // Left alone, a debug build would switch validation on.
     descriptor.flags = wgpu::InstanceFlags::empty().with_env();
+    descriptor.backends = wgpu::Backends::PRIMARY & wgpu::Backends::PRIMARY.with_env();
     wgpu::Instance::new(descriptor)
 });
 
 /// Where Mesa's software driver ends a thread's loops, without a word.
-const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
+pub(super) const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
 
 const FEATURES: [(Feature, wgpu::Features); 4] = [
     (Feature::F16, wgpu::Features::SHADER_F16),
@@ -31,8 +32,11 @@ const FEATURES: [(Feature, wgpu::Features); 4] = [
 ];
 
 /// What else an existing shader may use, where a device has it. Elsewhere it does not compile.
-const EXTRAS: [wgpu::Features; 3] = [
+const EXTRAS: [wgpu::Features; 6] = [
+    wgpu::Features::PASSTHROUGH_SHADERS,
     wgpu::Features::SUBGROUP_BARRIER,
+    wgpu::Features::SHADER_I16,
+    wgpu::Features::SHADER_INT64_ATOMIC_ALL_OPS,
     wgpu::Features::SHADER_INT64,
     wgpu::Features::SHADER_FLOAT32_ATOMIC,
 ];
@@ -67,8 +71,9 @@ pub(in crate::device) fn adapters(timestamps: bool) -> Vec<Adapter> {
     let listed = pollster::block_on(INSTANCE.enumerate_adapters(wgpu::Backends::PRIMARY));
 
     let infos: Vec<wgpu::AdapterInfo> = listed.iter().map(wgpu::Adapter::get_info).collect();
-    let mut kept: Vec<_> =
-        listed.into_iter().zip(&infos).filter(|(_, info)| is_first_listing(info, &infos)).collect();
+    let all = listed.into_iter().zip(&infos).enumerate();
+    let mut kept =
+        Vec::from_iter(all.filter(|(at, _)| is_first_listing(*at, &infos)).map(|(_, it)| it));
     kept.sort_by_key(|(_, info)| kind(info) as u8);
     let describe = |(index, (adapter, info)): (usize, (wgpu::Adapter, &wgpu::AdapterInfo))| {
         let info = DeviceInfo {
@@ -80,15 +85,10 @@ pub(in crate::device) fn adapters(timestamps: bool) -> Vec<Adapter> {
                 wgpu::Backend::Dx12 => Backend::Dx12,
                 _ => Backend::Vulkan,
             },
-            features: FEATURES
-                .iter()
-                .filter(|(_, flag)| adapter.features().contains(*flag))
-                .map(|&(feature, _)| feature)
-                .collect(),
+            features: features(adapter.features(), info),
             model: info.name.clone(),
-            driver: format!("{:?}, {} {}", info.backend, info.driver, info.driver_info)
-                .trim_end()
-                .into(),
+            driver: driver(info),
+            pci_address: Some(info.device_pci_bus_id.clone()).filter(|it| !it.is_empty()),
             timestamps: timestamps && adapter.features().contains(wgpu::Features::TIMESTAMP_QUERY),
             limits: limits(&adapter.limits(), kind(info)),
             has_reset_timer: has_reset_timer(info),
@@ -98,10 +98,36 @@ pub(in crate::device) fn adapters(timestamps: bool) -> Vec<Adapter> {
     kept.into_iter().enumerate().map(describe).collect()
 }
 
-/// A GPU is listed once by each back end. Two cards of one model are listed twice by the same.
-fn is_first_listing(info: &wgpu::AdapterInfo, all: &[wgpu::AdapterInfo]) -> bool {
-    let first = all.iter().find(|other| (other.vendor, other.device) == (info.vendor, info.device));
-    first.is_some_and(|first| first.backend == info.backend)
+/// A card is listed once by each back end and each driver. Where its address is not known, two
+/// listings by one driver are two cards of one model.
+fn is_first_listing(position: usize, all: &[wgpu::AdapterInfo]) -> bool {
+    let (earlier, info) = (&all[..position], &all[position]);
+    let is_software = |info| kind(info) == DeviceKind::SoftwareGpu;
+    !earlier.iter().any(|other| match [info, other].map(|it| &*it.device_pci_bus_id) {
+        _ if is_software(info) && is_software(other) => true,
+        _ if (info.vendor, info.device) != (other.vendor, other.device) => false,
+        ["", _] | [_, ""] => (info.backend, &info.driver) != (other.backend, &other.driver),
+        [own, theirs] => own == theirs,
+    })
+}
+
+fn features(offered: wgpu::Features, info: &wgpu::AdapterInfo) -> Vec<Feature> {
+    let known =
+        FEATURES.iter().filter(|(_, flag)| offered.contains(*flag)).map(|&(feature, _)| feature);
+    let is_32_wide = offered.contains(wgpu::Features::SUBGROUP)
+        && [info.subgroup_min_size, info.subgroup_max_size] == [32; 2];
+    known.chain(is_32_wide.then_some(Feature::SubgroupsOf32)).collect()
+}
+
+/// Metal names no driver, since that is a part of the system.
+fn driver(info: &wgpu::AdapterInfo) -> String {
+    let version = match info.backend {
+        wgpu::Backend::Metal => {
+            format!("macOS {}", sysinfo::System::os_version().unwrap_or_default())
+        }
+        _ => format!("{} {}", info.driver, info.driver_info),
+    };
+    format!("{:?}, {version}", info.backend).trim_end().into()
 }
 
 fn kind(info: &wgpu::AdapterInfo) -> DeviceKind {
@@ -185,20 +211,47 @@ mod tests {
 
     use super::*;
 
+    fn kept(listings: &[(u32, wgpu::Backend, &str, &str)]) -> Vec<usize> {
+        let all = Vec::from_iter(listings.iter().map(|&(device, backend, driver, address)| {
+            wgpu::AdapterInfo {
+                device,
+                driver: driver.into(),
+                device_pci_bus_id: address.into(),
+                ..wgpu::AdapterInfo::new(wgpu::DeviceType::DiscreteGpu, backend)
+            }
+        }));
+        Vec::from_iter((0..all.len()).filter(|&position| is_first_listing(position, &all)))
+    }
+
     #[test]
-    fn a_gpu_listed_by_two_back_ends_counts_once_and_twin_cards_count_twice() {
-        let listing = |device, backend| wgpu::AdapterInfo {
-            device,
-            ..wgpu::AdapterInfo::new(wgpu::DeviceType::DiscreteGpu, backend)
+    fn a_card_counts_once_however_it_is_listed_and_twin_cards_count_twice() {
+        let [a, b] = ["0000:01:00.0", "0000:02:00.0"];
+        let twins =
+            [(1, Vulkan, "x", ""), (1, Vulkan, "x", ""), (1, Dx12, "x", ""), (2, Dx12, "x", "")];
+        assert_eq!(kept(&twins), [0, 1, 3]);
+        let two_drivers =
+            [(1, Vulkan, "x", a), (1, Vulkan, "x", b), (1, Vulkan, "y", b), (1, Vulkan, "y", a)];
+        assert_eq!(kept(&two_drivers), [0, 1]);
+        assert_eq!(kept(&[(1, Vulkan, "x", a), (1, Vulkan, "x", a), (1, Vulkan, "y", "")]), [0]);
+        assert_eq!(kept(&[(1, Vulkan, "x", a), (1, Vulkan, "y", b)]), [0, 1]);
+    }
+
+    #[test]
+    fn subgroups_are_of_32_only_where_they_can_have_no_other_width() {
+        let has_them = |[subgroup_min_size, subgroup_max_size]: [u32; 2]| {
+            let info = wgpu::AdapterInfo::new(wgpu::DeviceType::DiscreteGpu, Vulkan);
+            let info = wgpu::AdapterInfo { subgroup_min_size, subgroup_max_size, ..info };
+            features(wgpu::Features::all(), &info).contains(&Feature::SubgroupsOf32)
         };
-        let all = [
-            listing(1, Vulkan),
-            listing(1, Vulkan),
-            listing(1, Dx12),
-            listing(1, Dx12),
-            listing(2, Dx12),
-        ];
-        let kept = all.each_ref().map(|info| is_first_listing(info, &all));
-        assert_eq!(kept, [true, true, false, false, true]);
+        assert_eq!(
+            [[32, 32], [32, 64], [8, 32], [64, 64]].map(has_them),
+            [true, false, false, false]
+        );
+    }
+
+    #[test]
+    fn metals_driver_is_the_systems_version() {
+        let info = wgpu::AdapterInfo::new(wgpu::DeviceType::IntegratedGpu, wgpu::Backend::Metal);
+        assert!(driver(&info).contains(char::is_numeric), "{}", driver(&info));
     }
 }

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
 use super::checked;
-use super::staging::Staging;
+use super::receipt::Receipt;
 use super::stopwatch::Stopwatch;
+use super::submitted::{Entry, Submitted};
 use crate::error::{Error, Result};
-use crate::host::{Bytes, HostBuffer};
+use crate::host::HostBuffer;
+use crate::kernel::ComputeKernel;
 use crate::message::{Done, TaskId};
 
 /// A batch waits this long for a read or for more jobs. A submit of their own takes four times that.
@@ -34,6 +35,8 @@ pub(super) struct Encoded {
     pub before: Launches,
     pub work: Work,
     pub after: Launches,
+    /// The kernel of a run that may raise the alarm.
+    pub watched: Option<Arc<ComputeKernel>>,
 }
 
 #[derive(Default)]
@@ -59,17 +62,12 @@ impl From<Work> for Encoded {
     }
 }
 
-struct Entry {
-    done: Done,
-    lap: Option<u32>,
-    download: Option<Box<(wgpu::Buffer, Range<usize>, HostBuffer)>>,
-}
-
 pub(super) struct Batch {
     /// Untimed dispatches share one pass, which costs a fraction of a pass each.
     pass: Option<wgpu::ComputePass<'static>>,
     encoder: wgpu::CommandEncoder,
     pub stopwatch: Option<Stopwatch>,
+    receipt: Receipt,
     entries: Vec<Entry>,
     uploads: Vec<wgpu::Buffer>,
     cleared: Vec<wgpu::Buffer>,
@@ -80,12 +78,13 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    pub fn new(encoder: wgpu::CommandEncoder, trial: bool) -> Self {
+    pub fn new(encoder: wgpu::CommandEncoder, receipt: Receipt, trial: bool) -> Self {
         let (pass, stopwatch, entries, uploads, cleared) = Default::default();
         Self {
             pass,
             encoder,
             stopwatch,
+            receipt,
             entries,
             uploads,
             cleared,
@@ -103,7 +102,9 @@ impl Batch {
 
     /// A batch fails as a whole, so trials never share one with jobs.
     pub fn has_room(&self, trial: bool) -> bool {
-        trial == self.trial && !self.stopwatch.as_ref().is_some_and(Stopwatch::is_full)
+        trial == self.trial
+            && !self.receipt.is_full()
+            && !self.stopwatch.as_ref().is_some_and(Stopwatch::is_full)
     }
 
     pub fn clear(&mut self, buffer: wgpu::Buffer) {
@@ -122,8 +123,8 @@ impl Batch {
     ) {
         let timed = timed && !matches!(encoded, Err(_) | Ok(Encoded { work: Work::Nothing, .. }));
         let lap = self.stopwatch.as_mut().filter(|_| timed).map(Stopwatch::lap);
-        let mut download = None;
-        let result = encoded.map(|Encoded { before, work, after }| {
+        let (mut download, mut slot) = (None, None);
+        let result = encoded.map(|Encoded { before, work, after, watched }| {
             self.dispatch(&before, None);
             match work {
                 Work::Nothing => {}
@@ -135,11 +136,16 @@ impl Batch {
                 }
             }
             self.dispatch(&after, None);
+            if let Some(kernel) = watched {
+                self.pass = None;
+                slot = Some((self.receipt.collect(&mut self.encoder), kernel));
+            }
         });
         let host_time = started.map_or(Duration::ZERO, |started| started.elapsed());
         self.entries.push(Entry {
             done: Done { host_time, ..Done::untimed(task, result) },
             lap,
+            alarm: slot,
             download,
         });
         self.is_heavy |= self.entries.len() >= MANY;
@@ -188,18 +194,30 @@ impl Batch {
         self.encoder.begin_compute_pass(&timed.unwrap_or_default()).forget_lifetime()
     }
 
-    pub fn submit(self, device: &wgpu::Device, queue: &wgpu::Queue) -> Submitted {
+    /// `send` gives commands to the queue.
+    pub fn submit(
+        self,
+        device: &wgpu::Device,
+        send: impl Fn(SmallVec<[wgpu::CommandBuffer; 2]>) -> Option<wgpu::SubmissionIndex>,
+    ) -> Submitted {
         let Self {
-            pass, encoder, stopwatch, mut entries, uploads, cleared, trial, is_heavy, ..
+            pass,
+            mut encoder,
+            stopwatch,
+            receipt,
+            mut entries,
+            uploads,
+            cleared,
+            trial,
+            is_heavy,
+            ..
         } = self;
         let started = Instant::now();
         let index = checked(device, || {
             drop(pass);
-            queue.submit(
-                [encoder.finish()]
-                    .into_iter()
-                    .chain(stopwatch.as_ref().map(|watch| watch.resolve(device))),
-            )
+            receipt.sign(&mut encoder);
+            let times = stopwatch.as_ref().map(|watch| watch.resolve(device));
+            send([encoder.finish()].into_iter().chain(times).collect())
         })
         .map_err(|cause| Error::device(format!("the submit failed: {cause}")));
         let share = started.elapsed() / entries.len().max(1) as u32;
@@ -213,114 +231,10 @@ impl Batch {
         if index.is_err() {
             let mut encoder = device.create_command_encoder(&Default::default());
             cleared.iter().for_each(|buffer| encoder.clear_buffer(buffer, 0, None));
-            queue.submit([encoder.finish()]);
+            send([encoder.finish()].into_iter().collect());
         }
-
-        let progress = Arc::new(Progress::default());
-        let signal = || {
-            let progress = progress.clone();
-            progress.awaited.fetch_add(1, Ordering::Relaxed);
-            move |has_failed| {
-                progress.has_failed.fetch_or(has_failed, Ordering::Relaxed);
-                progress.awaited.fetch_sub(1, Ordering::Release);
-            }
-        };
-        let downloads = entries.iter().filter_map(|entry| Some(&entry.download.as_ref()?.0));
-        let read = downloads
-            .chain(stopwatch.as_ref().map(|watch| &watch.readback))
-            .map(|buffer| (buffer, wgpu::MapMode::Read));
-        for (buffer, mode) in
-            read.chain(uploads.iter().map(|buffer| (buffer, wgpu::MapMode::Write)))
-        {
-            let mapped = signal();
-            buffer.map_async(mode, .., move |result| mapped(result.is_err()));
-        }
-        // A download is mapped only once its submit has ended, so that says as much.
-        if entries
-            .iter()
-            .all(|entry| entry.download.as_ref().is_none_or(|download| download.1.is_empty()))
-        {
-            let done = signal();
-            queue.on_submitted_work_done(move || done(false));
-        }
-        Submitted { index, trial, is_heavy, entries, stopwatch, uploads, progress }
-    }
-}
-
-#[derive(Default)]
-struct Progress {
-    /// Callbacks that have yet to run.
-    awaited: AtomicUsize,
-    /// Whether a buffer could not be mapped, so that none of the batch's is used again.
-    has_failed: AtomicBool,
-}
-
-pub(super) struct Submitted {
-    pub index: Result<Option<wgpu::SubmissionIndex>>,
-    trial: bool,
-    pub is_heavy: bool,
-    entries: Vec<Entry>,
-    stopwatch: Option<Stopwatch>,
-    uploads: Vec<wgpu::Buffer>,
-    progress: Arc<Progress>,
-}
-
-impl Submitted {
-    pub fn is_finished(&self) -> bool {
-        self.progress.awaited.load(Ordering::Acquire) == 0
-    }
-
-    /// Why its jobs did not run. A trial's failure is that trial's alone.
-    pub fn fatal_error(&self) -> Option<&Error> {
-        self.index.as_ref().err().filter(|_| !self.trial)
-    }
-
-    /// Gives the batch's last order a time from the host's clock.
-    pub fn set_time(&mut self, time: Duration) {
-        self.entries.last_mut().into_iter().for_each(|entry| entry.done.device_time = Some(time));
-    }
-
-    /// Gives back the staging of its uploads, if they have ended.
-    pub fn reclaim(&mut self, staging: &mut Staging) {
-        if self.is_finished() && self.is_reusable() {
-            self.uploads.drain(..).for_each(|buffer| staging.give_back(buffer));
-        }
-    }
-
-    /// Reads the times and the downloads into `finished`, and returns its stopwatch for reuse.
-    /// `period` is the nanoseconds in a timestamp's tick.
-    pub fn finish(
-        mut self,
-        period: f32,
-        staging: &mut Staging,
-        finished: &mut Vec<Done>,
-    ) -> Option<Stopwatch> {
-        self.reclaim(staging);
-        let (is_reusable, laps) = (
-            self.is_reusable(),
-            self.stopwatch.as_ref().map(|watch| watch.read(period)).unwrap_or_default(),
-        );
-        for Entry { mut done, lap, download } in self.entries {
-            if let Some(lap) = lap {
-                done.device_time = laps.get(lap as usize).copied().flatten();
-            }
-            if let Some((buffer, wanted, host)) = download.map(|download| *download) {
-                let started = Instant::now();
-                done.result = done.result.and_then(|()| {
-                    let mapped = buffer.get_mapped_range(..).map_err(Error::device)?;
-                    Bytes::copied(&mapped[wanted]).map(|bytes| host.store(bytes))
-                });
-                if is_reusable {
-                    staging.give_back(buffer);
-                }
-                done.host_time += started.elapsed();
-            }
-            finished.push(done);
-        }
-        self.stopwatch.filter(|_| is_reusable).map(Stopwatch::reset)
-    }
-
-    fn is_reusable(&self) -> bool {
-        self.index.is_ok() && !self.progress.has_failed.load(Ordering::Relaxed)
+        let progress = Arc::default();
+        Submitted { index, trial, is_heavy, entries, stopwatch, receipt, uploads, progress }
+            .awaited()
     }
 }

@@ -1,11 +1,15 @@
 //! Binding one job's arguments to a compiled kernel.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
+use super::alarm::Alarm;
 use super::batch::{Encoded, Launches, Work};
 use super::bytes::Mover;
 use super::memory::Memory;
-use super::pipelines::{Pass, View};
+use super::pipelines::Pass;
+use super::stage::View;
 use crate::error::Result;
 use crate::kernel::data::POISON;
 use crate::kernel::{ComputeKernel, Extent, PADDING, Resource, Value, padded};
@@ -15,7 +19,7 @@ use crate::message::Operand;
 const ALIGNMENT: usize = 256;
 
 pub(super) struct Run<'a> {
-    pub kernel: &'a ComputeKernel,
+    pub kernel: &'a Arc<ComputeKernel>,
     pub passes: &'a [Pass],
     pub tensors: &'a [Operand],
     pub scalars: &'a [Value],
@@ -32,7 +36,7 @@ struct Slot {
 }
 
 impl Run<'_> {
-    pub fn encode(&self, memory: &mut Memory, mover: &Mover) -> Result<Encoded> {
+    pub fn encode(&self, memory: &mut Memory, mover: &Mover, alarm: &Alarm) -> Result<Encoded> {
         let (mut before, mut launches, mut after) = <(Launches, Launches, Launches)>::default();
         let (args, mut slots) =
             (self.kernel.problem().operation().tensors(), SmallVec::<[Slot; 4]>::new());
@@ -62,10 +66,21 @@ impl Run<'_> {
             slots.push(Slot { buffer, start: 0, len, seen: 0 });
         }
 
+        let mut has_alarm = false;
+        for (position, limit) in self.kernel.problem().index_limits()? {
+            let Slot { buffer, start, len, .. } = &slots[position];
+            let indices = View { buffer: buffer.clone(), start: *start, len: *len };
+            launches.push(alarm.check_indices(indices, position, limit, memory)?);
+            has_alarm = true;
+        }
         self.kernel.for_each_dispatch(self.scalars, |dispatch| {
             let Pass { stage, bindings } = &self.passes[dispatch.pass];
             let views = bindings.iter().map(|binding| match &binding.resource {
                 Resource::Values(values) => memory.values(values.pack(dispatch.frame)?),
+                Resource::Alarm => {
+                    has_alarm = true;
+                    Ok(View::all(&alarm.buffer))
+                }
                 &Resource::Buffer { position, extent } => slots[position]
                     .view(extent, memory, mover, &mut before)
                     .map_err(|error| error.at(format!("`{}`", self.kernel.buffer_name(position)))),
@@ -81,7 +96,8 @@ impl Run<'_> {
                 launches.push(mover.fill(buffer, start + len..start + seen, 0, memory)?);
             }
         }
-        Ok(Encoded { before, work: Work::Dispatch(launches.into_iter().collect()), after })
+        let work = Work::Dispatch(launches.into_iter().collect());
+        Ok(Encoded { before, work, after, watched: has_alarm.then(|| self.kernel.clone()) })
     }
 
     /// Otherwise the argument is staged: copied out before the run, and if it is written, back.

@@ -6,7 +6,7 @@ use smallvec::smallvec;
 
 use super::batch::Launch;
 use super::memory::Memory;
-use super::pipelines::{Stage, View};
+use super::stage::{Stage, View};
 use crate::error::Result;
 
 const THREADS: u32 = 256;
@@ -24,15 +24,9 @@ impl Mover {
         use wgpu::BufferBindingType::{Storage, Uniform};
 
         let stage = |copies: f64| {
-            let source = wgpu::ShaderSource::Wgsl(include_str!("bytes.wgsl").into());
             let types = [Storage { read_only: false }, Uniform, Storage { read_only: true }];
-            Stage::new(
-                device,
-                source,
-                &[("THREADS", THREADS.into()), ("COPIES", copies)],
-                types,
-                true,
-            )
+            let constants = [("THREADS", THREADS.into()), ("COPIES", copies)];
+            Stage::of_ours(device, include_str!("bytes.wgsl"), &constants, types)
         };
         Ok(Self { fill: stage(0.0)?, copy: stage(1.0)? })
     }

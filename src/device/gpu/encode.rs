@@ -25,16 +25,16 @@ impl Gpu {
             }
             Action::Run { kernel, tensors, scalars } => {
                 let key = Key::new(kernel, tensors);
-                if let Some(launches) = self.repeats.get(&key, scalars) {
-                    return Ok(Work::Dispatch(launches).into());
+                if let Some(encoded) = self.repeats.get(&key, scalars) {
+                    return Ok(encoded);
                 }
                 let passes = &self.pipelines.get(kernel)?;
                 let run = Run { kernel, passes, tensors, scalars, trial: order.trial };
-                let encoded = run.encode(memory, mover).map_err(|error| error.at(kernel))?;
+                let encoded =
+                    run.encode(memory, mover, &self.alarm).map_err(|error| error.at(kernel))?;
                 // Whatever is staged is in a temporary, and the next order may have that.
-                if let (Work::Dispatch(launches), false) = (&encoded.work, memory.has_temporaries())
-                {
-                    self.repeats.insert(key, kernel, scalars, launches);
+                if !memory.has_temporaries() {
+                    self.repeats.insert(key, kernel, scalars, &encoded);
                 }
                 return Ok(encoded);
             }

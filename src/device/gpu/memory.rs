@@ -6,8 +6,8 @@ use wgpu::BufferUsages;
 
 use super::allocate;
 use super::batch::Launch;
-use super::pipelines::{Stage, View};
 use super::pool::Pool;
+use super::stage::{Stage, View};
 use crate::error::Result;
 use crate::message::{Operand, TensorId, footprint};
 

@@ -1,6 +1,7 @@
 //! A GPU, through wgpu. Nothing outside this folder names wgpu.
 
 mod adapter;
+mod alarm;
 mod batch;
 mod binding;
 mod bytes;
@@ -8,9 +9,12 @@ mod encode;
 mod memory;
 mod pipelines;
 mod pool;
+mod receipt;
 mod repeats;
+mod stage;
 mod staging;
 mod stopwatch;
+mod submitted;
 #[cfg(test)]
 mod tests;
 
@@ -23,13 +27,16 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{DeviceInfo, Fingerprint};
 use crate::message::{Action, Done, LONG, Order, TensorId};
 use adapter::Adapter;
-use batch::{Batch, Submitted};
+use alarm::Alarm;
+use batch::Batch;
 use bytes::Mover;
 use memory::Memory;
 use pipelines::Pipelines;
+use receipt::Receipts;
 use repeats::Repeats;
 use staging::Staging;
-use stopwatch::Stopwatch;
+use stopwatch::Clock;
+use submitted::Submitted;
 
 pub(super) use adapter::adapters;
 
@@ -50,8 +57,9 @@ pub(super) struct Gpu {
     memory: Memory,
     repeats: Repeats,
     staging: Staging,
-    /// Those that no batch has.
-    stopwatches: Vec<Stopwatch>,
+    alarm: Alarm,
+    receipts: Receipts,
+    clock: Clock,
     open: Option<Batch>,
     /// The next batch's encoder, made while the GPU works and not while a job waits.
     spare: Option<wgpu::CommandEncoder>,
@@ -69,6 +77,7 @@ impl Gpu {
         let (on_loss, on_error) = (lost.clone(), lost.clone());
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+        let alarm = Alarm::new(&device)?;
         Ok(Self {
             mover: Mover::new(&device)?,
             pipelines: Arc::new(Pipelines::new(
@@ -79,7 +88,9 @@ impl Gpu {
             info: adapter.info,
             staging: Staging::new(device.clone()),
             repeats: Repeats::default(),
-            stopwatches: Vec::new(),
+            receipts: Receipts::new(&device, alarm.buffer.clone()),
+            alarm,
+            clock: Clock::new(queue.get_timestamp_period()),
             memory: Memory::new(device.clone(), queue.clone(), memory_limit),
             open: None,
             spare: None,
@@ -92,17 +103,21 @@ impl Gpu {
 
     /// The open batch, with every buffer cleared that has to be.
     fn batch(&mut self, trial: bool) -> &mut Batch {
-        let new = || self.device.create_command_encoder(&Default::default());
-        let batch = self
-            .open
-            .get_or_insert_with(|| Batch::new(self.spare.take().unwrap_or_else(new), trial));
+        let batch = self.open.get_or_insert_with(|| {
+            let new = || self.device.create_command_encoder(&Default::default());
+            Batch::new(
+                self.spare.take().unwrap_or_else(new),
+                self.receipts.take(&self.device),
+                trial,
+            )
+        });
         self.memory.soiled.drain(..).for_each(|buffer| batch.clear(buffer));
         batch
     }
 
     fn submit(&mut self) {
         if let Some(batch) = self.open.take() {
-            self.submitted.push_back(batch.submit(&self.device, &self.queue));
+            self.submitted.push_back(batch.submit(&self.device, |all| self.queue.submit(all)));
             self.spare = Some(self.device.create_command_encoder(&Default::default()));
         }
     }
@@ -134,12 +149,15 @@ impl Device for Gpu {
         let (info, memory_limit) = (self.info.clone(), self.memory.limit);
         Arc::new(move || {
             let mut adapters = adapters(info.timestamps).into_iter();
-            let adapter = adapters
+            let mut adapter = adapters
                 .find(|Adapter { info: found, .. }| {
-                    (&found.name, &found.model, &found.driver)
-                        == (&info.name, &info.model, &info.driver)
+                    // A card may come back under another number.
+                    (&found.pci_address, &found.model, &found.driver)
+                        == (&info.pci_address, &info.model, &info.driver)
+                        && (found.name == info.name || found.pci_address.is_some())
                 })
                 .ok_or_else(|| Error::device("its driver no longer offers it"))?;
+            adapter.info.name.clone_from(&info.name);
             Ok(Box::new(Self::open(adapter, Some(memory_limit))?))
         })
     }
@@ -178,8 +196,7 @@ impl Device for Gpu {
         let mut timed = order.timed && !by_wall_clock;
         if timed && self.batch(order.trial).stopwatch.is_none() {
             // With no memory for one, the order goes untimed.
-            let new = || checked(&self.device, || Stopwatch::new(&self.device)).ok();
-            let stopwatch = self.stopwatches.pop().or_else(new);
+            let stopwatch = self.clock.stopwatch(&self.device);
             timed = stopwatch.is_some();
             self.batch(order.trial).stopwatch = stopwatch;
         }
@@ -208,18 +225,24 @@ impl Device for Gpu {
             return Err(Error::device(cause));
         }
         // What came before a failed submit of jobs stands. What follows it may have read stale data.
-        if let Some(error) = self.submitted.front().and_then(Submitted::fatal_error) {
-            return Err(error.clone());
-        }
-        let ready = self
-            .submitted
-            .iter()
-            .take_while(|batch| batch.is_finished() && batch.fatal_error().is_none())
-            .count();
-        let period = self.queue.get_timestamp_period();
         let mut finished = Vec::new();
-        for batch in self.submitted.drain(..ready) {
-            self.stopwatches.extend(batch.finish(period, &mut self.staging, &mut finished));
+        while let Some(state) = self.submitted.front().map(Submitted::is_ready) {
+            match (state, finished.is_empty()) {
+                (Ok(true), _) => self.submitted.pop_front().into_iter().for_each(|batch| {
+                    batch.finish(
+                        &mut self.clock,
+                        &mut self.staging,
+                        &mut self.receipts,
+                        &mut finished,
+                    )
+                }),
+                (Err(error), true) => return Err(error),
+                _ => break,
+            }
+        }
+        if self.info.timestamps && self.clock.is_stopped() {
+            tracing::warn!("{}'s clock gives no times, so the host's is used", self.info.name);
+            self.info.timestamps = false;
         }
         Ok(finished)
     }

@@ -1,7 +1,6 @@
 //! Compiled kernels.
 
 use std::borrow::Cow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,9 +10,11 @@ use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
 use super::adapter::LastHandle;
-use super::checked;
-use crate::error::{Error, Result, panic_message};
-use crate::kernel::{Binding, ComputeKernel, DeviceInfo, Fingerprint, Kernel, Shader};
+use super::stage::{Input, Stage};
+use crate::error::{Error, Result};
+use crate::kernel::{Backend, Binding, Code, ComputeKernel, DeviceInfo, Fingerprint, Kernel};
+use crate::kernel::{Need, Shader, Spirv};
+use crate::thread::with_stack_for;
 
 /// A device's compiled kernels. Compiler threads add to them while the actor reads.
 pub(super) struct Pipelines {
@@ -28,26 +29,6 @@ pub(super) struct Pipelines {
 pub(super) struct Pass {
     pub stage: Stage,
     pub bindings: Vec<Binding>,
-}
-
-/// A pipeline whose buffers are numbered in order in group 0.
-pub(super) struct Stage {
-    pub pipeline: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
-}
-
-/// The bytes of a buffer that a shader sees.
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct View {
-    pub buffer: wgpu::Buffer,
-    pub start: usize,
-    pub len: usize,
-}
-
-impl View {
-    pub fn all(buffer: &wgpu::Buffer) -> Self {
-        Self { buffer: buffer.clone(), start: 0, len: buffer.size() as usize }
-    }
 }
 
 impl Pipelines {
@@ -73,49 +54,103 @@ impl Pipelines {
 
     pub fn compile(&self, kernel: &ComputeKernel) -> Result<Kernel> {
         let (started, mut report) = (Instant::now(), Kernel::new(kernel, &self.info.name));
-        let passes = || {
-            kernel
-                .shaders()?
-                .into_iter()
-                .map(|shader| self.compile_pass(shader, kernel.template().is_built_in, &mut report))
-                .collect()
+        let is_built_in = kernel.template().is_built_in;
+        let mut compile = |shader: Shader| {
+            with_stack_for(shader.source_bytes, || {
+                self.compile_pass(shader, is_built_in, &mut report)
+            })?
         };
-        let passes: Result<Arc<[Pass]>> = catch_unwind(AssertUnwindSafe(passes))
-            .unwrap_or_else(|panic| {
-                Err(Error::kernel(format!(
-                    "the shader compiler panicked: {}",
-                    panic_message(&*panic)
-                )))
-            })
+        let passes: Result<Arc<[Pass]>> = (kernel.shaders())
+            .and_then(|shaders| shaders.into_iter().map(&mut compile).collect())
             .map_err(|error| error.at(format!("{kernel} does not compile")));
         self.compiled.insert(kernel.fingerprint, passes.clone());
         passes.map(|_| Kernel { compile_time: started.elapsed(), ..report })
     }
 
-    fn compile_pass(&self, shader: Shader, is_built_in: bool, report: &mut Kernel) -> Result<Pass> {
+    fn compile_pass(
+        &self,
+        mut shader: Shader,
+        is_built_in: bool,
+        report: &mut Kernel,
+    ) -> Result<Pass> {
         shader.check_limits(&self.info.limits)?;
-        let Shader { module, overrides, bindings, place, .. } = shader;
-        self.check_matrices(&module).map_err(|error| error.at(&place))?;
+        // A built-in kernel's `when` keeps it within the limit.
+        if self.info.limits.max_loop_iterations < u32::MAX && !is_built_in && shader.has_loops() {
+            shader.watch_loops();
+        }
+        let Shader { code, entry_point, local_size, bindings, place, .. } = shader;
         report.source_bytes += shader.source_bytes;
         report.workgroup_bytes = report.workgroup_bytes.max(shader.workgroup_bytes);
         report.warnings.extend(shader.warnings);
 
-        let constants =
-            Vec::from_iter(overrides.iter().map(|(name, value)| (name.as_str(), *value)));
-        let types = bindings.iter().map(|binding| match binding.space {
-            AddressSpace::Storage { .. } => {
-                BufferBindingType::Storage { read_only: !binding.is_writable() }
+        let types = |uniform| {
+            bindings.iter().map(move |binding| match binding.space {
+                AddressSpace::Storage { .. } => {
+                    BufferBindingType::Storage { read_only: !binding.is_writable() }
+                }
+                _ => uniform,
+            })
+        };
+        let translate = |module, constants: &[(&str, f64)], uniform| {
+            self.check_matrices(&module)?;
+            let source = wgpu::ShaderSource::Naga(Cow::Owned(module));
+            Stage::new(
+                &self.device,
+                Input::Translated { source, constants, is_built_in },
+                types(uniform),
+            )
+        };
+        let read_only = BufferBindingType::Storage { read_only: true };
+        let stage = match code {
+            Code::Naga(module, overrides) => {
+                let constants =
+                    Vec::from_iter(overrides.iter().map(|(name, value)| (&**name, *value)));
+                translate(*module, &constants, BufferBindingType::Uniform)
             }
-            _ => BufferBindingType::Uniform,
-        });
-        let stage = Stage::new(
-            &self.device,
-            wgpu::ShaderSource::Naga(Cow::Owned(module)),
-            &constants,
-            types,
-            is_built_in,
-        );
+            Code::Spirv(code) if self.info.backend == Backend::Vulkan => {
+                self.check_spirv(&code, local_size).and_then(|()| {
+                    let (name, workgroup_size) = (entry_point.into(), local_size.into());
+                    let entry = wgpu::PassthroughShaderEntryPoint { name, workgroup_size };
+                    Stage::new(
+                        &self.device,
+                        Input::Spirv { words: code.words(), entry },
+                        types(read_only),
+                    )
+                })
+            }
+            Code::Spirv(code) => code
+                .translate()
+                .map_err(Error::kernel)
+                .and_then(|module| translate(module, &[], read_only)),
+        };
         Ok(Pass { stage: stage.map_err(|error| error.at(&place))?, bindings })
+    }
+
+    /// What wgpu would check, were it to read the code.
+    fn check_spirv(&self, code: &Spirv, local_size: [u32; 3]) -> Result<()> {
+        let has = |flag| self.device.features().contains(flag);
+        let lacked = code.needs().find(|need| !match need {
+            Need::Feature(feature) => self.info.features.contains(feature),
+            Need::Int16 => has(wgpu::Features::SHADER_I16),
+            Need::Int64 => has(wgpu::Features::SHADER_INT64),
+            Need::Int64Atomics => has(wgpu::Features::SHADER_INT64_ATOMIC_ALL_OPS),
+            Need::Float32Atomics => has(wgpu::Features::SHADER_FLOAT32_ATOMIC),
+        });
+        if let Some(need) = lacked {
+            return Err(Error::kernel(format!("the device lacks the capability `{need:?}`")));
+        }
+        let limits = self.device.limits();
+        let most = [
+            limits.max_compute_workgroup_size_x,
+            limits.max_compute_workgroup_size_y,
+            limits.max_compute_workgroup_size_z,
+        ];
+        if local_size.into_iter().zip(most).any(|(size, most)| size > most) {
+            return Err(Error::kernel(format!(
+                "its local size is {local_size:?}, and the device takes {most:?}"
+            )));
+        }
+        Ok(())
     }
 
     /// wgpu hands a driver cooperative matrices of any shape, and what it then does is undefined.
@@ -145,78 +180,5 @@ impl Pipelines {
             }
         }
         Ok(())
-    }
-}
-
-impl Stage {
-    /// A built-in shader keeps its bounds checks, but its loops are not counted and its workgroup
-    /// memory is not cleared.
-    pub fn new(
-        device: &wgpu::Device,
-        source: wgpu::ShaderSource<'_>,
-        constants: &[(&str, f64)],
-        types: impl IntoIterator<Item = BufferBindingType>,
-        is_built_in: bool,
-    ) -> Result<Self> {
-        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-            count: None,
-        };
-        let entries = Vec::from_iter((0..).zip(types).map(entry));
-        let created = checked(device, || {
-            let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-                label: None,
-                entries: &entries,
-            });
-            let groups = wgpu::PipelineLayoutDescriptor {
-                bind_group_layouts: &[Some(&layout)],
-                ..Default::default()
-            };
-            let checks = wgpu::ShaderRuntimeChecks {
-                force_loop_bounding: !is_built_in,
-                ..wgpu::ShaderRuntimeChecks::checked()
-            };
-            // SAFETY: the one check that may be off is for loops that never end. Each loop of a built-in
-            // counts up to a tensor's length, which is under 2^31.
-            let module = unsafe {
-                device.create_shader_module_trusted(
-                    wgpu::ShaderModuleDescriptor { label: None, source },
-                    checks,
-                )
-            };
-            let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label: None,
-                layout: Some(&device.create_pipeline_layout(&groups)),
-                module: &module,
-                entry_point: None,
-                compilation_options: wgpu::PipelineCompilationOptions {
-                    constants,
-                    zero_initialize_workgroup_memory: !is_built_in,
-                },
-                cache: None,
-            });
-            Self { pipeline, layout }
-        });
-        created.map_err(Error::kernel)
-    }
-
-    pub fn bind(&self, device: &wgpu::Device, views: &[View]) -> Result<wgpu::BindGroup> {
-        let entries =
-            (0..).zip(views).map(|(binding, View { buffer, start, len })| wgpu::BindGroupEntry {
-                binding,
-                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-                    buffer,
-                    offset: *start as u64,
-                    size: wgpu::BufferSize::new(*len as u64),
-                }),
-            });
-        let descriptor = wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &self.layout,
-            entries: &Vec::from_iter(entries),
-        };
-        checked(device, || device.create_bind_group(&descriptor)).map_err(Error::kernel)
     }
 }

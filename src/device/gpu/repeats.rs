@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::batch::Launch;
+use super::batch::{Encoded, Launch, Work};
 use crate::kernel::{ComputeKernel, Scalars, Value};
 use crate::message::{Operand, Part};
 
@@ -25,7 +25,8 @@ impl Key {
 
 struct Run {
     /// Keeps its address from becoming another kernel's.
-    _kernel: Arc<ComputeKernel>,
+    kernel: Arc<ComputeKernel>,
+    is_watched: bool,
     scalars: Scalars,
     launches: Arc<[Launch]>,
 }
@@ -35,12 +36,14 @@ struct Run {
 pub(super) struct Repeats(HashMap<Key, Run>);
 
 impl Repeats {
-    pub fn get(&self, key: &Key, scalars: &[Value]) -> Option<Arc<[Launch]>> {
+    pub fn get(&self, key: &Key, scalars: &[Value]) -> Option<Encoded> {
         // By bits, since 0.0 equals -0.0.
         let bits = |value: &Value| value.as_f64().map(f64::to_bits);
         let is_same =
             |run: &&Run| run.scalars.iter().zip(scalars).all(|(a, b)| a == b && bits(a) == bits(b));
-        self.0.get(key).filter(is_same).map(|run| run.launches.clone())
+        let run = self.0.get(key).filter(is_same)?;
+        let watched = run.is_watched.then(|| run.kernel.clone());
+        Some(Encoded { watched, ..Work::Dispatch(run.launches.clone()).into() })
     }
 
     pub fn insert(
@@ -48,18 +51,18 @@ impl Repeats {
         key: Key,
         kernel: &Arc<ComputeKernel>,
         scalars: &Scalars,
-        launches: &Arc<[Launch]>,
+        encoded: &Encoded,
     ) {
+        let Work::Dispatch(launches) = &encoded.work else { return };
         if launches.len() > MOST_LAUNCHES {
             return;
         }
         if self.0.len() == MOST_RUNS {
             self.clear();
         }
-        self.0.insert(
-            key,
-            Run { _kernel: kernel.clone(), scalars: scalars.clone(), launches: launches.clone() },
-        );
+        let (kernel, scalars, launches) = (kernel.clone(), scalars.clone(), launches.clone());
+        self.0
+            .insert(key, Run { kernel, is_watched: encoded.watched.is_some(), scalars, launches });
     }
 
     pub fn clear(&mut self) {

@@ -1,13 +1,53 @@
-//! Timestamp queries for one batch.
+//! Timing orders by the device's own clock.
 
 use std::time::Duration;
 
 use wgpu::BufferUsages;
 
+use super::checked;
+
 /// Timed orders in one batch.
 const CAPACITY: u32 = 32;
 const BYTES: u64 = 2 * CAPACITY as u64 * wgpu::QUERY_SIZE as u64;
 
+/// After this many laps in a row with no time, the device's clock is given up.
+const MOST_DUDS: usize = 16;
+
+pub(super) struct Clock {
+    /// The nanoseconds in a tick.
+    pub period: f32,
+    duds: usize,
+    /// Those that no batch has.
+    spare: Vec<Stopwatch>,
+}
+
+impl Clock {
+    pub fn new(period: f32) -> Self {
+        Self { period, duds: 0, spare: Vec::new() }
+    }
+
+    /// Some drivers offer timestamps, and then give only zeros.
+    pub fn is_stopped(&self) -> bool {
+        self.duds >= MOST_DUDS
+    }
+
+    /// Nothing, if there is no memory for one.
+    pub fn stopwatch(&mut self, device: &wgpu::Device) -> Option<Stopwatch> {
+        self.spare.pop().or_else(|| checked(device, || Stopwatch::new(device)).ok())
+    }
+
+    /// Takes back a stopwatch whose `readback` is mapped, and gives each lap's time.
+    pub fn read(&mut self, watch: Stopwatch) -> Vec<Option<Duration>> {
+        let laps = watch.read(self.period);
+        self.duds =
+            laps.iter().fold(self.duds, |duds, lap| if lap.is_some() { 0 } else { duds + 1 });
+        watch.readback.unmap();
+        self.spare.push(Stopwatch { laps: 0, ..watch });
+        laps
+    }
+}
+
+/// Timestamp queries for one batch.
 pub(super) struct Stopwatch {
     queries: wgpu::QuerySet,
     resolved: wgpu::Buffer,
@@ -16,7 +56,7 @@ pub(super) struct Stopwatch {
 }
 
 impl Stopwatch {
-    pub fn new(device: &wgpu::Device) -> Self {
+    fn new(device: &wgpu::Device) -> Self {
         let buffer = |usage| {
             device.create_buffer(&wgpu::BufferDescriptor {
                 label: None,
@@ -36,12 +76,6 @@ impl Stopwatch {
             readback: buffer(BufferUsages::MAP_READ | BufferUsages::COPY_DST),
             laps: 0,
         }
-    }
-
-    /// Readies it for another batch, once it has been read.
-    pub fn reset(self) -> Self {
-        self.readback.unmap();
-        Self { laps: 0, ..self }
     }
 
     pub fn is_full(&self) -> bool {
@@ -72,8 +106,7 @@ impl Stopwatch {
         encoder.finish()
     }
 
-    /// Each lap's time, once `readback` is mapped. `period` is the nanoseconds in a tick.
-    pub fn read(&self, period: f32) -> Vec<Option<Duration>> {
+    fn read(&self, period: f32) -> Vec<Option<Duration>> {
         let Ok(bytes) = self.readback.get_mapped_range(..) else { return Vec::new() };
         let laps = bytes.chunks_exact(16).take(self.laps as usize);
         laps.map(|lap| elapsed(bytemuck::pod_read_unaligned(lap), period)).collect()

@@ -188,7 +188,14 @@ impl TensorArg {
             DType::U32 => [0.0, fewest.max(100.0)],
             _ => [-1.0, 1.0],
         };
-        let (range, limits) = (bounds(&self.range, frame)?, bounds(&self.limits, frame)?);
+        let (mut range, mut limits) = (bounds(&self.range, frame)?, bounds(&self.limits, frame)?);
+        if let Some(below) = &self.below {
+            let last = (below.number(frame)? - 1.0).clamp(0.0, dtype.bounds()[1]);
+            let inside = |given: Option<[f64; 2]>| {
+                Some(given.map_or([0.0, last], |it| it.map(|it| it.clamp(0.0, last))))
+            };
+            (range, limits) = (inside(range), inside(limits));
+        }
         let range = range.unwrap_or(usual);
         Ok(Numbers { dtype, range, limits, len, cols: cols.max(1), terms: problem.terms() })
     }

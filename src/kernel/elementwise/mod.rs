@@ -1,9 +1,10 @@
 //! A kernel file's `[elementwise]` table: formulas in WGSL, from which its kernels are made.
 //!
-//! On a GPU they are a function in a shader. On the CPU, naga's reading of that same function
+//! On a GPU they are a function in a shader, which is made [`portable`]. On the CPU, naga's reading of that same function
 //! becomes a [`program`], which is [`run`] on a block of elements at a time.
 
 mod lanes;
+mod portable;
 mod program;
 mod run;
 
@@ -22,6 +23,7 @@ use crate::error::{Error, Result};
 use program::Program;
 
 pub(crate) use lanes::exp;
+pub(super) use portable::rewrite;
 
 /// The file that [`exp`] is in, for the versions of the kernels that call it.
 pub(crate) const EXP_SOURCE: &str = include_str!("lanes.rs");

@@ -85,6 +85,7 @@ fn device(target: Target) -> DeviceInfo {
         model: String::new(),
         driver: String::new(),
         timestamps: true,
+        pci_address: None,
         has_reset_timer: false,
         limits: Limits::NONE,
     }

@@ -2,6 +2,7 @@
 
 mod call;
 mod identity;
+mod indices;
 mod parse;
 mod problem;
 mod revision;
@@ -144,12 +145,23 @@ pub struct TensorArg {
     /// The same for hard data and for real jobs.
     pub(super) limits: Option<[Expression; 2]>,
     pub(super) data: Option<Data>,
+    /// What each of its values must be under, if they are indices.
+    pub(super) below: Option<Expression>,
 }
 
 impl TensorArg {
     /// Whether a job may leave it out.
     pub fn is_optional(&self) -> bool {
         self.presence.is_some()
+    }
+
+    /// Fails unless the caller's structs hold their numbers where the shader's do. Each of theirs
+    /// is given with the name of its outermost member, its offset and its type.
+    pub fn check_fields(&self, numbers: &[(String, usize, DType)]) -> Result<()> {
+        match &self.typed {
+            Typed::Fixed(layout) => layout.check_fields(numbers).map_err(Error::call),
+            Typed::Variable(_) => Ok(()),
+        }
     }
 
     pub(super) fn is_present(&self, frame: &[Value]) -> bool {
@@ -275,7 +287,8 @@ impl Operation {
             let earlier = Vec::from_iter(op.earlier.iter().map(|earlier| earlier.fingerprint));
             let tensors = op.tensors.iter().map(|arg| &arg.limits);
             let limits = Vec::from_iter(tensors.chain(op.scalars.iter().map(|arg| &arg.limits)));
-            format!("{:?}", (&op.flops_per_element, &op.requirements, earlier, limits))
+            let below = Vec::from_iter(op.tensors.iter().map(|arg| &arg.below));
+            format!("{:?}", (&op.flops_per_element, &op.requirements, earlier, limits, below))
         };
         self.fingerprint == other.fingerprint && rest(self) == rest(other)
     }

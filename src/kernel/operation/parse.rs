@@ -216,6 +216,9 @@ impl Reader<'_> {
         if arg.data.is_some() {
             return fail("only a tensor has `data`; give a scalar a `range`");
         }
+        if arg.below.is_some() {
+            return fail("only a tensor has `below`; bound a scalar with `require`");
+        }
         if arg.optional {
             return fail("a scalar is optional when it has a `default`");
         }
@@ -252,6 +255,10 @@ impl Reader<'_> {
         }
         if arg.data.is_some() && !access.reads() {
             return Err(fail("only a tensor that is read has `data`"));
+        }
+        let are_words = dtypes.iter().all(|dtype| matches!(dtype, DType::I32 | DType::U32));
+        if arg.below.is_some() && !(access.reads() && are_words) {
+            return Err(fail("only a tensor of `i32` or `u32` that is read has `below`"));
         }
         if matches!((arg.data, dtypes[0]), (Some(Data::Sorted | Data::Distinct), DType::Struct(_)))
         {
@@ -307,6 +314,7 @@ impl Reader<'_> {
             range: self.range(&arg.range)?,
             limits: self.limits(arg)?,
             data: arg.data,
+            below: arg.below.as_ref().map(|below| self.formula(below)).transpose()?,
         })
     }
 

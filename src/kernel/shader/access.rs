@@ -7,7 +7,7 @@ use naga::proc::ResolveContext;
 use naga::{AtomicFunction, Block, Expression, Function, GlobalVariable, Handle, Module};
 use naga::{Span, Statement, Type, TypeInner};
 
-use super::{Binding, Links, Resource, layout};
+use super::{Binding, Links, Resource, bind, layout};
 
 pub(in crate::kernel) struct Use {
     /// A position among the buffers.
@@ -21,33 +21,36 @@ pub(in crate::kernel) struct Use {
 
 /// What a stretch of code does to one variable.
 #[derive(Clone, Copy, Default)]
-struct Effect {
+pub(super) struct Effect {
     /// A read that no store can precede.
     early_read: Option<Span>,
-    stores: bool,
+    pub stores: bool,
 }
 
 impl Effect {
-    const STORE: Self = Self { early_read: None, stores: true };
+    pub const STORE: Self = Self { early_read: None, stores: true };
 
-    fn read(span: Span) -> Self {
+    pub fn read(span: Span) -> Self {
         Self { early_read: Some(span), stores: false }
     }
 
-    fn then(self, next: Self) -> Self {
+    pub fn then(self, next: Self) -> Self {
         let early_read = self.early_read.or(next.early_read.filter(|_| !self.stores));
         Self { early_read, stores: self.stores || next.stores }
     }
 
     /// For branches and loops, in which a store may come first though it is written last.
-    fn in_any_order(parts: impl IntoIterator<Item = Self>) -> Self {
+    pub fn in_any_order(parts: impl IntoIterator<Item = Self>) -> Self {
         let all = parts.into_iter().fold(Self::default(), Self::then);
         if all.stores { Self::STORE } else { all }
     }
-}
 
-pub(super) fn is_stored(module: &Module, variable: Handle<GlobalVariable>) -> bool {
-    effect(module, variable).stores
+    /// One thread may store in one branch what another then reads in the other.
+    pub fn of_branches(branches: impl IntoIterator<Item = Self>) -> Self {
+        let mut effects = Vec::from_iter(branches);
+        effects.sort_by_key(|effect| effect.early_read.is_some());
+        effects.into_iter().fold(Self::default(), Self::then)
+    }
 }
 
 /// The names of the members that any code picks out of a struct which this type is or holds. It
@@ -76,28 +79,25 @@ pub(super) fn picked_members(module: &Module, ty: Handle<Type>) -> HashSet<&str>
     picked
 }
 
+/// `effects` has one for each binding.
 pub(super) fn uses(
     module: &Module,
     bindings: &[Binding],
+    effects: Vec<Effect>,
     links: &Links<'_>,
     place: impl Fn(Span) -> String,
 ) -> Vec<Use> {
-    let describe = |(handle, variable): (Handle<GlobalVariable>, &GlobalVariable)| {
-        let Resource::Buffer { position, .. } =
-            bindings[variable.binding?.binding as usize].resource
-        else {
-            return None;
-        };
-        let (effect, access) = (effect(module, handle), links.buffers[position].access);
-        let written_input = (effect.stores && !access.writes())
-            .then(|| place(module.global_variables.get_span(handle)));
+    let describe = |((binding, effect), (span, _)): ((&Binding, Effect), (Span, String))| {
+        let Resource::Buffer { position, .. } = binding.resource else { return None };
+        let access = links.buffers[position].access;
+        let written_input = (effect.stores && !access.writes()).then(|| place(span));
         let early_read = effect.early_read.filter(|_| !access.reads()).map(&place);
         Some(Use { position, written_input, writes: effect.stores, early_read })
     };
-    module.global_variables.iter().filter_map(describe).collect()
+    bindings.iter().zip(effects).zip(bind::declared(module)).filter_map(describe).collect()
 }
 
-fn effect(module: &Module, variable: Handle<GlobalVariable>) -> Effect {
+pub(super) fn effect(module: &Module, variable: Handle<GlobalVariable>) -> Effect {
     // A function comes after those that it calls.
     let mut callees = Vec::new();
     for (_, function) in module.functions.iter() {
@@ -165,11 +165,8 @@ impl Walk<'_> {
         }
     }
 
-    /// One thread may store in one branch what another then reads in the other.
     fn branches<'b>(&self, blocks: impl IntoIterator<Item = &'b Block>) -> Effect {
-        let mut effects = Vec::from_iter(blocks.into_iter().map(|block| self.block(block)));
-        effects.sort_by_key(|effect| effect.early_read.is_some());
-        effects.into_iter().fold(Effect::default(), Effect::then)
+        Effect::of_branches(blocks.into_iter().map(|block| self.block(block)))
     }
 
     fn points_into(&self, mut pointer: Handle<Expression>) -> bool {

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use naga::{AddressSpace, ArraySize, GlobalVariable, Handle, Module, Override, ResourceBinding};
+use naga::{AddressSpace, ArraySize, GlobalVariable, Handle, Module, Override};
 use naga::{Span, StorageAccess, Type, TypeInner};
 
 use super::{Constants, Fault, layout};
@@ -70,6 +70,8 @@ pub(crate) enum Resource {
         extent: Extent,
     },
     Values(Values),
+    /// The device's words, of which the first says that a loop was cut short.
+    Alarm,
 }
 
 /// The sizes that a storage variable can have: a fixed part, then any number of elements.
@@ -138,9 +140,18 @@ impl<'a> Links<'a> {
     }
 }
 
-fn is_resource(variable: &GlobalVariable) -> bool {
-    variable.binding.is_some() || variable.space == AddressSpace::Immediate
+/// The variables that take a binding.
+pub(super) fn resources(
+    module: &Module,
+) -> impl Iterator<Item = (Handle<GlobalVariable>, &GlobalVariable)> {
+    let all = module.global_variables.iter();
+    all.filter(|(_, variable)| {
+        variable.binding.is_some() || variable.space == AddressSpace::Immediate
+    })
 }
+
+/// Gives the names of the members that any code picks out of a struct which a type is or holds.
+type Picked<'a> = dyn Fn(Handle<Type>) -> HashSet<&'a str> + 'a;
 
 /// What a variable can be called: its name, its only member's, its type's, and `GROUP.BINDING`.
 /// A GLSL block may have no name of its own, and SPIR-V may have none at all.
@@ -159,10 +170,9 @@ fn names(module: &Module, variable: &GlobalVariable) -> Vec<String> {
 
 /// The names that several variables answer to, as those of one struct do.
 pub(super) fn shared_names(module: &Module) -> HashSet<String> {
-    let resources = module.global_variables.iter().filter(|(_, variable)| is_resource(variable));
     let mut seen = HashSet::new();
     // The last is its number, which aliases of one buffer share on purpose.
-    let all = resources.flat_map(|(_, variable)| {
+    let all = resources(module).flat_map(|(_, variable)| {
         HashSet::<String>::from_iter(names(module, variable).into_iter().rev().skip(1))
     });
     all.filter(|name| !seen.insert(name.clone())).collect()
@@ -174,8 +184,7 @@ fn override_names(item: &Override) -> Vec<String> {
 
 /// The place and the name of each variable that takes a binding.
 pub(super) fn declared(module: &Module) -> Vec<(Span, String)> {
-    let resources = module.global_variables.iter().filter(|(_, variable)| is_resource(variable));
-    resources
+    resources(module)
         .map(|(handle, variable)| {
             (module.global_variables.get_span(handle), names(module, variable).remove(0))
         })
@@ -185,9 +194,7 @@ pub(super) fn declared(module: &Module) -> Vec<(Span, String)> {
 pub(super) fn keys(module: &Module) -> Vec<String> {
     let mut keys =
         Vec::from_iter(module.overrides.iter().flat_map(|(_, item)| override_names(item)));
-    for (_, variable) in
-        module.global_variables.iter().filter(|(_, variable)| is_resource(variable))
-    {
+    for (_, variable) in resources(module) {
         keys.extend(names(module, variable));
         if let TypeInner::Struct { members, .. } = &module.types[variable.ty].inner {
             keys.extend(members.iter().filter_map(|member| member.name.clone()));
@@ -196,29 +203,18 @@ pub(super) fn keys(module: &Module) -> Vec<String> {
     keys
 }
 
-/// Binds each variable, and numbers it anew: so any group and binding numbers fit any device.
+/// What each of the [`resources`] is bound to.
 pub(super) fn variables(
-    module: &mut Module,
+    module: &Module,
     shared: &HashSet<String>,
     links: &Links<'_>,
+    picked: &Picked<'_>,
 ) -> Result<Vec<Binding>, Fault> {
-    let mut bindings = Vec::new();
-    let resources = module.global_variables.iter().filter(|(_, variable)| is_resource(variable));
-    for handle in Vec::from_iter(resources.map(|(handle, _)| handle)) {
-        let binding = binding(module, &module.global_variables[handle], shared, links)
-            .map_err(|message| (module.global_variables.get_span(handle), message))?;
-        let variable = &mut module.global_variables[handle];
-        variable.binding = Some(ResourceBinding { group: 0, binding: bindings.len() as u32 });
-        // A write to an input is reported by what it is, and not as a failure to validate.
-        if matches!(binding.resource, Resource::Values(_))
-            || binding.space != READ_ONLY
-            || !super::access::is_stored(module, handle)
-        {
-            module.global_variables[handle].space = binding.space;
-        }
-        bindings.push(binding);
-    }
-    Ok(bindings)
+    let bind = |(handle, variable)| {
+        binding(module, variable, shared, links, picked)
+            .map_err(|message| (module.global_variables.get_span(handle), message))
+    };
+    resources(module).map(bind).collect()
 }
 
 const READ_ONLY: AddressSpace = AddressSpace::Storage { access: StorageAccess::LOAD };
@@ -228,6 +224,7 @@ fn binding(
     variable: &GlobalVariable,
     shared: &HashSet<String>,
     links: &Links<'_>,
+    picked: &Picked<'_>,
 ) -> Result<Binding, String> {
     let mut names = names(module, variable);
     names.extract_if(1.., |name| shared.contains(name)).for_each(drop);
@@ -241,7 +238,10 @@ fn binding(
     };
     let extent = extent(module, variable.ty);
     let values = |space| {
-        Ok(Binding { resource: Resource::Values(values(module, variable, &names, links)?), space })
+        Ok(Binding {
+            resource: Resource::Values(values(module, variable, &names, links, picked)?),
+            space,
+        })
     };
     let is_array =
         matches!(module.types[unwrapped(module, variable.ty)].inner, TypeInner::Array { .. });
@@ -263,9 +263,11 @@ fn binding(
             Ok(Binding { resource: Resource::Buffer { position, extent }, space: READ_ONLY })
         }
         (AddressSpace::Uniform, None) => values(AddressSpace::Uniform),
-        (AddressSpace::Immediate | READ_ONLY, None) if extent.stride == 0 && !is_array => {
-            values(READ_ONLY)
-        }
+        (AddressSpace::Immediate, None) => values(READ_ONLY),
+        (READ_ONLY, None) if extent.stride == 0 && !is_array => values(READ_ONLY),
+        (AddressSpace::Handle, _) => Err(format!(
+            "`{name}` is a texture, a sampler or an array of buffers, which no argument can be"
+        )),
         (AddressSpace::Storage { .. }, None) => Err(format!(
             "`{name}` is no tensor argument or scratch tensor{} (a `bind` table can say which it is)",
             suggest(name, links.buffers.iter().map(|buffer| buffer.name))
@@ -365,6 +367,7 @@ fn values(
     variable: &GlobalVariable,
     names: &[String],
     links: &Links<'_>,
+    picked: &Picked<'_>,
 ) -> Result<Values, String> {
     let fields =
         layout::fields(module, variable.ty).map_err(|why| format!("`{}`: {why}", names[0]))?;
@@ -375,7 +378,7 @@ fn values(
         Some(member) if is_struct && whole.is_none() => member.to_owned(),
         _ => names[0].clone(),
     };
-    let picked = LazyCell::new(|| super::access::picked_members(module, variable.ty));
+    let picked = LazyCell::new(|| picked(variable.ty));
     let mut members = Vec::new();
     for group in fields.chunk_by(|a, b| member(a) == member(b)) {
         let name = member(&group[0]);

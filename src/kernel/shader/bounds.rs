@@ -1,8 +1,8 @@
-//! Refuses a shader that would overflow even naga's large stack, or keep it busy for minutes.
+//! Refuses WGSL that would overflow even naga's large stack, or keep it busy for minutes.
 
+use super::Fault;
 use super::source::Language;
 use super::tokens::{Token, tokens};
-use super::{Fault, macros};
 
 /// Operators that one value passes through. naga takes a call for each.
 const MOST_OPERATORS: usize = 8192;
@@ -16,19 +16,13 @@ const MOST_STATEMENTS: usize = 10_000;
 /// naga nests each in the one before.
 const MOST_ELSE_IFS: usize = 1024;
 
-pub(super) fn check(language: Language, text: &str) -> Result<(), Fault> {
-    let tokens = tokens(language, text);
-    match language {
-        Language::Glsl => check_statements(macros::expand(tokens)?.into_iter()),
-        _ => check_statements(tokens.filter(|token| token.text != "\n")),
-    }
-}
-
-fn check_statements<'a>(tokens: impl Iterator<Item = Token<'a>>) -> Result<(), Fault> {
+pub(super) fn check(text: &str) -> Result<(), Fault> {
     // For each open bracket, the count before it, and the highest of the items in it so far.
     let (mut operators, mut open) = (0, Vec::<(usize, usize)>::new());
     let (mut statements, mut else_ifs, mut previous) = (0, 0, "");
-    for token @ Token { text, .. } in tokens {
+    for token @ Token { text, .. } in
+        tokens(Language::Wgsl, text).filter(|token| token.text != "\n")
+    {
         match text {
             "(" | "[" | "{" => open.push((if text == "{" { 0 } else { operators }, 0)),
             ")" | "]" | "}" => {

@@ -1,4 +1,5 @@
-//! Refuses a GLSL `#if` that would take the wrong branch, since it reads an unknown name as 0.
+//! Refuses a GLSL `#if` on a name of the kernel file's that the compiler cannot see, and so reads
+//! as 0.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,10 +11,13 @@ use crate::kernel::Value;
 use crate::kernel::expression::Scope;
 
 pub(super) fn check(expansion: &Expansion<'_>, scope: &Scope) -> Result<(), Fault> {
-    if expansion.source.language != Language::Glsl {
-        return Ok(());
-    }
-    let tokens = Vec::from_iter(tokens(Language::Glsl, &expansion.text));
+    let headers = expansion.source.glsl.headers.values();
+    let included = headers.flat_map(|header| {
+        tokens(Language::Glsl, "\n").chain(tokens(Language::Glsl, &header.text))
+    });
+    // A fault in an included file is given at the shader's first line.
+    let included = included.map(|token| Token { at: 0, ..token });
+    let tokens = Vec::from_iter(tokens(Language::Glsl, &expansion.text).chain(included));
     let (mut macros, mut pending) = (HashMap::<&str, Vec<&[Token]>>::new(), Vec::new());
     for line in tokens.split(|token| token.text == "\n") {
         match line {

@@ -10,6 +10,7 @@ use naga::Span;
 
 use super::Constants;
 use super::source::{Language, Source, join, tags, words};
+use super::tokens::tokens;
 use crate::document::{Document, MAX_BYTES};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::Value;
@@ -90,6 +91,10 @@ impl<'a> Expansion<'a> {
             rendered.map_err(|error| expansion.template_error(&error))?;
             expansion.text = String::from_utf8_lossy(&output.0).into_owned();
         }
+        if let Some(rewrite) = source.rewrite {
+            let rewritten = rewrite(&expansion.text);
+            expansion.text = rewritten.map_err(|(_, why)| Error::kernel(why).at(&source.name))?;
+        }
         Ok(expansion)
     }
 
@@ -131,6 +136,12 @@ impl<'a> Expansion<'a> {
         let keyword = if self.source.language == Language::Wgsl { "fn" } else { "void" };
         let start = self.text.find(&format!("{keyword} {name}("));
         start.map_or(Span::UNDEFINED, |start| Span::new(start as u32, start as u32 + 1))
+    }
+
+    /// Where a name first stands, which in GLSL is its declaration.
+    pub fn name_span(&self, name: &str) -> Span {
+        let first = tokens(self.source.language, &self.text).find(|token| token.text == name);
+        first.map_or(Span::UNDEFINED, |token| token.span())
     }
 
     fn origin(&self, offset: usize) -> Option<(&Document, usize)> {

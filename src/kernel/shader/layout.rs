@@ -1,13 +1,8 @@
-//! How a shader's types lie in memory, and the structs that a kernel file can name.
+//! How a shader's types lie in memory.
 
-use std::sync::{Arc, OnceLock};
-
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 use naga::{ArraySize, Handle, Module, Scalar, Type, TypeInner};
 
-use super::parse;
-use super::source::{Source, has_template_syntax};
-use crate::error::{Error, Result};
 use crate::kernel::DType;
 use crate::kernel::dtype::{Field, Layout};
 
@@ -126,73 +121,4 @@ pub(super) fn of_struct(module: &Module, ty: Handle<Type>) -> Result<Layout, Str
         dtype: DType::Struct(module.types[ty].inner.size(module.to_ctx()) as usize),
         fields,
     })
-}
-
-/// The structs that a kernel file's shaders declare. They are parsed only if one is asked for.
-pub(in crate::kernel) struct Structs {
-    sources: Vec<Arc<Source>>,
-    found: OnceLock<Found>,
-}
-
-#[derive(Default)]
-struct Found {
-    layouts: IndexMap<String, Result<Arc<Layout>>>,
-    /// Each file that might have declared a struct, and why it could not be read.
-    unread: Vec<(String, Error)>,
-}
-
-impl Structs {
-    pub fn new(sources: Vec<Arc<Source>>) -> Self {
-        Self { sources, found: OnceLock::new() }
-    }
-
-    pub fn get(&self, name: &str) -> Result<Option<Arc<Layout>>> {
-        let found = self.found.get_or_init(|| self.find());
-        let declares = |text: &str| {
-            text.split("struct").skip(1).any(|rest| super::source::words(rest).next() == Some(name))
-        };
-        match (found.layouts.get(name), found.unread.iter().find(|(text, _)| declares(text))) {
-            (None, Some((_, error))) => Err(error.clone()),
-            (layout, _) => layout.cloned().transpose(),
-        }
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.found.get().into_iter().flat_map(|found| found.layouts.keys()).map(String::as_str)
-    }
-
-    fn find(&self) -> Found {
-        let mut found = Found::default();
-        for source in &self.sources {
-            for document in source.documents.values() {
-                let parsed = if source.engine.is_some() && has_template_syntax(&document.text) {
-                    let advice = "a struct that an argument holds cannot be in a template; move it to a file that the template includes";
-                    Err(Error::kernel(advice).at(&document.name))
-                } else {
-                    parse::with_room(|| {
-                        parse::text(source.language, &document.text, std::iter::empty())
-                    })
-                    .map_err(|(span, why)| document.error(span.to_range().unwrap_or_default(), why))
-                };
-                match parsed {
-                    Ok(module) => found.add(&module, &document.name),
-                    Err(error) => found.unread.push((document.text.clone(), error)),
-                }
-            }
-        }
-        found
-    }
-}
-
-impl Found {
-    fn add(&mut self, module: &Module, file: &str) {
-        for (handle, ty) in module.types.iter() {
-            if let (Some(name), TypeInner::Struct { .. }) = (&ty.name, &ty.inner) {
-                self.layouts.entry(name.clone()).or_insert_with(|| {
-                    let layout = of_struct(module, handle).map(Arc::new);
-                    layout.map_err(|why| Error::kernel(format!("`{name}`: {why}")).at(file))
-                });
-            }
-        }
-    }
 }

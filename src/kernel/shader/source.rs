@@ -1,18 +1,21 @@
 //! A shader's file, with the files that it includes.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::path::Path;
 
 use indexmap::IndexMap;
 
 use super::expand::Engine;
 use super::tokens::tokens;
+use super::{Fault, Spirv, glsl};
 use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Fingerprint;
 use crate::kernel::expression::is_name;
 
 const MOST_INCLUDES: usize = 256;
+
+type Rewrite = fn(&str) -> Result<String, Fault>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Language {
@@ -30,6 +33,9 @@ pub(in crate::kernel) struct Source {
     /// Its text, then what that includes, by their paths from the kernel file. SPIR-V has none.
     pub(super) documents: IndexMap<String, Document>,
     pub(super) spirv: Vec<u8>,
+    pub(super) glsl: glsl::Compiler,
+    /// Gives the text to compile for each expansion, where that is another.
+    pub rewrite: Option<Rewrite>,
     /// For a template.
     pub(super) engine: Option<Engine>,
     /// The names whose values are needed to compile it.
@@ -65,6 +71,8 @@ impl Source {
             language,
             documents: IndexMap::new(),
             spirv: Vec::new(),
+            glsl: glsl::Compiler::default(),
+            rewrite: None,
             engine: None,
             fixed_names: HashSet::new(),
             mentioned: HashSet::new(),
@@ -77,11 +85,15 @@ impl Source {
             let is_template = may_be_template && has_template_syntax(&document.text);
             source.documents.insert(path.into(), document);
             if is_template {
-                source.read_includes(read)?;
+                source.read_includes(&mut read)?;
                 source.engine = Some(Engine::new(&source.documents)?);
             }
+            if language == Language::Glsl {
+                source.read_headers(read)?;
+            }
         }
-        let texts = source.documents.values().map(|document| document.text.as_bytes());
+        let documents = source.documents.values().chain(source.glsl.headers.values());
+        let texts = documents.map(|document| document.text.as_bytes());
         let start = source.fingerprint.and(source.engine.is_some());
         source.fingerprint = texts.chain([&source.spirv[..]]).fold(start, Fingerprint::and_bytes);
         source.find_names()?;
@@ -91,6 +103,11 @@ impl Source {
     /// Its text as it was written.
     pub fn text(&self) -> Option<&str> {
         self.documents.values().next().map(|document| document.text.as_str())
+    }
+
+    /// Its path from the kernel file.
+    pub(super) fn path(&self) -> &str {
+        self.documents.keys().next().map_or("", String::as_str)
     }
 
     /// Whether a value under this name would be built into the compiled shader: as a template's
@@ -117,25 +134,21 @@ impl Source {
             || memchr::memmem::find(&self.spirv, name.as_bytes()).is_some()
     }
 
-    /// A file that cannot be read is left out: it is a mistake only if an expansion reaches it.
-    fn read_includes(&mut self, mut read: impl FnMut(&str) -> Result<Contents>) -> Result<()> {
-        let (mut next, mut tried) = (0, HashSet::new());
-        while let Some((parent, document)) = self.documents.get_index(next) {
-            for path in Vec::from_iter(included(&document.text).map(|name| join(name, parent))) {
-                if self.documents.contains_key(&path) || !tried.insert(path.clone()) {
-                    continue;
-                }
-                if tried.len() > MOST_INCLUDES {
-                    return Err(Error::kernel(format!("it includes over {MOST_INCLUDES} files"))
-                        .at(&self.name));
-                }
-                if let Ok(contents) = read(&path) {
-                    self.documents.insert(path, Document::new(&contents, ErrorKind::Kernel)?);
-                }
-            }
-            next += 1;
-        }
-        Ok(())
+    fn read_includes(&mut self, read: impl FnMut(&str) -> Result<Contents>) -> Result<()> {
+        let named = |text: &str, parent: &str| {
+            Vec::from_iter(included(text).map(|name| join(name, parent)))
+        };
+        let first = named(self.text().unwrap_or_default(), self.path());
+        gather(&mut self.documents, first.into(), named, read).map_err(|error| error.at(&self.name))
+    }
+
+    /// A template's files are one text by the time of an `#include`.
+    fn read_headers(&mut self, read: impl FnMut(&str) -> Result<Contents>) -> Result<()> {
+        let named = |text: &str, parent: &str| {
+            Vec::from_iter(glsl::includes(text).into_iter().map(|(_, name)| join(name, parent)))
+        };
+        let first = self.documents.values().flat_map(|it| named(&it.text, self.path())).collect();
+        gather(&mut self.glsl.headers, first, named, read).map_err(|error| error.at(&self.name))
     }
 
     fn find_names(&mut self) -> Result<()> {
@@ -143,7 +156,9 @@ impl Source {
             Some(_) => part_tags(&document.text),
             None => (document.text.clone(), Vec::new()),
         }));
-        let code = texts.iter().flat_map(|(code, _)| tokens(self.language, code));
+        let headers = self.glsl.headers.values().map(|header| &header.text);
+        let code = texts.iter().map(|(code, _)| code).chain(headers);
+        let code = code.flat_map(|code| tokens(self.language, code));
         let code = Vec::from_iter(code.map(|token| token.text).filter(|text| *text != "\n"));
         let after = |is_wanted: fn(&str) -> bool| {
             code.windows(2).filter(move |pair| is_wanted(pair[0])).map(|pair| pair[1].to_owned())
@@ -178,14 +193,41 @@ impl Source {
                 names.extend(constants.map(|name| name.to_string()));
             }
             Language::Spirv => {
-                let module = super::parse::with_room(|| super::parse::spirv(&self.spirv));
-                let module = module.map_err(|(_, why)| Error::kernel(why).at(&self.name))?;
-                names.extend(module.overrides.iter().filter_map(|(_, item)| item.name.clone()));
+                let read = Spirv::parse(&self.spirv)
+                    .and_then(|code| super::spirv::validate(&self.spirv).map(|()| code));
+                names.extend(
+                    read.map_err(|why| Error::kernel(why).at(&self.name))?.constant_names(),
+                );
             }
         }
         self.fixed_names = names;
         Ok(())
     }
+}
+
+/// Adds the files at some paths, and those that they have `named`. One that cannot be read is left
+/// out: it is a mistake only if an expansion reaches it.
+fn gather(
+    documents: &mut IndexMap<String, Document>,
+    mut paths: VecDeque<String>,
+    named: impl Fn(&str, &str) -> Vec<String>,
+    mut read: impl FnMut(&str) -> Result<Contents>,
+) -> Result<()> {
+    let mut tried = HashSet::new();
+    while let Some(path) = paths.pop_front() {
+        if documents.contains_key(&path) || !tried.insert(path.clone()) {
+            continue;
+        }
+        if tried.len() > MOST_INCLUDES {
+            return Err(Error::kernel(format!("it includes over {MOST_INCLUDES} files")));
+        }
+        if let Ok(contents) = read(&path) {
+            let document = Document::new(&contents, ErrorKind::Kernel)?;
+            paths.extend(named(&document.text, &path));
+            documents.insert(path, document);
+        }
+    }
+    Ok(())
 }
 
 /// A template's text with a blank word for each value that it prints, and apart from that, its

@@ -13,8 +13,12 @@ pub(super) struct Token<'a> {
 }
 
 impl Token<'_> {
+    pub fn span(self) -> Span {
+        Span::new(self.at as u32, self.at as u32 + 1)
+    }
+
     pub fn fault(self, message: String) -> Fault {
-        (Span::new(self.at as u32, self.at as u32 + 1), message)
+        (self.span(), message)
     }
 }
 

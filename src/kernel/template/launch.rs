@@ -81,6 +81,7 @@ impl ComputeKernel {
         self.for_each_dispatch(&[], |Dispatch { pass, frame, .. }| {
             shaders[pass].bindings.iter().try_for_each(|binding| match binding.resource {
                 Resource::Values(ref values) => values.pack(frame).map(drop),
+                Resource::Alarm => Ok(()),
                 Resource::Buffer { position, .. } if sizes[position] == 0 => Ok(()),
                 Resource::Buffer { position, extent } => extent
                     .covering(sizes[position])

@@ -8,18 +8,14 @@ const ALL: &str = "'f32', 'f16', 'i32', 'u32', 'i8', 'u8'";
 
 const ARITHMETIC: [(&str, &str); 4] = [("add", "+"), ("sub", "-"), ("mul", "*"), ("div", "/")];
 
-/// Each with the types of `x`, and its formulas.
+/// Each with the types of `x`, and its formulas. None overflows on its way, since a device need not
+/// keep infinities.
 const FUNCTIONS: [(&str, &str, &str); 5] = [
     ("copy", ALL, "out = 'x'"),
     ("relu", "'f32', 'f16', 'i32', 'i8'", "out = 'select(x, 0, x < 0)'"),
-    ("sigmoid", FLOATS, "out = '1 / (1 + exp(-x))'"),
-    // Drivers' own can overflow, and are coarse near 0.
-    (
-        "tanh",
-        FLOATS,
-        "s = 'x * x'\nout = 'select(1 - 2 / (exp(2 * x) + 1), x * (1 - s * (1. / 3 - s * (2. / 15 - s * 17 / 315))), s < 0.02)'",
-    ),
-    ("gelu", FLOATS, "out = 'x / (1 + exp(-1.5957691216 * x * (1 + 0.044715 * x * x)))'"),
+    ("sigmoid", FLOATS, include_str!("sigmoid.toml")),
+    ("tanh", FLOATS, include_str!("tanh.toml")),
+    ("gelu", FLOATS, include_str!("gelu.toml")),
 ];
 
 const OPTIMISERS: [&str; 7] = [

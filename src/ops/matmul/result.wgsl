@@ -16,7 +16,10 @@ fn complete(row: u32, col: u32, sum: f32) -> {{ T }} {
     {% if relu %}
     v = select(v, 0.0, v < 0.0);
     {% elif gelu %}
-    v /= 1.0 + exp(-1.5957691216 * v * (1.0 + 0.044715 * v * v));
+    // Nothing overflows on the way, since a device need not keep infinities.
+    let size = min(abs(v), 12.0);
+    let e = exp(-1.5957691216 * size * (1.0 + 0.044715 * size * size));
+    v *= select(1.0, e, v < 0.0) / (1.0 + e);
     {% endif %}
     return {{ T }}(v{{ " + f32(residual[(item * p.M + row) * p.N + col])" if has_residual else "" }});
 }

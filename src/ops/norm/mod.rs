@@ -7,6 +7,6 @@ use crate::kernel::KernelFile;
 pub(super) fn files() -> [KernelFile; 2] {
     [("layer_norm", "true"), ("rms_norm", "false")].map(|(name, centred)| {
         let toml = include_str!("kernels.toml").replace("$name", name).replace("$centred", centred);
-        kernel_file!(name, &toml, ["norm.wgsl", "../combine.wgsl"], [norm])
+        kernel_file!(name, &toml, ["norm.wgsl", "../combine.wgsl", "../units.wgsl"], [norm])
     })
 }

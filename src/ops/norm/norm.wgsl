@@ -1,5 +1,5 @@
 // A rough mean, then the exact one and the variance about that, and then the results. So neither a
-// large mean nor an outlier costs precision.
+// large mean nor an outlier costs precision. It works on halves of the values.
 {% from "../combine.wgsl" import combine %}
 {% if T == "f16" %} enable f16; {% endif %}
 
@@ -17,10 +17,23 @@ const TEAMS = {{ TEAMS }}u;
 @group(0) @binding(3) var<storage, read_write> out: array<Stored>;
 @group(0) @binding(4) var<uniform> p: Params;
 
-var<workgroup> slots: array<vec2f, LANES * TEAMS>;
+{% include "../units.wgsl" %}
 
-fn plus(a: vec2f, b: vec2f) -> vec2f {
-    return a + b;
+// Of some values in their unit, and of their squares.
+struct Sums { values: f32, squares: f32, unit: u32 }
+
+var<workgroup> slots: array<Sums, LANES * TEAMS>;
+
+fn plus(a: Sums, b: Sums) -> Sums {
+    let unit = max(a.unit, b.unit);
+    let by = vec2(change(a.unit, unit), change(b.unit, unit));
+    return Sums(a.values * by.x + b.values * by.y, a.squares * by.x * by.x + b.squares * by.y * by.y, unit);
+}
+
+fn sums_of(v: Vector) -> Sums {
+    let unit = unit_of({{ "max(max(abs(v.x), abs(v.y)), max(abs(v.z), abs(v.w)))" if WIDTH == 4 else "v" }});
+    let scaled = v * per(unit);
+    return Sums({{ "total(scaled)" if CENTRED else "0.0" }}, total(scaled * scaled), unit);
 }
 
 fn total(v: Vector) -> f32 {
@@ -32,12 +45,12 @@ fn total(v: Vector) -> f32 {
     {% for turn in range(KEPT) %}
     if lane + {{ turn * LANES }}u < vectors {
         let at = lane + {{ turn * LANES }}u;
-        let v = kept{{ turn }} - origin;
+        let v = 0.5 * kept{{ turn }} - origin;
         {{ caller() }}
     }
     {% else %}
     for (var at = lane; at < vectors; at += LANES) {
-        let v = Vector(x[start + at]) - origin;
+        let v = 0.5 * Vector(x[start + at]) - origin;
         {{ caller() }}
     }
     {% endfor %}
@@ -60,22 +73,26 @@ fn main(
 
     var origin = 0.0;
     {% if CENTRED %}
-    origin = f32(x[start]{{ ".x" if WIDTH == 4 else "" }});
-    var rough = vec2f();
-    {% call each() %} rough.x += total(v); {% endcall %}
+    origin = halved(f32(x[start]{{ ".x" if WIDTH == 4 else "" }}));
+    var rough = Sums();
+    {% call each() %} rough = plus(rough, sums_of(v)); {% endcall %}
     {{ combine("rough", "plus", "slots", LANES) }}
-    origin += rough.x / f32(p.cols);
+    origin += ldexp(rough.values / f32(p.cols), i32(rough.unit) - 127);
     {% endif %}
 
-    var sums = vec2f();
-    {% call each() %} sums += vec2({{ "total(v)" if CENTRED else "0.0" }}, total(v * v)); {% endcall %}
+    var sums = Sums();
+    {% call each() %} sums = plus(sums, sums_of(v)); {% endcall %}
     {{ combine("sums", "plus", "slots", LANES) }}
-    let mean = sums.x / f32(p.cols);
-    let scale = inverseSqrt(abs(sums.y / f32(p.cols) - mean * mean) + p.eps);
+    // The unit must suit `eps` too.
+    let spare = sums_of(Vector(0.5 * sqrt(p.eps)));
+    sums = plus(sums, Sums(0.0, 0.0, spare.unit));
+    let eps = spare.squares / {{ WIDTH }}.0 * change(spare.unit, sums.unit) * change(spare.unit, sums.unit);
+    let mean = sums.values / f32(p.cols);
+    let scale = inverseSqrt(abs(sums.squares / f32(p.cols) - mean * mean) + eps);
 
     if row < p.rows {
         {% call each() %}
-        out[start + at] = Stored((v - mean) * scale {{ "* Vector(weight[at])" if has_weight else "" }} {{ "+ Vector(bias[at])" if has_bias else "" }});
+        out[start + at] = Stored((v * per(sums.unit) - mean) * scale {{ "* Vector(weight[at])" if has_weight else "" }} {{ "+ Vector(bias[at])" if has_bias else "" }});
         {% endcall %}
     }
 }

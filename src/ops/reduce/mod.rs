@@ -40,7 +40,12 @@ pub(super) fn files() -> impl Iterator<Item = KernelFile> {
                 .replace("$ending", ending)
                 .replace("$rows", rows)
                 .replace("$length", length);
-            kernel_file!(kind, &toml, ["reduce.wgsl", "states.wgsl", "../combine.wgsl"], [reduce])
+            kernel_file!(
+                kind,
+                &toml,
+                ["reduce.wgsl", "states.wgsl", "../combine.wgsl", "../units.wgsl"],
+                [reduce]
+            )
         })
     })
 }

@@ -1,6 +1,7 @@
 // `main` reduces each part of each row. Where a row has several, `join` then reduces those.
 {% from "../combine.wgsl" import combine %}
 {% set NUMBER = "f32" if T == "f16" else T %}
+{% set IS_FLOAT_SUM = NUMBER == "f32" and KIND not in ["max", "argmax", "correlation"] %}
 {% set SECOND = "y" if KIND in ["dot", "correlation", "mse", "mae"] else "x" %}
 {% if T == "f16" %} enable f16; {% endif %}
 
@@ -50,6 +51,22 @@ fn main(
         let b{{ turn }} = {{ SECOND }}[start + min(at{{ turn }}, end - 1u)];
         {% endfor %}
         var some = State();
+        {% if IS_FLOAT_SUM %}
+        // Nearly always, a plain sum will do.
+        some.unit = ONE;
+        {% for turn in range(4) %}
+        if at{{ turn }} < end {
+            {% for part in range(WIDTH) %}
+            some.sum += term(pair(a{{ turn }}, b{{ turn }}, {{ part }}u));
+            {% endfor %}
+        }
+        {% endfor %}
+        if is_moderate(some.sum) {
+            state = merge(state, some);
+            continue;
+        }
+        some = State();
+        {% endif %}
         {% for turn in range(4) %}
         if at{{ turn }} < end {
             {% for part in range(WIDTH) %}

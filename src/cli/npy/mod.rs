@@ -1,27 +1,28 @@
 //! Tensors in NumPy's .npy files.
 
+mod fortran;
+mod header;
+
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
 use kernelyard::{DType, Result, Runtime, Tensor, TensorArg, f16};
-use npyz::{Endianness, NpyHeader, Order, TypeChar, WriterBuilder};
+use npyz::{Endianness, TypeChar, WriterBuilder};
 
 use crate::output::list;
 use crate::{bad_file, wrong_call};
+use header::Header;
 
-/// NumPy itself reads no longer header.
-const MAX_HEADER_BYTES: u64 = 10_240;
-
-/// Each number type, with its kind in a header and its name in NumPy.
-const NUMBERS: [(DType, TypeChar, &str); 7] = [
-    (DType::F16, TypeChar::Float, "float16"),
-    (DType::F32, TypeChar::Float, "float32"),
-    (DType::F64, TypeChar::Float, "float64"),
-    (DType::I8, TypeChar::Int, "int8"),
-    (DType::U8, TypeChar::Uint, "uint8"),
-    (DType::I32, TypeChar::Int, "int32"),
-    (DType::U32, TypeChar::Uint, "uint32"),
+/// Each number type, with its kind in a header, and its name and its letter in NumPy.
+const NUMBERS: [(DType, TypeChar, [&str; 2]); 7] = [
+    (DType::F16, TypeChar::Float, ["float16", "e"]),
+    (DType::F32, TypeChar::Float, ["float32", "f"]),
+    (DType::F64, TypeChar::Float, ["float64", "d"]),
+    (DType::I8, TypeChar::Int, ["int8", "b"]),
+    (DType::U8, TypeChar::Uint, ["uint8", "B"]),
+    (DType::I32, TypeChar::Int, ["int32", "i"]),
+    (DType::U32, TypeChar::Uint, ["uint32", "I"]),
 ];
 
 /// An array in row-major order, and in this machine's byte order.
@@ -38,25 +39,25 @@ impl Array {
     pub fn read(path: &Path, arg: &TensorArg) -> Result<Self> {
         let fail = |error: io::Error| bad_file(path, error);
         let mut file = File::open(path).map_err(fail)?;
-        let mut start = Vec::new();
-        Read::by_ref(&mut file).take(MAX_HEADER_BYTES).read_to_end(&mut start).map_err(fail)?;
-        check_header(&start).map_err(|why| bad_file(path, why))?;
-        let mut file = start.chain(file);
-        let header = NpyHeader::from_reader(file.by_ref().take(MAX_HEADER_BYTES))
-            .map_err(|error| bad_file(path, format!("this is not a .npy file ({error})")))?;
-        let held = header.dtype();
+        let Header { dtype: held, is_fortran, shape } =
+            Header::read(&mut file).map_err(|why| bad_file(path, why))?;
         let dtype = dtype_of(&held)
             .filter(|dtype| arg.dtypes.contains(dtype))
             .ok_or_else(|| wrong_type(path, &held, &arg.dtypes))?;
+        if let npyz::DType::Record(fields) = &held {
+            let mut numbers = Vec::new();
+            add_numbers(fields, None, 0, &mut numbers);
+            arg.check_fields(&numbers)
+                .map_err(|why| wrong_call(format!("{}: {why}", path.display())))?;
+        }
 
         // A header can claim any size, so memory grows only with the data that is really there.
-        let claimed = header
-            .shape()
+        let claimed = shape
             .iter()
-            .fold(dtype.size() as u64, |bytes, &axis| bytes.saturating_mul(axis));
+            .fold(dtype.size() as u64, |bytes, &axis| bytes.saturating_mul(axis as u64));
         let mut bytes = Vec::new();
         if (file.take(claimed).read_to_end(&mut bytes).map_err(fail)? as u64) < claimed {
-            let (held, shape) = (bytes.len(), header.shape());
+            let held = bytes.len();
             return Err(bad_file(
                 path,
                 format!(
@@ -65,10 +66,9 @@ impl Array {
             ));
         }
         to_native_order(&held, &mut bytes);
-        if header.order() == Order::Fortran {
-            bytes = row_major(&bytes, &header, dtype.size());
+        if is_fortran {
+            bytes = fortran::to_row_major(bytes, &shape, dtype.size());
         }
-        let shape = header.shape().iter().map(|&axis| axis as usize).collect();
         Ok(Self {
             shape,
             dtype,
@@ -139,23 +139,29 @@ impl Array {
     }
 }
 
-/// The header's parser allocates whatever length it is told, and doubles its time with each bracket.
-fn check_header(start: &[u8]) -> Result<(), String> {
-    const DEEPEST: i32 = 10;
-
-    let (length, text) = match start {
-        [0x93, _, _, _, _, _, 1, _, a, b, text @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), text),
-        [0x93, _, _, _, _, _, _, _, a, b, c, d, text @ ..] => {
-            (u32::from_le_bytes([*a, *b, *c, *d]), text)
+/// Each number in some fields, as [`TensorArg::check_fields`] takes it.
+fn add_numbers(
+    fields: &[npyz::Field],
+    member: Option<&str>,
+    mut offset: usize,
+    all: &mut Vec<(String, usize, DType)>,
+) {
+    for npyz::Field { name, dtype } in fields {
+        let (member, end) =
+            (member.unwrap_or(name), offset + dtype.num_bytes().unwrap_or_default());
+        let mut element = dtype;
+        while let npyz::DType::Array(_, inner) = element {
+            element = inner;
         }
-        _ => return Ok(()),
-    };
-    let text = text.get(..length as usize).ok_or("its header is cut short, or is over 10 KiB")?;
-    let step = |byte: &u8| i32::from(b"([{".contains(byte)) - i32::from(b")]}".contains(byte));
-    let depth = text.iter().try_fold(0, |depth, byte| {
-        Some((depth + step(byte)).max(0)).filter(|&depth| depth <= DEEPEST)
-    });
-    depth.map(drop).ok_or(format!("its header nests over {DEEPEST} deep"))
+        for start in (offset..end).step_by(element.num_bytes().unwrap_or_default().max(1)) {
+            match (element, dtype_of(element)) {
+                (npyz::DType::Record(inner), _) => add_numbers(inner, Some(member), start, all),
+                (_, None | Some(DType::Struct(_))) => {}
+                (_, Some(number)) => all.push((member.into(), start, number)),
+            }
+        }
+        offset = end;
+    }
 }
 
 fn dtype_of(held: &npyz::DType) -> Option<DType> {
@@ -173,7 +179,7 @@ fn dtype_of(held: &npyz::DType) -> Option<DType> {
 
 fn wrong_type(path: &Path, held: &npyz::DType, wanted: &[DType]) -> kernelyard::Error {
     let advice = match NUMBERS.iter().find(|(dtype, ..)| *dtype == wanted[0]) {
-        Some((.., name)) => format!("save it with `.astype(np.{name})`"),
+        Some((.., [name, _])) => format!("save it with `.astype(np.{name})`"),
         None => "give its dtype the offsets and the `itemsize` of the shader's struct".into(),
     };
     let (path, held, wanted) = (path.display(), held.descr(), list(wanted).replace(", ", " or "));
@@ -233,18 +239,4 @@ fn to_native_order(held: &npyz::DType, bytes: &mut [u8]) {
             }
         }
     }
-}
-
-fn row_major(stored: &[u8], header: &NpyHeader, size: usize) -> Vec<u8> {
-    let offset = |mut index: u64| {
-        let mut offset = 0;
-        for (&axis, &stride) in header.shape().iter().zip(header.strides()).rev() {
-            (offset, index) = (offset + index % axis * stride, index / axis);
-        }
-        offset as usize * size
-    };
-    (0..(stored.len() / size) as u64)
-        .flat_map(|index| &stored[offset(index)..][..size])
-        .copied()
-        .collect()
 }

@@ -1,0 +1,149 @@
+//! A pipeline, from a shader's code.
+
+use std::borrow::Cow;
+
+use wgpu::BufferBindingType;
+
+use super::checked;
+use crate::error::{Error, Result};
+
+/// A pipeline whose buffers are numbered in order in group 0.
+pub(super) struct Stage {
+    pub pipeline: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+}
+
+/// The bytes of a buffer that a shader sees.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct View {
+    pub buffer: wgpu::Buffer,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl View {
+    pub fn all(buffer: &wgpu::Buffer) -> Self {
+        Self { buffer: buffer.clone(), start: 0, len: buffer.size() as usize }
+    }
+}
+
+pub(super) enum Input<'a> {
+    /// A built-in shader keeps its bounds checks, but its loops are not counted and its workgroup
+    /// memory is not cleared.
+    Translated {
+        source: wgpu::ShaderSource<'a>,
+        constants: &'a [(&'a str, f64)],
+        is_built_in: bool,
+    },
+    /// The driver is given these very words.
+    Spirv { words: Vec<u32>, entry: wgpu::PassthroughShaderEntryPoint<'a> },
+}
+
+impl Stage {
+    /// One of the device's own shaders.
+    pub fn of_ours(
+        device: &wgpu::Device,
+        wgsl: &str,
+        constants: &[(&str, f64)],
+        types: impl IntoIterator<Item = BufferBindingType>,
+    ) -> Result<Self> {
+        let source = wgpu::ShaderSource::Wgsl(wgsl.into());
+        Self::new(device, Input::Translated { source, constants, is_built_in: true }, types)
+    }
+
+    pub fn new(
+        device: &wgpu::Device,
+        input: Input<'_>,
+        types: impl IntoIterator<Item = BufferBindingType>,
+    ) -> Result<Self> {
+        let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+            binding,
+            visibility: wgpu::ShaderStages::COMPUTE,
+            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            count: None,
+        };
+        let entries = Vec::from_iter((0..).zip(types).map(entry));
+        let created = checked(device, || {
+            let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+                label: None,
+                entries: &entries,
+            });
+            let groups = wgpu::PipelineLayoutDescriptor {
+                bind_group_layouts: &[Some(&layout)],
+                ..Default::default()
+            };
+            let (module, entry_point, compilation_options) = input.load(device);
+            let pipeline = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: None,
+                layout: Some(&device.create_pipeline_layout(&groups)),
+                module: &module,
+                entry_point: entry_point.as_deref(),
+                compilation_options,
+                cache: None,
+            });
+            Self { pipeline, layout }
+        });
+        created.map_err(Error::kernel)
+    }
+
+    pub fn bind(&self, device: &wgpu::Device, views: &[View]) -> Result<wgpu::BindGroup> {
+        let entries =
+            (0..).zip(views).map(|(binding, View { buffer, start, len })| wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
+                    buffer,
+                    offset: *start as u64,
+                    size: wgpu::BufferSize::new(*len as u64),
+                }),
+            });
+        let descriptor = wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &self.layout,
+            entries: &Vec::from_iter(entries),
+        };
+        checked(device, || device.create_bind_group(&descriptor)).map_err(Error::kernel)
+    }
+}
+
+impl<'a> Input<'a> {
+    fn load(
+        self,
+        device: &wgpu::Device,
+    ) -> (wgpu::ShaderModule, Option<Cow<'a, str>>, wgpu::PipelineCompilationOptions<'a>) {
+        match self {
+            Self::Translated { source, constants, is_built_in } => {
+                let checks = wgpu::ShaderRuntimeChecks {
+                    force_loop_bounding: !is_built_in,
+                    ..wgpu::ShaderRuntimeChecks::checked()
+                };
+                let descriptor = wgpu::ShaderModuleDescriptor { label: None, source };
+                // SAFETY: the one check that may be off is for loops that never end. Each loop of a
+                // built-in counts up to a tensor's length, which is under 2^31.
+                let module = unsafe { device.create_shader_module_trusted(descriptor, checks) };
+                let zero_initialize_workgroup_memory = !is_built_in;
+                (
+                    module,
+                    None,
+                    wgpu::PipelineCompilationOptions {
+                        constants,
+                        zero_initialize_workgroup_memory,
+                    },
+                )
+            }
+            Self::Spirv { words, entry } => {
+                let name = entry.name.clone();
+                let descriptor = wgpu::ShaderModuleDescriptorPassthrough {
+                    spirv: Some(words.into()),
+                    entry_points: vec![entry].into(),
+                    ..Default::default()
+                };
+                // SAFETY: its bindings were numbered to match the layout, and its capabilities and
+                // sizes held against the device's. wgpu switches on robust buffer access, and each
+                // other index is clamped. That it is valid rests on glslang or `spirv-val`, or
+                // without that on its author, as the manual says.
+                let module = unsafe { device.create_shader_module_passthrough(descriptor) };
+                (module, Some(name), Default::default())
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Adding types, variables and code to a module.
+
+use indexmap::IndexMap;
+use spirv::{Decoration, Op, StorageClass};
+
+use super::{Function, Instruction, Spirv};
+
+/// From this version on, an entry point lists every global variable that it uses.
+const VERSION_1_4: u32 = 0x1_04_00;
+
+/// Blocks that are being written, of which the last is open.
+pub(super) struct Writer<'a> {
+    pub code: &'a mut Spirv,
+    pub blocks: IndexMap<u32, Vec<Instruction>>,
+}
+
+impl Spirv {
+    pub(super) fn new_id(&mut self) -> u32 {
+        self.bound += 1;
+        self.bound - 1
+    }
+
+    /// A type or a constant, from its operands without its id.
+    pub(super) fn declare(&mut self, op: Op, operands: &[u32]) -> u32 {
+        if let Some(&id) = self.declared.get(&(op, operands.into())) {
+            return id;
+        }
+        let (id, mut it) = (self.new_id(), Instruction::new(op, operands));
+        it.operands.insert(usize::from(!it.is_type()), id);
+        self.globals.insert(id, it);
+        self.declared.insert((op, operands.into()), id);
+        id
+    }
+
+    pub(super) fn word_type(&mut self) -> u32 {
+        self.declare(Op::TypeInt, &[32, 0])
+    }
+
+    pub(super) fn word(&mut self, value: u32) -> u32 {
+        let ty = self.word_type();
+        self.declare(Op::Constant, &[ty, value])
+    }
+
+    /// A private one starts as zero.
+    pub(super) fn add_variable(&mut self, class: StorageClass, ty: u32) -> u32 {
+        let (pointer, id) = (self.declare(Op::TypePointer, &[class as u32, ty]), self.new_id());
+        let mut variable = Instruction::new(Op::Variable, &[pointer, id, class as u32]);
+        if class == StorageClass::Private {
+            variable.operands.push(self.declare(Op::ConstantNull, &[ty]));
+        }
+        self.globals.insert(id, variable);
+        if class == StorageClass::Input || self.version >= VERSION_1_4 {
+            self.entries[0].interface.push(id);
+        }
+        id
+    }
+
+    /// A storage buffer of words.
+    pub(super) fn add_buffer(&mut self, binding: u32) -> u32 {
+        let (word, [words, block]) = (self.word_type(), [(); 2].map(|()| self.new_id()));
+        self.globals.insert(words, Instruction::new(Op::TypeRuntimeArray, &[words, word]));
+        self.globals.insert(block, Instruction::new(Op::TypeStruct, &[block, words]));
+        self.decorate((words, None), Decoration::ArrayStride, &[4]);
+        self.decorate((block, None), Decoration::Block, &[]);
+        self.decorate((block, Some(0)), Decoration::Offset, &[0]);
+        let buffer = self.add_variable(StorageClass::StorageBuffer, block);
+        self.number(buffer, binding);
+        buffer
+    }
+
+    pub(super) fn number(&mut self, variable: u32, binding: u32) {
+        self.decorate((variable, None), Decoration::DescriptorSet, &[0]);
+        self.decorate((variable, None), Decoration::Binding, &[binding]);
+    }
+
+    /// A function with no parameters, whose body must end in a return.
+    pub(super) fn add_function(&mut self, result: u32, body: impl FnOnce(&mut Writer<'_>)) -> u32 {
+        let (ty, id, label) =
+            (self.declare(Op::TypeFunction, &[result]), self.new_id(), self.new_id());
+        let mut writer = Writer::new(self, label);
+        body(&mut writer);
+        let (head, blocks) =
+            (vec![Instruction::new(Op::Function, &[result, id, 0, ty])], writer.blocks);
+        self.functions.insert(id, Function { head, blocks });
+        id
+    }
+
+    /// Has the entry point run some code before all that it did, and some after.
+    pub(super) fn wrap(
+        &mut self,
+        before: impl FnOnce(&mut Writer<'_>),
+        after: impl FnOnce(&mut Writer<'_>),
+    ) {
+        let (void, inner) = (self.declare(Op::TypeVoid, &[]), self.entries[0].function);
+        self.entries[0].function = self.add_function(void, |writer| {
+            before(writer);
+            writer.value(Op::FunctionCall, void, &[inner]);
+            after(writer);
+            writer.emit(Op::Return, &[]);
+        });
+    }
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(code: &'a mut Spirv, label: u32) -> Self {
+        Self { code, blocks: IndexMap::from([(label, Vec::new())]) }
+    }
+
+    pub fn emit(&mut self, op: Op, operands: &[u32]) {
+        self.open().push(Instruction::new(op, operands));
+    }
+
+    pub fn value(&mut self, op: Op, ty: u32, operands: &[u32]) -> u32 {
+        let id = self.code.new_id();
+        self.emit(op, &[&[ty, id], operands].concat());
+        id
+    }
+
+    /// An instruction that gives a word.
+    pub fn word(&mut self, op: Op, operands: &[u32]) -> u32 {
+        let ty = self.code.word_type();
+        self.value(op, ty, operands)
+    }
+
+    /// An instruction that gives a flag.
+    pub fn flag(&mut self, op: Op, operands: &[u32]) -> u32 {
+        let ty = self.code.declare(Op::TypeBool, &[]);
+        self.value(op, ty, operands)
+    }
+
+    /// A pointer to a word of what [`Spirv::add_buffer`] gave.
+    pub fn word_in(&mut self, buffer: u32, index: u32) -> u32 {
+        let (word, [member, index]) =
+            (self.code.word_type(), [0, index].map(|it| self.code.word(it)));
+        let pointer =
+            self.code.declare(Op::TypePointer, &[StorageClass::StorageBuffer as u32, word]);
+        self.value(Op::AccessChain, pointer, &[buffer, member, index])
+    }
+
+    pub fn start(&mut self, label: u32) {
+        self.blocks.insert(label, Vec::new());
+    }
+
+    /// `if condition { body }`.
+    pub fn when(&mut self, condition: u32, body: impl FnOnce(&mut Self)) {
+        let [then, after] = [(); 2].map(|()| self.code.new_id());
+        self.emit(Op::SelectionMerge, &[after, 0]);
+        self.emit(Op::BranchConditional, &[condition, then, after]);
+        self.start(then);
+        body(self);
+        if !self.open().last().is_some_and(|it| matches!(it.op, Op::Return | Op::ReturnValue)) {
+            self.emit(Op::Branch, &[after]);
+        }
+        self.start(after);
+    }
+
+    /// `for (i = first; i < end; i += step) { body(i) }`, which gives the last `i`.
+    pub fn count(
+        &mut self,
+        [first, end, step]: [u32; 3],
+        body: impl FnOnce(&mut Self, u32),
+    ) -> u32 {
+        let word = self.code.word_type();
+        let counter = self.code.add_variable(StorageClass::Private, word);
+        let [header, test, turn, next, after] = [(); 5].map(|()| self.code.new_id());
+        self.emit(Op::Store, &[counter, first]);
+        self.emit(Op::Branch, &[header]);
+        self.start(header);
+        self.emit(Op::LoopMerge, &[after, next, 0]);
+        self.emit(Op::Branch, &[test]);
+        self.start(test);
+        let index = self.word(Op::Load, &[counter]);
+        let goes_on = self.flag(Op::ULessThan, &[index, end]);
+        self.emit(Op::BranchConditional, &[goes_on, turn, after]);
+        self.start(turn);
+        body(self, index);
+        let following = self.word(Op::IAdd, &[index, step]);
+        self.emit(Op::Store, &[counter, following]);
+        self.emit(Op::Branch, &[next]);
+        self.start(next);
+        self.emit(Op::Branch, &[header]);
+        self.start(after);
+        self.word(Op::Load, &[counter])
+    }
+
+    pub fn open(&mut self) -> &mut Vec<Instruction> {
+        self.blocks.values_mut().next_back().expect("it began with a block")
+    }
+}

@@ -1,0 +1,120 @@
+//! The structs that a kernel file can name.
+
+use std::sync::Arc;
+
+use naga::{Handle, Module, Span, Type, TypeInner};
+
+use super::source::{Language, Source, has_template_syntax, words};
+use super::tokens::tokens;
+use super::{Fault, layout, wgsl, with_room};
+use crate::document::Document;
+use crate::error::{Error, Result};
+use crate::kernel::DType;
+use crate::kernel::dtype::Layout;
+
+/// Those that its shaders declare. A file is parsed only if one of its own is asked for.
+pub(in crate::kernel) struct Structs(Vec<Arc<Source>>);
+
+impl Structs {
+    pub fn new(sources: Vec<Arc<Source>>) -> Self {
+        Self(sources)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<Arc<Layout>>> {
+        let mut outcome = Ok(None);
+        for (source, path, document) in self.documents() {
+            if declared(document).any(|own| own == name) {
+                match read(source, path, document, name) {
+                    Ok(Some(layout)) => return Ok(Some(layout.into())),
+                    Ok(None) => {}
+                    Err(error) => outcome = outcome.and(Err(error)),
+                }
+            }
+        }
+        outcome
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.documents().flat_map(|(.., document)| declared(document))
+    }
+
+    fn documents(&self) -> impl Iterator<Item = (&Source, &str, &Document)> {
+        self.0.iter().flat_map(|source| {
+            let all = source.documents.iter().chain(&source.glsl.headers);
+            all.map(|(path, document)| (&**source, &**path, document))
+        })
+    }
+}
+
+fn declared(document: &Document) -> impl Iterator<Item = &str> {
+    let pairs = words(&document.text).zip(words(&document.text).skip(1));
+    pairs.filter(|&(word, _)| word == "struct").map(|(_, name)| name)
+}
+
+fn read(source: &Source, path: &str, document: &Document, name: &str) -> Result<Option<Layout>> {
+    if source.engine.is_some() && has_template_syntax(&document.text) {
+        let advice = "a struct that an argument holds cannot be in a template; move it to a file that the template includes";
+        return Err(Error::kernel(advice).at(&document.name));
+    }
+    let find = || {
+        let (module, found) = match source.language {
+            Language::Glsl => in_glsl(source, path, &document.text, name)?,
+            _ => {
+                let module = wgsl::parse(&document.text)?;
+                let found = module
+                    .types
+                    .iter()
+                    .find_map(|(ty, _)| Some((ty, span_if_named(&module, ty, name)?)));
+                (module, found)
+            }
+        };
+        let describe = |(ty, size): (Handle<Type>, u32)| {
+            let layout = layout::of_struct(&module, ty)
+                .map_err(|why| (Span::UNDEFINED, format!("`{name}`: {why}")))?;
+            Ok(Layout { dtype: DType::Struct(size as usize), ..layout })
+        };
+        found.map(describe).transpose()
+    };
+    with_room(document.text.len(), find).map_err(|(span, why)| match span.to_range() {
+        Some(range) => document.error(range, why),
+        None => Error::kernel(why).at(&document.name),
+    })
+}
+
+/// A module, and a struct in it with its size.
+type Found = (Module, Option<(Handle<Type>, u32)>);
+
+/// A struct has a layout only in a buffer. So one is added, for where the shader has none.
+fn in_glsl(source: &Source, path: &str, text: &str, name: &str) -> Result<Found, Fault> {
+    let has = |word: &str| tokens(Language::Glsl, text).any(|token| token.text == word);
+    let version = if has("version") { "" } else { "#version 450\n#line 1\n" };
+    let main = if has("main") { "" } else { "void main() {}" };
+    let whole =
+        format!("{version}{text}\nlayout(std430) buffer Probe_ {{ {name} probe_[]; }};\n{main}");
+    let mut code =
+        source.glsl.compile(path, &whole, std::iter::empty()).map_err(|(span, why)| {
+            let start =
+                span.to_range().map(|range| range.start.saturating_sub(version.len()) as u32);
+            (start.map_or(span, |start| Span::new(start, start + 1)), why)
+        })?;
+    let mut module = Module::default();
+    code.specialize(&[]);
+    code.describe_variables(&mut module, |_| true, |_| Span::UNDEFINED)
+        .map_err(|why| (Span::UNDEFINED, why))?;
+    let found = module.types.iter().find_map(|(_, ty)| match ty.inner {
+        TypeInner::Array { base, stride, size: naga::ArraySize::Dynamic } => {
+            span_if_named(&module, base, name).map(|_| (base, stride))
+        }
+        _ => None,
+    });
+    Ok((module, found))
+}
+
+fn span_if_named(module: &Module, ty: Handle<Type>, name: &str) -> Option<u32> {
+    match &module.types[ty] {
+        Type { name: Some(own), inner: TypeInner::Struct { span, .. } } if own == name => {
+            Some(*span)
+        }
+        _ => None,
+    }
+}

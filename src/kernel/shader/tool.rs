@@ -1,0 +1,57 @@
+//! Running a shader tool of the system's. In a process of its own, no input can crash or hang ours.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+const LONGEST_RUN: Duration = Duration::from_secs(10);
+const LOG: &str = "log";
+const MOST_LOG_BYTES: u64 = 64 << 10;
+
+/// A temporary folder, with a tool's inputs and outputs.
+pub(super) struct Workshop(TempDir);
+
+impl Workshop {
+    pub fn new() -> io::Result<Self> {
+        // Only a program that is missing is `NotFound`.
+        tempfile::tempdir().map(Self).map_err(io::Error::other)
+    }
+
+    pub fn put(&self, name: &str, contents: impl AsRef<[u8]>) -> io::Result<()> {
+        fs::write(self.0.path().join(name), contents)
+    }
+
+    pub fn take(&self, name: &str) -> io::Result<Vec<u8>> {
+        fs::read(self.0.path().join(name))
+    }
+
+    /// Gives what the tool said, if it refused its input.
+    pub fn run(&self, program: &str, arguments: &[&str]) -> io::Result<Result<(), String>> {
+        let (mut command, log) = (Command::new(program), self.0.path().join(LOG));
+        command.args(arguments).current_dir(self.0.path());
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?);
+        // A Ctrl-C that ended it would be taken for a fault of the shader.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(&mut command, 0);
+        let (mut child, started) = (command.spawn()?, Instant::now());
+        let status = loop {
+            match child.try_wait()? {
+                Some(status) => break status,
+                None if started.elapsed() < LONGEST_RUN => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                None => {
+                    child.kill().and_then(|()| child.wait())?;
+                    return Ok(Err(format!("`{program}` takes over {LONGEST_RUN:?} on it")));
+                }
+            }
+        };
+        let mut said = Vec::new();
+        File::open(log)?.take(MOST_LOG_BYTES).read_to_end(&mut said)?;
+        let said = format!("{}`{program}` ended with {status}", String::from_utf8_lossy(&said));
+        Ok(if status.success() { Ok(()) } else { Err(said) })
+    }
+}

@@ -1,0 +1,93 @@
+//! WGSL, which naga reads and validates.
+
+use naga::back::PipelineConstants;
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use naga::{AddressSpace, Module, ShaderStage, Span};
+
+use super::source::words;
+use super::{Fault, bounds, with_near_name};
+use crate::kernel::Feature;
+use crate::kernel::target::FEATURES;
+
+pub(super) fn parse(text: &str) -> Result<Module, Fault> {
+    const ABOUT_NAMES: [&str; 3] = ["no definition", "invalid field", "unknown "];
+
+    bounds::check(text)?;
+    naga::front::wgsl::parse_str(text).map_err(|error| {
+        let notes = error.notes().map(|note| format!(" ({})", note.trim_end_matches('.')));
+        let message = error.message().to_owned() + &String::from_iter(notes);
+        let span = error.labels().next().map_or(Span::UNDEFINED, |(span, _)| span);
+        let name = span.to_range().and_then(|range| words(text.get(range)?).last());
+        match name.filter(|_| ABOUT_NAMES.iter().any(|it| message.to_lowercase().starts_with(it))) {
+            Some(name) => (span, with_near_name(message, name, text)),
+            None => (span, message),
+        }
+    })
+}
+
+pub(super) fn validate(module: &Module, capabilities: Capabilities) -> Result<ModuleInfo, Fault> {
+    // The bindings are numbered anew, so two that share a number do no harm.
+    let flags = ValidationFlags::all() - ValidationFlags::BINDINGS;
+    Validator::new(flags, capabilities).validate(module).map_err(|error| {
+        (error.spans().last().map_or(Span::UNDEFINED, |(span, _)| *span), causes(error.as_inner()))
+    })
+}
+
+pub(super) fn causes(error: &dyn std::error::Error) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    Vec::from_iter(chain.map(|error| error.to_string())).join(": ")
+}
+
+/// The features without which it does not validate.
+pub(super) fn features(module: &Module) -> Vec<Feature> {
+    let capability = |feature: &Feature| match feature {
+        Feature::F16 => Capabilities::SHADER_FLOAT16,
+        Feature::F64 => Capabilities::FLOAT64,
+        Feature::Subgroups | Feature::SubgroupsOf32 => Capabilities::SUBGROUP,
+        Feature::CooperativeMatrices => Capabilities::COOPERATIVE_MATRIX,
+    };
+    let needs = |withheld: Capabilities| validate(module, !withheld).is_err();
+    if !needs(FEATURES.iter().map(capability).collect()) {
+        return Vec::new();
+    }
+    FEATURES.into_iter().filter(|feature| needs(capability(feature))).collect()
+}
+
+/// Where the variables are declared that other entry points name, or the functions that they may call.
+pub(super) fn used_by_other_entry_points(module: &Module, entry: Option<&str>) -> Vec<Span> {
+    let others =
+        module.entry_points.iter().filter(|other| entry.is_some_and(|own| own != other.name));
+    let callable = module
+        .functions
+        .iter()
+        .map(|(_, function)| function)
+        .filter(|_| module.entry_points.len() > 1);
+    let expressions = others
+        .map(|other| &other.function)
+        .chain(callable)
+        .flat_map(|function| function.expressions.iter());
+    Vec::from_iter(expressions.filter_map(|(_, expression)| match *expression {
+        naga::Expression::GlobalVariable(variable) => {
+            Some(module.global_variables.get_span(variable))
+        }
+        _ => None,
+    }))
+}
+
+/// The threads in a workgroup and the bytes of its memory, which overrides may decide.
+pub(super) fn sizes(
+    module: &Module,
+    info: &ModuleInfo,
+    overrides: &[(String, f64)],
+) -> Result<([u32; 3], u32), String> {
+    let values: PipelineConstants = overrides.iter().cloned().collect();
+    let entry = Some((ShaderStage::Compute, module.entry_points[0].name.as_str()));
+    let (resolved, _) =
+        naga::back::pipeline_constants::process_overrides(module, info, entry, &values)
+            .map_err(|error| causes(&error))?;
+    let shared =
+        resolved.global_variables.iter().filter(|(_, v)| v.space == AddressSpace::WorkGroup);
+    let bytes = shared
+        .map(|(_, v)| resolved.types[v.ty].inner.try_size(resolved.to_ctx()).unwrap_or(u32::MAX));
+    Ok((resolved.entry_points[0].workgroup_size, bytes.fold(0, u32::saturating_add)))
+}
