@@ -43,7 +43,7 @@ def plain_array(values: ArrayLike) -> NDArray[Any]:
 @lru_cache(maxsize=256)
 def numbers_in(struct: np.dtype[Any]) -> tuple[tuple[str, int, str], ...]:
     """Each number in a struct, with its outermost member's name, its offset and its type."""
-    fields = struct.fields or {}
+    fields: Any = struct.fields
     members = ((name, *fields[name][:2]) for name in struct.names or ())
     return tuple((name, *each) for name, dtype, start in members for each in _places(dtype, start))
 

@@ -1,5 +1,7 @@
+import operator
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -83,9 +85,55 @@ def test_a_view_is_a_part_of_its_tensor(rt):
         (lambda t: t.reshape([105])[:1].reshape([])[:], ky.CallError, "no rows"),
         (lambda t: t.write(BLOCK.T), ky.CallError, r"values are float32 \(3, 7, 5\)"),
         (lambda t: t.write(BLOCK.astype("i4")), ky.CallError, "values are int32"),
+        (lambda t: t.write(np.ma.masked_less(BLOCK, 0)), ky.CallError, "filled"),
+        (lambda t: t @ BLOCK.mT, TypeError, "no operators"),
+        (lambda t: BLOCK.mT @ t, TypeError, "no operators"),
+        (lambda t: np.float32(2) * t, TypeError, "no operators"),
+        (lambda t: operator.iadd(BLOCK.copy(), t), TypeError, "no operators"),
+        (lambda t: np.ones(3) == t, TypeError, "no operators"),
         (pickle.dumps, TypeError, "use its numpy"),
     ],
 )
 def test_a_misused_tensor_says_why(cpu, misuse, error, message):
     with pytest.raises(error, match=message):
         misuse(cpu.tensor(BLOCK))
+
+
+def test_an_array_that_would_be_misread_is_refused(cpu):
+    with pytest.raises(ky.CallError, match="relu: `x`: a tensor has no mask"):
+        cpu.call("relu", x=np.ma.masked_less(BLOCK, 0))
+    with pytest.raises(ky.CallError, match="cannot hold bfloat16"):
+        cpu.tensor(BLOCK.astype(ml_dtypes.bfloat16))
+
+
+def test_a_struct_must_have_the_shaders_offsets():
+    toml = """
+        [operation]
+        name = "weigh"
+        args = [
+          { name = "bodies", access = "read", type = "Body", shape = ["n"] },
+          { name = "out", access = "write", type = "f32", shape = [] },
+        ]
+        [[kernel]]
+        name = "k"
+        source = "k.wgsl"
+        reference = true
+        workgroups = [1]"""
+    shader = """
+        struct Body { mass: f32, at: vec3f, colour: u32 }
+        @group(0) @binding(0) var<storage, read> bodies: array<Body>;
+        @group(0) @binding(1) var<storage, read_write> out: f32;
+        @compute @workgroup_size(1) fn main() { out = bodies[0].mass * bodies[0].at.z; }"""
+
+    def bodies(offsets, mass="f4"):
+        formats = [mass, ("f4", 3), ("u1", 4)]
+        layout = {"names": ["mass", "at", "colour"], "formats": formats, "offsets": offsets}
+        return np.array([(2, [3, 4, 5], [0] * 4)], {**layout, "itemsize": 32})
+
+    with ky.Runtime(profile=None) as rt:
+        rt.register(text=toml, sources={"k.wgsl": shader})
+        assert rt.call("weigh", bodies=bodies([0, 16, 28])).numpy() == 10
+        with pytest.raises(ky.CallError, match="`bodies`: .* `at.x` at offset 16, where"):
+            rt.call("weigh", bodies=bodies([0, 4, 16]))
+        with pytest.raises(ky.CallError, match="the i32 of `mass`"):
+            rt.submit("weigh", bodies=rt.tensor(bodies([0, 16, 28], "i4"))[:1], out=rt.zeros(()))

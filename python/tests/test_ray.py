@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import os
 import re
@@ -5,6 +6,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,9 @@ from local_ray import local_ray
 from numpy.testing import assert_allclose
 
 import kernelyard as ky
-from kernelyard.ray import Pool
+from kernelyard.ray import Pool, _crew
+from kernelyard.ray._card import reserved_card
+from kernelyard.ray._worker import Worker
 
 CPU = {"devices": ["cpu"], "threads": 1}
 WORKLOAD = [{"op": "softmax", "rows": 9 + 7 * i, "cols": 301 - 30 * i} for i in range(6)]
@@ -21,7 +25,6 @@ WORKLOAD = [{"op": "softmax", "rows": 9 + 7 * i, "cols": 301 - 30 * i} for i in 
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
-    # The software GPU stands for the one that Ray is told of.
     with local_ray(num_gpus=1):
         ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         yield
@@ -179,7 +182,32 @@ def test_a_batch_that_always_kills_its_worker_ends_in_an_error():
         assert list(pool.map(lambda rt, i: i, [5])) == [5]
 
 
-def test_by_default_there_is_a_worker_for_each_gpu():
+def test_a_worker_does_not_take_another_gpu_for_the_one_that_ray_reserved(monkeypatch):
+    class Elsewhere(Worker):
+        def _card(self):
+            return "0000:fe:00.0"
+
+    monkeypatch.setattr(_crew, "Worker", Elsewhere)
+    with pytest.raises(ky.ConfigError, match="there is no device `0000:fe:00.0`"):
+        Pool()
+
+
+def test_without_the_cards_driver_no_card_is_guessed(monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", Mock(side_effect=OSError("no such library")))
+    with pytest.raises(ky.ConfigError, match="cannot tell which card"):
+        reserved_card()
+
+
+@pytest.fixture
+def software_card(monkeypatch):
+    class OnSoftware(Worker):
+        def _card(self):
+            return "gpu0"
+
+    monkeypatch.setattr(_crew, "Worker", OnSoftware)
+
+
+def test_by_default_there_is_a_worker_for_each_gpu(software_card):
     def describe(rt, _):
         return os.getpid(), *map(int, ray.get_gpu_ids()), *(each["name"] for each in rt.devices)
 
@@ -197,7 +225,7 @@ def test_a_wrong_setting_is_raised_at_the_start():
         Pool(workers=0)
 
 
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
+def test_the_manuals_example_runs(tmp_path, monkeypatch, software_card):
     manual = (Path(__file__).parents[2] / "docs/ray.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     monkeypatch.chdir(tmp_path)

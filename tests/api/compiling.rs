@@ -80,9 +80,8 @@ fn the_kernel_that_was_used_longest_ago_makes_room_and_can_come_back() {
 }
 
 #[test]
-fn a_variant_that_panics_the_compiler_is_an_error_and_the_device_goes_on() {
+fn a_variant_that_does_not_compile_is_an_error_and_the_device_goes_on() {
     let (rt, _) = start(STAGED);
-    // naga's GLSL front end unwraps the layout of an array that is too large to have one.
     let source = "#version 450
         layout(local_size_x = 1) in;
         layout(binding = 0) buffer Y { float y[]; };
@@ -94,7 +93,7 @@ fn a_variant_that_panics_the_compiler_is_an_error_and_the_device_goes_on() {
         .remove(0);
     assert_has(
         &message(compile(&rt, &odd, 2147483647)),
-        &["saxpy/odd SIZE=2147483647 does not compile", "panicked"],
+        &["saxpy/odd SIZE=2147483647 does not compile", "4 GiB"],
     );
     compile(&rt, &odd, 3).unwrap();
     assert_eq!(three_values(&rt).unwrap(), [12.0, 24.0, 36.0]);

@@ -123,12 +123,23 @@ fn a_shader_that_outlasts_the_watchdog_fails_its_job_and_the_gpu_comes_back() {
 }
 
 #[test]
-fn a_candidate_that_has_ended_the_process_twice_is_not_tried_again() {
-    const PROFILE: &str = "KERNELYARD_TEST_PROFILE";
+#[cfg(unix)]
+fn a_candidate_that_has_crashed_the_process_twice_is_not_tried_again_but_no_other_end_counts() {
+    use std::os::unix::process::ExitStatusExt;
 
+    use libc::{SIGABRT, SIGILL, SIGKILL, SIGTERM};
+
+    const PROFILE: &str = "KERNELYARD_TEST_PROFILE";
+    const SIGNAL: &str = "KERNELYARD_TEST_SIGNAL";
+
+    let end = || match std::env::var(SIGNAL).unwrap().parse().unwrap() {
+        0 => std::process::exit(77),
+        // SAFETY: it takes any number, and each of these ends the process.
+        signal => _ = unsafe { libc::raise(signal) },
+    };
     let learn = |profile: &Path| {
         let (rt, x) = (on("cpu").profile(profile).budget(1.0).build().unwrap(), signed(N, 1));
-        rt.register(with_candidate(|| std::process::exit(77))).unwrap();
+        rt.register(with_candidate(end)).unwrap();
         until("it is rejected", || {
             serve(&rt, &x) == "plain" && matches!(standing(&rt, "bad"), Some(Standing::Rejected(_)))
         });
@@ -139,12 +150,22 @@ fn a_candidate_that_has_ended_the_process_twice_is_not_tried_again() {
         return learn(profile.as_ref());
     }
     let folder = tempfile::tempdir().unwrap();
-    let statuses = [(); 4].map(|()| {
+    for (turn, signal) in
+        [SIGTERM, SIGTERM, SIGKILL, 0, SIGABRT, SIGILL, SIGABRT, SIGABRT].into_iter().enumerate()
+    {
         let mut this_test = Command::new(std::env::current_exe().unwrap());
-        this_test.arg("has_ended_the_process_twice").env(PROFILE, folder.path().join("p.json"));
-        this_test.stdout(Stdio::null()).status().unwrap().code().unwrap()
-    });
-    assert_eq!(statuses, [77, 77, 0, 0]);
+        this_test.arg("has_crashed_the_process_twice").env(PROFILE, folder.path().join("p.json"));
+        let status = this_test
+            .env(SIGNAL, signal.to_string())
+            .current_dir(&folder)
+            .stdout(Stdio::null())
+            .status()
+            .unwrap();
+        assert_eq!(
+            (status.signal().unwrap_or(0), status.success()),
+            (if turn < 6 { signal } else { 0 }, turn >= 6)
+        );
+    }
 }
 
 #[test]

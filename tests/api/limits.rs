@@ -89,25 +89,13 @@ void main() {{ uint i = gl_GlobalInvocationID.x; {body} }}
 }
 
 #[test]
-fn glsl_is_measured_with_its_macros_expanded() {
+fn glsl_whose_macros_never_end_is_refused() {
     let chain = |first: &str, levels: usize| {
         let rest = (1..=levels).map(|level| format!("\n#define M{level} M{0} M{0}", level - 1));
         format!("#define M0 {first}{}", String::from_iter(rest))
     };
-    let calls = |depth: usize| format!("{}1{}", "F(".repeat(depth), ")".repeat(depth));
-    let cases = [
-        (glsl(&chain("y[i] += 1;", 60), "M60"), "k.comp:67", "1000000 tokens"),
-        (glsl(&chain("", 60), "M60"), "k.comp:67", "1000000 tokens"),
-        (glsl(&(chain("+1", 60) + "\n#if M60\n#endif"), ""), "k.comp:63", "1000000 tokens"),
-        (glsl(&chain("-", 15), "y[i] = M15 1;"), "k.comp:22", "8192 operators"),
-        (glsl(&chain("i;", 14), "M14"), "k.comp:21", "10000 statements"),
-        (glsl("#define F(v) v + v", &calls(60)), "k.comp:7", "1000000 tokens"),
-        (glsl("#define F(v) v", &calls(1000)), "k.comp:7", "64 deep"),
-    ];
     let rt = frozen("gpu");
-    for (file, place, limit) in cases {
-        assert_has(&message(rt.register(file)), &[place, limit]);
-    }
+    assert_has(&message(rt.register(glsl(&chain("", 60), "M60"))), &["k.comp", "takes over 10s"]);
     rt.register(glsl(&chain("y[i] += p.a * x[i] / 8.0;", 3), "M3")).unwrap();
     assert_eq!(three_values(&rt).unwrap(), [12.0, 24.0, 36.0]);
 }

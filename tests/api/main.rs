@@ -7,6 +7,7 @@ mod constraints;
 mod elementwise;
 mod faults;
 mod fuzz;
+mod glsl;
 mod hard_data;
 mod kernel_files;
 mod learning;
@@ -16,6 +17,7 @@ mod memory;
 mod misbinding;
 #[path = "../support/mutate.rs"]
 mod mutate;
+mod numbers;
 mod operations;
 mod ordering;
 mod passes;

@@ -113,7 +113,7 @@ fn a_condition_of_the_preprocessor_is_either_evaluated_rightly_or_refused() {
         ("", "#ifndef OFF", "`OFF` is defined even when it is false"),
         ("", "#if !defined(OFF)", "`OFF` is defined even when it is false"),
         ("#define ON 0", "#if ON", "put `#ifndef` around"),
-        ("#include <common.glsl>", "#if ON", "write `{% include %}`"),
+        ("#include <common.glsl>", "#if ON", "cannot be read"),
     ] {
         let error = message(run("k.comp", &glsl(preamble, condition), keys));
         assert_has(&error, &["k.comp:", complaint]);

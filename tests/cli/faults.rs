@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::shell::Shell;
 
 /// Runs the command under a shell's `ulimit`, and returns its status and what it wrote to stderr.
-fn limited(shell: &Shell, limits: &str, line: &str) -> (Option<i32>, String) {
+pub fn limited(shell: &Shell, limits: &str, line: &str) -> (Option<i32>, String) {
     let script = format!("trap '' XFSZ; ulimit {limits}; exec \"$0\" {line} --device cpu");
     let mut command = Command::new("bash");
     command.args(["-c", &script, env!("CARGO_BIN_EXE_kernelyard")]).current_dir(shell.0.path());
@@ -174,7 +174,6 @@ fn input_past_a_limit_is_refused_under_a_cap_on_memory_and_time() {
         ("call matmul a=row.npy b=row.npy a_t=true", "no memory"),
     ];
     for (line, expected) in cases {
-        // Most of the 4 GiB is the threads' stacks, which are never touched.
         let (status, notes) = limited(&shell, "-v 4194304 -t 5", &format!("{line} --no-profile"));
         assert!(matches!(status, Some(1 | 2)) && notes.contains(expected), "{line}: {notes}");
     }

@@ -1,10 +1,13 @@
 //! The `kernelyard` command.
 
+mod arrays;
 #[cfg(unix)]
 mod faults;
 mod learning;
 mod proofs;
 mod shell;
+#[cfg(unix)]
+mod system;
 
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Command, Stdio};

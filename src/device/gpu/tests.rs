@@ -6,7 +6,7 @@ use super::batch::Work;
 use super::*;
 use crate::host::HostBuffer;
 use crate::message::{Operand, Part, TaskId};
-use crate::{Mode, Runtime};
+use crate::{Backend, KernelFile, Mode, Problem, Runtime};
 
 /// A GPU that suffers a fault at its next run, once it is armed.
 struct Faulty {
@@ -96,6 +96,84 @@ fn the_jobs_of_a_destroyed_device_run_again_once_it_is_reopened() {
 fn the_jobs_of_a_submit_that_fails_run_again() {
     let error = survive(|gpu, _| spoil_batch(gpu, false)).unwrap_err().to_string();
     assert!(error.contains("gpu0 is lost: the submit failed"), "{error}");
+}
+
+#[test]
+fn the_jobs_of_a_submit_that_the_driver_drops_yet_signals_run_again() {
+    let error = survive(|gpu, order| {
+        let (encoded, task) = (gpu.encode(order), order.task);
+        gpu.batch(false).push(task, encoded, false, None);
+        let dropped = gpu.open.take().unwrap().submit(&gpu.device, |_| gpu.queue.submit([]));
+        gpu.submitted.push_back(dropped);
+    });
+    let error = error.unwrap_err().to_string();
+    assert!(
+        error.contains("gpu0 is lost: the driver signalled a submit that it had not run"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_device_whose_clock_gives_only_zeros_learns_by_the_hosts() {
+    let mut gpu = open();
+    gpu.clock.period = 0.0;
+    let rt = Runtime::builder().without_profile().build_on(vec![Box::new(gpu)]).unwrap();
+    let problem = Problem::new(&rt.operation("relu").unwrap(), [("n", 5000)]).unwrap();
+    let tuned = rt
+        .tune(&problem, |so_far| so_far.candidates().filter(|it| it.samples > 0).count() < 2)
+        .unwrap();
+    assert!(
+        tuned
+            .candidates()
+            .filter(|it| it.time.is_some_and(|time| !time.is_zero()) && it.samples > 0)
+            .count()
+            >= 2,
+        "{tuned}"
+    );
+}
+
+/// Runs GLSL on a device that is taken for one of this back end's.
+fn run_glsl(backend: Backend, source: &str) -> Result<Vec<f32>> {
+    let mut adapter = adapters(true).remove(0);
+    adapter.info.backend = backend;
+    let rt =
+        Runtime::builder().without_profile().build_on(vec![Box::new(Gpu::open(adapter, None)?)])?;
+    let toml = "[operation]\nname = 'case'\nargs = [
+          { name = 'x', access = 'read', type = 'f32', shape = ['n'] },
+          { name = 'y', access = 'read_write', type = 'f32', shape = ['m'] },
+          { name = 'a', type = 'f32' },
+        ]\n[[kernel]]\nname = 'k'\nsource = 'k.comp'\nreference = true\nworkgroups = [1]";
+    rt.register(KernelFile::from_text("case.toml", toml).source("k.comp", source))?;
+    let (x, y) = (rt.tensor([4], &[-2.5f32, 1.75, 13.0, 4.0])?, rt.zeros::<f32>([128])?);
+    rt.job("case").arg("x", &x).arg("y", &y).arg("a", 0.3).submit()?;
+    y.read()
+}
+
+#[test]
+fn what_is_let_through_to_the_translator_gives_what_it_does_on_the_driver() {
+    let [direct, translated] = [Backend::Vulkan, Backend::Metal]
+        .map(|it| run_glsl(it, include_str!("survivors.comp")).unwrap());
+    assert!(direct.iter().filter(|it| it.is_normal()).count() > 80);
+    for (index, (a, b)) in direct.iter().zip(translated).enumerate() {
+        assert!((a - b).abs() <= 1e-5 * a.abs(), "[{index}] is {b}, not {a}");
+    }
+}
+
+#[test]
+fn what_may_not_survive_translation_is_refused_by_name() {
+    for (declaration, value, name) in [
+        ("buffer In { float x[]; };", "float(x[0] != x[1])", "`OpFUnordNotEqual`"),
+        ("buffer In { float x[]; };", "round(x[0])", "`Round`"),
+        ("layout(row_major) buffer In { mat2 x[]; };", "x[0][0][1]", "`RowMajor`"),
+        ("layout(std140) buffer In { float x[]; };", "x[0]", "`ArrayStride` of 16"),
+    ] {
+        let source = format!(
+            "#version 450\n{declaration} buffer Out {{ float y[]; }}; void main() {{ y[0] = {value}; }}"
+        );
+        run_glsl(Backend::Vulkan, &source).unwrap();
+        let error = run_glsl(Backend::Metal, &source).unwrap_err().to_string();
+        assert!(error.contains(name) && error.contains("k.comp"), "{error}");
+    }
 }
 
 #[test]

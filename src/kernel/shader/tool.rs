@@ -37,6 +37,8 @@ impl Workshop {
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let (mut child, started) = (command.spawn()?, Instant::now());
+        #[cfg(target_os = "linux")]
+        limit(child.id());
         let status = loop {
             match child.try_wait()? {
                 Some(status) => break status,
@@ -53,5 +55,18 @@ impl Workshop {
         File::open(log)?.take(MOST_LOG_BYTES).read_to_end(&mut said)?;
         let said = format!("{}`{program}` ended with {status}", String::from_utf8_lossy(&said));
         Ok(if status.success() { Ok(()) } else { Err(said) })
+    }
+}
+
+/// So that a tool which never ends does not outlive this process, or take all of the memory.
+#[cfg(target_os = "linux")]
+fn limit(process: u32) {
+    const MOST_BYTES: libc::rlim_t = 2 << 30;
+
+    let seconds = 2 * LONGEST_RUN.as_secs() as libc::rlim_t;
+    for (resource, most) in [(libc::RLIMIT_CPU, seconds), (libc::RLIMIT_AS, MOST_BYTES)] {
+        let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+        // SAFETY: one pointer is to a value that outlives the call, and the other may be null.
+        unsafe { libc::prlimit(process as libc::pid_t, resource, &limit, std::ptr::null_mut()) };
     }
 }

@@ -49,11 +49,10 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
         "transpose" => {
             given.tensors["x"][index % given.size("rows") * cols + index / given.size("rows")]
         }
-        "gather" => given.or(
-            "table",
-            given.tensors["indices"][index / cols] as usize * cols + index % cols,
-            0.0,
-        ),
+        "gather" => {
+            given.tensors["table"]
+                [given.tensors["indices"][index / cols] as usize * cols + index % cols]
+        }
         "softmax" => at("x").exp() / row(index).iter().map(|x| x.exp()).sum::<f64>(),
         "layer_norm" | "rms_norm" => {
             let centre =

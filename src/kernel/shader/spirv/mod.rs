@@ -6,6 +6,8 @@ mod constants;
 mod guard;
 mod parse;
 mod reflect;
+#[cfg(test)]
+mod tests;
 mod translate;
 mod writer;
 

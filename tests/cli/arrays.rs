@@ -1,0 +1,71 @@
+//! .npy files in each form that NumPy writes or reads.
+
+use crate::npy;
+use crate::shell::Shell;
+
+#[test]
+fn a_type_may_be_spelt_in_any_of_numpys_ways() {
+    let shell = Shell::new();
+    for descr in ["=f4", "f4", "|f4", "<f", ">f", "float32"] {
+        shell.write("x.npy", npy(descr, false, "(2,)", &[1.5, 8.0]));
+        shell.json("call copy x=x.npy --out out=y.npy --device cpu");
+        assert_eq!(shell.read_npy("y.npy").1, [1.5, 8.0], "{descr}");
+    }
+}
+
+#[test]
+fn fortran_order_is_read_at_any_shape() {
+    let shell = Shell::new();
+    for shape in [&[37, 50][..], &[1, 19, 1, 3, 2, 33, 1], &[5, 1], &[2, 3, 4, 5, 6]] {
+        let stored = Vec::from_iter((0..shape.iter().product()).map(|it: usize| it as f32));
+        let place = |index: usize| {
+            let step = |(rest, place): (usize, usize), axis: &usize| {
+                (rest / axis, place * axis + rest % axis)
+            };
+            shape.iter().rfold((index, 0), step).1 as f32
+        };
+        shell.write("x.npy", npy("<f4", true, &format!("{shape:?}"), &stored));
+        shell.json("call copy x=x.npy --out out=y.npy --device cpu");
+        assert_eq!(
+            shell.read_npy("y.npy").1,
+            Vec::from_iter((0..stored.len()).map(place)),
+            "{shape:?}"
+        );
+    }
+}
+
+#[test]
+fn structs_may_have_titles_and_latin_1_names_but_not_other_offsets() {
+    let shell = Shell::new();
+    shell.write(
+        "k.toml",
+        "[operation]\nname = 'bump'\nargs = [{ name = 'all', access = 'read_write', type = 'Pair', shape = ['n'] }]
+        [[kernel]]\nname = 'k'\nsource = 'k.wgsl'\nreference = true\nworkgroups = [1]",
+    );
+    shell.write(
+        "k.wgsl",
+        "struct Pair { a: f32, b: f32 } @group(0) @binding(0) var<storage, read_write> all: array<Pair>;
+        @compute @workgroup_size(1) fn main() { all[0].b += all[0].a; }",
+    );
+    let write = |fields: &[u8]| {
+        let header =
+            [b"{'descr': [", fields, b"], 'fortran_order': False, 'shape': (1,)}\n"].concat();
+        let start = [b"\x93NUMPY\x01\x00", &[header.len() as u8, 0][..]].concat();
+        shell.write("x.npy", [&start, &header, bytemuck::bytes_of(&[1.0f32, 4.0])].concat());
+    };
+    let line = "call bump all=x.npy --out all=y.npy --kernels k.toml";
+    write(b"(('The first', 'a'), '<f4'), ('gr\xf6\xdfe', '=f4')");
+    shell.json(line);
+    let saved = std::fs::read(shell.0.path().join("y.npy")).unwrap();
+    assert!(
+        saved.ends_with(&5.0f32.to_le_bytes()) && String::from_utf8_lossy(&saved).contains("größe")
+    );
+    for (fields, found) in [
+        ("('b', '<f4'), ('a', '<f4')", "offset 0, where the array has `b`"),
+        ("('a', '<f4'), ('b', '<i4')", "offset 4, where the array has the i32 of `b`"),
+        ("('a', '<f4'), ('', '|V4')", "offset 4, where the array has no number"),
+    ] {
+        write(fields.as_bytes());
+        shell.fails(line, 2, found);
+    }
+}
