@@ -86,7 +86,7 @@ fn a_variant_that_does_not_compile_is_an_error_and_the_device_goes_on() {
         layout(local_size_x = 1) in;
         layout(binding = 0) buffer Y { float y[]; };
         void main() { int a[SIZE][4]; y[0] += float(a[0][0]); }";
-    let toml = "operation = 'saxpy'\n[[kernel]]\nname = 'odd'\nsource = 'o.comp'\nworkgroups = [1]\ntune = { SIZE = [3, 2147483647] }";
+    let toml = "operation = 'saxpy'\n[[kernel]]\nname = 'odd'\nsource = 'o.comp'\nworkgroups = [1]\ntune = { SIZE = [3, 40000, 2147483647] }";
     let odd = rt
         .register(KernelFile::from_text("odd.toml", toml).source("o.comp", source))
         .unwrap()
@@ -95,6 +95,14 @@ fn a_variant_that_does_not_compile_is_an_error_and_the_device_goes_on() {
         &message(compile(&rt, &odd, 2147483647)),
         &["saxpy/odd SIZE=2147483647 does not compile", "4 GiB"],
     );
+    assert_has(&message(compile(&rt, &odd, 40000)), &["variable takes 640000 bytes", "524288"]);
+    let source = "@group(0) @binding(0) var<storage, read_write> y: array<f32>;
+        const SIZE = {{ SIZE }};
+        @compute @workgroup_size(1) fn main() { var a: array<vec4f, SIZE>; y[0] += a[u32(y[1])].x; }";
+    let toml = toml.replace("o.comp", "o.wgsl").replace("odd", "wide").replace(", 2147483647", "");
+    let file = KernelFile::from_text("wide.toml", toml).source("o.wgsl", source);
+    let wide = rt.register(file).unwrap().remove(0);
+    assert_has(&message(compile(&rt, &wide, 40000)), &["variable takes 640000 bytes"]);
     compile(&rt, &odd, 3).unwrap();
     assert_eq!(three_values(&rt).unwrap(), [12.0, 24.0, 36.0]);
 }

@@ -108,7 +108,9 @@ fn a_driver_that_is_installed_twice_gives_one_gpu_and_another_back_end_none() {
     let drivers = fs::read_dir("/usr/share/vulkan/icd.d").unwrap().flatten();
     let software =
         drivers.map(|it| it.path()).find(|it| it.to_string_lossy().contains("lvp_icd")).unwrap();
-    ["a.json", "b.json"].map(|name| shell.write(name, fs::read(&software).unwrap()));
+    for name in ["a.json", "b.json"] {
+        shell.write(name, fs::read(&software).unwrap());
+    }
     let gpus = |name: &str, value: &str| {
         let output = shell.command("devices --json").env(name, value).output().unwrap();
         serde_json::from_slice::<Value>(&output.stdout).unwrap()["devices"]

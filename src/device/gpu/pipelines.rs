@@ -80,7 +80,7 @@ impl Pipelines {
         }
         let Shader { code, entry_point, local_size, bindings, place, .. } = shader;
         report.source_bytes += shader.source_bytes;
-        report.workgroup_bytes = report.workgroup_bytes.max(shader.workgroup_bytes);
+        report.workgroup_bytes = report.workgroup_bytes.max(shader.memory.workgroup_bytes);
         report.warnings.extend(shader.warnings);
 
         let types = |uniform| {

@@ -55,6 +55,27 @@ pub(crate) enum Code {
     Spirv(Box<Spirv>),
 }
 
+/// What a shader's own variables take.
+#[derive(Default)]
+pub(crate) struct Memory {
+    pub workgroup_bytes: u32,
+    /// Of those that each thread has to itself.
+    largest_private_bytes: u32,
+}
+
+impl Memory {
+    /// NVIDIA's limit for a whole thread. A driver can take all of the host's memory over much more.
+    const MOST_PRIVATE_BYTES: u32 = 512 << 10;
+
+    fn add_shared(&mut self, bytes: u32) {
+        self.workgroup_bytes = self.workgroup_bytes.saturating_add(bytes);
+    }
+
+    fn add_private(&mut self, bytes: u32) {
+        self.largest_private_bytes = self.largest_private_bytes.max(bytes);
+    }
+}
+
 /// One entry point of a shader, parsed, validated and bound.
 pub(crate) struct Shader {
     /// The text after expansion. SPIR-V has none.
@@ -65,7 +86,7 @@ pub(crate) struct Shader {
     pub code: Code,
     pub bindings: Vec<Binding>,
     pub local_size: [u32; 3],
-    pub workgroup_bytes: u32,
+    pub memory: Memory,
     pub warnings: Vec<String>,
     /// Where its entry point is in the user's files.
     pub place: String,
@@ -82,13 +103,19 @@ impl Shader {
         Ok(Self { source: expansion.text, ..shader })
     }
 
-    /// Fails if a workgroup asks for more than a device has.
+    /// Fails if a thread or a workgroup asks for more than a device has.
     pub fn check_limits(&self, limits: &Limits) -> Result<()> {
+        let (private, most) = (self.memory.largest_private_bytes, Memory::MOST_PRIVATE_BYTES);
+        if private > most {
+            let message =
+                format!("a thread's variable takes {private} bytes, and the limit is {most}");
+            return Err(Error::kernel(message).at(&self.place));
+        }
         let threads: u128 = self.local_size.iter().map(|&axis| u128::from(axis)).product();
         let asked = [
             (threads, limits.max_threads, "threads", "max_threads"),
             (
-                self.workgroup_bytes.into(),
+                self.memory.workgroup_bytes.into(),
                 limits.max_workgroup_bytes,
                 "bytes of memory",
                 "max_workgroup_bytes",

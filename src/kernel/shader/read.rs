@@ -62,7 +62,7 @@ fn read_wgsl(
     let info = wgsl::validate(&module, Capabilities::all())?;
     let entry_point = module.entry_points[0].name.clone();
     let entry = expansion.entry_span(&entry_point);
-    let (local_size, workgroup_bytes) =
+    let (local_size, memory) =
         wgsl::sizes(&module, &info, &overrides).map_err(|why| (entry, why))?;
     Ok(Shader {
         source: String::new(),
@@ -74,7 +74,7 @@ fn read_wgsl(
         entry_point,
         bindings,
         local_size,
-        workgroup_bytes,
+        memory,
         keys,
     })
 }
@@ -119,8 +119,8 @@ fn read_spirv(
     let places = bind::declared(&module).into_iter().map(|(span, _)| span);
     let effects = code.effects(variables.iter().copied().zip(places));
     code.bind(&variables, &bindings);
-    let (local_size, workgroup_bytes) =
-        (code.settle_local_size().map_err(fault)?, code.workgroup_bytes().map_err(fault)?);
+    let (local_size, memory) =
+        (code.settle_local_size().map_err(fault)?, code.memory().map_err(fault)?);
     code.confine(local_size).map_err(fault)?;
     Ok(Shader {
         source: String::new(),
@@ -132,7 +132,7 @@ fn read_spirv(
         entry_point,
         bindings,
         local_size,
-        workgroup_bytes,
+        memory,
         keys: bind::keys(&declared),
     })
 }

@@ -5,7 +5,7 @@ use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use naga::{AddressSpace, Module, ShaderStage, Span};
 
 use super::source::words;
-use super::{Fault, bounds, with_near_name};
+use super::{Fault, Memory, bounds, with_near_name};
 use crate::kernel::Feature;
 use crate::kernel::target::FEATURES;
 
@@ -74,20 +74,29 @@ pub(super) fn used_by_other_entry_points(module: &Module, entry: Option<&str>) -
     }))
 }
 
-/// The threads in a workgroup and the bytes of its memory, which overrides may decide.
+/// The threads in a workgroup and the memory that they take, which overrides may decide.
 pub(super) fn sizes(
     module: &Module,
     info: &ModuleInfo,
     overrides: &[(String, f64)],
-) -> Result<([u32; 3], u32), String> {
+) -> Result<([u32; 3], Memory), String> {
     let values: PipelineConstants = overrides.iter().cloned().collect();
     let entry = Some((ShaderStage::Compute, module.entry_points[0].name.as_str()));
     let (resolved, _) =
         naga::back::pipeline_constants::process_overrides(module, info, entry, &values)
             .map_err(|error| causes(&error))?;
-    let shared =
-        resolved.global_variables.iter().filter(|(_, v)| v.space == AddressSpace::WorkGroup);
-    let bytes = shared
-        .map(|(_, v)| resolved.types[v.ty].inner.try_size(resolved.to_ctx()).unwrap_or(u32::MAX));
-    Ok((resolved.entry_points[0].workgroup_size, bytes.fold(0, u32::saturating_add)))
+    let bytes = |ty| resolved.types[ty].inner.try_size(resolved.to_ctx()).unwrap_or(u32::MAX);
+    let mut memory = Memory::default();
+    for (_, variable) in resolved.global_variables.iter() {
+        match variable.space {
+            AddressSpace::WorkGroup => memory.add_shared(bytes(variable.ty)),
+            AddressSpace::Private => memory.add_private(bytes(variable.ty)),
+            _ => {}
+        }
+    }
+    let functions = resolved.functions.iter().map(|(_, function)| function);
+    for function in functions.chain([&resolved.entry_points[0].function]) {
+        function.local_variables.iter().for_each(|(_, it)| memory.add_private(bytes(it.ty)));
+    }
+    Ok((resolved.entry_points[0].workgroup_size, memory))
 }

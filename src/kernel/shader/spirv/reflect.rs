@@ -9,6 +9,7 @@ use naga::{Type, TypeInner, VectorSize};
 use spirv::{Decoration, Op, StorageClass};
 
 use super::Spirv;
+use crate::kernel::shader::Memory;
 
 /// A type, with its bytes and its alignment.
 type Laid = (Handle<Type>, u32, u32);
@@ -78,14 +79,19 @@ impl Spirv {
         Ok(ids)
     }
 
-    /// The bytes of workgroup memory that its variables take.
-    pub(in crate::kernel::shader) fn workgroup_bytes(&self) -> Result<u32, String> {
-        let mut module = Module::default();
+    pub(in crate::kernel::shader) fn memory(&self) -> Result<Memory, String> {
+        let (mut module, mut memory) = (Module::default(), Memory::default());
         let mut types = Types::new(self, &mut module);
-        let mut shared = self.variables().filter(|&(_, class, _)| class == StorageClass::Workgroup);
-        shared.try_fold(0u32, |all, (.., ty)| {
-            Ok(all.saturating_add(types.get(ty, Style::default())?.1))
-        })
+        let all = self.globals.values().chain(self.instructions());
+        for variable in all.filter(|it| it.op == Op::Variable) {
+            let add = match StorageClass::from_u32(variable.at(2)) {
+                Some(StorageClass::Workgroup) => Memory::add_shared,
+                Some(StorageClass::Private | StorageClass::Function) => Memory::add_private,
+                _ => continue,
+            };
+            add(&mut memory, types.get(self.global(variable.at(0)).at(2), Style::default())?.1);
+        }
+        Ok(memory)
     }
 
     pub(super) fn name(&self, id: u32, member: Option<u32>) -> Option<String> {
