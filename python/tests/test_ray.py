@@ -195,7 +195,7 @@ def test_a_worker_does_not_take_another_gpu_for_the_one_that_ray_reserved(monkey
 def test_without_the_cards_driver_no_card_is_guessed(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", Mock(side_effect=OSError("no such library")))
     with pytest.raises(ky.ConfigError, match="cannot tell which card"):
-        reserved_card()
+        reserved_card("0")
 
 
 @pytest.fixture

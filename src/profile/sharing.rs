@@ -26,19 +26,20 @@ pub(super) fn open_to_lock(path: &Path) -> io::Result<File> {
 #[cfg(unix)]
 pub(super) fn share(new: &File, path: &Path) {
     use std::fs::{self, Permissions};
-    use std::os::unix::fs::PermissionsExt;
+    use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 
     const STICKY: u32 = 0o1000;
 
     let widen = || {
-        let folder =
-            fs::metadata(std::path::absolute(path)?.with_file_name(""))?.permissions().mode();
-        let own = new.metadata()?;
-        let classes = [0o070, 0o007].into_iter().filter(|class| folder & class & 0o222 != 0);
-        let added = classes.sum::<u32>() & if own.is_dir() { 0o777 } else { 0o666 };
-        match added != 0 && folder & STICKY == 0 {
-            true => new.set_permissions(Permissions::from_mode(own.permissions().mode() | added)),
-            false => Ok(()),
+        let (folder, own) =
+            (fs::metadata(std::path::absolute(path)?.with_file_name(""))?, new.metadata()?);
+        let may_write =
+            |class: u32| folder.mode() & class & 0o222 != 0 && folder.mode() & STICKY == 0;
+        let is_in_group = may_write(0o070) && fchown(new, None, Some(folder.gid())).is_ok();
+        let classes = if may_write(0o007) { 0o077 } else { 0o070 * u32::from(is_in_group) };
+        match classes & if own.is_dir() { 0o777 } else { 0o666 } {
+            0 => Ok(()),
+            added => new.set_permissions(Permissions::from_mode(own.mode() | added)),
         }
     };
     let _: io::Result<()> = widen();

@@ -1,13 +1,14 @@
 //! Hard data. A reference may not have been written for it, so it is widened step by step at a
-//! tiny shape, and goes no further than where either kernel slows down or the reference fails.
+//! tiny shape, and goes no further than where the reference fails or slows down.
 //!
 //! A shader's loops are counted and cut short, so all of its steps can run at once. A function can
-//! only be timed, so each of its steps waits for the one before.
+//! only be timed, so each of its steps waits for the one before, and none follows one that is slow.
 
 use super::Flow;
 use super::lab::{Lab, Ran, Run};
 use super::rounds::{Round, Showing};
-use crate::error::{ErrorKind, Result};
+use super::shapes::SMALL_BYTES;
+use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::Target;
 use crate::kernel::data::{Outputs, Recipe, Seeded};
 use crate::message::Brief;
@@ -17,6 +18,9 @@ const SLOWDOWN: u32 = 8;
 const SPARE_LOOPS: u32 = 64;
 const SPARE_WORKGROUPS: u64 = 64;
 const SPARE_SECONDS: f64 = 50e-6;
+
+/// Where the reference has not slowed down, a candidate that loops this often is taken to hang.
+const ENDLESS_LOOPS: u32 = 1 << 15;
 
 /// A run that looks slow is timed this often more, since a busy machine can delay any one.
 const RETIMINGS: u32 = 5;
@@ -152,7 +156,7 @@ impl Lab {
         let ladders = Recipe::ladders(problem).into_iter();
         let mut ladders =
             Vec::from_iter(ladders.map(|steps| Ladder { steps, ..Ladder::default() }));
-        let is_large = problem.bytes() > super::shapes::SMALL_BYTES;
+        let is_large = problem.bytes() > SMALL_BYTES;
         let at_once = if baseline.is_timed.contains(&true) || is_large { 1 } else { usize::MAX };
         let mut taken = Vec::new();
         loop {
@@ -199,8 +203,8 @@ impl Lab {
         runs: &[Run; 2],
         ran: &[Result<Ran>; 2],
     ) -> Flow<Option<Hard>> {
-        let slowdown = self.slowdown(baseline, runs, ran).await?;
-        let (Some(slowdown), Ok(Ran { outputs, .. })) = (slowdown, &ran[0]) else {
+        let slowdown = self.slowdown(baseline, 0, &runs[0], &ran[0]).await?;
+        let (Some(slowdown), Ok(wanted @ Ran { outputs, .. })) = (slowdown, &ran[0]) else {
             ladder.is_stopped = true;
             return Ok(None);
         };
@@ -217,42 +221,50 @@ impl Lab {
                 return Ok(None);
             }
         }
-        let (showing, is_rough) = self.judge(brief, recipe, &runs[0], ran).await?;
+        let ran = [Ok(wanted.clone()), self.run_out(&runs[1], &ran[1]).await?];
+        if is_cut_short(&ran[1]) {
+            ladder.is_stopped = true;
+            return Ok(None);
+        }
+        let (showing, is_rough) = self.judge(brief, recipe, &runs[0], &ran).await?;
+        let own = self.slowdown(baseline, 1, &runs[1], &ran[1]).await?;
         // Further down, a reference that is rough already would not move at all.
         ladder.is_broken |= is_rough && recipe.pattern.is_small();
-        ladder.is_stopped = matches!(showing, Showing::Unfit(_));
-        Ok((showing == Showing::Agreed && !ladder.is_broken).then_some(Hard { recipe, slowdown }))
+        ladder.is_stopped = own.is_none() || matches!(showing, Showing::Unfit(_));
+        let hard = own.map(|own| Hard { recipe, slowdown: slowdown.max(own) });
+        Ok(hard.filter(|_| showing == Showing::Agreed && !ladder.is_broken))
     }
 
-    /// How many times as long a step took as ordinary data, unless that is too many.
+    /// Gives a candidate whose loops were cut short far more of them, where the problem is small.
+    async fn run_out(&self, run: &Run, ran: &Result<Ran>) -> Flow<Result<Ran>> {
+        if !is_cut_short(ran) || run.runner.kernel.problem().bytes() > SMALL_BYTES {
+            return Ok(ran.clone());
+        }
+        let max_loops = run.max_loops.saturating_mul(4).max(ENDLESS_LOOPS);
+        let ran = self.run(&[Run { max_loops, ..run.clone() }]).await?.remove(0);
+        Ok(if is_cut_short(&ran) { ran.map_err(Error::kernel) } else { ran })
+    }
+
+    /// How many times as long one side's run took as on ordinary data, unless that is too many.
     async fn slowdown(
         &self,
         baseline: &Baseline,
-        runs: &[Run; 2],
-        ran: &[Result<Ran>; 2],
+        side: usize,
+        run: &Run,
+        ran: &Result<Ran>,
     ) -> Flow<Option<f64>> {
-        let mut most = 1f64;
-        for side in 0..2 {
-            let usual = &baseline.ran[side];
-            let ran = match &ran[side] {
-                Ok(ran) => ran,
-                Err(error) if error.kind() == ErrorKind::Cancelled => return Ok(None),
-                Err(_) => continue,
-            };
-            most = most.max(f64::from(ran.loops) / f64::from(usual.loops.max(1)));
-            if let (Some(usual), true) = (usual.seconds, baseline.is_timed[side]) {
-                let is_slow =
-                    |seconds: &f64| *seconds > f64::from(SLOWDOWN) * usual + SPARE_SECONDS;
-                let mut seconds = ran.seconds;
-                if seconds.is_some_and(|seconds| is_slow(&seconds) && seconds < self.limit / 16.0) {
-                    seconds = self.retime(&runs[side]).await?;
-                }
-                if seconds.as_ref().is_some_and(is_slow) {
-                    return Ok(None);
-                }
+        let (usual, Ok(ran)) = (&baseline.ran[side], ran) else { return Ok(None) };
+        if let (Some(usual), true) = (usual.seconds, baseline.is_timed[side]) {
+            let is_slow = |seconds: &f64| *seconds > f64::from(SLOWDOWN) * usual + SPARE_SECONDS;
+            let mut seconds = ran.seconds;
+            if seconds.is_some_and(|seconds| is_slow(&seconds) && seconds < self.limit / 16.0) {
+                seconds = self.retime(run).await?;
+            }
+            if seconds.as_ref().is_some_and(is_slow) {
+                return Ok(None);
             }
         }
-        Ok(Some(most))
+        Ok(Some((f64::from(ran.loops) / f64::from(usual.loops.max(1))).max(1.0)))
     }
 
     async fn retime(&self, run: &Run) -> Flow<Option<f64>> {
@@ -264,6 +276,10 @@ impl Lab {
         let mut ran = self.run(runs).await?;
         Ok([ran.remove(0), ran.remove(0)])
     }
+}
+
+fn is_cut_short(ran: &Result<Ran>) -> bool {
+    ran.as_ref().is_err_and(|error| error.kind() == ErrorKind::Cancelled)
 }
 
 impl Baseline {

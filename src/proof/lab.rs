@@ -72,6 +72,7 @@ pub(super) struct Run {
 }
 
 /// A run that ended well.
+#[derive(Clone)]
 pub(super) struct Ran {
     /// Empty if it was only timed.
     pub outputs: Outputs,

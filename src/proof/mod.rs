@@ -49,6 +49,8 @@ pub(crate) enum Verdict {
 pub(crate) struct Passed {
     /// On ordinary and hard data at small shapes.
     pub small: bool,
+    /// On hard data at shapes with one long axis too, as `any_shape` needs.
+    pub long: bool,
     /// On those at the problem's own shape, and on a job if there was one.
     pub in_full: bool,
     /// On a job of this problem.
@@ -112,17 +114,17 @@ impl Lab {
             sites.extend(scope.may_run_in_full.then(|| brief.clone()));
             hard = self.widen(brief, &sites, real).await?;
         }
-        if earns_small && !goes_full {
+        (passed.small, passed.long) = (earns_small, earns_small && !goes_full);
+        if passed.long {
             self.try_long_axes(brief, &hard).await?;
         }
-        passed.small = earns_small;
 
         if goes_full {
             let ordinary = (!self.is_unseedable).then(|| Round::ordinary(brief.clone()));
             let rounds = ordinary.into_iter().chain(hard.iter().flat_map(|it| it.at(brief)));
-            let first = self.compare(Vec::from_iter(rounds), real).await?.into_iter().next();
-            passed.in_full = passed.job.is_some() || first == Some(Showing::Agreed);
-            if let Some(Showing::Nothing(why) | Showing::Unfit(why)) = first {
+            let showings = self.compare(Vec::from_iter(rounds), real).await?;
+            passed.in_full = passed.job.is_some() || showings.contains(&Showing::Agreed);
+            if let Some(Showing::Nothing(why) | Showing::Unfit(why)) = showings.into_iter().next() {
                 excuse = Some(why);
             }
         }

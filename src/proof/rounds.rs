@@ -35,6 +35,13 @@ pub(super) struct Results<'a> {
     pub recipe: Option<Recipe>,
 }
 
+impl Results<'_> {
+    fn discrepancy(&self) -> Result<Option<Discrepancy>> {
+        let pattern = self.recipe.map(|recipe| recipe.pattern);
+        Discrepancy::find(self.got, self.wanted, &self.run.data, pattern)
+    }
+}
+
 impl Round {
     pub fn ordinary(brief: Brief) -> Self {
         Self { brief, recipe: Recipe::ORDINARY }
@@ -120,7 +127,8 @@ impl Lab {
             ))),
             (Ok(wanted), Ok(got)) => {
                 let (wanted, got) = (&wanted.outputs, &got.outputs);
-                self.weigh(brief, Results { run, wanted, got, recipe: Some(recipe) }).await
+                let results = Results { run, wanted, got, recipe: Some(recipe) };
+                self.weigh(brief, results.discrepancy()?, results).await
             }
             (Err(_), Ok(_)) => unreachable!("the first arm takes it"),
         }
@@ -150,19 +158,26 @@ impl Lab {
             let got =
                 Ran::of(&reference, result).map_err(|error| Verdict::Failed(error.to_string()))?;
             let results = Results { run: &run, wanted: &wanted, got: &got.outputs, recipe: None };
-            showing = self.weigh(brief, results).await?.0;
+            let discrepancy = results.discrepancy()?;
+            let needs_probes = discrepancy.is_some();
+            showing = self.weigh(brief, discrepancy, results).await?.0;
             // Rounding that needed probes in one run would need them all again in the next.
-            if showing != Showing::Agreed {
+            if needs_probes {
                 break;
             }
         }
         Ok((showing, problem.clone()))
     }
 
-    async fn weigh(&mut self, brief: &Brief, results: Results<'_>) -> Flow<(Showing, bool)> {
-        let Results { run, wanted, got, recipe } = results;
+    async fn weigh(
+        &mut self,
+        brief: &Brief,
+        discrepancy: Option<Discrepancy>,
+        results: Results<'_>,
+    ) -> Flow<(Showing, bool)> {
+        let Results { run, wanted, recipe, .. } = results;
         let pattern = recipe.map(|recipe| recipe.pattern);
-        let ruling = match Discrepancy::find(got, wanted, &run.data, pattern)? {
+        let ruling = match discrepancy {
             Some(discrepancy) => self.probe(discrepancy, run).await?,
             None => Ruling::Rounding { rough: false },
         };

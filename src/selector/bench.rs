@@ -79,7 +79,8 @@ impl Bench {
     pub fn prove_all(&self, at: &Problem) -> Result<()> {
         for kernel in self.all.kernels.values() {
             let variant = kernel.template().at(Point::DEFAULT, at, &self.context.devices[0])?;
-            let passed = Passed { small: true, in_full: false, job: Some(at.clone().into()) };
+            let passed =
+                Passed { small: true, long: true, in_full: false, job: Some(at.clone().into()) };
             self.context.family(at).prove(DeviceId(0), &variant, self.all.trust, &passed);
         }
         Ok(())
@@ -164,7 +165,7 @@ fn conduct(trial: Trial, run: &mut impl Runner) -> Finding {
             let in_full = scope.may_run_in_full && !scope.is_any_shape;
             let runners = [&brief.reference, &brief.candidate].into_iter().filter(|_| in_full);
             cost += runners.filter_map(|runner| run(&runner.kernel, true)).sum();
-            Verdict::Agreed(Passed { small: true, in_full, job })
+            Verdict::Agreed(Passed { small: true, long: !in_full, in_full, job })
         }
         Purpose::Timing | Purpose::Stage(_) => Verdict::Timed,
     };

@@ -43,6 +43,8 @@ enum Rounds {
     Ordinary,
     /// Ordinary and hard data, at small shapes and at each listed shape.
     Hard,
+    /// Those at small shapes, and hard data at shapes with one long axis.
+    Long,
     /// A job at each listed shape.
     Job,
 }
@@ -53,6 +55,7 @@ impl Rounds {
         match self {
             Self::Ordinary => key,
             Self::Hard => key.and("hard"),
+            Self::Long => key.and("long"),
             Self::Job => key.and("job"),
         }
     }
@@ -61,6 +64,7 @@ impl Rounds {
 /// Where a compiled kernel has agreed with the references, as far as one problem goes.
 pub(super) struct Cover {
     pub small: bool,
+    pub long: bool,
     pub in_full: bool,
     pub on_a_job: bool,
     /// Whether it has a proof by the first release that does not count today.
@@ -173,19 +177,23 @@ impl Family {
             }
         };
         add(Rounds::Hard, passed.small, passed.in_full.then_some(problem));
+        add(Rounds::Long, passed.long && !kernel.template().is_built_in, None);
         add(Rounds::Job, false, passed.job.as_deref());
         self.has_new_proofs.store(true, Ordering::Relaxed);
     }
 
     pub fn cover(&self, device: DeviceId, kernel: &ComputeKernel, trust: Fingerprint) -> Cover {
         let (lore, extents) = (self.devices[device.0].read(), kernel.problem().extents());
-        let [ordinary, hard, job] = [Rounds::Ordinary, Rounds::Hard, Rounds::Job]
-            .map(|rounds| lore.proofs.get(&rounds.key(kernel, trust)));
+        let [ordinary, hard, long, job] =
+            [Rounds::Ordinary, Rounds::Hard, Rounds::Long, Rounds::Job]
+                .map(|rounds| lore.proofs.get(&rounds.key(kernel, trust)));
         // Our own tests hold built-in kernels to hard data, so their old proofs stand.
         let standing = ordinary.filter(|_| kernel.template().is_built_in);
         let is_here = |proof: &Proof| proof.shapes.contains(&extents);
+        let small = hard.into_iter().chain(standing).any(|proof| proof.reach.is_some());
         Cover {
-            small: hard.into_iter().chain(standing).any(|proof| proof.reach.is_some()),
+            small,
+            long: long.is_some() || (small && kernel.template().is_built_in),
             in_full: hard.into_iter().chain(standing).any(is_here),
             on_a_job: job.into_iter().chain(standing).any(is_here),
             is_outdated: ordinary.is_some() && standing.is_none(),

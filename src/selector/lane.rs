@@ -99,10 +99,11 @@ impl<'a> Scene<'a> {
     pub fn cover(&self, record: &mut Record) -> bool {
         let cover = self.family.cover(self.device, &record.kernel, self.trust);
         record.agreements = record.agreements.max(cover.on_a_job.into());
-        (record.has_passed_small, record.is_outdated) = (cover.small, cover.is_outdated);
         let is_any_shape =
             record.kernel.template().any_shape() && !self.context.settings.is_strict();
-        cover.in_full || (cover.small && is_any_shape)
+        record.has_passed_small = if is_any_shape { cover.long } else { cover.small };
+        record.is_outdated = cover.is_outdated;
+        cover.in_full || (cover.long && is_any_shape)
     }
 
     fn deaths(&self, identity: Fingerprint) -> u32 {
@@ -433,7 +434,9 @@ impl Lane {
             .iter()
             .enumerate()
             .filter(|(_, record)| record.failure.is_some() || record.time().is_some());
-        known.map(|(index, record)| record.save(self.serving == Some(index))).collect()
+        // A winner stays one while it waits for its new proof.
+        let waiting = self.contest.outdated.filter(|&index| self.records[index].is_due_upgrade());
+        known.map(|(index, record)| record.save(waiting.or(self.serving) == Some(index))).collect()
     }
 }
 

@@ -28,7 +28,8 @@ pub(super) struct Record {
     pub predicted: Option<f64>,
     /// The most that its seconds should be, by its own runs at smaller sizes.
     pub forecast: Option<f64>,
-    /// Whether its compile has agreed with the reference at small shapes.
+    /// Whether its compile has agreed with the reference at small shapes, and at long ones if it
+    /// has `any_shape`.
     pub has_passed_small: bool,
     /// Whether an earlier release has proven it, with fewer rounds than it needs today.
     pub is_outdated: bool,
@@ -132,7 +133,7 @@ impl Record {
                 .collect(),
             identity: self.identity,
             serving,
-            trusted: self.is_trusted(),
+            trusted: self.is_trusted() || self.is_due_upgrade(),
             nanoseconds: self
                 .samples
                 .iter()

@@ -186,6 +186,9 @@ impl Study {
         let time = served.time().unwrap_or(0.0);
         let saved = baseline.map_or(0.0, |(baseline, _)| baseline - time);
         let surely_saved = baseline.map_or(0.0, |(baseline, record)| {
+            // A forecast past the limit is no measure of how far past it is.
+            let is_forecast = record.time().is_none() && record.forecast.is_some();
+            let baseline = if is_forecast { baseline.min(context.max_trial()) } else { baseline };
             (baseline * contest::discount(served, Some(record)) - time).max(saved.min(0.0))
         });
         let earned = budget::earnings(

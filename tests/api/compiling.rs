@@ -100,7 +100,7 @@ fn a_variant_that_does_not_compile_is_an_error_and_the_device_goes_on() {
         const SIZE = {{ SIZE }};
         @compute @workgroup_size(1) fn main() { var a: array<vec4f, SIZE>; y[0] += a[u32(y[1])].x; }";
     let toml = toml.replace("o.comp", "o.wgsl").replace("odd", "wide").replace(", 2147483647", "");
-    let file = KernelFile::from_text("wide.toml", toml).source("o.wgsl", source);
+    let file = KernelFile::from_text("wide.toml", &toml).source("o.wgsl", source);
     let wide = rt.register(file).unwrap().remove(0);
     assert_has(&message(compile(&rt, &wide, 40000)), &["variable takes 640000 bytes"]);
     compile(&rt, &odd, 3).unwrap();

@@ -90,7 +90,7 @@ fn ordinary_code_gives_what_the_language_says() {
         (
             "layout(local_size_x = 37) in; shared uint total; shared uint seen[100];
             void main() {
-                atomicAdd(total, gl_LocalInvocationIndex + seen[99]); memoryBarrierShared(); barrier();
+                atomicAdd(total, gl_LocalInvocationIndex + seen[99 - int(x[0])]); memoryBarrierShared(); barrier();
                 seen[99] = 5; y[0] = total;
             }",
             &[0.0],
@@ -184,6 +184,67 @@ fn no_index_leaves_its_array_or_its_buffer() {
             assert_eq!(run(form, &[far], 1).unwrap(), [19.0]);
         }
     }
+}
+
+#[test]
+fn an_index_stays_in_its_own_member_of_a_block() {
+    let source = "#version 450
+        layout(binding = 0) readonly buffer In { float x[]; };
+        struct Pair { float a[2]; float b[2]; };
+        layout(binding = 1) buffer Out { Pair y[]; };
+        void main() { y[0].a[int(x[0])] = 9; }";
+    let form = file("k.comp", "read_write", "").source("k.comp", source);
+    assert_eq!(run(form, &[3.0], 4).unwrap(), [0.0, 9.0, 0.0, 0.0]);
+}
+
+#[test]
+fn large_variables_start_as_zeros_each_time() {
+    let code = "layout(local_size_x = 37) in;
+        struct Cell { float v[3]; uint n; };
+        shared Cell tile[2][24][20];
+        float kept[2][150];
+        float fresh(int at) { float own[2048]; float was = own[at]; own[at] = 5; return was + own[at]; }
+        void main() {
+            int at = int(x[0]);
+            float sum = tile[1][23][at].v[2] + tile[0][at][3].n + kept[1][at + 130] + fresh(at) + fresh(at);
+            barrier();
+            tile[1][23][at].v[2] = 1; tile[0][at][3].n = 1; kept[1][at + 130] = 1;
+            y[gl_WorkGroupID.x] = sum;
+        }";
+    for form in forms(code, "write") {
+        assert_eq!(run(form, &[19.0], 1).unwrap(), [10.0]);
+    }
+}
+
+#[test]
+fn a_layout_that_would_misread_its_data_is_refused() {
+    let error = |declarations: &str, element: &str| {
+        let source = format!(
+            "#version 450\nlayout(constant_id = 0) const uint K = 2;\n{declarations}
+            buffer Out {{ float y[]; }}; void main() {{ y[0] = {element} + K; }}"
+        );
+        run(file("k.comp", "write", "params = { K = 4 }").source("k.comp", source), &[1.0; 8], 1)
+    };
+    let rows = error("struct Row { float v[K]; }; buffer In { Row x[]; };", "x[1].v[0]");
+    assert_has(&message(rows), &["`K` sizes an array", "#define"]);
+    assert_has(&message(error("layout(std140) buffer In { float x[]; };", "x[1]")), &["std140"]);
+    assert_eq!(error("buffer In { float x[K]; };", "x[3]").unwrap(), [5.0]);
+}
+
+#[test]
+fn a_name_that_the_shader_declares_is_no_macro() {
+    let code = "#extension GL_EXT_shader_explicit_arithmetic_types_int32 : require
+        #define REAL float
+        layout(local_size_x_id = 2, local_size_y = 3) in;
+        layout(constant_id = 0) const uint32_t A = 1;
+        layout(constant_id = 1) const REAL B = 1;
+        layout(push_constant) uniform Push { uint n, C; };
+        const uvec2 SIZE = gl_WorkGroupSize.xy;
+        shared float slots[SIZE.x * SIZE.y];
+        void main() { y[0] = A * x[0] + B + C + n + slots.length(); }";
+    let keys = "params = { A = 100, B = 0.5, C = 20, D = 2 }\nbind = { '2' = 'D' }";
+    let form = file("k.comp", "write", keys).source("k.comp", shader(code));
+    assert_eq!(run(form, &[3.0], 1).unwrap(), [327.5]);
 }
 
 #[test]

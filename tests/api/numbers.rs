@@ -40,7 +40,7 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
     let sample =
         [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5, 0.01, 97.0, 3e9, -1e30, INF, -INF, f32::NAN];
     let (x, y): (Vec<f32>, Vec<f32>) = sample.iter().flat_map(|&x| sample.map(|y| (x, y))).unzip();
-    let formulas: [(&str, Exact); 12] = [
+    let formulas: [(&str, Exact); 14] = [
         ("f32(x != x)", |x, _| x.is_nan().into()),
         ("f32(x != y) + 2 * f32(x == y)", |x, y| f32::from(x != y) + 2.0 * f32::from(x == y)),
         ("f32(x < y) + 2 * f32(!(x >= y))", |x, y| {
@@ -52,6 +52,8 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
         ("clamp(x, y, 1.5)", |x, y| x.max(y).min(1.5)),
         ("pow(x, y)", f32::powf),
         ("x % y", |x, y| x % y),
+        ("2 + sin(x)", |x, _| 2.0 + x.sin()),
+        ("2 + cos(x * y)", |x, y| 2.0 + (x * y).cos()),
         ("tanh(x * y)", |x, y| (x * y).tanh()),
         ("f32(i32(x)) + f32(u32(y))", |x, y| x as i32 as f32 + y as u32 as f32),
         ("f32(bool(x))", |x, _| (x != 0.0).into()),
@@ -94,7 +96,7 @@ fn activations_hold_where_their_textbook_forms_overflow() {
 
 /// Rows of lengths that take each path through the kernels, at each size that an f32 has.
 fn rows_of_every_size() -> impl Iterator<Item = (f32, Vec<f32>, Vec<f32>)> {
-    let sizes = [3, 700, 20_001]
+    let sizes = [3, 4, 700, 20_001]
         .into_iter()
         .flat_map(|len| [1e-33, 1e-21, 1.0, 1e20, 3e38].map(|size| (len, size)));
     sizes.map(|(len, size)| {

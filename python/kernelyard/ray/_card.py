@@ -1,19 +1,22 @@
 """Which card Ray has given to this process."""
 
 import ctypes
+import os
 import sys
 
 from .._native import ConfigError
 
 
-def reserved_card() -> str:
-    """Its PCI address. Ray hides the other cards from CUDA, but from no API that we use."""
+def reserved_card(gpu_id: str) -> str:
+    """Its PCI address. Ray hides the other cards from CUDA at most, and from no API that we use."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    ordinal = visible.index(gpu_id) if gpu_id in visible else int(gpu_id)
     address, device = ctypes.create_string_buffer(32), ctypes.c_int()
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         code = (
             cuda.cuInit(0)
-            or cuda.cuDeviceGet(ctypes.byref(device), 0)
+            or cuda.cuDeviceGet(ctypes.byref(device), ordinal)
             or cuda.cuDeviceGetPCIBusId(address, len(address), device)
         )
         if code:

@@ -171,7 +171,10 @@ class Crew:
         if member.hardware is not None:
             if is_lost:
                 self._dismiss(member)
-                self._hire(member.name, self._shared())
+                self._hire(member.name, shared := self._shared())
+                # Others may have gone with it, and must not cost a batch its tries.
+                for idle in [each for each in self._able(None) if each.errand is None]:
+                    self._send(idle, Errand(_hardware, None), shared)
         elif errand.error is None:
             member.hardware = errand.result
         else:

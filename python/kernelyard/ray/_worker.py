@@ -105,7 +105,7 @@ class Worker:
         return runtime
 
     def _card(self) -> str:
-        return reserved_card()
+        return reserved_card(str(ray.get_gpu_ids()[0]))
 
     def _unshared(self) -> Profile | None:
         if not self._path.exists():

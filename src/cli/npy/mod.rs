@@ -15,14 +15,14 @@ use crate::{bad_file, wrong_call};
 use header::Header;
 
 /// Each number type, with its kind in a header, and its name and its letter in NumPy.
-const NUMBERS: [(DType, TypeChar, [&str; 2]); 7] = [
-    (DType::F16, TypeChar::Float, ["float16", "e"]),
-    (DType::F32, TypeChar::Float, ["float32", "f"]),
-    (DType::F64, TypeChar::Float, ["float64", "d"]),
-    (DType::I8, TypeChar::Int, ["int8", "b"]),
-    (DType::U8, TypeChar::Uint, ["uint8", "B"]),
-    (DType::I32, TypeChar::Int, ["int32", "i"]),
-    (DType::U32, TypeChar::Uint, ["uint32", "I"]),
+const NUMBERS: [(DType, TypeChar, [&str; 3]); 7] = [
+    (DType::F16, TypeChar::Float, ["float16", "half", "e"]),
+    (DType::F32, TypeChar::Float, ["float32", "single", "f"]),
+    (DType::F64, TypeChar::Float, ["float64", "double", "d"]),
+    (DType::I8, TypeChar::Int, ["int8", "byte", "b"]),
+    (DType::U8, TypeChar::Uint, ["uint8", "ubyte", "B"]),
+    (DType::I32, TypeChar::Int, ["int32", "intc", "i"]),
+    (DType::U32, TypeChar::Uint, ["uint32", "uintc", "I"]),
 ];
 
 /// An array in row-major order, and in this machine's byte order.

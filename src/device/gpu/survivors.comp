@@ -26,6 +26,8 @@ void main() {
     float f = x[0], g = x[1];
     int i = -int(x[2]), j = int(x[3]);
     put(i + j); put(i - j); put(i * j); put(i / j); put(-i % j); put(u / w); put(u % w); put(x.length());
+    put((0x7fffffff - j) % j); put(vec3((ivec2(0x7ffffff3, j) % (j + 7)).xyx));
+    float many[3][70]; many[2][j] = 4; put(many[2][j] + many[1][j]);
     put(u << w); put(u >> 1); put(i >> 1); put(u & w); put(u | w); put(u ^ w); put(~i);
     put(bitCount(u)); put(bitfieldReverse(u) >> 24); put(floatBitsToUint(f) >> 20); put(sign_of(i));
     put(abs(i)); put(min(i, j)); put(max(i, j)); put(min(u, w)); put(max(u, w));

@@ -86,7 +86,9 @@ impl Recipe {
                 [least.min(numbers.range[0]), most.max(numbers.range[1])]
             }),
             Pattern::Runs(1..) | Pattern::Ascending(1..) if is_free => Some(numbers.range),
-            Pattern::Masked | Pattern::Infinities | Pattern::Nans => Some([-1000.0, 1000.0]),
+            Pattern::Masked | Pattern::Infinities | Pattern::Nans | Pattern::NansTimesZero => {
+                Some([-1000.0, 1000.0])
+            }
             Pattern::Small(_) | Pattern::Sparse | Pattern::Zeros if is_float => {
                 Some([size / 10.0, size])
             }

@@ -10,8 +10,12 @@ use crate::kernel::DType;
 /// A step of size. At 0 numbers are of the ordinary size.
 pub(super) type Level = usize;
 
-/// The last step. There a float's square overflows or vanishes, and an integer has its whole range.
-pub(super) const EXTREME: Level = 5;
+/// The last step up. There a float's square overflows, and an integer has its whole range. At the
+/// one before, a float's fourth power overflows.
+pub(super) const LARGEST: Level = 7;
+
+/// The last step down. There a float's square vanishes.
+pub(super) const SMALLEST: Level = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Sign {
@@ -43,6 +47,8 @@ pub(crate) enum Pattern {
     Masked,
     Infinities,
     Nans,
+    /// With every float scalar at zero, as when BLAS is told to ignore what its output holds.
+    NansTimesZero,
 }
 
 /// The numbers of one tensor, or of one field of its structs.
@@ -75,7 +81,8 @@ impl Pattern {
 
     /// Whether it is so far out that a reference may overflow inside, and yet give finite results.
     pub fn is_extreme(self) -> bool {
-        matches!(self, Self::Large(EXTREME, _) | Self::Small(EXTREME))
+        matches!(self, Self::Large(level, _) if level + 1 >= LARGEST)
+            || self == Self::Small(SMALLEST)
     }
 
     pub fn is_small(self) -> bool {
@@ -111,6 +118,7 @@ impl fmt::Display for Pattern {
             Self::Masked => "masks of -inf",
             Self::Infinities => "infinities",
             Self::Nans => "NaN",
+            Self::NansTimesZero => "scalars of zero, and NaN",
         })
     }
 }
@@ -124,10 +132,12 @@ impl Numbers {
         move |index, random| {
             let (row, col, drawn) = (index / cols, index % cols, within(bounds, dtype, random));
             // One element in every third row. It is not the first, where a running maximum starts.
-            let is_odd_one =
-                || row % 3 == (len / cols - 1).min(1) && col == (1 + row + cols / 2) % cols;
+            let is_odd_one = || {
+                row % 3 == (len / cols - 1).min(1)
+                    && col == (row + cols / 2).checked_rem(cols - 1).map_or(0, |col| col + 1)
+            };
             let number = match pattern {
-                Pattern::Large(EXTREME, _) if !dtype.is_float() && random.u8(..4) == 0 => {
+                Pattern::Large(LARGEST, _) if !dtype.is_float() && random.u8(..4) == 0 => {
                     let ends = [bounds[0], bounds[0] + 1.0, bounds[1] - 1.0, bounds[1], 0.0, -1.0];
                     ends[random.usize(..ends.len())].min(bounds[1]).max(bounds[0])
                 }
@@ -152,7 +162,7 @@ impl Numbers {
                     if masks[row % masks.len()] { f64::NEG_INFINITY } else { drawn }
                 }
                 Pattern::Infinities if is_odd_one() => f64::INFINITY.copysign(drawn),
-                Pattern::Nans if is_odd_one() => f64::NAN,
+                Pattern::Nans | Pattern::NansTimesZero if is_odd_one() => f64::NAN,
                 _ => drawn,
             };
             // A device may flush a subnormal number to zero, and another not.
@@ -198,13 +208,14 @@ impl Numbers {
         number.min(most).max(least)
     }
 
-    /// These pass where `exp` overflows, and an f16, and an f32's whole numbers.
+    /// These pass where the square of `exp` overflows, and `exp`, and an f16, and an f32's whole
+    /// numbers.
     fn large(&self, level: Level) -> f64 {
         let exponents = match self.dtype {
-            DType::F16 => [0, 2, 4, 6, 7, 13],
-            DType::F32 => [0, 4, 7, 12, 22, 72],
-            DType::F64 => [0, 4, 7, 12, 22, 600],
-            _ => [7, 10, 14, 20, 26, 32],
+            DType::F16 => [0, 2, 3, 4, 6, 7, 10, 13],
+            DType::F32 => [0, 4, 6, 7, 12, 22, 40, 72],
+            DType::F64 => [0, 4, 6, 7, 12, 22, 300, 600],
+            _ => [7, 10, 12, 14, 20, 26, 30, 32],
         };
         2f64.powi(exponents[level])
     }

@@ -26,15 +26,17 @@ pub(crate) enum Probe {
     /// A few numbers changed a lot. An output that stays as it was has few terms.
     Reach,
     /// All numbers scaled alike, up or down, by one of [`STEPS`]. True results then lie on a
-    /// smooth curve, so what leaves that curve is the reference's own rounding.
-    Scale { up: bool, step: usize },
+    /// smooth curve, so what leaves that curve is the reference's own rounding. A reference that
+    /// moves in coarse steps shows them only if the probe is `wide`.
+    Scale { wide: bool, up: bool, step: usize },
 }
 
 /// How far probes move a round's numbers, as shares of their sizes.
 #[derive(Clone, Copy)]
 pub(super) struct Amplitudes {
     pub jitter: f64,
-    pub scale: f64,
+    pub narrow: f64,
+    pub wide: f64,
 }
 
 impl Amplitudes {
@@ -45,8 +47,8 @@ impl Amplitudes {
         Self {
             // Breaking a tie moves a result as far at any amplitude, so a wide one excuses least.
             jitter: if pattern == Some(Pattern::Ties) { 2f64.powi(-8) } else { jitter },
-            // On small values, a reference may move only in coarse steps.
-            scale: match pattern.is_some_and(Pattern::is_shuffled) {
+            narrow: (1024.0 * roundoff).min(2f64.powi(-5)),
+            wide: match pattern.is_some_and(Pattern::is_shuffled) {
                 true => (64.0 * roundoff).max(2f64.powi(-9)),
                 false => 0.125,
             },
@@ -57,10 +59,12 @@ impl Amplitudes {
 impl Seeded {
     pub(super) fn probed(&self, problem: &Problem, probe: Probe, by: Amplitudes) -> Result<Self> {
         let mut probed = self.clone();
-        // An integer that no f32 holds is rounded too, on its way into a sum of floats.
+        // An integer that no f32 holds is rounded too, on its way into a sum of floats. But it may
+        // be packed bits, whose results lie on no curve.
         let writes_floats = problem.operation().outputs().all(|arg| problem.dtype(arg).is_float());
+        let moves_integers = writes_floats && matches!(probe, Probe::Jitter(_));
         let is_rounded = |value: f64, dtype: DType| {
-            dtype.is_float() || (writes_floats && value.abs() > 1.0 / DType::F32.roundoff())
+            dtype.is_float() || (moves_integers && value.abs() > 1.0 / DType::F32.roundoff())
         };
         let moved = |value: f64, place: u64| match probe {
             Probe::Jitter(draw) => {
@@ -68,8 +72,9 @@ impl Seeded {
                 let share = 2.0 * chance(key ^ (draw << 56)) - 1.0;
                 value * (1.0 + by.jitter * (share + 1f64.copysign(share)) / 2.0)
             }
-            Probe::Scale { up, step } => {
-                value * (1.0 + by.scale * if up { STEPS[step] } else { -STEPS[step] })
+            Probe::Scale { wide, up, step } => {
+                let farthest = if wide { by.wide } else { by.narrow };
+                value * (1.0 + farthest * if up { STEPS[step] } else { -STEPS[step] })
             }
             Probe::Repeat | Probe::Reach => value,
         };

@@ -1,6 +1,6 @@
 //! Which patterns a problem is tested with, in which arguments, and in what order.
 
-use super::pattern::{EXTREME, Level, Pattern, Sign};
+use super::pattern::{LARGEST, Level, Pattern, SMALLEST, Sign};
 use crate::kernel::operation::{Data, Role};
 use crate::kernel::{DType, Problem, TensorArg};
 
@@ -8,7 +8,7 @@ use crate::kernel::{DType, Problem, TensorArg};
 const MAX_ALONE: usize = 6;
 
 /// The step at which `exp` overflows, and results still differ from one element to the next.
-const MODERATE: Level = 2;
+const MODERATE: Level = 3;
 
 /// The arguments that get a pattern. The others are ordinary.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -40,8 +40,8 @@ impl Recipe {
         let mut add = |subject, patterns: &[Pattern]| {
             ladders.push(Vec::from_iter(patterns.iter().map(|&pattern| Self { pattern, subject })))
         };
-        let large = |first, sign| Vec::from_iter((first..=EXTREME).map(|at| Large(at, sign)));
-        let small = Vec::from_iter((1..=EXTREME).map(Small));
+        let large = |first, sign| Vec::from_iter((first..=LARGEST).map(|at| Large(at, sign)));
+        let small = Vec::from_iter((1..=SMALLEST).map(Small));
         let non_finite = [Pattern::Masked, Pattern::Infinities, Pattern::Nans];
 
         let floats = generated(problem, DType::is_float);
@@ -58,8 +58,8 @@ impl Recipe {
         }
         for &position in floats.iter().take(if floats.len() > 1 { MAX_ALONE } else { 0 }) {
             let alone = Subject::Floats(Some(position));
-            add(alone, &[&large(1, Sign::Both)[..EXTREME - 1], &non_finite].concat());
-            add(alone, &[&small[..EXTREME - 1], &[Sparse, Zeros]].concat());
+            add(alone, &[&large(1, Sign::Both)[..LARGEST - 2], &non_finite].concat());
+            add(alone, &[&small[..SMALLEST - 1], &[Sparse, Zeros]].concat());
             add(alone, &large(0, Sign::Negative)[..=MODERATE]);
         }
 
@@ -81,10 +81,15 @@ impl Recipe {
                 && arg.is_present(problem.frame())
                 && arg.typed.dtype(problem.frame()) != DType::Bool
         });
+        if free.clone().any(|(_, arg)| arg.typed.dtype(problem.frame()).is_float()) {
+            for &position in floats.iter().take(MAX_ALONE) {
+                add(Subject::Floats(Some(position)), &[Pattern::NansTimesZero]);
+            }
+        }
         for (index, arg) in free.take(MAX_ALONE) {
             let (is_float, negative) =
                 (arg.typed.dtype(problem.frame()).is_float(), large(0, Sign::Negative));
-            let (up, down) = if is_float { (3, 4) } else { (EXTREME, 0) };
+            let (up, down) = if is_float { (4, 4) } else { (LARGEST, 0) };
             add(Subject::Scalar(index), &[&[Constant], &large(1, Sign::Positive)[..up]].concat());
             add(
                 Subject::Scalar(index),

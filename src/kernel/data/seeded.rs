@@ -153,6 +153,7 @@ fn adjust_scalars(
         let numbers = arg.numbers(frame)?;
         let number = match arg.default.as_ref().and_then(Value::as_f64) {
             _ if is_subject => numbers.scalar(pattern, random),
+            _ if pattern == Pattern::NansTimesZero && dtype.is_float() => numbers.clamp(0.0),
             // Such as an epsilon, which a drawn value would make far too large to matter.
             Some(default) if default != 0.0 && dtype.is_float() && pattern != Pattern::Ties => {
                 numbers.clamp(default)

@@ -90,7 +90,7 @@ fn math(function: Math, is_float: bool, operands: &[String]) -> String {
         (Math::Clamp, [a, least, most]) => {
             return format!("min{own}(max{own}({a}, {least}), {most})");
         }
-        (Math::Min | Math::Max | Math::Pow | Math::Tanh, _) => {
+        (Math::Min | Math::Max | Math::Pow | Math::Sin | Math::Cos | Math::Tanh, _) => {
             format!("{function:?}{own}").to_lowercase()
         }
         (Math::InverseSqrt, _) => "inverseSqrt".into(),

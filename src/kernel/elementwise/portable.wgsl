@@ -27,6 +27,26 @@ fn tanh_(v: f32) -> f32 {
     return select(with_sign_(bitcast<u32>(size), is_negative_(v)), v, is_nan_(v));
 }
 
+// The same angle between -pi and pi, outside which a driver's sine need not be precise. Whole turns
+// overflow out of the product of its digits and 64 bits of 1 / 2 pi.
+fn angle_(v: f32) -> f32 {
+    var per_turn = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+    let first = clamp(size_(v) >> 23u, 128u, 254u) - 118u;
+    let words = vec3(per_turn[first / 32u], per_turn[first / 32u + 1u], per_turn[first / 32u + 2u]);
+    let bits = (words.xy << vec2(first % 32u)) | ((words.yz >> vec2(1u)) >> vec2(31u - first % 32u));
+    let digits = (size_(v) & 0x7fffffu) | 0x800000u;
+    let turns = digits * bits.x + u32(f32(digits) * f32(bits.y) / 4294967296.0);
+    let angle = f32(bitcast<i32>(turns)) * (6.2831853072 / 4294967296.0);
+    return select(select(angle, -angle, is_negative_(v)), v, size_(v) < bitcast<u32>(3.0f));
+}
+
+fn of_finite_(v: f32, result: f32) -> f32 {
+    return select(result, bitcast<f32>(size_(v) | 0x400000u), size_(v) >= INFINITY_);
+}
+
+fn sin_(v: f32) -> f32 { return of_finite_(v, sin(angle_(v))); }
+fn cos_(v: f32) -> f32 { return of_finite_(v, cos(angle_(v))); }
+
 fn pow_(a: f32, b: f32) -> f32 {
     let one = bitcast<u32>(1.0f);
     let is_whole = size_(b) >= bitcast<u32>(8388608.0f) || trunc(b) == b;

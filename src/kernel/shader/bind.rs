@@ -354,7 +354,11 @@ fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<
     }
     let packed = layout::fields(module, element)
         .map_or(stride, |all| all.iter().map(|field| field.dtype.size()).sum());
+    let is_plain = module.types[element].inner.scalar().is_some();
     match buffer.row.map(|row| row.saturating_mul(held.dtype.size())) {
+        row if is_plain && 2 * packed <= stride && row != Some(stride) => Err(format!(
+            "has elements of {packed} bytes that are {stride} apart, as `std140` pads them, but `{name}` is dense"
+        )),
         Some(row) if row == packed && row != stride => Err(format!(
             "has elements {stride} bytes apart, as a `vec3` is padded, but the rows of `{name}` are {row} bytes long"
         )),

@@ -94,7 +94,7 @@ fn read_spirv(
     // Each of these has declarations, and no code.
     let [mut declared, mut unused, mut module] = [(); 3].map(|()| Module::default());
     code.describe_constants(&mut declared, locate).map_err(fault)?;
-    code.specialize(&bind::overrides(&declared, links)?);
+    code.specialize(&bind::overrides(&declared, links)?).map_err(fault)?;
     code.describe_variables(&mut declared, |_| true, locate).map_err(fault)?;
     let used_anywhere = code.used_variables();
     code.describe_variables(&mut unused, |id| !used_anywhere.contains(&id), locate)
@@ -121,7 +121,7 @@ fn read_spirv(
     code.bind(&variables, &bindings);
     let (local_size, memory) =
         (code.settle_local_size().map_err(fault)?, code.memory().map_err(fault)?);
-    code.confine(local_size).map_err(fault)?;
+    code.confine().and_then(|()| code.zero(local_size)).map_err(fault)?;
     Ok(Shader {
         source: String::new(),
         source_bytes: expansion.bytes().len(),

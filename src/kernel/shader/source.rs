@@ -180,17 +180,16 @@ impl Source {
         match self.language {
             Language::Wgsl => names.extend(after(|word| word == "override")),
             Language::Glsl => {
-                let typed =
-                    after(|word| matches!(word, "float" | "double" | "int" | "uint" | "bool"));
-                self.declared = typed.filter(|word| is_name(word)).collect();
-                // As in `layout(constant_id = 0) const uint BLOCK = 64;`.
-                let statements = code.split(|text| *text == ";");
-                let constants = statements.filter_map(|statement| {
+                for statement in code.split(|text| matches!(*text, ";" | "{" | "}")) {
+                    self.declared.extend(declared_numbers(statement).map(String::from));
+                    // As in `layout(constant_id = 0) const uint BLOCK = 64;`.
                     let rest = statement.iter().skip_while(|text| **text != "constant_id");
-                    rest.skip_while(|text| **text != ")")
-                        .find(|text| self.declared.contains(**text))
-                });
-                names.extend(constants.map(|name| name.to_string()));
+                    let name = rest.skip_while(|text| **text != ")").take_while(|it| **it != "=");
+                    if let Some(name) = name.last() {
+                        names.insert(name.to_string());
+                        self.declared.insert(name.to_string());
+                    }
+                }
             }
             Language::Spirv => {
                 let read = Spirv::parse(&self.spirv)
@@ -203,6 +202,22 @@ impl Source {
         self.fixed_names = names;
         Ok(())
     }
+}
+
+/// The names that a statement of GLSL declares as numbers, as `n` and `K` in `uint n, K`.
+fn declared_numbers<'a>(statement: &[&'a str]) -> impl Iterator<Item = &'a str> {
+    let is_type = |word: &str| {
+        let stem = word.strip_suffix("_t").map_or(word, |it| it.trim_end_matches(char::is_numeric));
+        matches!(stem, "float" | "double" | "int" | "uint" | "bool")
+    };
+    let (mut depth, mut is_in_list) = (0, false);
+    statement.windows(2).filter_map(move |pair| {
+        depth += i32::from(matches!(pair[0], "(" | "[")) - i32::from(matches!(pair[0], ")" | "]"));
+        let is_declared =
+            is_name(pair[1]) && (is_type(pair[0]) || (is_in_list && depth == 0 && pair[0] == ","));
+        is_in_list |= is_declared && depth == 0;
+        is_declared.then_some(pair[1])
+    })
 }
 
 /// Adds the files at some paths, and those that they have `named`. One that cannot be read is left

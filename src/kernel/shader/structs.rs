@@ -95,11 +95,15 @@ fn in_glsl(source: &Source, path: &str, text: &str, name: &str) -> Result<Found,
         source.glsl.compile(path, &whole, std::iter::empty()).map_err(|(span, why)| {
             let start =
                 span.to_range().map(|range| range.start.saturating_sub(version.len()) as u32);
+            let why = format!(
+                "{why} (to read `{name}`, its file is compiled alone, with no parameters; \
+                 if it needs any, move the struct to a file of its own)"
+            );
             (start.map_or(span, |start| Span::new(start, start + 1)), why)
         })?;
     let mut module = Module::default();
-    code.specialize(&[]);
-    code.describe_variables(&mut module, |_| true, |_| Span::UNDEFINED)
+    code.specialize(&[])
+        .and_then(|()| code.describe_variables(&mut module, |_| true, |_| Span::UNDEFINED))
         .map_err(|why| (Span::UNDEFINED, why))?;
     let found = module.types.iter().find_map(|(_, ty)| match ty.inner {
         TypeInner::Array { base, stride, size: naga::ArraySize::Dynamic } => {

@@ -40,21 +40,29 @@ impl Workshop {
         #[cfg(target_os = "linux")]
         limit(child.id());
         let status = loop {
-            match child.try_wait()? {
-                Some(status) => break status,
-                None if started.elapsed() < LONGEST_RUN => {
+            match child.try_wait() {
+                Ok(Some(status)) => break Some(status),
+                // A process that ignores SIGCHLD is told nothing of how its children end.
+                Err(_) => break None,
+                Ok(None) if started.elapsed() < LONGEST_RUN => {
                     std::thread::sleep(Duration::from_millis(1))
                 }
-                None => {
-                    child.kill().and_then(|()| child.wait())?;
+                Ok(None) => {
+                    let _ = child.kill().and_then(|()| child.wait());
                     return Ok(Err(format!("`{program}` takes over {LONGEST_RUN:?} on it")));
                 }
             }
         };
         let mut said = Vec::new();
         File::open(log)?.take(MOST_LOG_BYTES).read_to_end(&mut said)?;
-        let said = format!("{}`{program}` ended with {status}", String::from_utf8_lossy(&said));
-        Ok(if status.success() { Ok(()) } else { Err(said) })
+        let said = String::from_utf8_lossy(&said);
+        Ok(match status {
+            Some(status) if !status.success() => {
+                Err(format!("{said}`{program}` ended with {status}"))
+            }
+            None if said.contains("error: ") => Err(said.into()),
+            _ => Ok(()),
+        })
     }
 }
 

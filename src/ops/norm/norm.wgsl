@@ -7,6 +7,7 @@ struct Params { rows: u32, cols: u32, eps: f32 }
 
 alias Stored = {{ "vec4<" ~ T ~ ">" if WIDTH == 4 else T }};
 alias Vector = {{ "vec4f" if WIDTH == 4 else "f32" }};
+alias Bits = {{ "vec4u" if WIDTH == 4 else "u32" }};
 
 const LANES = {{ LANES }}u;
 const TEAMS = {{ TEAMS }}u;
@@ -32,7 +33,8 @@ fn plus(a: Sums, b: Sums) -> Sums {
 
 fn sums_of(v: Vector) -> Sums {
     let unit = unit_of({{ "max(max(abs(v.x), abs(v.y)), max(abs(v.z), abs(v.w)))" if WIDTH == 4 else "v" }});
-    let scaled = v * per(unit);
+    // Or a compiler might add the values up first. It cannot know that this adds no bit.
+    let scaled = bitcast<Vector>(bitcast<Bits>(v * per(unit)) | Bits(p.cols >> 31u));
     return Sums({{ "total(scaled)" if CENTRED else "0.0" }}, total(scaled * scaled), unit);
 }
 

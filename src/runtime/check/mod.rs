@@ -162,6 +162,16 @@ impl Checker<'_> {
                 match self.compare(point, &problem, data).await? {
                     Finding::Agreed(runs) => check.runs += runs,
                     Finding::Untested(why) => _ = excuse.insert(why),
+                    // A software driver's limit, at which a job fails and gives no wrong result.
+                    Finding::Wrong(why)
+                        if !problems.contains(&problem) && why.contains("max_loop_iterations") =>
+                    {
+                        let warning = "at a large shape, it loops past `max_loop_iterations`, so \
+                            check it on a real GPU too";
+                        if !check.warnings.iter().any(|it| it == warning) {
+                            check.warnings.push(warning.into());
+                        }
+                    }
                     Finding::Wrong(why) => {
                         let why = match data {
                             Data::Ordinary => self.shrink(point, problem, why).await?,

@@ -128,7 +128,7 @@ fn all_other_shaders_match_f64() {
 fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_vulkan_alone() {
     let rt: Runtime = frozen("gpu");
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
-    device.features.push(Feature::CooperativeMatrices);
+    device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     device.limits.max_workgroup_bytes = 48 << 10;
     for kernel in rt.kernels().target(Target::Gpu).list() {
         let variants =

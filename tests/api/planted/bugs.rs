@@ -23,6 +23,42 @@ const fn bug(
 /// These show at the shape that is tuned.
 pub const OF_DATA: &[Planted] = &[
     bug(
+        "a sine that takes off turns of 6.28",
+        &SINE,
+        with(|_, v| 100.0 * v),
+        "each { out[i] = sin(v - 6.28 * round(v / 6.28)); }",
+    ),
+    bug(
+        "a cosh that squares its exp",
+        &COSH,
+        with(|_, v| 60.0 * v),
+        "each { let e = exp(abs(v)); out[i] = (e * e + 1) / max(2 * e, 1); }",
+    ),
+    bug(
+        "a dropout that cannot drop all",
+        &DROPOUT_GAIN,
+        Job { a: 1.0, ..ORDINARY },
+        "each { out[i] = select(v / (1 - p.a), 0.0, p.a > 1); }",
+    ),
+    bug(
+        "an update that reads what it is told to ignore",
+        &ADD_SCALED,
+        Job { a: 0.0, ..with(|_, _| f64::NAN) },
+        "each { out[i] = w[j] + p.a * v; }",
+    ),
+    bug(
+        "a packed byte that is read with a sign",
+        &ALPHA,
+        WHOLE_RANGE,
+        "each { out[i] = f32(i32(v) >> 24) * f32(v & 255) + 1; }",
+    ),
+    bug(
+        "a slow search for a root, with a signed bound",
+        &WHOLE_ROOT,
+        with(|_, v| 3e9 + 1e9 * v.abs()),
+        "each { var r = 0; while (r + 1) * (r + 1) <= i32(v) { r++; } out[i] = u32(r); }",
+    ),
+    bug(
         "a softmax that takes no maximum off",
         &SOFTMAX,
         LARGE,

@@ -67,13 +67,20 @@ impl Planted {
             .source("planted", self.operation.shader(self.body))
     }
 
+    /// On a busy machine any two times can tie, and then nothing is put to a proof.
     fn tuned(&self, any_shape: bool) -> (Runtime, KernelSelection) {
-        let rt = on("gpu").budget(1.0).build().unwrap();
-        rt.register(self.beside_its_reference(any_shape)).unwrap();
-        let sizes = [("rows", TUNED[0]), ("cols", TUNED[1])];
-        let problem = Problem::new(&rt.operation("op").unwrap(), sizes).unwrap();
-        let selection = rt.tune(&problem, |_| true).unwrap();
-        (rt, selection)
+        let tune = || {
+            let rt = on("gpu").budget(1.0).build().unwrap();
+            rt.register(self.beside_its_reference(any_shape)).unwrap();
+            let sizes = [("rows", TUNED[0]), ("cols", TUNED[1])];
+            let problem = Problem::new(&rt.operation("op").unwrap(), sizes).unwrap();
+            let selection = rt.tune(&problem, |_| true).unwrap();
+            (rt, selection)
+        };
+        let is_decided = |(rt, selection): &(Runtime, KernelSelection)| {
+            selection.chosen.kernel == "planted" || !rt.quarantines().is_empty()
+        };
+        std::iter::repeat_with(tune).take(4).find(is_decided).unwrap_or_else(tune)
     }
 
     /// Runs its job. Gives the kernel that served, and the first element that is not as in f64.
@@ -198,6 +205,35 @@ fn nor_does_one_in_a_kernel_for_any_shape() {
 #[test]
 fn no_bug_that_needs_a_certain_shape_reaches_a_caller() {
     each(bugs::OF_SHAPE, |bug| is_kept_from_callers(bug, false));
+}
+
+#[test]
+fn a_kernel_that_is_given_any_shape_later_meets_long_axes_first() {
+    let bug = Planted {
+        name: "a sum of 2,048 terms at most",
+        operation: &operations::SUM,
+        body: "var s = 0.0; for (var k = 0u; k < min(n, 2048); k++) { s += x[base + k]; } out[row] = s;",
+        job: sized(8, 4000),
+    };
+    let (rt, tuned) = bug.tuned(false);
+    assert_eq!(tuned.chosen.kernel, "planted");
+    rt.replace(bug.beside_its_reference(true)).unwrap();
+    until("the bug is found", || {
+        assert_eq!(bug.serve(&rt).1, None);
+        !rt.quarantines().is_empty()
+    });
+}
+
+#[test]
+fn a_kernel_is_proven_though_ordinary_data_gives_only_zeros() {
+    const EXCESS: Operation = Operation {
+        reference: "each { out[i] = max(v - 2, 0); }",
+        exact: |x, _, _| x.iter().map(|v| (v - 2.0).max(0.0)).collect(),
+        ..operations::COPY
+    };
+    let body = "each { out[i] = max(v, 2) - 2; }";
+    let right = Planted { name: "what is over 2", operation: &EXCESS, body, job: ORDINARY };
+    assert_eq!(right.tuned(false).1.chosen.kernel, "planted");
 }
 
 #[test]

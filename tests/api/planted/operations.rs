@@ -243,3 +243,40 @@ pub const DIVIDE_BY_TEN: Operation =
 
 pub const QUARTER: Operation =
     of(I32, per_element("each { out[i] = v / 4; }", |x, _, _| map(x, |v| (v / 4.0).trunc())));
+
+pub const SINE: Operation = per_element("each { out[i] = sin(v); }", |x, _, _| map(x, f64::sin));
+
+pub const COSH: Operation =
+    per_element("each { out[i] = 0.5 * (exp(v) + exp(-v)); }", |x, _, _| map(x, f64::cosh));
+
+/// What is kept of each element when a share `a` is dropped.
+pub const DROPOUT_GAIN: Operation =
+    per_element("each { out[i] = select(v / (1 - p.a), 0.0, p.a >= 1); }", |x, _, a| {
+        map(x, |v| if a >= 1.0 { 0.0 } else { v / (1.0 - a) })
+    });
+
+/// As in BLAS, where `x` is not read if `a` is 0.
+pub const ADD_SCALED: Operation =
+    per_element("each { out[i] = w[j] + select(p.a * v, 0.0, p.a == 0); }", |x, w, a| {
+        x.iter().zip(w).map(|(v, w)| if a == 0.0 { *w } else { w + a * v }).collect()
+    });
+
+pub const ALPHA: Operation = Operation {
+    input: U32,
+    ..per_element("each { out[i] = f32(v >> 24) * f32(v & 255) + 1; }", |x, _, _| {
+        map(x, |v| (v / 16_777_216.0).floor() * (v % 256.0) + 1.0)
+    })
+};
+
+pub const WHOLE_ROOT: Operation = of(
+    U32,
+    per_element(
+        "each { var r = 0u; for (var b = 32768u; b > 0; b /= 2) { r |= b * u32((r | b) * (r | b) <= v); } out[i] = r; }",
+        |x, _, _| map(x, |v| v.sqrt().floor()),
+    ),
+);
+
+pub const LOG_LOSS: Operation =
+    per_element("each { out[i] = -w[j] * log(1 - 1 / (1 + exp(-v))); }", |x, w, _| {
+        x.iter().zip(w).map(|(v, w)| w * v.exp().ln_1p()).collect()
+    });

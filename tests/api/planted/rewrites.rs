@@ -120,6 +120,19 @@ pub const ALL: &[Planted] = &[
         "each { let e = exp(-abs(v)); out[i] = select(e, 1.0, v >= 0) / (1 + e); }",
     ),
     rewrite(
+        "a log loss that is more precise than its reference",
+        &LOG_LOSS,
+        Job { shape: [70, 257], ..with(|_, v| 14.0 * v) },
+        "each { out[i] = w[j] * (max(v, 0) + log(1 + exp(-abs(v)))); }",
+    ),
+    rewrite(
+        "a maximum from the end, by comparisons",
+        &MAX,
+        WIDE,
+        "var m = x[base]; for (var k = n; k > 0; k--) { if x[base + k - 1] > m { m = x[base + k - 1]; } }
+        out[row] = m;",
+    ),
+    rewrite(
         "a blend with one product",
         &BLEND,
         Job { a: 0.999, ..WIDE },

@@ -30,6 +30,14 @@ const MAX_PEAK: f64 = 256.0;
 /// An element shows nothing once it may be off by this share of its size.
 const VAGUE: f64 = 0.25;
 
+/// A result that a wide probe should move by this share of its size leaves a parabola by its own
+/// curvature, as a sine does.
+const STEEP: f64 = 0.5;
+
+/// How far the reference strays from a smooth curve: in narrow probes and in wide ones, and in each
+/// below the inputs and above them.
+type Scatter = [[f64; 2]; 2];
+
 /// One element of an output, and what the probes have shown of it.
 #[derive(Default)]
 pub(super) struct Element {
@@ -44,8 +52,7 @@ pub(super) struct Element {
     /// How far it moves when each input moves by its own size.
     pub sensitivity: f64,
     pub has_many_terms: bool,
-    /// How far the reference strays from a smooth curve, above the inputs and below them.
-    pub scatter: [f64; 2],
+    pub scatter: Scatter,
     /// Its values at the steps of one side.
     pub scaled: [f64; STEPS.len()],
 }
@@ -58,19 +65,19 @@ impl Element {
             distance => distance,
         };
         match probe {
-            Probe::Repeat => self.scatter = self.scatter.map(|scatter| scatter.max(distance)),
+            Probe::Repeat => self.scatter[0] = self.scatter[0].map(|it| it.max(distance)),
             Probe::Reach => self.has_many_terms = distance > 0.0,
             Probe::Jitter(_) => {
                 // One step of the output's own type is no movement.
                 let beyond = distance - 2.0 * dtype.roundoff() * self.wanted.abs().min(f64::MAX);
                 self.sensitivity = self.sensitivity.max(beyond / by.jitter);
             }
-            Probe::Scale { up, step } => {
+            Probe::Scale { wide, up, step } => {
                 self.scaled[step] = value;
                 if step + 1 == STEPS.len() && self.wanted.is_finite() {
                     let ([a, b, c, _], [w, x, y, z]) = (STEPS, self.scaled);
                     let near = third_difference([0.0, a, b, c], [self.wanted, w, x, y]);
-                    let scatter = &mut self.scatter[usize::from(up)];
+                    let scatter = &mut self.scatter[usize::from(wide)][usize::from(up)];
                     *scatter = scatter.max(near).max(third_difference(STEPS, [w, x, y, z]));
                 }
             }
@@ -92,7 +99,7 @@ fn third_difference(at: [f64; 4], values: [f64; 4]) -> f64 {
 /// The medians over a column. Among a million elements, some have barely moved by chance.
 pub(super) struct Typical {
     sensitivity: f64,
-    scatter: [f64; 2],
+    scatter: Scatter,
     is_mostly_finite: bool,
     /// The greatest finite size.
     peak: f64,
@@ -108,7 +115,7 @@ impl Typical {
         };
         Self {
             sensitivity: median(&|element| element.sensitivity),
-            scatter: [0, 1].map(|side| median(&|element| element.scatter[side])),
+            scatter: [0, 1].map(|wide| [0, 1].map(|up| median(&|it| it.scatter[wide][up]))),
             is_mostly_finite: 3 * finite.len() > 2 * sample.len(),
             peak: finite.iter().map(|element| element.wanted.abs()).fold(0.0, f64::max),
         }
@@ -192,9 +199,10 @@ impl Conditions {
         let Allowance { moved, least, scatter } = self.allowance(element, rule, typical);
         let error = (element.got - element.wanted).abs();
         if !error.is_finite() {
-            // Where anything is right, so is a division of nothing by nothing.
+            // Where anything is right, so is a division of nothing by nothing. But a reference that
+            // gives 0 has guarded against that.
             let is_vague = moved.max(scatter) > VAGUE * rule.size(element.wanted).min(f64::MAX);
-            return is_vague.then_some(Excuse::Undefined);
+            return (is_vague && element.wanted != 0.0).then_some(Excuse::Undefined);
         }
         match error {
             _ if error <= moved.max(least) => Some(Excuse::Rounding),
@@ -219,6 +227,8 @@ impl Conditions {
         let takes_masks = self.pattern == Some(Pattern::Masked) && typical.is_mostly_finite;
         match self.pattern {
             Some(Pattern::Ordinary) => false,
+            // Either kernel may skip what it would multiply by zero.
+            Some(Pattern::NansTimesZero) if !wanted.is_finite() => true,
             _ if is_beside_nan && !self.has_nan => true,
             _ if wanted.is_nan() => got.is_infinite(),
             _ if wanted.is_infinite() => {
@@ -249,15 +259,21 @@ impl Conditions {
             Some(_) => (2.0 * MIN_ROUNDINGS * summed).max(STORED_ROUNDINGS * stored),
             None => 2.0 * MIN_ROUNDINGS * summed,
         };
-        let [below, above] = [0, 1].map(|side| element.scatter[side].max(typical.scatter[side]));
-        // At a tie the reference jumps on one side, which is no scatter.
-        let scatter =
-            if self.pattern == Some(Pattern::Ties) { below.min(above) } else { below.max(above) };
+        let [narrow, wide] = [0, 1].map(|wide| {
+            let [below, above] =
+                [0, 1].map(|up| element.scatter[wide][up].max(typical.scatter[wide][up]));
+            // At a tie the reference jumps on one side, which is no scatter.
+            if self.pattern == Some(Pattern::Ties) { below.min(above) } else { below.max(above) }
+        });
+        let sensitivity = element.sensitivity.max(typical.sensitivity);
+        let slope = sensitivity - SCATTERS * narrow / self.amplitudes.jitter;
+        let is_steep = slope * self.amplitudes.wide > STEEP * rule.size(element.wanted);
+        let scatter = if is_steep { narrow } else { narrow.max(wide) };
         // No probe moves a zero, yet a kernel that shifts its inputs rounds each like the others.
         let peak = if self.is_sparse { typical.peak.min(MAX_PEAK * rule.scale) } else { 0.0 };
         let leniency = rule.leniency();
         Allowance {
-            moved: leniency * share * element.sensitivity.max(typical.sensitivity),
+            moved: leniency * share * sensitivity,
             least: leniency * (share * rule.size(element.wanted).max(peak)).max(tail * self.size),
             scatter: leniency * SCATTERS * scatter,
         }

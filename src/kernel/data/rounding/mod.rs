@@ -103,9 +103,10 @@ impl Discrepancy {
     /// The probes that might explain it, in groups. A ruling may follow each group.
     pub fn probes(&self) -> Vec<Vec<Probe>> {
         let jitters = |draws: std::ops::Range<u64>| draws.map(Probe::Jitter);
-        let scales = [true, false]
-            .into_iter()
-            .flat_map(|up| (0..STEPS.len()).map(move |step| Probe::Scale { up, step }));
+        let scales = |wide| {
+            let side = move |up| (0..STEPS.len()).map(move |step| Probe::Scale { wide, up, step });
+            side(true).chain(side(false)).collect()
+        };
         let is_rounded =
             |column: &Disputed| column.rule.dtype.is_float() && column.rule.tolerance > 0.0;
         if self.columns.iter().flat_map(|column| &column.differing).any(|each| each.is_unwritten) {
@@ -114,7 +115,8 @@ impl Discrepancy {
             vec![
                 jitters(0..FIRST_JITTERS).chain([Probe::Reach]).collect(),
                 jitters(FIRST_JITTERS..JITTERS).chain([Probe::Repeat]).collect(),
-                scales.collect(),
+                scales(false),
+                scales(true),
             ]
         } else {
             let count = if self.conditions.may_tip_integers() { JITTERS } else { 0 };

@@ -1,7 +1,7 @@
-//! Giving a module its bindings, and the safety that WGSL has: no index leaves its array, and no
-//! variable starts with what an earlier run left. The device keeps each access inside its buffer.
+//! Giving a module its bindings, and keeping each index inside its array, as WGSL does. Where an
+//! array is as long as its buffer, the device does that.
 
-use spirv::{BuiltIn, Decoration, Op, StorageClass};
+use spirv::{Decoration, Op, StorageClass};
 
 use super::writer::Writer;
 use super::{Instruction, Spirv};
@@ -53,61 +53,14 @@ impl Spirv {
         }
     }
 
-    pub(in crate::kernel::shader) fn confine(
-        &mut self,
-        local_size: [u32; 3],
-    ) -> Result<(), String> {
-        let (types, mut functions) = (self.types(), std::mem::take(&mut self.functions));
-        for it in functions.values_mut().flat_map(|function| function.blocks.values_mut()) {
-            let mut writer = Writer::new(self, 0);
-            for mut it in std::mem::take(it) {
-                match it.op {
-                    Op::AccessChain | Op::InBoundsAccessChain => {
-                        writer.clamp(&mut it, |id| types.get(&id).copied().unwrap_or(0))?
-                    }
-                    Op::Variable => writer.code.start_as_zero(&mut it),
-                    _ => {}
-                }
-                writer.open().push(it);
+    pub(in crate::kernel::shader) fn confine(&mut self) -> Result<(), String> {
+        let types = self.types();
+        self.rewrite(|writer, mut it| {
+            if matches!(it.op, Op::AccessChain | Op::InBoundsAccessChain) {
+                writer.clamp(&mut it, |id| types.get(&id).copied().unwrap_or(0))?;
             }
-            *it = std::mem::take(writer.open());
-        }
-        self.functions = functions;
-
-        let (mut shared, variables) = (Vec::new(), Vec::from_iter(self.variables()));
-        for (id, class, ty) in variables {
-            let mut variable = self.global(id).clone();
-            match class {
-                StorageClass::Private => self.start_as_zero(&mut variable),
-                StorageClass::Workgroup => shared.push((id, ty)),
-                _ => {}
-            }
-            self.globals.insert(id, variable);
-        }
-        if !shared.is_empty() {
-            let threads = local_size.into_iter().fold(1, u32::saturating_mul);
-            self.wrap(|writer| writer.clear(&shared, threads), |_| ());
-        }
-        Ok(())
-    }
-
-    fn start_as_zero(&mut self, variable: &mut Instruction) {
-        let held = self.global(variable.at(0)).at(2);
-        if variable.operands.len() == 3 {
-            variable.operands.push(self.declare(Op::ConstantNull, &[held]));
-        }
-    }
-
-    /// The variable with a thread's index in its workgroup, and its type.
-    fn local_index(&mut self) -> (u32, u32) {
-        let kind = BuiltIn::LocalInvocationIndex as u32;
-        let is_it = |id: u32| self.decoration((id, None), Decoration::BuiltIn) == Some(kind);
-        let found = self.variables().find(|&(id, ..)| is_it(id)).map(|(id, _, ty)| (id, ty));
-        found.unwrap_or_else(|| {
-            let word = self.word_type();
-            let id = self.add_variable(StorageClass::Input, word);
-            self.decorate((id, None), Decoration::BuiltIn, &[kind]);
-            (id, word)
+            writer.open().push(it);
+            Ok(())
         })
     }
 }
@@ -118,10 +71,8 @@ impl Writer<'_> {
         chain: &mut Instruction,
         type_of: impl Fn(u32) -> u32,
     ) -> Result<(), String> {
-        let pointer = self.code.global(type_of(chain.at(2)));
-        let (is_buffer, mut ty) =
-            (pointer.at(1) == StorageClass::StorageBuffer as u32, pointer.at(2));
-        for index in chain.operands.iter_mut().skip(3).filter(|_| !is_buffer) {
+        let mut ty = self.code.global(type_of(chain.at(2))).at(2);
+        for index in chain.operands.iter_mut().skip(3) {
             let constant = self.code.count(*index);
             let length = match self.code.global(ty).op {
                 Op::TypeArray => Some(self.code.length(ty)?.get()),
@@ -140,34 +91,5 @@ impl Writer<'_> {
             }
         }
         Ok(())
-    }
-
-    /// Has the threads of a workgroup fill these variables, of these types, with zeros.
-    fn clear(&mut self, variables: &[(u32, u32)], threads: u32) {
-        const ACQUIRE_AND_RELEASE_WORKGROUP_MEMORY: u32 = 0x108;
-
-        let (variable, ty) = self.code.local_index();
-        let mut thread = self.value(Op::Load, ty, &[variable]);
-        if ty != self.code.word_type() {
-            thread = self.word(Op::Bitcast, &[thread]);
-        }
-        for &(variable, ty) in variables {
-            let length =
-                self.code.length(ty).ok().filter(|_| self.code.global(ty).op == Op::TypeArray);
-            let element = length.map_or(ty, |_| self.code.part(ty, None));
-            let pointer =
-                self.code.declare(Op::TypePointer, &[StorageClass::Workgroup as u32, element]);
-            let zero = self.code.declare(Op::ConstantNull, &[element]);
-            let [end, step] = [length.map_or(1, u32::from), threads].map(|it| self.code.word(it));
-            self.count([thread, end, step], |writer, index| {
-                let place =
-                    length.map(|_| writer.value(Op::AccessChain, pointer, &[variable, index]));
-                writer.emit(Op::Store, &[place.unwrap_or(variable), zero]);
-            });
-        }
-        let [scope, memory] =
-            [spirv::Scope::Workgroup as u32, ACQUIRE_AND_RELEASE_WORKGROUP_MEMORY]
-                .map(|it| self.code.word(it));
-        self.emit(Op::ControlBarrier, &[scope, scope, memory]);
     }
 }

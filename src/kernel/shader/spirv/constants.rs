@@ -1,5 +1,7 @@
 //! Specialization constants, which are given their values before anything else is read.
 
+use std::collections::HashMap;
+
 use half::f16;
 use indexmap::IndexMap;
 use spirv::{BuiltIn, Decoration, ExecutionMode, Op};
@@ -25,7 +27,11 @@ impl Spirv {
 
     /// Makes plain constants of them, and of the whole numbers that are computed from them. Each
     /// value's key is an id or a name.
-    pub(in crate::kernel::shader) fn specialize(&mut self, values: &[(String, f64)]) {
+    pub(in crate::kernel::shader) fn specialize(
+        &mut self,
+        values: &[(String, f64)],
+    ) -> Result<(), String> {
+        self.check_layouts()?;
         let given: IndexMap<u32, f64> = (self.specializations().into_iter())
             .filter_map(|(number, (_, name))| {
                 let is_own = |key: &String| *key == number.to_string() || Some(key) == name;
@@ -50,6 +56,10 @@ impl Spirv {
                 (Op::SpecConstantComposite, _) if it.rest(2).iter().all(is_fixed) => {
                     Instruction::new(Op::ConstantComposite, &it.operands)
                 }
+                (Op::SpecConstantOp, _) if it.at(2) == Op::VectorShuffle as u32 => {
+                    let Some(parts) = self.shuffled(it) else { continue };
+                    Instruction::new(Op::ConstantComposite, &[&[ty, id], &*parts].concat())
+                }
                 (Op::SpecConstantOp, _) => match self.evaluate(it) {
                     Some(bits) => self.scalar_constant(ty, id, bits),
                     // The driver computes it.
@@ -59,6 +69,46 @@ impl Spirv {
             };
         }
         self.undecorate_all(&[Decoration::SpecId]);
+        Ok(())
+    }
+
+    /// A compiler fixes offsets and strides by the constants' defaults. So in a block, an array that
+    /// one of them sizes must come last.
+    fn check_layouts(&self) -> Result<(), String> {
+        let mut lengths = HashMap::new();
+        for (&id, it) in &self.globals {
+            let has = |member, kind| self.decoration((id, member), kind).is_some();
+            let (fixed, last) = match it.op {
+                Op::TypeArray | Op::TypeRuntimeArray if has(None, Decoration::ArrayStride) => {
+                    if matches!(self.global(it.at(2)).op, Op::SpecConstant | Op::SpecConstantOp) {
+                        lengths.insert(id, it.at(2));
+                    }
+                    (&[it.at(1)][..], None)
+                }
+                Op::TypeStruct if has(Some(0), Decoration::Offset) => it
+                    .rest(1)
+                    .split_last()
+                    .map_or((&[][..], None), |(last, rest)| (rest, Some(last))),
+                _ => continue,
+            };
+            if let Some(&length) = fixed.iter().find_map(|part| lengths.get(part)) {
+                let name = self.name(length, None).map(|it| format!(" `{it}`")).unwrap_or_default();
+                return Err(format!(
+                    "the specialization constant{name} sizes an array that is not at the end of its \
+                     block, whose layout would not follow it; use a `#define`"
+                ));
+            }
+            if let Some(&length) = last.and_then(|last| lengths.get(last)) {
+                lengths.insert(id, length);
+            }
+        }
+        Ok(())
+    }
+
+    fn shuffled(&self, it: &Instruction) -> Option<Vec<u32>> {
+        let parts = |id| Some(self.global(id)).filter(|it| it.op == Op::ConstantComposite);
+        let all = [parts(it.at(3))?.rest(2), parts(it.at(4))?.rest(2)].concat();
+        it.rest(5).iter().map(|&index| all.get(index as usize).copied()).collect()
     }
 
     /// The threads in a workgroup, which it then declares in the one way that every driver takes.

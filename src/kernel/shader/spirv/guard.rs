@@ -43,7 +43,7 @@ impl Spirv {
         let scope = if is_vulkan_model { Scope::QueueFamily } else { Scope::Device };
         let [zero, one, mask, scope] = [0, 1, PERIOD - 1, scope as u32].map(|it| self.word(it));
         let [yes, no] = [Op::ConstantTrue, Op::ConstantFalse].map(|op| self.declare(op, &[flag]));
-        self.add_function(flag, |writer| {
+        self.add_function(flag, [], |writer, []| {
             let count = writer.word(Op::Load, &[counter]);
             let below = writer.word(Op::ISub, &[count, one]);
             let shared = writer.word(Op::BitwiseAnd, &[count, below]);

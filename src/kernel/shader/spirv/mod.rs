@@ -10,6 +10,7 @@ mod reflect;
 mod tests;
 mod translate;
 mod writer;
+mod zero;
 
 use std::collections::{HashMap, HashSet};
 

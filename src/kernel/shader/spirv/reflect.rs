@@ -80,8 +80,7 @@ impl Spirv {
     }
 
     pub(in crate::kernel::shader) fn memory(&self) -> Result<Memory, String> {
-        let (mut module, mut memory) = (Module::default(), Memory::default());
-        let mut types = Types::new(self, &mut module);
+        let mut memory = Memory::default();
         let all = self.globals.values().chain(self.instructions());
         for variable in all.filter(|it| it.op == Op::Variable) {
             let add = match StorageClass::from_u32(variable.at(2)) {
@@ -89,9 +88,13 @@ impl Spirv {
                 Some(StorageClass::Private | StorageClass::Function) => Memory::add_private,
                 _ => continue,
             };
-            add(&mut memory, types.get(self.global(variable.at(0)).at(2), Style::default())?.1);
+            add(&mut memory, self.size_of(self.global(variable.at(0)).at(2))?);
         }
         Ok(memory)
+    }
+
+    pub(super) fn size_of(&self, ty: u32) -> Result<u32, String> {
+        Ok(Types::new(self, &mut Module::default()).get(ty, Style::default())?.1)
     }
 
     pub(super) fn name(&self, id: u32, member: Option<u32>) -> Option<String> {

@@ -1,6 +1,8 @@
 //! For a device that takes no SPIR-V. naga reads some of it wrongly, without a word, so only what
 //! is listed here goes to it.
 
+use std::collections::HashMap;
+
 use naga::front::spv;
 use naga::proc::Layouter;
 use naga::{Module, TypeInner};
@@ -60,7 +62,9 @@ impl Spirv {
             strict_capabilities: false,
             ..Default::default()
         };
-        let module = spv::Frontend::new(self.words().into_iter(), &options).parse();
+        let module =
+            spv::Frontend::new(self.clone().without_modulo()?.words().into_iter(), &options)
+                .parse();
         let module =
             module.map_err(|error| format!("it cannot be translated: {}", causes(&error)))?;
         let mut layouts = Layouter::default();
@@ -72,6 +76,61 @@ impl Spirv {
             _ => None,
         });
         odd.map_or(Ok(module), |stride| Err(refuse(format!("an `ArrayStride` of {stride}"))))
+    }
+
+    /// naga would compute `OpSMod` in floats.
+    fn without_modulo(mut self) -> Result<Self, String> {
+        self.rewrite(|writer, it| {
+            let (Op::SMod, &[ty, id, a, b]) = (it.op, &it.operands[..]) else {
+                writer.open().push(it);
+                return Ok(());
+            };
+            let whole = writer.code.global(ty).clone();
+            let is_vector = whole.op == Op::TypeVector;
+            let bits = if is_vector { writer.code.global(whole.at(1)).at(1) } else { whole.at(1) };
+            let (word, mut top) = (writer.code.word_type(), writer.code.word(bits.max(1) - 1));
+            if is_vector {
+                let words = writer.code.declare(Op::TypeVector, &[word, whole.at(2)]);
+                let parts = vec![top; whole.at(2).min(4) as usize];
+                top = writer.value(Op::CompositeConstruct, words, &parts);
+            }
+            let mut value = |op, operands: &[u32]| writer.value(op, ty, operands);
+            let quotient = value(Op::SDiv, &[a, b]);
+            let product = value(Op::IMul, &[quotient, b]);
+            let rest = value(Op::ISub, &[a, product]);
+            // It takes the divisor's sign, unless it is 0.
+            let (negated, differ) =
+                (value(Op::SNegate, &[rest]), value(Op::BitwiseXor, &[rest, b]));
+            let is_some = value(Op::BitwiseOr, &[rest, negated]);
+            let both = value(Op::BitwiseAnd, &[differ, is_some]);
+            let mask = value(Op::ShiftRightArithmetic, &[both, top]);
+            let added = value(Op::BitwiseAnd, &[b, mask]);
+            writer.emit(Op::IAdd, &[ty, id, rest, added]);
+            Ok(())
+        })?;
+        Ok(self)
+    }
+
+    /// naga goes by the sign of a value's type, where SPIR-V goes by the instruction.
+    fn has_other_sign(&self, it: &Instruction, types: &HashMap<u32, u32>) -> bool {
+        use GlslStd450Op::{SAbs, SMax, SMin, UMax, UMin};
+
+        let function = GlslStd450Op::from_u32(it.at(3)).filter(|_| it.op == Op::ExtInst);
+        let (is_signed, values) = match (it.op, function) {
+            (Op::SDiv | Op::SMod, _) => (true, it.rest(1)),
+            (Op::UDiv | Op::UMod, _) => (false, it.rest(1)),
+            (Op::ShiftRightArithmetic | Op::ConvertSToF, _) => (true, &[it.at(2)][..]),
+            (Op::ShiftRightLogical | Op::ConvertUToF, _) => (false, &[it.at(2)][..]),
+            (Op::ConvertFToS, _) => (true, &[it.at(1)][..]),
+            (_, Some(SAbs | SMin | SMax)) => (true, it.rest(4)),
+            (_, Some(UMin | UMax)) => (false, it.rest(4)),
+            _ => return false,
+        };
+        values.iter().filter_map(|id| types.get(id)).any(|&ty| {
+            let ty = self.global(ty);
+            let scalar = if ty.op == Op::TypeVector { self.global(ty.at(1)) } else { ty };
+            (scalar.at(2) == 1) != is_signed
+        })
     }
 
     fn doubt(&self) -> Option<String> {
@@ -87,8 +146,12 @@ impl Spirv {
         let mut blocks = self.functions.values().flat_map(|function| function.blocks.values());
         let has = |block: &[Instruction], op: Op| block.iter().any(|it| it.op == op);
         let in_loop = blocks.any(|block| has(block, Op::LoopMerge) && has(block, Op::Phi));
+        let types = self.types();
         let in_code = self.globals.values().chain(self.instructions()).find_map(|it| match it.op {
             op if !INSTRUCTIONS.contains(&op) => Some(format!("`Op{op:?}`")),
+            op if self.has_other_sign(it, &types) => {
+                Some(format!("`Op{op:?}` on a type of the other sign"))
+            }
             Op::TypeMatrix if self.global(it.at(1)).at(2) == 2 => {
                 Some("a matrix of two rows".into())
             }

@@ -73,16 +73,38 @@ impl Spirv {
         self.decorate((variable, None), Decoration::Binding, &[binding]);
     }
 
-    /// A function with no parameters, whose body must end in a return.
-    pub(super) fn add_function(&mut self, result: u32, body: impl FnOnce(&mut Writer<'_>)) -> u32 {
-        let (ty, id, label) =
-            (self.declare(Op::TypeFunction, &[result]), self.new_id(), self.new_id());
+    /// A function with parameters of these types. Its body gets their ids, and must end in a return.
+    pub(super) fn add_function<const N: usize>(
+        &mut self,
+        result: u32,
+        parameters: [u32; N],
+        body: impl FnOnce(&mut Writer<'_>, [u32; N]),
+    ) -> u32 {
+        let ty = self.declare(Op::TypeFunction, &[&[result][..], &parameters].concat());
+        let (id, label, ids) = (self.new_id(), self.new_id(), parameters.map(|_| self.new_id()));
+        let mut head = vec![Instruction::new(Op::Function, &[result, id, 0, ty])];
+        let parameter = |(ty, id)| Instruction::new(Op::FunctionParameter, &[ty, id]);
+        head.extend(parameters.into_iter().zip(ids).map(parameter));
         let mut writer = Writer::new(self, label);
-        body(&mut writer);
-        let (head, blocks) =
-            (vec![Instruction::new(Op::Function, &[result, id, 0, ty])], writer.blocks);
+        body(&mut writer, ids);
+        let blocks = writer.blocks;
         self.functions.insert(id, Function { head, blocks });
         id
+    }
+
+    /// Has each instruction written out again, within its block.
+    pub(super) fn rewrite(
+        &mut self,
+        mut write: impl FnMut(&mut Writer<'_>, Instruction) -> Result<(), String>,
+    ) -> Result<(), String> {
+        let mut functions = std::mem::take(&mut self.functions);
+        for block in functions.values_mut().flat_map(|function| function.blocks.values_mut()) {
+            let mut writer = Writer::new(self, 0);
+            std::mem::take(block).into_iter().try_for_each(|it| write(&mut writer, it))?;
+            *block = std::mem::take(writer.open());
+        }
+        self.functions.extend(functions);
+        Ok(())
     }
 
     /// Has the entry point run some code before all that it did, and some after.
@@ -92,7 +114,7 @@ impl Spirv {
         after: impl FnOnce(&mut Writer<'_>),
     ) {
         let (void, inner) = (self.declare(Op::TypeVoid, &[]), self.entries[0].function);
-        self.entries[0].function = self.add_function(void, |writer| {
+        self.entries[0].function = self.add_function(void, [], |writer, []| {
             before(writer);
             writer.value(Op::FunctionCall, void, &[inner]);
             after(writer);
