@@ -228,7 +228,7 @@ fn a_layout_that_would_misread_its_data_is_refused() {
     let rows = error("struct Row { float v[K]; }; buffer In { Row x[]; };", "x[1].v[0]");
     assert_has(&message(rows), &["`K` sizes an array", "#define"]);
     assert_has(&message(error("layout(std140) buffer In { float x[]; };", "x[1]")), &["std140"]);
-    assert_eq!(error("buffer In { float x[K]; };", "x[3]").unwrap(), [5.0]);
+    assert_eq!(error("buffer In { float x[K]; };", "x[K - 1]").unwrap(), [5.0]);
 }
 
 #[test]

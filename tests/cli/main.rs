@@ -370,7 +370,8 @@ fn each_check_in_the_tutorial_prints_what_the_tutorial_says() {
                     let ends = [" is unwritten", " variants,"].map(|end| line.find(end));
                     line[..ends.into_iter().flatten().next().unwrap_or(line.len())].to_owned()
                 };
-                Vec::from_iter(text.lines().map(start))
+                let lines = text.lines().filter(|line| !line.contains("max_loop_iterations"));
+                Vec::from_iter(lines.map(start))
             };
             assert_eq!(stable(&(ran.stdout + &ran.stderr)), stable(body(at + 2)));
             checks += 1;

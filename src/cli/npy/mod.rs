@@ -179,7 +179,7 @@ fn dtype_of(held: &npyz::DType) -> Option<DType> {
 
 fn wrong_type(path: &Path, held: &npyz::DType, wanted: &[DType]) -> kernelyard::Error {
     let advice = match NUMBERS.iter().find(|(dtype, ..)| *dtype == wanted[0]) {
-        Some((.., [name, _])) => format!("save it with `.astype(np.{name})`"),
+        Some((.., [name, ..])) => format!("save it with `.astype(np.{name})`"),
         None => "give its dtype the offsets and the `itemsize` of the shader's struct".into(),
     };
     let (path, held, wanted) = (path.display(), held.descr(), list(wanted).replace(", ", " or "));

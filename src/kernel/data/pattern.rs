@@ -131,10 +131,10 @@ impl Numbers {
         let zero = self.clamp(0.0);
         move |index, random| {
             let (row, col, drawn) = (index / cols, index % cols, within(bounds, dtype, random));
-            // One element in every third row. It is not the first, where a running maximum starts.
+            // One element in every third row. It is at neither end, where a running maximum starts.
             let is_odd_one = || {
                 row % 3 == (len / cols - 1).min(1)
-                    && col == (row + cols / 2).checked_rem(cols - 1).map_or(0, |col| col + 1)
+                    && col == (1 + (row + cols / 2) % cols.saturating_sub(2).max(1)) % cols
             };
             let number = match pattern {
                 Pattern::Large(LARGEST, _) if !dtype.is_float() && random.u8(..4) == 0 => {
@@ -177,6 +177,8 @@ impl Numbers {
             Pattern::Zeros => self.clamp(0.0),
             Pattern::Constant => self.clamp(1.0),
             Pattern::Ties => self.clamp(self.rounded(0.5)),
+            // The end of a range is a special case of its own.
+            Pattern::Large(4.., _) if self.limits.is_some_and(|limits| limits[1] == most) => most,
             Pattern::Large(_, Sign::Negative) => {
                 self.clamp(within([least, least / 2.0], self.dtype, random))
             }

@@ -164,13 +164,14 @@ impl Checker<'_> {
                     Finding::Untested(why) => _ = excuse.insert(why),
                     // A software driver's limit, at which a job fails and gives no wrong result.
                     Finding::Wrong(why)
-                        if !problems.contains(&problem) && why.contains("max_loop_iterations") =>
+                        if data == Data::Ordinary && why.contains("max_loop_iterations") =>
                     {
                         let warning = "at a large shape, it loops past `max_loop_iterations`, so \
                             check it on a real GPU too";
                         if !check.warnings.iter().any(|it| it == warning) {
                             check.warnings.push(warning.into());
                         }
+                        excuse = Some(why);
                     }
                     Finding::Wrong(why) => {
                         let why = match data {

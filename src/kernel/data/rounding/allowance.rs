@@ -136,6 +136,8 @@ pub(super) struct Conditions {
     pattern: Option<Pattern>,
     pub amplitudes: Amplitudes,
     terms: f64,
+    /// No index into an argument is as large.
+    indices: f64,
     /// That of the finest float among them.
     roundoff: f64,
     /// The size of a typical one, up to 1.
@@ -161,6 +163,7 @@ impl Conditions {
             pattern,
             amplitudes: Amplitudes::new(roundoffs().reduce(f64::max).unwrap_or(usual), pattern),
             terms: problem.terms(),
+            indices: problem.bytes() as f64,
             roundoff: roundoffs().reduce(f64::min).unwrap_or(1.0),
             size: sizes.fold(0.0, f64::max).min(1.0),
             is_sparse: floats.iter().any(|input| {
@@ -188,8 +191,12 @@ impl Conditions {
         if element.is_unwritten {
             return None;
         }
-        let is_tipped =
-            !rule.dtype.is_float() && self.may_tip_integers() && element.sensitivity > 0.0;
+        // An index may tip to any other, but a quantity only about as far as the probes moved it.
+        let moved = element.sensitivity * self.amplitudes.jitter;
+        let is_tipped = !rule.dtype.is_float()
+            && self.may_tip_integers()
+            && moved > 0.0
+            && (element.got - element.wanted).abs() <= (SCATTERS * moved).max(self.indices);
         if !is_repeatable || is_tipped || self.is_undefined(element, typical) {
             return Some(Excuse::Undefined);
         }
