@@ -46,11 +46,12 @@ def local_ray(**resources):
 @contextmanager
 def local_cluster(gpu_nodes):
     """A head with no GPU, and nodes with one each, by their ids."""
-    with on_loopback() as folder:
+    # A cluster notes its address in Ray's own folder, which must not be the user's.
+    with on_loopback() as folder, patch.dict(os.environ, RAY_TMPDIR=folder):
         cluster, own = Cluster(), {**SMALL, "node_ip_address": "127.0.0.1"}
         try:
             checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
-            cluster.add_node(temp_dir=folder, _system_config=checks, **own)
+            cluster.add_node(_system_config=checks, **own)
             nodes = [cluster.add_node(num_gpus=1, **own) for _ in range(gpu_nodes)]
             with connected(address=cluster.address, _node_ip_address="127.0.0.1"):
                 yield cluster, {node.node_id: node for node in nodes}

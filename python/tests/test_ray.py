@@ -3,6 +3,7 @@ import itertools
 import os
 import re
 import shutil
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -96,6 +97,7 @@ def test_an_error_of_the_batches_themselves_comes_after_the_earlier_results(pool
 
 def test_a_profile_that_cannot_be_saved_gives_one_warning(tmp_path):
     with Pool(workers=1, profile=tmp_path / "gone/p.json", **CPU) as pool:
+        shutil.rmtree(tmp_path / "gone", ignore_errors=True)
         (tmp_path / "gone").touch()
         with pytest.warns(UserWarning, match="is not saved") as warned:
             assert len(choices(pool.tune(WORKLOAD[:2]))) == 2

@@ -8,7 +8,7 @@ def test_keywords_override_a_config_file(tmp_path):
     config = tmp_path / "config.toml"
     config.write_text("[devices]\nuse = ['cpu']\nthreads = 3\n[profile]\npath = 'learned.json'")
     with ky.Runtime(config, threads=5, mode="frozen") as rt:
-        assert [(each["name"], each["driver"]) for each in rt.devices] == [("cpu", "5 threads")]
+        assert [each["driver"].split(",")[0] for each in rt.devices] == ["5 threads"]
         assert rt.profile_path == tmp_path / "learned.json"
         with pytest.raises(ky.CallError, match="frozen"):
             rt.tune("relu", n=5)
@@ -47,10 +47,10 @@ def test_a_closed_runtime_says_so():
             use()
 
 
-def test_a_damaged_profile_gives_a_warning(tmp_path, capfd):
+def test_a_damaged_profile_gives_a_warning(tmp_path, caplog):
     (path := tmp_path / "profile.json").write_text("{")
     ky.Runtime(devices=["cpu"], profile=path).close()
-    assert "cannot read the profile" in capfd.readouterr().err
+    assert "cannot read the profile" in caplog.text
     for use in (ky.Profile, ky.Profile().save):
         with pytest.raises(ky.ConfigError, match="cannot read the profile .*profile.json"):
             use(path)

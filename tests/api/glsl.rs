@@ -223,7 +223,7 @@ fn a_layout_that_would_misread_its_data_is_refused() {
             "#version 450\nlayout(constant_id = 0) const uint K = 2;\n{declarations}
             buffer Out {{ float y[]; }}; void main() {{ y[0] = {element} + K; }}"
         );
-        run(file("k.comp", "write", "params = { K = 4 }").source("k.comp", source), &[1.0; 8], 1)
+        run(file("k.comp", "write", "params = { K = 4 }").source("k.comp", source), &[1.0; 4], 1)
     };
     let rows = error("struct Row { float v[K]; }; buffer In { Row x[]; };", "x[1].v[0]");
     assert_has(&message(rows), &["`K` sizes an array", "#define"]);
