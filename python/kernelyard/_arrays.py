@@ -44,8 +44,9 @@ def plain_array(values: ArrayLike) -> NDArray[Any]:
 def numbers_in(struct: np.dtype[Any]) -> tuple[tuple[str, int, str], ...]:
     """Each number in a struct, with its outermost member's name, its offset and its type."""
     fields: Any = struct.fields
-    members = ((name, *fields[name][:2]) for name in struct.names or ())
-    return tuple((name, *each) for name, dtype, start in members for each in _places(dtype, start))
+    return tuple(
+        (name, *each) for name in struct.names or () for each in _places(*fields[name][:2])
+    )
 
 
 def _places(dtype: np.dtype[Any], start: int) -> Iterator[tuple[int, str]]:

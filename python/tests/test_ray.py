@@ -3,7 +3,6 @@ import itertools
 import os
 import re
 import shutil
-import shutil
 import signal
 import sys
 from pathlib import Path

@@ -114,9 +114,13 @@ impl Lab {
             sites.extend(scope.may_run_in_full.then(|| brief.clone()));
             hard = self.widen(brief, &sites, real).await?;
         }
-        (passed.small, passed.long) = (earns_small, earns_small && !goes_full);
-        if passed.long {
-            self.try_long_axes(brief, &hard).await?;
+        passed.small = earns_small;
+        if earns_small {
+            passed.long = match self.try_long_axes(brief, &hard).await {
+                // It makes no claim about those shapes, but must not serve them if it does later.
+                Err(Verdict::Wrong(_) | Verdict::Failed(_)) if !scope.is_any_shape => false,
+                tried => tried.map(|()| true)?,
+            };
         }
 
         if goes_full {

@@ -165,7 +165,7 @@ fn conduct(trial: Trial, run: &mut impl Runner) -> Finding {
             let in_full = scope.may_run_in_full && !scope.is_any_shape;
             let runners = [&brief.reference, &brief.candidate].into_iter().filter(|_| in_full);
             cost += runners.filter_map(|runner| run(&runner.kernel, true)).sum();
-            Verdict::Agreed(Passed { small: true, long: !in_full, in_full, job })
+            Verdict::Agreed(Passed { small: true, long: true, in_full, job })
         }
         Purpose::Timing | Purpose::Stage(_) => Verdict::Timed,
     };

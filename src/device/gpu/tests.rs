@@ -165,7 +165,11 @@ fn what_may_not_survive_translation_is_refused_by_name() {
         ("buffer In { float x[]; };", "float(x[0] != x[1])", "`OpFUnordNotEqual`"),
         ("buffer In { float x[]; };", "round(x[0])", "`Round`"),
         ("layout(row_major) buffer In { mat2 x[]; };", "x[0][0][1]", "`RowMajor`"),
-        ("layout(std140) buffer In { float x[]; };", "x[0]", "`ArrayStride` of 16"),
+        (
+            "struct S { float v; }; layout(std140) buffer In { S x[]; };",
+            "x[0].v",
+            "`ArrayStride` of 16",
+        ),
     ] {
         let source = format!(
             "#version 450\n{declaration} buffer Out {{ float y[]; }}; void main() {{ y[0] = {value}; }}"

@@ -357,7 +357,7 @@ fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<
     let is_plain = module.types[element].inner.scalar().is_some();
     match buffer.row.map(|row| row.saturating_mul(held.dtype.size())) {
         row if is_plain && 2 * packed <= stride && row != Some(stride) => Err(format!(
-            "has elements of {packed} bytes that are {stride} apart, as `std140` pads them, but `{name}` is dense"
+            "has elements of {packed} bytes that are {stride} apart, as `std140` pads them, but the argument `{name}` is dense"
         )),
         Some(row) if row == packed && row != stride => Err(format!(
             "has elements {stride} bytes apart, as a `vec3` is padded, but the rows of `{name}` are {row} bytes long"
