@@ -10,6 +10,7 @@ use super::verdict::Finding;
 use super::{Context, prior};
 use crate::kernel::DeviceKind;
 use crate::message::{DeviceId, Purpose, Sponsor, Standing, Trial};
+use crate::proof::TRANSFER_BYTES_PER_SECOND;
 
 /// Jobs timed before the first trial, so that a problem which is met once costs nothing.
 const SAMPLES_BEFORE_TRIALS: usize = 3;
@@ -25,6 +26,9 @@ const EARLY_AGREEMENTS: u32 = 2;
 
 /// A trial's cost is foreseen from its kernels' best runs, so it may be this many times that.
 const OVERRUN: f64 = 1.25;
+
+/// The seconds of transfers that a trial may take before they are saved up for.
+const MOST_UNPAID_MOVE: f64 = 0.05;
 
 /// What pays for a trial, beside the budget as a whole.
 #[derive(Clone, Copy, PartialEq)]
@@ -277,8 +281,14 @@ impl Study {
                 .constraints(self.problem())
                 .all(|rule| rule.allow_device(&context.devices[index]))
         };
+        // A trial on another device moves the job's tensors. A debt for that would stop all others.
+        let moving = self.problem().bytes() as f64 / TRANSFER_BYTES_PER_SECOND;
+        let may_move =
+            self.agenda.is_tuning() || moving <= self.account.balance().max(MOST_UNPAID_MOVE);
         let rested = (0..self.lanes.len()).filter(|&index| {
-            self.account.serving >= self.lanes[index].contest.rest_until && is_allowed(index)
+            self.account.serving >= self.lanes[index].contest.rest_until
+                && is_allowed(index)
+                && (may_move || self.active == Some(index))
         });
         // A device that measured far worse than it looks may only have had a cold start.
         let reviewed = Vec::from_iter(rested.filter(|&index| {

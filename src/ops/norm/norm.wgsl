@@ -20,22 +20,42 @@ const TEAMS = {{ TEAMS }}u;
 
 {% include "../units.wgsl" %}
 
-// Of some values in their unit, and of their squares.
-struct Sums { values: f32, squares: f32, unit: u32 }
+// Each sum is kept at several scales, so that in one of them it neither overflows nor vanishes.
+const UP = 0x1p80f;
+const DOWN = 0x1p-80f;
+
+struct Sums { values: f32, values_down: f32, squares: f32, squares_down: f32, squares_up: f32 }
 
 var<workgroup> slots: array<Sums, LANES * TEAMS>;
 
 fn plus(a: Sums, b: Sums) -> Sums {
-    let unit = max(a.unit, b.unit);
-    let by = vec2(change(a.unit, unit), change(b.unit, unit));
-    return Sums(a.values * by.x + b.values * by.y, a.squares * by.x * by.x + b.squares * by.y * by.y, unit);
+    return Sums(
+        a.values + b.values,
+        a.values_down + b.values_down,
+        a.squares + b.squares,
+        a.squares_down + b.squares_down,
+        a.squares_up + b.squares_up,
+    );
+}
+
+// A compiler cannot know that this adds no bit, and so cannot regroup the arithmetic around it.
+fn scaled(v: Vector, by: f32) -> Vector {
+    return bitcast<Vector>(bitcast<Bits>(v * by) | Bits(p.cols >> 31u));
+}
+
+fn apart(v: f32) -> f32 {
+    return bitcast<f32>(bitcast<u32>(v) | (p.cols >> 31u));
 }
 
 fn sums_of(v: Vector) -> Sums {
-    let unit = unit_of({{ "max(max(abs(v.x), abs(v.y)), max(abs(v.z), abs(v.w)))" if WIDTH == 4 else "v" }});
-    // Or a compiler might add the values up first. It cannot know that this adds no bit.
-    let scaled = bitcast<Vector>(bitcast<Bits>(v * per(unit)) | Bits(p.cols >> 31u));
-    return Sums({{ "total(scaled)" if CENTRED else "0.0" }}, total(scaled * scaled), unit);
+    let down = scaled(v, DOWN);
+    let up = scaled(v, UP);
+    return Sums({{ "total(v), total(down)" if CENTRED else "0.0, 0.0" }}, total(v * v), total(down * down), total(up * up));
+}
+
+fn mean_of(sums: Sums) -> f32 {
+    let count = f32(p.cols);
+    return select(apart(sums.values_down / count) * UP, sums.values / count, unit_of(sums.values) < 157u);
 }
 
 fn total(v: Vector) -> f32 {
@@ -77,24 +97,25 @@ fn main(
     {% if CENTRED %}
     origin = halved(f32(x[start]{{ ".x" if WIDTH == 4 else "" }}));
     var rough = Sums();
-    {% call each() %} rough = plus(rough, sums_of(v)); {% endcall %}
+    {% call each() %} rough = plus(rough, Sums(total(v), total(scaled(v, DOWN)), 0.0, 0.0, 0.0)); {% endcall %}
     {{ combine("rough", "plus", "slots", LANES) }}
-    origin += ldexp(rough.values / f32(p.cols), i32(rough.unit) - 127);
+    origin += mean_of(rough);
     {% endif %}
 
     var sums = Sums();
     {% call each() %} sums = plus(sums, sums_of(v)); {% endcall %}
     {{ combine("sums", "plus", "slots", LANES) }}
-    // The unit must suit `eps` too.
-    let spare = sums_of(Vector(0.5 * sqrt(p.eps)));
-    sums = plus(sums, Sums(0.0, 0.0, spare.unit));
-    let eps = spare.squares / {{ WIDTH }}.0 * change(spare.unit, sums.unit) * change(spare.unit, sums.unit);
-    let mean = sums.values / f32(p.cols);
-    let scale = inverseSqrt(abs(sums.squares / f32(p.cols) - mean * mean) + eps);
+    let scales = vec3(DOWN, 1.0, UP);
+    let root = 0.5 * sqrt(p.eps);
+    let roots = vec3(apart(root * DOWN), root, apart(root * UP));
+    let squares = vec3(sums.squares_down, sums.squares, sums.squares_up) / f32(p.cols) + roots * roots;
+    let best = select(select(2, 1, unit_of(squares.y) > 57u), 0, unit_of(squares.x) > 57u);
+    let mean = apart(mean_of(sums) * scales[best]);
+    let scale = inverseSqrt(abs(squares[best] - mean * mean));
 
     if row < p.rows {
         {% call each() %}
-        out[start + at] = Stored((v * per(sums.unit) - mean) * scale {{ "* Vector(weight[at])" if has_weight else "" }} {{ "+ Vector(bias[at])" if has_bias else "" }});
+        out[start + at] = Stored((scaled(v, scales[best]) - mean) * scale {{ "* Vector(weight[at])" if has_weight else "" }} {{ "+ Vector(bias[at])" if has_bias else "" }});
         {% endcall %}
     }
 }

@@ -140,7 +140,7 @@ pub(super) struct Conditions {
     indices: f64,
     /// That of the finest float among them.
     roundoff: f64,
-    /// The size of a typical one, up to 1.
+    /// The size of a typical one.
     size: f64,
     /// Whether one of them is mostly zeros.
     is_sparse: bool,
@@ -165,7 +165,7 @@ impl Conditions {
             terms: problem.terms(),
             indices: problem.bytes() as f64,
             roundoff: roundoffs().reduce(f64::min).unwrap_or(1.0),
-            size: sizes.fold(0.0, f64::max).min(1.0),
+            size: sizes.fold(0.0, f64::max),
             is_sparse: floats.iter().any(|input| {
                 input.values().map(|value| if value == 0.0 { 1 } else { -1 }).sum::<i64>() > 0
             }),
@@ -260,7 +260,8 @@ impl Conditions {
         };
         let share =
             (roundings.clamp(MIN_ROUNDINGS, MAX_ROUNDINGS) * summed).max(STORED_ROUNDINGS * stored);
-        // A tail such as 1 + tanh(x) is as precise as the numbers of order 1 that it is made from.
+        // A tail such as 1 + tanh(x) is as precise as the numbers of order 1 that it is made from,
+        // times any factor that the largest results have.
         let tail = match self.pattern {
             _ if is_shuffled => 0.0,
             Some(_) => (2.0 * MIN_ROUNDINGS * summed).max(STORED_ROUNDINGS * stored),
@@ -281,7 +282,9 @@ impl Conditions {
         let leniency = rule.leniency();
         Allowance {
             moved: leniency * share * sensitivity,
-            least: leniency * (share * rule.size(element.wanted).max(peak)).max(tail * self.size),
+            least: leniency
+                * (share * rule.size(element.wanted).max(peak))
+                    .max(tail * self.size.min(typical.peak.max(1.0))),
             scatter: leniency * SCATTERS * scatter,
         }
     }

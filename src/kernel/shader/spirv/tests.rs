@@ -14,7 +14,10 @@ layout(binding = 0) uniform Input { vec4 x[2]; };
 layout(binding = 1) buffer Output { float y[]; };
 shared float tile[ROWS][ROWS + 1];
 shared uint unused;
-float sum(int n) { float s = 0; do { s += tile[n][n]; } while (--n > 0); return s; }
+struct Cell { float v[3]; uint n; };
+shared Cell cells[2][3];
+Cell kept[2][150];
+float sum(int n) { float many[200]; many[n] = kept[n][n].v[n]++; float s = many[7] + cells[n][n].n; do { s += tile[n][n]; } while (--n > 0); return s; }
 void main() {
     vec4 own[2] = x;
     for (int i = 0; i < y.length(); i++) {
