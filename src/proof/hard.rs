@@ -9,8 +9,8 @@ use super::lab::{Lab, Ran, Run};
 use super::rounds::{Round, Showing};
 use super::shapes::SMALL_BYTES;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::Target;
 use crate::kernel::data::{Outputs, Recipe, Seeded};
+use crate::kernel::{Problem, Target};
 use crate::message::Brief;
 
 /// A kernel has slowed down at this many times its effort on ordinary data, and this much besides.
@@ -34,6 +34,12 @@ pub(super) struct Hard {
 }
 
 impl Hard {
+    /// The widest of each kind, untried.
+    pub fn widest(problem: &Problem) -> Vec<Self> {
+        let recipes = Recipe::essential(Recipe::ladders(problem).concat());
+        recipes.into_iter().map(|recipe| Self { recipe, slowdown: 1.0 }).collect()
+    }
+
     /// Its round at another shape, unless that would take too long.
     pub fn at(&self, brief: &Brief) -> Option<Round> {
         let mut brief = brief.clone();
@@ -79,19 +85,6 @@ impl Lab {
     ) -> Flow<Vec<Hard>> {
         let problem = brief.candidate.kernel.problem();
         let tiny = if problem.needs_real_data() { None } else { self.tiny_shape(brief) };
-        // Our own tests check built-in kernels, so in a proof the widest steps are enough.
-        if brief.candidate.kernel.template().is_built_in && !self.is_check {
-            let recipes = Recipe::essential(Recipe::ladders(problem).concat());
-            let hard =
-                Vec::from_iter(recipes.into_iter().map(|recipe| Hard { recipe, slowdown: 1.0 }));
-            let rounds = tiny
-                .iter()
-                .chain(sites)
-                .take(1)
-                .flat_map(|tiny| hard.iter().flat_map(|hard| hard.at(tiny)));
-            self.compare(Vec::from_iter(rounds), None).await?;
-            return Ok(hard);
-        }
         for brief in tiny.iter().chain(sites) {
             if let Some(baseline) = self.baseline(brief, real).await? {
                 return self.climb(brief, &baseline, real).await;
@@ -102,11 +95,8 @@ impl Lab {
 
     /// Compares on hard data at shapes with one long axis, where tiles and sums meet their limits.
     pub(super) async fn try_long_axes(&mut self, brief: &Brief, hard: &[Hard]) -> Flow<()> {
-        if !brief.candidate.kernel.template().is_built_in || self.is_check {
-            for long in self.long_shapes(brief).await? {
-                self.compare(Vec::from_iter(hard.iter().flat_map(|hard| hard.at(&long))), None)
-                    .await?;
-            }
+        for long in self.long_shapes(brief).await? {
+            self.compare(Vec::from_iter(hard.iter().flat_map(|hard| hard.at(&long))), None).await?;
         }
         Ok(())
     }

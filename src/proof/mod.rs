@@ -15,6 +15,7 @@ use crate::error::Error;
 use crate::kernel::data::{Recipe, Seeded};
 use crate::kernel::{Fingerprint, Problem};
 use crate::message::{Brief, Runner, Scope, TrialOutcome};
+use hard::Hard;
 use rounds::Round;
 
 pub(crate) use forecast::size_bound;
@@ -90,12 +91,18 @@ impl Lab {
         let may_shrink = !problem.needs_real_data() && !self.is_unseedable;
         let (mut passed, mut excuse) = (Passed::default(), None);
 
+        // Our own tests check built-in kernels, so the widest hard data will do, in the same stage.
+        let is_built_in = brief.candidate.kernel.template().is_built_in;
+        let mut hard = if is_built_in { Hard::widest(problem) } else { Vec::new() };
+
         let (mut has_small, mut sites) = (!scope.needs_small, Vec::new());
         if scope.needs_small && may_shrink {
             let small = self.small_shapes(brief, scope.is_any_shape);
-            let showings = self
-                .compare(Vec::from_iter(small.iter().cloned().map(Round::ordinary)), None)
-                .await?;
+            let tiny = is_built_in.then(|| self.tiny_shape(brief).or(small.first().cloned()));
+            let tiny =
+                tiny.iter().flatten().flat_map(|it| hard.iter().flat_map(|hard| hard.at(it)));
+            let rounds = Vec::from_iter(small.iter().cloned().map(Round::ordinary).chain(tiny));
+            let showings = self.compare(rounds, None).await?;
             let agreed = small.into_iter().zip(showings).filter(|(_, it)| *it == Showing::Agreed);
             sites.extend(agreed.map(|(brief, _)| brief));
             has_small = sites.len() >= MIN_SMALL_SHAPES;
@@ -109,13 +116,12 @@ impl Lab {
 
         let goes_full = scope.may_run_in_full && !(scope.is_any_shape && has_small);
         let earns_small = scope.needs_small && has_small;
-        let mut hard = Vec::new();
-        if (goes_full || earns_small) && !self.is_unseedable {
+        (passed.small, passed.long) = (earns_small, earns_small);
+        if (goes_full || earns_small) && !self.is_unseedable && !is_built_in {
             sites.extend(scope.may_run_in_full.then(|| brief.clone()));
             hard = self.widen(brief, &sites, real).await?;
         }
-        passed.small = earns_small;
-        if earns_small {
+        if earns_small && !is_built_in {
             passed.long = match self.try_long_axes(brief, &hard).await {
                 // It makes no claim about those shapes, but must not serve them if it does later.
                 Err(Verdict::Wrong(_) | Verdict::Failed(_)) if !scope.is_any_shape => false,
@@ -124,8 +130,9 @@ impl Lab {
         }
 
         if goes_full {
-            let ordinary = (!self.is_unseedable).then(|| Round::ordinary(brief.clone()));
-            let rounds = ordinary.into_iter().chain(hard.iter().flat_map(|it| it.at(brief)));
+            let rounds = [Round::ordinary(brief.clone())].into_iter();
+            let rounds = rounds.chain(hard.iter().flat_map(|it| it.at(brief)));
+            let rounds = rounds.filter(|_| !self.is_unseedable);
             let showings = self.compare(Vec::from_iter(rounds), real).await?;
             passed.in_full = passed.job.is_some() || showings.contains(&Showing::Agreed);
             if let Some(Showing::Nothing(why) | Showing::Unfit(why)) = showings.into_iter().next() {
@@ -133,7 +140,9 @@ impl Lab {
             }
         }
         Ok(match excuse {
-            Some(why) if passed == Passed::default() => Error::kernel(why).into(),
+            Some(why) if passed == Passed::default() && !(scope.is_any_shape && has_small) => {
+                Error::kernel(why).into()
+            }
             _ => Verdict::Agreed(passed),
         })
     }

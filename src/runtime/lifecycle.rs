@@ -52,6 +52,7 @@ pub(super) struct Core {
 struct Threads {
     keeper: Arc<Keeper>,
     registry: mpsc::UnboundedSender<RegistryMessage>,
+    judge: Background,
     selector: Option<JoinHandle<()>>,
     /// The monitor runs until this is dropped.
     monitor: Option<oneshot::Sender<()>>,
@@ -89,13 +90,14 @@ impl Core {
         let driver = Arc::new(Driver::new(&context.devices, selector, config, metrics.clone()));
 
         let mut handles = Vec::new();
-        let background = Background::start("kernelyard-background", 1, &mut handles)?;
+        let judge = Background::start("kernelyard-judge", 1, &mut handles)?;
+        let for_trials = Background::start("kernelyard-background", 1, &mut handles)?;
         let for_tuning =
             Background::start("kernelyard-tune", context.tuning_threads, &mut handles)?;
         let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
         let keeper = Arc::new(Keeper {
             driver: driver.clone(),
-            compilers: Compilers { for_jobs, for_trials: background.clone(), for_tuning },
+            compilers: Compilers { for_jobs, for_trials, for_tuning },
             clerk: Background::start("kernelyard-retire", 1, &mut handles)?,
             logbook: Logbook::new(profile_path.as_deref()),
             watchdog: config.devices.watchdog,
@@ -104,6 +106,7 @@ impl Core {
         let mut threads = Threads {
             keeper: keeper.clone(),
             registry: registry.clone(),
+            judge: judge.clone(),
             selector: None,
             monitor: None,
             handles,
@@ -121,7 +124,7 @@ impl Core {
                 passed
             }),
             unread_samples: driver.unread_samples.clone(),
-            background,
+            judge,
             metrics,
             profile: profile_path,
         };
@@ -191,9 +194,10 @@ impl Drop for Threads {
         pollster::block_on(driver.admission.drain());
         let _ = self.registry.send(RegistryMessage::Stop);
         let _ = driver.selector.send(SelectorMessage::Stop);
-        // The selector ends first, since it waits for verdicts from the background.
+        // The selector ends first, since it waits for the judge's verdicts.
         join_within(self.selector.take(), LAST_WAIT);
         self.monitor = None;
+        self.judge.stop();
         clerk.stop();
         compilers.for_jobs.stop();
         compilers.for_trials.stop();

@@ -34,7 +34,8 @@ pub(crate) struct Links {
     pub fence: Box<dyn Fn(DeviceId) -> oneshot::Receiver<()> + Send>,
     /// Samples in the mailbox. Their sender drops new ones while there are many.
     pub unread_samples: Arc<AtomicUsize>,
-    pub background: Background,
+    /// A thread of its own, so that no stage of a proof waits for a compile.
+    pub judge: Background,
     pub metrics: Arc<Metrics>,
     /// Where to save, if anywhere.
     pub profile: Option<PathBuf>,
@@ -218,7 +219,8 @@ impl Actor {
         }
     }
 
-    fn judge(&mut self, outcome: TrialOutcome) {
+    fn judge(&mut self, mut outcome: TrialOutcome) {
+        self.learner.narrow(&mut outcome.trial);
         let inquiry = self.learner.take_inquiry(&outcome.trial);
         let unjudged =
             inquiry.as_ref().map_or_else(|| Finding::new(&outcome), |it| it.finding.clone());
@@ -230,7 +232,7 @@ impl Actor {
         }
         // Outputs can be large, and samples keep coming meanwhile.
         let (context, (reply, judged)) = (self.context.clone(), oneshot::channel());
-        self.links.background.run(move || {
+        self.links.judge.run(move || {
             let started = Instant::now();
             let _ = reply.send((verdict::judge(inquiry, outcome, &context), started.elapsed()));
         });

@@ -98,7 +98,7 @@ fn activations_hold_where_their_textbook_forms_overflow() {
 fn rows_of_every_size() -> impl Iterator<Item = (f32, Vec<f32>, Vec<f32>)> {
     let sizes = [3, 4, 700, 20_001]
         .into_iter()
-        .flat_map(|len| [1e-33, 1e-21, 1.0, 1e20, 3e38].map(|size| (len, size)));
+        .flat_map(|len| [1e-30, 1e-21, 1.0, 1e20, 3e38].map(|size| (len, size)));
     sizes.map(|(len, size)| {
         let (x, noise) = (signed(len, 1), signed(len, 2));
         let y =

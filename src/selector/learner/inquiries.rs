@@ -22,6 +22,17 @@ impl Learner {
         self.inquiries.remove(&trial.id)
     }
 
+    /// Spares a proof the small shapes, if its compile has passed them since it was planned.
+    pub fn narrow(&self, trial: &mut Trial) {
+        if let (Purpose::Proof(brief, scope), Some(entry)) =
+            (&mut trial.purpose, self.studies.get(&trial.problem))
+        {
+            let scene = entry.study.subject.scene(&self.context, brief.candidate.device);
+            let cover = scene.family.cover(scene.device, &brief.candidate.kernel, scene.trust);
+            scope.needs_small &= !cover.long;
+        }
+    }
+
     /// From now on, a trial goes on only if its verdict will be of use.
     pub fn stop(&mut self) {
         self.is_stopping = true;
