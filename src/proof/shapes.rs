@@ -9,9 +9,8 @@ use super::{Flow, Lab, MIN_SMALL_SHAPES};
 use crate::kernel::Problem;
 use crate::message::{Brief, Runner};
 
-/// Small shapes in a proof, those for a built-in kernel, and the draws to find them.
+/// Small shapes in a proof, and the draws to find them.
 const SMALL_SHAPES: usize = 12;
-const BUILT_IN_SHAPES: usize = 7;
 const MAX_DRAWS: usize = 256;
 
 /// Their extents: tiny, ragged and aligned, on both sides of where tiles end.
@@ -69,15 +68,13 @@ impl Lab {
             (!problem.resized(&wish).is_ok_and(is_large)).then_some(wish)
         }));
 
-        let is_built_in = brief.candidate.kernel.template().is_built_in;
-        let wanted = if is_built_in { BUILT_IN_SHAPES } else { SMALL_SHAPES };
         let mut found: Vec<Brief> = Vec::new();
         for keep in [Keep::Both, Keep::Candidate] {
             for wish in wishes.iter().take(3 * SMALL_SHAPES) {
                 let is_new = |brief: &Brief| found.iter().all(|known| shape(known) != shape(brief));
                 let next = self.near(brief, wish, keep).filter(is_new);
                 found.extend(next.filter(|brief| is_small(shape(brief))));
-                if found.len() == wanted {
+                if found.len() == SMALL_SHAPES {
                     break;
                 }
             }
