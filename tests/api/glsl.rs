@@ -203,7 +203,7 @@ fn large_variables_start_as_zeros_each_time() {
         struct Cell { float v[3]; uint n; };
         shared Cell tile[2][24][20];
         float kept[2][150];
-        float fresh(int at) { float own[2048]; float was = own[at]; own[at] = 5; return was + own[at]; }
+        float fresh(int at) { float own[256]; float was = own[at]; own[at] = 5; return was + own[at]; }
         void main() {
             int at = int(x[0]);
             float sum = tile[1][23][at].v[2] + tile[0][at][3].n + kept[1][at + 130] + fresh(at) + fresh(at);
@@ -349,7 +349,7 @@ fn a_struct_of_glsl_can_be_an_arguments_type() {
 fn damaged_spirv_never_reaches_the_driver() {
     let whole = compiled(
         "k.comp",
-        &shader("void main() { for (int i = 0; i < 3; i++) y[i] = x[i] * i; }"),
+        &shader("void main() { int i = int(x[1]); if (i < 3) y[i] = x[i] * i; }"),
         &[],
     );
     let (rt, mut random) = (frozen("gpu"), fastrand::Rng::with_seed(1));

@@ -24,6 +24,9 @@ const STORED_ROUNDINGS: f64 = 4.0;
 /// A value may be off by this many times the reference's scatter, of which there are few samples.
 const SCATTERS: f64 = 12.0;
 
+/// Or by this many of the stairs that a rough reference moves in.
+const STAIRS: f64 = 2.0;
+
 /// An output's peak counts as no more than this many times its scale, since it may be a mask's.
 const MAX_PEAK: f64 = 256.0;
 
@@ -55,6 +58,10 @@ pub(super) struct Element {
     pub scatter: Scatter,
     /// Its values at the steps of one side.
     pub scaled: [f64; STEPS.len()],
+    /// How fast it moves as all inputs are scaled a little.
+    pub slope: f64,
+    /// On each side, its first move in a wide probe that its slope does not explain.
+    pub stair: [f64; 2],
 }
 
 impl Element {
@@ -74,6 +81,15 @@ impl Element {
             }
             Probe::Scale { wide, up, step } => {
                 self.scaled[step] = value;
+                let stair = &mut self.stair[usize::from(up)];
+                if !wide && step + 1 == STEPS.len() {
+                    self.slope = self.slope.max(distance / by.narrow);
+                } else if wide
+                    && *stair == 0.0
+                    && distance > 2.0 * self.slope * by.wide * STEPS[step]
+                {
+                    *stair = distance;
+                }
                 if step + 1 == STEPS.len() && self.wanted.is_finite() {
                     let ([a, b, c, _], [w, x, y, z]) = (STEPS, self.scaled);
                     let near = third_difference([0.0, a, b, c], [self.wanted, w, x, y]);
@@ -268,8 +284,11 @@ impl Conditions {
             None => 2.0 * MIN_ROUNDINGS * summed,
         };
         let [narrow, wide] = [0, 1].map(|wide| {
-            let [below, above] =
-                [0, 1].map(|up| element.scatter[wide][up].max(typical.scatter[wide][up]));
+            let [below, above] = [0, 1].map(|up| {
+                // A few stairs can lie on a parabola by chance.
+                let stair = if wide == 1 { STAIRS / SCATTERS * element.stair[up] } else { 0.0 };
+                element.scatter[wide][up].max(typical.scatter[wide][up]).max(stair)
+            });
             // At a tie the reference jumps on one side, which is no scatter.
             if self.pattern == Some(Pattern::Ties) { below.min(above) } else { below.max(above) }
         });

@@ -168,3 +168,20 @@ fn a_result_that_is_all_rounding_shows_nothing() {
     let ruling = rule(&[1e8, 1.0, -1e8], &[1.0f32], |x| vec![in_turn(x)], "");
     assert!(matches!(ruling, Ruling::Vague));
 }
+
+#[test]
+fn a_result_is_not_wrong_for_being_more_precise_than_a_reference_that_moves_in_stairs() {
+    let rough = |x: &[f32]| -x[1] * (1.0 - 1.0 / (1.0 + (-x[0]).exp())).ln();
+    for logit in (0..2000).map(|at| -8.0 - at as f32 / 210.0) {
+        let exact = 3000.0 * logit.exp().ln_1p();
+        assert!(!is_wrong(&[logit, 3000.0], exact, rough), "{logit}");
+    }
+    assert!(is_wrong(&[-2.0, 3000.0], 1.01 * rough(&[-2.0, 3000.0]), rough));
+}
+
+#[test]
+fn a_references_curvature_excuses_nothing() {
+    for angle in [20.0f32, 100.0, 1000.0] {
+        assert!(is_wrong(&[angle], (angle + 0.05).sin(), |x| x[0].sin()), "{angle}");
+    }
+}
