@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -55,3 +56,26 @@ def test_a_wrong_kernel_names_its_place(cpu):
         cpu.register("missing.toml")
     with pytest.raises(TypeError, match="either"):
         cpu.register()
+
+
+def test_glsl_compiles_in_a_process_that_ignores_its_children():
+    text = """
+        [operation]
+        name = "seven"
+        args = [{ name = "y", access = "write", type = "f32", shape = [1] }]
+        [[kernel]]
+        name = "k"
+        source = "k.comp"
+        reference = true
+        workgroups = [1]
+    """
+    source = "#version 450\nbuffer Y { float y[]; };\nvoid main() { y[0] = 7; }"
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        with ky.Runtime(devices=["gpu"], profile=None) as rt:
+            with pytest.raises(ky.KernelError, match="k.comp:3: 'z'"):
+                rt.register(text=text, sources={"k.comp": source.replace("7", "z")})
+            rt.register(text=text, sources={"k.comp": source})
+            assert rt.call("seven").numpy() == [7]
+    finally:
+        signal.signal(signal.SIGCHLD, before)

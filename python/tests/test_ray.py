@@ -183,6 +183,17 @@ def test_a_batch_that_always_kills_its_worker_ends_in_an_error():
         assert list(pool.map(lambda rt, i: i, [5])) == [5]
 
 
+def test_workers_that_died_while_idle_cost_a_batch_only_one_try(monkeypatch):
+    monkeypatch.setattr(_crew, "RETRIES", 1)
+    with Pool(workers=3, **CPU) as pool:
+        for member in pool._crew._members[:2]:
+            ray.kill(member.actor)
+            with pytest.raises(ray.exceptions.RayActorError):
+                while True:
+                    ray.get(member.actor.flush.remote())
+        assert list(pool.map(lambda rt, i: i, [5])) == [5]
+
+
 def test_a_worker_does_not_take_another_gpu_for_the_one_that_ray_reserved(monkeypatch):
     class Elsewhere(Worker):
         def _card(self):

@@ -291,7 +291,7 @@ fn a_check_ends_a_loop_that_hard_data_makes_endless() {
         let same =
             rt.register(KernelFile::from_text("same.toml", toml).source("k.comp", shader(code)));
         let outcome = outcome(&rt, &same.unwrap()[0]);
-        assert!(matches!(outcome, CheckOutcome::Passed { .. }), "{outcome:?}");
+        assert!(matches!(outcome, CheckOutcome::Passed), "{outcome:?}");
     }
 }
 

@@ -60,6 +60,27 @@ fn a_users_old_winner_serves_again_once_it_has_passed_todays_rounds_even_when_fr
 }
 
 #[test]
+fn a_process_too_short_to_prove_an_old_winner_leaves_it_the_winner() {
+    let (shell, _) = with_old_profile();
+    let winners = || {
+        let profile = std::fs::read(shell.0.path().join("old.json")).unwrap();
+        let profile = serde_json::from_slice::<Value>(&profile).unwrap();
+        let members = |it: &Value| Vec::from_iter(it.as_object().unwrap().values().cloned());
+        let families =
+            members(&profile["devices"]).into_iter().flat_map(|it| members(&it["families"]));
+        let shapes = families.flat_map(|it| members(&it["shapes"]));
+        let all = shapes.flat_map(|it| it["candidates"].as_array().unwrap().clone());
+        let serving = all.filter(|it| it["serving"] == true);
+        Vec::from_iter(serving.map(|it| [it["kernel"].clone(), it["trusted"].clone()]))
+    };
+    let before = winners();
+    assert!(before.contains(&[json!("right"), json!(true)]));
+    shell.write("x.npy", npy("<f4", false, "(512, 64)", &[0.5; 512 * 64]));
+    shell.json("call squares x=x.npy --profile old.json --device gpu0 --kernels kernels.toml");
+    assert_eq!(winners(), before);
+}
+
+#[test]
 fn one_that_fails_them_never_serves() {
     let (shell, _) = with_old_profile();
     shell.write("x.npy", npy("<f4", false, "(256, 64)", &[20.0; 256 * 64]));

@@ -75,6 +75,20 @@ fn a_second_user_of_a_shared_folder_adds_to_its_profile() {
 }
 
 #[test]
+fn a_profile_in_a_groups_folder_is_that_groups() {
+    let shell = Shell::new();
+    let path = |name: &str| shell.0.path().join(name);
+    // Only root can give it to any group. For another user it stays in their own.
+    let _ = std::os::unix::fs::chown(path(""), None, Some(54_321));
+    fs::set_permissions(path(""), Permissions::from_mode(0o775)).unwrap();
+    shell.json("tune softmax rows=9 cols=99 --for 300ms --device cpu --profile p.json");
+    for name in ["p.json", "p.json.lock", "p.json.trials"] {
+        let (file, folder) = (path(name).metadata().unwrap(), path("").metadata().unwrap());
+        assert_eq!((file.gid(), file.mode() & 0o062), (folder.gid(), 0o060), "{name}");
+    }
+}
+
+#[test]
 fn what_the_first_release_filed_under_a_vaguer_key_is_this_cpus() {
     let shell = Shell::new();
     shell.json("tune softmax rows=9 cols=99 --for 300ms --device cpu --profile p.json");

@@ -27,6 +27,7 @@ impl View {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is only an argument")]
 pub(super) enum Input<'a> {
     /// A built-in shader keeps its bounds checks, but its loops are not counted and its workgroup
     /// memory is not cleared.
