@@ -2,19 +2,20 @@
 
 use std::path::{Path, PathBuf};
 
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::HFClientSync;
 use tokenizers::Tokenizer;
 
 use crate::Result;
 
-const MODEL: &str = "openai-community/gpt2";
+const OWNER: &str = "openai-community";
+const MODEL: &str = "gpt2";
 
 /// A folder in Hugging Face's cache, which follows `HF_HOME`, once it has every file.
 pub fn download() -> Result<PathBuf> {
-    let (model, mut file) = (ApiBuilder::from_env().build()?.model(MODEL.into()), PathBuf::new());
+    let (model, mut file) = (HFClientSync::new()?.model(OWNER, MODEL), PathBuf::new());
     for name in ["config.json", "tokenizer.json", "model.safetensors"] {
-        file = model.get(name).map_err(|error| {
-            format!("cannot download {name} of {MODEL} (--model takes a folder instead): {error}")
+        file = model.download_file().filename(name).send().map_err(|error| {
+            format!("cannot download {name} of {OWNER}/{MODEL} (--model takes a folder instead): {error}")
         })?;
     }
     Ok(file.with_file_name(""))
