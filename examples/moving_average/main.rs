@@ -9,7 +9,8 @@ const N: usize = 500_009;
 const WINDOW: usize = 100;
 
 fn main() -> Result<()> {
-    let rt = Runtime::builder().without_profile().build()?;
+    // On a software driver, the default budget of 5% would take minutes to pay for the proof.
+    let rt = Runtime::builder().without_profile().budget(0.5).build()?;
     rt.register(KernelFile::open(concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/examples/moving_average/kernels.toml"

@@ -8,7 +8,8 @@ use kernelyard::{KernelFile, Result, Runtime};
 const N: usize = 1_000_003;
 
 fn main() -> Result<()> {
-    let rt = Runtime::builder().without_profile().build()?;
+    // On a software driver, the default budget of 5% would take minutes to pay for the proof.
+    let rt = Runtime::builder().without_profile().budget(0.5).build()?;
     rt.register(KernelFile::open(concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/examples/prefix_sum/kernels.toml"

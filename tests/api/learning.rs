@@ -72,7 +72,7 @@ pub fn eager(device: &str, file: KernelFile) -> Runtime {
 #[test]
 fn a_faster_shader_comes_to_serve_by_either_clock() {
     for timestamps in [true, false] {
-        let rt = on("gpu").timestamps(timestamps).build().unwrap();
+        let rt = on("gpu").timestamps(timestamps).budget(0.5).build().unwrap();
         assert_eq!(rt.devices()[0].timestamps, timestamps);
         rt.register(slow_and_fast()).unwrap();
         let x = signed(N, 1);
