@@ -5,42 +5,22 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::BaseStrategy;
+use kernelyard_core::settings::{Selector, duration};
 use serde::{Deserialize, Deserializer};
 
-use crate::document::{Contents, Document};
+use crate::document::Document;
 use crate::error::{Error, ErrorKind, Result};
-use crate::kernel::{Constraints, Value};
+use crate::files;
+use crate::kernel::Value;
 
-const LEAST_MEMORY: u64 = 1024;
-const LEAST_WATCHDOG: Duration = Duration::from_millis(100);
-const MOST_THREADS: usize = 1024;
-const MOST_ADMITTED: usize = 1 << 24;
+const MIN_MEMORY_BYTES: u64 = 1024;
+const MIN_WATCHDOG: Duration = Duration::from_millis(100);
+const MAX_THREADS: usize = 1024;
+const MAX_ADMISSION_LIMIT: usize = 1 << 24;
 
 /// A job and the trial that rides with it must fit in the cache together.
-const FEWEST_CACHED: usize = 8;
-const MOST_CACHED: usize = 1 << 16;
-
-/// Whether the runtime learns.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Mode {
-    /// Runs trials within the budget, and moves to faster kernels once they are proven.
-    Learn,
-    /// Runs no trials: each device serves with the profile's choice, or with its reference.
-    Frozen,
-}
-
-/// Which shapes a proof covers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Verify {
-    /// Each shape where it was run in full. For a kernel with `any_shape`, all that it admits.
-    Normal,
-    /// Only each shape where it was run in full, whatever the kernel says.
-    Strict,
-}
+const MIN_CACHED_KERNELS: usize = 8;
+const MAX_CACHED_KERNELS: usize = 1 << 16;
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -72,26 +52,6 @@ pub(crate) struct Kernels {
     pub watch: bool,
     pub cache: usize,
     pub params: HashMap<String, Value>,
-}
-
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Selector {
-    pub mode: Mode,
-    pub budget: f64,
-    #[serde(deserialize_with = "duration")]
-    pub max_trial: Duration,
-    pub seed: u64,
-    pub verify: Verify,
-    #[serde(deserialize_with = "one_table")]
-    pub constraints: Vec<Constraints>,
-    pub pins: Vec<Constraints>,
-}
-
-impl Selector {
-    pub fn is_strict(&self) -> bool {
-        self.verify == Verify::Strict
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -133,20 +93,6 @@ impl Default for Kernels {
     }
 }
 
-impl Default for Selector {
-    fn default() -> Self {
-        Self {
-            mode: Mode::Learn,
-            budget: 0.05,
-            max_trial: Duration::from_secs(1),
-            seed: 0,
-            verify: Verify::Normal,
-            constraints: Vec::new(),
-            pins: Vec::new(),
-        }
-    }
-}
-
 impl Default for Profile {
     fn default() -> Self {
         Self { enabled: true, path: None, read_only: false }
@@ -162,7 +108,7 @@ impl Default for Scheduler {
 impl Config {
     /// Reads a file, whose paths are relative to its own folder, or to home after a `~`.
     pub fn read(path: &Path) -> Result<Self> {
-        let file = Document::new(&Contents::read(path, ErrorKind::Config)?, ErrorKind::Config)?;
+        let file = Document::new(&files::read(path, ErrorKind::Config)?, ErrorKind::Config)?;
         let mut config: Self = file.parse_toml()?;
         config.check().map_err(|error| error.at(path.display()))?;
         let folder = path.parent().unwrap_or(path);
@@ -175,7 +121,7 @@ impl Config {
 
     pub fn check(&self) -> Result<()> {
         within("selector.budget", self.selector.budget, 0.0, 1.0)?;
-        within("kernels.cache", self.kernels.cache, FEWEST_CACHED, MOST_CACHED)?;
+        within("kernels.cache", self.kernels.cache, MIN_CACHED_KERNELS, MAX_CACHED_KERNELS)?;
         if self.selector.pins.iter().any(|pin| pin.operation.is_none() || pin.kernel.is_none()) {
             return Err(Error::config(
                 "each of `selector.pins` needs an `operation` and a `kernel`",
@@ -183,17 +129,17 @@ impl Config {
         }
         within(
             "devices.memory_limit",
-            self.devices.memory_limit.unwrap_or(LEAST_MEMORY),
-            LEAST_MEMORY,
+            self.devices.memory_limit.unwrap_or(MIN_MEMORY_BYTES),
+            MIN_MEMORY_BYTES,
             u64::MAX / 2,
         )?;
-        if self.devices.watchdog < LEAST_WATCHDOG {
+        if self.devices.watchdog < MIN_WATCHDOG {
             return Err(Error::config(format!(
-                "`devices.watchdog` must be at least {LEAST_WATCHDOG:?}"
+                "`devices.watchdog` must be at least {MIN_WATCHDOG:?}"
             )));
         }
-        within("devices.threads", self.devices.threads, 0, MOST_THREADS)?;
-        within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MOST_ADMITTED)
+        within("devices.threads", self.devices.threads, 0, MAX_THREADS)?;
+        within("scheduler.admission_limit", self.scheduler.admission_limit, 1, MAX_ADMISSION_LIMIT)
     }
 
     /// The profile's file, unless profiles are off or the user has no cache folder.
@@ -216,20 +162,6 @@ fn within<T: PartialOrd + std::fmt::Display>(key: &str, value: T, least: T, most
         return Ok(());
     }
     Err(Error::config(format!("`{key}` is {value}, but must be from {least} to {most}")))
-}
-
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    let time = String::deserialize(deserializer)
-        .ok()
-        .and_then(|text| humantime::parse_duration(&text).ok());
-    time.ok_or_else(|| {
-        serde::de::Error::custom("expected a time with its unit, in quotes, such as \"250ms\"")
-    })
-}
-
-fn one_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Constraints>, D::Error> {
-    let constraints = Constraints::deserialize(deserializer)?;
-    Ok(Vec::from_iter(Some(constraints).filter(|constraints| *constraints != Constraints::new())))
 }
 
 fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {

@@ -1,38 +1,36 @@
 #![doc = include_str!("../README.md")]
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
 
-mod background;
 mod config;
 mod device;
-mod document;
-mod error;
-mod host;
+mod files;
 mod kernel;
-mod message;
+mod mailbox;
 mod ops;
 mod profile;
-mod proof;
 mod registry;
-mod replace;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod replay;
 mod runtime;
-mod scheduler;
 mod selector;
+#[cfg(test)]
+mod simulation;
 mod telemetry;
 mod thread;
 
+use kernelyard_core::{data, document, error, host, message, proof, route, scheduler, settings};
+
 // Starting a runtime, and giving it work.
-pub use config::{Mode, Verify};
 pub use error::{Error, ErrorKind, Result};
 pub use half::f16;
 pub use kernel::{DType, Value};
 pub use message::Priority;
 pub use runtime::{
-    Argument, Job, JobBuilder, JobReport, PreparedJob, Runtime, RuntimeBuilder, SeededJob,
+    Argument, Job, JobBuilder, JobReport, Outputs, PreparedJob, Runtime, RuntimeBuilder, SeededJob,
     Sequence, Tensor,
 };
+pub use settings::{Mode, Verify};
 
 // Asking what it has, and what it chose.
 pub use kernel::{Access, Operation, Problem, ScalarArg, TensorArg};
@@ -43,8 +41,9 @@ pub use scheduler::MemoryUse;
 
 // Steering what it learns, and keeping that.
 pub use kernel::Constraints;
-pub use message::{ChoiceCount, Quarantine, Statistics};
+pub use message::{ChoiceCount, Statistics};
 pub use profile::{Profile, ProfileCandidate, ProfileEntry, ProfileQuarantine};
+pub use route::Quarantine;
 
 // Bringing kernels, and looking into them.
 pub use kernel::{ComputeKernel, ComputePass, Kernel, KernelCache};

@@ -1,23 +1,23 @@
 //! The selector on recorded times, for `kernelyard replay`. It is no part of the library's API.
 //!
-//! A table becomes a kernel file with `any_shape`, as a built-in one has, and the selector sees a time only by paying for that run.
+//! A table of times becomes a kernel file whose kernels have `any_shape`, like the built-in ones.
+//! The selector learns a time only by running that row, as it would on a device.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use indexmap::IndexSet;
 
-use crate::config;
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, Constraints, Point, Problem};
-use crate::selector::bench::Bench;
+use kernelyard_core::selector::scripted::ScriptedRuntime;
 
 /// One variant, or one shape.
 pub struct Row {
     /// Its parameters or its dimensions. Only their order and their sizes matter.
     pub values: Vec<f64>,
-    /// Its time, or one for each kernel. With none, that kernel fails or does not apply.
+    /// Its time, or one for each kernel. `None` means that the kernel fails or does not apply.
     pub milliseconds: Vec<Option<f64>>,
     /// The standard deviation of one run.
     pub deviation: f64,
@@ -28,9 +28,9 @@ pub struct Row {
 pub struct Log {
     /// The row that served each job.
     pub served: Vec<usize>,
-    /// Each other run: the job that it rode with, and its row.
+    /// For each run in a trial: the job that it ran with, and its row.
     pub trials: Vec<[usize; 2]>,
-    /// For each row of a table of shapes, as it was met, the kernel that served it.
+    /// For a table of shapes, in the order served: each row, and the kernel that served it.
     pub choices: Vec<[usize; 2]>,
     /// The longest that the selector took over one decision.
     pub slowest_decision: Duration,
@@ -39,13 +39,13 @@ pub struct Log {
 /// Tries this many variants, with no budget.
 pub fn search(rows: &[Row], trials: usize, seed: u64) -> Result<Log> {
     let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
-    let (mut bench, problem, points) = variants(rows, random.usize(..rows.len().max(1)), seed)?;
-    bench.search(&problem, trials, &mut |kernel: &ComputeKernel, _| {
+    let (mut runtime, problem, points) = variants(rows, random.usize(..rows.len().max(1)), seed)?;
+    runtime.search(&problem, trials, &mut |kernel: &ComputeKernel, _| {
         let row = points.get_index_of(&kernel.point)?;
         log.trials.push([0, row]);
         rows[row].run(0, &mut random)
     });
-    Ok(Log { slowest_decision: bench.slowest_decision, ..log })
+    Ok(Log { slowest_decision: runtime.slowest_decision, ..log })
 }
 
 /// Serves jobs under the budget, with a random working row as the reference.
@@ -54,9 +54,9 @@ pub fn live(rows: &[Row], jobs: usize, seed: u64) -> Result<Log> {
     let working =
         Vec::from_iter((0..rows.len()).filter(|&row| rows[row].milliseconds[0].is_some()));
     let reference = random.choice(working).ok_or_else(|| Error::config("no row has a time"))?;
-    let (mut bench, problem, points) = variants(rows, reference, seed)?;
+    let (mut runtime, problem, points) = variants(rows, reference, seed)?;
     for job in 0..jobs {
-        bench.serve(&problem, &mut |kernel: &ComputeKernel, is_trial| {
+        runtime.serve(&problem, &mut |kernel: &ComputeKernel, is_trial| {
             let row = points.get_index_of(&kernel.point)?;
             if is_trial {
                 log.trials.push([job, row])
@@ -66,10 +66,10 @@ pub fn live(rows: &[Row], jobs: usize, seed: u64) -> Result<Log> {
             rows[row].run(0, &mut random)
         })?;
     }
-    Ok(Log { slowest_decision: bench.slowest_decision, ..log })
+    Ok(Log { slowest_decision: runtime.slowest_decision, ..log })
 }
 
-/// Meets each row once, shuffled. Every kernel counts as proven, and none has a trial.
+/// Serves each row once, in random order. Every kernel counts as proven, and none has a trial.
 pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
     let Some(first) = rows.first() else { return Ok(Log::default()) };
     let applies =
@@ -88,12 +88,12 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
             Some(kernel) == reference
         );
     }
-    let mut bench = Bench::new(
+    let mut runtime = timed_runtime(
         &toml,
-        config::Selector { seed, max_trial: Duration::ZERO, ..Default::default() },
+        crate::settings::Selector { seed, max_trial: Duration::ZERO, ..Default::default() },
         None,
     )?;
-    let operation = bench.all.operation.clone();
+    let operation = runtime.implementations.operation.clone();
     let problem = |row: &Row| {
         Problem::new(
             &operation,
@@ -103,7 +103,7 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
                 .zip(row.values.iter().map(|value| value.abs().round() as u32)),
         )
     };
-    bench.prove_all(&problem(first)?)?;
+    runtime.prove_all(&problem(first)?)?;
 
     let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
     let mut order = Vec::from_iter(
@@ -115,7 +115,7 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
         let applicable =
             (0..row.milliseconds.len()).filter(|&kernel| row.milliseconds[kernel].is_some());
         let constraints = Constraints::new().kernels(applicable.map(|kernel| kernel.to_string()));
-        bench.serve(
+        runtime.serve(
             &problem(row)?.constrained(&constraints),
             &mut |kernel: &ComputeKernel, _| {
                 let kernel = kernel.template().name().parse().ok()?;
@@ -124,12 +124,16 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
             },
         )?;
     }
-    Ok(Log { slowest_decision: bench.slowest_decision, ..log })
+    Ok(Log { slowest_decision: runtime.slowest_decision, ..log })
 }
 
-/// A kernel whose variants are the rows, and whose default is the row `first`. Also its problem,
-/// and each row's point.
-fn variants(rows: &[Row], first: usize, seed: u64) -> Result<(Bench, Problem, IndexSet<Point>)> {
+/// A runtime with one kernel, whose variants are the rows and whose default is the row `first`.
+/// Also returns its problem, and each row's point.
+fn variants(
+    rows: &[Row],
+    first: usize,
+    seed: u64,
+) -> Result<(ScriptedRuntime, Problem, IndexSet<Point>)> {
     let default = rows.get(first).ok_or_else(|| Error::config("the table has no rows"))?;
     let mut toml = String::from(
         "[operation]\nname = 'table'\nargs = [{ name = 'out', access = 'write', type = 'f32', shape = ['n'] }]\n\
@@ -160,11 +164,23 @@ fn variants(rows: &[Row], first: usize, seed: u64) -> Result<(Bench, Problem, In
             )));
         }
     }
-    // Times of any size are replayed alike.
-    let settings = config::Selector { seed, max_trial: Duration::MAX, ..Default::default() };
-    let bench = Bench::new(&toml, settings, Some(points.clone()))?;
-    let problem = Problem::new(&bench.all.operation, [("n", 1 << 20)])?;
-    Ok((bench, problem, points))
+    // With no limit on a trial, the unit of the table's times does not matter.
+    let settings =
+        crate::settings::Selector { seed, max_trial: Duration::MAX, ..Default::default() };
+    let runtime = timed_runtime(&toml, settings, Some(points.clone()))?;
+    let problem = Problem::new(&runtime.implementations.operation, [("n", 1 << 20)])?;
+    Ok((runtime, problem, points))
+}
+
+/// A [`ScriptedRuntime`] that times its decisions by the real clock.
+fn timed_runtime(
+    toml: &str,
+    settings: crate::settings::Selector,
+    listed: Option<IndexSet<Point>>,
+) -> Result<ScriptedRuntime> {
+    let (mut runtime, started) = (ScriptedRuntime::new(toml, settings, listed)?, Instant::now());
+    runtime.clock = Box::new(move || started.elapsed());
+    Ok(runtime)
 }
 
 impl Row {

@@ -158,8 +158,9 @@ impl Browser {
     }
 
     fn set(&mut self, selector: &str, value: &str) {
-        let tell = "['input', 'change'].map(type => it.dispatchEvent(new Event(type)))";
-        let set = self.each(selector, &format!("(it.value = {}, {tell}, it.value)", json!(value)));
+        let notify = "['input', 'change'].map(type => it.dispatchEvent(new Event(type)))";
+        let set =
+            self.each(selector, &format!("(it.value = {}, {notify}, it.value)", json!(value)));
         assert_eq!(set, [value]);
     }
 

@@ -23,42 +23,42 @@ mod sync {
     }
 }
 
-/// The driver, with a list of what it was told in the scheduler's place.
+/// The driver, with a list of the events received in place of the scheduler.
 struct Driver {
     inbox: inbox::Inbox<u32>,
     world: sync::Mutex<Vec<u32>>,
 }
 
 impl Driver {
-    fn tell(&self, event: Option<u32>) {
+    fn send(&self, event: Option<u32>) {
         let (mut world, mut submitted) = (self.world.lock(), Vec::new());
         self.inbox.take(&mut submitted);
         world.extend(submitted.into_iter().chain(event));
     }
 
     fn submit(&self, job: u32) {
-        if self.inbox.post([job]) {
-            self.tell(None);
+        if self.inbox.push([job]) {
+            self.send(None);
         }
     }
 
-    fn listen(&self, is_listening: bool) {
-        if self.inbox.listen(is_listening) {
-            self.tell(None);
+    fn set_polling(&self, is_polling: bool) {
+        if self.inbox.set_polling(is_polling) {
+            self.send(None);
         }
     }
 
-    /// A device's thread wakes, looks once, and parks for good.
+    /// A device's actor wakes, polls once, and parks forever.
     fn wake_briefly(&self) {
-        self.listen(true);
+        self.set_polling(true);
         if self.inbox.has_items() {
-            self.tell(None);
+            self.send(None);
         }
-        self.listen(false);
+        self.set_polling(false);
     }
 }
 
-/// Runs these beside a device's thread, and checks what the scheduler has heard once all are idle.
+/// Runs the callers beside a device's actor, and checks what the scheduler received.
 fn check(callers: [fn(&Driver); 2], is_right: fn(&[u32]) -> bool) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(4);
@@ -71,15 +71,15 @@ fn check(callers: [fn(&Driver); 2], is_right: fn(&[u32]) -> bool) {
         });
         driver.wake_briefly();
         threads.into_iter().for_each(|thread| thread.join().unwrap());
-        let heard = driver.world.lock();
-        assert!(is_right(&heard), "{heard:?}");
+        let received = driver.world.lock();
+        assert!(is_right(&received), "{received:?}");
     });
 }
 
 #[test]
-fn no_job_is_left_in_the_inbox_when_the_listener_parks() {
-    check([|driver| driver.submit(1), |driver| driver.submit(2)], |heard| {
-        matches!(heard, [1, 2] | [2, 1])
+fn no_job_is_left_in_the_inbox_when_the_poller_parks() {
+    check([|driver| driver.submit(1), |driver| driver.submit(2)], |received| {
+        matches!(received, [1, 2] | [2, 1])
     });
 }
 
@@ -87,9 +87,9 @@ fn no_job_is_left_in_the_inbox_when_the_listener_parks() {
 fn a_read_never_overtakes_the_job_before_it() {
     let submit_and_read = |driver: &Driver| {
         driver.submit(1);
-        driver.tell(Some(2));
+        driver.send(Some(2));
     };
-    check([submit_and_read, |driver| driver.submit(3)], |heard| {
-        matches!(heard, [1, 2, 3] | [1, 3, 2] | [3, 1, 2])
+    check([submit_and_read, |driver| driver.submit(3)], |received| {
+        matches!(received, [1, 2, 3] | [1, 3, 2] | [3, 1, 2])
     });
 }

@@ -1,5 +1,7 @@
 """A compute runtime that learns the fastest device, kernel and parameters while it serves."""
 
+from ._constraints import Constraints
+from ._device import DeviceInfo, Limits
 from ._job import Job
 from ._log import QuarantineWarning
 from ._native import (
@@ -12,27 +14,40 @@ from ._native import (
     OutOfMemoryError,
     ShutDownError,
 )
-from ._profile import Profile
+from ._prepared import PreparedJob, submit_all
+from ._profile import Profile, Sample
 from ._quarantine import Quarantine
 from ._runtime import Runtime
 from ._selection import Candidate, Selection
+from ._statistics import ChoiceCount, Statistics
+from ._submitter import Priority, Submitter
 from ._tensor import Tensor
 
 __all__ = [
     "CallError",
     "CancelledError",
     "Candidate",
+    "ChoiceCount",
     "ConfigError",
+    "Constraints",
     "DeviceError",
+    "DeviceInfo",
     "Error",
     "Job",
     "KernelError",
+    "Limits",
     "OutOfMemoryError",
+    "PreparedJob",
+    "Priority",
     "Profile",
     "Quarantine",
     "QuarantineWarning",
     "Runtime",
+    "Sample",
     "Selection",
     "ShutDownError",
+    "Statistics",
+    "Submitter",
     "Tensor",
+    "submit_all",
 ]

@@ -1,4 +1,4 @@
-"""NumPy's types and layouts, as the runtime's."""
+"""Converting NumPy's types and layouts to the runtime's."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -24,7 +24,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 def type_name(dtype: DTypeLike) -> str | None:
     """The runtime's name for a type. A struct has none."""
     dtype = np.dtype(dtype)
-    # The types of ml_dtypes, such as bfloat16, are of the same kind as structs.
+    # `kind` cannot tell a struct from a type of ml_dtypes, such as bfloat16: both have "V".
     if issubclass(dtype.type, np.void) and not dtype.hasobject:
         return None
     if dtype.kind in "fiu" and (name := _NAMES.get(dtype.newbyteorder("="))):
@@ -34,7 +34,7 @@ def type_name(dtype: DTypeLike) -> str | None:
 
 
 def plain_array(values: ArrayLike) -> NDArray[Any]:
-    """The values as an array, if that loses nothing."""
+    """The values as an array. A masked array is refused, since its mask would be lost."""
     if isinstance(values, np.ma.MaskedArray):
         raise CallError("a tensor has no mask; say what stands for masked values with filled()")
     return np.asarray(values)
@@ -45,11 +45,11 @@ def numbers_in(struct: np.dtype[Any]) -> tuple[tuple[str, int, str], ...]:
     """Each number in a struct, with its outermost member's name, its offset and its type."""
     fields: Any = struct.fields
     return tuple(
-        (name, *each) for name in struct.names or () for each in _places(*fields[name][:2])
+        (name, *each) for name in struct.names or () for each in _numbers_at(*fields[name][:2])
     )
 
 
-def _places(dtype: np.dtype[Any], start: int) -> Iterator[tuple[int, str]]:
+def _numbers_at(dtype: np.dtype[Any], start: int) -> Iterator[tuple[int, str]]:
     element = dtype.base
     for offset in range(start, start + dtype.itemsize, element.itemsize or 1):
         if element in _NAMES:

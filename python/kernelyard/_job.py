@@ -5,7 +5,7 @@ from ._selection import Selection, read_selection
 
 
 class Job:
-    """What `Runtime.submit` gives. It runs whether or not this is kept."""
+    """A submitted job. Dropping this handle does not cancel it."""
 
     __slots__ = ("_handle",)
 

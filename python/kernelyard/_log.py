@@ -12,8 +12,8 @@ _logger = logging.getLogger("kernelyard")
 _lock = threading.RLock()
 _thread: threading.Thread | None = None
 
-unwarned: deque[str] = deque()
-"""Quarantines that are logged, and that no caller has been warned of."""
+pending_warnings: deque[str] = deque()
+"""Quarantines that have been logged, but not yet raised as warnings."""
 
 
 class QuarantineWarning(RuntimeWarning):
@@ -21,16 +21,16 @@ class QuarantineWarning(RuntimeWarning):
 
 
 def start() -> None:
-    """Has records passed on as they come, even while the program makes no calls."""
+    """Starts the thread that forwards records, so that they show while the program is idle."""
     global _thread
     with _lock:
         if _thread is None:
-            _thread = threading.Thread(target=_follow, name="kernelyard-log", daemon=True)
+            _thread = threading.Thread(target=_forward_records, name="kernelyard-log", daemon=True)
             _thread.start()
 
 
 def stop() -> None:
-    """Passes on what is left, at the interpreter's exit."""
+    """Forwards the remaining records, at the interpreter's exit."""
     _native.close_log()
     if _thread is not None:
         _thread.join()
@@ -43,30 +43,30 @@ def flush() -> None:
     with _lock:
         for level, is_quarantine, text in _native.take_log():
             if is_quarantine:
-                unwarned.append(text)
+                pending_warnings.append(text)
             _logger.log(level, "%s", text)
 
 
 def warn() -> None:
-    """Warns on the caller's own thread, where a filter can make an exception of it."""
-    while unwarned:
+    """Raises pending warnings on the caller's thread, where a filter can turn them into errors."""
+    while pending_warnings:
         try:
-            text = unwarned.popleft()
+            text = pending_warnings.popleft()
         except IndexError:  # Another thread was first.
             return
         warnings.warn(text, QuarantineWarning, stacklevel=3)
 
 
-def _follow() -> None:
+def _forward_records() -> None:
     while _native.wait_for_log():
         flush()
 
 
-def _forget_parent() -> None:
+def _reset_after_fork() -> None:
     global _lock, _thread
     _lock, _thread = threading.RLock(), None
-    unwarned.clear()
+    pending_warnings.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_reset_after_fork)

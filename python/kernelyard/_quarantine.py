@@ -16,7 +16,7 @@ class Quarantine:
     jobs: int
     """How many jobs it has served in this runtime."""
     job_ids: tuple[range, ...]
-    """Every `Job.id` that it served is in these. Among hundreds of them, a few others are too."""
+    """Ranges with each `Job.id` that it served. Past hundreds of ranges, they cover others too."""
 
 
 def read_quarantines(text: str) -> list[Quarantine]:

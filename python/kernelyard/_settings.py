@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Literal, TypedDict
 
+from ._constraints import Constraints, native_constraints
+
 StrPath = str | PathLike[str]
 
 
 class Settings(TypedDict, total=False):
-    """Each overrides its key in the config file."""
+    """Each overrides its key in the config file, but `kernels` and `constraints` add to theirs."""
 
     devices: str | Sequence[str]
     threads: int
@@ -20,7 +22,16 @@ class Settings(TypedDict, total=False):
     max_trial: float
     seed: int
     verify: Literal["normal", "strict"]
+    constraints: Constraints | Sequence[Constraints] | None
     profile: StrPath | None
     read_only_profile: bool
     admission_limit: int
     metrics: int | str | None
+
+
+def native_settings(settings: Settings) -> dict[str, object]:
+    given = settings.get("constraints")
+    if given is None:
+        given = []
+    listed = given if isinstance(given, Sequence) else [given]
+    return {**settings, "constraints": [native_constraints(each) for each in listed]}

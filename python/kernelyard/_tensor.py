@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _log, _native
-from ._arrays import DTYPES, packed, plain_array
+from ._arrays import DTYPES, packed, plain_array, type_name
 
 
 class Tensor:
@@ -20,15 +20,15 @@ class Tensor:
 
     __slots__ = ("_handle", "_runtime", "_struct")
 
-    # So that `array + tensor` is left to the tensor, which refuses it.
+    # Makes NumPy defer to the tensor in `array + tensor`, so that it raises and does not download.
     __array_priority__ = 1000
 
     def __init__(
         self, handle: _native.Tensor, runtime: _native.Runtime, struct: np.dtype[Any] | None = None
     ) -> None:
         self._handle = handle
-        self._runtime = runtime  # It runs for as long as it has tensors.
-        self._struct = struct  # Of a struct, the runtime tells only the size.
+        self._runtime = runtime  # Keeps the runtime from closing.
+        self._struct = struct  # The runtime knows a struct's size, but not its fields.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,3 +106,10 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape})"
+
+
+def copy_to_tensor(runtime: _native.Runtime, values: ArrayLike) -> Tensor:
+    array = plain_array(values)
+    name = type_name(array.dtype)
+    handle = runtime.tensor(array.shape, name, array.itemsize, packed(array))
+    return Tensor(handle, runtime, None if name else array.dtype.newbyteorder("="))

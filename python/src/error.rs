@@ -15,7 +15,7 @@ create_exception!(
     Error,
     "A device failed, was lost, or stopped answering."
 );
-create_exception!(kernelyard, OutOfMemoryError, Error, "The host or a device has no room for it.");
+create_exception!(kernelyard, OutOfMemoryError, Error, "The host or a device is out of memory.");
 create_exception!(kernelyard, CancelledError, Error, "The job was cancelled, or one it needed.");
 create_exception!(kernelyard, ShutDownError, Error, "The runtime is closed.");
 
@@ -31,4 +31,9 @@ pub fn raise(error: kernelyard::Error) -> PyErr {
         ErrorKind::ShutDown => ShutDownError::new_err(message),
         _ => Error::new_err(message),
     }
+}
+
+/// The error for a keyword whose value could not be converted.
+pub fn invalid_setting(name: &str, value: &Bound<PyAny>, cause: PyErr) -> PyErr {
+    ConfigError::new_err(format!("`{name}` cannot be {value:?}: {}", cause.value(value.py())))
 }

@@ -2,13 +2,19 @@
 
 use pyo3::prelude::*;
 
-use crate::explained;
-use crate::process::Local;
+use crate::process::ProcessLocal;
+use crate::report::selection_json;
 use crate::value::duration;
 use crate::wait::{wait, wait_for};
 
 #[pyclass(frozen, module = "kernelyard._native")]
-pub struct Job(pub Local<kernelyard::Job>);
+pub struct Job(ProcessLocal<kernelyard::Job>);
+
+impl From<kernelyard::Job> for Job {
+    fn from(job: kernelyard::Job) -> Self {
+        Self(ProcessLocal::new(job))
+    }
+}
 
 #[pymethods]
 impl Job {
@@ -25,7 +31,7 @@ impl Job {
     }
 
     fn selection(&self, py: Python) -> PyResult<String> {
-        explained(wait(py, self.0.get()?.wait_async())?.selection())
+        selection_json(wait(py, self.0.get()?.wait_async())?.selection())
     }
 
     fn cancel(&self) -> PyResult<bool> {

@@ -1,15 +1,19 @@
-//! `kernelyard._native`: the runtime's calls, for the Python package to name and document.
+//! `kernelyard._native`: the bindings that the Python package wraps and documents.
 //!
-//! Reports cross as JSON, in the form that the command line prints them. Nothing here calls back
-//! into the package, so a daemon thread is never ended at exit with Rust frames beneath it.
+//! Nothing here calls back into the package. Python may kill a daemon thread at exit while it runs
+//! Python code, which is unsafe if there are Rust frames on its stack.
 
 #![warn(clippy::undocumented_unsafe_blocks)]
 
+mod arguments;
 mod error;
 mod job;
 mod log;
+mod options;
+mod prepared;
 mod process;
 mod profile;
+mod report;
 mod runtime;
 mod settings;
 mod tensor;
@@ -30,6 +34,10 @@ mod _native {
     #[pymodule_export]
     use crate::log::{close_log, take_log, wait_for_log};
     #[pymodule_export]
+    use crate::options::{Constraints, Options};
+    #[pymodule_export]
+    use crate::prepared::{PreparedJob, submit_all};
+    #[pymodule_export]
     use crate::process::close_all;
     #[pymodule_export]
     use crate::profile::{merge_profiles, read_profile, save_profile, summarize_profile};
@@ -42,13 +50,4 @@ mod _native {
     fn collect_log() {
         crate::log::collect();
     }
-}
-
-/// A selection, with its reason as a sentence.
-fn explained(selection: &kernelyard::KernelSelection) -> PyResult<String> {
-    json((selection, selection.reason.to_string()))
-}
-
-fn json(report: impl serde::Serialize) -> PyResult<String> {
-    serde_json::to_string(&report).map_err(|error| error::Error::new_err(error.to_string()))
 }

@@ -13,7 +13,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 /// While this many records are unread, further ones below `WARN` are dropped.
 const MAX_UNREAD: usize = 4096;
 
-/// A level of Python's `logging`, whether it tells of a quarantine, and the text.
+/// A level of Python's `logging`, whether the record reports a quarantine, and its text.
 type Record = (u8, bool, String);
 
 struct Log {
@@ -54,7 +54,7 @@ pub fn collect() {
 
 #[pyfunction]
 pub fn take_log() -> Vec<Record> {
-    // In a forked child, a thread that is gone may hold the lock.
+    // In a forked child, the lock may be held by a thread that no longer exists.
     if crate::process::is_forked() { Vec::new() } else { std::mem::take(&mut log().unread) }
 }
 

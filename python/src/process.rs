@@ -11,10 +11,10 @@ use crate::error::{Error, raise};
 use crate::wait::{poll_once, wait};
 
 /// The process that has started runtimes, or 0.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+static OWNER_PID: AtomicU32 = AtomicU32::new(0);
 
-/// A handle to each runtime that may still have threads. Dropping the last one waits for its jobs,
-/// deaf to Ctrl-C, so the last is never Python's.
+/// A handle to each runtime that may still have threads. Dropping a runtime's last handle waits for
+/// its jobs, and Ctrl-C cannot interrupt that. These keep Python's own handles from being the last.
 static RUNTIMES: Mutex<Vec<Arc<Runtime>>> = Mutex::new(Vec::new());
 
 fn runtimes() -> MutexGuard<'static, Vec<Arc<Runtime>>> {
@@ -22,12 +22,12 @@ fn runtimes() -> MutexGuard<'static, Vec<Arc<Runtime>>> {
 }
 
 pub fn is_forked() -> bool {
-    let owner = OWNER.load(Ordering::Relaxed);
+    let owner = OWNER_PID.load(Ordering::Relaxed);
     owner != 0 && owner != process::id()
 }
 
-/// A child has none of its parent's threads, and any lock that they held stays held, in the GPU's
-/// driver too. So not even a new runtime is safe there.
+/// A forked child has none of its parent's threads, so any lock that they held stays locked. That
+/// includes the GPU driver's locks, so even a new runtime is unsafe there.
 pub fn refuse_if_forked() -> PyResult<()> {
     if is_forked() {
         return Err(Error::new_err(
@@ -40,16 +40,16 @@ pub fn refuse_if_forked() -> PyResult<()> {
 
 pub fn start(py: Python, builder: kernelyard::RuntimeBuilder) -> PyResult<Arc<Runtime>> {
     refuse_if_forked()?;
-    OWNER.store(process::id(), Ordering::Relaxed);
+    OWNER_PID.store(process::id(), Ordering::Relaxed);
     let runtime = Arc::new(py.detach(|| builder.build()).map_err(raise)?);
     let mut all = runtimes();
-    // Those that Python has dropped go once they have stopped.
+    // Forget the runtimes that Python has dropped and that have finished shutting down.
     all.retain(|other| Arc::strong_count(other) > 1 || poll_once(other.shutdown_async()).is_none());
     all.push(runtime.clone());
     Ok(runtime)
 }
 
-/// Drivers crash if the process exits under a live device thread.
+/// Called at exit, since drivers crash if the process ends while a device's thread runs.
 #[pyfunction]
 pub fn close_all(py: Python) -> PyResult<()> {
     let all = if is_forked() { Vec::new() } else { runtimes().clone() };
@@ -57,9 +57,9 @@ pub fn close_all(py: Python) -> PyResult<()> {
 }
 
 /// A value that a forked child can neither use nor drop.
-pub struct Local<T>(Option<T>);
+pub struct ProcessLocal<T>(Option<T>);
 
-impl<T> Local<T> {
+impl<T> ProcessLocal<T> {
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }
@@ -70,7 +70,7 @@ impl<T> Local<T> {
     }
 }
 
-impl<T> Drop for Local<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         if is_forked() {
             mem::forget(self.0.take());

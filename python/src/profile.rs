@@ -1,4 +1,4 @@
-//! Profiles, which Python holds as their text.
+//! Profiles, which Python holds as JSON text.
 
 use std::path::PathBuf;
 use std::thread;
@@ -8,8 +8,8 @@ use pyo3::prelude::*;
 use tokio::sync::oneshot;
 
 use crate::error::{ConfigError, raise};
-use crate::json;
 use crate::process::refuse_if_forked;
+use crate::report::json;
 use crate::wait::wait;
 
 pub fn parse(text: &str) -> PyResult<Profile> {
@@ -39,10 +39,10 @@ pub fn summarize_profile(text: &str) -> PyResult<String> {
 pub fn save_profile(py: Python, text: &str, path: PathBuf) -> PyResult<()> {
     // A child may have inherited the file's lock, and would wait for itself.
     refuse_if_forked()?;
-    let (news, (reply, saved)) = (parse(text)?, oneshot::channel());
-    // The wait for that lock has no async twin, so another thread does it.
+    let (update, (reply, saved)) = (parse(text)?, oneshot::channel());
+    // `Profile::update` blocks on that lock. It runs on another thread, so that Ctrl-C works here.
     thread::Builder::new()
-        .spawn(move || reply.send(Profile::update(path, |profile| profile.merge(news))))?;
+        .spawn(move || reply.send(Profile::update(path, |profile| profile.merge(update))))?;
     let lost = |_| kernelyard::Error::new(kernelyard::ErrorKind::Config, "the save was cut short");
     wait(py, async { saved.await.map_err(lost)? })
 }

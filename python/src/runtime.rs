@@ -1,33 +1,35 @@
-//! The runtime's own calls.
+//! The runtime's methods.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use kernelyard::{Argument, DType, JobBuilder, KernelFile, Problem};
+use kernelyard::{Constraints, DType, JobBuilder, KernelFile, Problem};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::arguments::{Keywords, arguments};
 use crate::error::raise;
 use crate::job::Job;
-use crate::process::{self, Local};
+use crate::options::Options;
+use crate::prepared::PreparedJob;
+use crate::process::{self, ProcessLocal};
+use crate::report::{json, selection_json};
 use crate::tensor::{Tensor, bytes};
 use crate::value::{duration, scalar};
 use crate::wait::{poll_once, wait, wait_if_needed};
-use crate::{explained, json, profile, settings};
-
-type Arguments<'py> = Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>;
+use crate::{profile, settings};
 
 #[pyclass(frozen, module = "kernelyard._native")]
-pub struct Runtime(Local<Arc<kernelyard::Runtime>>);
+pub struct Runtime(ProcessLocal<Arc<kernelyard::Runtime>>);
 
 #[pymethods]
 impl Runtime {
     #[new]
     fn new(py: Python, config: Option<PathBuf>, settings: &Bound<PyDict>) -> PyResult<Self> {
-        process::start(py, settings::builder(config, settings)?).map(Local::new).map(Self)
+        process::start(py, settings::builder(config, settings)?).map(ProcessLocal::new).map(Self)
     }
 
     fn close(&self, py: Python) -> PyResult<()> {
@@ -42,8 +44,8 @@ impl Runtime {
         Ok(self.0.get()?.profile_path().map(PathBuf::from))
     }
 
-    /// The devices of a profile that are the same as one of this runtime's.
-    fn own_devices(&self, profile: &str) -> PyResult<BTreeSet<String>> {
+    /// The devices in a profile that match one of this runtime's.
+    fn matching_devices(&self, profile: &str) -> PyResult<BTreeSet<String>> {
         let (devices, entries) = (self.0.get()?.devices(), profile::parse(profile)?.entries());
         let own = entries.into_iter().filter(|entry| devices.iter().any(|own| entry.is_for(own)));
         Ok(own.map(|entry| entry.device).collect())
@@ -67,19 +69,22 @@ impl Runtime {
         values: PyBuffer<u8>,
     ) -> PyResult<Tensor> {
         let dtype = name.map_or(Ok(DType::Struct(size)), str::parse).map_err(raise)?;
-        Tensor::new(self.0.get()?.tensor_from_bytes(shape, dtype, bytes(py, &values)?))
+        self.0
+            .get()?
+            .tensor_from_bytes(shape, dtype, bytes(py, &values)?)
+            .map(Tensor::from)
+            .map_err(raise)
     }
 
-    /// Each tensor of an operation: its name, whether it is read, written, and optional.
-    fn signature(&self, operation: &str) -> PyResult<Vec<(String, bool, bool, bool)>> {
+    /// The names of the tensors that an operation writes.
+    fn output_names(&self, operation: &str) -> PyResult<Vec<String>> {
         let operation = self.0.get()?.operation(operation).map_err(raise)?;
-        let describe = |arg: &kernelyard::TensorArg| {
-            (arg.name.clone(), arg.access.reads(), arg.access.writes(), arg.is_optional())
-        };
-        Ok(operation.tensors().iter().map(describe).collect())
+        let outputs = operation.tensors().iter().filter(|arg| arg.access.writes());
+        Ok(outputs.map(|arg| arg.name.clone()).collect())
     }
 
-    /// Each number of the caller's structs has its outermost member's name, its offset and its type.
+    /// Checks a struct's layout against the shader's. `numbers` has an entry for each number in
+    /// the struct: the name of its outermost member, its offset and its type.
     fn check_fields(
         &self,
         operation: &str,
@@ -99,16 +104,43 @@ impl Runtime {
         check(self.0.get()?).map_err(raise)
     }
 
-    fn output(&self, operation: &str, arguments: &Bound<PyDict>, name: &str) -> PyResult<Tensor> {
-        Tensor::new(self.job(operation, &Vec::from_iter(arguments))?.output(name))
+    /// Returns each tensor that the job writes, with its name.
+    fn call(
+        &self,
+        py: Python,
+        operation: &str,
+        keywords: &Bound<PyDict>,
+        options: &Options,
+    ) -> PyResult<Vec<(String, Tensor)>> {
+        let keywords = Vec::from_iter(keywords);
+        let outputs = wait_if_needed(py, self.job(operation, &keywords, options)?.call_async())?;
+        Ok(outputs.iter().map(|(name, tensor)| (name.into(), tensor.clone().into())).collect())
     }
 
-    fn submit(&self, py: Python, operation: &str, arguments: &Bound<PyDict>) -> PyResult<Job> {
-        let arguments = Vec::from_iter(arguments);
-        wait_if_needed(py, self.job(operation, &arguments)?.submit_async()).map(Local::new).map(Job)
+    fn submit(
+        &self,
+        py: Python,
+        operation: &str,
+        keywords: &Bound<PyDict>,
+        options: &Options,
+    ) -> PyResult<Job> {
+        let keywords = Vec::from_iter(keywords);
+        wait_if_needed(py, self.job(operation, &keywords, options)?.submit_async()).map(Job::from)
     }
 
-    /// `file` is a path, or with `text`, what errors call that.
+    fn prepare(
+        &self,
+        py: Python,
+        operation: &str,
+        keywords: &Bound<PyDict>,
+        options: &Options,
+    ) -> PyResult<PreparedJob> {
+        let keywords = Vec::from_iter(keywords);
+        let job = wait_if_needed(py, self.job(operation, &keywords, options)?.prepare_async())?;
+        Ok(PreparedJob::new(operation, job))
+    }
+
+    /// `file` is the path to read. If `text` is given, it is only the name that errors use.
     fn register(
         &self,
         py: Python,
@@ -123,20 +155,28 @@ impl Runtime {
             None => KernelFile::open(file).map_err(raise)?,
         };
         let file = sources.iter().fold(file, |file, (name, source)| file.source(name, source));
-        let kernels = match replace {
-            true => wait(py, runtime.replace_async(file))?,
-            false => wait(py, runtime.register_async(file))?,
+        let kernels = if replace {
+            wait(py, runtime.replace_async(file))?
+        } else {
+            wait(py, runtime.register_async(file))?
         };
         Ok(kernels.iter().map(|kernel| kernel.name().into()).collect())
     }
 
-    /// The name that a profile files a problem under.
+    /// A problem's name in a profile.
     fn problem_name(&self, operation: &str, values: &Bound<PyDict>) -> PyResult<String> {
-        Ok(self.problem(operation, values)?.to_string())
+        Ok(self.problem(operation, values, None)?.to_string())
     }
 
-    fn explain(&self, py: Python, operation: &str, values: &Bound<PyDict>) -> PyResult<String> {
-        explained(&wait(py, self.0.get()?.explain_async(&self.problem(operation, values)?))?)
+    fn explain(
+        &self,
+        py: Python,
+        operation: &str,
+        values: &Bound<PyDict>,
+        options: &Options,
+    ) -> PyResult<String> {
+        let problem = self.problem(operation, values, options.constraints.as_ref())?;
+        selection_json(&wait(py, self.0.get()?.explain_async(&problem))?)
     }
 
     fn tune(
@@ -144,34 +184,54 @@ impl Runtime {
         py: Python,
         operation: &str,
         values: &Bound<PyDict>,
+        options: &Options,
         seconds: Option<f64>,
     ) -> PyResult<String> {
-        let (problem, limit) = (self.problem(operation, values)?, duration("seconds", seconds)?);
-        let started = Instant::now();
-        explained(&wait(py, self.0.get()?.tune_async(&problem, |_| started.elapsed() < limit))?)
+        let problem = self.problem(operation, values, options.constraints.as_ref())?;
+        let (limit, started) = (duration("seconds", seconds)?, Instant::now());
+        selection_json(&wait(
+            py,
+            self.0.get()?.tune_async(&problem, |_| started.elapsed() < limit),
+        )?)
     }
 }
 
 impl Runtime {
-    fn job<'a>(&'a self, operation: &'a str, arguments: &'a Arguments) -> PyResult<JobBuilder<'a>> {
-        arguments.iter().try_fold(self.0.get()?.job(operation), |job, (name, given)| {
-            let name = name.extract()?;
-            let argument = match given.cast::<Tensor>() {
-                Ok(tensor) => Argument::Tensor(tensor.get().0.get()?),
-                Err(_) => Argument::Scalar(scalar(operation, name, given)?),
-            };
-            Ok(job.arg(name, argument))
-        })
+    fn job<'a>(
+        &'a self,
+        operation: &'a str,
+        keywords: &'a Keywords,
+        options: &'a Options,
+    ) -> PyResult<JobBuilder<'a>> {
+        let mut job = self.0.get()?.job(operation).priority(options.priority);
+        if let Some(constraints) = &options.constraints {
+            job = job.constrain(constraints);
+        }
+        for argument in arguments(operation, keywords) {
+            let (name, argument) = argument?;
+            job = job.arg(name, argument);
+        }
+        Ok(job)
     }
 
-    fn problem(&self, operation: &str, values: &Bound<PyDict>) -> PyResult<Problem> {
+    fn problem(
+        &self,
+        operation: &str,
+        values: &Bound<PyDict>,
+        constraints: Option<&Constraints>,
+    ) -> PyResult<Problem> {
         let given = Vec::from_iter(values);
         let values = given.iter().map(|(name, value)| {
             let name = name.extract()?;
             Ok((name, scalar(operation, name, value)?))
         });
         let operation = self.0.get()?.operation(operation).map_err(raise)?;
-        Problem::new(&operation, values.collect::<PyResult<Vec<_>>>()?).map_err(raise)
+        let problem =
+            Problem::new(&operation, values.collect::<PyResult<Vec<_>>>()?).map_err(raise)?;
+        Ok(match constraints {
+            Some(constraints) => problem.constrained(constraints),
+            None => problem,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! A runtime's keywords, each named as the builder's method is.
+//! A runtime's keywords, as calls of its builder.
 
 use std::path::PathBuf;
 
@@ -8,24 +8,21 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 
-use crate::error::{ConfigError, raise};
-use crate::value::duration;
+use crate::error::{ConfigError, invalid_setting, raise};
+use crate::options::Constraints;
+use crate::value::{duration, one_or_more};
 
 pub fn builder(config: Option<PathBuf>, settings: &Bound<PyDict>) -> PyResult<RuntimeBuilder> {
     let builder = config.map(RuntimeBuilder::from_config).transpose().map_err(raise)?;
     settings.iter().try_fold(builder.unwrap_or_default(), |builder, (name, value)| {
-        let wrong = |error: PyErr| {
-            ConfigError::new_err(format!(
-                "`{name}` cannot be {value:?}: {}",
-                error.value(name.py())
-            ))
-        };
-        set(builder, name.extract()?, &value)
-            .map_err(wrong)?
+        let name = name.extract()?;
+        set(builder, name, &value)
+            .map_err(|cause| invalid_setting(name, &value, cause))?
             .ok_or_else(|| PyTypeError::new_err(format!("there is no setting `{name}`")))
     })
 }
 
+/// Returns `None` if there is no setting of this name.
 fn set(
     builder: RuntimeBuilder,
     name: &str,
@@ -41,11 +38,15 @@ fn set(
             one_or_more::<PathBuf>(value)?.into_iter().fold(builder, RuntimeBuilder::kernel_path)
         }
         "watch" => builder.watch(value.extract()?),
-        "mode" => builder.mode(word(value)?),
+        "mode" => builder.mode(choice(value)?),
         "budget" => builder.budget(value.extract()?),
         "max_trial" => builder.max_trial(duration(name, Some(value.extract()?))?),
         "seed" => builder.seed(value.extract()?),
-        "verify" => builder.verify(word(value)?),
+        "verify" => builder.verify(choice(value)?),
+        "constraints" => value
+            .extract::<Vec<Bound<Constraints>>>()?
+            .iter()
+            .fold(builder, |builder, each| builder.constrain(each.get().0.clone())),
         "profile" => builder.profile(value.extract::<PathBuf>()?),
         "read_only_profile" => builder.read_only_profile(value.extract()?),
         "admission_limit" => builder.admission_limit(value.extract()?),
@@ -54,12 +55,8 @@ fn set(
     }))
 }
 
-fn one_or_more<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<Vec<T>> {
-    value.extract().map(|one| vec![one]).or_else(|_| value.extract())
-}
-
 /// One of a few choices, spelt as in a config file.
-fn word<T: DeserializeOwned>(value: &Bound<PyAny>) -> PyResult<T> {
+fn choice<T: DeserializeOwned>(value: &Bound<PyAny>) -> PyResult<T> {
     T::deserialize(value.extract::<&str>()?.into_deserializer())
         .map_err(|error: serde::de::value::Error| ConfigError::new_err(error.to_string()))
 }

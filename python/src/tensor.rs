@@ -1,4 +1,4 @@
-//! A tensor, and its bytes on their way in and out.
+//! A tensor, and moving its bytes to and from NumPy.
 
 use std::slice;
 
@@ -8,15 +8,15 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::error::raise;
-use crate::process::Local;
+use crate::process::ProcessLocal;
 use crate::wait::{wait, wait_if_needed};
 
 #[pyclass(frozen, module = "kernelyard._native")]
-pub struct Tensor(pub Local<kernelyard::Tensor>);
+pub struct Tensor(pub ProcessLocal<kernelyard::Tensor>);
 
-impl Tensor {
-    pub fn new(made: kernelyard::Result<kernelyard::Tensor>) -> PyResult<Self> {
-        made.map(Local::new).map(Self).map_err(raise)
+impl From<kernelyard::Tensor> for Tensor {
+    fn from(tensor: kernelyard::Tensor) -> Self {
+        Self(ProcessLocal::new(tensor))
     }
 }
 
@@ -33,11 +33,11 @@ impl Tensor {
     }
 
     fn reshape(&self, shape: Vec<usize>) -> PyResult<Self> {
-        Self::new(self.0.get()?.reshape(shape))
+        self.0.get()?.reshape(shape).map(Self::from).map_err(raise)
     }
 
     fn rows(&self, start: usize, end: usize) -> PyResult<Self> {
-        Self::new(self.0.get()?.rows(start..end))
+        self.0.get()?.rows(start..end).map(Self::from).map_err(raise)
     }
 
     fn read(&self, py: Python) -> PyResult<Bytes> {
@@ -45,12 +45,12 @@ impl Tensor {
     }
 
     fn write(&self, py: Python, values: PyBuffer<u8>) -> PyResult<()> {
-        // Its first poll makes the copy, so that has the GIL.
+        // The first poll copies the bytes, and `wait_if_needed` makes that poll with the GIL held.
         wait_if_needed(py, self.0.get()?.write_bytes_async(bytes(py, &values)?))
     }
 }
 
-/// The bytes of a buffer, which are to be copied before the GIL is let go.
+/// The bytes of a buffer. The caller must copy them before it releases the GIL.
 pub fn bytes<'a>(_: Python<'a>, buffer: &'a PyBuffer<u8>) -> PyResult<&'a [u8]> {
     match buffer.len_bytes() {
         0 => Ok(&[]),
@@ -62,7 +62,7 @@ pub fn bytes<'a>(_: Python<'a>, buffer: &'a PyBuffer<u8>) -> PyResult<&'a [u8]> 
     }
 }
 
-/// Memory that NumPy takes over with no copy. Rust never looks at it again but to free it.
+/// Memory that NumPy takes over with no copy. After that, Rust only frees it.
 #[pyclass(module = "kernelyard._native")]
 struct Bytes(Vec<u8>);
 

@@ -1,4 +1,4 @@
-//! Python's scalars, as the runtime's.
+//! Converting Python's plain values.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ pub fn scalar(operation: &str, name: &str, given: &Bound<PyAny>) -> PyResult<Val
     } else if let Ok(number) = given.cast::<PyFloat>() {
         Some(number.value().into())
     } else if let Ok(number) = given.cast::<PyInt>() {
-        // One that is too large may still do for a float, and is refused where it does not.
+        // An int too large for an i64 is passed as a float, which an integer argument refuses.
         number.extract().map(Value::Int).or_else(|_| number.extract().map(Value::Float)).ok()
     } else {
         given.extract::<&str>().map(Value::from).ok()
@@ -24,7 +24,7 @@ pub fn scalar(operation: &str, name: &str, given: &Bound<PyAny>) -> PyResult<Val
     })
 }
 
-/// With none, or too many to count, there is no limit.
+/// A time limit. `None`, or more seconds than a `Duration` holds, means no limit.
 pub fn duration(name: &str, seconds: Option<f64>) -> PyResult<Duration> {
     match seconds.unwrap_or(f64::INFINITY) {
         seconds if seconds >= 0.0 => {
@@ -32,4 +32,9 @@ pub fn duration(name: &str, seconds: Option<f64>) -> PyResult<Duration> {
         }
         wrong => Err(PyValueError::new_err(format!("`{name}` is {wrong}, but must be 0 or more"))),
     }
+}
+
+/// A list, or a single item in place of a list of one.
+pub fn one_or_more<'py, T: FromPyObjectOwned<'py>>(value: &Bound<'py, PyAny>) -> PyResult<Vec<T>> {
+    value.extract().map(|one| vec![one]).or_else(|_| value.extract())
 }

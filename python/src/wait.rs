@@ -1,4 +1,4 @@
-//! Waiting without the GIL, in slices between which Ctrl-C is heard.
+//! Waiting without the GIL, with regular checks for Ctrl-C.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -13,20 +13,20 @@ use pyo3::prelude::*;
 
 use crate::error::raise;
 
-/// The longest that a signal goes unheard.
-const SLICE: Duration = Duration::from_millis(50);
+/// The longest time between two checks for signals.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// How long a caller stays awake for its answer. Waking a parked thread takes about as long.
-const SPIN: Duration = Duration::from_micros(100);
+/// How long to spin before parking. Waking a parked thread takes about as long.
+const SPIN_TIME: Duration = Duration::from_micros(100);
 
-struct Alarm {
+struct ThreadWaker {
     thread: Thread,
-    has_rung: AtomicBool,
+    is_woken: AtomicBool,
 }
 
-impl Wake for Alarm {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Ordering::Release);
+        self.is_woken.store(true, Ordering::Release);
         self.thread.unpark();
     }
 }
@@ -35,8 +35,8 @@ pub fn wait<T: Send>(py: Python, future: impl Future<Output = Result<T>> + Send)
     wait_for(py, Duration::MAX, future)
 }
 
-/// [`wait`], for a call that is mostly done at once. It then keeps the GIL, since getting that back
-/// from a busy thread takes milliseconds.
+/// [`wait`], for a future that is usually ready at once. If it is, the GIL is never released,
+/// since getting it back from a busy thread takes milliseconds.
 pub fn wait_if_needed<T: Send>(
     py: Python,
     future: impl Future<Output = Result<T>> + Send,
@@ -52,7 +52,7 @@ pub fn wait_for<T: Send>(
 ) -> PyResult<T> {
     let (mut future, started) = (pin!(future), Instant::now());
     loop {
-        let slice = timeout.saturating_sub(started.elapsed()).min(SLICE);
+        let slice = timeout.saturating_sub(started.elapsed()).min(SIGNAL_INTERVAL);
         if let Some(result) = py.detach(|| poll_for(slice, future.as_mut())) {
             return result.map_err(raise);
         }
@@ -71,18 +71,19 @@ pub fn poll_once<T>(future: impl Future<Output = T>) -> Option<T> {
 }
 
 fn poll_for<T>(slice: Duration, mut future: Pin<&mut impl Future<Output = T>>) -> Option<T> {
-    let alarm = Arc::new(Alarm { thread: thread::current(), has_rung: AtomicBool::new(false) });
-    let (waker, started) = (Waker::from(alarm.clone()), Instant::now());
+    let state =
+        Arc::new(ThreadWaker { thread: thread::current(), is_woken: AtomicBool::new(false) });
+    let (waker, started) = (Waker::from(state.clone()), Instant::now());
     loop {
         if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return Some(output);
         }
-        // The time is looked at first, or a future that is woken all the time would never yield.
+        // The time is checked first, or a future that is constantly woken would block Ctrl-C.
         loop {
             match started.elapsed() {
                 waited if waited >= slice => return None,
-                _ if alarm.has_rung.swap(false, Ordering::Acquire) => break,
-                waited if waited < SPIN => thread::yield_now(),
+                _ if state.is_woken.swap(false, Ordering::Acquire) => break,
+                waited if waited < SPIN_TIME => thread::yield_now(),
                 waited => thread::park_timeout(slice - waited),
             }
         }

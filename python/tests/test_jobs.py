@@ -41,7 +41,7 @@ def test_a_job_says_what_served_it(rt):
     x = rt.tensor(random(3, 5))
     job = rt.submit("relu", x=x, out=x)
     job.wait()
-    assert job.selection().chosen.device == rt.devices[0]["name"]
+    assert job.selection().chosen.device == rt.devices[0].name
     assert not job.cancel()
 
 

@@ -7,14 +7,14 @@ import ray
 from local_ray import local_cluster
 
 import kernelyard as ky
-from kernelyard.ray import Pool, _crew
+from kernelyard.ray import Pool, _group
 from kernelyard.ray._worker import Worker
 
 
 class OnSoftware(Worker):
     """The software GPU stands for the card that Ray has reserved."""
 
-    def _card(self):
+    def _reserved_gpu(self):
         return "gpu0"
 
 
@@ -30,7 +30,7 @@ def node_of(rt, batch):
 
 def test_the_batches_of_a_lost_node_go_to_the_workers_that_are_left(tmp_path, monkeypatch):
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    monkeypatch.setattr(_crew, "Worker", OnSoftware)
+    monkeypatch.setattr(_group, "Worker", OnSoftware)
     with local_cluster(gpu_nodes=2) as (cluster, nodes), Pool(threads=1) as pool:
 
         def batches():

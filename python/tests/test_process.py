@@ -44,6 +44,9 @@ CTRL_C = """
         "job.selection()",
         "x.numpy()",
         "submit(), submit()",
+        "submit(), rt.call('relu', x=x)",
+        "submit(), rt.prepare('relu', x=x, out=x).submit()",
+        "submit(), ky.submit_all([rt.prepare('relu', x=x, out=x)])",
         "submit(), small.write(ones)",
         "rt.tune('matmul', m=2048, n=2048, k=2048)",
         "rt.close()",
@@ -93,19 +96,21 @@ def test_after_a_fork_every_use_raises_and_the_parent_goes_on(python):
         rt, ones = ky.Runtime(profile=None), np.ones(3, "f4")
         x, kept = rt.tensor(ones), rt.tensor(ones)
         job = rt.submit("add", a=x, b=x, out=x)
+        prepared = rt.prepare("add", a=x, b=x, out=x)
         if (child := os.fork()) == 0:
             for use in [
                 x.numpy, job.wait, job.selection, job.cancel, rt.close, rt.statistics, ky.Runtime,
                 lambda: x.write(ones), lambda: x[:1], lambda: rt.tensor(ones), lambda: rt.devices,
                 lambda: rt.call("relu", x=x), lambda: rt.submit("relu", x=x, out=x),
                 lambda: rt.tune("relu", n=3), lambda: rt.explain("relu", n=3),
+                prepared.submit, prepared.set, lambda: ky.submit_all([prepared]),
                 lambda: rt.register(text=""), lambda: ky.Profile().save("profile.json"),
             ]:
                 try:
                     sys.exit(f"{use} gave {use()}")
                 except ky.Error as error:
                     assert "after a fork" in str(error), error
-            del use, x, job, rt
+            del use, x, job, prepared, rt
             gc.collect()
             sys.exit(7)
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), x.numpy())

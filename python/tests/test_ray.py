@@ -15,8 +15,8 @@ from local_ray import local_ray
 from numpy.testing import assert_allclose
 
 import kernelyard as ky
-from kernelyard.ray import Pool, _crew
-from kernelyard.ray._card import reserved_card
+from kernelyard.ray import Pool, _group
+from kernelyard.ray._gpu import pci_address
 from kernelyard.ray._worker import Worker
 
 CPU = {"devices": ["cpu"], "threads": 1}
@@ -37,8 +37,8 @@ def pool(cluster):
 
 
 def choices(profile):
-    chosen = (row for row in profile.samples() if row["chosen"])
-    return {row["problem"]: f"{row['kernel']} {row['parameters']}".strip() for row in chosen}
+    chosen = (row for row in profile.samples() if row.chosen)
+    return {row.problem: f"{row.kernel} {row.parameters}".strip() for row in chosen}
 
 
 def serve(rt, shape):
@@ -106,7 +106,7 @@ def test_a_profile_that_cannot_be_saved_gives_one_warning(tmp_path):
 def test_what_one_worker_learns_reaches_the_other(pool):
     shape = {"rows": 41, "cols": 517}
     [(teacher, _)] = pool.map(lambda rt, _: (os.getpid(), rt.tune("softmax", **shape)), [0])
-    # The other's runtime stays open, and hears of it only once the teacher's has saved it.
+    # The other worker's runtime stays open, and learns of it only after the first has saved it.
     for _ in range(10_000):
         heard = dict(pool.map(lambda rt, _: (os.getpid(), rt.explain("softmax", **shape)), [0, 1]))
         taught = heard.pop(teacher)
@@ -117,7 +117,7 @@ def test_what_one_worker_learns_reaches_the_other(pool):
     assert str(pupil.chosen) == str(taught.chosen)
 
 
-def test_a_runtime_is_not_reopened_without_news():
+def test_a_runtime_is_not_reopened_unless_the_pool_has_a_new_choice():
     def count(rt, _):
         rt.batches = getattr(rt, "batches", 0) + 1
         return rt.batches
@@ -184,22 +184,22 @@ def test_a_batch_that_always_kills_its_worker_ends_in_an_error():
 
 
 def test_workers_that_died_while_idle_cost_a_batch_only_one_try(monkeypatch):
-    monkeypatch.setattr(_crew, "RETRIES", 1)
+    monkeypatch.setattr(_group, "MAX_RETRIES", 1)
     with Pool(workers=3, **CPU) as pool:
-        for member in pool._crew._members[:2]:
-            ray.kill(member.actor)
+        for worker in pool._group._workers[:2]:
+            ray.kill(worker.actor)
             with pytest.raises(ray.exceptions.RayActorError):
                 while True:
-                    ray.get(member.actor.flush.remote())
+                    ray.get(worker.actor.flush.remote())
         assert list(pool.map(lambda rt, i: i, [5])) == [5]
 
 
 def test_a_worker_does_not_take_another_gpu_for_the_one_that_ray_reserved(monkeypatch):
     class Elsewhere(Worker):
-        def _card(self):
+        def _reserved_gpu(self):
             return "0000:fe:00.0"
 
-    monkeypatch.setattr(_crew, "Worker", Elsewhere)
+    monkeypatch.setattr(_group, "Worker", Elsewhere)
     with pytest.raises(ky.ConfigError, match="there is no device `0000:fe:00.0`"):
         Pool()
 
@@ -207,21 +207,21 @@ def test_a_worker_does_not_take_another_gpu_for_the_one_that_ray_reserved(monkey
 def test_without_the_cards_driver_no_card_is_guessed(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", Mock(side_effect=OSError("no such library")))
     with pytest.raises(ky.ConfigError, match="cannot tell which card"):
-        reserved_card("0")
+        pci_address("0")
 
 
 @pytest.fixture
 def software_card(monkeypatch):
     class OnSoftware(Worker):
-        def _card(self):
+        def _reserved_gpu(self):
             return "gpu0"
 
-    monkeypatch.setattr(_crew, "Worker", OnSoftware)
+    monkeypatch.setattr(_group, "Worker", OnSoftware)
 
 
 def test_by_default_there_is_a_worker_for_each_gpu(software_card):
     def describe(rt, _):
-        return os.getpid(), *map(int, ray.get_gpu_ids()), *(each["name"] for each in rt.devices)
+        return os.getpid(), *map(int, ray.get_gpu_ids()), *(each.name for each in rt.devices)
 
     with Pool() as pool:
         [worker] = set(pool.map(describe, range(4)))

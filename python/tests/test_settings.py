@@ -8,7 +8,7 @@ def test_keywords_override_a_config_file(tmp_path):
     config = tmp_path / "config.toml"
     config.write_text("[devices]\nuse = ['cpu']\nthreads = 3\n[profile]\npath = 'learned.json'")
     with ky.Runtime(config, threads=5, mode="frozen") as rt:
-        assert [each["driver"].split(",")[0] for each in rt.devices] == ["5 threads"]
+        assert [each.driver.split(",")[0] for each in rt.devices] == ["5 threads"]
         assert rt.profile_path == tmp_path / "learned.json"
         with pytest.raises(ky.CallError, match="frozen"):
             rt.tune("relu", n=5)

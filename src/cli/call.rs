@@ -8,11 +8,13 @@ use clap::Args;
 use kernelyard::{Access, JobBuilder, Operation, Result, Runtime, Tensor, TensorArg, Value};
 use serde_json::json;
 
+use crate::arguments::assignment;
+use crate::error::usage_error;
 use crate::npy::Array;
-use crate::{assignment, interrupt, output, wrong_call};
+use crate::{interrupt, output};
 
-/// Values shown of an output that is not saved.
-const PREVIEW: usize = 12;
+/// How many values of an unsaved output are shown.
+const PREVIEW_LEN: usize = 12;
 
 #[derive(Args)]
 pub struct Call {
@@ -33,7 +35,8 @@ pub struct Call {
 struct Arguments<'a> {
     scalars: Vec<(&'a str, Value)>,
     tensors: Vec<(&'a TensorArg, Tensor)>,
-    /// The file of each of the first tensors. Only one that a job updates in place keeps its values.
+    /// The file that each input came from, in the order of `tensors`. Only those that a job updates
+    /// in place keep their values, to reset the tensor between repeats.
     files: Vec<Array>,
 }
 
@@ -44,12 +47,13 @@ impl Call {
         let mut arguments = self.arguments(runtime, &operation)?;
 
         let mut served = BTreeMap::<String, u64>::new();
-        let report = loop {
+        let (written, report) = loop {
             interrupt::check()?;
-            let report = arguments.job(runtime, &self.op).submit()?.wait()?;
+            let written = arguments.job(runtime, &self.op).call()?;
+            let report = written.job().wait()?;
             *served.entry(report.selection().chosen.kernel.clone()).or_default() += 1;
             if served.values().sum::<u64>() == self.repeat.get() {
-                break report;
+                break (written, report);
             }
             for ((arg, tensor), file) in arguments.tensors.iter_mut().zip(&arguments.files) {
                 if arg.access == Access::ReadWrite {
@@ -58,19 +62,25 @@ impl Call {
             }
         };
 
+        // Those that were read from files are listed first, in the command line's order.
+        let mut written = Vec::from_iter(written.iter());
+        written.sort_by_key(|(name, _)| {
+            self.inputs.iter().position(|(input, _)| input == name).unwrap_or(usize::MAX)
+        });
         let (mut text, mut outputs) = (String::new(), serde_json::Map::new());
-        for (arg, tensor) in arguments.tensors.iter().filter(|(arg, _)| arg.access.writes()) {
-            let (name, shape, array) =
-                (&arg.name, tensor.shape(), Array::from_tensor(tensor, &arguments.files)?);
+        for (name, tensor) in written {
+            let (shape, array) = (tensor.shape(), Array::from_tensor(tensor, &arguments.files)?);
             let file = self.out.iter().find(|(key, _)| key == name).map(|(_, file)| file);
-            file.map(|file| array.write(Path::new(file))).transpose()?;
+            if let Some(file) = file {
+                array.write(Path::new(file))?;
+            }
             let end = file.map_or_else(
-                || format!("= {}", array.preview(PREVIEW)),
+                || format!("= {}", array.preview(PREVIEW_LEN)),
                 |file| format!("saved to {file}"),
             );
             text += &format!("{name}: {} {shape:?} {end}\n", tensor.dtype());
             outputs.insert(
-                name.clone(),
+                name.into(),
                 json!({ "type": tensor.dtype(), "shape": shape, "file": file }),
             );
         }
@@ -90,18 +100,18 @@ impl Call {
     fn check_outputs(&self, operation: &Operation) -> Result<()> {
         for (position, (name, file)) in self.out.iter().enumerate() {
             let (_, arg) =
-                operation.tensor(name).map_err(|error| wrong_call(format!("--out: {error}")))?;
+                operation.tensor(name).map_err(|error| usage_error(format!("--out: {error}")))?;
             if !arg.access.writes() {
-                return Err(wrong_call(format!("--out: {} only reads `{name}`", self.op)));
+                return Err(usage_error(format!("--out: {} only reads `{name}`", self.op)));
             }
             if self.out[..position].iter().any(|earlier| earlier.0 == *name || earlier.1 == *file) {
-                return Err(wrong_call(format!("--out: {name}={file} repeats a name or a file")));
+                return Err(usage_error(format!("--out: {name}={file} repeats a name or a file")));
             }
         }
         Ok(())
     }
 
-    /// Reads the inputs, and makes the outputs that the signature sizes from them.
+    /// Reads the inputs, and makes the optional outputs that `--out` asks for.
     fn arguments<'a>(
         &'a self,
         runtime: &Runtime,
@@ -114,13 +124,13 @@ impl Call {
             match (operation.tensor(name), text.parse::<Value>()) {
                 (_, Ok(value)) => arguments.scalars.push((name, value)),
                 (_, Err(error)) if is_scalar => {
-                    return Err(wrong_call(format!("{}: `{name}`: {error}", self.op)));
+                    return Err(usage_error(format!("{}: `{name}`: {error}", self.op)));
                 }
-                (Err(error), _) => return Err(wrong_call(format!("{}: {error}", self.op))),
+                (Err(error), _) => return Err(usage_error(format!("{}: {error}", self.op))),
                 (Ok((_, arg)), _)
                     if !arg.access.reads() && self.out.iter().all(|(out, _)| out != name) =>
                 {
-                    return Err(wrong_call(format!(
+                    return Err(usage_error(format!(
                         "`{name}` is an output; to save it, write --out {name}={text}"
                     )));
                 }
@@ -143,13 +153,13 @@ impl Call {
             .filter(absent)
             .find(|arg| arg.access.reads() && !arg.is_optional())
         {
-            return Err(wrong_call(format!(
+            return Err(usage_error(format!(
                 "{}: the argument `{name}` is missing; give it as {name}=FILE.npy",
                 self.op
             )));
         }
         for arg in operation.tensors().iter().filter(absent) {
-            if !arg.is_optional() || self.out.iter().any(|(name, _)| *name == arg.name) {
+            if arg.is_optional() && self.out.iter().any(|(name, _)| *name == arg.name) {
                 let zeros = arguments.job(runtime, &self.op).output(&arg.name)?;
                 arguments.tensors.push((arg, zeros));
             }

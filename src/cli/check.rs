@@ -18,28 +18,29 @@ pub struct Check {
 
 impl Check {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
-        let (mut files, mut mistakes) = (Vec::new(), Vec::new());
+        let (mut files, mut errors) = (Vec::new(), Vec::new());
         for path in &self.paths {
             files.extend(
-                KernelFile::open_all(path).unwrap_or_else(|error| note(&mut mistakes, error)),
+                KernelFile::open_all(path).unwrap_or_else(|error| record_error(&mut errors, error)),
             );
         }
         files.sort_by_cached_key(KernelFile::extends);
         let mut kernels = Vec::new();
         for file in files {
-            kernels
-                .extend(register(runtime, file).unwrap_or_else(|error| note(&mut mistakes, error)));
+            kernels.extend(
+                register(runtime, file).unwrap_or_else(|error| record_error(&mut errors, error)),
+            );
         }
 
         let (mut results, mut failed) = (Vec::new(), Vec::new());
         for kernel in &kernels {
             interrupt::check()?;
             let checks = runtime.check(kernel)?;
-            // Its shader cannot even be read without that value.
+            // A shader cannot even be parsed while a parameter has no value.
             if let Some(unset) =
                 kernel.template().parameters().iter().find(|parameter| parameter.values.is_empty())
             {
-                mistakes.push(format!(
+                errors.push(format!(
                     "to check {}, give it --param {}=VALUE",
                     kernel.template(),
                     unset.name
@@ -54,31 +55,31 @@ impl Check {
             results.push(json!({ "operation": kernel.operation().name(), "kernel": kernel.name(), "file": kernel.file(), "checks": checks }));
         }
         if json {
-            output::print_json(&json!({ "kernels": results, "errors": mistakes }))?;
+            output::print_json(&json!({ "kernels": results, "errors": errors }))?;
         }
         if !failed.is_empty() {
-            mistakes.push(format!(
+            errors.push(format!(
                 "{} of {} kernels failed: `{}`",
                 failed.len(),
                 kernels.len(),
                 failed.join("`, `")
             ));
         }
-        if mistakes.is_empty() {
+        if errors.is_empty() {
             Ok(())
         } else {
-            Err(Error::new(ErrorKind::Kernel, mistakes.join("\nerror: ")))
+            Err(Error::new(ErrorKind::Kernel, errors.join("\nerror: ")))
         }
     }
 }
 
-/// One file's mistake does not keep the others from being checked.
-fn note<T>(mistakes: &mut Vec<String>, error: Error) -> Vec<T> {
-    mistakes.push(error.to_string());
+/// Records an error and returns no items, so that the other files are still checked.
+fn record_error<T>(errors: &mut Vec<String>, error: Error) -> Vec<T> {
+    errors.push(error.to_string());
     Vec::new()
 }
 
-/// A file's kernels, which `--kernels` or the config may have registered already.
+/// Registers a file, unless `--kernels` or the config already has. Returns its kernels.
 fn register(runtime: &Runtime, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
     let real = |name: &str| std::fs::canonicalize(name).ok();
     let (path, mut known) = (real(&file.to_string()), runtime.kernels().list());

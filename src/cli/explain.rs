@@ -6,13 +6,13 @@ use clap::Args;
 use kernelyard::{Candidate, KernelSelection, Problem, Reason, Result, Runtime, Standing};
 use serde_json::json;
 
-use crate::assignment;
+use crate::arguments::assignment;
 use crate::output::{self, speed};
 use crate::serve::serve;
-use crate::workload::Shape;
+use crate::shape::Shape;
 
-/// Candidates listed, of those that ran and of those rejected, without `--all`.
-const LISTED: usize = 10;
+/// Without `--all`, at most this many candidates are listed, and as many rejected ones.
+const MAX_LISTED: usize = 10;
 
 #[derive(Args)]
 pub struct Explain {
@@ -31,7 +31,7 @@ pub struct Explain {
 
 impl Explain {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
-        let shape = Shape::typed(&runtime.operation(&self.op)?, &self.values)?;
+        let shape = Shape::parse(&runtime.operation(&self.op)?, &self.values)?;
         let selection = match self.time {
             Some(time) => serve(runtime, &shape, time, |_, _| ())?.0.selection,
             None => runtime.explain(&shape.problem)?,
@@ -42,7 +42,7 @@ impl Explain {
         output::print(&report(
             &shape.problem,
             &selection,
-            if self.all { usize::MAX } else { LISTED },
+            if self.all { usize::MAX } else { MAX_LISTED },
         ))?;
         if selection.reason == Reason::FirstGuess && self.time.is_none() {
             output::note(
@@ -53,7 +53,7 @@ impl Explain {
     }
 }
 
-fn report(problem: &Problem, selection: &KernelSelection, most: usize) -> String {
+fn report(problem: &Problem, selection: &KernelSelection, limit: usize) -> String {
     let KernelSelection { chosen, reason, confidence, .. } = selection;
     let mut text =
         format!("{problem}\nchoice:     {chosen} on {}\nreason:     {reason}\n", chosen.device);
@@ -66,7 +66,7 @@ fn report(problem: &Problem, selection: &KernelSelection, most: usize) -> String
 
     let is_rejected = |candidate: &&Candidate| matches!(candidate.standing, Standing::Rejected(_));
     let (rejected, rest): (Vec<_>, Vec<_>) = selection.candidates().partition(is_rejected);
-    let more = |list: &[_]| match list.len().saturating_sub(most) {
+    let more = |list: &[_]| match list.len().saturating_sub(limit) {
         0 => String::new(),
         left => format!("... and {left} more, which --all lists\n"),
     };
@@ -86,10 +86,10 @@ fn report(problem: &Problem, selection: &KernelSelection, most: usize) -> String
     let headings = ["candidate", "device", ">time", ">speed", ">samples", "standing"];
     text += &format!(
         "\n{}{}\n",
-        output::columns(headings, rest.iter().take(most).map(row)),
+        output::columns(headings, rest.iter().take(limit).map(row)),
         more(&rest)
     );
-    for candidate in rejected.iter().take(most) {
+    for candidate in rejected.iter().take(limit) {
         text += &format!("{candidate} on {} is {}\n", candidate.device, candidate.standing);
     }
     text + &more(&rejected)

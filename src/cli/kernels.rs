@@ -27,9 +27,12 @@ pub struct Kernels {
 impl Kernels {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
         let mut query = runtime.kernels().named(self.text.as_deref().unwrap_or_default());
-        query =
-            self.precision.into_iter().fold(query, |query, precision| query.precision(precision));
-        query = self.target.into_iter().fold(query, |query, target| query.target(target));
+        if let Some(precision) = self.precision {
+            query = query.precision(precision);
+        }
+        if let Some(target) = self.target {
+            query = query.target(target);
+        }
         query = self.tag.iter().fold(query, |query, tag| query.tag(tag));
         let (kernels, counts) = (query.list(), query.counts());
         if json {

@@ -1,9 +1,12 @@
 //! The `kernelyard` command, built on the library's public API alone.
 
+mod arguments;
 mod call;
 mod check;
 mod devices;
+mod error;
 mod explain;
+mod files;
 #[cfg(test)]
 mod fuzz;
 mod interrupt;
@@ -11,30 +14,32 @@ mod kernels;
 mod npy;
 mod output;
 mod profile;
-#[path = "../replace.rs"]
+#[path = "../files/replace.rs"]
 mod replace;
 mod replay;
 mod report;
 mod run;
 mod serve;
+mod shape;
 mod spot_check;
 mod table;
 mod timings;
 mod tune;
 mod workload;
 
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use kernelyard::{
-    Constraints, Error, ErrorKind, Mode, Result, Runtime, RuntimeBuilder, Value, Verify,
-};
+use kernelyard::{Constraints, Error, ErrorKind, Mode, Result, Runtime, RuntimeBuilder, Verify};
+
+use arguments::{assignment, pin};
+use error::{file_error, usage_error};
+use files::is_same_file;
 
 /// How long `tune` waits for its runtime to shut down.
-const LAST_WAIT: Duration = Duration::from_millis(1500);
+const TUNE_SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Serves compute jobs on CPUs and GPUs, and learns the fastest kernel while it does.
 #[derive(Parser)]
@@ -123,12 +128,20 @@ struct Settings {
 
 impl Settings {
     fn start(&self) -> Result<Runtime> {
-        let mut builder =
-            self.config.as_ref().map_or(Ok(Runtime::builder()), RuntimeBuilder::from_config)?;
+        let mut builder = match &self.config {
+            Some(path) => RuntimeBuilder::from_config(path)?,
+            None => Runtime::builder(),
+        };
         builder = self.kernels.iter().fold(builder, RuntimeBuilder::kernel_path);
-        builder = self.profile.iter().fold(builder, RuntimeBuilder::profile);
-        builder = self.memory_limit.into_iter().fold(builder, RuntimeBuilder::memory_limit);
-        builder = self.metrics.iter().fold(builder, RuntimeBuilder::metrics);
+        if let Some(path) = &self.profile {
+            builder = builder.profile(path);
+        }
+        if let Some(bytes) = self.memory_limit {
+            builder = builder.memory_limit(bytes);
+        }
+        if let Some(address) = &self.metrics {
+            builder = builder.metrics(address);
+        }
         for (name, text) in &self.param {
             builder = builder.parameter(name, text.as_str());
         }
@@ -160,7 +173,7 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet to read the environment.
     unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     let cli = Cli::parse_from(command_first(std::env::args_os()));
-    // Whoever edits a kernel wants to hear what became of the edit.
+    // With --watch, the log says whether each edit was loaded.
     let level = if cli.settings.watch { tracing::Level::INFO } else { tracing::Level::WARN };
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level);
     log.log_internal_errors(false).without_time().with_target(false).with_ansi(false).init();
@@ -173,10 +186,11 @@ fn main() -> ExitCode {
         },
         |()| 0,
     );
-    // It has saved what it learned, and a shutdown would wait for each compile to end.
+    // `tune` has already saved the profile, so it need not wait for compiles that are still
+    // running.
     if let Command::Tune(_) = cli.command {
         std::thread::spawn(move || {
-            std::thread::sleep(LAST_WAIT);
+            std::thread::sleep(TUNE_SHUTDOWN_TIMEOUT);
             signal_hook::low_level::exit(code.into());
         });
     }
@@ -184,8 +198,8 @@ fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-/// Moves the flags that stand before the command's name to just after it. Left on both sides, a
-/// repeatable flag would keep only its later values.
+/// Moves the subcommand's name in front of all flags. If a repeatable flag stood on both sides of
+/// the name, clap would keep only the later values.
 fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi::OsString> {
     const SWITCHES: [&str; 5] = ["--json", "--no-profile", "--watch", "--frozen", "--strict"];
 
@@ -201,7 +215,7 @@ fn command_first(args: impl Iterator<Item = std::ffi::OsString>) -> Vec<std::ffi
     args
 }
 
-/// The runtime is left to the caller to end.
+/// Leaves the runtime in `runtime`, so that the caller decides when to shut it down.
 fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
     let json = cli.settings.json;
     match &cli.command {
@@ -210,13 +224,13 @@ fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
         _ => {}
     }
     let runtime = &*runtime.insert(cli.settings.start()?);
-    interrupt::listen();
+    interrupt::install_handlers();
     let trace = cli.settings.trace.as_deref();
     if let Some(path) = trace {
-        profile::protect(None, runtime, path)?;
+        profile::refuse_overwrite(None, runtime, path)?;
         refuse_if_named_twice(path)?;
-        // So that a path that cannot be written shows now, and not after the work.
-        replace::open(path).map_err(|error| bad_file(path, error))?;
+        // A path that cannot be written should fail before the work, not after it.
+        replace::open(path).map_err(|error| file_error(path, error))?;
         runtime.start_trace();
     }
     let outcome = match &cli.command {
@@ -232,7 +246,7 @@ fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
         Command::Devices => devices::execute(runtime, json),
     };
     outcome.and(trace.map_or(Ok(()), |path| runtime.finish_trace(path)))?;
-    // The log has given the evidence. What matters to a script is that results are in doubt.
+    // The log already has the evidence. The exit status warns a script that results may be wrong.
     if let Some(served) = runtime.quarantines().into_iter().find(|quarantine| quarantine.jobs > 0) {
         return Err(Error::new(
             ErrorKind::Kernel,
@@ -242,55 +256,20 @@ fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
     interrupt::check()
 }
 
-/// A trace is written last, so it would take the place of an input or of another output.
+/// A trace is written last, so it would overwrite an input or another output of the same name.
 fn refuse_if_named_twice(trace: &Path) -> Result<()> {
     let is_trace = |word: &str| is_same_file(Path::new(word), trace);
     let mentions =
         std::env::args_os().filter(|word| word.to_string_lossy().split('=').any(is_trace));
-    match mentions.count() > 1 {
-        true => Err(wrong_call(format!("{} is named twice; trace to another", trace.display()))),
-        false => Ok(()),
+    if mentions.count() > 1 {
+        Err(usage_error(format!("{} is named twice; trace to another", trace.display())))
+    } else {
+        Ok(())
     }
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let [a, b] = [a, b].map(|path| std::path::absolute(replace::target(path)).ok());
-    a.is_some() && a == b
 }
 
 fn completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "kernelyard", &mut script);
     output::print(&String::from_utf8_lossy(&script))
-}
-
-/// A mistake on the command line, which exits with 2.
-fn wrong_call(message: impl Display) -> Error {
-    Error::new(ErrorKind::Call, message)
-}
-
-/// A fault in a file, which exits with 1.
-fn bad_file(path: &Path, message: impl Display) -> Error {
-    Error::new(ErrorKind::Config, format!("{}: {message}", path.display()))
-}
-
-/// Reads `NAME=VALUE`.
-fn assignment(text: &str) -> Result<(String, String), String> {
-    let parts = text.split_once('=').filter(|(_, value)| !value.is_empty());
-    let (name, value) = parts.ok_or("write it as NAME=VALUE")?;
-    Ok((name.trim().into(), value.trim().into()))
-}
-
-/// Reads `OPERATION/KERNEL NAME=VALUE...`, with spaces or commas between.
-fn pin(text: &str) -> Result<(String, Constraints), String> {
-    let mut words = text.split([' ', ',']).filter(|word| !word.is_empty());
-    let (operation, kernel) =
-        words.next().and_then(|word| word.split_once('/')).ok_or("write it as OPERATION/KERNEL")?;
-    let given: Vec<_> = words.map(assignment).collect::<Result<_, _>>()?;
-    let values = Vec::from_iter(
-        given
-            .iter()
-            .map(|(name, text)| (name.as_str(), text.parse().unwrap_or(Value::from(&**text)))),
-    );
-    Ok((operation.into(), Constraints::new().only_for(operation, &[]).pin(kernel, &values)))
 }

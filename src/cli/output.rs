@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use kernelyard::{Error, ErrorKind, Problem, Result};
 
-/// With fewer operations than this for each byte moved, memory sets the pace.
+/// A problem with fewer flops per byte than this counts as memory-bound.
 const COMPUTE_BOUND: f64 = 4.0;
 
-/// Prints a result. A reader that has gone, such as `head`, is no failure.
+/// Prints a result. A closed pipe, as after `| head`, is not an error.
 pub fn print(text: &str) -> Result<()> {
     match writeln!(io::stdout(), "{}", text.trim_end()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
@@ -40,7 +40,7 @@ pub fn columns<const N: usize>(
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-    // A name from a user's file must not break a line, or steer the terminal.
+    // Control characters in a name from a user's file must not reach the terminal.
     let printable = |cell: String| cell.replace(char::is_control, "\u{fffd}");
     let rows: Vec<[String; N]> =
         [titles].into_iter().chain(rows).map(|row| row.map(printable)).collect();
@@ -57,11 +57,12 @@ pub fn columns<const N: usize>(
     rows.iter().map(line).collect()
 }
 
-/// The rate at which a job of this time works, in the unit that bounds it.
+/// A job's throughput: GB/s if it is memory-bound, and otherwise FLOP/s.
 pub fn speed(problem: &Problem, time: Option<Duration>) -> String {
     let (flops, bytes) = (problem.flops(), problem.bytes() as f64);
-    let Some(seconds) = time.map(|time| time.as_secs_f64()).filter(|_| bytes > 0.0) else {
-        return "-".into();
+    let seconds = match time {
+        Some(time) if bytes > 0.0 => time.as_secs_f64(),
+        _ => return "-".into(),
     };
     let (rate, unit) = match flops / seconds {
         _ if flops < COMPUTE_BOUND * bytes => (bytes / seconds / 1e9, "GB/s"),

@@ -7,10 +7,12 @@ use clap::{Args, Subcommand};
 use kernelyard::{Profile, ProfileEntry, Result, Runtime};
 use serde_json::json;
 
-use crate::{bad_file, output, wrong_call};
+use crate::error::{file_error, usage_error};
+use crate::files::is_same_file;
+use crate::output;
 
-/// What `prune` drops when it is told nothing.
-const OLD: Duration = Duration::from_secs(90 * 24 * 3600);
+/// With no conditions, `prune` drops entries older than this.
+const DEFAULT_MAX_AGE: Duration = Duration::from_secs(90 * 24 * 3600);
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -68,7 +70,9 @@ impl Command {
                 )
             }
             Self::Prune(prune) => {
-                prune.file.as_deref().map(existing).transpose()?;
+                if let Some(file) = &prune.file {
+                    existing(file)?;
+                }
                 let [dropped, kept] =
                     Profile::update(path(&prune.file)?, |profile| prune.apply(profile, runtime))?;
                 (
@@ -85,16 +89,19 @@ impl Prune {
     /// Returns how many entries it dropped, and how many are left.
     fn apply(&self, profile: &mut Profile, runtime: &Runtime) -> [usize; 2] {
         let is_narrowed = self.other_devices || self.op.is_some();
-        let older_than = self.older_than.or((!is_narrowed && !self.quarantines).then_some(OLD));
-        let goes = |entry: &ProfileEntry| {
+        let older_than = match self.older_than {
+            None if !is_narrowed && !self.quarantines => Some(DEFAULT_MAX_AGE),
+            given => given,
+        };
+        let should_drop = |entry: &ProfileEntry| {
             (is_narrowed || older_than.is_some())
-                && older_than.is_none_or(|least| age(entry) >= least)
+                && older_than.is_none_or(|min_age| age(entry) >= min_age)
                 && self.op.as_ref().is_none_or(|operation| *operation == entry.operation)
                 && !(self.other_devices
                     && runtime.devices().iter().any(|device| entry.is_for(device)))
         };
         let before = profile.entries().len();
-        profile.retain(|entry| !goes(entry));
+        profile.retain(|entry| !should_drop(entry));
         if self.quarantines {
             profile.lift_quarantines();
         }
@@ -105,7 +112,7 @@ impl Prune {
 
 fn named_or_in_use(file: Option<&Path>, runtime: &Runtime) -> Result<PathBuf> {
     let path = file.or(runtime.profile_path()).map(Path::to_owned);
-    path.ok_or_else(|| wrong_call("no profile is in use, so name a file"))
+    path.ok_or_else(|| usage_error("no profile is in use, so name a file"))
 }
 
 /// The profile in this file, or else the one in use, which must have been saved.
@@ -113,23 +120,18 @@ pub fn open(file: Option<&Path>, runtime: &Runtime) -> Result<Profile> {
     existing(&named_or_in_use(file, runtime)?)
 }
 
-/// Refuses an output that would take the place of this profile, or of the one in use.
-pub fn protect(file: Option<&Path>, runtime: &Runtime, output: &Path) -> Result<()> {
-    match file
-        .into_iter()
-        .chain(runtime.profile_path())
-        .any(|path| crate::is_same_file(path, output))
-    {
-        true => {
-            Err(wrong_call(format!("{} is the profile; name another output", output.display())))
-        }
-        false => Ok(()),
+/// Fails if `output` would overwrite the profile in `file`, or the one in use.
+pub fn refuse_overwrite(file: Option<&Path>, runtime: &Runtime, output: &Path) -> Result<()> {
+    if file.into_iter().chain(runtime.profile_path()).any(|path| is_same_file(path, output)) {
+        Err(usage_error(format!("{} is the profile; name another output", output.display())))
+    } else {
+        Ok(())
     }
 }
 
-/// A file that the user names must be there.
+/// Opens a profile that must exist. [`Profile::open`] would treat a missing file as empty.
 fn existing(path: &Path) -> Result<Profile> {
-    path.metadata().map_err(|error| bad_file(path, error))?;
+    path.metadata().map_err(|error| file_error(path, error))?;
     Profile::open(path)
 }
 

@@ -7,11 +7,12 @@ use kernelyard::Result;
 use kernelyard::replay::{self, Log};
 use serde_json::{Value, json};
 
+use crate::error::file_error;
+use crate::output;
 use crate::timings::{self, Timings};
-use crate::{bad_file, output};
 
-/// The job at which `live` reports the serving variant, beside the last.
-const EARLY: usize = 1000;
+/// `live` reports the serving variant at this job, as well as at the first and the last.
+const EARLY_JOB: usize = 1000;
 
 #[derive(Subcommand)]
 pub enum Replay {
@@ -62,7 +63,7 @@ impl Replay {
             Self::Live { jobs, .. } => replay::live(&timings.rows, jobs as usize, table.seed),
             Self::Shapes { .. } => replay::shapes(&timings.rows, table.seed),
         };
-        let log = log.map_err(|error| bad_file(path, error))?;
+        let log = log.map_err(|error| file_error(path, error))?;
         let (text, mut report) = match self {
             Self::Search { .. } => search(&timings, &log),
             Self::Live { .. } => live(&timings, &log),
@@ -75,7 +76,7 @@ impl Replay {
 
 fn check_variants(timings: &Timings, path: &Path) -> Result<()> {
     if timings.kernels.len() > 1 {
-        return Err(bad_file(
+        return Err(file_error(
             path,
             format!(
                 "it has {} columns of times, so it is for `replay shapes`",
@@ -83,10 +84,10 @@ fn check_variants(timings: &Timings, path: &Path) -> Result<()> {
             ),
         ));
     }
-    optimum(timings).map(drop).ok_or_else(|| bad_file(path, "no row has a time"))
+    optimum(timings).map(drop).ok_or_else(|| file_error(path, "no row has a time"))
 }
 
-/// A row's recorded time. One that fails takes none.
+/// A row's recorded time, or 0 if it fails.
 fn time(timings: &Timings, row: usize) -> f64 {
     timings.rows[row].milliseconds[0].unwrap_or(0.0)
 }
@@ -128,7 +129,7 @@ fn search(timings: &Timings, log: &Log) -> (String, Value) {
 
 fn live(timings: &Timings, log: &Log) -> (String, Value) {
     let jobs = log.served.len();
-    let [first, early, last] = [1, EARLY.min(jobs), jobs].map(|job| log.served[job - 1]);
+    let [first, early, last] = [1, EARLY_JOB.min(jobs), jobs].map(|job| log.served[job - 1]);
     let runs = log.served.iter().chain(log.trials.iter().map(|[_, row]| row));
     let total = runs.map(|&row| time(timings, row)).sum::<f64>() / jobs as f64;
     let (slowdown, against_frozen) =
@@ -136,7 +137,7 @@ fn live(timings: &Timings, log: &Log) -> (String, Value) {
     let text = format!(
         "job 1: {}\njob {}: {}\njob {jobs}: {}\nWith {} extra runs, it took {slowdown:.3}× the optimum's time, and {against_frozen:.3}× frozen mode's.",
         describe(timings, first),
-        EARLY.min(jobs),
+        EARLY_JOB.min(jobs),
         describe(timings, early),
         describe(timings, last),
         log.trials.len()

@@ -8,14 +8,15 @@ use indicatif::{ProgressBar, ProgressStyle};
 use kernelyard::{Error, ErrorKind, Problem, Result, Runtime, Statistics, Value};
 use serde_json::json;
 
+use crate::arguments::assignment;
 use crate::output::{self, learning_share, speed};
 use crate::serve::{Served, is_same, serve};
-use crate::workload::{self, Shape};
-use crate::{assignment, interrupt, spot_check};
+use crate::shape::Shape;
+use crate::{interrupt, spot_check, workload};
 
-/// Without `--for`, each shape is served this long, up to the total.
-const EACH: Duration = Duration::from_secs(2);
-const TOTAL: Duration = Duration::from_secs(60);
+/// These apply without `--for`.
+const DEFAULT_TIME_PER_SHAPE: Duration = Duration::from_secs(2);
+const MAX_DEFAULT_TIME: Duration = Duration::from_secs(60);
 
 /// The progress bar's steps for one shape.
 const STEPS: u64 = 100;
@@ -36,7 +37,7 @@ pub struct Run {
 }
 
 /// A shape that was served, and how far its output is from the f64 answer.
-struct Line<'a> {
+struct ShapeResult<'a> {
     problem: &'a Problem,
     served: Served,
     error: Option<f64>,
@@ -47,42 +48,45 @@ impl Run {
         let shapes =
             workload::load(runtime, self.file.as_deref(), self.op.as_deref(), &self.filters)?;
         let count = shapes.len() as u32;
-        let each = self.time.unwrap_or((EACH * count).min(TOTAL)) / count;
+        let each =
+            self.time.unwrap_or((DEFAULT_TIME_PER_SHAPE * count).min(MAX_DEFAULT_TIME)) / count;
 
         let bar = ProgressBar::new(u64::from(count) * STEPS);
         bar.set_style(
             ProgressStyle::with_template("{bar:12} {prefix}  {wide_msg}")
                 .expect("the template is valid"),
         );
-        let (mut lines, mut failures) = (Vec::new(), Vec::new());
+        let (mut results, mut failures) = (Vec::new(), Vec::new());
         for (index, shape) in shapes.iter().enumerate().take_while(|_| interrupt::check().is_ok()) {
             let title = format!("[{}/{count}] {}", index + 1, shape.problem);
             if bar.is_hidden() {
                 output::note(&title);
             }
             bar.set_prefix(title);
-            // One shape that fails, say for its size, does not cost the others their results.
-            match line(runtime, shape, each, &bar, index as u64 * STEPS) {
-                Ok(line) => lines.push(line),
+            // If one shape fails, say because it is too large, the others still run.
+            match run_shape(runtime, shape, each, &bar, index as u64 * STEPS) {
+                Ok(result) => results.push(result),
                 Err(error) => failures.push(format!("{}: {error}", shape.problem)),
             }
         }
         bar.finish_and_clear();
 
-        let wrong = lines.iter().filter(|line| line.error > Some(spot_check::TOLERANCE));
+        let wrong = results.iter().filter(|result| result.error > Some(spot_check::TOLERANCE));
         failures.extend(
-            wrong.map(|line| format!("{}: the result differs from the f64 answer", line.problem)),
+            wrong.map(|result| {
+                format!("{}: the result differs from the f64 answer", result.problem)
+            }),
         );
         if json {
             output::print_json(
-                &json!({ "shapes": Vec::from_iter(lines.iter().map(Line::json)), "failures": failures, "statistics": runtime.statistics()? }),
+                &json!({ "shapes": Vec::from_iter(results.iter().map(ShapeResult::json)), "failures": failures, "statistics": runtime.statistics()? }),
             )?;
-        } else if !lines.is_empty() {
+        } else if !results.is_empty() {
             let Statistics { saved_time, learning_time, selector_time, .. } =
                 runtime.statistics()?;
             output::print(&format!(
                 "{}\nLearning took {learning_time:.1?} and saved {saved_time:.1?}. The selector took {selector_time:.1?} of the host's time.",
-                report(&lines)
+                report(&results)
             ))?;
         }
         if failures.is_empty() {
@@ -94,13 +98,13 @@ impl Run {
     }
 }
 
-fn line<'a>(
+fn run_shape<'a>(
     runtime: &Runtime,
     shape: &'a Shape,
     time: Duration,
     bar: &ProgressBar,
     start: u64,
-) -> Result<Line<'a>> {
+) -> Result<ShapeResult<'a>> {
     let problem = &shape.problem;
     let (served, data) = serve(runtime, shape, time, |elapsed, selection| {
         let position = start + (elapsed.div_duration_f64(time).min(1.0) * STEPS as f64) as u64;
@@ -115,10 +119,10 @@ fn line<'a>(
         }
     })?;
     let error = spot_check::error(runtime, problem, &data)?;
-    Ok(Line { problem, served, error })
+    Ok(ShapeResult { problem, served, error })
 }
 
-impl Line<'_> {
+impl ShapeResult<'_> {
     fn cells(&self) -> [String; 8] {
         let Served { first, selection, .. } = &self.served;
         let (learned, share) =
@@ -157,7 +161,7 @@ impl Line<'_> {
     }
 }
 
-fn report(lines: &[Line<'_>]) -> String {
+fn report(results: &[ShapeResult<'_>]) -> String {
     let headings = [
         "shape",
         "first choice",
@@ -168,11 +172,11 @@ fn report(lines: &[Line<'_>]) -> String {
         ">learning",
         ">error",
     ];
-    let jobs: u64 = lines.iter().map(|line| line.served.jobs).sum();
+    let jobs: u64 = results.iter().map(|result| result.served.jobs).sum();
     format!(
         "{}\nJobs served: {jobs}. Speeds are from median kernel times.\n\
          learning: the share of device time in trials.\n\
          error: the largest relative error in a sample of the output, against f64.",
-        output::columns(headings, lines.iter().map(Line::cells))
+        output::columns(headings, results.iter().map(ShapeResult::cells))
     )
 }

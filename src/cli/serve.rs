@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use kernelyard::{Candidate, KernelSelection, Result, Runtime, SeededJob};
 
 use crate::interrupt;
-use crate::workload::Shape;
+use crate::shape::Shape;
 
 /// About this much work is kept submitted, so that the device never waits for this thread.
-const AHEAD: Duration = Duration::from_millis(20);
-const FEWEST_AHEAD: usize = 2;
-const MOST_AHEAD: usize = 1024;
+const QUEUED_WORK: Duration = Duration::from_millis(20);
+const MIN_IN_FLIGHT: usize = 2;
+const MAX_IN_FLIGHT: usize = 1024;
 
 pub struct Served {
     /// What served the first job, with its latest time.
@@ -23,7 +23,7 @@ pub struct Served {
     pub sustained: Option<Duration>,
 }
 
-/// Serves at least one job, and goes on for about `time`. `progress` hears of each wait.
+/// Serves jobs for about `time`, and at least one. Calls `progress` after each batch.
 pub fn serve(
     runtime: &Runtime,
     shape: &Shape,
@@ -40,21 +40,22 @@ pub fn serve(
 
     let started = Instant::now();
     let first = job.submit()?.wait()?.selection().chosen.clone();
-    let (mut jobs, mut ahead, mut in_flight) = (1, FEWEST_AHEAD, VecDeque::new());
+    let (mut jobs, mut window, mut in_flight) = (1, MIN_IN_FLIGHT, VecDeque::new());
     let mut last_quarter = None;
     loop {
-        while in_flight.len() < ahead && started.elapsed() < time && interrupt::check().is_ok() {
+        while in_flight.len() < window && started.elapsed() < time && interrupt::check().is_ok() {
             in_flight.push_back(job.submit()?);
         }
-        // Half are waited for at once, the newest first, so that this thread seldom wakes.
+        // Waits for the older half of the jobs. Starting with the newest of those, this thread
+        // wakes only once.
         let mut oldest = in_flight.drain(..in_flight.len().div_ceil(2)).rev();
         let Some(newest) = oldest.next() else { break };
         let report = newest.wait()?;
         jobs += 1 + oldest.len() as u64;
         oldest.try_for_each(|job| job.wait().map(drop))?;
 
-        let each = report.selection().chosen.time.unwrap_or(AHEAD);
-        ahead = (AHEAD.div_duration_f64(each) as usize).clamp(FEWEST_AHEAD, MOST_AHEAD);
+        let each = report.selection().chosen.time.unwrap_or(QUEUED_WORK);
+        window = (QUEUED_WORK.div_duration_f64(each) as usize).clamp(MIN_IN_FLIGHT, MAX_IN_FLIGHT);
         if started.elapsed() >= time - time / 4 {
             last_quarter.get_or_insert((Instant::now(), jobs));
         }

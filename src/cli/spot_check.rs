@@ -1,4 +1,4 @@
-//! An answer that owes nothing to any kernel: a sample of a seeded job's output, again in f64.
+//! Checks a sample of a seeded job's output against f64 formulas, independently of any kernel.
 
 use kernelyard::{DType, KernelDescriptor, Problem, Result, Runtime, SeededJob, f16};
 
@@ -8,8 +8,8 @@ const SAMPLES: usize = 62;
 /// Rounding to f16 stays under this, and a term that is dropped or misplaced does not.
 pub const TOLERANCE: f64 = 1e-3;
 
-/// The largest error among the samples, relative to the larger of each one's size and their
-/// typical size. Only the operations whose formulas are here have one.
+/// The largest relative error among the samples. Each is relative to its exact value, or to the
+/// samples' mean magnitude if that is larger. Returns `None` for an operation with no formula here.
 pub fn error(runtime: &Runtime, problem: &Problem, data: &SeededJob) -> Result<Option<f64>> {
     // A user's operation may have taken a built-in one's name.
     let is_built_in = |kernel: &KernelDescriptor| {

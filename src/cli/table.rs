@@ -7,8 +7,9 @@ use std::sync::Arc;
 use csv::StringRecord;
 use kernelyard::{Operation, Result, Value};
 
-use crate::workload::{Shape, read_text};
-use crate::{bad_file, wrong_call};
+use crate::error::{file_error, usage_error};
+use crate::files::read_text;
+use crate::shape::Shape;
 
 const SEPARATORS: [u8; 4] = [b',', b';', b'\t', b'|'];
 
@@ -24,7 +25,7 @@ pub fn read(
         split(&text, |row| operation.dimensions().iter().all(|name| names(row, name))).ok_or_else(
             || {
                 let (name, dimensions) = (operation.name(), operation.dimensions().join("`, `"));
-                bad_file(
+                file_error(
                     path,
                     format!(
                         "no row is a header with the columns `{dimensions}`, which {name} needs"
@@ -35,7 +36,7 @@ pub fn read(
     let column = |name: &str| {
         let mut matches = header.iter().enumerate().filter(|(_, title)| is_title(title, name));
         match (matches.next(), matches.next()) {
-            (_, Some(_)) => Err(bad_file(path, format!("there are two columns `{name}`"))),
+            (_, Some(_)) => Err(file_error(path, format!("there are two columns `{name}`"))),
             (only, None) => Ok(only.map(|(index, _)| index)),
         }
     };
@@ -45,27 +46,30 @@ pub fn read(
         rows.last().filter(|last| last.iter().any(|cell| cell.contains(['\n', '\r'])))
         && text[start(last)..].matches('"').count() % 2 == 1
     {
-        return Err(bad_file(path, format!("line {}: a quote is never closed", line(last, &text))));
+        return Err(file_error(
+            path,
+            format!("line {}: a quote is never closed", line(last, &text)),
+        ));
     }
 
     let mut used = BTreeSet::new();
     for (name, wanted) in filters {
         let titles = header.iter().collect::<Vec<_>>().join(", ");
         let index = column(name)?.ok_or_else(|| {
-            wrong_call(format!("--where: there is no column `{name}` among {titles}"))
+            usage_error(format!("--where: there is no column `{name}` among {titles}"))
         })?;
         let seen: BTreeSet<String> = rows.iter().map(|row| cell(row, index).to_owned()).collect();
         rows.retain(|row| is_match(cell(row, index), wanted));
         if rows.is_empty() {
             let seen = Vec::from_iter(seen.into_iter().take(20)).join(", ");
-            return Err(wrong_call(format!(
+            return Err(usage_error(format!(
                 "--where: no row has {name}={wanted}; the column has {seen}"
             )));
         }
         used.insert(index);
     }
     if rows.is_empty() {
-        return Err(bad_file(path, "the table has no rows under its header"));
+        return Err(file_error(path, "the table has no rows under its header"));
     }
 
     let mut columns = Vec::new();
@@ -73,7 +77,7 @@ pub fn read(
         columns.extend(column(name)?.map(|index| (name, index)));
     }
     used.extend(columns.iter().map(|(_, index)| index));
-    // A misspelt scalar would otherwise take its default without a word.
+    // Otherwise a misspelt scalar would silently take its default.
     if operation.scalars().iter().any(|arg| columns.iter().all(|(name, _)| *name != arg.name)) {
         for (_, title) in header
             .iter()
@@ -109,11 +113,12 @@ pub fn read(
         Shape::new(operation, &values).map_err(|error| error.to_string())
     };
     let located =
-        |row: &StringRecord, error| bad_file(path, format!("line {}: {error}", line(row, &text)));
+        |row: &StringRecord, error| file_error(path, format!("line {}: {error}", line(row, &text)));
     rows.iter().map(|row| shape(row).map_err(|error| located(row, error))).collect()
 }
 
-/// The first row that `is_header` under any separator, and the rows of data below it.
+/// Finds the first row that `is_header`, trying each separator. Returns it with the data rows below
+/// it.
 pub fn split(
     text: &str,
     is_header: impl Fn(&StringRecord) -> bool,
@@ -134,7 +139,8 @@ pub fn split(
         };
         let (comments, rows): (Vec<_>, _) =
             rows.filter(has_data).partition(|row| row[0].starts_with('#'));
-        // A spreadsheet's `#REF!` is no comment.
+        // A full row that starts with `#` may be a spreadsheet error such as `#REF!`, so it gets a
+        // warning.
         let mut whole =
             comments.iter().filter(|row| row.len() >= header.len() && !cell(row, 1).is_empty());
         if let Some(first) = whole.next() {
@@ -148,8 +154,8 @@ pub fn split(
     })
 }
 
-/// Whether a column's title is this name, in any letter case and with a space for an underscore.
-/// NumPy puts `# ` before a header.
+/// Whether a column's title matches a name. Case is ignored, spaces and hyphens match underscores,
+/// and the `# ` that NumPy puts before a header is skipped.
 fn is_title(title: &str, name: &str) -> bool {
     let plain =
         |text: &str| text.trim_start_matches(['#', ' ']).to_lowercase().replace([' ', '-'], "_");

@@ -7,14 +7,15 @@ use indexmap::IndexSet;
 use kernelyard::Result;
 use kernelyard::replay::Row;
 
-use crate::bad_file;
+use crate::error::file_error;
+use crate::files::read_text;
 use crate::table::{cell, has_thousands, line, split};
-use crate::workload::read_text;
 
 /// What programs and people write where there is no time.
 const NO_TIME: [&str; 10] = ["", "-", "nan", "na", "n/a", "#n/a", "null", "none", "inf", "failed"];
 
-/// Words are numbered down from this, apart from any number that shares their column.
+/// Words in a parameter column are encoded as numbers, counting down from this. It is irrational so
+/// that they cannot collide with real values.
 const FIRST_WORD: f64 = -std::f64::consts::SQRT_2;
 
 pub struct Timings {
@@ -29,7 +30,7 @@ pub fn read(path: &Path) -> Result<Timings> {
     let text = read_text(path)?;
     let is_header = |row: &StringRecord| row.len() > 1 && row.iter().any(is_time);
     let (header, records) = split(&text, is_header)
-        .ok_or_else(|| bad_file(path, "no row is a header with a column such as `time_ms`"))?;
+        .ok_or_else(|| file_error(path, "no row is a header with a column such as `time_ms`"))?;
     let columns = |wanted: &dyn Fn(&str) -> bool| {
         Vec::from_iter((0..header.len()).filter(|&index| wanted(&header[index])))
     };
@@ -41,7 +42,7 @@ pub fn read(path: &Path) -> Result<Timings> {
         !is_time(title) && !title.is_empty() && !plain(title).starts_with("unnamed")
     });
     if records.is_empty() || times.is_empty() || others.is_empty() {
-        return Err(bad_file(
+        return Err(file_error(
             path,
             "the table needs rows, a column of times, and one of parameters or dimensions",
         ));
@@ -54,7 +55,9 @@ pub fn read(path: &Path) -> Result<Timings> {
     let mark = DecimalMark::of(all());
     for &index in &others {
         let is_word = |record: &&StringRecord| mark.number(cell(record, index)).is_none();
-        if let Some(word) = records.iter().find(is_word).filter(|_| !is_word(&&records[0])) {
+        if !is_word(&&records[0])
+            && let Some(word) = records.iter().find(is_word)
+        {
             let (line, title, word) = (line(word, &text), &header[index], cell(word, index));
             tracing::warn!(
                 "line {line}: `{title}` has numbers, but `{word}` is taken as a value too"
@@ -97,8 +100,9 @@ pub fn read(path: &Path) -> Result<Timings> {
             deviation: deviation.map(time).transpose()?.flatten().unwrap_or(0.0),
         })
     };
-    let located =
-        |record: &StringRecord, why| bad_file(path, format!("line {}: {why}", line(record, &text)));
+    let located = |record: &StringRecord, why| {
+        file_error(path, format!("line {}: {why}", line(record, &text)))
+    };
     let label = |record: &StringRecord| {
         others.iter().map(|&index| (header[index].into(), cell(record, index).into())).collect()
     };
@@ -131,7 +135,8 @@ fn is_time(title: &str) -> bool {
 struct DecimalMark(char);
 
 impl DecimalMark {
-    /// A comma if some time ends in a comma and digits that cannot be a group of thousands.
+    /// The mark is a comma if some time ends in a comma and digits that cannot be a group of
+    /// thousands.
     fn of<'a>(mut times: impl Iterator<Item = &'a str>) -> Self {
         let has_decimal_comma = |text: &str| {
             text.rfind(',') > text.rfind('.')

@@ -8,13 +8,15 @@ use indicatif::ProgressBar;
 use kernelyard::{Error, ErrorKind, KernelSelection, Problem, Profile, Result, Runtime};
 use serde_json::json;
 
+use crate::arguments::assignment;
+use crate::error::file_error;
 use crate::output::{self, speed};
-use crate::workload::{self, Shape};
-use crate::{assignment, bad_file, interrupt};
+use crate::shape::Shape;
+use crate::{interrupt, workload};
 
-/// Several shapes are gone through twice, so that each also meets the later ones' winners. The
-/// first time takes this share of `--for`.
-const FIRST_PASS: f64 = 0.7;
+/// Several shapes are tuned in two passes, so that each can also try the winners of later shapes.
+/// The first pass gets this share of `--for`.
+const FIRST_PASS_SHARE: f64 = 0.7;
 
 #[derive(Args)]
 pub struct Tune {
@@ -40,17 +42,18 @@ impl Tune {
         let (shapes, started) = (self.shapes(runtime)?, Instant::now());
         match runtime.profile_path() {
             None => output::note("There is no profile, so what is learned will not be kept."),
-            // Serving goes on with one that is damaged or read-only, but tuning would be for nothing.
+            // Tuning would be wasted on a damaged or read-only profile, so this fails early.
             Some(path) => Profile::open(path).and_then(|_| save(runtime, path))?,
         }
         let mut results: Vec<Option<Result<KernelSelection>>> = vec![None; shapes.len()];
-        for &share in if shapes.len() > 1 { &[FIRST_PASS, 1.0][..] } else { &[1.0] } {
+        for &share in if shapes.len() > 1 { &[FIRST_PASS_SHARE, 1.0][..] } else { &[1.0] } {
             for (index, shape) in
                 shapes.iter().enumerate().take_while(|_| interrupt::check().is_ok())
             {
                 let left =
                     self.time.map(|time| time.mul_f64(share).saturating_sub(started.elapsed()));
-                // A device that is held up by a driver's compiler would hold up each shape in turn.
+                // If time is up and a shape got no sample, the device is probably stuck in a
+                // driver's compiler. Each further shape would wait for it too.
                 let mut earlier = results[..index].iter().flatten().flatten();
                 if left == Some(Duration::ZERO) && earlier.any(|it| it.chosen.samples == 0) {
                     break;
@@ -78,8 +81,11 @@ impl Tune {
                 None => {}
             }
         }
-        let unsaved = runtime.profile_path().and_then(|path| save(runtime, path).err());
-        failures.extend(unsaved.map(|error| error.to_string()));
+        if let Some(path) = runtime.profile_path()
+            && let Err(error) = save(runtime, path)
+        {
+            failures.push(error.to_string());
+        }
         if json {
             let describe = |(problem, selection): &(&Problem, KernelSelection)| {
                 json!({
@@ -114,7 +120,7 @@ impl Tune {
         };
         match self.what.as_deref() {
             Some(operation) if !is_file(operation) => {
-                Ok(vec![Shape::typed(&runtime.operation(operation)?, &self.values)?])
+                Ok(vec![Shape::parse(&runtime.operation(operation)?, &self.values)?])
             }
             file => workload::load(runtime, file.map(Path::new), self.op.as_deref(), &self.filters),
         }
@@ -124,7 +130,7 @@ impl Tune {
 fn save(runtime: &Runtime, path: &Path) -> Result<()> {
     runtime
         .save_profile()
-        .map_err(|why| bad_file(path, format!("what is learned cannot be kept: {why}")))
+        .map_err(|why| file_error(path, format!("what is learned cannot be kept: {why}")))
 }
 
 fn tune(

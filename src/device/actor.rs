@@ -1,4 +1,5 @@
-//! The loop that every device runs.
+//! A device's actor: the loop that takes orders from a mailbox, runs them and reports their
+//! results.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -6,112 +7,123 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
-use super::{Device, Vitals};
-use crate::background::Background;
+use super::status::ActorStatus;
+use super::{ActorLoop, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{ComputeKernel, Kernel};
-use crate::message::{DeviceMessage, Done, Order, Urgency};
-use crate::profile::{Logbook, Page};
+use crate::message::{CompilePriority, DeviceMessage, Done, Order};
+use crate::profile::{CrashJournal, JournalEntry};
+use crate::thread::background::ThreadPool;
 
-/// How long an actor stays awake after its last news. Waking a parked thread takes about as long.
-const SPIN: Duration = Duration::from_micros(60);
+/// How long an idle actor spins before it parks. Waking a parked thread takes about as long.
+const SPIN_WHILE_IDLE: Duration = Duration::from_micros(60);
 
-/// The same while its device works, so that it is awake when a small job ends.
+/// How long it spins while its device works, so that it is still awake when a small job ends.
 const SPIN_WHILE_WORKING: Duration = Duration::from_micros(250);
 
-/// How often a parked actor looks at a device that is still working.
-const POLL: Duration = Duration::from_micros(50);
+/// How often a parked actor polls a device that is still working.
+const POLL_INTERVAL: Duration = Duration::from_micros(50);
 
-/// Messages taken in a row before the device is polled.
-const BURST: usize = 256;
+/// The most messages handled before the device is polled again.
+const MAX_BURST: usize = 256;
 
-/// What an actor tells the scheduler.
-pub(crate) enum Report<'a> {
-    /// Orders that have finished, to be drained. There may be none, from an actor that listens.
+/// What an actor sends to the scheduler.
+pub(crate) enum ActorReport<'a> {
+    /// Finished orders, which the receiver drains. An actor polls the inbox by sending this, so the
+    /// list may be empty.
     Done(&'a mut Vec<Done>),
-    /// Whether, until it says otherwise, it will report again within microseconds.
-    Listening(bool),
-    /// Memory ran out for the next order, which had no effect. Later ones are dropped.
+    /// The actor starts or stops polling the inbox. While it polls, it reports every few
+    /// microseconds.
+    PollingInbox(bool),
+    /// Memory ran out for the next order, which had no effect. The actor drops all later orders
+    /// until it receives [`DeviceMessage::Resume`].
     Refused(Error),
-    /// With when the compile began.
+    /// A compile has ended. The last field is when it began.
     Compiled(Arc<ComputeKernel>, Box<Result<Kernel>>, Instant),
 }
 
-/// Where compiles run: apart, so that no job waits behind a trial's.
+/// The threads that compile kernels. They are separate pools, so that a job's compile never waits
+/// behind a trial's.
 #[derive(Clone)]
-pub(crate) struct Compilers {
-    pub for_jobs: Background,
-    pub for_trials: Background,
-    pub for_tuning: Background,
+pub(crate) struct CompilePools {
+    pub for_jobs: ThreadPool,
+    pub for_trials: ThreadPool,
+    pub for_tuning: ThreadPool,
 }
 
-pub(crate) struct Actor {
+pub(crate) struct DeviceActor {
     mailbox: Receiver<DeviceMessage>,
-    report: Arc<dyn Fn(Report<'_>) + Send + Sync>,
-    compilers: Compilers,
-    pub(super) vitals: Arc<Vitals>,
-    logbook: Arc<Logbook>,
-    page: Page,
+    report: Arc<dyn Fn(ActorReport<'_>) + Send + Sync>,
+    compile_pools: CompilePools,
+    status: Arc<ActorStatus>,
+    journal: Arc<CrashJournal>,
+    journal_entry: JournalEntry,
     is_busy: bool,
-    /// Orders taken and not yet finished.
+    /// Orders that have started and not yet finished.
     unfinished: usize,
     finished: Vec<Done>,
-    is_listening: bool,
-    /// Whether it drops orders, and why if it has yet to say so.
+    is_polling_inbox: bool,
+    /// Whether orders are being dropped, because memory ran out.
     is_refusing: bool,
+    /// The out-of-memory error, held until all earlier orders have been reported.
     refusal: Option<Error>,
 }
 
-impl Actor {
+impl DeviceActor {
     pub fn new(
         mailbox: Receiver<DeviceMessage>,
-        compilers: Compilers,
-        vitals: Arc<Vitals>,
-        logbook: Arc<Logbook>,
-        report: impl Fn(Report<'_>) + Send + Sync + 'static,
+        compile_pools: CompilePools,
+        status: Arc<ActorStatus>,
+        journal: Arc<CrashJournal>,
+        report: impl Fn(ActorReport<'_>) + Send + Sync + 'static,
     ) -> Self {
         Self {
             mailbox,
             report: Arc::new(report),
-            compilers,
-            vitals,
+            compile_pools,
+            status,
             is_busy: false,
-            page: logbook.page(),
-            logbook,
+            journal_entry: journal.entry(),
+            journal,
             unfinished: 0,
             finished: Vec::new(),
-            is_listening: false,
+            is_polling_inbox: false,
             is_refusing: false,
             refusal: None,
         }
     }
 
-    /// Runs until the mailbox is closed, or the device is lost.
-    pub(super) fn run(mut self, device: &mut dyn Device) -> Result<()> {
-        let outcome = self.serve(device);
-        self.report();
-        outcome
+    /// Its loop, for the device to run on a thread of its choice.
+    pub fn into_loop(mut self) -> ActorLoop {
+        let progress = self.status.progress.clone();
+        let run = move |device: &mut dyn Device| {
+            let outcome = self.serve(device);
+            self.report_finished();
+            outcome
+        };
+        ActorLoop { run: Box::new(run), progress }
     }
 
     fn serve(&mut self, device: &mut dyn Device) -> Result<()> {
         let mailbox = self.mailbox.clone();
-        let mut last_news = Instant::now();
+        let mut last_activity = Instant::now();
         loop {
-            let spin = if self.unfinished == 0 { SPIN } else { SPIN_WHILE_WORKING };
-            let first = if last_news.elapsed() < spin {
+            let spin = if self.unfinished == 0 { SPIN_WHILE_IDLE } else { SPIN_WHILE_WORKING };
+            let first = if last_activity.elapsed() < spin {
                 mailbox.try_recv().map_err(|_| RecvTimeoutError::Timeout)
             } else {
-                self.listen(false);
-                match self.unfinished == 0 {
-                    true => mailbox.recv().map_err(RecvTimeoutError::from),
-                    false => mailbox.recv_timeout(POLL),
+                self.set_polling(false);
+                if self.unfinished == 0 {
+                    mailbox.recv().map_err(RecvTimeoutError::from)
+                } else {
+                    mailbox.recv_timeout(POLL_INTERVAL)
                 }
             };
             if matches!(first, Err(RecvTimeoutError::Disconnected)) {
                 return Ok(());
             }
-            let mut has_news = first.is_ok();
-            for message in first.into_iter().chain(mailbox.try_iter().take(BURST)) {
+            let mut has_activity = first.is_ok();
+            for message in first.into_iter().chain(mailbox.try_iter().take(MAX_BURST)) {
                 match message {
                     DeviceMessage::Order(order) => self.start(device, order)?,
                     DeviceMessage::Free(tensor) => device.free(tensor),
@@ -120,29 +132,33 @@ impl Actor {
                     }
                     DeviceMessage::Evict(kernel) => device.evict(kernel),
                     DeviceMessage::OnTrial(kernel) => {
-                        self.page.note(device.info(), kernel.as_deref())
+                        self.journal_entry.record(device.info(), kernel.as_deref())
                     }
                     DeviceMessage::Resume => self.is_refusing = false,
                 }
             }
             if self.unfinished > 0 {
-                self.listen(device.is_quick(None) && (has_news || last_news.elapsed() < spin));
+                self.set_polling(
+                    device.is_quick(None) && (has_activity || last_activity.elapsed() < spin),
+                );
                 let done = device.poll()?;
                 self.finish(done);
             }
-            has_news |= !self.finished.is_empty();
-            if self.is_listening || !self.finished.is_empty() {
-                self.report();
+            has_activity |= !self.finished.is_empty();
+            if self.is_polling_inbox || !self.finished.is_empty() {
+                self.report_finished();
             }
-            if let Some(error) = self.refusal.take_if(|_| self.unfinished == 0) {
-                (self.report)(Report::Refused(error));
+            if self.unfinished == 0
+                && let Some(error) = self.refusal.take()
+            {
+                (self.report)(ActorReport::Refused(error));
             }
-            if has_news {
+            if has_activity {
                 self.set_busy(self.unfinished > 0);
-                self.vitals.pooled_bytes.store(device.pooled_bytes(), Ordering::Relaxed);
-                last_news = Instant::now();
-            } else if self.unfinished == 0 && last_news.elapsed() > SPIN / 6 {
-                // The caller that it waits for may have been woken on this very core.
+                self.status.pooled_bytes.store(device.pooled_bytes(), Ordering::Relaxed);
+                last_activity = Instant::now();
+            } else if self.unfinished == 0 && last_activity.elapsed() > SPIN_WHILE_IDLE / 6 {
+                // The caller who will submit the next job may be waiting for this very core.
                 std::thread::yield_now();
             }
         }
@@ -154,10 +170,10 @@ impl Actor {
         }
         self.set_busy(true);
         let is_quick = device.is_quick(Some(&order));
-        self.listen(is_quick);
+        self.set_polling(is_quick);
         // Quick orders are reported together, at the end of their burst.
         if !is_quick && !self.finished.is_empty() {
-            self.report();
+            self.report_finished();
         }
         match device.start(order) {
             Ok(done) => {
@@ -178,38 +194,40 @@ impl Actor {
         self.unfinished -= self.finished.len() - before;
     }
 
-    fn listen(&mut self, is_listening: bool) {
-        if std::mem::replace(&mut self.is_listening, is_listening) != is_listening
-            && self.vitals.listen(is_listening)
+    fn set_polling(&mut self, is_polling_inbox: bool) {
+        if std::mem::replace(&mut self.is_polling_inbox, is_polling_inbox) != is_polling_inbox
+            && self.status.set_polling(is_polling_inbox)
         {
-            (self.report)(Report::Listening(is_listening));
+            (self.report)(ActorReport::PollingInbox(is_polling_inbox));
         }
     }
 
     fn set_busy(&mut self, is_busy: bool) {
         if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
-            self.vitals.set_busy(is_busy);
+            self.status.set_busy(is_busy);
         }
     }
 
-    fn report(&mut self) {
-        (self.report)(Report::Done(&mut self.finished));
+    fn report_finished(&mut self) {
+        (self.report)(ActorReport::Done(&mut self.finished));
     }
 
-    fn compile(&self, device: &dyn Device, kernel: Arc<ComputeKernel>, urgency: Urgency) {
+    fn compile(&self, device: &dyn Device, kernel: Arc<ComputeKernel>, urgency: CompilePriority) {
         let (compiler, report) = (device.compiler(), self.report.clone());
-        let threads = match urgency {
-            Urgency::Now => &self.compilers.for_jobs,
-            Urgency::Whenever => &self.compilers.for_trials,
-            Urgency::Tuning => &self.compilers.for_tuning,
+        let pool = match urgency {
+            CompilePriority::Now => &self.compile_pools.for_jobs,
+            CompilePriority::ForTrial => &self.compile_pools.for_trials,
+            CompilePriority::Tuning => &self.compile_pools.for_tuning,
         };
-        let (info, mut page) = (device.info().clone(), self.logbook.page());
-        threads.run(move || {
-            // A driver's compiler can crash too.
-            page.note(&info, Some(&*kernel).filter(|_| urgency != Urgency::Now));
+        let (info, mut journal_entry) = (device.info().clone(), self.journal.entry());
+        pool.run(move || {
+            // A driver's compiler can crash the process, so a trial's compile is journaled too.
+            if urgency != CompilePriority::Now {
+                journal_entry.record(&info, Some(&kernel));
+            }
             let (started, compiled) = (Instant::now(), compiler(&kernel));
-            drop(page);
-            report(Report::Compiled(kernel, Box::new(compiled), started));
+            drop(journal_entry);
+            report(ActorReport::Compiled(kernel, Box::new(compiled), started));
         });
     }
 }

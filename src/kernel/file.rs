@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::function::Function;
-use super::{CpuCall, Draft, Value};
+use super::{CpuCall, Function, ParsedFile, Value, load};
 use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result, suggest};
 
@@ -33,8 +32,9 @@ impl KernelFile {
     /// The file at a path. Its shaders are looked for beside it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        std::fs::metadata(path)
-            .map_err(|error| Error::kernel(error).at(format!("cannot read {}", path.display())))?;
+        std::fs::metadata(path).map_err(|error| {
+            Error::kernel(&error).with_source(error).at(format!("cannot read {}", path.display()))
+        })?;
         Ok(Self::new(Origin::Path(path.into())))
     }
 
@@ -45,7 +45,7 @@ impl KernelFile {
             return Ok(vec![Self::open(path)?]);
         }
         let mut files = Self::tomls_in(path)?;
-        files.retain(|file| !file.is_of_another_kind());
+        files.retain(|file| !file.is_other_toml());
         if files.is_empty() {
             return Err(
                 Error::config("the folder holds no kernel file (*.toml)").at(path.display())
@@ -59,15 +59,17 @@ impl KernelFile {
         Self::new(Origin::Text(Contents { name: name.into(), bytes: toml.into() }))
     }
 
-    /// Gives the text or the SPIR-V of a file that it names or includes, in place of one on disk.
+    /// Supplies the text or the SPIR-V of a shader that the kernel file names or includes. It is
+    /// used in place of any file of that name on disk.
     pub fn source(mut self, name: &str, contents: impl AsRef<[u8]>) -> Self {
         self.sources.insert(name.into(), contents.as_ref().into());
         self
     }
 
-    /// Gives the CPU kernel that the file names with `function = "NAME"`.
+    /// Supplies the CPU kernel that the file names with `function = "NAME"`.
     ///
-    /// Change `version` whenever the function changes: that is what voids its stored proofs.
+    /// Change `version` whenever the function changes. Stored proofs are valid only for
+    /// the same version.
     pub fn function(
         mut self,
         name: &str,
@@ -79,18 +81,19 @@ impl KernelFile {
         self
     }
 
-    /// Gives the fixed parameter of this name its value, in each of the file's kernels that has it.
+    /// Sets a fixed parameter, in each of the file's kernels that has a parameter of this name.
     pub fn parameter(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.parameters.insert(name.into(), value.into());
         self
     }
 
-    /// Whether it only adds kernels to an operation, and so must be registered after that.
+    /// Whether it only adds kernels to an existing operation. If so, register that operation first.
     pub fn extends(&self) -> bool {
         self.keys().is_ok_and(|table| table.get("operation").is_some_and(toml::Value::is_str))
     }
 
-    /// One that this crate's tests vouch for. See [`KernelTemplate::is_built_in`](super::KernelTemplate).
+    /// A file that ships with this crate. See
+    /// [`KernelTemplate::is_built_in`](super::KernelTemplate).
     pub(crate) fn built_in(name: &str, toml: &str) -> Self {
         Self { is_built_in: true, ..Self::from_text(name, toml) }
     }
@@ -99,8 +102,9 @@ impl KernelFile {
     pub(crate) fn tomls_in(folder: &Path) -> Result<Vec<Self>> {
         let listed =
             folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut paths: Vec<PathBuf> =
-            listed.map_err(|error| Error::config(error).at(folder.display()))?;
+        let mut paths: Vec<PathBuf> = listed.map_err(|error: std::io::Error| {
+            Error::config(&error).with_source(error).at(folder.display())
+        })?;
         paths.retain(|path| {
             let is_toml =
                 path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
@@ -112,8 +116,8 @@ impl KernelFile {
         Ok(paths.into_iter().map(|path| Self::new(Origin::Path(path))).collect())
     }
 
-    /// Whether it is sound TOML for some other purpose, such as a workload or a config.
-    pub(crate) fn is_of_another_kind(&self) -> bool {
+    /// Whether it is valid TOML but not a kernel file, such as a workload or a config.
+    pub(crate) fn is_other_toml(&self) -> bool {
         self.keys()
             .is_ok_and(|table| !table.contains_key("operation") && !table.contains_key("kernel"))
     }
@@ -125,13 +129,13 @@ impl KernelFile {
         }
     }
 
-    /// Reads it and all that it names. `shared` has values for the parameters of every file.
-    /// `stamps` learns of each file that was tried, even if this fails.
+    /// Reads it and every source that it names. `shared` has parameter values that apply to all
+    /// files. Each path that is tried is added to `stamps`, even if reading fails.
     pub(crate) fn read(
         &self,
         shared: &HashMap<String, Value>,
-        stamps: &mut Stamps,
-    ) -> Result<Draft> {
+        stamps: &mut FileStamps,
+    ) -> Result<ParsedFile> {
         let file = self.document(stamps)?;
         let folder = self.path().and_then(Path::parent);
         let read = |name: &str| match (self.sources.get(name), folder) {
@@ -140,7 +144,7 @@ impl KernelFile {
             (None, None) => Err(Error::kernel(format!("give `{name}` with `KernelFile::source`"))),
         };
         let parameters = shared.clone().into_iter().chain(self.parameters.clone()).collect();
-        let draft = Draft::new(file, self.functions.clone(), parameters, self.is_built_in, read)?;
+        let draft = load::draft(file, self.functions.clone(), parameters, self.is_built_in, read)?;
         match self
             .parameters
             .keys()
@@ -165,10 +169,10 @@ impl KernelFile {
     }
 
     fn keys(&self) -> Result<toml::Table> {
-        self.document(&mut Stamps::default())?.parse_toml()
+        self.document(&mut FileStamps::default())?.parse_toml()
     }
 
-    fn document(&self, stamps: &mut Stamps) -> Result<Document> {
+    fn document(&self, stamps: &mut FileStamps) -> Result<Document> {
         match &self.origin {
             Origin::Path(path) => Document::new(&stamps.read(path)?, ErrorKind::Kernel),
             Origin::Text(contents) => Document::new(contents, ErrorKind::Kernel),
@@ -192,32 +196,32 @@ impl fmt::Debug for KernelFile {
     }
 }
 
-/// Some files, and what would show that one has been saved again. Paths and not handles are kept,
-/// since many editors save by renaming a new file over the old.
+/// The sizes and timestamps of some files, to detect that one has been saved again. It keeps paths
+/// and not handles, since many editors save by renaming a new file over the old one.
 #[derive(Default, PartialEq)]
-pub(crate) struct Stamps(Vec<(PathBuf, Option<Stamp>)>);
+pub(crate) struct FileStamps(Vec<(PathBuf, Option<Stamp>)>);
 
 type Stamp = (u64, Option<SystemTime>, Option<SystemTime>);
 
-impl Stamps {
+impl FileStamps {
     /// A file that is yet to be read, and so counts as changed.
     pub fn unread(path: &Path) -> Self {
         Self(vec![(path.into(), None)])
     }
 
-    /// The same files as they are now.
+    /// The current stamps of the same files.
     pub fn again(&self) -> Self {
         Self(self.0.iter().map(|(path, _)| (path.clone(), stamp(path))).collect())
     }
 
-    /// The stamp comes first, so that a save in between is not missed.
+    /// Stamps a file and then reads it. In that order, a save between the two is not missed.
     fn read(&mut self, path: &Path) -> Result<Contents> {
         self.0.push((path.into(), stamp(path)));
         // Opening a pipe could wait for ever.
         if path.metadata().is_ok_and(|about| !about.is_file()) {
             return Err(Error::kernel("this is not a plain file").at(path.display()));
         }
-        Contents::read(path, ErrorKind::Kernel)
+        crate::files::read(path, ErrorKind::Kernel)
     }
 }
 

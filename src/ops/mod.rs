@@ -1,11 +1,18 @@
 //! The built-in operations. Each is a kernel file, in the same format as a user's.
 //!
-//! Where a family shares its text, a `$name` in it stands for what differs.
+//! Operations that share most of their TOML have one template, which [`render_toml`] fills in.
 
-/// A file with these shaders from beside the caller, and these functions from its `cpu.rs`.
+/// Fills in the first of these TOML files from beside the caller. It may include the others.
+macro_rules! render {
+    ([$($path:literal),+] $(, $name:ident = $value:expr)* $(,)?) => {
+        crate::ops::render_toml(&[$(($path, include_str!($path))),+], &[$((stringify!($name), $value)),*])
+    };
+}
+
+/// A kernel file with these shaders from beside the caller, and these functions from its `cpu.rs`.
 macro_rules! kernel_file {
     ($name:expr, $toml:expr, [$($source:literal),*], [$($function:ident),*]) => {
-        crate::kernel::KernelFile::built_in(&format!("(built-in {})", $name), &crate::ops::with_limits($toml))
+        crate::kernel::KernelFile::built_in(&format!("(built-in {})", $name), $toml)
             $(.source($source, include_str!($source)))*
             $(.function(stringify!($function), &crate::ops::version(include_str!("cpu.rs")), cpu::$function))*
     };
@@ -21,10 +28,14 @@ mod numbers;
 mod reduce;
 mod softmax;
 
-use crate::kernel::{EXP_SOURCE, KernelFile, source_version};
+use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 
-/// The files that CPU kernels share, each after the text by which a caller shows that it uses it.
-const SHARED: [(&str, &str); 3] = [
+/// The most terms that a kernel may add up in one `f32`. Past that, rounding drops each new term.
+/// A row's terms have one sign and similar sizes, so it reaches that point before a dot product.
+const MAX_TERMS: [(&str, &str); 2] = [("row_terms", "131_072"), ("product_terms", "2_097_152")];
+
+/// The files that CPU kernels share. Each is paired with a string that any code using it contains.
+const SHARED_FILES: [(&str, &str); 3] = [
     ("crate::ops::matmul", include_str!("matmul/cpu.rs")),
     ("crate::ops::numbers", include_str!("numbers.rs")),
     ("exp(", EXP_SOURCE),
@@ -39,21 +50,23 @@ pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
         .chain(movement::files())
 }
 
-/// Fills in the most terms that a kernel may add up in one f32, since the sum's last place grows
-/// past them. A row's terms are of one sign and much alike, so they are lost sooner than a product's.
-fn with_limits(toml: &str) -> String {
-    toml.replace("$row_terms", "131_072").replace("$product_terms", "2_097_152")
+/// Renders the first of `files` with these values and [`MAX_TERMS`].
+fn render_toml(files: &[(&str, &str)], values: &[(&str, &str)]) -> String {
+    let values = [values, MAX_TERMS.as_slice()].concat();
+    shader::render(files, &values).expect("a built-in template is valid")
 }
 
-/// The version of the functions in a `cpu.rs`, which follows all the code of ours that they run.
+/// The version of the functions in a `cpu.rs`. It changes with that file and each shared file it
+/// uses.
 fn version(source: &str) -> String {
-    source_version(source, shared_by(source))
+    source_version(source, shared_files_used_by(source))
 }
 
-/// A shared file uses only those that are listed after it, so one pass finds them all.
-fn shared_by(source: &str) -> Vec<&'static str> {
+/// The shared files that `source` uses, directly or not. One pass finds them all, because a shared
+/// file uses only those listed after it.
+fn shared_files_used_by(source: &str) -> Vec<&'static str> {
     let mut used: Vec<&'static str> = Vec::new();
-    for (mention, file) in SHARED {
+    for (mention, file) in SHARED_FILES {
         if source.contains(mention) || used.iter().any(|text| text.contains(mention)) {
             used.push(file);
         }
@@ -67,9 +80,9 @@ mod tests {
 
     #[test]
     fn a_cpu_kernels_version_follows_each_file_that_it_runs() {
-        let [matmul, numbers, exp] = SHARED.map(|(_, file)| file);
-        assert_eq!(shared_by(include_str!("conv2d/cpu.rs")), [matmul, numbers, exp]);
-        assert_eq!(shared_by(include_str!("norm/cpu.rs")), [numbers]);
+        let [matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
+        assert_eq!(shared_files_used_by(include_str!("conv2d/cpu.rs")), [matmul, numbers, exp]);
+        assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [numbers]);
         let edited = format!("{numbers}\n");
         assert_ne!(source_version("own", [numbers]), source_version("own", [&*edited]));
     }
@@ -83,7 +96,10 @@ mod tests {
         assert!(!sources.is_empty());
         for line in sources.iter().flat_map(|source| source.lines()) {
             let is_ours = line.contains("crate::ops::") || line.contains("super::");
-            assert!(!is_ours || SHARED.iter().any(|(mention, _)| line.contains(mention)), "{line}");
+            assert!(
+                !is_ours || SHARED_FILES.iter().any(|(mention, _)| line.contains(mention)),
+                "{line}"
+            );
         }
     }
 }

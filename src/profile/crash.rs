@@ -1,4 +1,4 @@
-//! Leaving a file behind if this process crashes, and not if it is told to end, or is killed.
+//! Creates marker files if this process crashes, but not if it exits, is terminated or is killed.
 //!
 //! Only Unix is covered.
 
@@ -7,42 +7,44 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-/// A file that a crash makes. They are never freed, since a handler may be reading them.
-pub(super) struct Mark {
+/// A file to create on a crash. Markers form a linked list and are never freed, since a signal
+/// handler may be reading them.
+pub(super) struct CrashMarker {
     path: CString,
     process: u32,
-    is_made: AtomicBool,
-    next: OnceLock<Box<Mark>>,
+    is_created: AtomicBool,
+    next: OnceLock<Box<CrashMarker>>,
 }
 
-static FIRST: OnceLock<Box<Mark>> = OnceLock::new();
+static FIRST_MARKER: OnceLock<Box<CrashMarker>> = OnceLock::new();
 
-impl Mark {
+impl CrashMarker {
     pub fn at(path: &Path) -> Option<&'static Self> {
-        let (path, mut link) = (CString::new(path.as_os_str().as_encoded_bytes()).ok()?, &FIRST);
+        let (path, mut link) =
+            (CString::new(path.as_os_str().as_encoded_bytes()).ok()?, &FIRST_MARKER);
         #[cfg(unix)]
-        signals::listen();
+        signals::install_handlers();
         loop {
-            let mark = link.get_or_init(|| {
+            let marker = link.get_or_init(|| {
                 let (path, process) = (path.clone(), std::process::id());
                 Box::new(Self {
                     path,
                     process,
-                    is_made: AtomicBool::new(false),
+                    is_created: AtomicBool::new(false),
                     next: OnceLock::new(),
                 })
             });
-            if mark.path == path {
-                return Some(mark);
+            if marker.path == path {
+                return Some(marker);
             }
-            link = &mark.next;
+            link = &marker.next;
         }
     }
 
-    /// Whether it was made since this was last asked, by a fault that the process has outlived.
-    /// Some hosts, such as a JVM, handle their own.
-    pub fn was_premature(&self) -> bool {
-        self.is_made.swap(false, Ordering::Relaxed)
+    /// Whether a fault that the process survived has created the file since the last call. Some
+    /// hosts, such as a JVM, handle their own faults.
+    pub fn take_false_alarm(&self) -> bool {
+        self.is_created.swap(false, Ordering::Relaxed)
     }
 }
 
@@ -55,25 +57,25 @@ mod signals {
 
     use libc::{sigaction, siginfo_t};
 
-    const CRASHES: [c_int; 5] =
+    const CRASH_SIGNALS: [c_int; 5] =
         [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGABRT];
 
-    /// What each of those did before.
-    static EARLIER: [OnceLock<sigaction>; 5] = [const { OnceLock::new() }; 5];
+    /// Each signal's action before ours was installed.
+    static PREVIOUS_ACTIONS: [OnceLock<sigaction>; 5] = [const { OnceLock::new() }; 5];
 
     type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-    pub fn listen() {
+    pub fn install_handlers() {
         static ONCE: Once = Once::new();
 
         ONCE.call_once(|| {
-            for (signal, kept) in CRASHES.into_iter().zip(&EARLIER) {
+            for (signal, slot) in CRASH_SIGNALS.into_iter().zip(&PREVIOUS_ACTIONS) {
                 // SAFETY: all zeros is a valid `sigaction`, both pointers are valid or null, and
                 // `on_crash` is of the type that `SA_SIGINFO` asks for.
                 unsafe {
-                    let mut earlier: sigaction = std::mem::zeroed();
-                    sigaction(signal, null_mut(), &mut earlier);
-                    let mut ours = *kept.get_or_init(|| earlier);
+                    let mut previous: sigaction = std::mem::zeroed();
+                    sigaction(signal, null_mut(), &mut previous);
+                    let mut ours = *slot.get_or_init(|| previous);
                     ours.sa_sigaction = on_crash as Handler as usize;
                     ours.sa_flags |= libc::SA_SIGINFO | libc::SA_ONSTACK;
                     sigaction(signal, &ours, null_mut());
@@ -82,28 +84,31 @@ mod signals {
         });
     }
 
-    /// Makes the marks, and then does what the signal did before. It takes no lock and no memory.
+    /// Creates the markers, and then runs the signal's previous action. It neither locks nor
+    /// allocates.
     extern "C" fn on_crash(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-        let marks = std::iter::successors(super::FIRST.get(), |mark| mark.next.get());
-        // A child of a fork has its parent's.
-        for mark in marks.filter(|mark| mark.process == std::process::id()) {
-            mark.is_made.store(true, Ordering::Relaxed);
+        let markers = std::iter::successors(super::FIRST_MARKER.get(), |marker| marker.next.get());
+        // A forked child inherits its parent's markers, and must not create them.
+        for marker in markers.filter(|marker| marker.process == std::process::id()) {
+            marker.is_created.store(true, Ordering::Relaxed);
             // SAFETY: the path is a C string that is never freed, and a handler may make both calls.
             unsafe {
-                libc::close(libc::open(mark.path.as_ptr(), libc::O_CREAT | libc::O_WRONLY, 0o666))
+                libc::close(libc::open(marker.path.as_ptr(), libc::O_CREAT | libc::O_WRONLY, 0o666))
             };
         }
-        let position = CRASHES.iter().position(|&it| it == signal);
-        let Some(earlier) = position.and_then(|position| EARLIER[position].get()) else { return };
-        // SAFETY: `earlier` is as the system gave it, so its flags tell its handler's type. A handler
+        let position = CRASH_SIGNALS.iter().position(|&it| it == signal);
+        let Some(previous) = position.and_then(|position| PREVIOUS_ACTIONS[position].get()) else {
+            return;
+        };
+        // SAFETY: `previous` is as the system gave it, so its flags tell its handler's type. A handler
         // may call `sigaction` and `raise`.
         unsafe {
-            match earlier.sa_sigaction {
+            match previous.sa_sigaction {
                 libc::SIG_DFL | libc::SIG_IGN => {
-                    sigaction(signal, earlier, null_mut());
+                    sigaction(signal, previous, null_mut());
                     libc::raise(signal);
                 }
-                handler if earlier.sa_flags & libc::SA_SIGINFO != 0 => {
+                handler if previous.sa_flags & libc::SA_SIGINFO != 0 => {
                     std::mem::transmute::<usize, Handler>(handler)(signal, info, context)
                 }
                 handler => std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal),

@@ -1,14 +1,13 @@
-//! What was learned, on disk: one JSON file that any number of processes read and add to.
+//! The profile: what was learned, in one JSON file that any number of processes read and update.
 
 mod crash;
 mod file;
-mod format;
-mod logbook;
+mod journal;
 mod sharing;
 mod summary;
 
-pub use format::Profile;
+pub use file::Profile;
 pub use summary::{ProfileCandidate, ProfileEntry, ProfileQuarantine};
 
-pub(crate) use format::{Proof, Saved, ShapeEntry};
-pub(crate) use logbook::{Logbook, Page};
+pub(crate) use journal::{CrashJournal, JournalEntry};
+pub(crate) use kernelyard_core::profile::ProfileData;

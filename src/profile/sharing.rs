@@ -1,10 +1,10 @@
-//! The files of a profile that several users add to.
+//! Permissions and lock files for a profile that several users share.
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
 
-/// Opens a file to lock it, and makes it if it is not there.
+/// Opens a lock file, and creates it if it is missing.
 pub(super) fn open_lock(path: &Path) -> io::Result<File> {
     match File::create_new(path) {
         Ok(file) => {
@@ -16,13 +16,14 @@ pub(super) fn open_lock(path: &Path) -> io::Result<File> {
     }
 }
 
-/// NFS locks only a file that is open for writing. Elsewhere, another user's does as well.
+/// NFS only locks a file that is open for writing. Other file systems also lock a read-only one, so
+/// this falls back to that for another user's file.
 pub(super) fn open_to_lock(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).open(path).or_else(|_| File::open(path))
 }
 
-/// Opens a new file or folder to all who could replace it anyway: those who may write in the folder
-/// that has it, unless that is sticky. Where the file system refuses, it stays as it is.
+/// Gives access to a new file or folder to everyone who could replace it anyway: those who may
+/// write in its parent folder, unless that is sticky. Errors are ignored.
 #[cfg(unix)]
 pub(super) fn share(new: &File, path: &Path) {
     use std::fs::{self, Permissions};
@@ -45,6 +46,6 @@ pub(super) fn share(new: &File, path: &Path) {
     let _: io::Result<()> = widen();
 }
 
-/// There a new file inherits its folder's rights.
+/// On other systems, a new file inherits its folder's permissions.
 #[cfg(not(unix))]
 pub(super) fn share(_: &File, _: &Path) {}

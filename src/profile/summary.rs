@@ -1,13 +1,14 @@
-//! A profile as its user sees it, and pruning it.
+//! The public view of a profile, and the methods that prune it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::format::{Profile, Quarantines, Saved, ShapeEntry, key, vague_key};
+use super::file::Profile;
 use crate::kernel::{DeviceInfo, Value};
 use crate::message::{each_in_seconds, optional_seconds};
+use kernelyard_core::profile::{Quarantines, Saved, ShapeEntry, key, legacy_key};
 
 /// What a [`Profile`] knows of one problem on one device.
 #[derive(Debug, Clone, Serialize)]
@@ -21,7 +22,7 @@ pub struct ProfileEntry {
     pub problem: String,
     /// The kernel and the parameters that served last.
     pub choice: Option<String>,
-    /// Their time.
+    /// The median time of that choice.
     #[serde(rename = "seconds", serialize_with = "optional_seconds")]
     pub time: Option<Duration>,
     /// The floating-point operations in one job.
@@ -53,7 +54,7 @@ pub struct ProfileCandidate {
     pub rejection: Option<String>,
 }
 
-/// A variant that a [`Profile`] bars from a device.
+/// A variant that a [`Profile`] has quarantined on a device.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct ProfileQuarantine {
@@ -68,12 +69,12 @@ pub struct ProfileQuarantine {
 impl ProfileEntry {
     /// Whether it was measured on this device, with this driver.
     pub fn is_for(&self, device: &DeviceInfo) -> bool {
-        [key(device), vague_key(device)].contains(&self.device)
+        [key(device), legacy_key(device)].contains(&self.device)
     }
 
     fn new(
         device: &str,
-        barred: &Quarantines,
+        quarantines: &Quarantines,
         operation: &str,
         problem: &str,
         shape: &ShapeEntry,
@@ -90,7 +91,7 @@ impl ProfileEntry {
             samples: saved.nanoseconds.iter().copied().map(Duration::from_nanos).collect(),
             chosen: chosen.is_some_and(|chosen| std::ptr::eq(chosen, saved)),
             trusted: saved.trusted,
-            rejection: barred
+            rejection: quarantines
                 .get(&saved.identity)
                 .map(|evidence| evidence.why.clone())
                 .or(saved.failure.clone()),
@@ -119,7 +120,7 @@ impl Profile {
     /// Each problem on each device.
     pub fn entries(&self) -> Vec<ProfileEntry> {
         let mut entries = Vec::new();
-        for (key, device) in &self.devices {
+        for (key, device) in &self.0.devices {
             for family in device.families.values() {
                 entries.extend(family.shapes.iter().map(|(problem, shape)| {
                     ProfileEntry::new(key, &device.quarantines, &family.operation, problem, shape)
@@ -131,7 +132,7 @@ impl Profile {
 
     /// Each variant that was found wrong.
     pub fn quarantines(&self) -> Vec<ProfileQuarantine> {
-        let all = self.devices.iter().flat_map(|(key, device)| {
+        let all = self.0.devices.iter().flat_map(|(key, device)| {
             device.quarantines.values().map(move |evidence| (key, evidence))
         });
         all.map(|(key, evidence)| ProfileQuarantine {
@@ -142,10 +143,10 @@ impl Profile {
         .collect()
     }
 
-    /// Drops the entries that `keep` refuses. A family's proofs go with its last entry, and
-    /// quarantines stay.
+    /// Keeps only the entries for which `keep` returns `true`. A family's proofs are dropped with
+    /// its last entry. Quarantines are kept.
     pub fn retain(&mut self, mut keep: impl FnMut(&ProfileEntry) -> bool) {
-        self.devices.retain(|key, device| {
+        self.0.devices.retain(|key, device| {
             device.families.retain(|_, family| {
                 let had_shapes = !family.shapes.is_empty();
                 family.shapes.retain(|problem, shape| {
@@ -165,10 +166,10 @@ impl Profile {
         });
     }
 
-    /// Lifts every quarantine, and drops the proofs of their operations, so that none of those
-    /// variants serves again without a new one. It forgets the crashes in trials too.
+    /// Lifts every quarantine, and forgets crashes during trials. It also drops the proofs of the
+    /// affected operations, so those variants must be proven again before they serve.
     pub fn lift_quarantines(&mut self) {
-        for device in self.devices.values_mut() {
+        for device in self.0.devices.values_mut() {
             device.deaths.clear();
             for evidence in std::mem::take(&mut device.quarantines).into_values() {
                 let families = device

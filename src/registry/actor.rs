@@ -1,4 +1,4 @@
-//! The registry actor: makes each change, and tells the selector.
+//! The registry actor: applies each change to the kernels, and sends it to the selector.
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -7,27 +7,30 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
 
+use super::index::Index;
 use super::revision::{self, Change};
-use super::watch::{POLL, Watch};
-use super::{Index, vet};
+use super::validate;
+use super::watch::{FileWatcher, POLL_INTERVAL};
 use crate::config;
 use crate::error::{Error, Result, panic_message, suggest};
 use crate::kernel::{DeviceInfo, Implementations, KernelDescriptor, KernelFile, KernelId};
-use crate::kernel::{Stamps, Value};
-use crate::message::{RegistryMessage, Routes, SelectorMessage};
+use crate::kernel::{FileStamps, Value};
+use crate::mailbox::{RegistryMessage, SelectorMessage};
+use crate::route::Routes;
 use crate::telemetry::Metrics;
 
 pub(crate) struct Actor {
     index: Arc<Index>,
     routes: Arc<Routes>,
     selector: mpsc::UnboundedSender<SelectorMessage>,
-    /// Answered once the selector has taken in the latest change.
+    /// Resolves once the selector has applied the latest change.
     acknowledged: Option<oneshot::Receiver<()>>,
     devices: Vec<DeviceInfo>,
     parameters: HashMap<String, Value>,
-    /// With no paths in the settings, the parameters are for kernels that come later.
-    awaits_kernels: bool,
-    watch: Option<Watch>,
+    /// If the settings name no kernel files, their parameters are meant for kernels that are
+    /// registered later. Unused ones are then reported at shutdown.
+    defers_parameter_check: bool,
+    watcher: Option<FileWatcher>,
     last_id: u64,
     metrics: Arc<Metrics>,
 }
@@ -43,8 +46,8 @@ impl Actor {
         selector: mpsc::UnboundedSender<SelectorMessage>,
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
-        let (parameters, watch) =
-            (settings.params.clone(), settings.watch.then(|| Watch::new(&settings.paths)));
+        let (parameters, watcher) =
+            (settings.params.clone(), settings.watch.then(|| FileWatcher::new(&settings.paths)));
         let mut actor = Self {
             index,
             routes,
@@ -52,8 +55,8 @@ impl Actor {
             acknowledged: None,
             devices,
             parameters,
-            awaits_kernels: settings.paths.is_empty(),
-            watch,
+            defers_parameter_check: settings.paths.is_empty(),
+            watcher,
             last_id: 0,
             metrics,
         };
@@ -61,57 +64,59 @@ impl Actor {
         for path in &settings.paths {
             files.extend(KernelFile::open_all(path)?);
         }
-        // So that the order of the paths does not matter.
+        // Files that define an operation go before those that extend one, whatever the order of the
+        // paths.
         files.sort_by_cached_key(KernelFile::extends);
         for file in built_in.into_iter().chain(files) {
-            actor.take(file, Change::Register)?;
+            actor.load(file, Change::Register)?;
         }
-        if !actor.awaits_kernels {
+        if !actor.defers_parameter_check {
             actor.warn_of_unused_parameters();
         }
         Ok(actor)
     }
 
     pub async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<RegistryMessage>) {
-        let mut clock = interval(POLL);
+        let mut clock = interval(POLL_INTERVAL);
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
                 message = mailbox.recv() => match message {
                     Some(RegistryMessage::Register(file, reply)) => {
-                        self.answer(reply, |actor| actor.take(file, Change::Register)).await;
+                        self.apply_and_reply(reply, |actor| actor.load(file, Change::Register)).await;
                     }
                     Some(RegistryMessage::Replace(file, reply)) => {
-                        self.answer(reply, |actor| actor.take(file, Change::Replace)).await;
+                        self.apply_and_reply(reply, |actor| actor.load(file, Change::Replace)).await;
                     }
                     Some(RegistryMessage::Remove(id, reply)) => {
-                        self.answer(reply, |actor| actor.remove(id)).await;
+                        self.apply_and_reply(reply, |actor| actor.remove(id)).await;
                     }
                     Some(RegistryMessage::Stop) | None => break,
                 },
-                _ = clock.tick(), if self.watch.is_some() => drop(self.survive(Self::take_edits)),
+                _ = clock.tick(), if self.watcher.is_some() => drop(self.catch_panic(Self::reload_edited_files)),
             }
         }
-        if self.awaits_kernels {
+        if self.defers_parameter_check {
             self.warn_of_unused_parameters();
         }
     }
 
     /// Replies only once the change holds for every job that is submitted from then on.
-    async fn answer<T>(
+    async fn apply_and_reply<T>(
         &mut self,
         reply: oneshot::Sender<Result<T>>,
         change: impl FnOnce(&mut Self) -> Result<T>,
     ) {
-        let outcome = self.survive(change).flatten();
+        let outcome = self.catch_panic(change).flatten();
         if let Some(acknowledged) = self.acknowledged.take() {
             let _ = acknowledged.await;
         }
         let _ = reply.send(outcome);
     }
 
-    /// A change reaches the index in one step, so after a panic the actor goes on from that.
-    fn survive<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T> {
+    /// A change reaches the index in one step, so a panic leaves it consistent and the actor can
+    /// continue.
+    fn catch_panic<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Result<T> {
         catch_unwind(AssertUnwindSafe(|| work(self)))
             .map_err(|panic| {
                 self.metrics.actor_restart("registry");
@@ -120,28 +125,28 @@ impl Actor {
             .inspect_err(|error| tracing::error!("{error}"))
     }
 
-    /// Takes in all of a file, or none of it, and returns its kernels.
-    fn take(&mut self, file: KernelFile, change: Change) -> Result<Vec<KernelDescriptor>> {
-        let mut stamps = Stamps::default();
+    /// Loads a file completely or not at all, and returns its kernels.
+    fn load(&mut self, file: KernelFile, change: Change) -> Result<Vec<KernelDescriptor>> {
+        let mut stamps = FileStamps::default();
         let outcome = file.read(&self.parameters, &mut stamps).map(Arc::new).and_then(|draft| {
             let is_deleted =
-                |name: &str| self.watch.as_ref().is_some_and(|watch| watch.is_deleted(name));
+                |name: &str| self.watcher.as_ref().is_some_and(|watcher| watcher.is_deleted(name));
             let all = revision::with_file(&self.index, &draft, change, is_deleted, || {
                 self.last_id += 1;
                 KernelId(self.last_id)
             })?;
-            let own = Vec::from_iter(draft.kernel_names().map(|name| all.kernels[name].clone()));
-            if change == Change::Edit && own.iter().any(KernelDescriptor::is_reference) {
+            let loaded = Vec::from_iter(draft.kernel_names().map(|name| all.kernels[name].clone()));
+            if change == Change::Edit && loaded.iter().any(KernelDescriptor::is_reference) {
                 let earlier = self.index.find(all.operation.name());
-                vet::references(&all, earlier.as_deref(), &self.routes, &self.devices)?;
+                validate::references(&all, earlier.as_deref(), &self.routes, &self.devices)?;
             }
             self.publish(all);
-            Ok(own)
+            Ok(loaded)
         });
-        if let Some(watch) =
-            self.watch.as_mut().filter(|_| outcome.is_ok() || change == Change::Edit)
+        if (outcome.is_ok() || change == Change::Edit)
+            && let Some(watcher) = &mut self.watcher
         {
-            watch.note(file, stamps, outcome.is_err());
+            watcher.record_read(file, stamps, outcome.is_err());
         }
         outcome
     }
@@ -152,8 +157,8 @@ impl Actor {
         Ok(kernel)
     }
 
-    /// The index comes first: a route that is made from the old one is then known to the selector
-    /// by the time that it hears.
+    /// Updates the index before it notifies the selector. That way the selector already knows every
+    /// route that was built from the old index when this message arrives.
     fn publish(&mut self, all: Implementations) {
         let (all, (reply, acknowledged)) = (Arc::new(all), oneshot::channel());
         self.index.put(&all);
@@ -161,24 +166,27 @@ impl Actor {
         self.acknowledged = Some(acknowledged);
     }
 
-    fn take_edits(&mut self) {
-        let mut any = false;
-        for file in self.watch.as_mut().map(Watch::saved).unwrap_or_default() {
-            match self.take_edit(&file) {
-                Ok(()) => any = true,
-                Err(_) if file.is_of_another_kind() => {}
+    fn reload_edited_files(&mut self) {
+        let mut any_reloaded = false;
+        for file in self.watcher.as_mut().map(FileWatcher::changed_files).unwrap_or_default() {
+            match self.reload(&file) {
+                Ok(()) => any_reloaded = true,
+                Err(_) if file.is_other_toml() => {}
                 Err(error) => {
                     tracing::warn!("the edit is not taken, and what served goes on: {error}")
                 }
             }
         }
-        for file in self.watch.as_ref().filter(|_| any).map(Watch::refused).unwrap_or_default() {
-            let _ = self.take_edit(&file);
+        // A file that was rejected earlier may have needed one of those.
+        if any_reloaded && let Some(watcher) = &self.watcher {
+            for file in watcher.rejected_files() {
+                let _ = self.reload(&file);
+            }
         }
     }
 
-    fn take_edit(&mut self, file: &KernelFile) -> Result<()> {
-        let kernels = self.take(file.clone(), Change::Edit)?;
+    fn reload(&mut self, file: &KernelFile) -> Result<()> {
+        let kernels = self.load(file.clone(), Change::Edit)?;
         for kernel in kernels {
             tracing::info!(
                 "{file} is read: {} is at version {}",
@@ -189,7 +197,7 @@ impl Actor {
         Ok(())
     }
 
-    /// It is no error, since the file that has the parameter may be registered later.
+    /// This is only a warning, since a file with the parameter may be registered later.
     fn warn_of_unused_parameters(&self) {
         let kernels = self.index.kernels.read();
         let all = kernels.entries().flat_map(|entry| entry.kernel.template().parameters());

@@ -1,4 +1,4 @@
-//! Every kernel by its id, laid out so that a search of all of them follows no pointer.
+//! Every kernel by its id. Names and labels are stored inline, so that a full scan is fast.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -28,7 +28,7 @@ pub(super) struct Entry {
 #[derive(Default)]
 pub(super) struct Catalogue {
     entries: BTreeMap<KernelId, Entry>,
-    /// Each label in use, and how many times.
+    /// Each label in use, with its reference count.
     labels: SlotMap<LabelId, (Label, usize)>,
     ids: HashMap<Label, LabelId>,
 }
@@ -51,14 +51,14 @@ impl Catalogue {
         self.ids.get(label).copied()
     }
 
-    /// No other kernel here has its id.
+    /// The kernel's id must not be in the catalogue yet.
     pub fn insert(&mut self, kernel: &KernelDescriptor) {
         let labels = [Label::Operation(kernel.operation().name().into())]
             .into_iter()
             .chain(kernel.precisions().iter().copied().map(Label::Precision))
             .chain(kernel.targets().iter().copied().map(Label::Target))
             .chain(kernel.tags().iter().cloned().map(Label::Tag));
-        let labels = labels.map(|label| self.count(label)).collect();
+        let labels = labels.map(|label| self.intern(label)).collect();
         let name = kernel.template().to_string().to_lowercase().as_bytes().into();
         self.entries.insert(kernel.id(), Entry { kernel: kernel.clone(), name, labels });
     }
@@ -74,7 +74,7 @@ impl Catalogue {
         }
     }
 
-    fn count(&mut self, label: Label) -> LabelId {
+    fn intern(&mut self, label: Label) -> LabelId {
         let new = |label: &Label| self.labels.insert((label.clone(), 0));
         let id = *self.ids.entry(label).or_insert_with_key(new);
         self.labels[id].1 += 1;

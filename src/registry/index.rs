@@ -1,4 +1,4 @@
-//! The registry's published view.
+//! The registered operations and kernels, which any thread may read.
 
 use std::sync::Arc;
 
@@ -36,15 +36,16 @@ impl Index {
         Error::call(format!("there is no operation `{operation}`{hint}"))
     }
 
-    /// Makes these an operation's kernels. With none, the operation goes.
+    /// Replaces an operation's kernels. If there are none, the operation is removed.
     pub(super) fn put(&self, all: &Arc<Implementations>) {
         let (name, mut by_id) = (all.operation.name(), self.kernels.write());
-        let earlier = match all.kernels.is_empty() {
-            true => self.operations.remove(name).map(|(_, earlier)| earlier),
-            false => self.operations.insert(name.into(), all.clone()),
+        let earlier = if all.kernels.is_empty() {
+            self.operations.remove(name).map(|(_, earlier)| earlier)
+        } else {
+            self.operations.insert(name.into(), all.clone())
         };
         let earlier = || earlier.iter().flat_map(|earlier| earlier.kernels.values());
-        // Most changes add at the end, so that one more kernel need not cost as much as all.
+        // Most changes append kernels, so the unchanged prefix is left in the catalogue.
         let kept = earlier().zip(all.kernels.values()).take_while(|(a, b)| a.is(b)).count();
         earlier().skip(kept).for_each(|kernel| by_id.remove(kernel.id()));
         all.kernels.values().skip(kept).for_each(|kernel| by_id.insert(kernel));

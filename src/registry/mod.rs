@@ -1,15 +1,15 @@
 //! The kernels that a runtime has.
 //!
-//! The [`actor`] alone changes them, each time by a [`revision`] of one operation, at a caller's
-//! word or when [`watch`] sees an edit that [`vet`] allows. Any thread reads the [`index`], or makes
-//! a [`query`] of its [`catalogue`].
+//! Only the [`actor`] changes them: on a caller's request, or when [`watch`] sees an edit that
+//! passes [`validate`]. Each change is a [`revision`] of one operation. Any thread may read the
+//! [`index`], or [`query`] its [`catalogue`].
 
 mod actor;
 mod catalogue;
 mod index;
 mod query;
 mod revision;
-mod vet;
+mod validate;
 mod watch;
 
 pub use query::{KernelCounts, KernelQuery};

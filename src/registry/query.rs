@@ -7,11 +7,11 @@ use memchr::memmem::Finder;
 use serde::Serialize;
 use slotmap::SecondaryMap;
 
-use super::Index;
 use super::catalogue::{Catalogue, Entry, Label};
+use super::index::Index;
 use crate::kernel::{DType, KernelDescriptor, Target};
 
-/// Some of a runtime's kernels. It starts as all of them, and each condition narrows it.
+/// A query over a runtime's kernels. It starts with all of them, and each method adds a filter.
 #[derive(Clone)]
 #[must_use = "a query does nothing until it is listed or counted"]
 pub struct KernelQuery<'a> {
@@ -21,11 +21,12 @@ pub struct KernelQuery<'a> {
     labels: Vec<Label>,
 }
 
-/// How many kernels a [`KernelQuery`] has. One with two tags counts under both, and so on.
+/// How many kernels match a [`KernelQuery`]. A kernel with several tags, precisions or targets
+/// counts under each.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct KernelCounts {
-    /// In all.
+    /// The number of matching kernels.
     pub total: usize,
     /// For each operation's name.
     pub by_operation: BTreeMap<String, usize>,
@@ -42,37 +43,37 @@ impl<'a> KernelQuery<'a> {
         Self { index, parts: Vec::new(), labels: Vec::new() }
     }
 
-    /// Those with this text somewhere in `operation/kernel`, in any letter case.
+    /// Keeps kernels whose `operation/kernel` contains this text, ignoring case.
     pub fn named(mut self, part: &str) -> Self {
         self.parts.push(part.to_lowercase());
         self
     }
 
-    /// Those that can write this type.
+    /// Keeps kernels that can write this type.
     pub fn precision(self, precision: DType) -> Self {
-        self.and(Label::Precision(precision))
+        self.with_label(Label::Precision(precision))
     }
 
-    /// Those written for this target.
+    /// Keeps kernels written for this target.
     pub fn target(self, target: Target) -> Self {
-        self.and(Label::Target(target))
+        self.with_label(Label::Target(target))
     }
 
-    /// Those with exactly this tag.
+    /// Keeps kernels with exactly this tag.
     pub fn tag(self, tag: &str) -> Self {
-        self.and(Label::Tag(tag.into()))
+        self.with_label(Label::Tag(tag.into()))
     }
 
-    /// Their descriptors, in the order of their ids.
+    /// The matching kernels, in the order of their ids.
     pub fn list(&self) -> Vec<KernelDescriptor> {
-        self.among(&self.index.kernels.read()).map(|entry| entry.kernel.clone()).collect()
+        self.matches(&self.index.kernels.read()).map(|entry| entry.kernel.clone()).collect()
     }
 
-    /// Their number, in all and by each thing that they can be looked up by.
+    /// Counts the matching kernels: in total, and by operation, precision, target and tag.
     pub fn counts(&self) -> KernelCounts {
         let all = self.index.kernels.read();
         let (mut counts, mut tallies) = (KernelCounts::default(), SecondaryMap::new());
-        for entry in self.among(&all) {
+        for entry in self.matches(&all) {
             counts.total += 1;
             for &label in &entry.labels {
                 match tallies.get_mut(label) {
@@ -92,12 +93,12 @@ impl<'a> KernelQuery<'a> {
         counts
     }
 
-    fn and(mut self, label: Label) -> Self {
+    fn with_label(mut self, label: Label) -> Self {
         self.labels.push(label);
         self
     }
 
-    fn among<'c>(&'c self, all: &'c Catalogue) -> impl Iterator<Item = &'c Entry> {
+    fn matches<'c>(&'c self, all: &'c Catalogue) -> impl Iterator<Item = &'c Entry> {
         let parts = Vec::from_iter(self.parts.iter().map(Finder::new));
         let labels = Vec::from_iter(self.labels.iter().map(|label| all.find(label)));
         all.entries().filter(move |entry| {

@@ -1,38 +1,41 @@
-//! What an operation's kernels would be after a change. Nothing here publishes anything, so a
-//! change with a mistake anywhere leaves all as it was.
+//! Computes an operation's kernels after a change. Nothing is published here, so a change with an
+//! error has no effect.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::Index;
+use super::index::Index;
 use crate::error::{Error, Result};
-use crate::kernel::{Draft, Implementations, KernelDescriptor, KernelId};
+use crate::kernel::{Implementations, KernelDescriptor, KernelId, ParsedFile};
 
-/// What a file may do to the kernels that are there.
+/// Which existing kernels a file may replace.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Change {
-    /// Nothing.
+    /// None.
     Register,
-    /// Replace any of them.
+    /// Any.
     Replace,
-    /// Replace those that it had when it was last read, perhaps under another name.
+    /// Those that came from the same file, or from a deleted one, since it may have been renamed.
     Edit,
 }
 
 pub(super) fn with_file(
     index: &Index,
-    draft: &Arc<Draft>,
+    draft: &Arc<ParsedFile>,
     change: Change,
     is_deleted: impl Fn(&str) -> bool,
     mut next_id: impl FnMut() -> KernelId,
 ) -> Result<Implementations> {
     let earlier = index.find(draft.operation_name());
     let mut kernels = earlier.as_ref().map(|earlier| earlier.kernels.clone()).unwrap_or_default();
-    // A host's own operation hides a built-in one, so that a new built-in breaks no program.
+    // A user's operation shadows a built-in one of the same name, so that adding a built-in breaks
+    // no program.
     let is_built_in = |kernel: &KernelDescriptor| kernel.template().is_built_in;
-    let hides =
+    let shadows_built_in =
         change != Change::Replace && draft.defines_operation() && kernels.values().any(is_built_in);
-    kernels.retain(|_, kernel| !(hides && is_built_in(kernel)));
+    if shadows_built_in {
+        kernels.retain(|_, kernel| !is_built_in(kernel));
+    }
     let may_replace = |kernel: &KernelDescriptor| match change {
         Change::Register => false,
         Change::Replace => true,
@@ -47,7 +50,7 @@ pub(super) fn with_file(
             );
         }
         (None, Some(earlier)) => earlier.operation.clone(),
-        (Some(new), Some(_)) if !hides && !kernels.values().any(may_replace) => {
+        (Some(new), Some(_)) if !shadows_built_in && !kernels.values().any(may_replace) => {
             return Err(draft.error(format!("`{}` is already registered", new.name())));
         }
         (Some(new), Some(earlier)) if new.is_same_as(&earlier.operation) => {
@@ -65,9 +68,10 @@ pub(super) fn with_file(
         kernels.retain(|name, kernel| names.contains(&**name) || !is_superseded(kernel));
     }
     // Kernels from other files must fit a new signature too.
-    let is_resigned = earlier.is_some_and(|earlier| !Arc::ptr_eq(&earlier.operation, &operation));
+    let has_new_signature =
+        earlier.is_some_and(|earlier| !Arc::ptr_eq(&earlier.operation, &operation));
     for (_, kernel) in
-        kernels.iter_mut().filter(|(name, _)| is_resigned && !names.contains(&***name))
+        kernels.iter_mut().filter(|(name, _)| has_new_signature && !names.contains(&***name))
     {
         let (file, position) = kernel.origin();
         *kernel =
@@ -77,11 +81,13 @@ pub(super) fn with_file(
     for (position, name) in draft.kernel_names().enumerate() {
         let earlier = kernels.get(name);
         if let Some(other) = earlier.filter(|other| !may_replace(other)) {
-            return Err(draft
-                .mistake(position, format!("{} has a kernel of this name already", other.file())));
+            return Err(draft.kernel_error(
+                position,
+                format!("{} has a kernel of this name already", other.file()),
+            ));
         }
         let id = earlier.map_or_else(&mut next_id, KernelDescriptor::id);
-        let always_new = change == Change::Replace || is_resigned;
+        let always_new = change == Change::Replace || has_new_signature;
         kernels.insert(
             name.into(),
             KernelDescriptor::read(draft, position, &operation, id, earlier, always_new)?,

@@ -1,4 +1,4 @@
-//! Noticing that a kernel file, or a file that it names, has been saved.
+//! Detects changes to kernel files, and to the files that they name.
 //!
 //! It polls, which works on every file system and with every way that an editor saves.
 
@@ -7,27 +7,27 @@ use std::time::Duration;
 
 use indexmap::IndexMap;
 
-use crate::kernel::{KernelFile, Stamps};
+use crate::kernel::{FileStamps, KernelFile};
 
-/// A save counts once two looks this far apart agree, so that half of one is not read.
-pub(super) const POLL: Duration = Duration::from_millis(100);
+/// A change counts once two polls in a row agree, so that a half-written file is not read.
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(super) struct Watch {
+pub(super) struct FileWatcher {
     folders: Vec<PathBuf>,
-    files: IndexMap<PathBuf, Watched>,
+    files: IndexMap<PathBuf, WatchedFile>,
 }
 
-struct Watched {
+struct WatchedFile {
     file: KernelFile,
-    /// Its files as they were last read.
-    read: Stamps,
-    /// The same at the last look, if they had changed.
-    seen: Option<Stamps>,
-    refused: bool,
+    /// The stamps of this file, and of those that it names, when it was last read.
+    at_last_read: FileStamps,
+    /// Their stamps at the last poll, if they differed from those.
+    at_last_poll: Option<FileStamps>,
+    is_rejected: bool,
 }
 
-impl Watch {
-    /// New files in those of `paths` that are folders count as saved.
+impl FileWatcher {
+    /// Folders among `paths` are also watched for new files.
     pub fn new(paths: &[PathBuf]) -> Self {
         Self {
             folders: paths.iter().filter(|path| path.is_dir()).cloned().collect(),
@@ -35,42 +35,50 @@ impl Watch {
         }
     }
 
-    /// Notes that a file has been read, and whether it was refused.
-    pub fn note(&mut self, file: KernelFile, read: Stamps, refused: bool) {
+    /// Records that a file was read, and whether it was rejected.
+    pub fn record_read(&mut self, file: KernelFile, at_last_read: FileStamps, is_rejected: bool) {
         if let Some(path) = file.path() {
-            self.files.insert(path.into(), Watched { file, read, seen: None, refused });
+            self.files.insert(
+                path.into(),
+                WatchedFile { file, at_last_read, at_last_poll: None, is_rejected },
+            );
         }
     }
 
-    /// The files to read again, each that defines an operation before any that adds to one.
-    pub fn saved(&mut self) -> Vec<KernelFile> {
+    /// The files to reload. Those that define an operation come before those that extend one.
+    pub fn changed_files(&mut self) -> Vec<KernelFile> {
         for file in self.folders.iter().flat_map(|folder| KernelFile::tomls_in(folder)).flatten() {
             if let Some(path) = file.path().filter(|path| !self.files.contains_key(*path)) {
-                let (path, read) = (path.to_owned(), Stamps::unread(path));
-                self.files.insert(path, Watched { file, read, seen: None, refused: false });
+                let (path, at_last_read) = (path.to_owned(), FileStamps::unread(path));
+                self.files.insert(
+                    path,
+                    WatchedFile { file, at_last_read, at_last_poll: None, is_rejected: false },
+                );
             }
         }
-        let mut saved = Vec::new();
+        let mut changed = Vec::new();
         for watched in self.files.values_mut() {
-            let now = Some(watched.read.again()).filter(|now| *now != watched.read);
-            if now.is_some() && now == watched.seen {
-                saved.push(watched.file.clone());
+            let now = Some(watched.at_last_read.again()).filter(|now| *now != watched.at_last_read);
+            if now.is_some() && now == watched.at_last_poll {
+                changed.push(watched.file.clone());
             }
-            watched.seen = now;
+            watched.at_last_poll = now;
         }
-        saved.sort_by_cached_key(KernelFile::extends);
-        saved
+        changed.sort_by_cached_key(KernelFile::extends);
+        changed
     }
 
-    /// Whether a file that was read under this name is there no longer.
+    /// Whether a watched file of this name has been deleted.
     pub fn is_deleted(&self, name: &str) -> bool {
         self.files.contains_key(Path::new(name)) && !Path::new(name).exists()
     }
 
-    /// The files whose last save was refused, perhaps for want of another's.
-    pub fn refused(&self) -> Vec<KernelFile> {
-        let refused =
-            self.files.values().filter(|watched| watched.refused && watched.seen.is_none());
-        refused.map(|watched| watched.file.clone()).collect()
+    /// The files that were rejected when last read, and have not changed since.
+    pub fn rejected_files(&self) -> Vec<KernelFile> {
+        let rejected = self
+            .files
+            .values()
+            .filter(|watched| watched.is_rejected && watched.at_last_poll.is_none());
+        rejected.map(|watched| watched.file.clone()).collect()
     }
 }

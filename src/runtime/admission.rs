@@ -1,4 +1,4 @@
-//! The limit on calls in flight.
+//! Admission control: limits the number of calls in flight.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -9,110 +9,112 @@ use tokio::sync::{Semaphore, SemaphorePermit, TryAcquireError};
 use super::wait::block_on;
 use crate::error::{Error, Result};
 
-/// A thread at the limit pauses, and then submits a burst. Trading places one by one with the
-/// scheduler's thread would slow that, and take a core.
+/// A thread that hits the limit sleeps this long, and then submits a burst. Waking it for each
+/// released permit would slow the thread that runs the scheduler, and would occupy a core.
 const PAUSE: Duration = Duration::from_micros(250);
 
-/// About this many of the shortest jobs end in a pause.
+/// About this many of the shortest jobs finish during one pause.
 const BURST: usize = 256;
 
-/// So that a line of threads with one job each is not held to one for each pause.
-const FEWEST_BETWEEN_PAUSES: usize = 32;
+/// Without this minimum, blocked threads that submit one job each would be admitted at a rate of
+/// one per pause.
+const MIN_ADMISSIONS_BETWEEN_PAUSES: usize = 32;
 
-/// A place under the limit. It must be used: the end of the call that has it is what gives it back.
+/// The right to have one call in flight. Dropping it releases nothing: the driver releases it when
+/// that call ends.
 #[must_use]
-pub(super) struct Place(());
+pub(super) struct Permit(());
 
-impl From<SemaphorePermit<'_>> for Place {
+impl From<SemaphorePermit<'_>> for Permit {
     fn from(permit: SemaphorePermit<'_>) -> Self {
         permit.forget();
         Self(())
     }
 }
 
-pub(super) struct Admission {
+pub(super) struct AdmissionControl {
     limit: u32,
-    places: Semaphore,
-    given_back: AtomicUsize,
-    /// Threads that submit at the limit wait here, and only the first waits for a place. So they
-    /// wake each other, and the thread that gives places back, which paces all the work, wakes one.
+    permits: Semaphore,
+    released: AtomicUsize,
+    /// Blocked threads queue on this lock, and only its holder waits for a permit. So the thread
+    /// that releases permits, which is the bottleneck, wakes one thread, and each wakes the next.
     ///
-    /// Futures do not, since one that is no longer polled would hold up the rest.
-    line: Mutex<Line>,
+    /// Futures skip this queue, since one that is no longer polled would block all the others.
+    queue: Mutex<WaitQueue>,
 }
 
 #[derive(Default)]
-struct Line {
+struct WaitQueue {
     admitted_at_pause: usize,
 }
 
-impl Admission {
+impl AdmissionControl {
     pub fn new(limit: usize) -> Self {
         Self {
             limit: limit as u32,
-            places: Semaphore::new(limit),
-            given_back: AtomicUsize::new(0),
-            line: Mutex::default(),
+            permits: Semaphore::new(limit),
+            released: AtomicUsize::new(0),
+            queue: Mutex::default(),
         }
     }
 
-    /// A place, if one is free now.
-    pub fn try_admit(&self) -> Result<Option<Place>> {
-        match self.places.try_acquire() {
-            Ok(permit) => Ok(Some(Place::from(permit))),
+    /// Returns `None` at the limit, without waiting.
+    pub fn try_admit(&self) -> Result<Option<Permit>> {
+        match self.permits.try_acquire() {
+            Ok(permit) => Ok(Some(Permit::from(permit))),
             Err(TryAcquireError::NoPermits) => Ok(None),
             Err(TryAcquireError::Closed) => Err(Error::shut_down()),
         }
     }
 
-    /// Not for the runtime's own threads, which [`block_on`] turns away.
-    pub fn admit(&self) -> Result<Place> {
-        if let Some(place) = self.try_admit()? {
-            return Ok(place);
+    /// Blocks at the limit. It then fails on the runtime's own threads, as [`block_on`] does.
+    pub fn admit(&self) -> Result<Permit> {
+        if let Some(permit) = self.try_admit()? {
+            return Ok(permit);
         }
-        let mut line = self.line.lock();
-        if self.is_pause_due(&mut line) {
+        let mut queue = self.queue.lock();
+        if self.should_pause(&mut queue) {
             std::thread::sleep(PAUSE);
         }
         block_on(self.admit_async())
     }
 
-    /// There is none unless the calls in flight will outlast it.
-    fn is_pause_due(&self, line: &mut Line) -> bool {
-        let admitted = self.given_back.load(Ordering::Relaxed).wrapping_add(self.in_flight());
-        let is_due = self.places.available_permits() < BURST
+    /// A thread pauses only if the calls in flight will keep the devices busy until it wakes.
+    fn should_pause(&self, queue: &mut WaitQueue) -> bool {
+        let admitted = self.released.load(Ordering::Relaxed).wrapping_add(self.in_flight());
+        let is_due = self.permits.available_permits() < BURST
             && self.in_flight() >= 2 * BURST
-            && admitted.abs_diff(line.admitted_at_pause) >= FEWEST_BETWEEN_PAUSES;
+            && admitted.abs_diff(queue.admitted_at_pause) >= MIN_ADMISSIONS_BETWEEN_PAUSES;
         if is_due {
-            line.admitted_at_pause = admitted;
+            queue.admitted_at_pause = admitted;
         }
         is_due
     }
 
-    pub async fn admit_async(&self) -> Result<Place> {
+    pub async fn admit_async(&self) -> Result<Permit> {
         match self.try_admit()? {
-            Some(place) => Ok(place),
-            None => self.places.acquire().await.map(Place::from).map_err(|_| Error::shut_down()),
+            Some(permit) => Ok(permit),
+            None => self.permits.acquire().await.map(Permit::from).map_err(|_| Error::shut_down()),
         }
     }
 
-    pub fn give_back(&self, places: usize) {
-        self.given_back.fetch_add(places, Ordering::Relaxed);
-        self.places.add_permits(places);
+    pub fn release(&self, permits: usize) {
+        self.released.fetch_add(permits, Ordering::Relaxed);
+        self.permits.add_permits(permits);
     }
 
     pub fn in_flight(&self) -> usize {
-        (self.limit as usize).saturating_sub(self.places.available_permits())
+        (self.limit as usize).saturating_sub(self.permits.available_permits())
     }
 
-    /// Waits for everything that was admitted, and admits nothing more.
+    /// Waits for every admitted call to end, and then refuses new ones.
     pub async fn drain(&self) {
-        let _every_place = self.places.acquire_many(self.limit).await;
-        self.places.close();
+        let _all_permits = self.permits.acquire_many(self.limit).await;
+        self.permits.close();
     }
 
     pub fn is_closed(&self) -> bool {
-        self.places.is_closed()
+        self.permits.is_closed()
     }
 }
 
@@ -120,14 +122,15 @@ impl Admission {
 mod tests {
     use super::*;
 
-    /// The pauses of 320 threads in line, if so many places are free and each then takes so many.
+    /// Counts the pauses of 320 queued threads. At first `free` permits are available, and then
+    /// each thread takes `each`.
     fn pauses(limit: usize, free: usize, each: usize) -> usize {
-        let (admission, mut line) = (Admission::new(limit), Line::default());
-        let take = |places| (0..places).for_each(|_| _ = admission.try_admit().unwrap().unwrap());
+        let (admission, mut queue) = (AdmissionControl::new(limit), WaitQueue::default());
+        let take = |permits| (0..permits).for_each(|_| _ = admission.try_admit().unwrap().unwrap());
         take(limit - free);
         let pauses = (0..320).filter(|_| {
-            let is_due = admission.is_pause_due(&mut line);
-            admission.give_back(each);
+            let is_due = admission.should_pause(&mut queue);
+            admission.release(each);
             take(each);
             is_due
         });

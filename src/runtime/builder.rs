@@ -1,14 +1,16 @@
-//! Settings, from Rust.
+//! Configures a runtime, and starts it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Core, Runtime};
-use crate::config::{Config, Mode, Verify};
+use super::handle::Runtime;
+use super::lifecycle::RuntimeCore;
+use crate::config::Config;
 use crate::device;
 use crate::error::Result;
 use crate::kernel::{Constraints, Value};
+use crate::settings::{Mode, Verify};
 
 /// A runtime's settings. Each method sets the config key that it names.
 #[derive(Debug, Clone, Default)]
@@ -17,19 +19,37 @@ pub struct RuntimeBuilder {
     config: Config,
 }
 
+impl Runtime {
+    /// Starts a runtime on every device, with the default settings.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts a runtime with the settings in a TOML file.
+    pub fn from_config(path: impl AsRef<Path>) -> Result<Self> {
+        RuntimeBuilder::from_config(path)?.build()
+    }
+
+    /// A builder with the default settings.
+    pub fn builder() -> RuntimeBuilder {
+        RuntimeBuilder::default()
+    }
+}
+
 impl RuntimeBuilder {
-    /// The settings in a TOML file, to change further.
+    /// A builder with the settings in a TOML file.
     pub fn from_config(path: impl AsRef<Path>) -> Result<Self> {
         Ok(Self { config: Config::read(path.as_ref())? })
     }
 
-    /// `devices.use`: `cpu`, `gpu` for every GPU, or devices' names. With none, all are used.
+    /// `devices.use`: each name is `cpu`, `gpu` (every GPU) or a device's own. An empty list
+    /// selects every device.
     pub fn devices(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.config.devices.wanted = names.into_iter().map(Into::into).collect();
         self
     }
 
-    /// `devices.threads`: the CPU device's threads, or 0 for one for each core.
+    /// `devices.threads`: the number of CPU threads. 0 means one per core.
     pub fn threads(mut self, threads: usize) -> Self {
         self.config.devices.threads = threads;
         self
@@ -41,25 +61,25 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Adds to `kernels.paths` a kernel file, or a folder whose `*.toml` are kernel files.
+    /// `kernels.paths`: adds a kernel file, or a folder whose `*.toml` files are kernel files.
     pub fn kernel_path(mut self, path: impl Into<PathBuf>) -> Self {
         self.config.kernels.paths.push(path.into());
         self
     }
 
-    /// `kernels.watch`: whether each saved edit of a kernel file or of its shaders is taken in.
+    /// `kernels.watch`: whether kernel files and their shaders are reloaded when they change.
     pub fn watch(mut self, watch: bool) -> Self {
         self.config.kernels.watch = watch;
         self
     }
 
-    /// `kernels.cache`: the compiled kernels that each GPU keeps.
+    /// `kernels.cache`: how many compiled kernels each GPU keeps.
     pub fn kernel_cache_capacity(mut self, kernels: usize) -> Self {
         self.config.kernels.cache = kernels;
         self
     }
 
-    /// Adds to `kernels.params` a value for the fixed parameter of this name, in every kernel.
+    /// `kernels.params`: sets a fixed parameter, in every kernel that has one of this name.
     pub fn parameter(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.config.kernels.params.insert(name.into(), value.into());
         self
@@ -71,7 +91,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// `devices.watchdog`: how long a device may finish none of its work before it is given up.
+    /// `devices.watchdog`: how long a busy device may go without finishing any work. After that it
+    /// counts as hung, and is reopened.
     pub fn watchdog(mut self, time: Duration) -> Self {
         self.config.devices.watchdog = time;
         self
@@ -107,7 +128,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// Adds to `selector.constraints` and `selector.pins`. A candidate must meet all that apply.
+    /// `selector.constraints` and `selector.pins`: adds constraints. A candidate must meet all that
+    /// apply to it.
     pub fn constrain(mut self, constraints: Constraints) -> Self {
         self.config.selector.constraints.push(constraints);
         self
@@ -125,19 +147,19 @@ impl RuntimeBuilder {
         self
     }
 
-    /// `profile.enabled = false`: starts knowing nothing, and saves nothing.
+    /// `profile.enabled = false`: neither loads nor saves a profile.
     pub fn without_profile(mut self) -> Self {
         self.config.profile.enabled = false;
         self
     }
 
-    /// `scheduler.admission_limit`: the calls in flight at which `submit` waits.
+    /// `scheduler.admission_limit`: how many calls may be in flight before `submit` blocks.
     pub fn admission_limit(mut self, jobs: usize) -> Self {
         self.config.scheduler.admission_limit = jobs;
         self
     }
 
-    /// `metrics.listen`: serves `/metrics` on `HOST:PORT`, or on a port of loopback.
+    /// `metrics.listen`: serves `/metrics` on `HOST:PORT`. A port alone listens on loopback.
     pub fn metrics(mut self, address: impl Into<String>) -> Self {
         self.config.metrics.listen = Some(address.into());
         self
@@ -149,7 +171,9 @@ impl RuntimeBuilder {
         self.build_on(device::open(&self.config.devices)?)
     }
 
-    pub(crate) fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {
-        Ok(Runtime { core: Arc::new(Core::start(&self.config, devices)?) })
+    /// Starts on these devices, for the tests of a back end.
+    #[doc(hidden)]
+    pub fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {
+        Ok(Runtime { core: Arc::new(RuntimeCore::start(&self.config, devices)?) })
     }
 }

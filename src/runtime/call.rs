@@ -6,16 +6,19 @@ use std::sync::atomic::Ordering;
 use smallvec::{SmallVec, smallvec};
 
 use super::wait::block_on;
-use super::{Job, PreparedJob, Runtime, Tensor};
+use super::{Job, Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{
-    Call, Constraints, Given, Implementations, Operation, Problem, Scalars, TensorArg, Value,
+    Call, Constraints, Implementations, Operation, Problem, Scalars, TensorArg, TensorSpec, Value,
 };
-use crate::message::{Priority, Route, SelectorMessage};
+use crate::mailbox::SelectorMessage;
+use crate::message::Priority;
+use crate::route::Route;
 use crate::scheduler;
 
-/// A call's tensors in the signature's order, and its other arguments by name.
+/// A call's tensors, in the signature's order.
 type Tensors<'a> = SmallVec<[Option<&'a Tensor>; 4]>;
+/// A call's other arguments, by name.
 type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
 
 /// What [`JobBuilder::arg`] takes: a `&Tensor`, a number, a `bool` or a [`DType`](crate::DType).
@@ -24,7 +27,7 @@ type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
 pub enum Argument<'a> {
     /// For an argument with a shape.
     Tensor(&'a Tensor),
-    /// For one without.
+    /// For an argument without a shape, a dimension or a type variable.
     Scalar(Value),
 }
 
@@ -51,12 +54,19 @@ pub struct JobBuilder<'a> {
     pub(super) priority: Priority,
 }
 
+impl Runtime {
+    /// Begins a call of an operation. Any mistake in it is reported when it is submitted.
+    pub fn job<'a>(&'a self, operation: &'a str) -> JobBuilder<'a> {
+        JobBuilder::new(self, operation)
+    }
+}
+
 impl<'a> JobBuilder<'a> {
     pub(super) fn new(runtime: &'a Runtime, operation: &'a str) -> Self {
         Self { runtime, operation, args: Vec::new(), constraints: None, priority: Priority::Normal }
     }
 
-    /// Gives the argument of this name, or a dimension or a type that no input settles.
+    /// Sets an argument by name. A dimension or a type that no input determines is set this way too.
     ///
     /// An input may overlap an output: it is then read as it was before the job.
     pub fn arg(mut self, name: &'a str, value: impl Into<Argument<'a>>) -> Self {
@@ -64,24 +74,16 @@ impl<'a> JobBuilder<'a> {
         self
     }
 
-    /// Limits the candidates that may serve it, beside any limits that the runtime has.
+    /// Limits the candidates that may serve it. The runtime's own constraints also apply.
     pub fn constrain(mut self, constraints: &'a Constraints) -> Self {
         self.constraints = Some(constraints);
         self
     }
 
-    /// Lets it pass other jobs, or be passed. The jobs that it waits for get at least the same.
+    /// Sets its priority among the jobs that are ready. The jobs that it depends on inherit it.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.priority = priority;
         self
-    }
-
-    /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
-    pub fn output(&self, name: &str) -> Result<Tensor> {
-        let operation = self.runtime.operation(self.operation)?;
-        let expected = || self.call(&operation)?.0.expected(operation.tensor(name)?.1);
-        let (shape, dtype) = expected().map_err(|error| error.at(self.operation))?;
-        self.runtime.zeros_of(&shape, dtype)
     }
 
     /// Queues the job behind those that it depends on. Blocks only at the admission limit.
@@ -94,52 +96,38 @@ impl<'a> JobBuilder<'a> {
         self.runtime.core.driver.submit_async(self.resolve().await?).await
     }
 
-    /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
+    /// [`Self::submit`], but at the admission limit it submits nothing and returns `None`.
     pub fn try_submit(&self) -> Result<Option<Job>> {
         self.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
-    /// Checks the call once, for a hot loop or a [`Sequence`](crate::Sequence) to submit many times.
-    pub fn prepare(&self) -> Result<PreparedJob> {
-        block_on(self.prepare_async())
-    }
-
-    /// [`Self::prepare`], without blocking.
-    pub async fn prepare_async(&self) -> Result<PreparedJob> {
-        Ok(PreparedJob::new(self, self.resolve().await?))
-    }
-
-    /// The call as the scheduler takes it.
+    /// Checks the call, and turns it into a job for the scheduler.
     pub(super) async fn resolve(&self) -> Result<Arc<scheduler::Job>> {
         let core = &self.runtime.core;
         let kernels = core.index.get(self.operation)?;
-        let (problem, tensors, scalars) =
-            self.check(&kernels.operation).map_err(|error| error.at(self.operation))?;
-        let problem = self.constraints.into_iter().fold(problem, Problem::constrained);
+        let (mut problem, tensors, scalars) =
+            self.validate(&kernels.operation).map_err(|error| error.at(self.operation))?;
+        if let Some(constraints) = self.constraints {
+            problem = problem.constrained(constraints);
+        }
         let route = match self.route(&problem, &kernels) {
             Ok(route) => route,
+            // Constraints may exclude every reference. Another candidate must then be proven first.
             Err(refusal) => {
                 Box::pin(self.runtime.prove_one(&problem, &kernels, refusal)).await?;
                 self.route(&problem, &kernels)?
             }
         };
-        let tensors =
-            tensors.iter().map(|given| given.map_or(core.driver.blank, Tensor::part)).collect();
+        let tensors = tensors
+            .iter()
+            .map(|given| given.map_or(core.driver.empty_tensor, Tensor::part))
+            .collect();
         Ok(Arc::new(scheduler::Job { route, tensors, scalars, priority: self.priority }))
     }
 
-    fn check(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {
-        let missing =
-            |arg: &TensorArg| Error::call(format!("the argument `{}` is missing", arg.name));
-        let is_given = |arg: &&TensorArg| {
-            arg.is_optional() || self.args.iter().any(|(name, _)| *name == arg.name)
-        };
-        if let Some(arg) = operation.tensors().iter().find(|arg| !is_given(arg)) {
-            // A misspelt name is the likelier cause, and has the more useful message.
-            self.sort(operation)?;
-            return Err(missing(arg));
-        }
-        let (call, tensors) = self.call(operation)?;
+    fn validate(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {
+        self.require(operation, |arg| !arg.is_optional())?;
+        let (call, tensors) = self.bind(operation)?;
         let (scalars, problem) = (call.scalars()?, call.problem()?);
         let all = || operation.tensors().iter().zip(tensors.iter().copied());
         for (position, (arg, tensor)) in all().enumerate() {
@@ -157,41 +145,63 @@ impl<'a> JobBuilder<'a> {
             if !tensor.is_in(self.runtime) {
                 return Err(Error::call(format!("`{name}` is a tensor of another runtime")));
             }
-            let mut earlier = all()
-                .take(position)
-                .filter(|(other, _)| other.access.writes() && arg.access.writes());
-            if let Some((other, _)) = earlier.find(|(_, other)| {
-                other.is_some_and(|other| {
-                    other.part() == tensor.part() || other.part().overlaps(&tensor.part())
-                })
-            }) {
-                return Err(Error::call(format!(
-                    "the outputs `{}` and `{name}` overlap",
-                    other.name
-                )));
+            if !arg.access.writes() {
+                continue;
+            }
+            let overlaps = |other: &Tensor| {
+                other.part() == tensor.part() || other.part().overlaps(&tensor.part())
+            };
+            for (earlier, other) in all().take(position) {
+                if earlier.access.writes() && other.is_some_and(overlaps) {
+                    return Err(Error::call(format!(
+                        "the outputs `{}` and `{name}` overlap",
+                        earlier.name
+                    )));
+                }
             }
         }
         Ok((problem, tensors, scalars))
     }
 
-    fn call<'s>(&self, operation: &'s Arc<Operation>) -> Result<(Call<'s>, Tensors<'a>)>
+    pub(super) fn has_arg(&self, name: &str) -> bool {
+        self.args.iter().any(|(given, _)| *given == name)
+    }
+
+    /// Fails if a tensor that `is_required` was not given.
+    pub(super) fn require(
+        &self,
+        operation: &Operation,
+        is_required: impl Fn(&TensorArg) -> bool,
+    ) -> Result<()> {
+        for arg in operation.tensors() {
+            if is_required(arg) && !self.has_arg(&arg.name) {
+                // If its name was misspelt, that error is the more useful one.
+                self.split_args(operation)?;
+                return Err(missing(arg));
+            }
+        }
+        Ok(())
+    }
+
+    /// Infers the signature's dimensions and types from the arguments given so far.
+    pub(super) fn bind<'s>(&self, operation: &'s Arc<Operation>) -> Result<(Call<'s>, Tensors<'a>)>
     where
         'a: 's,
     {
-        let (values, tensors) = self.sort(operation)?;
+        let (values, tensors) = self.split_args(operation)?;
         let given = tensors.iter().map(|tensor| {
-            tensor.map(|tensor| Given { shape: tensor.shape(), dtype: tensor.dtype() })
+            tensor.map(|tensor| TensorSpec { shape: tensor.shape(), dtype: tensor.dtype() })
         });
         Ok((Call::new(operation, &values, &SmallVec::<[_; 4]>::from_iter(given))?, tensors))
     }
 
-    /// Checks every name, and parts the values from the tensors.
-    fn sort(&self, operation: &Operation) -> Result<(Values<'a>, Tensors<'a>)> {
-        let (mut values, mut tensors): (_, Tensors<'a>) =
-            (Values::new(), smallvec![None; operation.tensors().len()]);
+    /// Checks every argument's name, and separates the scalars from the tensors.
+    fn split_args(&self, operation: &Operation) -> Result<(Values<'a>, Tensors<'a>)> {
+        let mut values = Values::new();
+        let mut tensors: Tensors<'a> = smallvec![None; operation.tensors().len()];
         for &(name, ref argument) in &self.args {
             let position = operation.tensors().iter().position(|arg| arg.name == name);
-            let complaint = match (position, argument) {
+            let kernel_error = match (position, argument) {
                 (Some(position), Argument::Tensor(tensor)) => {
                     match tensors[position].replace(tensor) {
                         None => continue,
@@ -213,24 +223,30 @@ impl<'a> JobBuilder<'a> {
                     continue;
                 }
             };
-            return Err(Error::call(complaint));
+            return Err(Error::call(kernel_error));
         }
         Ok((values, tensors))
     }
 
+    /// The problem's cached route, or a first one if the problem is new.
     fn route(&self, problem: &Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
         let core = &self.runtime.core;
         if let Some(route) = core.routes.get(problem) {
             return Ok(route.clone());
         }
         let route = Arc::new(core.context.first_route(problem, kernels)?);
-        // Only the selector updates and removes routes, so it must hear of each. While the entry is
-        // held, it cannot act on a change of kernels that comes after the look at the index.
+        // Only the selector updates and removes routes, so it must be told of each new one. The
+        // kernels may change meanwhile. A change before the check below keeps this route out of the
+        // cache. After the check, the locked entry makes the selector wait until the route is in.
         let entry = core.routes.entry(problem.clone());
-        let _ = core.driver.selector.send(SelectorMessage::Met(problem.clone()));
+        let _ = core.driver.selector.send(SelectorMessage::NewProblem(problem.clone()));
         let is_current =
             core.index.find(self.operation).is_some_and(|now| Arc::ptr_eq(&now, kernels));
         route.is_retired.store(!is_current, Ordering::Relaxed);
         Ok(if is_current { entry.or_insert(route).clone() } else { route })
     }
+}
+
+fn missing(arg: &TensorArg) -> Error {
+    Error::call(format!("the argument `{}` is missing", arg.name))
 }

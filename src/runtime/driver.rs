@@ -1,4 +1,7 @@
-//! Runs the scheduler on whichever thread has news, and carries out its commands.
+//! Runs the scheduler, and executes its commands.
+//!
+//! The scheduler has no thread of its own. A thread that has an event for it takes its lock, runs
+//! it, and then executes the resulting commands outside the lock.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -12,75 +15,75 @@ use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 use tokio::sync::{mpsc, oneshot};
 
-use super::admission::{Admission, Place};
+use super::admission::{AdmissionControl, Permit};
 use super::inbox::Inbox;
-use super::job::Ticket;
-use super::{Job, JobReport};
-use crate::background::Background;
+use super::job::{Job, JobReport, JobState};
 use crate::config::Config;
-use crate::device::Report;
+use crate::device::ActorReport;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, Kernel, KernelCache};
+use crate::mailbox::SelectorMessage;
 use crate::message::{
-    Activity, DeviceId, DeviceMessage, Done, Part, Reading, Sample, SelectorMessage, Span,
-    TensorId, TrialOutcome,
+    Activity, DeviceId, DeviceMessage, DeviceStats, Done, Part, Sample, Span, TensorId,
+    TrialOutcome,
 };
-use crate::scheduler::{self, Command, Event, MemoryUse, News, World};
+use crate::scheduler::{self, Command, DeviceEvent, Event, MemoryUse, World};
 use crate::telemetry::{Metrics, Outcome, Trace};
+use crate::thread::background::ThreadPool;
 
 /// Past this many unread samples the selector has fallen behind, and new ones are dropped.
-const MOST_UNREAD_SAMPLES: usize = 4096;
+const MAX_UNREAD_SAMPLES: usize = 4096;
 
 thread_local! {
-    /// An empty list that has its memory, to swap for the scheduler's commands.
-    static SPARE: Cell<Vec<Command<Waiter>>> = const { Cell::new(Vec::new()) };
+    /// An empty list to swap with the scheduler's commands, kept to reuse its allocation.
+    static SPARE_COMMANDS: Cell<Vec<Command<Waiter>>> = const { Cell::new(Vec::new()) };
 }
 
-/// Who waits for a job, a read, a write, a compile, a trial or a fence.
+/// Where to deliver the result of a job, a read, a write, a compile, a trial or a fence.
 pub(super) enum Waiter {
-    /// The jobs of a sequence share their place, and the last to end gives it back.
-    Job(Arc<Ticket>, Option<Arc<()>>),
+    /// The jobs of a sequence share one permit. Each holds a clone of the second field, and the
+    /// last to end releases the permit.
+    Job(Arc<JobState>, Option<Arc<()>>),
     Read(oneshot::Sender<Result<(HostBuffer, Range<usize>)>>),
     Write,
     Kernel(oneshot::Sender<Result<Kernel>>),
     Trial(oneshot::Sender<TrialOutcome>),
-    /// The selector, which takes no place under the admission limit.
+    /// Only the selector waits for fences, and it holds no permit.
     Fence(oneshot::Sender<()>),
 }
 
 impl scheduler::Waiter for Waiter {
     fn job_id(&self) -> u64 {
-        if let Self::Job(ticket, _) = self { ticket.id } else { 0 }
+        if let Self::Job(job_state, _) = self { job_state.id } else { 0 }
     }
 
     fn has_cancelled(&self) -> bool {
-        matches!(self, Self::Job(ticket, _) if ticket.is_cancelled())
+        matches!(self, Self::Job(job_state, _) if job_state.is_cancelled())
     }
 
     fn commit(&self) -> bool {
-        !matches!(self, Self::Job(ticket, _) if !ticket.commit())
+        !matches!(self, Self::Job(job_state, _) if !job_state.commit())
     }
 }
 
-struct State {
+struct LockedState {
     world: World<Waiter>,
-    /// An empty list to swap for the inbox's.
-    posted: Vec<Event<Waiter>>,
+    /// An empty list to swap with the inbox's, kept to reuse its allocation.
+    inbox_events: Vec<Event<Waiter>>,
     /// Each device's mailbox, once it has an actor.
     mailboxes: Vec<Option<Sender<DeviceMessage>>>,
 }
 
-/// What different threads keep busy has cache lines of its own.
-pub(super) struct Driver {
-    state: CachePadded<Mutex<State>>,
+/// Fields that different threads write often are padded, to avoid false sharing.
+pub(super) struct SchedulerDriver {
+    state: CachePadded<Mutex<LockedState>>,
     inbox: CachePadded<Inbox<Event<Waiter>>>,
-    pub admission: CachePadded<Admission>,
-    /// The jobs submitted so far.
-    jobs: CachePadded<AtomicU64>,
+    pub admission: CachePadded<AdmissionControl>,
+    submitted_jobs: CachePadded<AtomicU64>,
     started: Instant,
-    /// Stands for each optional argument that is left out.
-    pub blank: Part,
+    /// An empty tensor, passed in place of each optional argument that a call leaves out.
+    pub empty_tensor: Part,
 
     pub selector: mpsc::UnboundedSender<SelectorMessage>,
     pub unread_samples: Arc<AtomicUsize>,
@@ -88,7 +91,7 @@ pub(super) struct Driver {
     pub trace: Mutex<Option<Trace>>,
 }
 
-impl Driver {
+impl SchedulerDriver {
     pub fn new(
         infos: &[DeviceInfo],
         selector: mpsc::UnboundedSender<SelectorMessage>,
@@ -97,15 +100,15 @@ impl Driver {
     ) -> Self {
         let mut world = World::new(infos, config.kernels.cache, config.devices.memory_limit);
         Self {
-            blank: Part { tensor: world.zeros(0), start: 0, len: 0 },
-            state: CachePadded::new(Mutex::new(State {
+            empty_tensor: Part { tensor: world.zeros(0), start: 0, len: 0 },
+            state: CachePadded::new(Mutex::new(LockedState {
                 world,
-                posted: Vec::new(),
+                inbox_events: Vec::new(),
                 mailboxes: vec![None; infos.len()],
             })),
             inbox: CachePadded::new(Inbox::new()),
-            admission: CachePadded::new(Admission::new(config.scheduler.admission_limit)),
-            jobs: CachePadded::new(AtomicU64::new(0)),
+            admission: CachePadded::new(AdmissionControl::new(config.scheduler.admission_limit)),
+            submitted_jobs: CachePadded::new(AtomicU64::new(0)),
             started: Instant::now(),
             selector,
             unread_samples: Arc::default(),
@@ -114,8 +117,8 @@ impl Driver {
         }
     }
 
-    /// Sends a device's messages to another actor, or to none. The one before ends.
-    pub fn connect(&self, device: DeviceId, mailbox: Option<Sender<DeviceMessage>>) {
+    /// Redirects a device's messages. This closes the previous mailbox, which ends its actor.
+    pub fn set_mailbox(&self, device: DeviceId, mailbox: Option<Sender<DeviceMessage>>) {
         let _closed = std::mem::replace(&mut self.state.lock().mailboxes[device.0], mailbox);
     }
 
@@ -123,7 +126,10 @@ impl Driver {
         self.admission.is_closed()
     }
 
-    pub fn create(&self, make: impl FnOnce(&mut World<Waiter>) -> TensorId) -> Result<TensorId> {
+    pub fn create_tensor(
+        &self,
+        make: impl FnOnce(&mut World<Waiter>) -> TensorId,
+    ) -> Result<TensorId> {
         if self.is_shut_down() {
             return Err(Error::shut_down());
         }
@@ -131,75 +137,78 @@ impl Driver {
     }
 
     pub fn kernel_cache(&self, device: DeviceId) -> KernelCache {
-        self.tell([]);
+        self.flush_inbox();
         self.state.lock().world.kernel_cache(device)
     }
 
     pub fn memory_use(&self, device: DeviceId) -> MemoryUse {
-        self.tell([]);
+        self.flush_inbox();
         self.state.lock().world.memory_use(device)
     }
 
     /// The calls in flight, and a reading of each device.
-    pub fn readings(&self) -> (usize, Vec<Reading>) {
-        self.tell([]);
+    pub fn readings(&self) -> (usize, Vec<DeviceStats>) {
+        self.flush_inbox();
         let in_flight = self.admission.in_flight();
-        let State { world, mailboxes, .. } = &*self.state.lock();
+        let LockedState { world, mailboxes, .. } = &*self.state.lock();
         let readings = (0..mailboxes.len()).map(|device| world.reading(DeviceId(device)));
         (in_flight, readings.collect())
     }
 
     pub fn submit(&self, job: Arc<scheduler::Job>) -> Result<Job> {
-        Ok(self.submit_in(self.admission.admit()?, job))
+        Ok(self.submit_admitted(self.admission.admit()?, job))
     }
 
     pub async fn submit_async(&self, job: Arc<scheduler::Job>) -> Result<Job> {
-        Ok(self.submit_in(self.admission.admit_async().await?, job))
+        Ok(self.submit_admitted(self.admission.admit_async().await?, job))
     }
 
     pub fn try_submit(&self, job: Arc<scheduler::Job>) -> Result<Option<Job>> {
-        Ok(self.admission.try_admit()?.map(|place| self.submit_in(place, job)))
+        Ok(self.admission.try_admit()?.map(|permit| self.submit_admitted(permit, job)))
     }
 
-    fn submit_in(&self, _: Place, job: Arc<scheduler::Job>) -> Job {
-        let ticket = Ticket::new(self.jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
-        self.post([Event::Submit(job, Waiter::Job(ticket.clone(), None))]);
-        Job(ticket)
+    fn submit_admitted(&self, _: Permit, job: Arc<scheduler::Job>) -> Job {
+        let job_state =
+            JobState::new(self.submitted_jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
+        self.enqueue([Event::Submit(job, Waiter::Job(job_state.clone(), None))]);
+        Job(job_state)
     }
 
-    /// Submits at least one job, with no other thread's in between.
-    pub fn submit_all(&self, _: Place, jobs: Vec<Arc<scheduler::Job>>) -> Vec<Job> {
-        let first = self.jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
-        let handles =
-            Vec::from_iter((first..).zip(&jobs).map(|(id, job)| Job(Ticket::new(id, &job.route))));
+    /// Submits a non-empty sequence under one permit, with no other thread's job in between.
+    pub fn submit_all(&self, _: Permit, jobs: Vec<Arc<scheduler::Job>>) -> Vec<Job> {
+        let first = self.submitted_jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
+        let handles = Vec::from_iter(
+            (first..).zip(&jobs).map(|(id, job)| Job(JobState::new(id, &job.route))),
+        );
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
         let waiters =
             handles.iter().zip(shares).map(|(job, share)| Waiter::Job(job.0.clone(), Some(share)));
-        self.post(Vec::from_iter(
+        self.enqueue(Vec::from_iter(
             jobs.into_iter().zip(waiters).map(|(job, waiter)| Event::Submit(job, waiter)),
         ));
         handles
     }
 
-    /// Tells the scheduler of a read, a write, a compile or a trial.
-    pub fn ask(&self, _: Place, event: Event<Waiter>) {
-        self.post([event]);
+    /// Sends a read, a write, a compile or a trial. Its permit is released when it ends.
+    pub fn send_admitted(&self, _: Permit, event: Event<Waiter>) {
+        self.enqueue([event]);
     }
 
-    /// Takes a report from the actor that a device has had since this many losses.
-    pub fn hear(&self, device: DeviceId, losses: u64, report: Report<'_>) {
+    /// Handles a report from a device's actor. `losses` identifies the actor: it is how often the
+    /// device had been lost when that actor started.
+    pub fn receive(&self, device: DeviceId, losses: u64, report: ActorReport<'_>) {
         match report {
-            Report::Done(done) if done.is_empty() && !self.inbox.has_items() => {}
-            Report::Done(done) => self.tell(done.drain(..).map(Event::Done)),
-            Report::Listening(is_listening) => {
-                if self.inbox.listen(is_listening) {
-                    self.tell([]);
+            ActorReport::Done(done) if done.is_empty() && !self.inbox.has_items() => {}
+            ActorReport::Done(done) => self.send(done.drain(..).map(Event::Done)),
+            ActorReport::PollingInbox(is_polling) => {
+                if self.inbox.set_polling(is_polling) {
+                    self.flush_inbox();
                 }
             }
-            Report::Refused(error) => {
-                self.tell([Event::Device(device, losses, News::Refused(error).into())])
+            ActorReport::Refused(error) => {
+                self.send([Event::Device(device, losses, DeviceEvent::Refused(error).into())])
             }
-            Report::Compiled(kernel, compiled, started) => {
+            ActorReport::Compiled(kernel, compiled, started) => {
                 let (time, error) = (started.elapsed(), compiled.as_ref().as_ref().err().cloned());
                 self.metrics.compile(device, Outcome::of(&compiled), time);
                 let (fingerprint, activity) = (kernel.fingerprint, Activity::Compile(kernel));
@@ -214,58 +223,67 @@ impl Driver {
                     writes,
                     error,
                 });
-                self.tell([Event::Device(
+                self.send([Event::Device(
                     device,
                     losses,
-                    News::Compiled(fingerprint, compiled).into(),
+                    DeviceEvent::Compiled(fingerprint, compiled).into(),
                 )])
             }
         }
     }
 
-    /// Leaves it to another thread to retire these orders, so that their device's can go on.
-    pub fn hand_over(self: &Arc<Self>, done: &mut Vec<Done>, clerk: &Background) {
-        if self.inbox.post(done.drain(..).map(Event::Done)) {
+    /// Retires these orders on another thread, so that the device's actor can keep working.
+    pub fn retire_in_background(self: &Arc<Self>, done: &mut Vec<Done>, thread: &ThreadPool) {
+        if self.inbox.push(done.drain(..).map(Event::Done)) {
             let driver = self.clone();
-            clerk.run(move || driver.tell([]));
+            thread.run(move || driver.flush_inbox());
         }
     }
 
-    /// Gives the scheduler these events, after every one that has been posted.
-    pub fn tell(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
-        let mut commands = SPARE.try_with(Cell::take).unwrap_or_default();
+    /// Runs the scheduler on the events in the inbox.
+    fn flush_inbox(&self) {
+        self.send([]);
+    }
+
+    /// Runs the scheduler on this thread: first on the events in the inbox, and then on these.
+    pub fn send(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
+        let mut commands = SPARE_COMMANDS.try_with(Cell::take).unwrap_or_default();
         {
-            let State { world, posted, mailboxes } = &mut *self.state.lock();
-            self.inbox.take(posted);
-            prefetch(posted);
-            world.handle(self.started.elapsed(), posted.drain(..).chain(events));
-            // Orders go out under the lock, or two threads could swap theirs. The rest can wake a
-            // caller's task or free memory, so it waits.
+            let LockedState { world, inbox_events, mailboxes } = &mut *self.state.lock();
+            self.inbox.take(inbox_events);
+            prefetch(inbox_events);
+            world.handle(self.started.elapsed(), inbox_events.drain(..).chain(events));
+            // Device messages are sent under the lock, so that two threads cannot reorder them.
+            // Commands may wake a caller's task or free memory, so they run after it is released.
             for (device, message) in world.messages.drain(..) {
-                let _ = mailboxes[device.0].as_ref().map(|mailbox| mailbox.send(message).is_ok());
+                if let Some(mailbox) = &mailboxes[device.0] {
+                    let _ = mailbox.send(message);
+                }
             }
             std::mem::swap(&mut world.commands, &mut commands);
         }
-        self.count_jobs(&commands);
-        // All at once, so that a caller at the limit is woken for many.
-        let places = commands.drain(..).map(|command| usize::from(self.carry_out(command))).sum();
-        self.admission.give_back(places);
-        let _ = SPARE.try_with(|spare| spare.set(commands));
+        self.record_finished_jobs(&commands);
+        // Permits are released together, so that a blocked caller wakes once for many.
+        let permits = commands.drain(..).map(|command| usize::from(self.execute(command))).sum();
+        self.admission.release(permits);
+        let _ = SPARE_COMMANDS.try_with(|spare| spare.set(commands));
     }
 
-    fn post(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
-        if self.inbox.post(events) {
-            self.tell([]);
+    /// Leaves events for an actor that polls the inbox. If none does, runs the scheduler here.
+    fn enqueue(&self, events: impl IntoIterator<Item = Event<Waiter>>) {
+        if self.inbox.push(events) {
+            self.flush_inbox();
         }
     }
 
-    /// Counts and books jobs before their waiters wake, and those that ended alike at once.
-    fn count_jobs(&self, commands: &[Command<Waiter>]) {
+    /// Records finished jobs in the metrics and in their variants' usage, before their waiters
+    /// wake. Consecutive jobs with the same choice and outcome are recorded as one batch.
+    fn record_finished_jobs(&self, commands: &[Command<Waiter>]) {
         let mut ended = commands
             .iter()
             .filter_map(|command| match command {
-                Command::Finish(Waiter::Job(ticket, _), job, chosen, result) => {
-                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result), ticket.id))
+                Command::Finish(Waiter::Job(job_state, _), job, chosen, result) => {
+                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result), job_state.id))
                 }
                 _ => None,
             })
@@ -279,7 +297,7 @@ impl Driver {
             }
             self.metrics.jobs(problem, choice, outcome, ids.len() as u64);
             if let (Some(choice), Outcome::Done) = (choice, outcome) {
-                choice.ledger.book(&mut ids);
+                choice.variant_usage.record_jobs(&mut ids);
             }
         }
     }
@@ -290,16 +308,16 @@ impl Driver {
         }
     }
 
-    /// Returns whether a place under the admission limit has come free.
-    fn carry_out(&self, command: Command<Waiter>) -> bool {
+    /// Returns whether the command ends a call, whose permit must then be released.
+    fn execute(&self, command: Command<Waiter>) -> bool {
         match command {
-            Command::Finish(Waiter::Job(ticket, share), _job, chosen, result) => {
+            Command::Finish(Waiter::Job(job_state, share), _job, chosen, result) => {
                 if let (Some(chosen), Ok(())) = (&chosen, &result)
-                    && let Some((wait, duration)) = ticket.latency()
+                    && let Some((wait, duration)) = job_state.latency()
                 {
                     self.metrics.latency(chosen, wait, duration);
                 }
-                ticket
+                job_state
                     .end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
                 return share.is_none_or(|share| Arc::into_inner(share).is_some());
             }
@@ -319,7 +337,7 @@ impl Driver {
                 unreachable!("each waiter comes back as it went")
             }
             Command::Sample(sample) => {
-                self.sample(sample);
+                self.forward_sample(sample);
                 return false;
             }
             Command::Trial(outcome, None) => {
@@ -339,22 +357,22 @@ impl Driver {
         true
     }
 
-    fn sample(&self, sample: Sample) {
+    fn forward_sample(&self, sample: Sample) {
         self.metrics.kernel_time(&sample);
-        if self.unread_samples.load(Ordering::Relaxed) < MOST_UNREAD_SAMPLES {
+        if self.unread_samples.load(Ordering::Relaxed) < MAX_UNREAD_SAMPLES {
             self.unread_samples.fetch_add(1, Ordering::Relaxed);
             let _ = self.selector.send(SelectorMessage::Sample(sample));
         }
     }
 }
 
-/// Reads what other cores have just written for these jobs. In one tight loop the cache misses
-/// overlap, and in the scheduler each would stall it.
+/// Pulls the jobs that other cores have just written into this core's cache. In a tight loop the
+/// cache misses overlap, whereas inside the scheduler each one would stall it.
 fn prefetch(events: &[Event<Waiter>]) {
     for event in events {
-        if let Event::Submit(job, Waiter::Job(ticket, _)) = event {
-            let ticket = (Arc::strong_count(ticket), ticket.is_cancelled());
-            std::hint::black_box((job.priority, job.tensors.len(), ticket));
+        if let Event::Submit(job, Waiter::Job(job_state, _)) = event {
+            let job_state = (Arc::strong_count(job_state), job_state.is_cancelled());
+            std::hint::black_box((job.priority, job.tensors.len(), job_state));
         }
     }
 }

@@ -1,59 +1,64 @@
-//! Where jobs, reads and writes wait for whoever runs the scheduler next.
+//! The queue in which events wait for the next thread that runs the scheduler.
 //!
-//! While a device's thread works through very short jobs, or awaits them, it runs the scheduler
-//! anyway. It then *listens*, and a thread that submits only leaves its job here, so that the
-//! scheduler's state stays in one core's cache. Otherwise that thread runs the scheduler itself.
+//! A device's actor that is busy with very short jobs runs the scheduler every few microseconds.
+//! It then *polls* the inbox, and a submitting thread only pushes its job, so the scheduler's state
+//! stays in one core's cache. When no actor polls, the submitting thread runs the scheduler itself.
 //!
-//! tests/wake_up.rs checks this file with a model checker, with its own `sync`.
+//! No event is stranded, because pushing and ending a poll take the same lock. Either the pusher
+//! sees that nobody polls, or the poller sees the event as it stops.
+//!
+//! tests/wake_up.rs checks this under a model checker, for which it supplies its own `sync`.
 
 use super::sync::{AtomicBool, Mutex, Ordering};
 
 pub struct Inbox<T> {
     state: Mutex<State<T>>,
-    /// Lets a listener look without taking the lock.
+    /// Lets a poller check for items without taking the lock.
     has_items: AtomicBool,
 }
 
 struct State<T> {
     items: Vec<T>,
-    /// It can dip below 0 for a moment, when one that is given up is counted out before it is in.
-    listeners: isize,
+    /// This can briefly be negative: the supervisor may subtract an abandoned actor before that
+    /// actor has added itself.
+    pollers: isize,
 }
 
 impl<T> Inbox<T> {
     pub fn new() -> Self {
         Self {
-            state: Mutex::new(State { items: Vec::new(), listeners: 0 }),
+            state: Mutex::new(State { items: Vec::new(), pollers: 0 }),
             has_items: AtomicBool::new(false),
         }
     }
 
-    /// Returns whether the caller must see to it that they are taken.
+    /// Returns `true` if nobody polls, in which case the caller must run the scheduler.
     #[must_use]
-    pub fn post(&self, items: impl IntoIterator<Item = T>) -> bool {
+    pub fn push(&self, items: impl IntoIterator<Item = T>) -> bool {
         let mut state = self.state.lock();
         if state.items.is_empty() {
             self.has_items.store(true, Ordering::Release);
         }
         state.items.extend(items);
-        state.listeners <= 0
+        state.pollers <= 0
     }
 
-    /// Begins or ends listening. Returns whether the caller must see to it that items are taken.
+    /// Starts or stops polling. Returns `true` if the caller stops while items are waiting, in
+    /// which case it must run the scheduler.
     #[must_use]
-    pub fn listen(&self, is_listening: bool) -> bool {
+    pub fn set_polling(&self, is_polling: bool) -> bool {
         let mut state = self.state.lock();
-        state.listeners = if is_listening { state.listeners + 1 } else { state.listeners - 1 };
-        !is_listening && !state.items.is_empty()
+        state.pollers = if is_polling { state.pollers + 1 } else { state.pollers - 1 };
+        !is_polling && !state.items.is_empty()
     }
 
-    /// It is true for a thread that has posted, or has heard from one, until those items are taken.
+    /// A thread always sees its own pushes, and those of threads that it has synchronized with.
     pub fn has_items(&self) -> bool {
         self.has_items.load(Ordering::Acquire)
     }
 
-    /// Swaps the items for an `empty` list. The caller holds the scheduler's lock, so that they
-    /// reach the scheduler in order.
+    /// Swaps the items with an `empty` list. The caller must hold the scheduler's lock, so that the
+    /// items reach the scheduler in order.
     pub fn take(&self, empty: &mut Vec<T>) {
         if self.has_items() {
             let mut state = self.state.lock();

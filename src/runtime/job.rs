@@ -1,4 +1,4 @@
-//! A submitted job: waiting for it, and giving up on it.
+//! A submitted job: waiting for it, and cancelling it.
 
 use std::fmt;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -9,7 +9,8 @@ use tokio::sync::SetOnce;
 
 use super::wait::{block_for, block_on};
 use crate::error::{Error, Result};
-use crate::message::{Chosen, KernelSelection, Route};
+use crate::message::KernelSelection;
+use crate::route::{Chosen, Route};
 
 const QUEUED: u8 = 0;
 const COMMITTED: u8 = 1;
@@ -17,61 +18,70 @@ const CANCELLED: u8 = 2;
 
 /// What a job's handles share with the scheduler.
 #[derive(Debug)]
-pub(super) struct Ticket {
+pub(super) struct JobState {
     pub id: u64,
-    /// It leaves `QUEUED` once.
-    state: AtomicU8,
+    /// It changes once, from `QUEUED`. That decides a race between dispatching and cancelling.
+    status: AtomicU8,
     outcome: SetOnce<Result<JobReport>>,
-    /// Only a sample of short jobs has one, since reading the time would slow them.
-    clock: Option<Box<Clock>>,
+    /// Of short jobs, only a sample has these, since reading the clock would slow them.
+    timestamps: Option<Box<Timestamps>>,
 }
 
 #[derive(Debug)]
-struct Clock {
+struct Timestamps {
     submitted: Instant,
     dispatched: OnceLock<Instant>,
 }
 
-impl Ticket {
+impl JobState {
     pub fn new(id: u64, route: &Route) -> Arc<Self> {
-        let clock = route
-            .is_clocked(id)
-            .then(|| Box::new(Clock { submitted: Instant::now(), dispatched: OnceLock::new() }));
-        Arc::new(Self { id, state: AtomicU8::new(QUEUED), outcome: SetOnce::new(), clock })
+        let timestamps = if route.samples_latency(id) {
+            Some(Box::new(Timestamps { submitted: Instant::now(), dispatched: OnceLock::new() }))
+        } else {
+            None
+        };
+        Arc::new(Self { id, status: AtomicU8::new(QUEUED), outcome: SetOnce::new(), timestamps })
     }
 
-    /// The time from its submit to its dispatch, and to now.
+    /// The time from submit to dispatch, and the time from submit until now.
     pub fn latency(&self) -> Option<(Duration, Duration)> {
-        let Clock { submitted, dispatched } = self.clock.as_deref()?;
+        let Timestamps { submitted, dispatched } = self.timestamps.as_deref()?;
         Some((*dispatched.get()? - *submitted, submitted.elapsed()))
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.state.load(Ordering::Relaxed) == CANCELLED
+        self.status.load(Ordering::Relaxed) == CANCELLED
     }
 
+    /// Marks the job as dispatched, after which it cannot be cancelled. Returns `false` if it was
+    /// cancelled first.
     pub fn commit(&self) -> bool {
-        self.clock.iter().for_each(|clock| _ = clock.dispatched.get_or_init(Instant::now));
+        if let Some(timestamps) = &self.timestamps {
+            timestamps.dispatched.get_or_init(Instant::now);
+        }
         self.leave_queue(COMMITTED)
     }
 
+    /// Passes the outcome to those who wait, unless the job was cancelled.
     pub fn end(&self, outcome: Result<JobReport>) {
-        // One that could not be placed ends without having been dispatched.
+        // A job that could not be placed was never dispatched, so it may not be committed yet.
         if self.commit() {
             let _ = self.outcome.set(outcome);
         }
     }
 
-    /// Returns whether it is now in this state.
-    fn leave_queue(&self, state: u8) -> bool {
-        let left = self.state.compare_exchange(QUEUED, state, Ordering::Relaxed, Ordering::Relaxed);
-        left.is_ok() || left == Err(state)
+    /// Moves a queued job to `status`. Returns whether the job has that status afterwards.
+    fn leave_queue(&self, status: u8) -> bool {
+        match self.status.compare_exchange(QUEUED, status, Ordering::Relaxed, Ordering::Relaxed) {
+            Ok(_) => true,
+            Err(current) => current == status,
+        }
     }
 }
 
-/// A submitted job. It runs whether or not this is kept.
+/// A submitted job. Dropping this handle does not cancel it.
 #[derive(Debug, Clone)]
-pub struct Job(pub(super) Arc<Ticket>);
+pub struct Job(pub(super) Arc<JobState>);
 
 impl Job {
     /// Its number. A runtime counts its jobs from 1, and a [`Quarantine`](crate::Quarantine) lists them.
@@ -84,7 +94,7 @@ impl Job {
         block_on(self.wait_async())
     }
 
-    /// [`Self::wait`], which gives `None` if the job has not ended in this time. The job goes on.
+    /// [`Self::wait`], but returns `None` if the job has not ended in time. The job keeps running.
     ///
     /// In async code, put the executor's own timeout around [`Self::wait_async`].
     pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<JobReport>> {
@@ -121,7 +131,7 @@ impl JobReport {
 
     /// Whether that candidate has since been found to disagree with a reference, on any job.
     pub fn is_suspect(&self) -> bool {
-        self.0.ledger.is_suspect()
+        self.0.variant_usage.is_suspect()
     }
 }
 

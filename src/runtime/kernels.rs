@@ -1,16 +1,16 @@
-//! The calls that change a runtime's kernels, and that look into them.
+//! The methods that register, list and compile kernels.
 
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::Runtime;
 use super::driver::Waiter;
+use super::handle::Runtime;
 use super::wait::block_on;
-use crate::error::{Error, Result, suggest};
+use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, DeviceKind, Kernel, KernelCache, KernelDescriptor, KernelFile};
 use crate::kernel::{KernelId, Operation};
-use crate::message::{DeviceId, RegistryMessage};
+use crate::mailbox::RegistryMessage;
 use crate::registry::KernelQuery;
 use crate::scheduler::Event;
 
@@ -20,7 +20,7 @@ impl Runtime {
         Ok(self.core.index.get(name)?.operation.clone())
     }
 
-    /// Every kernel, as a query to narrow, list or count.
+    /// A query over all kernels, which can be filtered, listed or counted.
     pub fn kernels(&self) -> KernelQuery<'_> {
         KernelQuery::new(&self.core.index)
     }
@@ -30,45 +30,50 @@ impl Runtime {
         self.core.index.kernel(id)
     }
 
-    /// Adds a file's operation and kernels: all of them, or none if it has a mistake. Returns the
-    /// kernels in the file's order.
+    /// Registers a file's operation and kernels, and returns the kernels in the file's order. If
+    /// the file has any error, nothing is registered.
     pub fn register(&self, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
         block_on(self.register_async(file))
     }
 
     /// [`Self::register`], without blocking.
     pub async fn register_async(&self, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
-        self.ask(|reply| _ = self.core.registry.send(RegistryMessage::Register(file, reply))).await
+        self.request(|reply| _ = self.core.registry.send(RegistryMessage::Register(file, reply)))
+            .await
     }
 
-    /// [`Self::register`], in place of what is there.
+    /// Like [`Self::register`], but replaces kernels of the same name.
     ///
-    /// Each kernel takes the id of the one of its name, and the next version. A file with an
-    /// `[operation]` table also removes the other kernels of the file that had that table.
-    /// No job that is submitted afterwards runs a kernel that was replaced.
+    /// A replacement keeps the old id and gets the next version. If the file has an `[operation]`
+    /// table, it also replaces the file that defined the operation before: kernels of that file
+    /// which the new one lacks are removed.
+    ///
+    /// No job that is submitted afterwards runs a replaced kernel.
     pub fn replace(&self, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
         block_on(self.replace_async(file))
     }
 
     /// [`Self::replace`], without blocking.
     pub async fn replace_async(&self, file: KernelFile) -> Result<Vec<KernelDescriptor>> {
-        self.ask(|reply| _ = self.core.registry.send(RegistryMessage::Replace(file, reply))).await
+        self.request(|reply| _ = self.core.registry.send(RegistryMessage::Replace(file, reply)))
+            .await
     }
 
-    /// Removes a kernel, and with its last kernel, an operation. Jobs in flight are still served.
+    /// Removes a kernel. Removing an operation's last kernel removes the operation too. Jobs in
+    /// flight still run.
     ///
-    /// An operation's only reference must be the last of its kernels to go.
+    /// An operation's only reference cannot be removed while it has other kernels.
     pub fn remove(&self, id: KernelId) -> Result<KernelDescriptor> {
         block_on(self.remove_async(id))
     }
 
     /// [`Self::remove`], without blocking.
     pub async fn remove_async(&self, id: KernelId) -> Result<KernelDescriptor> {
-        self.ask(|reply| _ = self.core.registry.send(RegistryMessage::Remove(id, reply))).await
+        self.request(|reply| _ = self.core.registry.send(RegistryMessage::Remove(id, reply))).await
     }
 
-    /// Compiles a kernel for the device with this name, or finds it in that device's cache. That
-    /// does not make it serve.
+    /// Compiles a kernel for the named device, or finds it in that device's cache. This does not
+    /// affect which kernel serves jobs.
     pub fn compile(&self, kernel: &ComputeKernel, device: &str) -> Result<Kernel> {
         block_on(self.compile_async(kernel, device))
     }
@@ -77,7 +82,7 @@ impl Runtime {
     pub async fn compile_async(&self, kernel: &ComputeKernel, device: &str) -> Result<Kernel> {
         let (id, target) = (self.device_id(device)?, kernel.template().target());
         let info = &self.devices()[id.0];
-        if info.target != target {
+        if !info.accepts(kernel.template().code_kind()) {
             return Err(Error::call(format!(
                 "{kernel} is a {target} kernel, which {device} cannot run"
             )));
@@ -86,23 +91,16 @@ impl Runtime {
             return Ok(Kernel::new(kernel, device));
         }
         let (reply, compiled) = oneshot::channel();
-        let place = self.core.driver.admission.admit_async().await?;
-        self.core
-            .driver
-            .ask(place, Event::Compile(id, Arc::new(kernel.clone()), Waiter::Kernel(reply)));
+        let permit = self.core.driver.admission.admit_async().await?;
+        self.core.driver.send_admitted(
+            permit,
+            Event::Compile(id, Arc::new(kernel.clone()), Waiter::Kernel(reply)),
+        );
         compiled.await.map_err(|_| Error::shut_down())?
     }
 
-    /// The compiled kernels of the device with this name. The CPU compiles none.
+    /// The named device's cache of compiled kernels. The CPU's is always empty.
     pub fn kernel_cache(&self, device: &str) -> Result<KernelCache> {
         Ok(self.core.driver.kernel_cache(self.device_id(device)?))
-    }
-
-    pub(super) fn device_id(&self, device: &str) -> Result<DeviceId> {
-        let names = || self.devices().iter().map(|info| info.name.as_str());
-        let found = names().position(|name| name == device).map(DeviceId);
-        found.ok_or_else(|| {
-            Error::call(format!("there is no device `{device}`{}", suggest(device, names())))
-        })
     }
 }

@@ -5,40 +5,41 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use kernelyard_core::selector::Context;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
-use super::driver::{Driver, Waiter};
-use super::keeper::Keeper;
+use super::driver::{SchedulerDriver, Waiter};
 use super::monitor;
+use super::supervisor::DeviceSupervisor;
 use super::wait::block_on;
-use crate::background::Background;
 use crate::config::Config;
-use crate::device::{Compilers, Device};
+use crate::device::{CompilePools, Device};
 use crate::document::MAX_BYTES;
 use crate::error::Result;
-use crate::message::{RegistryMessage, Routes, SelectorMessage};
-use crate::profile::{Logbook, Profile};
+use crate::kernel::shader::{MAX_STACK_BYTES, with_stack_for};
+use crate::mailbox::{RegistryMessage, SelectorMessage};
+use crate::profile::{CrashJournal, Profile, ProfileData};
+use crate::route::Routes;
 use crate::scheduler::Event;
 use crate::telemetry::{Endpoint, Metrics};
-use crate::thread::{
-    LARGE_STACK_BYTES, STACK_BYTES, join_within, spawn, spawn_async, with_stack_for,
-};
+use crate::thread::background::ThreadPool;
+use crate::thread::{STACK_BYTES, join_within, spawn, spawn_async};
 use crate::{ops, registry, selector};
 
-/// So that one slow compile does not keep the first job of another kernel waiting.
+/// There are several, so that one slow compile does not delay another kernel's first job.
 const COMPILE_THREADS: usize = 4;
 
-/// With more compiles at once, a search would choose too many variants blindly.
-const MOST_TUNING_THREADS: usize = 12;
+/// With more compiles at once, a search would pick too many variants before it saw any result.
+const MAX_TUNING_THREADS: usize = 12;
 
-/// How long shutting down waits for a thread, which may be in a driver's compiler for good.
-const LAST_WAIT: Duration = Duration::from_secs(120);
+/// How long shutdown waits for a thread, which may be stuck in a driver's compiler.
+const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What every handle and tensor of one runtime shares.
-pub(super) struct Core {
-    pub driver: Arc<Driver>,
-    pub context: Arc<selector::Context>,
+pub(super) struct RuntimeCore {
+    pub driver: Arc<SchedulerDriver>,
+    pub context: Arc<Context>,
     pub routes: Arc<Routes>,
     pub index: Arc<registry::Index>,
     pub profile_path: Option<PathBuf>,
@@ -50,16 +51,16 @@ pub(super) struct Core {
 
 /// The runtime's threads. Dropping this ends them, once every job has ended.
 struct Threads {
-    keeper: Arc<Keeper>,
+    supervisor: Arc<DeviceSupervisor>,
     registry: mpsc::UnboundedSender<RegistryMessage>,
-    judge: Background,
+    judge: ThreadPool,
     selector: Option<JoinHandle<()>>,
     /// The monitor runs until this is dropped.
     monitor: Option<oneshot::Sender<()>>,
     handles: Vec<JoinHandle<()>>,
 }
 
-impl Core {
+impl RuntimeCore {
     pub fn start(config: &Config, opened: Vec<Box<dyn Device>>) -> Result<Self> {
         let (selector, selector_mailbox) = mpsc::unbounded_channel();
         let (registry, registry_mailbox) = mpsc::unbounded_channel();
@@ -80,47 +81,48 @@ impl Core {
             )
         })??;
         let (mut profile, profile_path) = read_profile(config);
-        profile.adopt(&infos);
-        let mut context = selector::Context::new(infos, config.selector.clone(), profile);
+        profile.migrate_legacy_keys(&infos);
+        let mut context = Context::new(infos, config.selector.clone(), profile);
         context.tuning_threads = tuning_threads(config);
-        // Well inside the watchdog's patience.
+        // A run this short cannot trip the watchdog.
         context.max_tuning_run = config.devices.watchdog.as_secs_f64() / 4.0;
         context.is_saved = profile_path.is_some();
         let context = Arc::new(context);
-        let driver = Arc::new(Driver::new(&context.devices, selector, config, metrics.clone()));
+        let driver =
+            Arc::new(SchedulerDriver::new(&context.devices, selector, config, metrics.clone()));
 
         let mut handles = Vec::new();
-        let judge = Background::start("kernelyard-judge", 1, &mut handles)?;
-        let for_trials = Background::start("kernelyard-background", 1, &mut handles)?;
+        let judge = ThreadPool::start("kernelyard-judge", 1, &mut handles)?;
+        let for_trials = ThreadPool::start("kernelyard-background", 1, &mut handles)?;
         let for_tuning =
-            Background::start("kernelyard-tune", context.tuning_threads, &mut handles)?;
-        let for_jobs = Background::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
-        let keeper = Arc::new(Keeper {
+            ThreadPool::start("kernelyard-tune", context.tuning_threads, &mut handles)?;
+        let for_jobs = ThreadPool::start("kernelyard-compile", COMPILE_THREADS, &mut handles)?;
+        let supervisor = Arc::new(DeviceSupervisor {
             driver: driver.clone(),
-            compilers: Compilers { for_jobs, for_trials, for_tuning },
-            clerk: Background::start("kernelyard-retire", 1, &mut handles)?,
-            logbook: Logbook::new(profile_path.as_deref()),
+            compile_pools: CompilePools { for_jobs, for_trials, for_tuning },
+            retire_thread: ThreadPool::start("kernelyard-retire", 1, &mut handles)?,
+            journal: CrashJournal::new(profile_path.as_deref()),
             watchdog: config.devices.watchdog,
-            posts: Mutex::default(),
+            devices: Mutex::default(),
         });
         let mut threads = Threads {
-            keeper: keeper.clone(),
+            supervisor: supervisor.clone(),
             registry: registry.clone(),
             judge: judge.clone(),
             selector: None,
             monitor: None,
             handles,
         };
-        opened.into_iter().try_for_each(|device| keeper.add(device))?;
+        opened.into_iter().try_for_each(|device| supervisor.add(device))?;
 
         let [scheduler, for_stages, for_fences] = [(); 3].map(|()| driver.clone());
-        let links = selector::Links {
+        let links = selector::Channels {
             routes: routes.clone(),
-            allow_trial: Box::new(move || scheduler.tell([Event::AllowTrial])),
-            run_stage: Box::new(move |stage| for_stages.tell([Event::Stage(stage.into(), None)])),
+            allow_trial: Box::new(move || scheduler.send([Event::AllowTrial])),
+            run_stage: Box::new(move |stage| for_stages.send([Event::Stage(stage.into(), None)])),
             fence: Box::new(move |device| {
                 let (reply, passed) = oneshot::channel();
-                for_fences.tell([Event::Fence(device, Waiter::Fence(reply))]);
+                for_fences.send([Event::Fence(device, Waiter::Fence(reply))]);
                 passed
             }),
             unread_samples: driver.unread_samples.clone(),
@@ -134,10 +136,10 @@ impl Core {
             STACK_BYTES,
             selector_actor.run(selector_mailbox),
         )?);
-        // Apart from the selector, since reading a shader takes a while.
+        // The registry has its own thread, so that parsing a shader does not delay the selector.
         threads.handles.push(spawn_async(
             "kernelyard-registry",
-            LARGE_STACK_BYTES,
+            MAX_STACK_BYTES,
             registry_actor.run(registry_mailbox),
         )?);
         let (keep_monitor, stop_monitor) = oneshot::channel();
@@ -145,7 +147,7 @@ impl Core {
         threads.handles.push(spawn_async(
             "kernelyard-monitor",
             STACK_BYTES,
-            monitor::run(keeper, endpoint, stop_monitor),
+            monitor::run(supervisor, endpoint, stop_monitor),
         )?);
 
         let (threads, stopped) = (Mutex::new(Some(threads)), Arc::default());
@@ -167,8 +169,8 @@ impl Core {
         Ok(())
     }
 
-    /// The threads are joined from a new one, since the caller's may be an executor's, or one of
-    /// the very threads that must end.
+    /// Joins the threads from a new thread. The caller's own may belong to an executor, or may be
+    /// one of those that must end.
     fn begin_stop(&self) -> Result<()> {
         let Some(threads) = self.threads.lock().take() else { return Ok(()) };
         let stopped = self.stopped.clone();
@@ -180,8 +182,9 @@ impl Core {
     }
 }
 
-impl Drop for Core {
-    /// Waits too, where it can: drivers crash if the process exits under a live device thread.
+impl Drop for RuntimeCore {
+    /// Waits for the threads if it can, since GPU drivers crash if the process exits while a device
+    /// thread is running.
     fn drop(&mut self) {
         let _ = self.begin_stop();
         let _ = block_on(self.stop());
@@ -190,44 +193,48 @@ impl Drop for Core {
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        let Keeper { driver, compilers, clerk, .. } = &*self.keeper;
+        let DeviceSupervisor { driver, compile_pools, retire_thread, .. } = &*self.supervisor;
         pollster::block_on(driver.admission.drain());
         let _ = self.registry.send(RegistryMessage::Stop);
         let _ = driver.selector.send(SelectorMessage::Stop);
         // The selector ends first, since it waits for the judge's verdicts.
-        join_within(self.selector.take(), LAST_WAIT);
+        join_within(self.selector.take(), JOIN_TIMEOUT);
         self.monitor = None;
         self.judge.stop();
-        clerk.stop();
-        compilers.for_jobs.stop();
-        compilers.for_trials.stop();
-        compilers.for_tuning.stop();
-        join_within(self.handles.drain(..), LAST_WAIT);
-        self.keeper.stop();
+        retire_thread.stop();
+        compile_pools.for_jobs.stop();
+        compile_pools.for_trials.stop();
+        compile_pools.for_tuning.stop();
+        join_within(self.handles.drain(..), JOIN_TIMEOUT);
+        self.supervisor.stop();
         driver.metrics.close();
     }
 }
 
-/// Most of the cores, but so few that their kernels do not push each other out of a small cache.
+/// Three quarters of the cores, but few enough that their kernels do not evict each other from a
+/// small kernel cache.
 fn tuning_threads(config: &Config) -> usize {
     let cores = match config.devices.threads {
         0 => std::thread::available_parallelism().map_or(1, usize::from),
         threads => threads,
     };
-    (cores * 3 / 4).min(config.kernels.cache / 4).clamp(1, MOST_TUNING_THREADS)
+    (cores * 3 / 4).min(config.kernels.cache / 4).clamp(1, MAX_TUNING_THREADS)
 }
 
-/// The profile to start from, and the file to add to.
-fn read_profile(config: &Config) -> (Profile, Option<PathBuf>) {
+/// Returns the profile to start from, and the path to save to, if it may be written.
+fn read_profile(config: &Config) -> (ProfileData, Option<PathBuf>) {
     let path = config.profile_path();
-    let kept =
-        path.clone().filter(|path| !config.profile.read_only && !Profile::is_read_only(path));
-    kept.iter().for_each(|path| Logbook::settle(path));
+    let is_read_only =
+        config.profile.read_only || path.as_deref().is_some_and(Profile::is_read_only);
+    let writable = if is_read_only { None } else { path.clone() };
+    if let Some(path) = &writable {
+        CrashJournal::recover(path);
+    }
     match path.as_deref().map(Profile::open).transpose() {
-        Ok(profile) => (profile.unwrap_or_default(), kept),
+        Ok(profile) => (profile.unwrap_or_default().0, writable),
         Err(error) => {
             tracing::warn!("{error}; it is left as it is, and nothing will be saved");
-            (Profile::default(), None)
+            (ProfileData::default(), None)
         }
     }
 }

@@ -1,37 +1,36 @@
-//! The thread that looks at the devices from time to time, and serves the endpoint.
+//! The monitor thread: runs the watchdog, updates the devices' metrics and serves the endpoint.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::keeper::Keeper;
+use super::supervisor::DeviceSupervisor;
 use crate::telemetry::{Endpoint, Health};
 
-const LONGEST_PERIOD: Duration = Duration::from_secs(1);
+const MAX_PERIOD: Duration = Duration::from_secs(1);
 
 /// Runs until `stop` is dropped.
 pub(super) async fn run(
-    keeper: Arc<Keeper>,
+    supervisor: Arc<DeviceSupervisor>,
     endpoint: Option<Endpoint>,
     mut stop: oneshot::Receiver<()>,
 ) {
     if let Some(endpoint) = endpoint {
-        let keeper = keeper.clone();
-        tokio::spawn(endpoint.serve(move || look(&keeper)));
+        let supervisor = supervisor.clone();
+        tokio::spawn(endpoint.serve(move || update_metrics(&supervisor)));
     }
-    let period = LONGEST_PERIOD.min(keeper.watchdog / 4);
-    look(&keeper);
+    let period = MAX_PERIOD.min(supervisor.watchdog / 4);
+    update_metrics(&supervisor);
     while tokio::time::timeout(period, &mut stop).await.is_err() {
-        keeper.patrol(period);
-        look(&keeper);
+        supervisor.watchdog_tick(period);
+        update_metrics(&supervisor);
     }
-    look(&keeper);
+    update_metrics(&supervisor);
 }
 
-/// Brings the metrics up to date.
-fn look(keeper: &Keeper) -> Health {
-    let (calls_in_flight, mut readings) = keeper.driver.readings();
-    keeper.complete(&mut readings);
-    keeper.driver.metrics.stand(calls_in_flight, readings)
+fn update_metrics(supervisor: &DeviceSupervisor) -> Health {
+    let (calls_in_flight, mut readings) = supervisor.driver.readings();
+    supervisor.add_actor_status(&mut readings);
+    supervisor.driver.metrics.update_devices(calls_in_flight, readings)
 }

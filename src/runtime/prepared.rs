@@ -14,85 +14,108 @@ use crate::kernel::{Constraints, Value};
 use crate::message::Priority;
 use crate::scheduler;
 
-/// A call that is submitted with no check and no look-up. It keeps its tensors alive, and each
-/// submit is served by the best kernel known at the time.
+/// A job that was checked once, and can be submitted many times at less cost. It keeps its tensors
+/// alive, and each submit is served by the best kernel known at the time.
+///
+/// Cloning is cheap, and [`set`](Self::set) on a clone does not change the original.
+#[derive(Clone)]
 pub struct PreparedJob {
-    runtime: Runtime,
-    operation: String,
-    args: Vec<(String, Kept)>,
-    constraints: Option<Constraints>,
-    priority: Priority,
-    /// Gone once an argument has changed.
-    resolved: Mutex<Option<Arc<scheduler::Job>>>,
+    call: Arc<OwnedCall>,
+    /// The checked job, shared with the clones that have the same arguments. `None` after `set`.
+    resolved: Arc<Mutex<Option<Arc<scheduler::Job>>>>,
 }
 
-enum Kept {
+/// What a [`JobBuilder`] borrows.
+#[derive(Clone)]
+struct OwnedCall {
+    runtime: Runtime,
+    operation: String,
+    args: Vec<(String, OwnedArgument)>,
+    constraints: Option<Constraints>,
+    priority: Priority,
+}
+
+#[derive(Clone)]
+enum OwnedArgument {
     Tensor(Tensor),
     Scalar(Value),
 }
 
-impl PreparedJob {
-    pub(super) fn new(call: &JobBuilder<'_>, resolved: Arc<scheduler::Job>) -> Self {
-        Self {
-            runtime: call.runtime.clone(),
-            operation: call.operation.into(),
-            args: call
-                .args
-                .iter()
-                .map(|(name, value)| ((*name).into(), value.clone().into()))
-                .collect(),
-            constraints: call.constraints.cloned(),
-            priority: call.priority,
-            resolved: Mutex::new(Some(resolved)),
-        }
+impl JobBuilder<'_> {
+    /// Checks the call once, for a hot loop or a [`Sequence`] to submit many times.
+    pub fn prepare(&self) -> Result<PreparedJob> {
+        block_on(self.prepare_async())
     }
 
-    /// Gives an argument another scalar, tensor or view. The next submit checks the call again, so
-    /// several can change to a new shape first.
+    /// [`Self::prepare`], without blocking.
+    pub async fn prepare_async(&self) -> Result<PreparedJob> {
+        let resolved = Arc::new(Mutex::new(Some(self.resolve().await?)));
+        let args = self.args.iter().map(|(name, value)| ((*name).into(), value.clone().into()));
+        let call = OwnedCall {
+            runtime: self.runtime.clone(),
+            operation: self.operation.into(),
+            args: args.collect(),
+            constraints: self.constraints.cloned(),
+            priority: self.priority,
+        };
+        Ok(PreparedJob { call: Arc::new(call), resolved })
+    }
+}
+
+impl PreparedJob {
+    /// Changes an argument to another scalar, tensor or view. The call is checked at the next
+    /// submit, so several arguments can first be changed to a new shape.
     pub fn set<'a>(&mut self, name: &str, value: impl Into<Argument<'a>>) -> &mut Self {
-        match self.args.iter_mut().find(|(own, _)| own == name) {
-            Some((_, kept)) => *kept = value.into().into(),
-            None => self.args.push((name.into(), value.into().into())),
+        let (args, value) = (&mut Arc::make_mut(&mut self.call).args, value.into().into());
+        match args.iter_mut().find(|(given, _)| given == name) {
+            Some((_, old)) => *old = value,
+            None => args.push((name.into(), value)),
         }
-        *self.resolved.get_mut() = None;
+        self.resolved = Arc::default();
         self
     }
 
     /// As [`JobBuilder::submit`].
     pub fn submit(&self) -> Result<Job> {
-        self.runtime.core.driver.submit(block_on(self.resolve())?)
+        self.call.runtime.core.driver.submit(block_on(self.resolve())?)
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
-        self.runtime.core.driver.submit_async(self.resolve().await?).await
+        self.call.runtime.core.driver.submit_async(self.resolve().await?).await
     }
 
     /// As [`JobBuilder::try_submit`].
     pub fn try_submit(&self) -> Result<Option<Job>> {
-        self.runtime.core.driver.try_submit(block_on(self.resolve())?)
+        self.call.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
+    /// The checked job. It is checked again after `set`, or once its route is out of date.
     async fn resolve(&self) -> Result<Arc<scheduler::Job>> {
-        let known = self.resolved.lock().clone();
-        if let Some(job) = known.filter(|job| !job.route.is_retired.load(Ordering::Relaxed)) {
+        let cached = self.resolved.lock().clone();
+        if let Some(job) = cached
+            && !job.route.is_retired.load(Ordering::Relaxed)
+        {
             return Ok(job);
         }
-        let job = Box::pin(async { self.call().resolve().await }).await?;
+        // Boxed, to keep the future small in the common case above.
+        let job = Box::pin(async { self.call.builder().resolve().await }).await?;
         Ok(self.resolved.lock().insert(job).clone())
     }
+}
 
-    fn call(&self) -> JobBuilder<'_> {
-        let call = self.runtime.job(&self.operation).priority(self.priority);
-        let call = self.constraints.iter().fold(call, JobBuilder::constrain);
-        self.args.iter().fold(call, |call, (name, kept)| match kept {
-            Kept::Tensor(tensor) => call.arg(name, tensor),
-            Kept::Scalar(value) => call.arg(name, value.clone()),
+impl OwnedCall {
+    fn builder(&self) -> JobBuilder<'_> {
+        let mut job = self.runtime.job(&self.operation).priority(self.priority);
+        job.constraints = self.constraints.as_ref();
+        self.args.iter().fold(job, |job, (name, argument)| match argument {
+            OwnedArgument::Tensor(tensor) => job.arg(name, tensor),
+            OwnedArgument::Scalar(value) => job.arg(name, value.clone()),
         })
     }
 }
 
-impl From<Argument<'_>> for Kept {
+impl From<Argument<'_>> for OwnedArgument {
     fn from(argument: Argument<'_>) -> Self {
         match argument {
             Argument::Tensor(tensor) => Self::Tensor(tensor.clone()),
@@ -103,17 +126,17 @@ impl From<Argument<'_>> for Kept {
 
 impl fmt::Debug for PreparedJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("PreparedJob").field(&self.operation).finish()
+        f.debug_tuple("PreparedJob").field(&self.call.operation).finish()
     }
 }
 
-/// Prepared jobs that are submitted together, in order, and take one place under the admission
-/// limit. It is a slice of them, so `sequence[2].set("a", 0.5)` changes the third.
+/// Prepared jobs that are submitted together, in order, and count as one towards the admission
+/// limit. It dereferences to a slice, so `sequence[2].set("a", 0.5)` changes the third job.
 #[derive(Debug, Default)]
 pub struct Sequence(Vec<PreparedJob>);
 
 impl Sequence {
-    /// One with no jobs.
+    /// An empty sequence.
     pub fn new() -> Self {
         Self::default()
     }
@@ -126,30 +149,34 @@ impl Sequence {
     /// Submits every job, or none if one has a mistake. Blocks only at the admission limit.
     pub fn submit(&self) -> Result<Vec<Job>> {
         let Some(first) = self.0.first() else { return Ok(Vec::new()) };
-        let (jobs, driver) = (block_on(self.resolve(&first.runtime))?, &first.runtime.core.driver);
+        let (jobs, driver) =
+            (block_on(self.resolve(&first.call.runtime))?, &first.call.runtime.core.driver);
         Ok(driver.submit_all(driver.admission.admit()?, jobs))
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Vec<Job>> {
         let Some(first) = self.0.first() else { return Ok(Vec::new()) };
-        let (jobs, driver) = (self.resolve(&first.runtime).await?, &first.runtime.core.driver);
+        let (jobs, driver) =
+            (self.resolve(&first.call.runtime).await?, &first.call.runtime.core.driver);
         Ok(driver.submit_all(driver.admission.admit_async().await?, jobs))
     }
 
-    /// [`Self::submit`], which gives `None` and submits nothing at the admission limit.
+    /// [`Self::submit`], but at the admission limit it submits nothing and returns `None`.
     pub fn try_submit(&self) -> Result<Option<Vec<Job>>> {
         let Some(first) = self.0.first() else { return Ok(Some(Vec::new())) };
-        let (jobs, driver) = (block_on(self.resolve(&first.runtime))?, &first.runtime.core.driver);
+        let (jobs, driver) =
+            (block_on(self.resolve(&first.call.runtime))?, &first.call.runtime.core.driver);
         Ok(driver.admission.try_admit()?.map(|place| driver.submit_all(place, jobs)))
     }
 
     async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Arc<scheduler::Job>>> {
         let mut jobs = Vec::with_capacity(self.len());
         for (index, job) in self.0.iter().enumerate() {
-            let resolved = match Arc::ptr_eq(&job.runtime.core, &runtime.core) {
-                true => job.resolve().await,
-                false => Err(Error::call("it is of another runtime than the first")),
+            let resolved = if Arc::ptr_eq(&job.call.runtime.core, &runtime.core) {
+                job.resolve().await
+            } else {
+                Err(Error::call("it is of another runtime than the first"))
             };
             jobs.push(resolved.map_err(|error| error.at(format!("job {index} of the sequence")))?);
         }

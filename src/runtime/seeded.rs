@@ -1,12 +1,17 @@
 //! Jobs on generated data, to warm a problem up or to measure it.
 
-use super::{JobBuilder, Runtime, Tensor};
+use rayon::ThreadPoolBuilder;
+use rayon::prelude::*;
+
+use super::call::JobBuilder;
+use super::handle::Runtime;
+use super::tensor::Tensor;
+use crate::data::{JobData, Piece, in_order};
 use crate::error::{Error, Result, suggest};
-use crate::kernel::data::Seeded;
 use crate::kernel::{Problem, Scalars, Value};
 
-/// Arguments for a problem, like a proof's ordinary ones: signed, with no symmetry, and as any
-/// `range` and `data` in the signature say.
+/// Generated arguments for a problem, like the ordinary data of a proof. Values are signed, have no
+/// symmetry, and follow any `range` and `data` in the signature.
 #[derive(Debug, Clone)]
 pub struct SeededJob {
     runtime: Runtime,
@@ -16,19 +21,35 @@ pub struct SeededJob {
 }
 
 impl Runtime {
-    /// Makes arguments for a problem. One seed always gives the same.
+    /// Generates arguments for a problem. The same seed always gives the same values.
     pub fn seeded_job(&self, problem: &Problem, seed: u64) -> Result<SeededJob> {
         let (mut random, threads) =
             (fastrand::Rng::with_seed(seed), self.core.context.tuning_threads);
-        SeededJob::new(self, problem, Seeded::ordinary(problem, &mut random, threads)?)
+        let data = JobData::ordinary(problem, &mut random, &|pieces| in_parallel(pieces, threads))?;
+        SeededJob::new(self, problem, data)
     }
 }
 
+fn in_parallel(pieces: Vec<Piece<'_>>, threads: usize) -> Result<()> {
+    /// Fewer pieces than this take less time than starting the threads.
+    const MIN_PIECES: usize = 8;
+
+    if threads == 1 || pieces.len() < MIN_PIECES {
+        return in_order(pieces);
+    }
+    // Not the global pool, whose threads a forked process lacks.
+    let pool = ThreadPoolBuilder::new().num_threads(threads).build();
+    let pool = pool.map_err(|error| Error::out_of_memory(&error).with_source(error))?;
+    pool.install(|| pieces.into_par_iter().for_each(|it| it()));
+    Ok(())
+}
+
 impl SeededJob {
-    fn new(runtime: &Runtime, problem: &Problem, data: Seeded) -> Result<Self> {
+    fn new(runtime: &Runtime, problem: &Problem, data: JobData) -> Result<Self> {
         let tensors = problem.arguments().zip(data.tensors);
-        let tensors = tensors
-            .map(|((arg, _), host)| runtime.adopt(host, &problem.shape(arg)?, problem.dtype(arg)));
+        let tensors = tensors.map(|((arg, _), host)| {
+            runtime.tensor_from_host(host, &problem.shape(arg)?, problem.dtype(arg))
+        });
         Ok(Self {
             runtime: runtime.clone(),
             problem: problem.clone(),
@@ -37,7 +58,8 @@ impl SeededJob {
         })
     }
 
-    /// Gives a scalar this value. One that is a mode or a size must keep the problem's.
+    /// Sets a scalar. A scalar that is a mode or a size must keep the value that it has in the
+    /// problem.
     pub fn scalar(mut self, name: &str, value: impl Into<Value>) -> Result<Self> {
         let names = || self.problem.operation().scalars().iter().map(|arg| arg.name.as_str());
         let position = names().position(|known| known == name).ok_or_else(|| {
@@ -62,7 +84,7 @@ impl SeededJob {
         tensors.fold(job, |job, (arg, tensor)| job.arg(&arg.name, tensor))
     }
 
-    /// The tensor argument of this name. One that the problem leaves out is empty.
+    /// The tensor argument of this name. It is empty if the problem leaves the argument out.
     pub fn tensor(&self, name: &str) -> Result<&Tensor> {
         let (position, _) = self.problem.operation().tensor(name).map_err(Error::call)?;
         Ok(&self.tensors[position])

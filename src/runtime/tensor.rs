@@ -1,4 +1,4 @@
-//! A caller's handle to an array.
+//! Tensors: creating, viewing, reading and writing them.
 
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use tokio::sync::oneshot;
 
-use super::Runtime;
 use super::driver::Waiter;
+use super::handle::Runtime;
 use super::wait::block_on;
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
@@ -16,15 +16,15 @@ use crate::kernel::{DType, tensor_bytes};
 use crate::message::{Part, TensorId};
 use crate::scheduler::Event;
 
-/// A typed, shaped array that lives wherever it was last needed, or a view of one. Clones are the
-/// same tensor.
+/// A typed, shaped array, or a view of one. The runtime moves it to whichever device needs it.
+/// Clones refer to the same data.
 ///
 /// Its memory is freed once its last clone and view are dropped and its last job has ended.
 #[derive(Clone)]
 pub struct Tensor(Arc<View>);
 
 struct View {
-    owner: Arc<Owner>,
+    allocation: Arc<Allocation>,
     /// In bytes.
     start: usize,
     len: usize,
@@ -32,19 +32,70 @@ struct View {
     dtype: DType,
 }
 
-struct Owner {
+/// The scheduler's tensor behind one or more views. Dropping this releases it.
+struct Allocation {
     runtime: Runtime,
     id: TensorId,
 }
 
+impl Runtime {
+    /// Creates a tensor from a copy of these values, in row-major order.
+    ///
+    /// `T` is a number, or a struct with the same layout as the shader's.
+    pub fn tensor<T: Pod>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
+        tensor_bytes(shape.as_ref(), DType::of::<T>())?;
+        self.tensor_from_bytes(shape, DType::of::<T>(), bytemuck::cast_slice(values))
+    }
+
+    /// [`Self::tensor`], for a type that is known only at run time.
+    pub fn tensor_from_bytes(
+        &self,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        check_length(shape.as_ref(), dtype, bytes)?;
+        self.tensor_from_host(Bytes::copied(bytes)?.into(), shape.as_ref(), dtype)
+    }
+
+    /// Creates a tensor of zeros. It takes no memory until a job uses it.
+    pub fn zeros<T: Pod>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
+        self.zeros_of(shape.as_ref(), DType::of::<T>())
+    }
+
+    pub(super) fn tensor_from_host(
+        &self,
+        host: HostBuffer,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Result<Tensor> {
+        Ok(Tensor::new(
+            self,
+            self.core.driver.create_tensor(|world| world.tensor(host))?,
+            shape,
+            dtype,
+        ))
+    }
+
+    pub(super) fn zeros_of(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let bytes = tensor_bytes(shape, dtype)?;
+        Ok(Tensor::new(
+            self,
+            self.core.driver.create_tensor(|world| world.zeros(bytes))?,
+            shape,
+            dtype,
+        ))
+    }
+}
+
 impl Tensor {
-    /// The shape has been checked.
-    pub(super) fn new(runtime: &Runtime, id: TensorId, shape: &[usize], dtype: DType) -> Self {
-        let (owner, len) = (
-            Arc::new(Owner { runtime: runtime.clone(), id }),
+    /// The caller must have validated the shape.
+    fn new(runtime: &Runtime, id: TensorId, shape: &[usize], dtype: DType) -> Self {
+        let (allocation, len) = (
+            Arc::new(Allocation { runtime: runtime.clone(), id }),
             shape.iter().product::<usize>() * dtype.size(),
         );
-        Self(Arc::new(View { owner, start: 0, len, shape: shape.into(), dtype }))
+        Self(Arc::new(View { allocation, start: 0, len, shape: shape.into(), dtype }))
     }
 
     /// The length of each axis.
@@ -95,23 +146,25 @@ impl Tensor {
         Ok(self.view(start * bytes..end * bytes, shape))
     }
 
-    /// Keeps it on the device of this name: it is never evicted from there, and its jobs run there.
+    /// Pins the tensor to the named device: it is never evicted from there, and its jobs run there.
     ///
-    /// That holds for its whole tensor if it is a view, and for each job that is yet to be placed.
+    /// Pinning a view pins its whole tensor. Jobs that are already placed on a device stay there.
     pub fn pin_to(&self, device: &str) -> Result<()> {
-        let Owner { runtime, id } = &*self.0.owner;
-        runtime.core.driver.tell([Event::Pin(*id, Some(runtime.device_id(device)?))]);
+        let Allocation { runtime, id } = &*self.0.allocation;
+        runtime.core.driver.send([Event::Pin(*id, Some(runtime.device_id(device)?))]);
         Ok(())
     }
 
-    /// Ends a [`Self::pin_to`].
+    /// Undoes [`Self::pin_to`].
     pub fn unpin(&self) {
-        let Owner { runtime, id } = &*self.0.owner;
-        runtime.core.driver.tell([Event::Pin(*id, None)]);
+        let Allocation { runtime, id } = &*self.0.allocation;
+        runtime.core.driver.send([Event::Pin(*id, None)]);
     }
 
-    /// Overwrites it with a copy of these values, after every job submitted so far that touches it.
-    /// Blocks only at the admission limit. To write a part, write a view.
+    /// Overwrites the tensor with a copy of these values. The write is queued behind every earlier
+    /// job that uses the tensor, and blocks only at the admission limit.
+    ///
+    /// To write part of a tensor, write to a view.
     pub fn write<T: Pod>(&self, values: &[T]) -> Result<()> {
         block_on(self.write_async(values))
     }
@@ -130,22 +183,25 @@ impl Tensor {
     /// [`Self::write_bytes`], without blocking.
     pub async fn write_bytes_async(&self, bytes: &[u8]) -> Result<()> {
         check_length(self.shape(), self.dtype(), bytes)?;
-        let (values, driver) = (Bytes::copied(bytes)?.into(), &self.0.owner.runtime.core.driver);
-        driver.ask(
+        let (values, driver) =
+            (Bytes::copied(bytes)?.into(), &self.0.allocation.runtime.core.driver);
+        driver.send_admitted(
             driver.admission.admit_async().await?,
             Event::Write(self.part(), values, Waiter::Write),
         );
         Ok(())
     }
 
-    /// Its values in row-major order, after every job submitted so far that writes it.
+    /// Waits for every earlier job that writes the tensor, and returns its values in row-major
+    /// order.
     ///
-    /// If the job that wrote it failed, or one that this depended on, that error is returned.
+    /// If the job that wrote it failed, or depended on one that failed, this returns that job's
+    /// error.
     pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
         block_on(self.read_async())
     }
 
-    /// [`Self::read`], without blocking. It takes its place among the jobs when it is first polled.
+    /// [`Self::read`], without blocking. The read is queued when the future is first polled.
     pub async fn read_async<T: Pod>(&self) -> Result<Vec<T>> {
         self.check_type::<T>()?;
         self.read_as().await
@@ -166,15 +222,18 @@ impl Tensor {
         let bytes = buffer.load()?;
         let (elements, mut values) =
             (bytemuck::try_cast_slice(&bytes[range]).map_err(Error::call)?, Vec::new());
-        values.try_reserve_exact(elements.len()).map_err(Error::out_of_memory)?;
+        values
+            .try_reserve_exact(elements.len())
+            .map_err(|error| Error::out_of_memory(&error).with_source(error))?;
         values.extend_from_slice(elements);
         Ok(values)
     }
 
-    /// A buffer that has its bytes, and where.
+    /// A host buffer that contains this view's bytes, and their range in it.
     pub(super) async fn contents(&self) -> Result<(HostBuffer, Range<usize>)> {
-        let (driver, (reply, contents)) = (&self.0.owner.runtime.core.driver, oneshot::channel());
-        driver.ask(
+        let (driver, (reply, contents)) =
+            (&self.0.allocation.runtime.core.driver, oneshot::channel());
+        driver.send_admitted(
             driver.admission.admit_async().await?,
             Event::Read(self.part(), Waiter::Read(reply)),
         );
@@ -182,27 +241,27 @@ impl Tensor {
     }
 
     pub(super) fn part(&self) -> Part {
-        Part { tensor: self.0.owner.id, start: self.0.start, len: self.0.len }
+        Part { tensor: self.0.allocation.id, start: self.0.start, len: self.0.len }
     }
 
     pub(super) fn is_in(&self, runtime: &Runtime) -> bool {
-        Arc::ptr_eq(&self.0.owner.runtime.core, &runtime.core)
+        Arc::ptr_eq(&self.0.allocation.runtime.core, &runtime.core)
     }
 
     fn view(&self, bytes: Range<usize>, shape: Vec<usize>) -> Self {
-        let (owner, start) = (self.0.owner.clone(), self.0.start + bytes.start);
-        Self(Arc::new(View { owner, start, len: bytes.len(), shape, dtype: self.dtype() }))
+        let (allocation, start) = (self.0.allocation.clone(), self.0.start + bytes.start);
+        Self(Arc::new(View { allocation, start, len: bytes.len(), shape, dtype: self.dtype() }))
     }
 
     fn check_type<T: Pod>(&self) -> Result<()> {
         match (self.dtype(), DType::of::<T>()) {
-            (own, given) if own == given => Ok(()),
-            (own, given) => Err(Error::call(format!("the tensor holds {own}, not {given}"))),
+            (actual, given) if actual == given => Ok(()),
+            (actual, given) => Err(Error::call(format!("the tensor holds {actual}, not {given}"))),
         }
     }
 }
 
-pub(super) fn check_length(shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<()> {
+fn check_length(shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<()> {
     let wanted = tensor_bytes(shape, dtype)?;
     if wanted == bytes.len() {
         return Ok(());
@@ -211,9 +270,9 @@ pub(super) fn check_length(shape: &[usize], dtype: DType, bytes: &[u8]) -> Resul
     Err(Error::call(format!("the shape {shape:?} holds {wanted} values, but {given} were given")))
 }
 
-impl Drop for Owner {
+impl Drop for Allocation {
     fn drop(&mut self) {
-        self.runtime.core.driver.tell([Event::Release(self.id)]);
+        self.runtime.core.driver.send([Event::Release(self.id)]);
     }
 }
 

@@ -1,36 +1,38 @@
-//! The calls that record a timeline.
+//! The methods that record a trace.
 
 use std::path::Path;
 
-use super::Runtime;
+use super::handle::Runtime;
 use crate::error::{Error, Result};
 use crate::scheduler::Event;
 use crate::telemetry::Trace;
 
 impl Runtime {
-    /// Begins a timeline of each device's jobs, trials, transfers and compiles. It keeps the latest
-    /// 100,000, and one that is under way goes on.
+    /// Starts recording a timeline of each device's jobs, trials, transfers and compiles. The
+    /// latest 100,000 are kept. If a trace is already being recorded, it continues.
     ///
-    /// Every job is timed meanwhile, which slows very short ones.
+    /// Every job is timed during a trace, which slows very short ones.
     pub fn start_trace(&self) {
         self.core.driver.trace.lock().get_or_insert_with(Trace::new);
-        self.core.driver.tell([Event::Trace(true)]);
+        self.core.driver.send([Event::Trace(true)]);
     }
 
-    /// Ends the timeline, and writes it as a file that Perfetto opens. It has what has ended by now.
+    /// Stops recording, and writes a file that Perfetto opens. Work that is still running is left
+    /// out.
     ///
-    /// If the file cannot be written, the timeline goes on.
+    /// If the file cannot be written, recording continues.
     pub fn finish_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         let (driver, path) = (&self.core.driver, path.as_ref());
-        // A copy, so that no job waits for the disk.
+        // The trace is cloned, so that its lock is not held while the file is written.
         let trace = driver.trace.lock().clone();
         trace
             .ok_or_else(|| Error::call("no trace has been started"))?
             .save(path, self.devices())
             .map_err(|error| {
             Error::config(format!("cannot write the trace {}: {error}", path.display()))
+                .with_source(error)
         })?;
-        driver.tell([Event::Trace(false)]);
+        driver.send([Event::Trace(false)]);
         let _ended = driver.trace.lock().take();
         Ok(())
     }

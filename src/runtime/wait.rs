@@ -1,4 +1,4 @@
-//! How each blocking call waits for its async twin.
+//! Runs a future on the calling thread. Each blocking method uses this to call its async version.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 use crate::error::{Error, Result};
 use crate::thread::is_own_thread;
 
-/// How long a caller stays awake for its answer. Waking a parked thread takes about as long.
+/// How long a caller spins before it parks. Waking a parked thread takes about as long.
 const SPIN: Duration = Duration::from_micros(100);
 
-struct Alarm {
+struct ThreadWaker {
     thread: Thread,
-    has_rung: AtomicBool,
+    is_woken: AtomicBool,
 }
 
-impl Wake for Alarm {
+impl Wake for ThreadWaker {
     fn wake(self: Arc<Self>) {
-        self.has_rung.store(true, Ordering::Release);
+        self.is_woken.store(true, Ordering::Release);
         self.thread.unpark();
     }
 }
@@ -29,7 +29,7 @@ pub(super) fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> 
     block_for(Duration::MAX, future)?.ok_or_else(Error::shut_down)
 }
 
-/// Gives nothing if the future is not ready in time.
+/// Returns `None` if the future is not ready in time.
 pub(super) fn block_for<T>(
     timeout: Duration,
     future: impl Future<Output = Result<T>>,
@@ -43,13 +43,14 @@ pub(super) fn block_for<T>(
     if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         return result.map(Some);
     }
-    let alarm = Arc::new(Alarm { thread: thread::current(), has_rung: AtomicBool::new(false) });
-    let (waker, started) = (Waker::from(alarm.clone()), Instant::now());
+    let signal =
+        Arc::new(ThreadWaker { thread: thread::current(), is_woken: AtomicBool::new(false) });
+    let (waker, started) = (Waker::from(signal.clone()), Instant::now());
     loop {
         if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
             return result.map(Some);
         }
-        while !alarm.has_rung.swap(false, Ordering::Acquire) {
+        while !signal.is_woken.swap(false, Ordering::Acquire) {
             match started.elapsed() {
                 waited if waited >= timeout => return Ok(None),
                 waited if waited < SPIN => thread::yield_now(),

@@ -9,33 +9,31 @@ use std::time::{Duration, Instant, SystemTime};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::Context;
-use super::explain::duration;
-use super::learner::{Effect, Learner};
-use super::saving::Saver;
-use super::verdict::{self, Finding, Judgement};
-use crate::background::Background;
+use super::saver::Saver;
 use crate::error::{Error, Result, panic_message};
-use crate::kernel::Problem;
-use crate::message::{DeviceId, Ledger, Purpose, Quarantine, Routes, SelectorMessage, Sponsor};
+use crate::mailbox::SelectorMessage;
+use crate::message::{DeviceId, TrialFunding, TrialPurpose};
 use crate::message::{Statistics, Trial, TrialOutcome};
-use crate::profile::Profile;
+use crate::profile::ProfileData;
 use crate::proof::Verdict;
+use crate::route::{Quarantine, Routes, VariantUsage};
 use crate::telemetry::Metrics;
+use crate::thread::background::ThreadPool;
+use kernelyard_core::selector::{Context, Effect, Learner, TrialProgress, TrialResult, duration};
 
-/// The selector's ways to the rest of the runtime.
-pub(crate) struct Links {
+/// The selector's connections to the rest of the runtime.
+pub(crate) struct Channels {
     pub routes: Arc<Routes>,
     /// Tells the scheduler that it may start one trial.
     pub allow_trial: Box<dyn Fn() + Send>,
-    /// Has it run a stage of a trial.
+    /// Asks the scheduler to run a stage of a trial.
     pub run_stage: Box<dyn Fn(Trial) + Send>,
-    /// Answers once a device has ended the jobs that it has now.
+    /// Answers once a device has finished the jobs that it holds at the time of the call.
     pub fence: Box<dyn Fn(DeviceId) -> oneshot::Receiver<()> + Send>,
     /// Samples in the mailbox. Their sender drops new ones while there are many.
     pub unread_samples: Arc<AtomicUsize>,
-    /// A thread of its own, so that no stage of a proof waits for a compile.
-    pub judge: Background,
+    /// Compares outputs. It has its own thread, so that a proof never queues behind a compile.
+    pub judge: ThreadPool,
     pub metrics: Arc<Metrics>,
     /// Where to save, if anywhere.
     pub profile: Option<PathBuf>,
@@ -44,17 +42,17 @@ pub(crate) struct Links {
 pub(crate) struct Actor {
     context: Arc<Context>,
     learner: Learner,
-    links: Links,
+    links: Channels,
     /// Trials whose outputs are being compared, and how long that took.
-    judging: JoinSet<(Judgement, Duration)>,
+    evaluations: JoinSet<(TrialProgress, Duration)>,
     /// Quarantines that wait for the last jobs of their variants to end.
-    reporting: JoinSet<()>,
+    quarantine_reports: JoinSet<()>,
     saver: Option<Saver>,
     busy: Duration,
 }
 
 impl Actor {
-    pub fn new(context: Arc<Context>, links: Links) -> Self {
+    pub fn new(context: Arc<Context>, links: Channels) -> Self {
         let saver = links
             .profile
             .clone()
@@ -63,25 +61,25 @@ impl Actor {
             learner: Learner::new(context.clone()),
             context,
             links,
-            judging: JoinSet::new(),
-            reporting: JoinSet::new(),
+            evaluations: JoinSet::new(),
+            quarantine_reports: JoinSet::new(),
             saver,
             busy: Duration::ZERO,
         }
     }
 
     pub async fn run(mut self, mut mailbox: mpsc::UnboundedReceiver<SelectorMessage>) {
-        self.tell_time();
+        self.update_time();
         loop {
-            let has_work = |saver: &&Saver| self.learner.has_news || !saver.is_settled();
+            let has_work = |saver: &&Saver| self.learner.needs_save || !saver.is_settled();
             let due = self.saver.as_ref().filter(has_work).map(|saver| saver.due);
             tokio::select! {
                 biased;
-                Some(Ok((judgement, time))) = self.judging.join_next() => {
+                Some(Ok((progress, time))) = self.evaluations.join_next() => {
                     self.busy += time;
-                    self.work(|actor| actor.receive(judgement));
+                    self.work(|actor| actor.receive(progress));
                 }
-                Some(_) = self.reporting.join_next() => {}
+                Some(_) = self.quarantine_reports.join_next() => {}
                 () = async { tokio::time::sleep_until(due.unwrap_or_else(tokio::time::Instant::now)).await }, if due.is_some() => {
                     if self.saver.as_mut().is_some_and(Saver::is_free) {
                         self.save().await;
@@ -94,43 +92,53 @@ impl Actor {
                 },
             }
         }
-        // Until now, it might still have been registered.
+        // Only at shutdown is it certain that an operation will never be registered.
         for name in self.learner.unknown_operations() {
             tracing::warn!(
                 "a pin or constraint had no effect, since there is no operation `{name}`"
             );
         }
         self.finish_trials(&mut mailbox).await;
-        while self.reporting.join_next().await.is_some() {}
+        while self.quarantine_reports.join_next().await.is_some() {}
         // A failure has been logged.
         let _ = self.save_now().await;
     }
 
-    async fn save_now(&mut self) -> Result<()> {
-        self.save().await;
-        let unkept = || Error::config("there is no profile that can be written");
-        self.saver.as_mut().ok_or_else(unkept)?.finish().await
+    fn statistics(&self) -> Statistics {
+        let mut statistics = self.learner.statistics();
+        statistics.selector_time = self.busy;
+        statistics
     }
 
-    /// A verdict that is on its way may be a quarantine, which must not be lost.
+    async fn save_now(&mut self) -> Result<()> {
+        self.save().await;
+        let no_profile = || Error::config("there is no profile that can be written");
+        self.saver.as_mut().ok_or_else(no_profile)?.finish().await
+    }
+
+    /// Waits for the trials under way, since one may end in a quarantine that must be saved.
     async fn finish_trials(&mut self, mailbox: &mut mpsc::UnboundedReceiver<SelectorMessage>) {
         self.work(|actor| actor.learner.stop());
         loop {
-            while let Some(Ok((judgement, _))) = self.judging.join_next().await {
-                self.work(|actor| actor.receive(judgement));
+            while let Some(Ok((progress, _))) = self.evaluations.join_next().await {
+                self.work(|actor| actor.receive(progress));
             }
-            let message = match self.learner.has_inquiries() {
-                true => mailbox.recv().await,
-                false => mailbox.try_recv().ok(),
+            let message = if self.learner.has_staged_trials() {
+                mailbox.recv().await
+            } else {
+                mailbox.try_recv().ok()
             };
             match message {
-                Some(SelectorMessage::Trial(outcome)) => self.work(|actor| actor.judge(*outcome)),
+                Some(SelectorMessage::Trial(outcome)) => {
+                    self.work(|actor| actor.evaluate(*outcome))
+                }
                 Some(_) => {}
                 None => return,
             }
         }
     }
 
+    /// Does some work and applies its effects. If that panics, the learner restarts.
     fn work(&mut self, work: impl FnOnce(&mut Self)) {
         let started = Instant::now();
         let outcome = catch_unwind(AssertUnwindSafe(|| {
@@ -140,7 +148,7 @@ impl Actor {
         if let Err(panic) = outcome {
             tracing::error!("the selector panicked, and starts over: {}", panic_message(&*panic));
             self.links.metrics.actor_restart("selector");
-            self.learner.start_over();
+            self.learner.restart();
             self.links.routes.retain(|_, route| {
                 route.is_retired.store(true, Ordering::Relaxed);
                 false
@@ -156,24 +164,25 @@ impl Actor {
                 self.apply_effects();
                 let _ = reply.send(());
             }
-            SelectorMessage::Met(problem) => self.learner.hear_of(problem),
+            SelectorMessage::NewProblem(problem) => self.learner.add_problem(problem),
             SelectorMessage::Sample(sample) => {
                 self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
-                let booked = self.learner.sample(&sample);
-                self.links.metrics.serving(&sample, booked.serving, booked.saved);
+                let value = self.learner.record_sample(&sample);
+                self.links.metrics.serving(&sample, value.serving, value.saved);
             }
-            SelectorMessage::Trial(outcome) => self.judge(*outcome),
-            SelectorMessage::Refuted(brief, why) => self.learner.refute(&brief, &why),
-            SelectorMessage::Tuning(problem, begins) => self.learner.count_tuner(problem, begins),
+            SelectorMessage::Trial(outcome) => self.evaluate(*outcome),
+            SelectorMessage::Refuted(comparison, why) => {
+                self.learner.quarantine_refuted(&comparison, &why)
+            }
+            SelectorMessage::Tuning(problem, begins) => {
+                self.learner.count_tuning_call(problem, begins)
+            }
             SelectorMessage::Explain(problem, reply) => {
                 _ = reply.send(self.learner.explain(&problem))
             }
-            SelectorMessage::Statistics(reply) => {
-                _ = reply
-                    .send(Ok(Statistics { selector_time: self.busy, ..self.learner.statistics() }))
-            }
+            SelectorMessage::Statistics(reply) => _ = reply.send(Ok(self.statistics())),
             SelectorMessage::Hung(device, kernel, why) => {
-                self.learner.hung(device, &kernel, &why.to_string())
+                self.learner.quarantine_hung(device, &kernel, &why.to_string())
             }
             #[cfg(test)]
             SelectorMessage::Panic => panic!("as asked"),
@@ -188,18 +197,18 @@ impl Actor {
     }
 
     async fn save(&mut self) {
-        let mut news = Profile::default();
+        let mut unsaved = ProfileData::default();
         if self.saver.is_some() {
-            self.tell_time();
-            self.work(|actor| news = actor.learner.take_news());
+            self.update_time();
+            self.work(|actor| unsaved = actor.learner.take_unsaved());
         }
         if let Some(saver) = &mut self.saver {
-            saver.start(news).await;
+            saver.start(unsaved).await;
         }
     }
 
-    fn tell_time(&mut self) {
-        self.learner.now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    fn update_time(&mut self) {
+        self.learner.unix_time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
     }
 
     fn apply_effects(&mut self) {
@@ -210,73 +219,79 @@ impl Actor {
                     self.links.metrics.switch(&problem, device)
                 }
                 Some(Effect::Drifted(device, drift)) => self.links.metrics.drift(device, drift),
-                Some(Effect::Run(stage)) => (self.links.run_stage)(stage),
-                Some(Effect::Concluded(finding)) => self.count(&finding),
+                Some(Effect::RunStage(stage)) => (self.links.run_stage)(stage),
+                Some(Effect::TrialEnded(result)) => self.count_trial(&result),
                 Some(Effect::Warn(text)) => tracing::warn!("{text}"),
-                Some(Effect::Quarantined(device, ledger)) => self.report(device, ledger),
+                Some(Effect::Quarantined(device, variant_usage)) => {
+                    self.report_quarantine(device, variant_usage)
+                }
                 _ => {}
             }
         }
     }
 
-    fn judge(&mut self, mut outcome: TrialOutcome) {
-        self.learner.narrow(&mut outcome.trial);
-        let inquiry = self.learner.take_inquiry(&outcome.trial);
-        let unjudged =
-            inquiry.as_ref().map_or_else(|| Finding::new(&outcome), |it| it.finding.clone());
+    fn evaluate(&mut self, mut outcome: TrialOutcome) {
+        self.learner.skip_passed_rounds(&mut outcome.trial);
+        let staged = self.learner.take_staged(&outcome.trial);
+        let so_far =
+            staged.as_ref().map_or_else(|| TrialResult::new(&outcome), |it| it.result.clone());
         match outcome.trial.purpose {
-            Purpose::Timing => return self.receive(Judgement::Closed(unjudged)),
-            // Its inquiry was lost when the selector started over.
-            Purpose::Stage(_) if inquiry.is_none() => return,
+            TrialPurpose::Timing => return self.receive(TrialProgress::Finished(so_far)),
+            // The trial that it belongs to was lost when the selector restarted.
+            TrialPurpose::Stage(_) if staged.is_none() => return,
             _ => {}
         }
-        // Outputs can be large, and samples keep coming meanwhile.
-        let (context, (reply, judged)) = (self.context.clone(), oneshot::channel());
+        // Comparing large outputs is slow, and this thread must keep reading samples.
+        let (context, (reply, evaluated)) = (self.context.clone(), oneshot::channel());
         self.links.judge.run(move || {
             let started = Instant::now();
-            let _ = reply.send((verdict::judge(inquiry, outcome, &context), started.elapsed()));
+            let _ = reply.send((context.evaluate(staged, outcome), started.elapsed()));
         });
-        self.judging.spawn(async move {
-            judged
+        self.evaluations.spawn(async move {
+            evaluated
                 .await
-                .unwrap_or_else(|_| (Judgement::Closed(unjudged.abandoned()), Duration::ZERO))
+                .unwrap_or_else(|_| (TrialProgress::Finished(so_far.abandoned()), Duration::ZERO))
         });
     }
 
-    fn receive(&mut self, judgement: Judgement) {
-        self.tell_time();
-        self.learner.receive(judgement);
+    fn receive(&mut self, progress: TrialProgress) {
+        self.update_time();
+        self.learner.record_progress(progress);
     }
 
-    fn count(&self, finding: &Finding) {
-        let outcome = match &finding.verdict {
+    fn count_trial(&self, result: &TrialResult) {
+        let outcome = match &result.verdict {
             Verdict::Timed | Verdict::Forecast(_) => "timed",
             Verdict::Agreed(_) => "proven",
             Verdict::Wrong(_) | Verdict::ReferenceWrong(..) => "rejected",
             Verdict::Failed(why) => {
-                tracing::info!("{} is rejected for {}: {why}", finding.candidate, finding.problem);
+                tracing::info!("{} is rejected for {}: {why}", result.candidate, result.problem);
                 "rejected"
             }
             Verdict::Unseedable | Verdict::Inconclusive(_) => "inconclusive",
         };
-        let (Finding { problem, device, is_audit, cost, .. }, metrics) =
-            (finding, &self.links.metrics);
+        let (TrialResult { problem, device, is_audit, cost, .. }, metrics) =
+            (result, &self.links.metrics);
         metrics.trial(problem, *device, *is_audit, outcome, duration(*cost));
-        if finding.sponsor == Sponsor::Budget {
+        if result.funding == TrialFunding::Budget {
             metrics.learning(problem, *device, *cost);
         }
     }
 
-    /// Tells of a quarantine, once the jobs that its variant still has are counted too.
-    fn report(&mut self, device: DeviceId, ledger: Arc<Ledger>) {
-        self.saver.iter_mut().for_each(|saver| saver.due = tokio::time::Instant::now());
+    /// Saves a quarantine at once, and reports it when its variant's last jobs have been counted.
+    fn report_quarantine(&mut self, device: DeviceId, variant_usage: Arc<VariantUsage>) {
+        if let Some(saver) = &mut self.saver {
+            saver.due = tokio::time::Instant::now();
+        }
         let (name, metrics) =
             (self.context.devices[device.0].name.clone(), self.links.metrics.clone());
         let fence = (self.links.fence)(device);
-        self.reporting.spawn(async move {
+        self.quarantine_reports.spawn(async move {
             let _ = fence.await;
-            let evidence = ledger.evidence.lock().clone();
-            if let Some(quarantine) = evidence.map(|evidence| ledger.quarantine(&name, &evidence)) {
+            let evidence = variant_usage.evidence.lock().clone();
+            if let Some(quarantine) =
+                evidence.map(|evidence| variant_usage.quarantine(&name, &evidence))
+            {
                 metrics.quarantine(&name, quarantine.jobs > 0);
                 log(&quarantine);
             }
@@ -284,44 +299,19 @@ impl Actor {
     }
 }
 
-impl Effect {
-    /// Carries out an effect on the routes. Any other is handed back.
-    pub(super) fn apply(self, routes: &Routes) -> Option<Self> {
-        let offer = |problem: &Problem, trial| {
-            routes.get(problem).map(|route| std::mem::replace(&mut *route.trial(), trial))
-        };
-        match self {
-            // Jobs still in flight can bring back a problem whose route was forgotten.
-            Self::Publish(route) => {
-                let plan = route.plan();
-                routes.entry(route.problem.clone()).or_insert(route).publish(plan);
-            }
-            Self::Try(trial) => _ = offer(&trial.problem.clone(), Some(trial)),
-            Self::Withdraw(problem) => _ = offer(&problem, None),
-            Self::TimeNext(problem, jobs) => {
-                routes.get(&problem).into_iter().for_each(|route| route.time_next(jobs))
-            }
-            Self::Forget(problem) => {
-                if let Some((_, route)) = routes.remove(&problem) {
-                    route.is_retired.store(true, Ordering::Relaxed);
-                }
-            }
-            other => return Some(other),
-        }
-        None
-    }
-}
-
-/// It is loud if the candidate has served, since results may then be wrong.
-fn log(Quarantine { candidate, device, evidence, jobs, job_ids }: &Quarantine) {
-    const LISTED: usize = 8;
+/// Logs an error if the candidate has served jobs, since their results may be wrong.
+fn log(Quarantine { candidate, device, evidence, jobs, job_ids, .. }: &Quarantine) {
+    /// The ranges of job ids that fit on a line.
+    const MAX_LISTED: usize = 8;
 
     if *jobs == 0 {
         return tracing::info!("{candidate} is rejected on {device}: {evidence}");
     }
-    let runs = job_ids.iter().take(LISTED).map(|run| format!("{}-{}", run.start(), run.end()));
-    let runs =
-        Vec::from_iter(runs.chain((job_ids.len() > LISTED).then(|| "...".into()))).join(", ");
+    let runs = job_ids.iter().take(MAX_LISTED).map(|run| format!("{}-{}", run.start(), run.end()));
+    let mut runs = Vec::from_iter(runs).join(", ");
+    if job_ids.len() > MAX_LISTED {
+        runs += ", ...";
+    }
     tracing::error!(
         target: "kernelyard::quarantine",
         "{candidate} is quarantined on {device}: {evidence}. It has served {jobs} jobs ({runs}), whose results may be wrong"

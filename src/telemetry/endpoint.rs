@@ -12,18 +12,19 @@ use hyper_util::rt::TokioIo;
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use tokio::task::JoinSet;
 
-use super::{Health, SharedRecorder};
+use super::metrics::Health;
+use super::sink::SharedRecorder;
 use crate::error::{Error, Result};
 
 /// Buckets are at these multiples of each power of ten, from a microsecond to 50 s.
 const BUCKET_STEPS: [f64; 3] = [1.0, 2.0, 5.0];
 
-/// So that stuck scrapers cannot use up the host's file descriptors.
-const MOST_CONNECTIONS: usize = 64;
-const LONGEST_CONNECTION: Duration = Duration::from_secs(10);
+/// These limits stop stuck scrapers from using up the host's file descriptors.
+const MAX_CONNECTIONS: usize = 64;
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Histograms keep each sample until they are next rendered or tidied.
-const UPKEEP: Duration = Duration::from_secs(1);
+/// Histograms buffer every sample until a scrape or an upkeep, so upkeep bounds their memory.
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Endpoint {
     listener: TcpListener,
@@ -37,13 +38,14 @@ impl Endpoint {
         };
         let socket =
             parse(address).ok_or_else(|| fail(&"give a port such as 9464, or HOST:PORT"))?;
-        let listener = TcpListener::bind(socket).map_err(|error| fail(&error))?;
-        listener.set_nonblocking(true).map_err(|error| fail(&error))?;
+        let listener =
+            TcpListener::bind(socket).map_err(|error| fail(&error).with_source(error))?;
+        listener.set_nonblocking(true).map_err(|error| fail(&error).with_source(error))?;
         let buckets =
             (0..8).flat_map(|power| BUCKET_STEPS.map(|step| step * 10f64.powi(power) / 1e6));
         let builder = PrometheusBuilder::new()
             .set_buckets(&Vec::from_iter(buckets))
-            .map_err(|error| fail(&error))?;
+            .map_err(|error| fail(&error).with_source(error))?;
         Ok(Self { listener, recorder: Arc::new(builder.build_recorder()) })
     }
 
@@ -51,44 +53,45 @@ impl Endpoint {
         self.recorder.clone()
     }
 
-    /// Answers until it is dropped. `look` brings the metrics up to date.
-    pub async fn serve(self, look: impl Fn() -> Health + Clone + Send + Sync + 'static) {
+    /// Serves requests until the future is dropped. Each scrape first calls `update_metrics`.
+    pub async fn serve(self, update_metrics: impl Fn() -> Health + Clone + Send + Sync + 'static) {
         let listener = match tokio::net::TcpListener::from_std(self.listener) {
             Ok(listener) => listener,
             Err(error) => return tracing::error!("cannot serve metrics: {error}"),
         };
-        let (mut connections, mut upkeep) = (JoinSet::new(), tokio::time::interval(UPKEEP));
+        let (mut connections, mut upkeep) =
+            (JoinSet::new(), tokio::time::interval(UPKEEP_INTERVAL));
         loop {
             tokio::select! {
                 _ = upkeep.tick() => self.recorder.handle().run_upkeep(),
                 Some(_) = connections.join_next() => {}
                 // After an error, such as having no file descriptors, the next tick tries again.
-                Ok((stream, _)) = listener.accept(), if connections.len() < MOST_CONNECTIONS => {
-                    let (recorder, look) = (self.recorder.clone(), look.clone());
+                Ok((stream, _)) = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
+                    let (recorder, update_metrics) = (self.recorder.clone(), update_metrics.clone());
                     let service = hyper::service::service_fn(move |request| {
-                        std::future::ready(Ok::<_, Infallible>(answer(&request, &recorder, &look)))
+                        std::future::ready(Ok::<_, Infallible>(respond(&request, &recorder, &update_metrics)))
                     });
                     let mut http = http1::Builder::new();
                     let connection = http.keep_alive(false).serve_connection(TokioIo::new(stream), service);
-                    connections.spawn(tokio::time::timeout(LONGEST_CONNECTION, connection));
+                    connections.spawn(tokio::time::timeout(CONNECTION_TIMEOUT, connection));
                 }
             }
         }
     }
 }
 
-fn answer<B>(
+fn respond<B>(
     request: &Request<B>,
     recorder: &PrometheusRecorder,
-    look: &impl Fn() -> Health,
+    update_metrics: &impl Fn() -> Health,
 ) -> Response<String> {
     let (status, body) = match request.uri().path() {
         "/metrics" => {
-            look();
+            update_metrics();
             (StatusCode::OK, recorder.handle().render())
         }
         "/healthz" => {
-            let Health { can_serve, report } = look();
+            let Health { can_serve, report } = update_metrics();
             (if can_serve { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, report)
         }
         _ => (StatusCode::NOT_FOUND, "The routes are /metrics and /healthz.\n".into()),

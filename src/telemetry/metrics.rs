@@ -8,13 +8,13 @@ use foldhash::fast::RandomState;
 use metrics::{Counter, Gauge, Histogram};
 use parking_lot::Mutex;
 
-use super::Health;
 use super::catalogue::*;
 use super::sink::{SharedRecorder, Sink};
 use crate::config::Config;
 use crate::error::{ErrorKind, Result};
 use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind, Fingerprint, Problem};
-use crate::message::{Choice, DeviceId, Drift, Reading, Reason, Sample};
+use crate::message::{DeviceId, DeviceStats, Drift, Reason, Sample};
+use crate::route::Choice;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Outcome {
@@ -40,11 +40,18 @@ impl Outcome {
     }
 }
 
-/// The series that jobs of one kernel on one device touch. A look-up by name would cost more than a
-/// small job.
-struct Served {
+/// The answer to `/healthz`.
+#[cfg_attr(not(feature = "prometheus"), expect(dead_code))]
+pub(crate) struct Health {
+    pub can_serve: bool,
+    pub report: String,
+}
+
+/// The series that one kernel's jobs update on one device. They are cached, since a lookup by name
+/// would cost more than a small job.
+struct KernelSeries {
     jobs: [Counter; OUTCOMES.len()],
-    /// Each reason that has come up.
+    /// A counter for each reason seen so far.
     selections: Vec<(Reason, Counter)>,
     wait: Histogram,
     kernel_time: Histogram,
@@ -56,19 +63,20 @@ struct Served {
 pub(crate) struct Metrics {
     sink: Sink,
     devices: Vec<DeviceInfo>,
-    served: DashMap<(Fingerprint, DeviceId), Served, RandomState>,
-    /// Each device's totals as they were last told. Only what is new is added, since a host's series
-    /// outlive the runtime.
-    told: Mutex<Vec<Reading>>,
+    series: DashMap<(Fingerprint, DeviceId), KernelSeries, RandomState>,
+    /// Each device's totals at the last update. Counters are advanced by the difference rather than
+    /// set, since series in the host's recorder outlive the runtime.
+    last_readings: Mutex<Vec<DeviceStats>>,
 }
 
 impl Metrics {
-    /// A counter that an alert watches starts at 0 here, or its first step would not show.
+    /// Counters that alerts watch are initialized to 0, since Prometheus would miss their first
+    /// increase otherwise.
     pub fn new(recorder: Option<SharedRecorder>, devices: &[DeviceInfo], config: &Config) -> Self {
         let sink = Sink::new(recorder);
-        let zeroed = |name, own: &[_], key, values: [&str; 2]| {
+        let zeroed = |name, labels: &[_], key, values: [&str; 2]| {
             for value in values {
-                sink.counter(name, &[own, &[(key, value)]].concat()).increment(0);
+                sink.counter(name, &[labels, &[(key, value)]].concat()).increment(0);
             }
         };
         sink.gauge(ADMISSION_LIMIT, &[]).set(config.scheduler.admission_limit as f64);
@@ -86,16 +94,16 @@ impl Metrics {
                 zeroed(COMPILES, &[device], "outcome", ["done", "failed"]);
             }
         }
-        let told = Mutex::new(vec![Reading::default(); devices.len()]);
-        Self { sink, devices: devices.into(), served: DashMap::default(), told }
+        let last_readings = Mutex::new(vec![DeviceStats::default(); devices.len()]);
+        Self { sink, devices: devices.into(), series: DashMap::default(), last_readings }
     }
 
-    /// For a runtime that has shut down, whose handles may live on.
+    /// Frees the `runtime` label for reuse at shutdown, even if handles are still alive.
     pub fn close(&self) {
         self.sink.release();
     }
 
-    /// Counts jobs that ended alike.
+    /// Counts jobs with the same choice and outcome.
     pub fn jobs(&self, problem: &Problem, choice: Option<&Choice>, outcome: Outcome, count: u64) {
         let operation = ("operation", problem.operation().name());
         let Some(Choice { kernel, device, selection, .. }) = choice else {
@@ -104,47 +112,48 @@ impl Metrics {
                 .counter(JOBS, &[operation, ("device", "none"), outcome.label()])
                 .increment(count);
         };
-        let mut served = self.served(kernel, *device);
-        served.jobs[outcome as usize].increment(count);
+        let mut series = self.series(kernel, *device);
+        series.jobs[outcome as usize].increment(count);
         if outcome == Outcome::Done {
             let known =
-                served.selections.iter().position(|(reason, _)| *reason == selection.reason);
+                series.selections.iter().position(|(reason, _)| *reason == selection.reason);
             let index = known.unwrap_or_else(|| {
                 let reason = serde_json::json!(selection.reason);
                 let labels = [
                     operation,
-                    self.device(*device),
+                    self.device_label(*device),
                     ("kernel", kernel.template().name()),
                     ("reason", reason.as_str().unwrap_or_default()),
                 ];
-                served.selections.push((selection.reason, self.sink.counter(SELECTIONS, &labels)));
-                served.selections.len() - 1
+                series.selections.push((selection.reason, self.sink.counter(SELECTIONS, &labels)));
+                series.selections.len() - 1
             });
-            served.selections[index].1.increment(count);
+            series.selections[index].1.increment(count);
         }
     }
 
     /// A job's time from its submit until it was dispatched, and until it ended.
     pub fn latency(&self, choice: &Choice, wait: Duration, duration: Duration) {
-        let served = self.served(&choice.kernel, choice.device);
-        served.wait.record(wait);
-        served.duration.record(duration);
+        let series = self.series(&choice.kernel, choice.device);
+        series.wait.record(wait);
+        series.duration.record(duration);
     }
 
     pub fn kernel_time(&self, sample: &Sample) {
-        self.served(&sample.kernel, sample.device).kernel_time.record(sample.time);
+        self.series(&sample.kernel, sample.device).kernel_time.record(sample.time);
     }
 
-    /// The seconds of the jobs that a sample stands for, and what learning saved on them.
+    /// Adds the seconds of the jobs that a sample represents, and the seconds that learning saved
+    /// them.
     pub fn serving(&self, sample: &Sample, serving: f64, saved: f64) {
-        let served = self.served(&sample.kernel, sample.device);
-        served.serving.increment(serving);
-        served.saved.increment(saved);
+        let series = self.series(&sample.kernel, sample.device);
+        series.serving.increment(serving);
+        series.saved.increment(saved);
     }
 
     pub fn compile(&self, device: DeviceId, outcome: Outcome, time: Duration) {
-        self.sink.counter(COMPILES, &[self.device(device), outcome.label()]).increment(1);
-        self.sink.histogram(COMPILE_DURATION, &[self.device(device)]).record(time);
+        self.sink.counter(COMPILES, &[self.device_label(device), outcome.label()]).increment(1);
+        self.sink.histogram(COMPILE_DURATION, &[self.device_label(device)]).record(time);
     }
 
     pub fn trial(
@@ -155,7 +164,7 @@ impl Metrics {
         outcome: &str,
         cost: Duration,
     ) {
-        let [operation, device] = self.place(problem, device);
+        let [operation, device] = self.labels(problem, device);
         let name = if is_audit { AUDITS } else { TRIALS };
         self.sink.counter(name, &[operation, device, ("outcome", outcome)]).increment(1);
         self.sink.histogram(TRIAL_DURATION, &[operation, device]).record(cost);
@@ -163,16 +172,16 @@ impl Metrics {
 
     /// What a trial took from the budget.
     pub fn learning(&self, problem: &Problem, device: DeviceId, seconds: f64) {
-        self.sink.gauge(LEARNING, &self.place(problem, device)).increment(seconds);
+        self.sink.gauge(LEARNING, &self.labels(problem, device)).increment(seconds);
     }
 
     pub fn switch(&self, problem: &Problem, device: DeviceId) {
-        self.sink.counter(SWITCHES, &self.place(problem, device)).increment(1);
+        self.sink.counter(SWITCHES, &self.labels(problem, device)).increment(1);
     }
 
     pub fn drift(&self, device: DeviceId, drift: Drift) {
         let cause = if drift == Drift::Device { "device" } else { "candidate" };
-        self.sink.counter(DRIFTS, &[self.device(device), ("cause", cause)]).increment(1);
+        self.sink.counter(DRIFTS, &[self.device_label(device), ("cause", cause)]).increment(1);
     }
 
     pub fn quarantine(&self, device: &str, has_served: bool) {
@@ -189,14 +198,14 @@ impl Metrics {
         self.sink.counter(ACTOR_RESTARTS, &[("actor", actor)]).increment(1);
     }
 
-    /// Tells how things stand now, with a reading for each device.
-    pub fn stand(&self, calls_in_flight: usize, readings: Vec<Reading>) -> Health {
+    /// Publishes a new reading of each device, and returns their health.
+    pub fn update_devices(&self, calls_in_flight: usize, readings: Vec<DeviceStats>) -> Health {
         self.sink.gauge(CALLS_IN_FLIGHT, &[]).set(calls_in_flight as f64);
-        let (mut told, mut report) = (self.told.lock(), String::new());
-        for ((info, now), before) in self.devices.iter().zip(&readings).zip(&*told) {
+        let (mut last_readings, mut report) = (self.last_readings.lock(), String::new());
+        for ((info, now), before) in self.devices.iter().zip(&readings).zip(&*last_readings) {
             let device = ("device", info.name.as_str());
             let gauge = |name| self.sink.gauge(name, &[device]);
-            let count = |name, total: &dyn Fn(&Reading) -> u64, more: &[_]| {
+            let count = |name, total: &dyn Fn(&DeviceStats) -> u64, more: &[_]| {
                 self.sink
                     .counter(name, &[&[device], more].concat())
                     .increment(total(now) - total(before));
@@ -215,9 +224,9 @@ impl Metrics {
             }
             gauge(MEMORY_BYTES).set(now.bytes as f64);
             gauge(POOL_BYTES).set(now.pooled_bytes as f64);
-            now.memory_limit
-                .into_iter()
-                .for_each(|limit| gauge(MEMORY_LIMIT_BYTES).set(limit as f64));
+            if let Some(limit) = now.memory_limit {
+                gauge(MEMORY_LIMIT_BYTES).set(limit as f64);
+            }
             count(EVICTIONS, &|reading| reading.evictions, &[]);
             count(KERNEL_CACHE_HITS, &|reading| reading.cache_hits, &[]);
             count(KERNEL_CACHE_EVICTIONS, &|reading| reading.cache_evictions, &[]);
@@ -227,19 +236,19 @@ impl Metrics {
                 count(TRANSFERRED_BYTES, &|reading| reading.traffic[way].bytes, &direction);
             }
         }
-        *told = readings;
-        Health { can_serve: told.iter().any(|reading| reading.lost.is_none()), report }
+        *last_readings = readings;
+        Health { can_serve: last_readings.iter().any(|reading| reading.lost.is_none()), report }
     }
 
-    fn served(
+    fn series(
         &self,
         kernel: &ComputeKernel,
         device: DeviceId,
-    ) -> impl std::ops::DerefMut<Target = Served> {
-        self.served.entry((kernel.template().fingerprint, device)).or_insert_with(|| {
-            let place @ [operation, device] = self.place(kernel.problem(), device);
-            self.sink.gauge(LEARNING, &place).increment(0);
-            self.sink.counter(SWITCHES, &place).increment(0);
+    ) -> impl std::ops::DerefMut<Target = KernelSeries> {
+        self.series.entry((kernel.template().fingerprint, device)).or_insert_with(|| {
+            let common @ [operation, device] = self.labels(kernel.problem(), device);
+            self.sink.gauge(LEARNING, &common).increment(0);
+            self.sink.counter(SWITCHES, &common).increment(0);
             // `rate` misses the first step of a series that does not start at 0.
             for outcome in ["timed", "proven", "rejected", "inconclusive"] {
                 let labels = [operation, device, ("outcome", outcome)];
@@ -248,28 +257,32 @@ impl Metrics {
                     self.sink.counter(AUDITS, &labels).increment(0);
                 }
             }
-            Served {
+            KernelSeries {
                 jobs: OUTCOMES.map(|outcome| {
                     self.sink.counter(JOBS, &[operation, device, ("outcome", outcome)])
                 }),
                 selections: Vec::new(),
-                wait: self.sink.histogram(JOB_WAIT, &place),
+                wait: self.sink.histogram(JOB_WAIT, &common),
                 kernel_time: self.sink.histogram(
                     KERNEL_DURATION,
                     &[operation, device, ("kernel", kernel.template().name())],
                 ),
-                duration: self.sink.histogram(JOB_DURATION, &place),
-                serving: self.sink.gauge(SERVING, &place),
-                saved: self.sink.gauge(SAVED, &place),
+                duration: self.sink.histogram(JOB_DURATION, &common),
+                serving: self.sink.gauge(SERVING, &common),
+                saved: self.sink.gauge(SAVED, &common),
             }
         })
     }
 
-    fn place<'a>(&'a self, problem: &'a Problem, device: DeviceId) -> [(&'static str, &'a str); 2] {
-        [("operation", problem.operation().name()), self.device(device)]
+    fn labels<'a>(
+        &'a self,
+        problem: &'a Problem,
+        device: DeviceId,
+    ) -> [(&'static str, &'a str); 2] {
+        [("operation", problem.operation().name()), self.device_label(device)]
     }
 
-    fn device(&self, device: DeviceId) -> (&'static str, &str) {
+    fn device_label(&self, device: DeviceId) -> (&'static str, &str) {
         ("device", &self.devices[device.0].name)
     }
 }

@@ -1,6 +1,7 @@
 //! Stands in for the endpoint in a build without it.
 
-use super::{Health, SharedRecorder};
+use super::metrics::Health;
+use super::sink::SharedRecorder;
 use crate::error::{Error, Result};
 
 pub(crate) enum Endpoint {}
@@ -14,7 +15,7 @@ impl Endpoint {
         match *self {}
     }
 
-    pub async fn serve(self, _look: impl Fn() -> Health) {
+    pub async fn serve(self, _update_metrics: impl Fn() -> Health) {
         match self {}
     }
 }

@@ -1,4 +1,5 @@
-//! Where one runtime's series go, and the label that keeps them apart from another's.
+//! Sends a runtime's series to a recorder, with a `runtime` label that separates them from other
+//! runtimes'.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Once};
@@ -14,10 +15,10 @@ pub(super) type Labels<'a> = &'a [(&'static str, &'a str)];
 const METADATA: Metadata<'static> = Metadata::new("kernelyard", Level::INFO, None);
 
 /// The numbers of the live runtimes. They are reused, so that restarts add no series.
-static TAKEN: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+static RUNTIME_NUMBERS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
 pub(super) struct Sink {
-    /// The endpoint's own. With none, series go to the host's global recorder, if it has one.
+    /// The endpoint's recorder. Without an endpoint, series go to the host's global recorder.
     recorder: Option<SharedRecorder>,
     runtime: usize,
     released: Once,
@@ -26,7 +27,7 @@ pub(super) struct Sink {
 impl Sink {
     pub fn new(recorder: Option<SharedRecorder>) -> Self {
         let runtime = {
-            let mut taken = TAKEN.lock();
+            let mut taken = RUNTIME_NUMBERS.lock();
             (0..).find(|&number| taken.insert(number)).unwrap_or_default()
         };
         let sink = Self { recorder, runtime, released: Once::new() };
@@ -46,7 +47,7 @@ impl Sink {
 
     /// Lets another runtime have its number.
     pub fn release(&self) {
-        self.released.call_once(|| _ = TAKEN.lock().remove(&self.runtime));
+        self.released.call_once(|| _ = RUNTIME_NUMBERS.lock().remove(&self.runtime));
     }
 
     pub fn counter(&self, name: &'static str, labels: Labels<'_>) -> Counter {
@@ -62,7 +63,7 @@ impl Sink {
     }
 
     fn key(&self, name: &'static str, labels: Labels<'_>) -> Key {
-        // The exporter takes a backslash for an escape that is already made.
+        // The Prometheus exporter assumes that backslashes are already escaped.
         let backslash = if self.recorder.is_some() { r"\\" } else { r"\" };
         let own =
             labels.iter().map(|&(key, value)| Label::new(key, value.replace('\\', backslash)));

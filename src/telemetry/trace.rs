@@ -12,18 +12,18 @@ use serde_json::{Value, json};
 use crate::kernel::DeviceInfo;
 use crate::message::{Activity, Span};
 
-/// The spans kept. Past this the oldest go.
-const MOST_SPANS: usize = 100_000;
+/// Beyond this, the oldest spans are dropped.
+const MAX_SPANS: usize = 100_000;
 
 #[derive(Clone)]
 pub(crate) struct Trace {
     began: Instant,
-    /// Each with when it was heard of.
+    /// Each span, with the time at which it was received.
     spans: VecDeque<(Span, Instant)>,
     dropped: u64,
 }
 
-/// A span's place in the picture.
+/// A span's position on the timeline.
 struct Slice<'a> {
     span: &'a Span,
     /// Since the trace began.
@@ -38,32 +38,32 @@ impl Trace {
     }
 
     pub fn add(&mut self, span: Span) {
-        if self.spans.len() == MOST_SPANS {
+        if self.spans.len() == MAX_SPANS {
             self.spans.pop_front();
             self.dropped += 1;
         }
         self.spans.push_back((span, Instant::now()));
     }
 
-    /// Replaces the file whole, or not at all.
+    /// Replaces the file atomically.
     pub fn save(&self, path: &Path, devices: &[DeviceInfo]) -> io::Result<()> {
         if self.dropped > 0 {
             tracing::warn!(
-                "the trace has the last {MOST_SPANS} slices, and not the {} before",
+                "the trace has the last {MAX_SPANS} slices, and not the {} before",
                 self.dropped
             );
         }
         let slices = self.lay_out(devices.len());
         let events =
             names(&slices, devices).chain(slices.iter().map(Slice::event)).chain(flows(&slices));
-        let mut file = BufWriter::new(crate::replace::open(path)?);
+        let mut file = BufWriter::new(crate::files::replace::open(path)?);
         write!(
             file,
             "{{\"otherData\":{},\"traceEvents\":[",
             json!({ "dropped_spans": self.dropped })
         )?;
         for (index, event) in events.enumerate() {
-            // Perfetto takes the quote after an escaped backslash for an escaped one.
+            // Perfetto misreads a quote after an escaped backslash as an escaped quote.
             let event = event.to_string().replace(r"\\", r"\u005c");
             write!(file, "{}\n{event}", if index == 0 { "" } else { "," })?;
         }
@@ -73,17 +73,18 @@ impl Trace {
 
     /// The slices, in the order that their tasks retired.
     fn lay_out(&self, devices: usize) -> Vec<Slice<'_>> {
-        let mut heard = Vec::from_iter(&self.spans);
-        heard.sort_by_key(|(span, _)| span.turn);
+        let mut received = Vec::from_iter(&self.spans);
+        received.sort_by_key(|(span, _)| span.turn);
 
-        // A GPU's clock gives lengths alone. Its orders ran one by one, and had ended when they were
-        // heard of or their outputs were read, so each is put as late as it can have been.
+        // A GPU's clock gives durations but no start times. Each of its spans is placed as late as
+        // possible: it ended before the next one began, before it was received, and before its
+        // outputs were read.
         let mut read_from = HashMap::default();
         let (mut slices, mut next_start) = (Vec::new(), vec![Duration::MAX; devices]);
-        for (span, heard) in heard.into_iter().rev() {
+        for (span, received) in received.into_iter().rev() {
             let since = |instant: Instant| instant.saturating_duration_since(self.began);
             let needed = span.writes.iter().filter_map(|copy| read_from.remove(copy));
-            let latest = needed.fold(since(*heard), Duration::min);
+            let latest = needed.fold(since(*received), Duration::min);
             let time = match span.started {
                 Some(started) => since(started)..since(started + span.time),
                 None => {
@@ -110,7 +111,8 @@ impl Trace {
             let index = free.unwrap_or(tracks.len());
             tracks.resize(tracks.len().max(index + 1), (kind, Duration::ZERO));
             tracks[index].1 = slice.time.end;
-            // Perfetto takes a thread with a process's number for that process's main one.
+            // Tracks are numbered after the devices, since Perfetto treats a thread with a
+            // process's number as its main thread.
             slice.track = devices + 1 + index;
         }
         slices
@@ -174,12 +176,12 @@ fn names<'a>(slices: &'a [Slice<'_>], devices: &'a [DeviceInfo]) -> impl Iterato
     }))
 }
 
-/// An arrow to each slice from each that made a copy of a tensor which it reads.
+/// Arrows from each slice that wrote a copy of a tensor to the slices that read that copy.
 fn flows(slices: &[Slice<'_>]) -> impl Iterator<Item = Value> {
-    let (mut makers, mut arrows) = (HashMap::default(), Vec::new());
+    let (mut writers, mut arrows) = (HashMap::default(), Vec::new());
     for (index, Slice { span, .. }) in slices.iter().enumerate() {
-        arrows.extend(span.reads.iter().filter_map(|copy| Some([*makers.get(copy)?, index])));
-        makers.extend(span.writes.iter().map(|copy| (copy, index)));
+        arrows.extend(span.reads.iter().filter_map(|copy| Some([*writers.get(copy)?, index])));
+        writers.extend(span.writes.iter().map(|copy| (copy, index)));
     }
     arrows.sort_unstable();
     arrows.dedup();

@@ -1,8 +1,10 @@
-//! Mistakes in a call or a setting: each gets an error that names it, and the runtime goes on.
+//! Calls, their outputs, and the errors for a wrong call or setting.
 
-use kernelyard::{ErrorKind, Problem, Runtime};
+use std::io;
 
-use crate::support::{frozen, message, on};
+use kernelyard::{Error, ErrorKind, KernelFile, Outputs, Problem, Profile, Result, Runtime};
+
+use crate::support::{DEVICES, frozen, message, on, saxpy, values};
 
 #[test]
 fn a_wrong_call_is_named_and_the_runtime_goes_on() {
@@ -13,7 +15,7 @@ fn a_wrong_call_is_named_and_the_runtime_goes_on() {
         rt.tensor([3, 4], &[2.0f32; 12]).unwrap(),
         zeros(&[2, 4]),
     );
-    let (flat, turned, point) = (zeros(&[6]), zeros(&[3, 2]), zeros(&[]));
+    let (flat, transposed, rank_zero) = (zeros(&[6]), zeros(&[3, 2]), zeros(&[]));
     let (whole, foreign) = (rt.zeros::<i32>([2, 4]).unwrap(), other.zeros::<f32>([2, 4]).unwrap());
     let ab = || rt.job("matmul").arg("a", &a).arg("b", &b);
 
@@ -41,11 +43,11 @@ fn a_wrong_call_is_named_and_the_runtime_goes_on() {
         (ab().arg("c", &c).arg("a_t", 2), "matmul: `a_t`: 2 is not a valid bool"),
         (ab().arg("c", &foreign), "matmul: `c` is a tensor of another runtime"),
         (
-            rt.job("add").arg("a", &a).arg("b", &turned).arg("out", &a),
+            rt.job("add").arg("a", &a).arg("b", &transposed).arg("out", &a),
             "add: `b` has the shape [3, 2] as [..n], which disagrees on `n` with `a` of shape [2, 3]",
         ),
         (
-            rt.job("softmax").arg("x", &point).arg("out", &point),
+            rt.job("softmax").arg("x", &rank_zero).arg("out", &rank_zero),
             "softmax: `x` has the shape [], but must be [..rows, cols]",
         ),
     ];
@@ -59,7 +61,7 @@ fn a_wrong_call_is_named_and_the_runtime_goes_on() {
 }
 
 #[test]
-fn a_tensor_that_cannot_be_is_refused() {
+fn an_impossible_shape_or_type_is_refused() {
     let rt = frozen("cpu");
     assert_eq!(
         message(rt.tensor([2, 3], &[0.0f32; 5])),
@@ -92,12 +94,13 @@ fn outputs_are_sized_from_the_inputs() {
 #[test]
 fn a_tensor_too_large_for_the_only_device_is_refused_with_both_sizes() {
     let rt = frozen("gpu");
-    let most = rt.devices().iter().map(|device| device.limits.max_tensor_bytes).max().unwrap();
-    let elements = most as usize / 4 + 1;
+    let max_bytes = rt.devices().iter().map(|device| device.limits.max_tensor_bytes).max().unwrap();
+    let elements = max_bytes as usize / 4 + 1;
     let big = rt.zeros::<f32>([elements]).unwrap();
     let error = message(rt.job("add").arg("a", &big).arg("b", &big).arg("out", &big).submit());
     assert!(
-        error.contains(&format!("`a` has {} bytes, and the device takes {most}", 4 * elements)),
+        error
+            .contains(&format!("`a` has {} bytes, and the device takes {max_bytes}", 4 * elements)),
         "{error}"
     );
 }
@@ -162,4 +165,128 @@ fn a_config_saved_on_windows_works() {
         Vec::from_iter(rt.devices().iter().map(|d| (d.name.as_str(), d.limits.max_threads))),
         [("cpu", 3)]
     );
+}
+
+#[test]
+fn call_makes_new_outputs_that_feed_the_next_job() -> Result<()> {
+    for device in DEVICES {
+        let rt = frozen(device);
+        let a = rt.tensor([2, 3], &[1f32, 2.0, 3.0, -4.0, 5.0, -6.0])?;
+        let b = rt.tensor([3, 1], &[1f32, 10.0, 100.0])?;
+
+        let product = rt.job("matmul").arg("a", &a).arg("b", &b);
+        let c = product.call()?.tensor("c")?;
+        let out = rt.job("relu").arg("x", &c).call()?.tensor("out")?;
+        assert_eq!((out.shape(), out.read::<f32>()?), (&[2, 1][..], vec![321.0, 0.0]));
+
+        b.write(&[1f32, 1.0, 1.0])?;
+        let again = pollster::block_on(product.call_async())?;
+        assert_eq!(again.tensor("c")?.read::<f32>()?, [6.0, -5.0]);
+        assert_eq!(c.read::<f32>()?, [321.0, -554.0]);
+        assert_eq!(again.job().wait()?.selection().chosen.device, rt.devices()[0].name);
+    }
+    Ok(())
+}
+
+#[test]
+fn call_writes_given_outputs_in_place_and_makes_no_optional_one() -> Result<()> {
+    let toml = "
+        [operation]
+        name = 'tally'
+        args = [
+          { name = 'x', access = 'read', type = 'i32', shape = ['n'] },
+          { name = 'twice', access = 'write', type = 'i32', shape = ['n'] },
+          { name = 'negated', access = 'write', type = 'i32', shape = ['n'], optional = true },
+          { name = 'total', access = 'read_write', type = 'i32', shape = [] },
+        ]
+        [[kernel]]
+        name = 'closure'
+        function = 'f'
+        reference = true";
+    let rt = frozen("cpu");
+    rt.register(KernelFile::from_text("tally.toml", toml).function("f", "1", |call| {
+        let x = call.input::<i32>("x")?;
+        for (name, factor) in [("twice", 2), ("negated", -1)] {
+            call.output::<i32>(name)?.iter_mut().zip(x).for_each(|(out, x)| *out = factor * x);
+        }
+        call.output::<i32>("total")?[0] += x.iter().sum::<i32>();
+        Ok(())
+    }))?;
+    let read = |outputs: &Outputs| {
+        Vec::from_iter(outputs.iter().map(|(name, tensor)| format!("{name} {:?}", values(tensor))))
+    };
+    let (x, total) = (rt.tensor([2], &[3, 4])?, rt.tensor([], &[100])?);
+    let job = rt.job("tally").arg("x", &x);
+    assert_eq!(message(job.call()), "tally: the argument `total` is missing");
+
+    let job = job.arg("total", &total);
+    let outputs = job.call()?;
+    assert_eq!(read(&outputs), ["twice [6.0, 8.0]", "total [107.0]"]);
+    assert_eq!(message(outputs.tensor("twic")), "there is no output `twic`; did you mean `twice`?");
+
+    let negated = job.output("negated")?;
+    let outputs = job.arg("negated", &negated).call()?;
+    assert_eq!(read(&outputs), ["twice [6.0, 8.0]", "negated [-3.0, -4.0]", "total [114.0]"]);
+    assert_eq!((values(&negated), values(&total)), (vec![-3.0, -4.0], vec![114.0]));
+    Ok(())
+}
+
+#[test]
+fn call_names_a_missing_input_or_dimension() {
+    let rt = frozen("cpu");
+    let a = rt.zeros::<f32>([2, 3]).unwrap();
+    let cases = [
+        (rt.job("matmul").arg("a", &a), "matmul: the argument `b` is missing"),
+        (rt.job("relu").arg("xx", &a), "relu: there is no argument `xx`; did you mean `x`?"),
+        (rt.job("fill").arg("value", 1), "fill: the dimension `n` is missing"),
+    ];
+    for (job, expected) in cases {
+        assert_eq!(message(job.call()), expected);
+    }
+}
+
+fn source<T: std::error::Error + 'static>(error: &Error) -> &T {
+    std::error::Error::source(error).and_then(|source| source.downcast_ref()).expect("a source")
+}
+
+#[test]
+fn an_error_about_a_file_keeps_its_source() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("file.toml");
+    let is_not_found = |error| source::<io::Error>(&error).kind() == io::ErrorKind::NotFound;
+    assert!(is_not_found(Runtime::from_config(&path).unwrap_err()));
+    assert!(is_not_found(KernelFile::open(&path).err().unwrap()));
+
+    std::fs::write(&path, "[selector]\nbudget = 'all'").unwrap();
+    let error = Runtime::from_config(&path).unwrap_err();
+    assert_eq!(source::<toml::de::Error>(&error).span(), Some(20..25));
+
+    std::fs::write(&path, "{\n\n?").unwrap();
+    let error = Profile::open(&path).unwrap_err();
+    assert_eq!(source::<serde_json::Error>(&error).line(), 3);
+
+    let rt = frozen("cpu");
+    let toml = "operation = 'relu'\n[[kernel]]\nname = 'k'\nsource = 'no.wgsl'\nworkgroups = [1]";
+    std::fs::write(&path, toml).unwrap();
+    assert!(is_not_found(rt.register(KernelFile::open(&path).unwrap()).unwrap_err()));
+
+    let error = rt.job("fft").submit().unwrap_err();
+    assert!(std::error::Error::source(&error).is_none());
+}
+
+#[test]
+fn a_cpu_kernels_own_error_is_the_source_for_the_job_and_its_output() {
+    let rt = frozen("cpu");
+    let kernel = "[[kernel]]\nname = 'k'\nfunction = 'f'\nreference = true";
+    let failure = || Error::new(ErrorKind::Kernel, "no licence");
+    let cause = || io::Error::from(io::ErrorKind::PermissionDenied);
+    rt.register(saxpy(kernel).function("f", "1", move |_| Err(failure().with_source(cause()))))
+        .unwrap();
+    let (x, y) = (rt.zeros::<f32>([2]).unwrap(), rt.zeros::<f32>([2]).unwrap());
+    let job = rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 1).submit().unwrap();
+    for error in [job.wait().unwrap_err(), y.read::<f32>().unwrap_err()] {
+        assert!(error.to_string().ends_with(": no licence"), "{error}");
+        assert_eq!(source::<io::Error>(&error).kind(), io::ErrorKind::PermissionDenied);
+    }
+    assert_eq!(failure().with_source(cause()), failure());
 }

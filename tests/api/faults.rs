@@ -1,9 +1,10 @@
-//! Kernels that never return or that end the process, and hosts that let go at awkward moments.
+//! Kernels that never return or that end the process, and callers that drop things at awkward
+//! moments.
 
 use std::path::Path;
 use std::pin::pin;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, Mutex};
 use std::task::{Context, Waker};
 use std::time::Duration;
 
@@ -16,6 +17,27 @@ use crate::support::{
 
 const WATCHDOG: Duration = Duration::from_secs(2);
 const REFERENCE: &str = "[[kernel]]\nname = 'plain'\nfunction = 'plain'\nreference = true\n";
+
+/// Holds a thread until a test opens it, or until a timeout. So if the watchdog misses a kernel that
+/// waits here, its job ends and the test fails, where it would otherwise hang.
+#[derive(Default)]
+struct Gate {
+    is_open: Mutex<bool>,
+    opened: Condvar,
+}
+
+impl Gate {
+    fn open(&self) {
+        *self.is_open.lock().unwrap() = true;
+        self.opened.notify_all();
+    }
+
+    /// Returns whether it was opened in time.
+    fn wait(&self) -> bool {
+        let is_open = self.is_open.lock().unwrap();
+        *self.opened.wait_timeout_while(is_open, 30 * WATCHDOG, |is_open| !*is_open).unwrap().0
+    }
+}
 
 fn plain(call: &mut CpuCall<'_>) -> Result<()> {
     let (x, a) = (call.input::<f32>("x")?, call.float("a")? as f32);
@@ -35,25 +57,25 @@ fn with_candidate(fault: impl Fn() + Send + Sync + 'static) -> KernelFile {
 #[test]
 fn a_candidate_that_hangs_in_a_trial_is_quarantined_and_costs_no_job() {
     let (rt, release) =
-        (on("cpu").watchdog(WATCHDOG).budget(1.0).build().unwrap(), Arc::new(OnceLock::new()));
+        (on("cpu").watchdog(WATCHDOG).budget(1.0).build().unwrap(), Arc::new(Gate::default()));
     let gate = release.clone();
-    rt.register(with_candidate(move || *gate.wait())).unwrap();
+    rt.register(with_candidate(move || _ = gate.wait())).unwrap();
     let x = signed(N, 1);
     until("it is quarantined", || serve(&rt, &x) == "plain" && !rt.quarantines().is_empty());
     assert_has(&rt.quarantines()[0].evidence, &["cpu is lost", "has not returned"]);
-    release.set(()).unwrap();
+    release.open();
     (0..100).for_each(|_| assert_eq!(serve(&rt, &x), "plain"));
 }
 
 #[test]
 fn a_job_that_hangs_fails_and_cannot_touch_its_tensor_when_it_wakes() {
     let rt = on("cpu").watchdog(WATCHDOG).threads(1).mode(Mode::Frozen).build().unwrap();
-    let (release, woken) = (Arc::new(OnceLock::new()), Arc::new(OnceLock::new()));
+    let (release, woken) = (Arc::new(Gate::default()), Arc::new(Gate::default()));
     let (gate, signal) = (release.clone(), woken.clone());
     let stuck = move |call: &mut CpuCall<'_>| {
         if call.float("a")? < 0.0 {
-            let () = *gate.wait();
-            signal.set(()).unwrap();
+            gate.wait();
+            signal.open();
         }
         plain(call)
     };
@@ -67,8 +89,8 @@ fn a_job_that_hangs_fails_and_cannot_touch_its_tensor_when_it_wakes() {
     behind.wait().unwrap();
     y.write(&[5.0f32, 6.0]).unwrap();
     assert_eq!(y.read::<f32>().unwrap(), [5.0, 6.0]);
-    release.set(()).unwrap();
-    woken.wait();
+    release.open();
+    assert!(woken.wait(), "the abandoned kernel never woke");
     for _ in 0..100 {
         assert_eq!(
             [&y, &other].map(|tensor| tensor.read::<f32>().unwrap()),
@@ -80,7 +102,7 @@ fn a_job_that_hangs_fails_and_cannot_touch_its_tensor_when_it_wakes() {
 #[test]
 fn jobs_beside_one_that_hangs_are_not_blamed() {
     let rt = on("cpu").watchdog(WATCHDOG).threads(2).mode(Mode::Frozen).build().unwrap();
-    let gates = Arc::new([OnceLock::<()>::new(), OnceLock::new()]);
+    let gates = Arc::new([Gate::default(), Gate::default()]);
     let own = gates.clone();
     let held = move |call: &mut CpuCall<'_>| {
         own[call.float("a")? as usize].wait();
@@ -94,12 +116,12 @@ fn jobs_beside_one_that_hangs_are_not_blamed() {
     // The first keeps the device busy until it has been given both of the others.
     job(&first, 0.0).submit().unwrap();
     let [hung, beside] = [job(&y, 1.0), beside].map(|job| job.submit().unwrap());
-    gates[0].set(()).unwrap();
+    gates[0].open();
 
     assert_has(&message(hung.wait()), &["has not returned"]);
     beside.wait().unwrap();
     assert!(out.read::<f32>().unwrap().iter().zip(&values).all(|(out, x)| *out == x + x));
-    gates[1].set(()).unwrap();
+    gates[1].open();
 }
 
 #[test]
@@ -110,15 +132,18 @@ fn a_shader_that_outlasts_the_watchdog_fails_its_job_and_the_gpu_comes_back() {
         y[i] += p.a * x[i] + sum;";
     let rt = on("gpu").watchdog(Duration::from_millis(100)).mode(Mode::Frozen).build().unwrap();
     rt.register(shaders(body, &[])).unwrap();
-    let mut n = 64;
-    let error = loop {
+    // The work grows until it outlasts the watchdog. Only a real GPU reaches the last step, whose
+    // loop is longer than a software driver allows.
+    let growing = (3..=10).map(|power| (4usize.pow(power), 60_000i32));
+    let (mut steps, mut error) = (growing.chain([(1 << 20, 2_000_000)]), None);
+    until("the watchdog stops a job", || {
+        let (n, iterations) = steps.next().expect("even the longest job was not stopped");
         let [x, y] = [(); 2].map(|()| rt.tensor([n], &signed(n, 1)).unwrap());
-        match rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", -60_000).submit().unwrap().wait() {
-            Ok(_) => n = (4 * n).min(1 << 21),
-            Err(error) => break error,
-        }
-    };
-    assert_has(&error.to_string(), &["gpu0 is lost", "has not returned"]);
+        let job = rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", -iterations);
+        error = job.submit().unwrap().wait().err();
+        error.is_some()
+    });
+    assert_has(&error.unwrap().to_string(), &["gpu0 is lost", "has not returned"]);
     until("it serves again", || three_values(&rt) == Ok(vec![12.0, 24.0, 36.0]));
 }
 
@@ -189,10 +214,10 @@ fn a_panic_in_the_registry_is_an_error_and_it_goes_on() {
 
 #[test]
 fn a_future_that_is_dropped_while_it_waits_takes_nothing_with_it() {
-    let (rt, release) = (on("cpu").admission_limit(2).build().unwrap(), Arc::new(OnceLock::new()));
+    let (rt, release) = (on("cpu").admission_limit(2).build().unwrap(), Arc::new(Gate::default()));
     let gate = release.clone();
     let held = move |call: &mut CpuCall<'_>| {
-        let () = *gate.wait();
+        gate.wait();
         plain(call)
     };
     rt.register(saxpy(REFERENCE).function("plain", "1", held)).unwrap();
@@ -205,7 +230,7 @@ fn a_future_that_is_dropped_while_it_waits_takes_nothing_with_it() {
         assert!(pin!(call.submit_async()).poll(context).is_pending());
         assert!(pin!(y.write_async(&[0.0f32; 2])).poll(context).is_pending());
     }
-    release.set(()).unwrap();
+    release.open();
     assert_eq!(y.read::<f32>().unwrap(), [2.0, 4.0]);
     let _begun = pin!(rt.shutdown_async()).poll(context);
     rt.shutdown().unwrap();

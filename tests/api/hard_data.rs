@@ -44,10 +44,10 @@ fn tuned(device: &str, file: KernelFile) -> Standing {
 }
 
 fn running_maximum(x: &[f32], y: &mut [f32]) {
-    let mut most = x[0];
+    let mut largest = x[0];
     for (y, &x) in y.iter_mut().zip(x) {
-        most = if x > most { x } else { most };
-        *y = most;
+        largest = if x > largest { x } else { largest };
+        *y = largest;
     }
 }
 

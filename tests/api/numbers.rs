@@ -7,11 +7,11 @@ use crate::support::{DEVICES, assert_has, frozen, message, signed, values};
 const INF: f32 = f32::INFINITY;
 
 #[track_caller]
-fn assert_near(got: &[f64], exact: &[f64], least: f64, what: &str) {
+fn assert_near(got: &[f64], exact: &[f64], min_scale: f64, what: &str) {
     for (index, (&got, &exact)) in got.iter().zip(exact).enumerate() {
         let exact = f64::from(exact as f32);
-        let is_near =
-            (got - exact).abs() <= 1e-4 * exact.abs().max(least).max(1e-33) && exact.is_finite();
+        let is_near = (got - exact).abs() <= 1e-4 * exact.abs().max(min_scale).max(1e-33)
+            && exact.is_finite();
         assert!(
             is_near || got == exact || got.is_nan() && exact.is_nan(),
             "{what}: [{index}] is {got:e}, not {exact:e}"

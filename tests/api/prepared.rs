@@ -61,3 +61,17 @@ fn a_prepared_job_takes_new_scalars_and_never_runs_a_replaced_kernel() {
     rt.remove(id).unwrap();
     assert_has(&message(job.submit()), &["saxpy"]);
 }
+
+#[test]
+fn a_prepared_job_and_its_clone_change_apart() {
+    let rt = frozen("cpu");
+    let total = rt.zeros::<i32>([1]).unwrap();
+    let add = rt.job("add_scalar").arg("a", &total).arg("b", 1).arg("out", &total);
+    let mut original = add.prepare().unwrap();
+    let (unchanged, mut clone) = (original.clone(), original.clone());
+    clone.set("b", 10).submit().unwrap();
+    original.set("b", 100).submit().unwrap();
+    unchanged.submit().unwrap();
+    clone.submit().unwrap();
+    assert_eq!(total.read::<i32>().unwrap(), [121]);
+}

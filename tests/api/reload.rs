@@ -11,12 +11,12 @@ fn middling() -> String {
     SLOW.replace("1024u", "128u")
 }
 
-struct Desk {
+struct WatchedFolder {
     rt: Runtime,
     folder: TempDir,
 }
 
-impl Desk {
+impl WatchedFolder {
     /// The reference is `plain`, and `tuned` takes its body from an included file.
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
@@ -78,77 +78,77 @@ impl Desk {
 
 #[test]
 fn an_edit_serves_once_it_is_proven_faster_and_a_broken_or_wrong_one_never() {
-    let desk = Desk::new();
-    until("the first version serves", || desk.serve() == ("tuned".into(), 1));
+    let watched = WatchedFolder::new();
+    until("the first version serves", || watched.serve() == ("tuned".into(), 1));
 
-    desk.save("body.wgsl", "y[i] += ;");
-    desk.settle("first");
-    assert_eq!((desk.serve(), desk.version("tuned")), (("tuned".into(), 1), Some(1)));
+    watched.save("body.wgsl", "y[i] += ;");
+    watched.settle("first");
+    assert_eq!((watched.serve(), watched.version("tuned")), (("tuned".into(), 1), Some(1)));
 
-    desk.save("body.wgsl", "y[i] += x[i];");
+    watched.save("body.wgsl", "y[i] += x[i];");
     until("the wrong edit is rejected", || {
-        assert_eq!(desk.serve(), ("tuned".into(), 1));
-        explain(&desk.rt)
+        assert_eq!(watched.serve(), ("tuned".into(), 1));
+        explain(&watched.rt)
             .candidates()
             .any(|c| c.version == 2 && matches!(c.standing, Standing::Rejected(_)))
     });
 
-    std::fs::write(desk.folder.path().join("body.wgsl"), FAST).unwrap();
-    until("the fast edit serves", || desk.serve() == ("tuned".into(), 3));
-    assert_eq!(desk.version("plain"), Some(1));
+    std::fs::write(watched.folder.path().join("body.wgsl"), FAST).unwrap();
+    until("the fast edit serves", || watched.serve() == ("tuned".into(), 3));
+    assert_eq!(watched.version("plain"), Some(1));
 }
 
 #[test]
 fn an_edited_reference_takes_over_and_voids_the_proofs_against_the_old_one() {
-    let desk = Desk::new();
-    until("`tuned` serves", || desk.serve().0 == "tuned");
+    let watched = WatchedFolder::new();
+    until("`tuned` serves", || watched.serve().0 == "tuned");
 
-    desk.save("plain.wgsl", &saxpy_shader(FAST).replace("size(64)", "size(4096)"));
-    desk.settle("first");
-    assert_eq!((desk.serve().0, desk.version("plain")), ("tuned".into(), Some(1)));
+    watched.save("plain.wgsl", &saxpy_shader(FAST).replace("size(64)", "size(4096)"));
+    watched.settle("first");
+    assert_eq!((watched.serve().0, watched.version("plain")), ("tuned".into(), Some(1)));
 
-    desk.save("plain.wgsl", &saxpy_shader("y[i] -= p.a * x[i];"));
-    until("the edit is taken", || desk.version("plain") == Some(2));
-    assert_eq!(explain(&desk.rt).chosen.kernel, "plain");
-    assert_eq!(three_values(&desk.rt).unwrap(), [8.0, 16.0, 24.0]);
+    watched.save("plain.wgsl", &saxpy_shader("y[i] -= p.a * x[i];"));
+    until("the edit is taken", || watched.version("plain") == Some(2));
+    assert_eq!(explain(&watched.rt).chosen.kernel, "plain");
+    assert_eq!(three_values(&watched.rt).unwrap(), [8.0, 16.0, 24.0]);
 }
 
 #[test]
 fn kernels_come_and_go_with_their_tables_and_others_keep_their_versions() {
-    let desk = Desk::new();
-    desk.save("more.toml", &format!("operation = 'saxpy'\n{}", Desk::table("extra")));
-    until("a new file is registered", || desk.version("extra") == Some(1));
+    let watched = WatchedFolder::new();
+    watched.save("more.toml", &format!("operation = 'saxpy'\n{}", WatchedFolder::table("extra")));
+    until("a new file is registered", || watched.version("extra") == Some(1));
 
-    desk.save(
+    watched.save(
         "saxpy.toml",
         &format!("# Every line moves.\n{}", include_str!("../saxpy/kernels.toml")),
     );
-    until("a kernel goes with its table", || desk.version("tuned").is_none());
-    assert_eq!((desk.version("plain"), desk.version("extra")), (Some(1), Some(1)));
+    until("a kernel goes with its table", || watched.version("tuned").is_none());
+    assert_eq!((watched.version("plain"), watched.version("extra")), (Some(1), Some(1)));
 }
 
 #[test]
 fn an_edit_can_fence_off_the_shape_that_a_kernel_serves_in_a_file_that_was_renamed() {
-    let desk = Desk::new();
-    until("`tuned` serves", || desk.serve().0 == "tuned");
-    std::fs::remove_file(desk.folder.path().join("saxpy.toml")).unwrap();
-    desk.save(
+    let watched = WatchedFolder::new();
+    until("`tuned` serves", || watched.serve().0 == "tuned");
+    std::fs::remove_file(watched.folder.path().join("saxpy.toml")).unwrap();
+    watched.save(
         "renamed.toml",
         &format!(
             "{}{}when = ['n < 9']",
             include_str!("../saxpy/kernels.toml"),
-            Desk::table("tuned")
+            WatchedFolder::table("tuned")
         ),
     );
-    until("the edit is taken", || desk.version("tuned") == Some(2));
-    desk.settle("first");
-    assert_eq!(desk.serve().0, "plain");
+    until("the edit is taken", || watched.version("tuned") == Some(2));
+    watched.settle("first");
+    assert_eq!(watched.serve().0, "plain");
 }
 
 #[test]
 fn an_edited_reference_that_could_not_run_the_jobs_in_use_is_not_taken() {
-    let (desk, toml) = (Desk::new(), include_str!("../saxpy/kernels.toml"));
-    desk.serve();
+    let (watched, toml) = (WatchedFolder::new(), include_str!("../saxpy/kernels.toml"));
+    watched.serve();
     let launch = toml.replace("ceil_div(n, 64)", "100 - n");
     let edits = [
         ("saxpy.toml", format!("{toml}params = {{ GAIN = {{ type = 'int' }} }}")),
@@ -159,15 +159,15 @@ fn an_edited_reference_that_could_not_run_the_jobs_in_use_is_not_taken() {
         ("plain.wgsl", saxpy_shader(SLOW).replace("x: array<f32>", "x: array<f32, 64>")),
     ];
     for (index, (name, text)) in edits.iter().enumerate() {
-        desk.save("saxpy.toml", toml);
-        desk.save(name, text);
-        desk.settle(&format!("mark{index}"));
-        assert_eq!(desk.version("plain"), Some(1), "{text}");
-        desk.serve();
+        watched.save("saxpy.toml", toml);
+        watched.save(name, text);
+        watched.settle(&format!("mark{index}"));
+        assert_eq!(watched.version("plain"), Some(1), "{text}");
+        watched.serve();
     }
 
-    desk.save("plain.wgsl", &saxpy_shader(SLOW));
-    desk.save("saxpy.toml", &format!("{toml}when = ['n > 100']"));
-    until("an edit that keeps them is taken", || desk.version("plain") == Some(2));
-    desk.serve();
+    watched.save("plain.wgsl", &saxpy_shader(SLOW));
+    watched.save("saxpy.toml", &format!("{toml}when = ['n > 100']"));
+    until("an edit that keeps them is taken", || watched.version("plain") == Some(2));
+    watched.serve();
 }

@@ -87,7 +87,7 @@ fn streams_of_very_short_jobs_from_many_threads_all_end_with_nobody_waiting() {
             scope.spawn(|| {
                 let y = rt.zeros::<f32>([1]).unwrap();
                 let prepared = job(&rt, &x, &y).prepare().unwrap();
-                // A wait tells the scheduler nothing, so a job left in its inbox would never end.
+                // Waiting does not run the scheduler, so a job left in its inbox would never end.
                 for burst in 0..100 {
                     (0..=burst)
                         .map(|_| prepared.submit().unwrap())

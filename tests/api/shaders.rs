@@ -130,13 +130,13 @@ fn an_array_of_vectors_reaches_the_last_elements_and_leaves_nothing_past_them() 
 fn a_launch_past_the_limit_of_an_axis_is_refused_and_one_spread_over_two_is_whole() {
     const N: usize = 5_000_000;
     let (values, rt) = (signed(N, 1), frozen("gpu"));
-    let most = rt.devices()[0].limits.max_workgroups;
+    let limit = rt.devices()[0].limits.max_workgroups;
     let (x, y) = (rt.tensor([N], &values).unwrap(), rt.zeros::<f32>([N]).unwrap());
     let job = rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 2);
 
     let source = saxpy_shader("y[i] += p.a * x[i];");
     rt.register(saxpy_reference("k.wgsl", &source, "workgroups = ['ceil_div(n, 64)']")).unwrap();
-    assert_has(&message(job.submit()), &["78125 workgroups", &most.to_string(), "second axis"]);
+    assert_has(&message(job.submit()), &["78125 workgroups", &limit.to_string(), "second axis"]);
 
     let spread = source.replace("id.x", "id.y * 64000 + id.x");
     rt.replace(saxpy_reference("k.wgsl", spread, "workgroups = [1000, 'ceil_div(n, 64000)']"))

@@ -31,7 +31,7 @@ pub fn fuzz(samples: &[&[u8]], mut read: impl FnMut(&[u8]) -> bool) {
         counts[usize::from(is_taken)] += 1;
     }
     println!("{} inputs refused, and {} taken", counts[0], counts[1]);
-    assert!(!counts.contains(&0), "the damage tells nothing");
+    assert!(!counts.contains(&0), "the reader took every input, or none");
 }
 
 fn damage(input: &mut Vec<u8>, samples: &[&[u8]], random: &mut Rng) {

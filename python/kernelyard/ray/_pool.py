@@ -11,15 +11,16 @@ from typing import Any, Self, Unpack
 
 import ray
 
+from .._arguments import native_scalars
 from .._native import CallError, ConfigError, ShutDownError
 from .._profile import Profile
-from .._runtime import Runtime, _unwrapped
+from .._runtime import Runtime
 from .._settings import Settings, StrPath
-from ._crew import Crew, Errand, Hardware
-from ._worker import Recipe, Shared, Task
+from ._group import Hardware, WorkerGroup, WorkItem
+from ._worker import ProfileSnapshot, Task, WorkerConfig
 
-# For each worker, how many batches may be taken ahead of a slow one.
-AHEAD = 4
+# How many batches, for each worker, may be taken while the caller waits for an earlier result.
+MAX_AHEAD_PER_WORKER = 4
 
 
 class Pool:
@@ -42,18 +43,18 @@ class Pool:
         if not ray.is_initialized():
             raise ConfigError("a pool needs a cluster: call ray.init() first")
         path = settings.pop("profile", None)
-        is_kept = not settings.pop("read_only_profile", False)
-        self._path = os.path.abspath(path) if is_kept and path is not None else None
+        is_writable = not settings.pop("read_only_profile", False)
+        self._path = os.path.abspath(path) if is_writable and path is not None else None
         self._has_warned = False
         if isinstance(devices := settings.get("devices"), str):
             settings["devices"] = [devices]
         self._profile = Profile(path)
-        self._stored: ray.ObjectRef[Profile] | None = None
-        self._recipe = Recipe(config, settings, setup)
+        self._profile_ref: ray.ObjectRef[Profile] | None = None
+        self._config = WorkerConfig(config, settings, setup)
         self._calls = itertools.count()
         self._is_closed = False
-        self._crew = Crew(
-            self._recipe, self._gpus() > 0, lambda: self._shared(next(self._calls)), self._hear
+        self._group = WorkerGroup(
+            self._config, self._gpus() > 0, lambda: self._snapshot(next(self._calls)), self._merge
         )
         nodes = sum(node["Alive"] for node in ray.nodes())  # type: ignore[no-untyped-call]
         self.grow(workers or self._gpus() or nodes)
@@ -61,12 +62,12 @@ class Pool:
     def grow(self, workers: int = 1) -> None:
         """Adds workers, which start with all that has been shared."""
         self._check_open()
-        gpus, total = self._gpus(), len(self._crew) + workers
+        gpus, total = self._gpus(), len(self._group) + workers
         if workers < 0:
             raise ConfigError(f"`workers` is {workers}, but must be 0 or more")
         if 0 < gpus < total:
             raise ConfigError(f"{total} workers need a GPU each, but the cluster has {gpus}")
-        self._crew.grow(workers)
+        self._group.grow(workers)
 
     def map(self, function: Task | str, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields `function(runtime, batch)` for each batch, in order.
@@ -78,7 +79,7 @@ class Pool:
         if not (isinstance(function, str) or callable(function)):
             raise TypeError(f"map takes a function or an operation's name, not {function!r}")
         task = partial(_call, function) if isinstance(function, str) else function
-        return self._spread(None, task, iter(batches), flush=False)
+        return self._distribute(None, task, iter(batches), flush=False)
 
     def tune(self, workload: Iterable[Mapping[str, Any]], seconds: float | None = None) -> Profile:
         """Tunes each shape once on each kind of hardware, and returns the pool's profile.
@@ -86,22 +87,22 @@ class Pool:
         A shape is a dict of `op` and its dimensions. `seconds` is the most for each.
         """
         [shapes] = self.map(_distinct, [list(workload)])
-        for kind in self._crew.kinds():
-            list(self._spread(kind, partial(_tune, seconds), iter(shapes), flush=True))
+        for kind in self._group.hardware_kinds():
+            list(self._distribute(kind, partial(_tune, seconds), iter(shapes), flush=True))
         return self.profile()
 
     def profile(self) -> Profile:
-        """All that the workers have learned so far. It can still be had after `close`."""
-        self._crew.gather("flush")
+        """All that the workers have learned so far. It also works after `close`."""
+        self._group.collect_profiles("flush")
         return copy.copy(self._profile)
 
     def close(self) -> None:
         """Waits for the batches under way, saves what was learned, and ends the workers."""
         self._is_closed = True
         try:
-            self._crew.gather("close")
+            self._group.collect_profiles("close")
         finally:
-            self._crew.dismiss()
+            self._group.kill_all()
 
     def __enter__(self) -> Self:
         return self
@@ -109,47 +110,48 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _spread(
+    def _distribute(
         self, kind: Hardware | None, task: Task, batches: Iterator[Any], flush: bool
     ) -> Iterator[Any]:
         call = next(self._calls)
-        ahead: deque[Errand] = deque()
+        ahead: deque[WorkItem] = deque()
         is_exhausted = False
         failure: Exception | None = None
         while ahead or not is_exhausted:
             self._check_open()
-            # One task at a time, so that each starts from what its worker has shared before.
-            is_free = self._crew.is_free(kind)
+            # A worker gets one task at a time, so its last profile is merged before its next task.
+            is_free = self._group.is_free(kind)
+            has_room = len(ahead) < MAX_AHEAD_PER_WORKER * len(self._group)
             waiting = [each for each in ahead if not (each.is_running or each.is_done)]
             if is_free and waiting:
-                self._crew.start(waiting[0], kind, self._shared(call))
-            elif is_free and not is_exhausted and len(ahead) < AHEAD * len(self._crew):
+                self._group.start(waiting[0], kind, self._snapshot(call))
+            elif is_free and has_room and not is_exhausted:
                 is_exhausted = True
                 try:
                     taken = list(itertools.islice(batches, 1))
                 except Exception as error:
-                    taken, failure = [], error  # It is raised in its turn.
+                    taken, failure = [], error  # Raised after the earlier results.
                 for batch in taken:
-                    # A copy, since the caller may change its own before a second try.
+                    # Store a copy, since the caller may change the batch before a retry.
                     stored = batch if isinstance(batch, ray.ObjectRef) else ray.put(batch)
-                    ahead.append(Errand(task, stored, flush))
+                    ahead.append(WorkItem(task, stored, flush))
                     is_exhausted = False
             elif ahead and ahead[0].is_done:
                 if (done := ahead.popleft()).error is not None:
                     raise done.error
                 yield done.result
             else:
-                self._crew.wait(kind)
+                self._group.wait(kind)
         if failure is not None:
             raise failure
 
-    def _hear(self, news: Profile) -> None:
-        self._profile.merge(news)
-        self._stored = None
+    def _merge(self, learned: Profile) -> None:
+        self._profile.merge(learned)
+        self._profile_ref = None
         self._save()
 
     def _save(self) -> None:
-        """A save that fails stops nothing, and its news goes into the next."""
+        """A failed save only warns. The next save includes what this one would have written."""
         try:
             if self._path is not None:
                 self._profile.save(self._path)
@@ -158,13 +160,13 @@ class Pool:
                 warnings.warn(f"what was learned is not saved: {error}", stacklevel=1)
             self._has_warned = True
 
-    def _shared(self, call: int) -> Shared:
-        if self._stored is None:
-            self._stored = ray.put(self._profile)
-        return Shared(self._stored, call)
+    def _snapshot(self, call: int) -> ProfileSnapshot:
+        if self._profile_ref is None:
+            self._profile_ref = ray.put(self._profile)
+        return ProfileSnapshot(self._profile_ref, call)
 
     def _gpus(self) -> int:
-        is_wanted = "gpu" in (self._recipe.settings.get("devices") or ["gpu"])
+        is_wanted = "gpu" in (self._config.settings.get("devices") or ["gpu"])
         return int(ray.cluster_resources().get("GPU", 0)) if is_wanted else 0
 
     def _check_open(self) -> None:
@@ -177,8 +179,8 @@ def _call(operation: str, runtime: Runtime, batch: Any) -> Any:
         raise TypeError(
             f"a batch for {operation} is a dict of arguments, not {type(batch).__name__}"
         )
-    # An array that is updated in place can only come back as a result.
-    updated = {name for name, _, writes, _ in runtime._handle.signature(operation) if writes}
+    # `call` refuses an array for an argument that it writes, so copy those to tensors.
+    updated = runtime._handle.output_names(operation)
     given = {name: runtime.tensor(v) if name in updated else v for name, v in batch.items()}
     outputs = runtime.call(operation, **given)
     return tuple(each.numpy() for each in outputs) if type(outputs) is tuple else outputs.numpy()
@@ -192,7 +194,8 @@ def _distinct(runtime: Runtime, workload: list[Any]) -> list[tuple[str, dict[str
             if not isinstance(shape, Mapping) or "op" not in shape:
                 raise CallError(f"expected a dict with an `op`, not {shape!r}")
             operation, values = shape["op"], {k: v for k, v in shape.items() if k != "op"}
-            shapes[runtime._handle.problem_name(operation, _unwrapped(values))] = operation, values
+            problem = runtime._handle.problem_name(operation, native_scalars(values))
+            shapes[problem] = operation, values
         except (CallError, TypeError) as error:
             raise CallError(f"shape {index} of the workload: {error}") from None
     return list(shapes.values())

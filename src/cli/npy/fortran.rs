@@ -9,28 +9,29 @@ pub fn to_row_major(stored: Vec<u8>, shape: &[usize], size: usize) -> Vec<u8> {
     let (&[first, ref middle @ .., last], false) = (&axes[..], stored.is_empty()) else {
         return stored;
     };
-    // With a size that is known, a copy is one instruction.
-    let turn = match size {
-        1 => turn::<1>,
-        2 => turn::<2>,
-        4 => turn::<4>,
-        8 => turn::<8>,
-        _ => turn::<0>,
+    // With a constant size, each copy compiles to one instruction.
+    let transpose = match size {
+        1 => transpose::<1>,
+        2 => transpose::<2>,
+        4 => transpose::<4>,
+        8 => transpose::<8>,
+        _ => transpose::<0>,
     };
-    let (mut turned, planes) = (vec![0; stored.len()], middle.iter().product::<usize>());
+    let (mut transposed, planes) = (vec![0; stored.len()], middle.iter().product::<usize>());
     for plane in 0..planes {
-        // The same indices along the middle axes, counted with the first of them the fastest.
-        let (own, _) = middle
-            .iter()
-            .rfold((0, plane), |(own, rest), axis| (own * axis + rest % axis, rest / axis));
-        let (from, to) = (&stored[own * first * size..], &mut turned[plane * last * size..]);
-        turn(from, to, [first, last], planes, size);
+        // This plane's index in column-major order.
+        let (stored_plane, _) = middle.iter().rfold((0, plane), |(stored_plane, rest), axis| {
+            (stored_plane * axis + rest % axis, rest / axis)
+        });
+        let (from, to) =
+            (&stored[stored_plane * first * size..], &mut transposed[plane * last * size..]);
+        transpose(from, to, [first, last], planes, size);
     }
-    turned
+    transposed
 }
 
-/// Transposes one plane, whose lines have those of the other planes between them.
-fn turn<const SIZE: usize>(
+/// Transposes one plane. Its rows are interleaved with those of the other planes.
+fn transpose<const SIZE: usize>(
     from: &[u8],
     to: &mut [u8],
     [rows, cols]: [usize; 2],

@@ -10,26 +10,15 @@ use std::path::Path;
 use kernelyard::{DType, Result, Runtime, Tensor, TensorArg, f16};
 use npyz::{Endianness, TypeChar, WriterBuilder};
 
+use crate::error::{file_error, usage_error};
 use crate::output::list;
-use crate::{bad_file, wrong_call};
-use header::Header;
-
-/// Each number type, with its kind in a header, and its name and its letter in NumPy.
-const NUMBERS: [(DType, TypeChar, [&str; 3]); 7] = [
-    (DType::F16, TypeChar::Float, ["float16", "half", "e"]),
-    (DType::F32, TypeChar::Float, ["float32", "single", "f"]),
-    (DType::F64, TypeChar::Float, ["float64", "double", "d"]),
-    (DType::I8, TypeChar::Int, ["int8", "byte", "b"]),
-    (DType::U8, TypeChar::Uint, ["uint8", "ubyte", "B"]),
-    (DType::I32, TypeChar::Int, ["int32", "intc", "i"]),
-    (DType::U32, TypeChar::Uint, ["uint32", "uintc", "I"]),
-];
+use header::{Header, NUMBERS};
 
 /// An array in row-major order, and in this machine's byte order.
 pub struct Array {
     shape: Vec<usize>,
     dtype: DType,
-    /// For structs, the fields that their file gave them.
+    /// For an array of structs, the fields that its file declares.
     fields: Option<npyz::DType>,
     bytes: Vec<u8>,
 }
@@ -37,18 +26,18 @@ pub struct Array {
 impl Array {
     /// Reads a file in either axis order and either byte order, for this argument.
     pub fn read(path: &Path, arg: &TensorArg) -> Result<Self> {
-        let fail = |error: io::Error| bad_file(path, error);
+        let fail = |error: io::Error| file_error(path, error);
         let mut file = File::open(path).map_err(fail)?;
-        let Header { dtype: held, is_fortran, shape } =
-            Header::read(&mut file).map_err(|why| bad_file(path, why))?;
-        let dtype = dtype_of(&held)
+        let Header { dtype: stored, is_fortran, shape } =
+            Header::read(&mut file).map_err(|why| file_error(path, why))?;
+        let dtype = dtype_of(&stored)
             .filter(|dtype| arg.dtypes.contains(dtype))
-            .ok_or_else(|| wrong_type(path, &held, &arg.dtypes))?;
-        if let npyz::DType::Record(fields) = &held {
+            .ok_or_else(|| wrong_type(path, &stored, &arg.dtypes))?;
+        if let npyz::DType::Record(fields) = &stored {
             let mut numbers = Vec::new();
             add_numbers(fields, None, 0, &mut numbers);
             arg.check_fields(&numbers)
-                .map_err(|why| wrong_call(format!("{}: {why}", path.display())))?;
+                .map_err(|why| usage_error(format!("{}: {why}", path.display())))?;
         }
 
         // A header can claim any size, so memory grows only with the data that is really there.
@@ -57,22 +46,22 @@ impl Array {
             .fold(dtype.size() as u64, |bytes, &axis| bytes.saturating_mul(axis as u64));
         let mut bytes = Vec::new();
         if (file.take(claimed).read_to_end(&mut bytes).map_err(fail)? as u64) < claimed {
-            let held = bytes.len();
-            return Err(bad_file(
+            let stored = bytes.len();
+            return Err(file_error(
                 path,
                 format!(
-                    "the file is cut short: {held} bytes of data cannot hold the shape {shape:?}"
+                    "the file is cut short: {stored} bytes of data cannot hold the shape {shape:?}"
                 ),
             ));
         }
-        to_native_order(&held, &mut bytes);
+        to_native_order(&stored, &mut bytes);
         if is_fortran {
             bytes = fortran::to_row_major(bytes, &shape, dtype.size());
         }
         Ok(Self {
             shape,
             dtype,
-            fields: matches!(held, npyz::DType::Record(_)).then(|| native(&held)),
+            fields: matches!(stored, npyz::DType::Record(_)).then(|| native(&stored)),
             bytes,
         })
     }
@@ -82,8 +71,8 @@ impl Array {
         tensor: &Tensor,
         inputs: impl IntoIterator<Item = &'a Self>,
     ) -> Result<Self> {
-        let alike = inputs.into_iter().find(|input| input.dtype == tensor.dtype());
-        let fields = alike.and_then(|input| input.fields.clone());
+        let same_type = inputs.into_iter().find(|input| input.dtype == tensor.dtype());
+        let fields = same_type.and_then(|input| input.fields.clone());
         Ok(Self {
             shape: tensor.shape().into(),
             dtype: tensor.dtype(),
@@ -96,13 +85,13 @@ impl Array {
         runtime.tensor_from_bytes(&self.shape, self.dtype, &self.bytes)
     }
 
-    /// Only what [`Self::from_tensor`] asks of an input.
+    /// Drops the data, and keeps the type information that [`Self::from_tensor`] needs.
     pub fn without_values(self) -> Self {
         Self { bytes: Vec::new(), ..self }
     }
 
     /// The first few values, as text.
-    pub fn preview(&self, most: usize) -> String {
+    pub fn preview(&self, limit: usize) -> String {
         fn show<T: bytemuck::Pod + std::fmt::Debug>(bytes: &[u8]) -> String {
             format!("{:?}", bytemuck::pod_read_unaligned::<T>(bytes))
         }
@@ -117,11 +106,11 @@ impl Array {
             _ => return "(save it with --out to see its fields)".into(),
         };
         let elements = self.bytes.chunks(self.dtype.size());
-        let more = (elements.len() > most).then(|| "...".into());
-        Vec::from_iter(elements.take(most).map(show).chain(more)).join(", ")
+        let more = if elements.len() > limit { Some("...".into()) } else { None };
+        Vec::from_iter(elements.take(limit).map(show).chain(more)).join(", ")
     }
 
-    /// Replaces the file whole, or not at all.
+    /// Replaces the file atomically.
     pub fn write(&self, path: &Path) -> Result<()> {
         let kind = NUMBERS
             .iter()
@@ -135,11 +124,12 @@ impl Array {
             file.write_all(&self.bytes)?;
             file.commit()
         };
-        write().map_err(|error| bad_file(path, error))
+        write().map_err(|error| file_error(path, error))
     }
 }
 
-/// Each number in some fields, as [`TensorArg::check_fields`] takes it.
+/// Appends the member name, offset and type of each number in these fields, for
+/// [`TensorArg::check_fields`].
 fn add_numbers(
     fields: &[npyz::Field],
     member: Option<&str>,
@@ -164,9 +154,12 @@ fn add_numbers(
     }
 }
 
-fn dtype_of(held: &npyz::DType) -> Option<DType> {
-    let size = held.num_bytes().filter(|_| !held.uses_pickled_array())?;
-    match held {
+fn dtype_of(stored: &npyz::DType) -> Option<DType> {
+    if stored.uses_pickled_array() {
+        return None;
+    }
+    let size = stored.num_bytes()?;
+    match stored {
         npyz::DType::Plain(plain) if plain.type_char() != TypeChar::RawData => {
             let number = NUMBERS
                 .iter()
@@ -177,13 +170,14 @@ fn dtype_of(held: &npyz::DType) -> Option<DType> {
     }
 }
 
-fn wrong_type(path: &Path, held: &npyz::DType, wanted: &[DType]) -> kernelyard::Error {
+fn wrong_type(path: &Path, stored: &npyz::DType, wanted: &[DType]) -> kernelyard::Error {
     let advice = match NUMBERS.iter().find(|(dtype, ..)| *dtype == wanted[0]) {
         Some((.., [name, ..])) => format!("save it with `.astype(np.{name})`"),
         None => "give its dtype the offsets and the `itemsize` of the shader's struct".into(),
     };
-    let (path, held, wanted) = (path.display(), held.descr(), list(wanted).replace(", ", " or "));
-    wrong_call(format!("{path} holds {held}, but the argument must hold {wanted}; {advice}"))
+    let (path, stored, wanted) =
+        (path.display(), stored.descr(), list(wanted).replace(", ", " or "));
+    usage_error(format!("{path} holds {stored}, but the argument must hold {wanted}; {advice}"))
 }
 
 /// A type in this machine's byte order.
@@ -200,17 +194,17 @@ fn plain(kind: TypeChar, size: u64) -> npyz::DType {
     )
 }
 
-fn is_swapped(held: &npyz::TypeStr) -> bool {
-    let is_number = NUMBERS.iter().any(|&(_, kind, _)| kind == held.type_char());
-    is_number && ![Endianness::Irrelevant, Endianness::of_machine()].contains(&held.endianness())
+fn is_swapped(stored: &npyz::TypeStr) -> bool {
+    let is_number = NUMBERS.iter().any(|&(_, kind, _)| kind == stored.type_char());
+    is_number && ![Endianness::Irrelevant, Endianness::of_machine()].contains(&stored.endianness())
 }
 
-fn native(held: &npyz::DType) -> npyz::DType {
-    match held {
+fn native(stored: &npyz::DType) -> npyz::DType {
+    match stored {
         npyz::DType::Plain(number) if is_swapped(number) => {
             plain(number.type_char(), number.size_field())
         }
-        npyz::DType::Plain(_) => held.clone(),
+        npyz::DType::Plain(_) => stored.clone(),
         npyz::DType::Array(len, element) => npyz::DType::Array(*len, native(element).into()),
         npyz::DType::Record(fields) => npyz::DType::Record(
             fields
@@ -222,14 +216,14 @@ fn native(held: &npyz::DType) -> npyz::DType {
 }
 
 /// Swaps the bytes of each number that needs it, in any count of elements of this type.
-fn to_native_order(held: &npyz::DType, bytes: &mut [u8]) {
+fn to_native_order(stored: &npyz::DType, bytes: &mut [u8]) {
     let size = |dtype: &npyz::DType| dtype.num_bytes().unwrap_or_default();
-    match held {
-        _ if bytes.is_empty() || native(held) == *held => {}
-        npyz::DType::Plain(_) => bytes.chunks_mut(size(held)).for_each(<[u8]>::reverse),
+    match stored {
+        _ if bytes.is_empty() || native(stored) == *stored => {}
+        npyz::DType::Plain(_) => bytes.chunks_mut(size(stored)).for_each(<[u8]>::reverse),
         npyz::DType::Array(_, element) => to_native_order(element, bytes),
         npyz::DType::Record(fields) => {
-            for mut rest in bytes.chunks_mut(size(held)) {
+            for mut rest in bytes.chunks_mut(size(stored)) {
                 for field in fields {
                     to_native_order(
                         &field.dtype,

@@ -7,7 +7,8 @@ use clap::Args;
 use kernelyard::{Result, Runtime};
 use serde_json::json;
 
-use crate::{bad_file, output, profile};
+use crate::error::file_error;
+use crate::{output, profile};
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("page.css");
@@ -24,12 +25,12 @@ pub struct Report {
 
 impl Report {
     pub fn execute(&self, runtime: &Runtime, json: bool) -> Result<()> {
-        profile::protect(self.file.as_deref(), runtime, &self.out)?;
+        profile::refuse_overwrite(self.file.as_deref(), runtime, &self.out)?;
         let profile = profile::open(self.file.as_deref(), runtime)?;
         let entries = profile.entries();
         let data = json!({ "entries": entries, "quarantines": profile.quarantines() });
-        // With no `<` in it, no name can end its element. It goes in last, so that none can pass
-        // for a placeholder either.
+        // Escaping `<` stops a name from closing the script element. The data is inserted last, so
+        // that a name cannot be mistaken for a placeholder.
         let data = data.to_string().replace('<', "\\u003c");
         let page = PAGE
             .replace("/*STYLE*/", STYLE)
@@ -40,12 +41,11 @@ impl Report {
             file.write_all(page.as_bytes())?;
             file.commit()
         };
-        write().map_err(|error| bad_file(&self.out, error))?;
-        match json {
-            true => output::print_json(&json!({ "path": self.out, "entries": entries.len() })),
-            false => {
-                output::print(&format!("Wrote {}. Entries: {}.", self.out.display(), entries.len()))
-            }
+        write().map_err(|error| file_error(&self.out, error))?;
+        if json {
+            output::print_json(&json!({ "path": self.out, "entries": entries.len() }))
+        } else {
+            output::print(&format!("Wrote {}. Entries: {}.", self.out.display(), entries.len()))
         }
     }
 }

@@ -18,7 +18,7 @@
 /** With fewer operations than this for each byte, memory sets the pace, as in output.rs. */
 const COMPUTE_BOUND = 4;
 const PAGE_ROWS = 100;
-const MOST_TICKS = 7;
+const MAX_TICKS = 7;
 /** An outline for each colour, so that colour is never the only cue. The last is for the rest. */
 const MARKS = [
   "M-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0",
@@ -123,7 +123,7 @@ function toTrial(candidate, index) {
 // Axes
 
 /** @type {<T>(ticks: T[]) => T[]} */
-const thin = (ticks) => ticks.filter((_, at) => at % Math.ceil(ticks.length / MOST_TICKS) === 0);
+const thin = (ticks) => ticks.filter((_, at) => at % Math.ceil(ticks.length / MAX_TICKS) === 0);
 
 /** @type {(values: number[]) => number[]} */
 const range = (values) => [Math.min, Math.max].map((end) => values.reduce((a, b) => end(a, b)));
@@ -459,7 +459,7 @@ function drawCandidates(shape, trials) {
 function drawCurve(timed, tried) {
   if (!timed.length) return byId("curve").replaceChildren(note("Nothing is timed yet."));
   const orders = Array.from({ length: tried }, (_, at) => at + 1);
-  const step = [1, 2, 5, 10, 20, 50].find((step) => tried / step <= MOST_TICKS) ?? 100;
+  const step = [1, 2, 5, 10, 20, 50].find((step) => tried / step <= MAX_TICKS) ?? 100;
   const ticks = thin(orders.filter((order) => order % step === 0));
   const across = { ...evenAxis("candidates tried", orders), ticks };
   const up = timeAxis(timed.map((trial) => trial.time));

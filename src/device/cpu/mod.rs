@@ -8,17 +8,14 @@ use std::time::Duration;
 
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
 
-use super::{Actor, Device, Reopener};
+use super::{ActorLoop, Device, Reopener};
 use crate::error::{Error, Result};
-use crate::kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};
+use crate::kernel::{DeviceInfo, DeviceKind, Feature};
 use crate::message::{Done, Order};
 use crate::thread::mark_own_thread;
-use overlap::Pending;
+use overlap::OrderQueue;
 
-#[cfg(test)]
-pub(super) use execute::execute;
-
-/// The CPU device with this many threads; with 0, one for each core.
+/// Describes the CPU device. If `threads` is 0, it gets one thread for each core.
 pub(super) fn describe(threads: usize) -> DeviceInfo {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = if threads == 0 { cores } else { threads };
@@ -26,22 +23,16 @@ pub(super) fn describe(threads: usize) -> DeviceInfo {
         System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
     let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|it| !it.is_empty());
     let plural = if threads == 1 { "" } else { "s" };
-    DeviceInfo {
-        name: "cpu".into(),
-        kind: DeviceKind::Cpu,
-        target: Target::Cpu,
-        backend: Backend::Native,
-        features: vec![Feature::F16, Feature::F64],
-        model: brand.unwrap_or(std::env::consts::ARCH).into(),
-        driver: format!("{threads} thread{plural}{}", generation().unwrap_or_default()),
-        pci_address: None,
-        timestamps: false,
-        has_reset_timer: false,
-        limits: Limits { max_threads: threads as u32, ..Limits::NONE },
-    }
+    let mut cpu = DeviceInfo::new("cpu", DeviceKind::Cpu);
+    cpu.features = vec![Feature::F16, Feature::F64];
+    cpu.model = brand.unwrap_or(std::env::consts::ARCH).into();
+    cpu.driver = format!("{threads} thread{plural}{}", generation().unwrap_or_default());
+    cpu.limits.max_threads = threads as u32;
+    cpu
 }
 
-/// A virtual machine gives one brand, such as "AMD EPYC", to many generations.
+/// The CPU's family and model. The brand is not enough: a virtual machine reports the same one,
+/// such as "AMD EPYC", for many generations.
 fn generation() -> Option<String> {
     #[cfg(target_arch = "x86_64")]
     return raw_cpuid::CpuId::new()
@@ -54,7 +45,7 @@ fn generation() -> Option<String> {
 pub(super) struct Cpu {
     info: DeviceInfo,
     pool: Arc<rayon::ThreadPool>,
-    pending: Pending,
+    queue: OrderQueue,
 }
 
 impl Cpu {
@@ -64,8 +55,10 @@ impl Cpu {
             .thread_name(|index| format!("kernelyard-cpu-{index}"))
             .start_handler(|_| mark_own_thread())
             .build()
-            .map_err(|error| Error::device(format!("cannot start the CPU's threads: {error}")))?;
-        Ok(Self { pending: Pending::new(pool.current_num_threads()), info, pool: Arc::new(pool) })
+            .map_err(|error| {
+                Error::device(format!("cannot start the CPU's threads: {error}")).with_source(error)
+            })?;
+        Ok(Self { queue: OrderQueue::new(pool.current_num_threads()), info, pool: Arc::new(pool) })
     }
 }
 
@@ -74,10 +67,10 @@ impl Device for Cpu {
         &self.info
     }
 
-    /// The actor is one of the pool's threads, so a small kernel needs no other to wake.
-    fn host(mut self: Box<Self>, actor: Actor) -> Result<()> {
-        self.pending.vitals = actor.vitals.clone();
-        self.pool.clone().install(|| actor.run(&mut *self))
+    /// The actor runs on one of the pool's threads, so a small kernel wakes no other thread.
+    fn host(mut self: Box<Self>, actor: ActorLoop) -> Result<()> {
+        self.queue.progress = actor.progress;
+        self.pool.clone().install(|| (actor.run)(&mut *self))
     }
 
     fn reopener(&self) -> Reopener {
@@ -86,20 +79,19 @@ impl Device for Cpu {
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
-        self.pending.start(order)
+        self.queue.start(order)
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        self.pending.advance()
+        self.queue.advance()
     }
 
     fn is_quick(&self, order: Option<&Order>) -> bool {
-        const BRIEF: Duration = Duration::from_micros(5);
+        const MAX_QUICK_TIME: Duration = Duration::from_micros(5);
 
-        self.pending.is_empty()
-            && order
-                .filter(|order| !order.trial)
-                .and_then(|order| order.expected)
-                .is_some_and(|time| time < BRIEF)
+        let Some(order) = order else { return false };
+        self.queue.is_empty()
+            && !order.trial
+            && order.expected.is_some_and(|time| time < MAX_QUICK_TIME)
     }
 }

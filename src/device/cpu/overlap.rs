@@ -1,4 +1,4 @@
-//! Running independent orders at once, and reporting them as if they had run one by one.
+//! Runs independent orders in parallel, and reports them as if they had run one by one.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,42 +6,44 @@ use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 
-use super::execute::finish;
-use crate::device::Vitals;
+use super::execute::run_order;
+use crate::device::Progress;
 use crate::error::Result;
 use crate::message::{Done, Order, TensorId};
 
-/// A shorter order is over before another thread has woken.
-const WORTH_A_THREAD: Duration = Duration::from_micros(30);
+/// A shorter order would finish before another thread could wake to run it.
+const MIN_PARALLEL_TIME: Duration = Duration::from_micros(30);
 
-/// For each thread, the orders that are looked at, and the most that run between two looks.
-const LOOKED_AT: usize = 16;
-const AT_ONCE: usize = 4;
+/// How far down the queue to search for independent orders.
+const LOOKAHEAD_PER_THREAD: usize = 16;
+/// The most orders in one parallel batch.
+const MAX_BATCH_PER_THREAD: usize = 4;
 
-/// A time is true only of an order that runs alone. Where others could have run beside it, it
-/// does so for one part in this many of the time.
-const SHARED_PER_ALONE: u32 = 10;
+/// An order's time is accurate only if it runs alone. So some orders that could run in parallel run
+/// alone to be timed, for one part in this many of the time.
+const PARALLEL_TO_SOLO_RATIO: u32 = 10;
 
-pub(super) struct Pending {
+pub(super) struct OrderQueue {
     threads: usize,
-    /// It is told of each order before that begins, since a kernel changes the only copy of a tensor.
-    pub vitals: Arc<Vitals>,
+    /// Each order is recorded here before it begins. A CPU kernel writes a tensor's only copy, so
+    /// after a loss the scheduler must know which orders may have run.
+    pub progress: Arc<Progress>,
     reported: u64,
-    /// In order, each with its result once it has run.
+    /// In the order received, each with its result once it has run.
     orders: VecDeque<(Order, Option<Done>)>,
-    shared: Duration,
-    alone: Duration,
+    parallel_time: Duration,
+    solo_time: Duration,
 }
 
-impl Pending {
+impl OrderQueue {
     pub fn new(threads: usize) -> Self {
         Self {
             threads,
-            vitals: Arc::default(),
+            progress: Arc::default(),
             reported: 0,
             orders: VecDeque::new(),
-            shared: Duration::ZERO,
-            alone: Duration::ZERO,
+            parallel_time: Duration::ZERO,
+            solo_time: Duration::ZERO,
         }
     }
 
@@ -49,34 +51,36 @@ impl Pending {
         self.orders.is_empty()
     }
 
-    /// Runs an order now, or keeps it in case others come that can run beside it.
+    /// Runs an order now, or queues it in case later ones can run in parallel with it.
     pub fn start(&mut self, order: Order) -> Result<Option<Done>> {
         if self.is_empty() && (is_short(&order) || self.threads == 1) {
             self.reported += 1;
-            self.vitals.begin(self.reported)?;
-            return Ok(Some(finish(&order, true)));
+            self.progress.record_begun(self.reported)?;
+            return Ok(Some(run_order(&order, true)));
         }
         self.orders.push_back((order, None));
         Ok(None)
     }
 
-    /// Runs the first order, and any that can run beside it. Returns those that can be reported.
+    /// Runs the first order, and any that are independent of it. Returns the finished orders at the
+    /// front of the queue.
     pub fn advance(&mut self) -> Result<Vec<Done>> {
         let Some((first, _)) = self.orders.front() else { return Ok(Vec::new()) };
         let (mut ready, started) = (self.ready(), Instant::now());
-        let wants_time =
-            first.timed && ready.len() > 1 && self.alone * SHARED_PER_ALONE <= self.shared;
-        if ready.len() == 1 || first.trial || wants_time {
-            self.vitals.begin(self.reported + 1)?;
-            self.orders[0].1 = Some(finish(first, true));
-            self.alone += if wants_time { started.elapsed() } else { Duration::ZERO };
+        let needs_timing = first.timed
+            && ready.len() > 1
+            && self.solo_time * PARALLEL_TO_SOLO_RATIO <= self.parallel_time;
+        if ready.len() == 1 || first.trial || needs_timing {
+            self.progress.record_begun(self.reported + 1)?;
+            self.orders[0].1 = Some(run_order(first, true));
+            self.solo_time += if needs_timing { started.elapsed() } else { Duration::ZERO };
         } else {
-            ready.truncate(AT_ONCE * self.threads);
-            self.vitals.begin(self.reported + 1 + ready[ready.len() - 1] as u64)?;
+            ready.truncate(MAX_BATCH_PER_THREAD * self.threads);
+            self.progress.record_begun(self.reported + 1 + ready[ready.len() - 1] as u64)?;
             let run = |&index: &usize| {
-                let (order, running) = (&self.orders[index].0, &self.vitals.running);
+                let (order, running) = (&self.orders[index].0, &self.progress.running);
                 running.lock().push(order.task);
-                let done = finish(order, false);
+                let done = run_order(order, false);
                 running.lock().retain(|task| *task != order.task);
                 done
             };
@@ -85,16 +89,20 @@ impl Pending {
                 .into_iter()
                 .zip(results)
                 .for_each(|(index, done)| self.orders[index].1 = Some(done));
-            self.shared += started.elapsed();
+            self.parallel_time += started.elapsed();
         }
         let mut reported = Vec::new();
         while let Some((order, done)) = self.orders.front_mut() {
-            // A short job that queued behind a long one needs no look. A trial may never return, so
-            // what has ended is reported first.
-            let may_run =
-                || is_short(order) && !order.trial && self.vitals.begin(self.reported + 1).is_ok();
-            let done = done.take().or_else(|| may_run().then(|| finish(order, true)));
-            let Some(done) = done else { break };
+            // A short job that queued behind a long one runs right here. A trial does not: it may
+            // never return, so the finished orders are reported first.
+            if done.is_none()
+                && is_short(order)
+                && !order.trial
+                && self.progress.record_begun(self.reported + 1).is_ok()
+            {
+                *done = Some(run_order(order, true));
+            }
+            let Some(done) = done.take() else { break };
             reported.push(done);
             self.orders.pop_front();
             self.reported += 1;
@@ -102,11 +110,12 @@ impl Pending {
         Ok(reported)
     }
 
-    /// The orders that conflict with no earlier one that has yet to run. A trial runs by itself.
+    /// The indices of the orders that conflict with no earlier unfinished one. A trial is ready
+    /// only at the front of the queue.
     fn ready(&self) -> Vec<usize> {
         let (mut earlier, mut ready) = (Vec::<(TensorId, bool)>::new(), Vec::new());
         let waiting = self.orders.iter().enumerate().filter(|(_, (_, done))| done.is_none());
-        for (index, (order, _)) in waiting.take(LOOKED_AT * self.threads) {
+        for (index, (order, _)) in waiting.take(LOOKAHEAD_PER_THREAD * self.threads) {
             let accesses = order.action.accesses();
             let conflicts = |&(tensor, writes): &(TensorId, bool)| {
                 earlier.iter().any(|&(other, written)| other == tensor && (writes || written))
@@ -121,5 +130,5 @@ impl Pending {
 }
 
 fn is_short(order: &Order) -> bool {
-    order.expected.is_some_and(|time| time < WORTH_A_THREAD)
+    order.expected.is_some_and(|time| time < MIN_PARALLEL_TIME)
 }

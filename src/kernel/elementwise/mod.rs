@@ -1,7 +1,8 @@
-//! A kernel file's `[elementwise]` table: formulas in WGSL, from which its kernels are made.
+//! A kernel file's `[elementwise]` table: formulas in WGSL, from which its kernels are generated.
 //!
-//! On a GPU they are a function in a shader, which is made [`portable`]. On the CPU, naga's reading of that same function
-//! becomes a [`program`], which is [`run`] on a block of elements at a time.
+//! For a GPU, the formulas become a function in a shader, which [`portable`] rewrites. For the CPU,
+//! naga parses the same function into a [`program`], which [`run`] interprets on a block of
+//! elements at a time.
 
 mod lanes;
 mod portable;
@@ -15,9 +16,8 @@ use std::sync::{Arc, OnceLock};
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::function::Function;
 use super::schema::{ArgTable, OperationTable};
-use super::{Access, DType, source_version};
+use super::{Access, DType, Function, source_version};
 use crate::document::Document;
 use crate::error::{Error, Result};
 use program::Program;
@@ -28,14 +28,14 @@ pub(super) use portable::rewrite;
 /// The file that [`exp`] is in, for the versions of the kernels that call it.
 pub(crate) const EXP_SOURCE: &str = include_str!("lanes.rs");
 
-/// What the kernels call their shader and their function.
+/// The names of the generated shader and function.
 pub(super) const SHADER: &str = "(elementwise).wgsl";
 pub(super) const FUNCTION: &str = "(elementwise)";
 
-/// Formulas in one table, and choices of types.
-const MOST: usize = 64;
+/// The limit on the formulas in one table, and on the combinations of types.
+const MAX_ENTRIES: usize = 64;
 
-/// What stands for the table.
+/// The kernels that are generated from the table.
 pub(super) struct Kernels {
     /// `[[kernel]]` tables.
     pub toml: String,
@@ -55,21 +55,23 @@ struct Arg {
     name: String,
     /// A type's name, or a variable's.
     type_name: String,
-    /// A scalar has none.
+    /// `None` for a scalar.
     access: Option<Access>,
     shape: Vec<String>,
 }
 
-/// With `is_vetted`, only the first choice of types is read now, and any other by its first job.
+/// Generates the kernels. For a built-in operation, only the first combination of types is compiled
+/// here, and each other one is compiled by its first job.
 pub(super) fn kernels(
     operation: &OperationTable,
     table: &IndexMap<String, Spanned<String>>,
     file: &Document,
-    is_vetted: bool,
+    is_built_in: bool,
 ) -> Result<Kernels> {
     let formulas = Formulas::new(operation, table, file)?;
     let programs = Vec::from_iter((0..formulas.choices()).map(|_| OnceLock::new()));
-    for (choice, program) in programs.iter().enumerate().take(if is_vetted { 1 } else { MOST }) {
+    let compiled_now = if is_built_in { 1 } else { MAX_ENTRIES };
+    for (choice, program) in programs.iter().enumerate().take(compiled_now) {
         let compiled = formulas.compile(choice).map_err(|(line, why)| {
             let entry = line.and_then(|line| table.get_index(line));
             file.error(entry.map_or(operation.name.span(), |(_, text)| text.span()), why)
@@ -118,8 +120,10 @@ impl Formulas {
             ),
         };
         let refuse = |span: Range<usize>, why: String| Err(file.error(span, why));
-        if formulas.assignments.len().max(formulas.choices()) > MOST {
-            let why = format!("`[elementwise]` takes {MOST} formulas, and {MOST} choices of types");
+        if formulas.assignments.len().max(formulas.choices()) > MAX_ENTRIES {
+            let why = format!(
+                "`[elementwise]` takes {MAX_ENTRIES} formulas, and {MAX_ENTRIES} choices of types"
+            );
             return refuse(operation.name.span(), why);
         }
         if let Some(text) = table
@@ -132,13 +136,13 @@ impl Formulas {
             );
         }
         for (arg, written) in formulas.args.iter().zip(&operation.args) {
-            let is_number =
-                |choice| formulas.dtype(arg, choice).is_some_and(|dtype| dtype != DType::F64);
+            let has_lane_type =
+                |choice| formulas.dtype(arg, choice).and_then(DType::lane_type).is_some();
             let why = match (arg.writes(), table.contains_key(&arg.name)) {
                 _ if written.optional || written.transposed_if.is_some() => {
                     "cannot be optional or transposed"
                 }
-                _ if !(0..formulas.choices()).all(is_number) => "cannot be an f64 or a struct",
+                _ if !(0..formulas.choices()).all(has_lane_type) => "cannot be an f64 or a struct",
                 (true, false) => "is an output, and has no formula",
                 (false, true) => "is no output, and cannot have a formula",
                 (true, _) if arg.shape != formulas.shape() => "must have the first output's shape",
@@ -183,12 +187,12 @@ impl Formulas {
         DType::named(&arg.type_name)
     }
 
-    /// A mistake comes with the number of its formula, if it is in one.
+    /// Compiles the formulas for one combination of types. An error has the index of the formula at
+    /// fault, if there is one.
     fn compile(&self, choice: usize) -> Result<Program, (Option<usize>, String)> {
-        let text = self.function(|arg| match self.dtype(arg, choice) {
-            Some(DType::F16 | DType::F32) => "f32".into(),
-            Some(DType::I8 | DType::I32) => "i32".into(),
-            _ => "u32".into(),
+        let text = self.function(|arg| {
+            // `new` has refused every argument that has no lane type.
+            self.dtype(arg, choice).and_then(DType::lane_type).unwrap_or(DType::U32).to_string()
         });
         let names = Vec::from_iter(self.inputs().map(|arg| arg.name.as_str()));
         Program::compile(&text, &names).map_err(|(span, why)| {
@@ -197,7 +201,8 @@ impl Formulas {
         })
     }
 
-    /// The formulas as WGSL, each on its own line after the first. A block lets one reuse a name.
+    /// The formulas as a WGSL function, with formula `i` on line `i + 1`. Each opens a block, so
+    /// that it can shadow an earlier name.
     fn function(&self, lane_type: impl Fn(&Arg) -> String) -> String {
         let declare = |arg: &Arg| format!("{}: {}, ", arg.name, lane_type(arg));
         let mut text = format!(
@@ -214,7 +219,7 @@ impl Formulas {
         format!("{text}return Results_({results});{}\n", " }".repeat(self.assignments.len() + 1))
     }
 
-    /// A formula in which each type variable has become the type that it is computed in.
+    /// Replaces each type variable in a formula with the type that it is computed in.
     fn with_lane_types(&self, formula: &str, lane_type: impl Fn(&Arg) -> String) -> String {
         let is_apart = |letter: char| !letter.is_alphanumeric() && letter != '_';
         let replace = |piece: &str| {

@@ -1,6 +1,7 @@
-//! Writes a shader's formulas out again, so that they give on every GPU what they do on the CPU.
+//! Rewrites a shader's formulas, so that every GPU gives the same results as the CPU.
 //!
-//! It is done to each expansion, which has the types. So it is no part of a kernel's identity.
+//! It needs concrete types, so it runs after the template is expanded. Its output is therefore not
+//! part of a kernel's identity.
 
 use std::fmt::Write;
 
@@ -9,7 +10,8 @@ use naga::{ScalarKind, Span, UnaryOperator as Unary};
 
 use crate::kernel::shader::{Fault, read_wgsl};
 
-/// The shader ends in its formulas, which have been read before with these same types.
+/// `shader` must end with the formulas' function, which has already been validated with these
+/// types.
 pub(in crate::kernel) fn rewrite(shader: &str) -> Result<String, Fault> {
     let lost = || (Span::UNDEFINED, "its formulas cannot be written out".to_owned());
     let (before, formulas) = shader.split_at(shader.rfind("struct Results_").ok_or_else(lost)?);
@@ -78,10 +80,11 @@ fn binary(operator: Binary, is_float: bool, a: &str, b: &str) -> Option<String> 
         Binary::GreaterEqual => (">=", true),
         _ => return None,
     };
-    Some(match compares && is_float {
-        true => format!("are_numbers_({a}, {b}) & (rank_({a}) {sign} rank_({b}))"),
-        false => format!("{a} {sign} {b}"),
-    })
+    if compares && is_float {
+        Some(format!("are_numbers_({a}, {b}) & (rank_({a}) {sign} rank_({b}))"))
+    } else {
+        Some(format!("{a} {sign} {b}"))
+    }
 }
 
 fn math(function: Math, is_float: bool, operands: &[String]) -> String {

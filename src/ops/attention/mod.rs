@@ -7,7 +7,7 @@ use crate::kernel::KernelFile;
 pub(super) fn file() -> KernelFile {
     kernel_file!(
         "causal_attention",
-        include_str!("kernels.toml"),
+        &render!(["kernels.toml"]),
         ["online.wgsl", "../combine.wgsl"],
         [attend]
     )

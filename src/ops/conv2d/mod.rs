@@ -2,13 +2,19 @@
 
 mod cpu;
 
-use super::matmul::with_tiles;
 use crate::kernel::KernelFile;
 
 pub(super) fn file() -> KernelFile {
+    let toml = render!([
+        "kernels.toml",
+        "sizes.toml",
+        "../matmul/whole.toml",
+        "../matmul/split.toml",
+        "../matmul/tiles.toml"
+    ]);
     kernel_file!(
         "conv2d",
-        &with_tiles(include_str!("kernels.toml")).replace("$sizes", include_str!("sizes.toml")),
+        &toml,
         [
             "direct.wgsl",
             "implicit.wgsl",

@@ -8,11 +8,12 @@ pub(super) use cpu::{Matrix, multiply};
 
 pub(super) fn files() -> [KernelFile; 3] {
     let floats = |name: &str, leading: &str, batch: &str| {
-        let toml = with_tiles(include_str!("kernels.toml"))
-            .replace("$sizes", include_str!("sizes.toml"))
-            .replace("$name", name)
-            .replace("$leading", leading)
-            .replace("$batch", batch);
+        let toml = render!(
+            ["kernels.toml", "sizes.toml", "whole.toml", "split.toml", "tiles.toml"],
+            name = name,
+            leading = leading,
+            batch = batch
+        );
         kernel_file!(
             name,
             &toml,
@@ -30,18 +31,10 @@ pub(super) fn files() -> [KernelFile; 3] {
             [packed, dots]
         )
     };
-    // A sum of integers is exact however long it is.
-    let bytes = with_tiles(include_str!("i8.toml")).replace("$product_terms", "K");
+    let bytes = render!(["i8.toml", "whole.toml", "tiles.toml"]);
     [
         floats("matmul", "", "1"),
         floats("batched_matmul", "'..batch',", "batch"),
         kernel_file!("matmul_i8", &bytes, ["i8.wgsl", "tiles.wgsl", "locate.wgsl"], [bytes]),
     ]
-}
-
-/// Fills in the keys of a kernel whose workgroups each take `$whole` sums, or `$split` them.
-pub(super) fn with_tiles(toml: &str) -> String {
-    toml.replace("$whole", include_str!("whole.toml"))
-        .replace("$split", include_str!("split.toml"))
-        .replace("$tiles", include_str!("tiles.toml"))
 }

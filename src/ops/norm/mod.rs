@@ -6,7 +6,7 @@ use crate::kernel::KernelFile;
 
 pub(super) fn files() -> [KernelFile; 2] {
     [("layer_norm", "true"), ("rms_norm", "false")].map(|(name, centred)| {
-        let toml = include_str!("kernels.toml").replace("$name", name).replace("$centred", centred);
+        let toml = render!(["kernels.toml"], name = name, centred = centred);
         kernel_file!(name, &toml, ["norm.wgsl", "../combine.wgsl", "../units.wgsl"], [norm])
     })
 }

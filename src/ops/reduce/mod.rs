@@ -7,39 +7,56 @@ use crate::kernel::KernelFile;
 const FLOATS: &str = "'f32', 'f16'";
 const WORDS: &str = "'f32', 'f16', 'i32', 'u32'";
 
-/// Each with its inputs, their types, and how large its result would be if nothing cancelled.
-const REDUCTIONS: [(&str, &[&str], &str, &str); 8] = [
-    ("sum", &["x"], WORDS, "pow($length, 0.5)"),
-    ("mean", &["x"], FLOATS, "pow($length, -0.5)"),
-    ("max", &["x"], WORDS, "0"),
-    ("argmax", &["x"], WORDS, "0"),
-    ("dot", &["x", "y"], FLOATS, "pow($length, 0.5)"),
-    ("correlation", &["x", "y"], FLOATS, "0.25"),
-    ("mse", &["x", "y"], FLOATS, "0"),
-    ("mae", &["x", "y"], FLOATS, "0"),
+/// The name of each reduction, the names of its inputs, and their types.
+const REDUCTIONS: [(&str, &str, &str); 8] = [
+    ("sum", "x", WORDS),
+    ("mean", "x", FLOATS),
+    ("max", "x", WORDS),
+    ("argmax", "x", WORDS),
+    ("dot", "x y", FLOATS),
+    ("correlation", "x y", FLOATS),
+    ("mse", "x y", FLOATS),
+    ("mae", "x y", FLOATS),
 ];
 
-/// Each with the end of its name, the shapes of an input and of the result, the rows and their length.
-const FORMS: [[&str; 5]; 2] =
-    [["", "'..n'", "", "1", "n"], ["_rows", "'..rows', 'cols'", "'..rows'", "rows", "cols"]];
+/// What a reduction runs over: a whole tensor, or each row.
+struct Form {
+    suffix: &'static str,
+    input_shape: &'static str,
+    result_shape: &'static str,
+    rows: &'static str,
+    length: &'static str,
+}
+
+const FORMS: [Form; 2] = [
+    Form { suffix: "", input_shape: "'..n'", result_shape: "", rows: "1", length: "n" },
+    Form {
+        suffix: "_rows",
+        input_shape: "'..rows', 'cols'",
+        result_shape: "'..rows'",
+        rows: "rows",
+        length: "cols",
+    },
+];
 
 pub(super) fn files() -> impl Iterator<Item = KernelFile> {
-    REDUCTIONS.into_iter().flat_map(|(kind, inputs, types, scale)| {
-        FORMS.map(|[ending, shape, result, rows, length]| {
-            let input = |name| {
-                format!("{{ name = '{name}', access = 'read', type = 'T', shape = [{shape}] }},")
-            };
-            let toml = include_str!("kernels.toml")
-                .replace("$inputs", &String::from_iter(inputs.iter().map(input)))
-                .replace("$types", types)
-                .replace("$result_type", if kind == "argmax" { "u32" } else { "T" })
-                .replace("$result_shape", result)
-                .replace("$scale", scale)
-                .replace("$least", if matches!(kind, "sum" | "dot") { "0" } else { "1" })
-                .replace("$kind", kind)
-                .replace("$ending", ending)
-                .replace("$rows", rows)
-                .replace("$length", length);
+    REDUCTIONS.into_iter().flat_map(|(kind, inputs, types)| {
+        FORMS.map(|form| {
+            let magnitude = typical_magnitude(kind, form.length);
+            let toml = render!(
+                ["kernels.toml"],
+                kind = kind,
+                suffix = form.suffix,
+                inputs = inputs,
+                types = types,
+                input_shape = form.input_shape,
+                result_type = if kind == "argmax" { "u32" } else { "T" },
+                result_shape = form.result_shape,
+                rows = form.rows,
+                length = form.length,
+                min_length = if matches!(kind, "sum" | "dot") { "0" } else { "1" },
+                magnitude = magnitude.as_str(),
+            );
             kernel_file!(
                 kind,
                 &toml,
@@ -48,4 +65,15 @@ pub(super) fn files() -> impl Iterator<Item = KernelFile> {
             )
         })
     })
+}
+
+/// A formula for the usual size of a result. One whose terms happen to cancel is far smaller, so
+/// its error is judged against this size. It is 0 where terms cannot cancel.
+fn typical_magnitude(kind: &str, length: &str) -> String {
+    match kind {
+        "sum" | "dot" => format!("pow({length}, 0.5)"),
+        "mean" => format!("pow({length}, -0.5)"),
+        "correlation" => "0.25".into(),
+        _ => "0".into(),
+    }
 }

@@ -7,7 +7,7 @@ use crate::kernel::KernelFile;
 pub(super) fn file() -> KernelFile {
     kernel_file!(
         "softmax",
-        include_str!("kernels.toml"),
+        &render!(["kernels.toml"]),
         ["plain.wgsl", "online.wgsl"],
         [scalar, simd]
     )

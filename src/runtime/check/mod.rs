@@ -1,5 +1,5 @@
-//! Testing a kernel before any job needs it: some of its variants against a reference, on ordinary
-//! data of [`shapes`] that are awkward or large, and on hard data.
+//! Tests a kernel before any job needs it. A sample of its variants is compared with a reference:
+//! on ordinary data at awkward and large [`shapes`], and on hard data.
 
 mod shapes;
 
@@ -8,27 +8,28 @@ use std::sync::Arc;
 use fastrand::Rng;
 use serde::Serialize;
 
-use super::Runtime;
+use super::handle::Runtime;
 use super::wait::block_on;
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{ComputeKernel, DeviceInfo, Implementations, KernelDescriptor};
 use crate::kernel::{Point, Problem};
-use crate::message::{Brief, DeviceId, Runner};
-use crate::proof::{Lab, Showing, Verdict};
+use crate::message::{ComparisonSpec, DeviceId, KernelOnDevice};
+use crate::proof::{RoundOutcome, Verdict, Verifier};
 
-/// Variants run, the default among them, and the most that are drawn to find those.
-const VARIANTS: usize = 12;
-const MOST_DRAWS: u64 = 256;
+/// The most variants that are run, including the default, and the most drawn to find them.
+const MAX_VARIANTS: usize = 12;
+const MAX_DRAWS: u64 = 256;
 
-/// The first this many variants also meet large shapes, and hard data for this many problems.
+/// This many variants also run at large shapes, and on hard data for `HARD_PROBLEMS` problems.
 const THOROUGH_VARIANTS: usize = 2;
 const HARD_PROBLEMS: usize = 3;
 
-/// A run may take this many seconds, even where `max_trial` is less.
-const MIN_LIMIT: f64 = 1.0;
+/// A run may take this long even if `max_trial` is shorter.
+const MIN_RUN_LIMIT_SECONDS: f64 = 1.0;
 
-/// Rounds of shapes for all of them together, so that a kernel with few variants meets as many.
-const FEWEST_ROUNDS: u64 = 5;
+/// The fewest rounds of shapes over all variants. A kernel with few variants runs several rounds
+/// with each.
+const MIN_ROUNDS: u64 = 5;
 
 /// What [`Runtime::check`] found on one device.
 #[derive(Debug, Clone, Serialize)]
@@ -36,11 +37,11 @@ const FEWEST_ROUNDS: u64 = 5;
 pub struct KernelCheck {
     /// The device's name.
     pub device: String,
-    /// The variants that were run.
+    /// How many variants were run.
     pub variants: usize,
-    /// The runs that were compared with a reference's.
+    /// How many runs were compared with a reference.
     pub runs: usize,
-    /// What was found odd in the variants that were run, though no fault.
+    /// Warnings about those variants. They do not fail the check.
     pub warnings: Vec<String>,
     /// The verdict.
     pub outcome: CheckOutcome,
@@ -77,8 +78,8 @@ impl Runtime {
 
     /// [`Self::check`], without blocking.
     pub async fn check_async(&self, kernel: &KernelDescriptor) -> Result<Vec<KernelCheck>> {
-        let all = self.core.index.get(kernel.operation().name())?;
-        if !Arc::ptr_eq(&all.operation, kernel.operation()) {
+        let kernels = self.core.index.get(kernel.operation().name())?;
+        if !Arc::ptr_eq(&kernels.operation, kernel.operation()) {
             return Err(Error::call(format!(
                 "{} is of another runtime, or of a signature that was replaced",
                 kernel.template()
@@ -86,11 +87,17 @@ impl Runtime {
         }
         let mut checks = Vec::new();
         for (index, info) in self.devices().iter().enumerate() {
-            if info.target == kernel.template().target() {
+            if info.accepts(kernel.template().code_kind()) {
                 checks.push(
-                    Checker { runtime: self, all: &all, kernel, device: DeviceId(index), info }
-                        .check()
-                        .await?,
+                    Checker {
+                        runtime: self,
+                        kernels: &kernels,
+                        kernel,
+                        device: DeviceId(index),
+                        info,
+                    }
+                    .check()
+                    .await?,
                 );
             }
         }
@@ -100,7 +107,7 @@ impl Runtime {
 
 struct Checker<'a> {
     runtime: &'a Runtime,
-    all: &'a Implementations,
+    kernels: &'a Implementations,
     kernel: &'a KernelDescriptor,
     device: DeviceId,
     info: &'a DeviceInfo,
@@ -113,10 +120,10 @@ enum Data {
 }
 
 /// What one variant did with one problem.
-enum Finding {
-    /// In this many runs.
+enum Comparison {
+    /// It agreed with the reference in this many runs.
     Agreed(usize),
-    /// It showed nothing, for this reason.
+    /// Nothing could be compared, for this reason.
     Untested(String),
     Wrong(String),
 }
@@ -131,16 +138,17 @@ impl Checker<'_> {
             warnings: Vec::new(),
             outcome: CheckOutcome::Passed,
         };
-        let rounds = FEWEST_ROUNDS.div_ceil(self.kernel.template().variants()) as usize;
-        let mut excuse = None;
+        let rounds = MIN_ROUNDS.div_ceil(self.kernel.template().variants()) as usize;
+        let mut skip_reason = None;
         for point in self.points(&mut random) {
-            let is_meant =
+            let accepts =
                 |problem: &Problem| match self.kernel.template().at(point, problem, self.info) {
                     Err(error) if error.kind() == ErrorKind::Call => Err(error),
                     _ => Ok(()),
                 };
-            let problems = shapes::draw(self.kernel.operation(), rounds, &mut random, is_meant);
-            let problems = problems.inspect_err(|why| _ = excuse.get_or_insert(why.to_string()));
+            let problems = shapes::draw(self.kernel.operation(), rounds, &mut random, accepts);
+            let problems =
+                problems.inspect_err(|why| _ = skip_reason.get_or_insert(why.to_string()));
             let (problems, runs_before) = (problems.unwrap_or_default(), check.runs);
             if let Some(problem) = problems.first() {
                 let mut warnings = self.warnings(point, problem).await.unwrap_or_default();
@@ -152,18 +160,20 @@ impl Checker<'_> {
             let families = shapes::one_of_each_family(&problems);
             let hard = families.iter().take(if is_thorough { HARD_PROBLEMS } else { 1 });
             tests.extend(hard.map(|&problem| (problem.clone(), Data::Hard)));
-            // Our own tests hold built-in kernels to larger shapes than these, and to f64.
-            let goes_large = is_thorough && !self.kernel.template().is_built_in;
-            for problem in families.iter().take(goes_large.into()) {
-                let large = shapes::large(problem, |problem| is_meant(problem).is_ok());
+            // Built-in kernels skip these: the test suite checks them at larger shapes, against
+            // f64.
+            let needs_large_shapes = is_thorough && !self.kernel.template().is_built_in;
+            if needs_large_shapes && let Some(problem) = families.first() {
+                let large = shapes::large(problem, |problem| accepts(problem).is_ok());
                 tests.extend(large.into_iter().map(|problem| (problem, Data::Ordinary)));
             }
             for (problem, data) in tests {
                 match self.compare(point, &problem, data).await? {
-                    Finding::Agreed(runs) => check.runs += runs,
-                    Finding::Untested(why) => _ = excuse.insert(why),
-                    // A software driver's limit, at which a job fails and gives no wrong result.
-                    Finding::Wrong(why)
+                    Comparison::Agreed(runs) => check.runs += runs,
+                    Comparison::Untested(why) => _ = skip_reason.insert(why),
+                    // This is a limit of software drivers. A job that hits it fails, and returns no
+                    // wrong result, so it is only a warning.
+                    Comparison::Wrong(why)
                         if data == Data::Ordinary && why.contains("max_loop_iterations") =>
                     {
                         let warning = "at a large shape, it loops past `max_loop_iterations`, so \
@@ -171,9 +181,9 @@ impl Checker<'_> {
                         if !check.warnings.iter().any(|it| it == warning) {
                             check.warnings.push(warning.into());
                         }
-                        excuse = Some(why);
+                        skip_reason = Some(why);
                     }
-                    Finding::Wrong(why) => {
+                    Comparison::Wrong(why) => {
                         let why = match data {
                             Data::Ordinary => self.shrink(point, problem, why).await?,
                             Data::Hard => format!("{} fails {why}", self.variant(point)),
@@ -189,12 +199,12 @@ impl Checker<'_> {
                 }
             }
             check.variants += usize::from(check.runs > runs_before);
-            if check.variants == VARIANTS {
+            if check.variants == MAX_VARIANTS {
                 break;
             }
         }
         if check.runs == 0 {
-            check.outcome = CheckOutcome::Skipped { why: excuse.unwrap_or_default() };
+            check.outcome = CheckOutcome::Skipped { why: skip_reason.unwrap_or_default() };
         }
         Ok(check)
     }
@@ -208,8 +218,8 @@ impl Checker<'_> {
     fn points(&self, random: &mut Rng) -> impl Iterator<Item = Point> + use<> {
         let len = self.kernel.template().variants();
         let mut others: Vec<u64> = match len {
-            ..=MOST_DRAWS => (0..len).collect(),
-            _ => (0..MOST_DRAWS).map(|_| random.u64(..len)).collect(),
+            ..=MAX_DRAWS => (0..len).collect(),
+            _ => (0..MAX_DRAWS).map(|_| random.u64(..len)).collect(),
         };
         random.shuffle(&mut others);
         indexmap::IndexSet::<u64>::from_iter([0, len - 1].into_iter().chain(others))
@@ -217,11 +227,12 @@ impl Checker<'_> {
             .map(Point)
     }
 
-    /// Describes a failure at the smallest problem that it can be found on.
+    /// Shrinks a failing problem as far as it still fails, and describes that failure.
     async fn shrink(&self, point: Point, mut problem: Problem, mut why: String) -> Result<String> {
         'smaller: loop {
             for smaller in shapes::smaller_than(&problem) {
-                if let Finding::Wrong(cause) = self.compare(point, &smaller, Data::Ordinary).await?
+                if let Comparison::Wrong(cause) =
+                    self.compare(point, &smaller, Data::Ordinary).await?
                 {
                     (problem, why) = (smaller, cause);
                     continue 'smaller;
@@ -243,57 +254,65 @@ impl Checker<'_> {
         format!("{}{}", self.kernel.name(), String::from_iter(values))
     }
 
-    async fn compare(&self, point: Point, problem: &Problem, data: Data) -> Result<Finding> {
-        let runner = |(device, kernel)| Runner { device, kernel: Arc::new(kernel), seconds: None };
+    async fn compare(&self, point: Point, problem: &Problem, data: Data) -> Result<Comparison> {
+        let runner =
+            |(device, kernel)| KernelOnDevice { device, kernel: Arc::new(kernel), seconds: None };
         let candidate = match self.kernel.template().at(point, problem, self.info) {
             Ok(candidate) => runner((self.device, candidate)),
             Err(error) if error.kind() == ErrorKind::Call => {
-                return Ok(Finding::Untested(error.to_string()));
+                return Ok(Comparison::Untested(error.to_string()));
             }
-            Err(error) => return Ok(Finding::Wrong(error.to_string())),
+            Err(error) => return Ok(Comparison::Wrong(error.to_string())),
         };
-        let Some(reference) = self.witness(point, problem).map(runner) else {
-            return Ok(Finding::Untested(format!("no reference can run {problem}")));
+        let Some(reference) = self.reference_for(point, problem).map(runner) else {
+            return Ok(Comparison::Untested(format!("no reference can run {problem}")));
         };
-        let limit = self.runtime.core.context.settings.max_trial.as_secs_f64().max(MIN_LIMIT);
-        let brief = Brief { reference, candidate, second: None, limit };
-        let own = brief.clone();
-        let test = move |mut lab: Lab| async move {
-            lab.is_check = true;
+        let limit =
+            self.runtime.core.context.settings.max_trial.as_secs_f64().max(MIN_RUN_LIMIT_SECONDS);
+        let comparison = ComparisonSpec { reference, candidate, second: None, limit };
+        let owned = comparison.clone();
+        let test = move |mut verifier: Verifier| async move {
+            verifier.is_check = true;
             Ok(match data {
-                Data::Hard => Finding::Agreed(lab.check_hard(&own).await?),
-                Data::Ordinary => match lab.check_ordinary(&own).await? {
-                    Showing::Agreed => Finding::Agreed(1),
-                    Showing::Nothing(why) | Showing::Unfit(why) => Finding::Untested(why),
+                Data::Hard => Comparison::Agreed(verifier.check_hard(&owned).await?),
+                Data::Ordinary => match verifier.check_ordinary(&owned).await? {
+                    RoundOutcome::Agreed => Comparison::Agreed(1),
+                    RoundOutcome::Uninformative(why) | RoundOutcome::Unsupported(why) => {
+                        Comparison::Untested(why)
+                    }
                 },
             })
         };
-        Ok(match self.runtime.conduct(&brief, test).await? {
+        Ok(match self.runtime.run_comparison(&comparison, test).await? {
             Ok(finding) => finding,
-            Err(Verdict::Wrong(why) | Verdict::Failed(why)) => Finding::Wrong(why),
+            Err(Verdict::Wrong(why) | Verdict::Failed(why)) => Comparison::Wrong(why),
             Err(Verdict::Inconclusive(error)) if error.kind() == ErrorKind::Kernel => {
-                Finding::Wrong(error.to_string())
+                Comparison::Wrong(error.to_string())
             }
-            Err(Verdict::Inconclusive(error)) => Finding::Untested(error.to_string()),
-            Err(_) => Finding::Untested("the reference has taken its device down".into()),
+            Err(Verdict::Inconclusive(error)) => Comparison::Untested(error.to_string()),
+            Err(_) => Comparison::Untested("the reference has taken its device down".into()),
         })
     }
 
-    /// A candidate answers to the reference on its device, and a reference to the first of all.
-    fn witness(&self, point: Point, problem: &Problem) -> Option<(DeviceId, ComputeKernel)> {
+    /// Picks the reference to compare with. A candidate prefers one on its own device. A reference
+    /// gets the first that can run the problem.
+    fn reference_for(&self, point: Point, problem: &Problem) -> Option<(DeviceId, ComputeKernel)> {
         let devices = || {
             self.runtime.devices().iter().enumerate().map(|(index, info)| (DeviceId(index), info))
         };
-        let mut able =
-            self.all.references.iter().map(KernelDescriptor::template).flat_map(|template| {
-                let devices = devices().filter(|(_, info)| info.target == template.target());
+        let mut runnable =
+            self.kernels.references.iter().map(KernelDescriptor::template).flat_map(|template| {
+                let devices = devices().filter(|(_, info)| info.accepts(template.code_kind()));
                 devices.filter_map(|(device, info)| {
                     Some((device, template.at(Point::DEFAULT, problem, info).ok()?))
                 })
             });
         let is_reference = self.kernel.is_reference() && point == Point::DEFAULT;
-        able.clone()
-            .find(|&(device, _)| !is_reference && device == self.device)
-            .or_else(|| able.next())
+        if !is_reference
+            && let Some(local) = runnable.clone().find(|&(device, _)| device == self.device)
+        {
+            return Some(local);
+        }
+        runnable.next()
     }
 }

@@ -3,15 +3,15 @@
 use std::sync::atomic::AtomicU32;
 
 use super::*;
-use crate::message::SelectorMessage;
+use crate::mailbox::SelectorMessage;
 use crate::{Error, Job, Mode, Tensor};
 
-/// What a device does at its next orders.
+/// The faults to inject into a device's next orders.
 #[derive(Default)]
-struct Switches {
-    /// Runs that panic, runs that find no memory, and attempts to open it that fail.
+struct Faults {
+    /// How many runs panic, how many run out of memory, and how many attempts to open it fail.
     crashes: AtomicU32,
-    refusals: AtomicU32,
+    out_of_memory_runs: AtomicU32,
     failures_to_open: AtomicU32,
     openings: Mutex<Vec<Instant>>,
 }
@@ -20,31 +20,31 @@ fn take(count: &AtomicU32) -> bool {
     count.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok()
 }
 
-fn gpu(switches: &Arc<Switches>) -> Box<dyn Device> {
-    let (own, switches) = (switches.clone(), switches.clone());
+fn gpu(faults: &Arc<Faults>) -> Box<dyn Device> {
+    let (own, faults) = (faults.clone(), faults.clone());
     let mut sim = Sim::new("gpu", DeviceKind::DiscreteGpu, move |order, _| match order.action {
         Action::Run { .. } if take(&own.crashes) => panic!("the driver is gone"),
-        Action::Run { .. } if take(&own.refusals) => Err(Error::out_of_memory("no room")),
+        Action::Run { .. } if take(&own.out_of_memory_runs) => Err(Error::out_of_memory("no room")),
         _ => Ok(MICROSECOND),
     });
     sim.reopener = Arc::new(move || {
-        switches.openings.lock().push(Instant::now());
-        if take(&switches.failures_to_open) {
+        faults.openings.lock().push(Instant::now());
+        if take(&faults.failures_to_open) {
             Err(Error::device("not yet"))
         } else {
-            Ok(gpu(&switches))
+            Ok(gpu(&faults))
         }
     });
     Box::new(sim)
 }
 
 /// A runtime whose GPU has shown itself far faster than its CPU, if it has one.
-fn rig(has_cpu: bool) -> (Runtime, Arc<Switches>) {
-    let switches = Arc::default();
+fn start_with_faulty_gpu(has_cpu: bool) -> (Runtime, Arc<Faults>) {
+    let faults = Arc::default();
     let cpu = has_cpu.then(|| device("cpu", DeviceKind::Cpu, |_, _| 100_000));
-    let rt = start(builder().mode(Mode::Frozen), cpu.into_iter().chain([gpu(&switches)]).collect());
+    let rt = start(builder().mode(Mode::Frozen), cpu.into_iter().chain([gpu(&faults)]).collect());
     serve_until(&rt, 4, |selection| selection.chosen.device == "gpu");
-    (rt, switches)
+    (rt, faults)
 }
 
 fn double(rt: &Runtime, x: &Tensor) -> (Job, Tensor) {
@@ -62,11 +62,11 @@ fn served_by(job: &Job) -> String {
 
 #[test]
 fn a_lost_devices_jobs_run_elsewhere_and_a_tensor_that_it_alone_had_is_an_error() {
-    let (rt, switches) = rig(true);
+    let (rt, faults) = start_with_faulty_gpu(true);
     let (x, (first, stranded)) = (ramp(&rt), double(&rt, &ramp(&rt)));
     assert_eq!(served_by(&first), "gpu");
 
-    switches.crashes.store(1, Ordering::Relaxed);
+    faults.crashes.store(1, Ordering::Relaxed);
     let (job, out) = double(&rt, &x);
     let chain = (0..20).fold(out, |x, _| double(&rt, &x).1);
     assert_eq!(served_by(&job), "cpu");
@@ -80,10 +80,10 @@ fn a_lost_devices_jobs_run_elsewhere_and_a_tensor_that_it_alone_had_is_an_error(
 
 #[test]
 fn with_no_other_device_jobs_wait_for_it_but_one_that_keeps_losing_it_fails() {
-    let (rt, switches) = rig(false);
-    switches.crashes.store(2, Ordering::Relaxed);
+    let (rt, faults) = start_with_faulty_gpu(false);
+    faults.crashes.store(2, Ordering::Relaxed);
     assert_eq!(double(&rt, &ramp(&rt)).1.read::<f32>().unwrap(), [2.0, -4.0, 6.0, 10.0]);
-    switches.crashes.store(3, Ordering::Relaxed);
+    faults.crashes.store(3, Ordering::Relaxed);
     assert_eq!(serve(&rt, 4).unwrap_err(), Error::device("gpu is lost: the driver is gone"));
     serve(&rt, 4).unwrap();
 }
@@ -117,12 +117,15 @@ fn a_variant_that_is_caught_in_three_losses_in_a_row_is_quarantined() {
 
 #[test]
 fn shutting_down_leaves_behind_a_trial_that_hangs_where_no_job_waits() {
-    let (is_stuck, gate) = (Arc::new(AtomicBool::new(false)), Arc::new(std::sync::OnceLock::new()));
-    let (signal, held) = (is_stuck.clone(), gate.clone());
+    let is_stuck = Arc::new(AtomicBool::new(false));
+    let (signal, (_release_on_drop, released)) =
+        (is_stuck.clone(), std::sync::mpsc::channel::<()>());
     let gpu = Sim::new("gpu", DeviceKind::DiscreteGpu, move |order, _| {
         if order.trial && parameters(order).is_some() {
             signal.store(true, Ordering::Relaxed);
-            let () = *held.wait();
+            // With the timeout, a shutdown that waits for this trial fails the test and cannot hang.
+            let _ = released.recv_timeout(Duration::from_secs(60));
+            signal.store(false, Ordering::Relaxed);
         }
         Ok(MICROSECOND)
     });
@@ -130,20 +133,20 @@ fn shutting_down_leaves_behind_a_trial_that_hangs_where_no_job_waits() {
     let rt = start(builder, vec![device("cpu", DeviceKind::Cpu, |_, _| 1000), Box::new(gpu)]);
     serve_until(&rt, 4, |_| is_stuck.load(Ordering::Relaxed));
     rt.shutdown().unwrap();
-    gate.set(()).unwrap();
+    assert!(is_stuck.load(Ordering::Relaxed), "the shutdown waited for the trial");
 }
 
 #[test]
 fn a_device_that_does_not_open_fails_jobs_and_is_tried_ever_less_often() {
-    let (rt, switches) = rig(false);
-    switches.failures_to_open.store(3, Ordering::Relaxed);
-    switches.crashes.store(1, Ordering::Relaxed);
+    let (rt, faults) = start_with_faulty_gpu(false);
+    faults.failures_to_open.store(3, Ordering::Relaxed);
+    faults.crashes.store(1, Ordering::Relaxed);
     assert_eq!(serve(&rt, 4).unwrap_err().kind(), ErrorKind::Device);
     let started = Instant::now();
     while serve(&rt, 4).is_err() {
         assert!(started.elapsed() < Duration::from_secs(120));
     }
-    let openings = switches.openings.lock();
+    let openings = faults.openings.lock();
     let pauses = Vec::from_iter(openings.windows(2).map(|pair| (pair[1] - pair[0]).as_millis()));
     assert!(
         pauses.len() == 3
@@ -154,14 +157,14 @@ fn a_device_that_does_not_open_fails_jobs_and_is_tried_ever_less_often() {
 
 #[test]
 fn when_memory_runs_out_tensors_are_evicted_and_the_job_tries_again_and_then_fails_alone() {
-    let (rt, switches) = rig(false);
+    let (rt, faults) = start_with_faulty_gpu(false);
     let (job, kept) = double(&rt, &ramp(&rt));
     job.wait().unwrap();
-    switches.refusals.store(2, Ordering::Relaxed);
+    faults.out_of_memory_runs.store(2, Ordering::Relaxed);
     serve(&rt, 4).unwrap();
     assert!(rt.memory_use("gpu").unwrap().evictions > 0);
 
-    switches.refusals.store(3, Ordering::Relaxed);
+    faults.out_of_memory_runs.store(3, Ordering::Relaxed);
     let [(failing, _), (_, after)] = [(); 2].map(|()| double(&rt, &kept));
     assert_eq!(failing.wait().err(), Some(Error::out_of_memory("no room")));
     assert_eq!(after.read::<f32>().unwrap(), [4.0, -8.0, 12.0, 20.0]);

@@ -1,6 +1,7 @@
 //! The whole runtime on simulated devices, whose times are known.
 
 mod faults;
+mod targets;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
@@ -9,12 +10,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::{Runtime, RuntimeBuilder};
-use crate::config::Verify;
 use crate::device::Device;
-use crate::device::sim::Sim;
 use crate::error::{ErrorKind, Result};
 use crate::kernel::{DeviceKind, KernelFile, Problem};
 use crate::message::{Action, KernelSelection, Order, Reason, Standing};
+use crate::settings::Verify;
+use kernelyard_core::device::sim::Sim;
 
 const MICROSECOND: Duration = Duration::from_micros(1);
 
@@ -79,7 +80,7 @@ fn start_with(keys: &str, builder: RuntimeBuilder, devices: Vec<Box<dyn Device>>
     rt
 }
 
-/// Serves one checked job, and returns the choice once the selector has heard of it.
+/// Serves one job and checks its result. Returns the choice, once the selector has its sample.
 fn serve(rt: &Runtime, n: usize) -> Result<KernelSelection> {
     serve_value(rt, n, 1.5)
 }
@@ -321,7 +322,7 @@ fn jobs_on_zeros_let_no_wrong_variant_through() {
 }
 
 #[test]
-fn a_job_with_bad_data_is_not_held_against_the_candidate_that_rode_with_it() {
+fn a_job_with_bad_data_is_not_held_against_the_candidate_on_trial_beside_it() {
     let rt = start(builder(), vec![device("sim", DeviceKind::DiscreteGpu, bowl)]);
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..3000 {
@@ -332,8 +333,8 @@ fn a_job_with_bad_data_is_not_held_against_the_candidate_that_rode_with_it() {
 }
 
 #[test]
-fn learning_goes_on_after_a_spell_in_which_everything_was_slow() {
-    // The reference is the runner-up, so it is reviewed often and takes over in the slow spell.
+fn learning_goes_on_after_a_period_in_which_everything_was_slow() {
+    // The reference is the runner-up, so it is reviewed often and takes over in the slow period.
     let (slowdown, reference_runs) = (Arc::new(AtomicI64::new(1)), Arc::new(AtomicI64::new(0)));
     let (factor, runs) = (slowdown.clone(), reference_runs.clone());
     let time = move |x, y| match (x, y) {
@@ -381,7 +382,7 @@ fn problems_past_the_limit_are_forgotten_though_they_gave_no_sample() {
 }
 
 #[test]
-fn many_runs_that_are_each_too_short_for_a_contest_come_to_a_faster_variant() {
+fn many_runs_that_are_each_too_short_for_a_comparison_reach_a_faster_variant() {
     let folder = tempfile::tempdir().unwrap();
     let short_run = |_| {
         let builder = Runtime::builder().profile(folder.path().join("profile.json"));

@@ -1,5 +1,5 @@
-//! Built-in kernels serve any shape on a small proof, so here each meets the largest: past 65,535
-//! workgroups, past 2²⁴ terms, and at the largest tensor.
+//! Built-in kernels serve any shape after a proof at small ones, so these tests run them at the
+//! largest: past 65,535 workgroups, past 2²⁴ terms, and at the largest tensor.
 //!
 //! Inputs are positive and rise, since signed terms would hide a sum that stops growing.
 
@@ -22,15 +22,15 @@ use crate::support::{on, values};
 const LONG: usize = (1 << 24) + 3;
 
 /// The most operations in a job, and the most terms that f64 loops add up for one output.
-const MOST_FLOPS: f64 = 2e11;
-const MOST_TERMS: f64 = 1e8;
+const MAX_FLOPS: f64 = 2e11;
+const MAX_TERMS: f64 = 1e8;
 
 /// Each argument starts this much further into the numbers than the one before.
 const STAGGER: usize = 1001;
 const ARGUMENTS: usize = 5;
 
 /// The inputs that all jobs take views of, since making them is most of the work.
-struct Pool {
+struct SharedInputs {
     rt: Runtime,
     bytes: usize,
     floats: OnceLock<Vec<f64>>,
@@ -38,7 +38,7 @@ struct Pool {
     tensors: Mutex<HashMap<(DType, usize), Tensor>>,
 }
 
-impl Pool {
+impl SharedInputs {
     /// Numbers that an f16 holds exactly, or else an i8.
     fn numbers(&self, dtype: DType, position: usize) -> &[f64] {
         let rising = |len: usize, number: fn(f64) -> f64| {
@@ -83,13 +83,13 @@ fn zeros(rt: &Runtime, dtype: DType, shape: &[usize]) -> Tensor {
 }
 
 /// A problem, with each tensor that a job of it must have.
-struct Shaped {
+struct ShapedProblem {
     problem: Problem,
     tensors: Vec<(String, DType, Vec<usize>)>,
 }
 
-impl Shaped {
-    /// With the dimensions that are not `long` at `short`.
+impl ShapedProblem {
+    /// The dimensions named in `long` get `length`, and the others `short`.
     fn new(
         operation: &std::sync::Arc<Operation>,
         dtype: DType,
@@ -103,11 +103,10 @@ impl Shaped {
         };
         let named = operation.variables().filter_map(|name| match name {
             "T" | "U" => Some((name, Value::from(dtype))),
-            _ => operation
-                .dimensions()
-                .iter()
-                .any(|it| it == name)
-                .then(|| (name, size(name).into())),
+            _ if operation.dimensions().iter().any(|it| it == name) => {
+                Some((name, size(name).into()))
+            }
+            _ => None,
         });
         let (problem, signature) = (Problem::new(operation, named).ok()?, operation.to_string());
         let axis = |text: &str| match text.trim_start_matches('.') {
@@ -129,21 +128,21 @@ impl Shaped {
 
     fn fits(&self, bytes: usize) -> bool {
         let size = |dtype: &DType, shape: &[usize]| dtype.size() * shape.iter().product::<usize>();
-        self.problem.flops() <= MOST_FLOPS
+        self.problem.flops() <= MAX_FLOPS
             && self.tensors.iter().all(|(_, dtype, shape)| size(dtype, shape) <= bytes)
     }
 }
 
 /// Each axis at [`LONG`]. With `is_thorough`, also each axis and each pair as long as they can be.
-fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<Shaped> {
+fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<ShapedProblem> {
     let operation = kernel.operation();
     let names = Vec::from_iter(operation.dimensions().iter().map(String::as_str));
     let dtypes = &operation.tensors()[0].dtypes;
     let narrowest = [DType::I8, DType::F16].into_iter().find(|it| dtypes[1..].contains(it));
     let mut shapes = Vec::new();
-    for dtype in [dtypes[0]].into_iter().chain(narrowest.filter(|_| is_thorough)) {
+    for dtype in [dtypes[0]].into_iter().chain(if is_thorough { narrowest } else { None }) {
         let at = |long: &[&str], length, short| {
-            Shaped::new(operation, dtype, (long, length), short).filter(|it| it.fits(bytes))
+            ShapedProblem::new(operation, dtype, (long, length), short).filter(|it| it.fits(bytes))
         };
         let longest = |long: &[&str], short| {
             let grow = |length: usize, bit: usize| {
@@ -156,7 +155,9 @@ fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<Sha
             if is_thorough {
                 shapes.extend(at(&[name], 1 << 20, 4));
                 // One workgroup would take a minute over such a sum of bytes.
-                shapes.extend(longest(&[name], 1).filter(|_| (dtype, name) != (DType::I8, "k")));
+                if (dtype, name) != (DType::I8, "k") {
+                    shapes.extend(longest(&[name], 1));
+                }
                 shapes.extend(names[..index].iter().flat_map(|&other| longest(&[name, other], 3)));
             }
         }
@@ -164,9 +165,14 @@ fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<Sha
     shapes
 }
 
-/// Runs some variants of each kernel that takes a problem. Tells which ran, and if rightly.
-fn run(pool: &Pool, sized: &Shaped, kernels: &[KernelDescriptor]) -> Vec<(String, bool)> {
-    let (Shaped { problem, tensors }, rt) = (sized, &pool.rt);
+/// Runs some variants of each kernel that accepts a problem. Returns the kernel of each run, and
+/// whether its result was right.
+fn run(
+    shared: &SharedInputs,
+    sized: &ShapedProblem,
+    kernels: &[KernelDescriptor],
+) -> Vec<(String, bool)> {
+    let (ShapedProblem { problem, tensors }, rt) = (sized, &shared.rt);
     let (operation, mut numbers) = (problem.operation(), numbers(problem, 1));
     let size = |name: &str| numbers.get(name).copied().unwrap_or(1.0);
     let terms = match operation.name() {
@@ -190,7 +196,7 @@ fn run(pool: &Pool, sized: &Shaped, kernels: &[KernelDescriptor]) -> Vec<(String
         if operation.tensor(name).unwrap().1.access.reads() {
             let (numbers, tensor) = match name.as_str() {
                 "indices" => (&indices[..], upload(rt, &indices, |it| it as u32)),
-                _ => (pool.numbers(*dtype, position), pool.tensor(*dtype, position)),
+                _ => (shared.numbers(*dtype, position), shared.tensor(*dtype, position)),
             };
             given.tensors.insert(name.clone(), &numbers[..len(shape)]);
             inputs.insert(name, tensor.rows(..len(shape)).unwrap().reshape(shape).unwrap());
@@ -199,7 +205,7 @@ fn run(pool: &Pool, sized: &Shaped, kernels: &[KernelDescriptor]) -> Vec<(String
 
     let (mut results, mut exact) = (Vec::new(), None);
     let outputs = tensors.iter().filter(|it| operation.tensor(&it.0).unwrap().1.access.writes());
-    let samples = (MOST_TERMS / terms).clamp(2.0, 48.0) as usize;
+    let samples = (MAX_TERMS / terms).clamp(2.0, 48.0) as usize;
     let sample = || -> Vec<(&String, usize, f64)> {
         let places = outputs.clone().flat_map(|(name, _, shape)| {
             let (last, count) = (len(shape) - 1, samples.min(len(shape)));
@@ -245,7 +251,7 @@ fn run(pool: &Pool, sized: &Shaped, kernels: &[KernelDescriptor]) -> Vec<(String
     results
 }
 
-/// Of a kernel's variants that take a problem, the first that is found and one at random.
+/// Pins for two variants that accept a problem: the first that is found, and a random one.
 fn pins(
     rt: &Runtime,
     kernel: &KernelDescriptor,
@@ -259,8 +265,8 @@ fn pins(
             (parameter.name.as_str(), parameter.values[index].clone())
         }))
     });
-    let able = variants.filter(|values| template.instantiate(problem, device, values).is_ok());
-    let pins = able.take(template.variants().min(2) as usize);
+    let valid = variants.filter(|values| template.instantiate(problem, device, values).is_ok());
+    let pins = valid.take(template.variants().min(2) as usize);
     let pin =
         |values: Vec<_>| Constraints::new().devices([&*device.name]).pin(kernel.name(), &values);
     Vec::from_iter(pins.map(pin)).into_iter()
@@ -294,14 +300,14 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
             && features.iter().all(|it| device.features.contains(it))
     });
     let (floats, integers, tensors) = Default::default();
-    let pool = Pool { rt, bytes: bytes as usize / 16 * 16, floats, integers, tensors };
+    let shared = SharedInputs { rt, bytes: bytes as usize / 16 * 16, floats, integers, tensors };
     let operations =
         Mutex::new(kernels.chunk_by(|a, b| a.operation().name() == b.operation().name()));
     let work = || {
         let mut faults = 0;
         while let Some(kernels) = { operations.lock().unwrap().next() } {
-            let shapes = shapes(&kernels[0], pool.bytes, is_thorough);
-            let results = Vec::from_iter(shapes.iter().flat_map(|it| run(&pool, it, kernels)));
+            let shapes = shapes(&kernels[0], shared.bytes, is_thorough);
+            let results = Vec::from_iter(shapes.iter().flat_map(|it| run(&shared, it, kernels)));
             let unrun =
                 kernels.iter().filter(|it| results.iter().all(|(name, _)| name != it.name()));
             faults += unrun.inspect(|it| println!("{} took no shape", it.template())).count();

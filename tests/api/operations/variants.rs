@@ -1,5 +1,7 @@
 //! A sample of every built-in kernel's variants, at sizes that are awkward or else aligned.
 
+use std::num::NonZeroU32;
+
 use fastrand::Rng;
 use kernelyard::{
     Backend, ComputeKernel, Constraints, DeviceInfo, Feature, KernelDescriptor, Problem, Runtime,
@@ -11,11 +13,17 @@ use naga::valid::{Capabilities, ValidationFlags, Validator};
 use super::case::Case;
 use crate::support::frozen;
 
-/// A variant, which is the default one if it `is_first`, for a problem that it is meant for.
+/// The only kernel that may go unchecked: it needs matrix hardware, which a software GPU lacks.
+const OPTIONAL_KERNEL: &str = "cooperative";
+
+/// Few drawn problems have a result of only zeros, so this many in a row mean a fault.
+const MAX_DRAWS: usize = 20;
+
+/// Draws a problem and a variant that accepts it. If `is_default`, that is the default variant.
 fn draw(
     kernel: &KernelDescriptor,
     device: &DeviceInfo,
-    is_first: bool,
+    is_default: bool,
     random: &mut Rng,
 ) -> ComputeKernel {
     let operation = kernel.operation();
@@ -50,52 +58,92 @@ fn draw(
             .ok()
             .filter(|problem| problem.flops() < 1e8 && problem.bytes() < 5 << 20)?;
         let parameters = Vec::from_iter(kernel.template().parameters().iter().map(|parameter| {
-            let index = if is_first { 0 } else { random.usize(..parameter.values.len()) };
+            let index = if is_default { 0 } else { random.usize(..parameter.values.len()) };
             (parameter.name.as_str(), parameter.values[index].clone())
         }));
         kernel.template().instantiate(&problem, device, &parameters).ok()
     };
     (0..100_000)
         .find_map(|_| attempt())
-        .unwrap_or_else(|| panic!("{kernel:?} is meant for nothing"))
+        .unwrap_or_else(|| panic!("{kernel:?} accepts no drawn problem"))
 }
 
-/// Checks more variants of a kernel that has more. `KERNELYARD_VARIANTS` multiplies their number.
+/// Draws a variant, and returns its problem with that variant pinned.
+///
+/// A pinned variant must be proven before it serves. That is impossible where the right result is
+/// all zeros, as for the argmax of one element, so such a draw is replaced by another.
+fn draw_provable(
+    rt: &Runtime,
+    kernel: &KernelDescriptor,
+    is_default: bool,
+    random: &mut Rng,
+) -> Problem {
+    for _ in 0..MAX_DRAWS {
+        let variant = draw(kernel, &rt.devices()[0], is_default, random);
+        let parameters =
+            Vec::from_iter(variant.parameters().map(|(name, value)| (name, value.clone())));
+        let pin = Constraints::new().pin(kernel.name(), &parameters);
+        let pinned = variant.problem().clone().constrained(&pin);
+        match rt.explain(&pinned) {
+            Ok(_) => return pinned,
+            Err(error) if error.to_string().contains("nothing to compare") => {
+                println!("drawing again, since {pinned} proves nothing: {error}");
+            }
+            Err(error) => panic!("{pinned}: {error}"),
+        }
+    }
+    panic!("{} could not be proven on any of {MAX_DRAWS} problems", kernel.template())
+}
+
+/// Checks every kernel of the wanted operations, and more variants of a kernel that has more.
+/// `KERNELYARD_VARIANTS` multiplies their number.
 fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
     let rt = frozen(device);
-    let (info, factor) = (
-        &rt.devices()[0],
-        std::env::var("KERNELYARD_VARIANTS").map_or(1, |count| count.parse().unwrap()),
-    );
-    let mut kernels = rt.kernels().target(info.target).list();
-    kernels.retain(|kernel| {
-        is_wanted(kernel.operation().name())
-            && kernel.template().features().iter().all(|feature| info.features.contains(feature))
-    });
-    assert!(!kernels.is_empty());
-    for kernel in &kernels {
+    let info = &rt.devices()[0];
+    let factor = std::env::var("KERNELYARD_VARIANTS")
+        .map_or(1, |factor| factor.parse::<NonZeroU32>().unwrap().get());
+    let mut checked = 0;
+    for kernel in rt.kernels().target(info.target).list() {
+        let template = kernel.template();
+        if !is_wanted(kernel.operation().name()) {
+            continue;
+        }
+        if let Some(missing) = template.features().iter().find(|it| !info.features.contains(it)) {
+            assert_eq!(kernel.name(), OPTIONAL_KERNEL, "{template} needs {missing}");
+            println!("skipping {template}, since {} lacks {missing}", info.name);
+            continue;
+        }
         let mut random = Rng::with_seed(kernel.id().to_string().parse().unwrap());
         let count = if info.target == Target::Cpu {
             12
         } else {
-            1 + kernel.template().variants().ilog2().pow(2) / 16
+            1 + template.variants().ilog2().pow(2) / 16
         };
         for turn in 0..factor * count {
-            let variant = draw(kernel, info, turn == 0, &mut random);
-            let parameters =
-                Vec::from_iter(variant.parameters().map(|(name, value)| (name, value.clone())));
-            let pinned = variant
-                .problem()
-                .clone()
-                .constrained(&Constraints::new().pin(kernel.name(), &parameters));
-            // A pin cannot be proven by a result of zeros, such as the argmax of one element.
-            if !rt
-                .explain(&pinned)
-                .is_err_and(|error| error.to_string().contains("nothing to compare"))
-            {
-                Case::new(&rt, pinned, turn.into()).check();
-            }
+            Case::new(&rt, draw_provable(&rt, &kernel, turn == 0, &mut random), turn.into())
+                .check();
+            checked += 1;
         }
+    }
+    println!("checked {checked} variants");
+    assert!(checked > 0, "no kernel is in this group");
+}
+
+/// Shaders are checked in groups, which run in parallel. Every operation is in exactly one.
+#[derive(PartialEq)]
+enum Group {
+    Matmul,
+    OtherProducts,
+    RowReductions,
+    Rest,
+}
+
+fn group(operation: &str) -> Group {
+    match operation {
+        "matmul" => Group::Matmul,
+        "batched_matmul" | "matmul_i8" | "conv2d" => Group::OtherProducts,
+        _ if operation.ends_with("_rows") => Group::RowReductions,
+        _ => Group::Rest,
     }
 }
 
@@ -106,22 +154,22 @@ fn the_cpus_kernels_match_f64() {
 
 #[test]
 fn the_shaders_of_matmul_match_f64() {
-    sample("gpu", |name| name == "matmul");
+    sample("gpu", |name| group(name) == Group::Matmul);
 }
 
 #[test]
 fn the_shaders_of_other_products_match_f64() {
-    sample("gpu", |name| matches!(name, "batched_matmul" | "matmul_i8" | "conv2d"));
+    sample("gpu", |name| group(name) == Group::OtherProducts);
 }
 
 #[test]
 fn the_shaders_of_reductions_by_row_match_f64() {
-    sample("gpu", |name| name.ends_with("_rows"));
+    sample("gpu", |name| group(name) == Group::RowReductions);
 }
 
 #[test]
 fn all_other_shaders_match_f64() {
-    sample("gpu", |name| !name.contains("matmul") && name != "conv2d" && !name.ends_with("_rows"));
+    sample("gpu", |name| group(name) == Group::Rest);
 }
 
 #[test]
@@ -132,8 +180,10 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_vulkan_alone()
     device.limits.max_workgroup_bytes = 48 << 10;
     for kernel in rt.kernels().target(Target::Gpu).list() {
         let variants =
-            [true, false, false].map(|is_first| draw(&kernel, &device, is_first, &mut random));
-        for pass in variants.iter().flat_map(|variant| variant.passes().unwrap()) {
+            [true, false, false].map(|is_default| draw(&kernel, &device, is_default, &mut random));
+        let passes = Vec::from_iter(variants.iter().flat_map(|variant| variant.passes().unwrap()));
+        assert!(!passes.is_empty(), "{kernel:?} has no shader to translate");
+        for pass in passes {
             let module = naga::front::wgsl::parse_str(&pass.source).unwrap();
             let info = Validator::new(ValidationFlags::all(), Capabilities::all())
                 .validate(&module)

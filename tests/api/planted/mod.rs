@@ -121,7 +121,7 @@ impl Planted {
     }
 }
 
-/// A body that speaks of its `lane` has a workgroup for each row, and any other a thread.
+/// A body that uses `lane` gets a workgroup for each row. Any other gets a thread for each row.
 fn launch(body: &str) -> &'static str {
     if body.contains("lane") { "rows" } else { "ceil_div(rows, 64)" }
 }
@@ -143,7 +143,7 @@ fn tensor(
     (tensor.clone(), values(&tensor))
 }
 
-/// Tests each kernel, and tells of all that fail.
+/// Tests every kernel, and prints each outcome before it fails.
 fn each(kernels: &[Planted], test: impl Fn(&Planted) -> Result<(), String>) {
     let fails = |kernel: &&Planted| {
         let outcome = test(kernel);

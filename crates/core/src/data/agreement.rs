@@ -1,0 +1,228 @@
+//! Which of a candidate's outputs are within a fixed tolerance of the reference's.
+
+use std::borrow::Cow;
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use super::poison;
+use crate::error::Result;
+use crate::host::{Bytes, HostBuffer};
+use crate::kernel::dtype::{Field, Layout};
+use crate::kernel::expression::Expression;
+use crate::kernel::operation::Count;
+use crate::kernel::{DType, Problem, TensorArg};
+
+/// What one run wrote.
+#[derive(Clone)]
+pub struct Outputs {
+    pub(super) problem: Problem,
+    /// The written arguments, in the signature's order.
+    tensors: Vec<Arc<Bytes>>,
+}
+
+/// The numbers of an output, or of one field of its structs, in the order that they are compared.
+#[derive(Clone, Copy)]
+pub(super) struct Column<'a> {
+    pub bytes: &'a [u8],
+    pub field: &'a Field,
+    pub stride: usize,
+}
+
+/// Integers must be equal. A float may be off by `tolerance * max(|expected|, scale)`.
+#[derive(Clone, Copy)]
+pub(super) struct AgreementRule {
+    pub dtype: DType,
+    pub tolerance: f64,
+    pub scale: f64,
+}
+
+impl Outputs {
+    pub fn load(problem: &Problem, written: &[HostBuffer]) -> Result<Self> {
+        let tensors = written.iter().map(HostBuffer::load).collect::<Result<_>>()?;
+        Ok(Self { problem: problem.clone(), tensors })
+    }
+
+    /// Whether any output has an ordinary non-zero number. Nearly any kernel turns zeros into zeros
+    /// and NaN into NaN, so agreeing on those proves nothing.
+    pub fn are_informative(&self) -> bool {
+        self.any_column(|_, column| column.is_informative())
+    }
+
+    /// Whether every element that was written is finite.
+    pub fn are_finite(&self) -> bool {
+        !self.any_column(|_, column| {
+            (0..column.len()).any(|at| !column.value(at).is_finite() && !column.is_unwritten(at))
+        })
+    }
+
+    /// Whether each output is nearly a constant multiple of another run's. That is expected if
+    /// inputs that are already far from 1 are scaled further, and nothing overflows.
+    pub fn are_multiples_of(&self, other: &Self) -> bool {
+        /// As a logarithm. It leaves room for an f16's rounding.
+        const MAX_LOG_RATIO: f64 = 0.05;
+
+        !self.any_column(|index, column| {
+            let earlier = Column { bytes: &other.tensors[index], ..column };
+            let pairs = (0..column.len()).map(|at| (column.value(at), earlier.value(at)));
+            let moved = pairs.filter(|&pair| pair != (0.0, 0.0));
+            let mut ratios = Vec::from_iter(moved.map(|(now, then)| (now / then).ln()));
+            ratios.sort_unstable_by(f64::total_cmp);
+            let usual = ratios.get(ratios.len() / 2).copied().unwrap_or_default();
+            let near = ratios.iter().filter(|ratio| (*ratio - usual).abs() < MAX_LOG_RATIO).count();
+            10 * near < 9 * ratios.len()
+        })
+    }
+
+    /// The bytes of an output that are compared with the reference's. With `any_order`, the rows
+    /// are sorted.
+    pub(super) fn compared(
+        &self,
+        index: usize,
+        arg: &TensorArg,
+        reference: &Self,
+    ) -> Result<Cow<'_, [u8]>> {
+        let (valid, row) = reference.valid_bytes(index, arg)?;
+        Ok(match &self.tensors[index][..valid] {
+            bytes if arg.compare.any_order && valid > 0 => {
+                Cow::Owned(sorted(bytes, row, &arg.typed.layout(self.problem.frame())))
+            }
+            bytes => Cow::Borrowed(bytes),
+        })
+    }
+
+    /// How many bytes of an output are valid, and how many are in one row.
+    pub(super) fn valid_bytes(&self, index: usize, arg: &TensorArg) -> Result<(usize, usize)> {
+        let (operation, all) = (self.problem.operation(), self.tensors[index].len());
+        let rows = self.problem.shape(arg)?.first().copied().unwrap_or(1);
+        let count = match &arg.compare.count {
+            None => rows,
+            Some(Count::Formula(formula)) => formula.count(self.problem.frame(), "rows")?,
+            &Some(Count::Tensor(position)) => {
+                let before =
+                    operation.tensors()[..position].iter().filter(|arg| arg.access.writes());
+                let (bytes, counter) =
+                    (&self.tensors[before.count()], &operation.tensors()[position]);
+                if bytes.is_empty() {
+                    rows
+                } else {
+                    self.problem.dtype(counter).load(bytes) as usize
+                }
+            }
+        };
+        let row = all / rows.max(1);
+        Ok((count.min(rows) * row, row))
+    }
+
+    /// Whether `test` holds for any field of any output. It gets the output's index and the field's
+    /// column.
+    fn any_column(&self, test: impl Fn(usize, Column<'_>) -> bool) -> bool {
+        self.problem.operation().outputs().zip(&self.tensors).enumerate().any(
+            |(index, (arg, bytes))| {
+                let layout = arg.typed.layout(self.problem.frame());
+                let stride = layout.dtype.size();
+                layout.fields.iter().any(|field| test(index, Column { bytes, field, stride }))
+            },
+        )
+    }
+}
+
+/// The rows of `bytes`, sorted lexicographically by their numbers.
+fn sorted(bytes: &[u8], row: usize, layout: &Layout) -> Vec<u8> {
+    let compare = |a: &&[u8], b: &&[u8]| {
+        let starts = (0..row).step_by(layout.dtype.size());
+        let fields =
+            starts.flat_map(|start| layout.fields.iter().map(move |f| (f.dtype, start + f.offset)));
+        let mut orders =
+            fields.map(|(dtype, at)| dtype.load(&a[at..]).total_cmp(&dtype.load(&b[at..])));
+        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    };
+    let mut rows = Vec::from_iter(bytes.chunks_exact(row));
+    rows.sort_unstable_by(compare);
+    rows.concat()
+}
+
+impl Column<'_> {
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.stride
+    }
+
+    #[inline]
+    pub fn value(&self, index: usize) -> f64 {
+        self.field.dtype.load(&self.bytes[index * self.stride + self.field.offset..])
+    }
+
+    /// Whether an element still holds poison. It is never true of one-byte types, where a real
+    /// value is too likely to equal the poison.
+    pub fn is_unwritten(&self, index: usize) -> bool {
+        let (mut pattern, size) = ([0; 8], self.field.dtype.size());
+        poison(&mut pattern);
+        size > 1 && self.bytes[index * self.stride + self.field.offset..][..size] == pattern[..size]
+    }
+
+    pub fn is_informative(&self) -> bool {
+        (0..self.len()).any(|index| self.value(index).is_normal() && !self.is_unwritten(index))
+    }
+}
+
+impl AgreementRule {
+    pub fn new(arg: &TensorArg, problem: &Problem, wanted: Column<'_>) -> Result<Self> {
+        let (compare, dtype) = (&arg.compare, wanted.field.dtype);
+        let number = |formula: &Option<Expression>| {
+            formula.as_ref().map(|formula| formula.number(problem.frame())).transpose()
+        };
+        let typical = || typical_size((0..wanted.len()).map(|index| wanted.value(index)));
+        let scale = number(&compare.scale)?.unwrap_or_else(typical);
+        Ok(Self {
+            dtype,
+            tolerance: number(&compare.tolerance)?.unwrap_or(default_tolerance(dtype)),
+            scale: scale.max(number(&compare.min_scale)?.unwrap_or(0.0)),
+        })
+    }
+
+    /// The magnitude that the tolerance is relative to.
+    pub fn size(&self, wanted: f64) -> f64 {
+        wanted.abs().max(self.scale)
+    }
+
+    #[inline]
+    pub fn accepts(&self, got: Column<'_>, wanted: Column<'_>, index: usize) -> bool {
+        let (a, b) = (got.value(index), wanted.value(index));
+        // A device may flush tiny values to zero.
+        let allowed = || (self.tolerance * self.size(b)).max(self.dtype.min_normal());
+        a == b
+            || (self.dtype.is_float() && b.is_finite() && (a - b).abs() <= allowed())
+            || (a.is_nan() && b.is_nan() && got.is_unwritten(index) <= wanted.is_unwritten(index))
+    }
+
+    /// The factor on the allowance for rounding. A tolerance below the default shrinks it in
+    /// proportion.
+    pub fn leniency(&self) -> f64 {
+        (self.tolerance / default_tolerance(self.dtype)).min(1.0)
+    }
+}
+
+fn default_tolerance(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => 1e-2,
+        DType::F32 => 1e-4,
+        DType::F64 => 1e-10,
+        // Integers must be equal whatever this is. It is not 0, because `leniency` divides by it.
+        DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => 1e-10,
+    }
+}
+
+/// The median magnitude of the finite, non-zero numbers, to within a factor of two. With a mean, a
+/// few huge values, such as a mask's, would hide any error in the rest.
+pub(super) fn typical_size(numbers: impl Iterator<Item = f64>) -> f64 {
+    let mut by_exponent = [0usize; 2048];
+    numbers.for_each(|number| by_exponent[(number.to_bits() >> 52) as usize % 2048] += 1);
+    let normal = &by_exponent[1..2047];
+    let mut to_skip = normal.iter().sum::<usize>() / 2;
+    for (index, &count) in normal.iter().enumerate() {
+        if to_skip < count {
+            return 2f64.powi((index as i32 - 1021).min(1023));
+        }
+        to_skip -= count;
+    }
+    0.0
+}

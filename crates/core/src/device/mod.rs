@@ -1,0 +1,65 @@
+//! The trait that every back end implements.
+
+mod progress;
+pub mod sim;
+
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel};
+use crate::message::{Done, Order, TensorId};
+
+pub use progress::Progress;
+
+/// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.
+pub type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Kernel> + Send + Sync>;
+
+/// Opens a device afresh, once it has been lost.
+pub type Reopener = Arc<dyn Fn() -> Result<Box<dyn Device>> + Send + Sync>;
+
+/// An actor's loop, which drives a device until its mailbox closes or the device is lost.
+pub struct ActorLoop {
+    pub run: Box<RunActor>,
+    pub progress: Arc<Progress>,
+}
+
+type RunActor = dyn FnOnce(&mut dyn Device) -> Result<()> + Send;
+
+/// What a back end implements, and an actor drives. An `Err` from any method means that the device is lost.
+pub trait Device: Send {
+    fn info(&self) -> &DeviceInfo;
+
+    /// Runs an actor's loop, wherever this device needs it to run.
+    fn host(self: Box<Self>, actor: ActorLoop) -> Result<()>;
+
+    fn reopener(&self) -> Reopener;
+
+    fn compiler(&self) -> Compiler {
+        let name = self.info().name.clone();
+        Arc::new(move |kernel| Ok(Kernel::new(kernel, &name)))
+    }
+
+    fn evict(&mut self, _kernel: Fingerprint) {}
+
+    /// Carries out an order now, and returns its result, or queues it for [`Self::poll`].
+    ///
+    /// An `Err` for want of memory is no loss: the order had no effect, and may be given again.
+    fn start(&mut self, order: Order) -> Result<Option<Done>>;
+
+    /// Submits what is queued, and returns what has finished. Does not wait.
+    fn poll(&mut self) -> Result<Vec<Done>> {
+        Ok(Vec::new())
+    }
+
+    /// Whether starting this order, or with none the next [`Self::poll`], takes only microseconds.
+    fn is_quick(&self, _order: Option<&Order>) -> bool {
+        false
+    }
+
+    fn free(&mut self, _tensor: TensorId) {}
+
+    /// The bytes in free buffers that it keeps for reuse.
+    fn pooled_bytes(&self) -> u64 {
+        0
+    }
+}

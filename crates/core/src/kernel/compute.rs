@@ -1,0 +1,160 @@
+//! A template with its values filled in.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::source::EntryPoint;
+use super::template::Code;
+use super::{CpuCall, DeviceInfo, Fingerprint, KernelTemplate, Point, Problem, Slot, Value};
+use crate::error::{Error, Result};
+
+/// A [`KernelTemplate`] with its values filled in, for one problem.
+#[derive(Clone)]
+pub struct ComputeKernel {
+    pub(super) template: Arc<KernelTemplate>,
+    pub(super) problem: Problem,
+    #[doc(hidden)]
+    pub point: Point,
+    /// A value for each name in the template's scope.
+    pub(super) frame: Vec<Value>,
+    /// Equal for two kernels that can share one compile.
+    #[doc(hidden)]
+    pub fingerprint: Fingerprint,
+    /// Whether its loops have an iteration limit. It then takes one extra tensor, for the counter.
+    #[doc(hidden)]
+    pub is_guarded: bool,
+}
+
+/// One shader of a [`ComputeKernel`], and how it is launched.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ComputePass {
+    /// Its source, with the template expanded. It is empty for SPIR-V.
+    pub source: String,
+    /// The name of its entry point.
+    pub entry_point: String,
+    /// The threads in a workgroup, along each axis.
+    pub local_size: [u32; 3],
+    /// The total threads along each axis, with one entry for each dispatch of the pass.
+    pub global_sizes: Vec<[u64; 3]>,
+}
+
+impl ComputeKernel {
+    /// The template that it fills in.
+    pub fn template(&self) -> &Arc<KernelTemplate> {
+        &self.template
+    }
+
+    /// The problem that it is sized for.
+    pub fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    /// The value of each parameter, fixed and tuned.
+    pub fn parameters(&self) -> impl Iterator<Item = (&str, &Value)> {
+        let names = self.template.parameters().iter().map(|parameter| parameter.name.as_str());
+        names.filter_map(|name| Some((name, &self.frame[self.template.scope.slot(name)?])))
+    }
+
+    /// Its shaders, in the order that they run. A CPU kernel has none.
+    ///
+    /// If a launch size depends on a job's scalar, it is computed from that scalar's default, or
+    /// from 1 if there is no default.
+    pub fn passes(&self) -> Result<Vec<ComputePass>> {
+        let describe = |entry: Box<dyn EntryPoint>| {
+            let interface = entry.interface();
+            ComputePass {
+                entry_point: interface.name.clone(),
+                local_size: interface.local_size,
+                source: interface.text.clone(),
+                global_sizes: Vec::new(),
+            }
+        };
+        let mut passes = Vec::from_iter(self.entry_points()?.into_iter().map(describe));
+        self.for_each_dispatch(&[], |dispatch| {
+            let pass = &mut passes[dispatch.pass];
+            let threads = |axis: usize| {
+                u64::from(pass.local_size[axis]) * u64::from(dispatch.workgroups[axis])
+            };
+            pass.global_sizes.push(std::array::from_fn(threads));
+            Ok(())
+        })?;
+        Ok(passes)
+    }
+
+    /// Identifies the variant. It is the same at every shape, even where shapes are compiled
+    /// separately.
+    #[doc(hidden)]
+    pub fn identity(&self) -> Fingerprint {
+        self.template.fingerprint.and(Vec::from_iter(self.parameters().map(|(_, value)| value)))
+    }
+
+    /// Whether it needs no proof to be trusted: it is built in, or is a reference's default
+    /// variant.
+    #[doc(hidden)]
+    pub fn is_known_correct(&self) -> bool {
+        self.template.is_built_in || (self.template.is_reference && self.point == Point::DEFAULT)
+    }
+
+    /// This kernel, sized for another problem. `None` if it does not apply to that problem, or
+    /// would need another compile.
+    pub(crate) fn resized(&self, problem: &Problem, device: &DeviceInfo) -> Option<Self> {
+        self.template
+            .at(self.point, problem, device)
+            .ok()
+            .filter(|resized| resized.fingerprint == self.fingerprint)
+    }
+
+    /// The value of each tuned parameter.
+    pub(crate) fn tuned(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.template.space.values(self.point)
+    }
+
+    /// Its frame, with a job's scalars filled in.
+    pub(super) fn frame_with(&self, scalars: &[Value]) -> Vec<Value> {
+        let mut frame = self.frame.clone();
+        frame[self.problem.operation().scalar_slots()][..scalars.len()].clone_from_slice(scalars);
+        frame
+    }
+
+    /// The value under `name`, in a job with these scalars.
+    pub(super) fn value<'a>(&'a self, name: &str, scalars: &'a [Value]) -> Option<&'a Value> {
+        let slot = self.template.scope.slot(name)?;
+        let scalar = slot.checked_sub(self.problem.operation().scalar_slots().start);
+        scalar.and_then(|index| scalars.get(index)).or(Some(&self.frame[slot]))
+    }
+
+    /// The entry point of each pass. A CPU kernel has none.
+    #[doc(hidden)]
+    pub fn entry_points(&self) -> Result<Vec<Box<dyn EntryPoint>>> {
+        self.template.entry_points(&self.frame)
+    }
+
+    /// A separately compiled copy whose loops stop at an iteration limit, which each run supplies.
+    pub(crate) fn guarded(&self) -> Self {
+        Self { fingerprint: self.fingerprint.and("guarded"), is_guarded: true, ..self.clone() }
+    }
+
+    /// Calls a CPU kernel, with a slot for each tensor argument.
+    #[doc(hidden)]
+    pub fn call(&self, slots: Vec<Slot<'_>>, scalars: &[Value]) -> Result<()> {
+        let Code::Function(function) = &self.template.code else {
+            return Err(Error::call(format!("{} is a shader, and has no function", self.template)));
+        };
+        (function.body)(&mut CpuCall::new(self, slots, scalars))
+    }
+}
+
+/// `matmul/tiled BM=64 BN=128`.
+impl fmt::Display for ComputeKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.template)?;
+        self.tuned().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+impl fmt::Debug for ComputeKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ComputeKernel({self} for {})", self.problem)
+    }
+}

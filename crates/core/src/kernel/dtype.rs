@@ -1,0 +1,335 @@
+//! Element types, and their layout in memory.
+
+use std::any::TypeId;
+use std::fmt;
+use std::str::FromStr;
+
+use bytemuck::{Pod, pod_read_unaligned};
+use half::f16;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::error::{Error, Result, suggest};
+
+/// The largest tensor: 1 TiB, which keeps every sum and product of sizes far from overflow.
+pub(super) const MAX_TENSOR_BYTES: u64 = 1 << 40;
+
+const MAX_RANK: usize = 32;
+
+/// The type of a tensor's elements, or of a scalar.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum DType {
+    /// A 16-bit float: [`f16`](struct@f16).
+    F16,
+    /// A 32-bit float.
+    F32,
+    /// A 64-bit float.
+    F64,
+    /// A signed byte. A shader sees four in each `u32`.
+    I8,
+    /// An unsigned byte. A shader sees four in each `u32`.
+    U8,
+    /// A signed 32-bit integer.
+    I32,
+    /// An unsigned 32-bit integer.
+    U32,
+    /// A flag. Only scalars have this type, and a shader sees a `u32`.
+    Bool,
+    /// Any other plain data of this many bytes. The operation that takes it knows its fields.
+    Struct(usize),
+}
+
+/// The name of each type but structs. The compiler cannot tell if a new type is missing from this
+/// list, or from the one in [`DType::of`].
+pub(super) const NAMED: [(&str, DType); 8] = [
+    ("f16", DType::F16),
+    ("f32", DType::F32),
+    ("f64", DType::F64),
+    ("i8", DType::I8),
+    ("u8", DType::U8),
+    ("i32", DType::I32),
+    ("u32", DType::U32),
+    ("bool", DType::Bool),
+];
+
+impl DType {
+    /// The type of a tensor of `T`.
+    pub fn of<T: Pod>() -> Self {
+        let numbers = [
+            (TypeId::of::<f16>(), Self::F16),
+            (TypeId::of::<f32>(), Self::F32),
+            (TypeId::of::<f64>(), Self::F64),
+            (TypeId::of::<i8>(), Self::I8),
+            (TypeId::of::<u8>(), Self::U8),
+            (TypeId::of::<i32>(), Self::I32),
+            (TypeId::of::<u32>(), Self::U32),
+        ];
+        let number = numbers.into_iter().find(|&(id, _)| id == TypeId::of::<T>());
+        number.map_or(Self::Struct(size_of::<T>()), |(_, dtype)| dtype)
+    }
+
+    /// The bytes in one element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::F16 => 2,
+            Self::F32 | Self::I32 | Self::U32 | Self::Bool => 4,
+            Self::F64 => 8,
+            Self::Struct(bytes) => bytes,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn named(name: &str) -> Option<Self> {
+        NAMED.iter().find(|(known, _)| *known == name).map(|&(_, dtype)| dtype)
+    }
+
+    /// The bits in a float's significand, with the implicit one. `None` for any other type.
+    fn significant_bits(self) -> Option<u32> {
+        match self {
+            Self::F16 => Some(f16::MANTISSA_DIGITS),
+            Self::F32 => Some(f32::MANTISSA_DIGITS),
+            Self::F64 => Some(f64::MANTISSA_DIGITS),
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => None,
+        }
+    }
+
+    pub(crate) fn is_float(self) -> bool {
+        self.significant_bits().is_some()
+    }
+
+    /// Two floats are compared by their significant bits. Other types have no significand, so if
+    /// either is not a float, the two are compared by width.
+    pub(super) fn is_less_precise_than(self, other: Self) -> bool {
+        match (self.significant_bits(), other.significant_bits()) {
+            (Some(own), Some(others)) => own < others,
+            (None, _) | (_, None) => self.size() < other.size(),
+        }
+    }
+
+    /// Whether it is a 32-bit integer. Only those can hold indices, or stand in a shader for a type
+    /// that shaders lack.
+    pub(super) fn is_word(self) -> bool {
+        match self {
+            Self::I32 | Self::U32 => true,
+            Self::F16 | Self::F32 | Self::F64 => false,
+            Self::I8 | Self::U8 | Self::Bool | Self::Struct(_) => false,
+        }
+    }
+
+    /// The 32-bit type in which an `[elementwise]` formula computes with this one. `None` if no
+    /// such type holds all of its values.
+    #[doc(hidden)]
+    pub fn lane_type(self) -> Option<Self> {
+        match self {
+            Self::F16 | Self::F32 => Some(Self::F32),
+            Self::I8 | Self::I32 => Some(Self::I32),
+            Self::U8 | Self::U32 | Self::Bool => Some(Self::U32),
+            Self::F64 | Self::Struct(_) => None,
+        }
+    }
+
+    /// The minimum and the maximum finite value.
+    #[doc(hidden)]
+    pub fn bounds(self) -> [f64; 2] {
+        match self {
+            Self::F16 => [f16::MIN.into(), f16::MAX.into()],
+            Self::F32 => [f32::MIN.into(), f32::MAX.into()],
+            Self::F64 => [f64::MIN, f64::MAX],
+            Self::I8 => [i8::MIN.into(), i8::MAX.into()],
+            Self::U8 | Self::Struct(_) => [0.0, u8::MAX.into()],
+            Self::I32 => [i32::MIN.into(), i32::MAX.into()],
+            Self::U32 => [0.0, u32::MAX.into()],
+            Self::Bool => [0.0, 1.0],
+        }
+    }
+
+    /// The unit roundoff: the largest relative error of one rounding. It is 0 for integers.
+    #[doc(hidden)]
+    pub fn roundoff(self) -> f64 {
+        self.significant_bits().map_or(0.0, |bits| 1.0 / (1u64 << bits) as f64)
+    }
+
+    /// The smallest positive normal float. It is 0 for integers.
+    #[doc(hidden)]
+    pub fn min_normal(self) -> f64 {
+        match self {
+            Self::F16 => f16::MIN_POSITIVE.into(),
+            Self::F32 => f32::MIN_POSITIVE.into(),
+            Self::F64 => f64::MIN_POSITIVE,
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => 0.0,
+        }
+    }
+
+    /// Converts a number to this type and back: a float is rounded, an integer truncated and
+    /// clamped.
+    #[doc(hidden)]
+    pub fn nearest(self, number: f64) -> f64 {
+        let mut bytes = [0; 8];
+        self.store(number, &mut bytes);
+        self.load(&bytes)
+    }
+
+    /// Formats a number without the spurious digits that widening it to f64 has added.
+    #[doc(hidden)]
+    pub fn show(self, number: f64) -> String {
+        match self {
+            Self::F16 | Self::F32 => format!("{:?}", number as f32),
+            Self::F64 => format!("{number:?}"),
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => {
+                number.to_string()
+            }
+        }
+    }
+
+    /// Reads the number at the start of `bytes`.
+    ///
+    /// Test data is generated and compared as f64, which holds every value of these types exactly.
+    /// It would not hold a 64-bit integer.
+    #[inline]
+    #[doc(hidden)]
+    pub fn load(self, bytes: &[u8]) -> f64 {
+        match self {
+            Self::F16 => pod_read_unaligned::<f16>(&bytes[..2]).into(),
+            Self::F32 => pod_read_unaligned::<f32>(&bytes[..4]).into(),
+            Self::F64 => pod_read_unaligned(&bytes[..8]),
+            Self::I8 => (bytes[0] as i8).into(),
+            Self::U8 | Self::Struct(_) => bytes[0].into(),
+            Self::I32 => pod_read_unaligned::<i32>(&bytes[..4]).into(),
+            Self::U32 | Self::Bool => pod_read_unaligned::<u32>(&bytes[..4]).into(),
+        }
+    }
+
+    /// Converts a number to this type, and writes it at the start of `bytes`.
+    #[inline]
+    #[doc(hidden)]
+    pub fn store(self, number: f64, bytes: &mut [u8]) {
+        let mut put = |new: &[u8]| bytes[..new.len()].copy_from_slice(new);
+        match self {
+            Self::F16 => put(&f16::from_f64(number).to_ne_bytes()),
+            Self::F32 => put(&(number as f32).to_ne_bytes()),
+            Self::F64 => put(&number.to_ne_bytes()),
+            Self::I8 => put(&(number as i8).to_ne_bytes()),
+            Self::U8 | Self::Struct(_) => put(&[number as u8]),
+            Self::I32 => put(&(number as i32).to_ne_bytes()),
+            Self::U32 | Self::Bool => put(&(number as u32).to_ne_bytes()),
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match NAMED.iter().find(|(_, dtype)| dtype == self) {
+            Some((name, _)) => f.write_str(name),
+            None => write!(f, "{}-byte structs", self.size()),
+        }
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    /// Reads a name such as `f32`, in any letter case.
+    fn from_str(name: &str) -> Result<Self> {
+        Self::named(&name.to_lowercase()).ok_or_else(|| {
+            let hint = suggest(name, NAMED.map(|(name, _)| name));
+            Error::call(format!("there is no type `{name}`{hint}"))
+        })
+    }
+}
+
+impl Serialize for DType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for DType {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+    }
+}
+
+/// The numeric fields of one element. A plain type has a single field.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Layout {
+    pub dtype: DType,
+    pub fields: Vec<Field>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Field {
+    /// Its path within the element, such as `.position[2]`.
+    pub path: String,
+    pub offset: usize,
+    pub dtype: DType,
+}
+
+impl Layout {
+    /// See [`TensorArg::check_fields`](super::TensorArg::check_fields).
+    pub fn check_fields(&self, numbers: &[(String, usize, DType)]) -> Result<(), String> {
+        let member = |field: &'_ Field| field.path.split(['.', '[']).nth(1).map(str::to_owned);
+        let members = Vec::from_iter(self.fields.iter().map(member));
+        for (field, own) in self.fields.iter().zip(&members).filter(|(_, own)| own.is_some()) {
+            let theirs = numbers.iter().find(|&&(_, offset, _)| offset == field.offset);
+            let found = match theirs {
+                None => "no number".into(),
+                Some((name, ..))
+                    if own.as_ref() != Some(name) && members.contains(&Some(name.clone())) =>
+                {
+                    format!("`{name}`")
+                }
+                // Shaders lack the narrow types, and declare a 32-bit integer in their place.
+                Some(&(.., it))
+                    if it == field.dtype
+                        || field.dtype.is_word() && (it.size() < 4 || it.is_word()) =>
+                {
+                    continue;
+                }
+                Some((name, _, dtype)) => format!("the {dtype} of `{name}`"),
+            };
+            return Err(format!(
+                "the shader's struct has the {} `{}` at offset {}, where the array has {found}; \
+                 give its dtype the offsets and the `itemsize` of the shader's struct",
+                field.dtype,
+                &field.path[1..],
+                field.offset
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl From<DType> for Layout {
+    fn from(dtype: DType) -> Self {
+        Self { dtype, fields: vec![Field { path: String::new(), offset: 0, dtype }] }
+    }
+}
+
+/// On a GPU, a tensor ends in zeros up to a multiple of this, which is one `vec4`.
+pub const PADDING: usize = 16;
+
+pub fn padded(len: usize) -> usize {
+    len.max(1).next_multiple_of(PADDING)
+}
+
+/// The size of a tensor in bytes. Fails if its type, its rank or its size is not allowed.
+pub fn tensor_bytes(shape: &[usize], dtype: DType) -> Result<usize> {
+    if matches!(dtype, DType::Bool | DType::Struct(0)) {
+        return Err(Error::call(format!("a tensor cannot hold {dtype}")));
+    }
+    if shape.len() > MAX_RANK {
+        let rank = shape.len();
+        return Err(Error::call(format!("a tensor has at most {MAX_RANK} axes, not {rank}")));
+    }
+    // An empty axis counts as one here, so that the other axes are bounded too.
+    let bound = shape.iter().try_fold(dtype.size(), |bytes, &axis| bytes.checked_mul(axis.max(1)));
+    match bound {
+        Some(bound) if bound as u64 <= MAX_TENSOR_BYTES && bound <= isize::MAX as usize => {
+            Ok(shape.iter().product::<usize>() * dtype.size())
+        }
+        _ => {
+            Err(Error::call(format!("the shape {shape:?} is past the limit of 1 TiB for a tensor")))
+        }
+    }
+}

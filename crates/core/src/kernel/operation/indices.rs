@@ -1,0 +1,36 @@
+//! Arguments that hold indices, each of which must be `below` some size.
+
+use super::Problem;
+use crate::error::{Error, Result};
+use crate::kernel::DType;
+
+impl Problem {
+    /// The position and the exclusive upper bound of each index argument that is not empty. A
+    /// negative index also exceeds the bound when it is read as a `u32`.
+    #[doc(hidden)]
+    pub fn index_limits(&self) -> Result<Vec<(usize, u32)>> {
+        let mut limits = Vec::new();
+        for (position, arg) in self.operation().tensors().iter().enumerate() {
+            if let Some(below) = &arg.below
+                && arg.is_present(self.frame())
+                && !arg.shape(self.frame())?.contains(&0)
+            {
+                let limit = if self.dtype(arg) == DType::I32 { 1 << 31 } else { u32::MAX as usize };
+                limits.push((position, below.count(self.frame(), "entries")?.min(limit) as u32));
+            }
+        }
+        Ok(limits)
+    }
+
+    /// The error for a job with an index out of bounds. `word` holds the index's bits.
+    #[doc(hidden)]
+    pub fn index_error(&self, position: usize, word: u32) -> Error {
+        let arg = &self.operation().tensors()[position];
+        let index =
+            if self.dtype(arg) == DType::I32 { i64::from(word as i32) } else { word.into() };
+        let below = arg.below.as_ref().map_or("", |below| &below.text);
+        let message =
+            format!("`{}` holds {index}, but an index must be from 0 to below `{below}`", arg.name);
+        Error::call(message).at(self)
+    }
+}

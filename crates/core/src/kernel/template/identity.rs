@@ -1,0 +1,46 @@
+//! What a kernel adds to an identity. See [`fingerprint`](crate::kernel::fingerprint).
+
+use super::{Code, KernelTemplate, Pass, Scratch};
+use crate::kernel::fingerprint::{Encoded, Fingerprint, map, record, tuple};
+use crate::kernel::operation::Typed;
+use crate::kernel::source::Bound;
+
+impl KernelTemplate {
+    /// Its fingerprint. Slots and tensors are numbered as in its own revision of the signature, so
+    /// that later revisions do not change it.
+    pub(super) fn identify(&self) -> Fingerprint {
+        let scratch = Vec::from_iter(self.scratch.iter().map(|each| self.encode_scratch(each)));
+        let own = tuple("", &[&self.name, &self.scope, &self.derived, &scratch]);
+        let start = self.signature().fingerprint.and(own);
+        match &self.code {
+            Code::Function(function) => start.and(&function.version),
+            Code::Passes(passes) => {
+                passes.iter().fold(start, |all, pass| all.and(self.encode_pass(pass)))
+            }
+        }
+    }
+
+    fn encode_scratch(&self, Scratch { name, typed, shape, zeroed }: &Scratch) -> Encoded {
+        let typed = match *typed {
+            Typed::Variable(slot) => Typed::Variable(self.scope.visible_before(slot)),
+            Typed::Fixed(_) => typed.clone(),
+        };
+        Encoded(record(
+            "Scratch",
+            &[("name", name), ("typed", &typed), ("shape", shape), ("zeroed", zeroed)],
+        ))
+    }
+
+    fn encode_pass(&self, Pass { source, entry, workgroups, repeat, bind }: &Pass) -> Encoded {
+        let bound = |bound: &Bound| match bound {
+            Bound::Values(values) => tuple("Values", &[values]),
+            &Bound::Buffer(position) => {
+                let before = self.operation.tensors().iter().take(position);
+                let added = before.filter(|arg| !self.signature().has_argument(&arg.name));
+                tuple("Buffer", &[&(position - added.count())])
+            }
+        };
+        let bind = map(bind.iter().map(|(key, entry)| (key.as_str(), bound(entry))));
+        tuple("", &[&source.fingerprint(), entry, workgroups, repeat, &bind])
+    }
+}

@@ -1,0 +1,391 @@
+//! A template: one implementation, with its parameters still open.
+
+mod entry_points;
+mod identity;
+mod launch;
+mod parameter;
+mod parse;
+mod space;
+
+use std::fmt;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use super::expression::{Expression, Scope};
+use super::function::Function;
+use super::operation::{TypeVariable, Typed, either};
+use super::source::{Bound, Source};
+use super::target::built_in_values;
+use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Limits, Operation};
+use super::{CodeKind, Problem, Target, Value};
+use crate::error::{Error, Result, suggest};
+
+pub use parameter::{Parameter, ParameterType};
+
+pub use launch::Dispatch;
+pub use space::{Coordinate, Point, Space};
+
+pub(super) use parse::FileContext;
+
+pub enum Code {
+    Passes(Vec<Pass>),
+    Function(Function),
+}
+
+pub(super) struct Pass {
+    pub source: Arc<dyn Source>,
+    entry: Option<String>,
+    workgroups: Vec<Expression>,
+    repeat: Option<Expression>,
+    bind: IndexMap<String, Bound>,
+}
+
+/// A tensor that only a kernel's own passes see.
+#[derive(Debug)]
+pub(super) struct Scratch {
+    name: String,
+    typed: Typed,
+    shape: Vec<Expression>,
+    zeroed: bool,
+}
+
+/// An implementation's source, its parameters, its constraints and its launch size.
+pub struct KernelTemplate {
+    name: String,
+    pub(super) operation: Arc<Operation>,
+    pub(crate) version: u32,
+    /// The revision of the operation's signature that it is written for.
+    revision: usize,
+    any_shape: bool,
+    pub(super) is_reference: bool,
+    pub(super) code: Code,
+    /// The operation's names, the built-in ones, the parameters, then what is derived.
+    pub(super) scope: Scope,
+    parameters: Vec<Parameter>,
+    /// The tuned parameters.
+    #[doc(hidden)]
+    pub space: Space,
+    derived: Vec<Expression>,
+    /// The slots whose values are fixed when it is compiled.
+    constants: Vec<usize>,
+    conditions: Vec<Expression>,
+    /// The operation's type variables, each narrowed to the types that this kernel supports.
+    pub(super) types: Vec<TypeVariable>,
+    features: Vec<Feature>,
+    /// For each choice of those types, the features that its shaders turn out to use.
+    implied_features: Vec<(Vec<Value>, Vec<Feature>)>,
+    backends: Vec<Backend>,
+    scratch: Vec<Scratch>,
+    /// Identifies all that its results and its speed depend on, except the values of its constants.
+    #[doc(hidden)]
+    pub fingerprint: Fingerprint,
+    /// Whether it ships with this library. Tests show that such a kernel's shaders are valid, that
+    /// their loops end, and that they read no uninitialised workgroup memory. So they are not
+    /// parsed until they are needed.
+    #[doc(hidden)]
+    pub is_built_in: bool,
+    /// The kernel's version when its function was last replaced by another with the same version
+    /// string, or 0 if that never happened. It is hashed into the fingerprint.
+    salt: u32,
+    /// Identifies all that its author wrote.
+    pub(super) definition: Fingerprint,
+}
+
+impl KernelTemplate {
+    /// Its name, which is unique within its operation.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The devices that run it: [`Target::Gpu`] for a shader, [`Target::Cpu`] for a function.
+    pub fn target(&self) -> Target {
+        match self.code_kind() {
+            CodeKind::Shader => Target::Gpu,
+            CodeKind::Function => Target::Cpu,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn code_kind(&self) -> CodeKind {
+        self.passes().first().map_or(CodeKind::Function, |pass| pass.source.kind())
+    }
+
+    /// Whether its author declares that it handles all sizes alike. If so, a proof at small shapes
+    /// covers every shape that it accepts.
+    pub fn any_shape(&self) -> bool {
+        self.any_shape
+    }
+
+    /// The source of its first pass, as it was written. `None` for a CPU kernel and for SPIR-V.
+    pub fn source(&self) -> Option<&str> {
+        self.passes().first()?.source.text()
+    }
+
+    /// Its fixed parameters, then its tuned ones.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The features that its file requires of a device.
+    pub fn features(&self) -> &[Feature] {
+        &self.features
+    }
+
+    /// The back ends that its file restricts it to. With none, it runs on any.
+    pub fn backends(&self) -> &[Backend] {
+        &self.backends
+    }
+
+    /// How many combinations its tuned parameters have, before any constraint.
+    pub fn variants(&self) -> u64 {
+        self.space.len()
+    }
+
+    /// Fills in the template for a problem on a device. Parameters left out take their defaults.
+    /// A tuned parameter takes one of its listed values, and a fixed one any value of its type.
+    ///
+    /// Fails if a constraint does not hold, and says which.
+    pub fn instantiate(
+        self: &Arc<Self>,
+        problem: &Problem,
+        device: &DeviceInfo,
+        parameters: &[(&str, Value)],
+    ) -> Result<ComputeKernel> {
+        if !Arc::ptr_eq(problem.operation(), &self.operation) || !device.accepts(self.code_kind()) {
+            return Err(Error::call(format!(
+                "{self} is no kernel for {problem} on {}",
+                device.name
+            )));
+        }
+        let (mut point, mut fixed) = (Point::DEFAULT, Vec::new());
+        for &(name, ref value) in parameters {
+            let parameter =
+                self.parameters.iter().find(|known| known.name == name).ok_or_else(|| {
+                    let hint =
+                        suggest(name, self.parameters.iter().map(|known| known.name.as_str()));
+                    Error::call(format!("{self} has no parameter `{name}`{hint}"))
+                })?;
+            let value = parameter.cast(value).map_err(|why| Error::call(why).at(self))?;
+            match self.space.with(point, name, &value) {
+                Some(moved) => point = moved,
+                None if !parameter.tuned => fixed.push((name, value)),
+                None => {
+                    let listed =
+                        Vec::from_iter(parameter.values.iter().map(Value::to_string)).join(", ");
+                    return Err(Error::call(format!(
+                        "{self}: `{name}` is one of [{listed}], not {value}"
+                    )));
+                }
+            }
+        }
+        self.fill(point, &fixed, problem, device)
+    }
+
+    /// The variant at `point`, for a problem on a device. An error of the kind `Call` means that
+    /// the variant does not apply there. Any other error is a bug in the kernel.
+    #[doc(hidden)]
+    pub fn at(
+        self: &Arc<Self>,
+        point: Point,
+        problem: &Problem,
+        device: &DeviceInfo,
+    ) -> Result<ComputeKernel> {
+        self.fill(point, &[], problem, device)
+    }
+
+    fn fill(
+        self: &Arc<Self>,
+        point: Point,
+        fixed: &[(&str, Value)],
+        problem: &Problem,
+        device: &DeviceInfo,
+    ) -> Result<ComputeKernel> {
+        self.check_device(problem, device)?;
+        // Conditions are checked before the derived values that follow them, because a condition
+        // may guard a division by zero.
+        let frame = self.frame(
+            problem.frame(),
+            &device.limits,
+            &device.features,
+            point,
+            fixed,
+            &self.conditions,
+        )?;
+        let fingerprint =
+            self.constants.iter().fold(self.fingerprint, |all, &slot| all.and(&frame[slot]));
+        let kernel = ComputeKernel {
+            template: self.clone(),
+            problem: problem.clone(),
+            point,
+            frame,
+            fingerprint,
+            is_guarded: false,
+        };
+
+        let tensors = problem.arguments().map(|(arg, bytes)| (&arg.name, bytes));
+        let scratch = kernel
+            .scratch()?
+            .into_iter()
+            .zip(&self.scratch)
+            .map(|((bytes, _), s)| (&s.name, bytes));
+        let limit = device.limits.max_tensor_bytes;
+        if let Some((name, bytes)) = tensors.chain(scratch).find(|&(_, bytes)| bytes as u64 > limit)
+        {
+            return Err(Error::call(format!(
+                "`{name}` has {bytes} bytes, and the device takes {limit} in a tensor"
+            )));
+        }
+        if !self.passes().iter().any(|pass| pass.depends_on_job(&self.scope)) {
+            kernel.for_each_dispatch(&[], |_| Ok(()))?;
+        }
+        Ok(kernel)
+    }
+
+    fn check_device(&self, problem: &Problem, device: &DeviceInfo) -> Result<()> {
+        let refuse = |why: String| Err(Error::call(why));
+        if !self.backends.is_empty() && !self.backends.contains(&device.backend) {
+            return refuse(format!("its `backends` do not include {}", device.backend));
+        }
+        let mut added = self.operation.added_since(self.signature());
+        if let Some((slot, _)) = added.find(|(slot, usual)| problem.frame()[*slot] != *usual) {
+            let (name, value) = (self.operation.scope.name(slot), &problem.frame()[slot]);
+            return refuse(format!("{name}={value} came after its `revision`, {}", self.revision));
+        }
+        let chosen = || self.types.iter().map(|variable| &problem.frame()[variable.slot]);
+        for (TypeVariable { slot, choices }, value) in self.types.iter().zip(chosen()) {
+            if value.as_dtype().is_none_or(|dtype| !choices.contains(&dtype)) {
+                return refuse(format!(
+                    "it takes {} as `{}`, and not {value}",
+                    either(choices),
+                    self.scope.name(*slot)
+                ));
+            }
+        }
+        let implied = self.implied_features.iter().filter(|(types, _)| types.iter().eq(chosen()));
+        let mut needed = self.features.clone();
+        needed.extend(implied.flat_map(|(_, features)| features));
+        if self.is_built_in {
+            needed.extend(chosen().filter_map(Value::as_dtype).filter_map(built_in_feature));
+        }
+        match needed.iter().find(|feature| !device.features.contains(feature)) {
+            Some(feature) => {
+                refuse(format!("it needs the feature {feature}, which the device lacks"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// A value for each name in its scope. Each condition is checked as soon as it can be.
+    fn frame(
+        &self,
+        problem: &[Value],
+        limits: &Limits,
+        features: &[Feature],
+        point: Point,
+        fixed: &[(&str, Value)],
+        conditions: &[Expression],
+    ) -> Result<Vec<Value>> {
+        let mut frame = Vec::with_capacity(self.scope.names().len());
+        frame.extend(problem.iter().cloned().chain(built_in_values(limits, features)));
+        for Parameter { name, values, .. } in
+            self.parameters.iter().filter(|parameter| !parameter.tuned)
+        {
+            let given = fixed.iter().find(|(key, _)| key == name).map(|(_, value)| value);
+            frame.push(given.or(values.first()).cloned().ok_or_else(|| {
+                Error::call(format!("the parameter `{name}` is required; give it in `kernels.params`, or with --param"))
+            })?);
+        }
+        frame.extend(self.space.values(point).map(|(_, value)| value.clone()));
+
+        let (mut waiting, mut derived) = (Vec::from_iter(conditions), self.derived.iter());
+        loop {
+            let is_ready =
+                |condition: &mut &Expression| condition.slots().all(|slot| slot < frame.len());
+            waiting.extract_if(.., is_ready).try_for_each(|condition| condition.require(&frame))?;
+            match derived.next() {
+                Some(formula) => frame.push(formula.value(&frame)?),
+                None => return Ok(frame),
+            }
+        }
+    }
+
+    /// Its operation's signature, at the revision that it is written for.
+    fn signature(&self) -> &Operation {
+        self.operation.at_revision(self.revision)
+    }
+
+    pub(super) fn passes(&self) -> &[Pass] {
+        match &self.code {
+            Code::Passes(passes) => passes,
+            Code::Function(_) => &[],
+        }
+    }
+
+    /// The types that its first output can have.
+    pub(super) fn precisions(&self) -> Vec<DType> {
+        let narrowed = |slot: usize| self.types.iter().find(|variable| variable.slot == slot);
+        let output = self.operation.outputs().next();
+        output.map_or(Vec::new(), |arg| match arg.typed {
+            Typed::Variable(slot) => {
+                narrowed(slot).map_or(Vec::new(), |variable| variable.choices.clone())
+            }
+            Typed::Fixed(_) => arg.dtypes.clone(),
+        })
+    }
+
+    /// Takes its version and its salt from the kernel that it replaces.
+    pub(super) fn inherit_from(&mut self, earlier: &Self, always_new: bool) {
+        let is_same = self.definition == earlier.definition;
+        self.version = earlier.version + u32::from(always_new || !is_same);
+        if let (Code::Function(new), Code::Function(old)) = (&self.code, &earlier.code)
+            && new.version == old.version
+        {
+            // A different closure must not inherit proofs, even if its author kept the version
+            // string.
+            self.salt = if Arc::ptr_eq(&new.body, &old.body) { earlier.salt } else { self.version };
+            if self.salt > 0 {
+                self.fingerprint = self.fingerprint.and(self.salt);
+            }
+        }
+    }
+
+    /// Whether both could apply to the same problem on the same device.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let share = |(a, b): (&TypeVariable, &TypeVariable)| {
+            a.choices.iter().any(|t| b.choices.contains(t))
+        };
+        self.code_kind() == other.code_kind() && self.types.iter().zip(&other.types).all(share)
+    }
+
+    /// The [`ComputeKernel::identity`] of its default variant.
+    pub(super) fn default_fingerprint(&self) -> Fingerprint {
+        self.fingerprint.and(Vec::from_iter(
+            self.parameters.iter().filter_map(|parameter| parameter.values.first()),
+        ))
+    }
+}
+
+/// The feature that a built-in kernel needs for a type. Its shaders are not read at registration,
+/// so this cannot be found from them.
+fn built_in_feature(dtype: DType) -> Option<Feature> {
+    match dtype {
+        DType::F16 => Some(Feature::F16),
+        // No built-in operation takes f64.
+        DType::F32 | DType::F64 => None,
+        DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => None,
+    }
+}
+
+/// `operation/kernel`.
+impl fmt::Display for KernelTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.operation.name(), self.name)
+    }
+}
+
+impl fmt::Debug for KernelTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KernelTemplate({self})")
+    }
+}

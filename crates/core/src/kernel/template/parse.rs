@@ -1,0 +1,350 @@
+//! From a `[[kernel]]` table to a template.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use toml::Spanned;
+
+use super::{Code, KernelTemplate, Parameter, ParameterType, Pass, Scratch, Space};
+use crate::document::Document;
+use crate::error::{Error, Result, suggest};
+use crate::kernel::expression::{Expression, Known, Scope, is_name};
+use crate::kernel::function::Function;
+use crate::kernel::operation::{TypeVariable, Typed, either};
+use crate::kernel::schema::{BindEntry, Formula, KernelTable, PassTable};
+use crate::kernel::source::{Bound, Source, Structs};
+use crate::kernel::target::with_built_ins;
+use crate::kernel::{Fingerprint, Operation, Value};
+
+/// One kernel's limit on each of: passes, parameters, derived values, conditions and scratch
+/// tensors.
+const MAX_ENTRIES: usize = 256;
+
+/// All that is needed to parse a kernel file's tables, besides the tables themselves.
+pub(crate) struct FileContext {
+    pub file: Document,
+    /// By their path, and whether they may be templates.
+    pub sources: HashMap<(String, bool), Arc<dyn Source>>,
+    pub structs: Structs,
+    pub functions: HashMap<String, Function>,
+    /// The application's values for fixed parameters.
+    pub parameters: HashMap<String, Value>,
+    /// Whether the file only adds kernels to an operation.
+    pub extends: bool,
+    pub is_built_in: bool,
+}
+
+impl KernelTemplate {
+    pub(crate) fn parse(
+        table: &KernelTable,
+        operation: &Arc<Operation>,
+        context: &FileContext,
+    ) -> Result<Self> {
+        let (file, latest) = (&context.file, operation.revision());
+        // A file that only adds kernels may be older than the signature.
+        let revision = table.revision.unwrap_or(if context.extends { 1 } else { latest });
+        if !(1..=latest).contains(&revision) {
+            let why = format!("`revision` is {revision}, and the operation's latest is {latest}");
+            return Err(file.error(table.name.span(), format!("`{}`: {why}", table.name)));
+        }
+        let signature = operation.at_revision(revision);
+        let mut scope = with_built_ins(&operation.scope).map_err(Error::kernel)?;
+        operation.added_since(signature).for_each(|(slot, _)| scope.hide(slot));
+        Reader { table, operation, revision, signature, context, file, scope }.template()
+    }
+}
+
+struct Reader<'a> {
+    table: &'a KernelTable,
+    operation: &'a Arc<Operation>,
+    revision: usize,
+    /// The operation at that revision.
+    signature: &'a Operation,
+    context: &'a FileContext,
+    file: &'a Document,
+    scope: Scope,
+}
+
+impl Reader<'_> {
+    fn template(mut self) -> Result<KernelTemplate> {
+        let table = self.table;
+        let counts = [
+            table.pass.len(),
+            table.params.len() + table.tune.len(),
+            table.derive.len(),
+            table.when.len(),
+            table.scratch.len(),
+        ];
+        if counts.iter().any(|&count| count > MAX_ENTRIES) {
+            return Err(self.kernel_error(format!(
+                "a list or a table of a kernel takes {MAX_ENTRIES} entries"
+            )));
+        }
+        let first_parameter = self.scope.names().len();
+        let parameters = self.parameters()?;
+        let space = Space::new(&parameters).map_err(|why| self.kernel_error(why))?;
+        let mut derived = Vec::new();
+        for (name, formula) in &table.derive {
+            derived.push(self.scope.read(formula, self.file, Known::Early)?);
+            self.scope
+                .declare(name, Known::Early)
+                .map_err(|why| self.file.error(formula.span(), why))?;
+        }
+        let conditions = self.formulas(&table.when, Known::Early)?;
+        let scratch = self.scratch(&parameters)?;
+        let code = self.code(&scratch)?;
+        let types = self.types(&code)?;
+
+        let is_constant = |&slot: &usize| {
+            let is_parameter =
+                (first_parameter..first_parameter + parameters.len()).contains(&slot);
+            let is_type = types.iter().any(|variable| variable.slot == slot);
+            let is_compiled_in = |pass: &Pass| {
+                pass.fixes(slot, &self.scope)
+                    || ((slot >= first_parameter || self.scope.name(slot).starts_with("has_"))
+                        && pass.source.defines(self.scope.name(slot)))
+            };
+            let in_shader =
+                matches!(&code, Code::Passes(passes) if passes.iter().any(is_compiled_in));
+            self.scope.known(slot) == Known::Early && (is_parameter || is_type || in_shader)
+        };
+        let constants = Vec::from_iter((0..self.scope.names().len()).filter(is_constant));
+
+        let mut template = KernelTemplate {
+            name: table.name.to_string(),
+            operation: self.operation.clone(),
+            version: 1,
+            revision: self.revision,
+            is_reference: table.reference,
+            any_shape: table.any_shape || self.context.is_built_in,
+            code,
+            scope: self.scope,
+            parameters,
+            space,
+            derived,
+            constants,
+            conditions,
+            types,
+            features: table.features.clone(),
+            implied_features: Vec::new(),
+            backends: table.backends.clone(),
+            scratch,
+            fingerprint: Fingerprint::default(),
+            salt: 0,
+            is_built_in: self.context.is_built_in,
+            definition: Fingerprint::default(),
+        };
+        template.fingerprint = template.identify();
+        // `definition` is never stored, so the unstable `Debug` text is good enough for it.
+        let KernelTemplate { parameters, conditions, types, features, backends, .. } = &template;
+        let labels = (table.reference, table.any_shape, &table.tags, table.target, table.precision);
+        let rest = format!("{:?}", (parameters, conditions, types, features, backends, labels));
+        template.definition = template.fingerprint.and(rest);
+        if !template.is_built_in {
+            template.implied_features =
+                template.read_defaults(&self.file.place(table.name.span()))?;
+        }
+        Ok(template)
+    }
+
+    fn parameters(&mut self) -> Result<Vec<Parameter>> {
+        let fixed = self.table.params.iter().map(|(name, entry)| {
+            (
+                entry.span(),
+                Parameter::fixed(name, entry.get_ref(), self.context.parameters.get(name)),
+            )
+        });
+        let tuned = self
+            .table
+            .tune
+            .iter()
+            .map(|(name, list)| (list.span(), Parameter::tuned(name, list.get_ref())));
+        let declare = |(span, parameter): (_, Result<Parameter, String>)| {
+            let declared =
+                parameter.and_then(|p| self.scope.declare(&p.name, Known::Early).map(|_| p));
+            declared.map_err(|why| self.file.error(span, why))
+        };
+        fixed.chain(tuned).map(declare).collect()
+    }
+
+    fn types(&self, code: &Code) -> Result<Vec<TypeVariable>> {
+        let mut types = self.operation.types.clone();
+        for (variable, known) in types.iter_mut().zip(&self.signature.types) {
+            variable.choices.clone_from(&known.choices);
+        }
+        // A shader that is added to an existing operation, and ignores a type variable, is taken to
+        // support only that variable's first type.
+        for TypeVariable { slot, choices } in &mut types {
+            let name = self.scope.name(*slot);
+            let ignores = matches!(code, Code::Passes(passes) if !passes.iter().any(|pass| pass.source.fixes(name)));
+            if self.context.extends && ignores && !self.table.types.contains_key(name) {
+                choices.truncate(1);
+            }
+        }
+        for (name, narrowed) in &self.table.types {
+            let fail = |message: String| self.file.error(narrowed.span(), message);
+            let Some(variable) =
+                types.iter_mut().find(|variable| self.scope.name(variable.slot) == name)
+            else {
+                let hint = suggest(
+                    name,
+                    self.operation.types.iter().map(|variable| self.scope.name(variable.slot)),
+                );
+                return Err(fail(format!("the operation has no type variable `{name}`{hint}")));
+            };
+            let narrowed = narrowed.get_ref();
+            if narrowed.is_empty() || narrowed.iter().any(|dtype| !variable.choices.contains(dtype))
+            {
+                return Err(fail(format!(
+                    "the operation's `{name}` is {}{}",
+                    either(&variable.choices),
+                    match self.operation.revision() {
+                        latest if latest == self.revision => String::new(),
+                        latest => format!(" before `revision = {latest}`"),
+                    }
+                )));
+            }
+            variable.choices.clone_from(narrowed);
+        }
+        Ok(types)
+    }
+
+    fn scratch(&self, parameters: &[Parameter]) -> Result<Vec<Scratch>> {
+        let chosen = parameters.iter().filter(|parameter| parameter.kind == ParameterType::DType);
+        let slots = chosen.filter_map(|parameter| self.scope.slot(&parameter.name));
+        let slots = slots.chain(self.operation.types.iter().map(|variable| variable.slot));
+        let variables = Vec::from_iter(slots.map(|slot| (self.scope.name(slot), slot)));
+
+        let (mut taken, mut all) = (self.scope.clone(), Vec::new());
+        for arg in self.signature.tensors() {
+            taken.declare(&arg.name, Known::Early).map_err(|why| self.kernel_error(why))?;
+        }
+        for table in &self.table.scratch {
+            taken
+                .declare(table.name.get_ref(), Known::Early)
+                .map_err(|why| self.file.error(table.name.span(), why))?;
+            all.push(Scratch {
+                name: table.name.to_string(),
+                typed: Typed::read(&table.type_name, &variables, &self.context.structs, self.file)?,
+                shape: self.formulas(&table.shape, Known::Early)?,
+                zeroed: table.zeroed,
+            });
+        }
+        Ok(all)
+    }
+
+    fn code(&self, scratch: &[Scratch]) -> Result<Code> {
+        let KernelTable { source, function, entry, workgroups, bind, pass, .. } = self.table;
+        if let Some(name) = function {
+            let has_launch = entry.is_some() || !workgroups.is_empty() || !pass.is_empty();
+            if source.is_some() || has_launch || !bind.is_empty() || !scratch.is_empty() {
+                return Err(self.kernel_error("a `function` takes no `source`, `entry`, `workgroups`, `bind`, `scratch` or `pass`"));
+            }
+            let functions = &self.context.functions;
+            return functions.get(name).cloned().map(Code::Function).ok_or_else(|| {
+                let hint = suggest(name, functions.keys().map(String::as_str));
+                self.kernel_error(format!(
+                    "its function `{name}` must come from Rust, with `KernelFile::function`{hint}"
+                ))
+            });
+        }
+        if !pass.is_empty() && (entry.is_some() || !workgroups.is_empty()) {
+            return Err(self.kernel_error(
+                "with passes, `entry` and `workgroups` go in each `[[kernel.pass]]`",
+            ));
+        }
+        let only = PassTable {
+            entry: entry.clone(),
+            workgroups: workgroups.clone(),
+            ..Default::default()
+        };
+        let only = [Spanned::new(self.table.name.span(), only)];
+        let tables = if pass.is_empty() { &only[..] } else { pass };
+        tables
+            .iter()
+            .map(|table| self.pass(table, scratch))
+            .collect::<Result<_>>()
+            .map(Code::Passes)
+    }
+
+    fn pass(&self, table: &Spanned<PassTable>, scratch: &[Scratch]) -> Result<Pass> {
+        let fail = |message: &str| {
+            self.file.error(table.span(), format!("`{}`: {message}", self.table.name))
+        };
+        let PassTable { source, entry, workgroups, repeat, bind } = table.get_ref();
+        let path = source
+            .as_ref()
+            .or(self.table.source.as_ref())
+            .ok_or_else(|| fail("a kernel needs either `source` or `function`"))?;
+        if !(1..=3).contains(&workgroups.len()) {
+            return Err(fail("a shader needs one to three `workgroups`"));
+        }
+        let tensors = self.operation.tensors().iter().map(|arg| arg.name_in(self.signature));
+        let buffers =
+            Vec::from_iter(tensors.chain(scratch.iter().map(|scratch| scratch.name.as_str())));
+        let bind = self
+            .table
+            .bind
+            .iter()
+            .chain(bind)
+            .map(|(key, entry)| Ok((key.clone(), self.bound(entry, &buffers)?)));
+        Ok(Pass {
+            source: self.context.sources[&(path.to_string(), self.table.template != Some(false))]
+                .clone(),
+            entry: entry.as_ref().map(Spanned::to_string),
+            workgroups: self.formulas(workgroups, Known::PerDispatch)?,
+            repeat: repeat
+                .as_ref()
+                .map(|formula| self.scope.read(formula, self.file, Known::PerJob))
+                .transpose()?,
+            bind: bind.collect::<Result<IndexMap<_, _>>>()?,
+        })
+    }
+
+    fn bound(&self, entry: &Spanned<BindEntry>, buffers: &[&str]) -> Result<Bound> {
+        let values = match entry.get_ref() {
+            BindEntry::One(Value::Text(name))
+                if is_name(name) && self.scope.slot(name).is_none() =>
+            {
+                return buffers
+                    .iter()
+                    .position(|buffer| **buffer == **name)
+                    .map(Bound::Buffer)
+                    .ok_or_else(|| {
+                        let hint = suggest(name, buffers.iter().copied().chain(self.scope.names()));
+                        self.file.error(
+                            entry.span(),
+                            format!("there is no argument, dimension or parameter `{name}`{hint}"),
+                        )
+                    });
+            }
+            BindEntry::One(value) => std::slice::from_ref(value),
+            BindEntry::Many(values) => values,
+        };
+        let parse = |value: &Value| {
+            self.scope.parse(&value.to_string(), self.file.place(entry.span()), Known::PerDispatch)
+        };
+        values.iter().map(parse).collect::<Result<_>>().map(Bound::Values)
+    }
+
+    fn formulas(&self, list: &[Formula], latest: Known) -> Result<Vec<Expression>> {
+        list.iter().map(|formula| self.scope.read(formula, self.file, latest)).collect()
+    }
+
+    fn kernel_error(&self, message: impl std::fmt::Display) -> Error {
+        self.file.error(self.table.name.span(), format!("`{}`: {message}", self.table.name))
+    }
+}
+
+impl Pass {
+    /// Whether its shader takes this slot's value as a template's variable or as an override.
+    fn fixes(&self, slot: usize, scope: &Scope) -> bool {
+        let feeds_override = |(key, bound): (&String, &Bound)| {
+            let is_override = self.source.fixes(key) || key.parse::<u16>().is_ok();
+            is_override
+                && bound.values().iter().flat_map(Expression::slots).any(|used| used == slot)
+        };
+        self.source.fixes(scope.name(slot)) || self.bind.iter().any(feeds_override)
+    }
+}

@@ -1,0 +1,53 @@
+//! The model of how long a transfer between the host and one GPU takes.
+
+use std::time::Duration;
+
+use super::tensor::Memory;
+
+/// Typical of PCIe with a staging copy. It is used until a transfer has been timed.
+const INITIAL_BYTES_PER_SECOND: f64 = 4e9;
+const LATENCY: Duration = Duration::from_micros(20);
+
+/// Wider than the range of real links. They only keep a faulty clock from overflowing a prediction.
+const MIN_BYTES_PER_SECOND: f64 = 1e6;
+const MAX_BYTES_PER_SECOND: f64 = 1e13;
+
+/// A smaller transfer is mostly latency, so its time says little about bandwidth.
+pub const MIN_TIMED_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Upload,
+    Download,
+}
+
+impl Direction {
+    pub fn towards(memory: Memory) -> Self {
+        if memory == Memory::Host { Self::Download } else { Self::Upload }
+    }
+}
+
+pub struct Link {
+    /// Indexed by [`Direction`].
+    bytes_per_second: [f64; 2],
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        Self { bytes_per_second: [INITIAL_BYTES_PER_SECOND; 2] }
+    }
+}
+
+impl Link {
+    pub fn predict(&self, bytes: usize, direction: Direction) -> Duration {
+        LATENCY + Duration::from_secs_f64(bytes as f64 / self.bytes_per_second[direction as usize])
+    }
+
+    /// Moves the estimate halfway to a measurement, on a log scale. It can fall less far than it
+    /// can rise, since a slow transfer may only have waited for other work.
+    pub fn learn(&mut self, bytes: usize, direction: Direction, time: Duration) {
+        let speedup = self.predict(bytes, direction).div_duration_f64(time).clamp(0.25, 16.0);
+        let rate = &mut self.bytes_per_second[direction as usize];
+        *rate = (*rate * speedup.sqrt()).clamp(MIN_BYTES_PER_SECOND, MAX_BYTES_PER_SECOND);
+    }
+}

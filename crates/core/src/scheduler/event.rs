@@ -1,0 +1,95 @@
+//! What the scheduler is told, and what it asks its driver to do.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+use crate::host::HostBuffer;
+use crate::kernel::{ComputeKernel, Fingerprint, Kernel, Scalars};
+use crate::message::{DeviceId, DeviceLoss, DeviceMessage, Done, Part, Priority, Sample};
+use crate::message::{Span, TensorId, Trial, TrialOutcome};
+use crate::route::{Chosen, Route};
+
+pub(crate) type Parts = SmallVec<[Part; 4]>;
+
+/// One call of an operation, with its arguments in the signature's order.
+#[derive(Clone)]
+pub struct Job {
+    pub route: Arc<Route>,
+    pub tensors: Parts,
+    pub scalars: Scalars,
+    pub priority: Priority,
+}
+
+/// The driver's handle on a caller. It arrives in an [`Event`] and returns in a [`Command`].
+pub trait Waiter {
+    fn job_id(&self) -> u64;
+
+    fn has_cancelled(&self) -> bool;
+
+    /// Prevents any later cancellation. Returns false if the job is already cancelled.
+    fn commit(&self) -> bool;
+}
+
+pub enum Event<W> {
+    Submit(Arc<Job>, W),
+    /// Runs a trial that has its own data and so needs no job. A caller may wait for it.
+    Stage(Box<Trial>, Option<W>),
+    /// Answers when the device has finished every order that it already has.
+    Fence(DeviceId, W),
+    Compile(DeviceId, Arc<ComputeKernel>, W),
+    /// Brings a part to the host, after the jobs that write its tensor.
+    Read(Part, W),
+    /// Overwrites a part, after the jobs that read or write its tensor.
+    Write(Part, HostBuffer, W),
+    /// Pins a tensor to a device, or unpins it.
+    Pin(TensorId, Option<DeviceId>),
+    /// The tensor's last handle was dropped.
+    Release(TensorId),
+    Done(Done),
+    /// The number is how often the device had been lost when the sender started. News from before
+    /// the latest loss is ignored.
+    Device(DeviceId, u64, Box<DeviceEvent>),
+    /// The budget has room for one more trial.
+    AllowTrial,
+    /// Pauses or resumes the selector's trials.
+    Pause(bool),
+    /// Starts or stops timing and tracing every task.
+    Trace(bool),
+}
+
+/// What happens to a device, besides finishing orders.
+pub enum DeviceEvent {
+    Compiled(Fingerprint, Box<Result<Kernel>>),
+    /// Its oldest unreported order ran out of memory, and it has dropped the orders after that.
+    Refused(Error),
+    Lost(DeviceLoss),
+    Reopened,
+    /// It is not coming back soon, so tasks that need it should fail.
+    Down,
+}
+
+pub enum Command<W> {
+    /// A job has ended. It has a choice if it was placed. The driver drops it outside the lock.
+    Finish(W, Arc<Job>, Option<Chosen>, Result<()>),
+    /// A read has ended: its bytes are this range of the buffer.
+    Deliver(W, Result<(HostBuffer, Range<usize>)>),
+    /// A write has ended. The driver drops its values outside the lock.
+    Written(W, HostBuffer),
+    Compiled(W, Box<Result<Kernel>>),
+    Sample(Sample),
+    Trial(Box<TrialOutcome>, Option<W>),
+    Fenced(W),
+    /// This kernel was running when its device stopped answering.
+    Hung(DeviceId, Arc<ComputeKernel>, Error),
+    Traced(Box<Span>),
+    /// Memory for the driver to free outside the lock.
+    Discard(HostBuffer),
+}
+
+pub(crate) type Commands<W> = Vec<Command<W>>;
+
+/// Messages for devices, which the driver must deliver in this order.
+pub(crate) type Messages = Vec<(DeviceId, DeviceMessage)>;

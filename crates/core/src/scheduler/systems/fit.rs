@@ -1,0 +1,87 @@
+//! Fit: how much memory a task needs on a GPU, and whether it could ever get that much.
+
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::kernel::ComputeKernel;
+use crate::message::{Part, footprint};
+use crate::scheduler::components::{Device, Heap, Task, Tensor, TensorIds, Tensors, Work};
+
+/// Fails if the device is lost, or could not hold the task even with only pinned tensors beside it.
+pub fn check<W>(
+    task: &Task<W>,
+    kernel: Option<&Arc<ComputeKernel>>,
+    tensors: &Tensors,
+    device: &Device,
+    heap: &Heap,
+) -> Result<()> {
+    if let Some(error) = device.health.error() {
+        return Err(error.clone());
+    }
+    let (name, max_len) = (&device.info.name, device.info.limits.max_tensor_bytes);
+    let mut lengths = task.tensors().map(|tensor| tensors[tensor].host.len() as u64);
+    if let Some(len) = lengths.find(|&len| len > max_len) {
+        return Err(Error::out_of_memory(format!(
+            "a tensor has {len} bytes, and one on {name} can have {max_len}"
+        )));
+    }
+    let Some(limit) = heap.limit else { return Ok(()) };
+    let needed = tensor_bytes(task, tensors, |tensor| tensor.pin != Some(device.id))
+        + temporary_bytes(task, kernel, tensors);
+    match heap.pinned {
+        pinned if needed + pinned <= limit => Ok(()),
+        0 => Err(Error::out_of_memory(format!(
+            "it needs {needed} bytes on {name}, whose `memory_limit` is {limit}"
+        ))),
+        pinned => Err(Error::out_of_memory(format!(
+            "it needs {needed} bytes on {name} beside {pinned} that are pinned, and the `memory_limit` is {limit}"
+        ))),
+    }
+}
+
+/// The total footprint of those of a task's tensors that pass a filter.
+pub fn tensor_bytes<W>(task: &Task<W>, tensors: &Tensors, filter: impl Fn(&Tensor) -> bool) -> u64 {
+    let mut ids = TensorIds::from_iter(task.tensors().filter(|&id| filter(&tensors[id])));
+    ids.sort_unstable();
+    ids.dedup();
+    ids.iter().map(|&id| tensors[id].footprint).sum()
+}
+
+/// The most that a task needs besides its tensors, if it runs this kernel.
+pub fn temporary_bytes<W>(
+    task: &Task<W>,
+    kernel: Option<&Arc<ComputeKernel>>,
+    tensors: &Tensors,
+) -> u64 {
+    match (&task.work, kernel) {
+        (Work::Job { job, .. }, Some(kernel)) => run_bytes(kernel, &job.tensors, tensors),
+        (_, Some(kernel)) => run_bytes(kernel, &[], tensors),
+        (&Work::Write { part, .. }, None) if tensors.is_view(part) && !part.is_whole_words() => {
+            footprint(part.len)
+        }
+        _ => 0,
+    }
+}
+
+/// The most that a run needs besides its tensors: the kernel's scratch, and the staged arguments.
+pub fn run_bytes(kernel: &ComputeKernel, parts: &[Part], tensors: &Tensors) -> u64 {
+    let staged = (0..parts.len())
+        .filter(|&position| may_be_staged(position, kernel, parts, tensors))
+        .map(|position| parts[position].len);
+    let scratch = kernel.scratch().unwrap_or_default().into_iter().map(|(len, _)| len);
+    staged.chain(scratch).map(footprint).sum()
+}
+
+/// Whether a device may have to copy an argument in order to bind it. That can happen to a view,
+/// and to an argument whose tensor another argument writes.
+fn may_be_staged(
+    position: usize,
+    kernel: &ComputeKernel,
+    parts: &[Part],
+    tensors: &Tensors,
+) -> bool {
+    let part = parts[position];
+    let mut args = kernel.problem().operation().tensors().iter().zip(parts);
+    let writer = args.position(|(arg, other)| arg.access.writes() && other.tensor == part.tensor);
+    tensors.is_view(part) || writer.is_some_and(|writer| writer != position)
+}

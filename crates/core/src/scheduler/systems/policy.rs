@@ -1,0 +1,153 @@
+//! Policy: which device a task should run on. A job goes where it should finish first.
+//!
+//! Nothing here changes any state.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{fit, transfer};
+use crate::error::{Error, Result};
+use crate::kernel::{ComputeKernel, DeviceKind};
+use crate::message::{DeviceId, Part, TensorId};
+use crate::route::{Choice, Chosen};
+use crate::scheduler::components::{Devices, Heaps, Memory, Origin, Task, Tasks, Tensors, Work};
+use crate::scheduler::event::{Job, Waiter};
+
+pub enum Decision {
+    Job(Chosen),
+    /// For a task that is not a job. It may need no device.
+    Device(Option<DeviceId>),
+}
+
+/// One task, and everything that its placement depends on.
+pub struct Policy<'a, W> {
+    pub task: &'a Task<W>,
+    pub now: Duration,
+    pub tasks: &'a Tasks<W>,
+    pub tensors: &'a Tensors,
+    pub devices: &'a Devices,
+    pub heaps: &'a Heaps,
+}
+
+impl<W: Waiter> Policy<'_, W> {
+    /// Picks the task's device, or says why it can have none.
+    pub fn decide(&self) -> Result<Decision> {
+        match &self.task.work {
+            Work::Job { waiter, .. } if waiter.has_cancelled() => Err(Error::cancelled()),
+            Work::Job { job, .. } => {
+                self.choose(job).map(Decision::Job).map_err(|error| error.at(&job.route.problem))
+            }
+            Work::Write { part, .. } => Ok(Decision::Device(Some(self.write_device(part.tensor)?))),
+            Work::Read { part, .. } => Ok(Decision::Device(self.read_device(*part))),
+            Work::Transfer { .. } | Work::Fence(_) | Work::Scratch { .. } => {
+                if let Some(device) = self.task.device
+                    && self.task.origin != Origin::BackgroundTrial
+                {
+                    self.check_fit(device, self.task.kernel())?;
+                }
+                Ok(Decision::Device(self.task.device))
+            }
+        }
+    }
+
+    /// Of the choices that pins and memory allow, the one that should finish first.
+    fn choose(&self, job: &Job) -> Result<Chosen> {
+        let (plan, pin, mut refusal) = (job.route.plan(), self.pinned_device()?, None);
+        let allowed = plan.iter().enumerate().filter(|(_, choice)| {
+            if pin.is_some_and(|pin| pin != choice.device) {
+                return false;
+            }
+            let Err(error) = self.check_fit(choice.device, Some(&choice.kernel)) else {
+                return true;
+            };
+            refusal = Some(error);
+            false
+        });
+        let rank = |&(index, choice): &(usize, &Choice)| {
+            // A software GPU shares the CPU's cores, so spilling work onto it gains nothing.
+            let is_useless_spill =
+                index > 0 && self.devices[choice.device].info.kind == DeviceKind::SoftwareGpu;
+            let finish = if plan.len() > 1 { self.finish_time(choice) } else { Duration::ZERO };
+            (self.task.faults.avoids(choice.device), is_useless_spill, finish)
+        };
+        match allowed.min_by_key(rank) {
+            Some((index, _)) => Ok(Chosen { plan, index }),
+            None => Err(refusal.unwrap_or_else(|| {
+                let name = pin.map_or("", |pin| &self.devices[pin].info.name);
+                Error::call(format!("a tensor is pinned to {name}, where no kernel may serve it"))
+            })),
+        }
+    }
+
+    /// How long from now the job would end under `choice`. Its own cost is weighted by 1.5, since
+    /// it delays the jobs behind it too. That keeps a slow device from winning by a narrow margin.
+    fn finish_time(&self, choice: &Choice) -> Duration {
+        let predecessors_end = self.task.edges.predecessors.iter().filter_map(|&id| {
+            let predecessor = self.tasks.get(id)?;
+            let progress = self.devices[predecessor.device?].queue.progress(self.now);
+            Some(predecessor.predicted_end.saturating_sub(progress))
+        });
+        let device_is_idle = self.devices[choice.device].queue.time_until_idle(self.now);
+        let start = predecessors_end.fold(device_is_idle, Duration::max);
+        start + cost(self.task, choice, self.tensors, self.devices) * 3 / 2
+    }
+
+    /// The device that the task's outputs are pinned to, or else that of its first pinned input.
+    fn pinned_device(&self) -> Result<Option<DeviceId>> {
+        let pin = |tensor: &TensorId| self.tensors[*tensor].pin;
+        let mut outputs = self.task.writes.iter().filter_map(pin);
+        let Some(first) = outputs.next() else { return Ok(self.task.reads.iter().find_map(pin)) };
+        match outputs.find(|&other| other != first) {
+            None => Ok(Some(first)),
+            Some(other) => {
+                let [first, other] = [first, other].map(|device| &self.devices[device].info.name);
+                Err(Error::call(format!("its outputs are pinned to {first} and to {other}")))
+            }
+        }
+    }
+
+    /// A write from the host goes to the tensor's pin, or else to a GPU that has the tensor, or
+    /// else to any working device, preferably the CPU.
+    fn write_device(&self, tensor: TensorId) -> Result<DeviceId> {
+        let tensor = &self.tensors[tensor];
+        let resident = tensor.buffers.iter().map(|buffer| buffer.device).find(|&device| {
+            tensor.replica(Memory::Device(device)).is_some()
+                && !self.task.faults.avoids(device)
+                && self.check_fit(device, None).is_ok()
+        });
+        let fallback = (self.devices.iter())
+            .min_by_key(|device| (device.health.error().is_some(), !device.is_host()))
+            .map_or(DeviceId(0), |device| device.id);
+        let device = tensor.pin.or(resident).unwrap_or(fallback);
+        self.check_fit(device, None)?;
+        Ok(device)
+    }
+
+    /// A view that the host lacks is downloaded alone, by the GPU that has it. Any other read needs
+    /// no device of its own, because an ordinary transfer brings the whole tensor.
+    fn read_device(&self, part: Part) -> Option<DeviceId> {
+        if self.tensors.is_view(part) { self.tensors[part.tensor].download_source() } else { None }
+    }
+
+    fn check_fit(&self, device: DeviceId, kernel: Option<&Arc<ComputeKernel>>) -> Result<()> {
+        fit::check(self.task, kernel, self.tensors, &self.devices[device], &self.heaps[device])
+    }
+}
+
+/// A job's time under `choice`, with the transfers that it needs. Each tensor's regret is taken off
+/// the time of its transfer.
+pub fn cost<W>(task: &Task<W>, choice: &Choice, tensors: &Tensors, devices: &Devices) -> Duration {
+    let memory = devices[choice.device].memory;
+    let transfers = missing_inputs(task, memory, tensors).map(|id| {
+        transfer::predict(&tensors[id], memory, devices).saturating_sub(tensors[id].regret)
+    });
+    transfers.sum::<Duration>() + choice.predicted
+}
+
+pub fn missing_inputs<W>(
+    task: &Task<W>,
+    memory: Memory,
+    tensors: &Tensors,
+) -> impl Iterator<Item = TensorId> {
+    task.reads.iter().copied().filter(move |&id| tensors[id].replica(memory).is_none())
+}

@@ -1,0 +1,63 @@
+//! Whether the trial that the selector offers can start.
+
+use crate::error::Error;
+use crate::message::{Trial, TrialFunding};
+use crate::route::Route;
+use crate::scheduler::components::{Caches, Devices, Trials};
+use crate::scheduler::event::Messages;
+use crate::scheduler::systems::compile;
+
+/// Takes the trial on offer to a route or to its family, if it can start. No job waits for a trial's
+/// compiles, so this only starts those, and a later job takes the trial.
+pub fn take_offer<W>(
+    route: &Route,
+    devices: &Devices,
+    caches: &mut Caches<W>,
+    trials: &mut Trials<W>,
+    messages: &mut Messages,
+) -> Option<Trial> {
+    let mut can_start = |trial: &Trial| {
+        if trials.is_paused && trial.funding != TrialFunding::Caller {
+            return false;
+        }
+        let is_compiled = prefetch_kernels(trial, devices, caches, messages);
+        let is_funded = trials.has_budget || trial.funding != TrialFunding::Budget;
+        is_compiled && is_funded && trials.running.is_none() && trials.standalone.is_empty()
+    };
+    let own = route.trial().take_if(|trial| can_start(trial));
+    let trial = own.or_else(|| route.family_slot.take(&route.problem, can_start))?;
+    if trial.funding == TrialFunding::Budget {
+        trials.has_budget = false;
+    }
+    Some(trial)
+}
+
+/// Starts to compile a trial's first missing kernel, and those of the trials after it. Returns
+/// whether the trial has no compile to wait for.
+fn prefetch_kernels<W>(
+    trial: &Trial,
+    devices: &Devices,
+    caches: &mut Caches<W>,
+    messages: &mut Messages,
+) -> bool {
+    let candidate = &trial.candidate;
+    let steps = trial.steps.iter().map(|step| (step.device, &step.kernel));
+    let mut kernels = steps.chain([(candidate.device, &candidate.kernel)]);
+    // With a lost device it would wait for ever. It starts instead, and fails at once.
+    let missing = if lost_device(trial, devices).is_some() {
+        None
+    } else {
+        kernels.find(|&(id, kernel)| compile::is_needed(kernel, &devices[id], &caches[id]))
+    };
+    let upcoming = trial.upcoming.iter().map(|kernel| (candidate.device, kernel));
+    for (id, kernel) in missing.into_iter().chain(upcoming) {
+        compile::prefetch(kernel, trial, &devices[id], &mut caches[id], messages);
+    }
+    missing.is_none()
+}
+
+/// The error of the first lost device that a trial needs.
+pub(super) fn lost_device<'a>(trial: &Trial, devices: &'a Devices) -> Option<&'a Error> {
+    let mut needed = trial.steps.iter().map(|step| step.device).chain([trial.candidate.device]);
+    needed.find_map(|device| devices[device].health.error())
+}

@@ -1,0 +1,128 @@
+//! What the selector shares with other threads: its settings, and what it knows across shapes.
+//!
+//! With it, a thread that submits can plan a new problem's first job without waiting for the
+//! learner.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use dashmap::DashMap;
+use indexmap::IndexSet;
+
+use super::family::Family;
+use super::proving::{QuarantineTable, StagedTrial, TrialProgress};
+use crate::kernel::{Constraints, DeviceInfo, Implementations, Point, Problem};
+use crate::message::TrialOutcome;
+use crate::profile::ProfileData;
+use crate::route::Quarantine;
+use crate::settings;
+
+pub struct Context {
+    pub devices: Vec<DeviceInfo>,
+    pub settings: settings::Selector,
+    /// What earlier processes learned.
+    pub(super) profile: ProfileData,
+    pub(super) families: DashMap<String, Arc<Family>>,
+    pub(super) quarantine_table: QuarantineTable,
+    /// The only points that a search may try, when a table of recorded times is replayed.
+    pub(super) listed_points: Option<IndexSet<Point>>,
+    /// How many threads may work for a caller that tunes, or that asks for seeded data.
+    pub tuning_threads: usize,
+    /// The seconds that one run of a proof may take while a caller tunes.
+    pub max_tuning_run: f64,
+    /// Whether what is learned goes to a profile.
+    pub is_saved: bool,
+    pub paused: AtomicBool,
+    /// Whether the runtime's balance is positive.
+    pub(super) has_spare_budget: AtomicBool,
+}
+
+impl Context {
+    pub fn new(
+        devices: Vec<DeviceInfo>,
+        settings: settings::Selector,
+        profile: ProfileData,
+    ) -> Self {
+        Self {
+            quarantine_table: QuarantineTable::restore(&devices, &profile),
+            devices,
+            settings,
+            profile,
+            families: DashMap::new(),
+            listed_points: None,
+            tuning_threads: 1,
+            max_tuning_run: 0.0,
+            is_saved: false,
+            paused: AtomicBool::new(false),
+            has_spare_budget: AtomicBool::new(false),
+        }
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.settings.mode == settings::Mode::Frozen
+    }
+
+    /// Evaluates the stage that `staged` was waiting for, or without one, a trial's first runs.
+    ///
+    /// It can be slow, since it may read every output and generate large inputs.
+    pub fn evaluate(&self, staged: Option<StagedTrial>, outcome: TrialOutcome) -> TrialProgress {
+        if let Some(staged) = staged {
+            return staged.resume(outcome);
+        }
+        let is_unseedable = self.family(&outcome.trial.problem).is_unseedable();
+        StagedTrial::start(outcome, &self.devices, self.settings.seed, is_unseedable)
+    }
+
+    /// Every quarantine that is in force. `find` gives an operation's kernels.
+    pub fn quarantines(
+        &self,
+        find: impl Fn(&str) -> Option<Arc<Implementations>>,
+    ) -> Vec<Quarantine> {
+        let entries = self.quarantine_table.entries().into_iter();
+        let mut found = Vec::from_iter(entries.filter_map(|((device, identity), usage)| {
+            let operation = usage.evidence.lock().as_ref()?.operation.clone();
+            let evidence = self.quarantine_table.evidence(device, identity, &*find(&operation)?)?;
+            Some(usage.quarantine(&self.devices[device.0].name, &evidence))
+        }));
+        found.sort_by(|a, b| (&a.candidate, &a.device).cmp(&(&b.candidate, &b.device)));
+        found
+    }
+
+    pub(super) fn family(&self, problem: &Problem) -> Arc<Family> {
+        let name = problem.family();
+        if let Some(family) = self.families.get(&name) {
+            return family.clone();
+        }
+        let family = Family::new(&name, problem.operation().name(), &self.devices, &self.profile);
+        self.families.entry(name).or_insert(Arc::new(family)).clone()
+    }
+
+    /// The constraints and pins that apply to a problem.
+    pub fn constraints<'a>(
+        &'a self,
+        problem: &'a Problem,
+    ) -> impl Iterator<Item = &'a Constraints> {
+        let configured = self.settings.constraints.iter().chain(&self.settings.pins);
+        configured.chain(problem.constraints()).filter(|rule| rule.applies_to(problem))
+    }
+
+    pub(super) fn is_constrained(&self, problem: &Problem) -> bool {
+        self.constraints(problem).next().is_some()
+    }
+
+    /// Whether only one variant is allowed.
+    pub fn is_pinned(&self, problem: &Problem) -> bool {
+        self.constraints(problem).any(|rule| rule.kernel.is_some())
+    }
+
+    /// Whether a new shape may be served by a candidate that only might be the fastest.
+    pub(super) fn may_explore(&self) -> bool {
+        !self.is_frozen()
+            && self.has_spare_budget.load(Ordering::Relaxed)
+            && !self.paused.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn max_trial(&self) -> f64 {
+        self.settings.max_trial.as_secs_f64()
+    }
+}

@@ -1,0 +1,124 @@
+//! What is shared by the problems that differ only in their extents: proofs, and the times from
+//! which a new shape is predicted.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::RwLock;
+
+use super::measuring::CandidateRecord;
+use super::predicting::{Prediction, ShapeTiming, TimingHistory, VariantName};
+use super::proving::{Coverage, ProofStore};
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Problem};
+use crate::message::DeviceId;
+use crate::profile::ProfileData;
+use crate::proof::Passed;
+use crate::route::FamilyTrialSlot;
+
+pub(crate) struct Family {
+    pub name: String,
+    pub family_slot: Arc<FamilyTrialSlot>,
+    /// Whether the profile had proofs for it. If so, `frozen` mode would serve a new shape with the
+    /// best prediction and not with the reference.
+    pub has_saved_proofs: bool,
+    operation: String,
+    devices: Vec<RwLock<PerDevice>>,
+    has_new_proofs: AtomicBool,
+    /// Whether a reference has lost its device on generated data.
+    is_unseedable: AtomicBool,
+}
+
+#[derive(Default)]
+struct PerDevice {
+    proofs: ProofStore,
+    history: TimingHistory,
+}
+
+impl Family {
+    pub fn new(name: &str, operation: &str, devices: &[DeviceInfo], profile: &ProfileData) -> Self {
+        let restore = |device: &DeviceInfo| {
+            let saved = profile.device(device)?.families.get(name)?;
+            let proofs = ProofStore::restore(&saved.proofs);
+            Some(PerDevice { proofs, history: TimingHistory::restore(&saved.shapes) })
+        };
+        let restored = Vec::from_iter(devices.iter().map(|it| restore(it).unwrap_or_default()));
+        Self {
+            name: name.into(),
+            family_slot: Arc::new(FamilyTrialSlot::new(devices.into())),
+            has_saved_proofs: restored.iter().any(|device| !device.proofs.is_empty()),
+            operation: operation.into(),
+            devices: restored.into_iter().map(RwLock::new).collect(),
+            has_new_proofs: AtomicBool::new(false),
+            is_unseedable: AtomicBool::new(false),
+        }
+    }
+
+    /// Records where a kernel has agreed with the references, and offers it to other shapes.
+    pub fn record_proof(
+        &self,
+        device: DeviceId,
+        kernel: &ComputeKernel,
+        references_key: Fingerprint,
+        passed: &Passed,
+    ) {
+        let mut known = self.devices[device.0].write();
+        known.history.add_variant(kernel.identity(), kernel);
+        known.proofs.record(kernel, references_key, passed);
+        self.has_new_proofs.store(true, Ordering::Relaxed);
+    }
+
+    pub fn coverage(
+        &self,
+        device: DeviceId,
+        kernel: &ComputeKernel,
+        references_key: Fingerprint,
+    ) -> Coverage {
+        self.devices[device.0].read().proofs.coverage(kernel, references_key)
+    }
+
+    pub fn is_unseedable(&self) -> bool {
+        self.is_unseedable.load(Ordering::Relaxed)
+    }
+
+    pub fn set_unseedable(&self) {
+        self.is_unseedable.store(true, Ordering::Relaxed);
+    }
+
+    /// Records a candidate's time, if it is trusted at this shape or at another.
+    pub fn record_timing(&self, device: DeviceId, record: &CandidateRecord, timing: ShapeTiming) {
+        let history = &mut self.devices[device.0].write().history;
+        if record.is_trusted() {
+            history.add_variant(record.identity, &record.kernel);
+        }
+        history.record(record.identity, timing);
+    }
+
+    pub fn nearest_variants(&self, device: DeviceId, problem: &Problem) -> Vec<Arc<VariantName>> {
+        self.devices[device.0].read().history.nearest_variants(problem)
+    }
+
+    /// A prediction for each of these variants. It is empty if none of them has been timed.
+    pub fn predict(
+        &self,
+        device: DeviceId,
+        problem: &Problem,
+        identities: &[Fingerprint],
+    ) -> Vec<Prediction> {
+        // Two statements, so that the lock is released before the fit.
+        let training_set = self.devices[device.0].read().history.training_set(problem, identities);
+        training_set.predict()
+    }
+
+    /// Adds its proofs to a profile, if any are new since the last call.
+    pub fn save(&self, profile: &mut ProfileData, devices: &[DeviceInfo]) {
+        if !self.has_new_proofs.swap(false, Ordering::Relaxed) {
+            return;
+        }
+        for (known, device) in self.devices.iter().map(RwLock::read).zip(devices) {
+            if !known.proofs.is_empty() {
+                let entry = profile.device_mut(device).family_mut(&self.name, &self.operation);
+                known.proofs.save(&mut entry.proofs);
+            }
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The times that variants have had at the shapes of one family, on one device.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use smallvec::SmallVec;
+
+use super::shape_model::{self, Observation, Prediction};
+use crate::kernel::{ComputeKernel, Fingerprint, Problem, Value};
+use crate::profile::ShapeEntry;
+
+/// What is kept, with the oldest dropped first. Every new shape scans it all, so it is bounded.
+const MAX_VARIANTS: usize = 256;
+const MAX_TIMINGS: usize = 16_384;
+
+/// The timings that a prediction is fitted to. A first job waits for the fit, whose cost is cubic.
+const FITTED_TIMINGS: usize = 96;
+
+/// The most from one variant. Its more distant timings would add little.
+const FITTED_TIMINGS_PER_VARIANT: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct TimingHistory {
+    /// The references, and the variants that are proven at some shape, by identity.
+    variants: IndexMap<Fingerprint, Variant>,
+}
+
+struct Variant {
+    name: Arc<VariantName>,
+    timings: VecDeque<ShapeTiming>,
+}
+
+/// How to find a variant among an operation's kernels, if it is still there.
+pub(crate) struct VariantName {
+    pub kernel: String,
+    pub parameters: BTreeMap<String, Value>,
+    pub identity: Fingerprint,
+}
+
+/// A variant's time at one shape.
+pub(crate) struct ShapeTiming {
+    position: Position,
+    /// The log ratio of the time to the roofline's estimate.
+    log_time: f32,
+    is_serving: bool,
+}
+
+/// The logarithm of each extent.
+type Position = SmallVec<[f32; 12]>;
+
+impl ShapeTiming {
+    pub fn new(extents: &[i64], ratio_to_roofline: f64, is_serving: bool) -> Self {
+        let log_time = ratio_to_roofline.clamp(1e-12, 1e12).ln() as f32;
+        Self { position: position(extents), log_time, is_serving }
+    }
+}
+
+impl TimingHistory {
+    /// Reads the shapes that a profile has for one family.
+    pub fn restore(shapes: &BTreeMap<String, ShapeEntry>) -> Self {
+        let mut history = Self::default();
+        // Winners are added last, so that they are the last to be dropped.
+        for serving in [false, true] {
+            for saved in shapes.values().flat_map(|shape| &shape.candidates) {
+                if saved.trusted && saved.serving == serving {
+                    let name = || (saved.kernel.clone(), saved.parameters.clone());
+                    history.add_named(saved.identity, name);
+                }
+            }
+        }
+        for shape in shapes.values().filter(|shape| shape.guess > 0.0) {
+            for saved in &shape.candidates {
+                if let Some(variant) = history.variants.get_mut(&saved.identity)
+                    && let Some(seconds) = saved.typical_seconds()
+                {
+                    let ratio = seconds / shape.guess;
+                    variant.timings.push_back(ShapeTiming::new(
+                        &shape.extents,
+                        ratio,
+                        saved.serving,
+                    ));
+                }
+            }
+        }
+        history.trim();
+        history
+    }
+
+    /// Adds a variant, or renews one, so that it is the last to be dropped.
+    pub fn add_variant(&mut self, identity: Fingerprint, kernel: &ComputeKernel) {
+        self.add_named(identity, || {
+            let parameters = kernel.tuned().map(|(name, value)| (name.into(), value.clone()));
+            (kernel.template().name().into(), parameters.collect())
+        });
+    }
+
+    fn add_named(
+        &mut self,
+        identity: Fingerprint,
+        name: impl FnOnce() -> (String, BTreeMap<String, Value>),
+    ) {
+        let variant = self.variants.shift_remove(&identity).unwrap_or_else(|| {
+            let (kernel, parameters) = name();
+            let name = Arc::new(VariantName { kernel, parameters, identity });
+            Variant { name, timings: VecDeque::new() }
+        });
+        self.variants.insert(identity, variant);
+        if self.variants.len() > MAX_VARIANTS {
+            self.variants.shift_remove_index(0);
+        }
+    }
+
+    /// Records a variant's time, in place of any earlier one at that shape. It is ignored unless
+    /// the variant has been added.
+    pub fn record(&mut self, identity: Fingerprint, timing: ShapeTiming) {
+        let Some(Variant { timings, .. }) = self.variants.get_mut(&identity) else { return };
+        match timings.iter_mut().rfind(|earlier| earlier.position == timing.position) {
+            Some(earlier) => *earlier = timing,
+            None => timings.push_back(timing),
+        }
+        self.trim();
+    }
+
+    /// Drops the oldest timings of whichever variant has the most.
+    fn trim(&mut self) {
+        let count: usize = self.variants.values().map(|variant| variant.timings.len()).sum();
+        for _ in MAX_TIMINGS..count {
+            if let Some(largest) = self.variants.values_mut().max_by_key(|it| it.timings.len()) {
+                largest.timings.pop_front();
+            }
+        }
+    }
+
+    /// Every variant, with those that serve the nearest shapes first.
+    pub fn nearest_variants(&self, problem: &Problem) -> Vec<Arc<VariantName>> {
+        /// Added to the squared distance of a shape where the variant lost. It is large enough to
+        /// put the winners of all but very distant shapes first.
+        const LOSER_PENALTY: f32 = 100.0;
+
+        let here = position(&problem.extents());
+        let distance = |variant: &Variant| {
+            let distances = variant.timings.iter().map(|timing| {
+                let penalty = if timing.is_serving { 0.0 } else { LOSER_PENALTY };
+                squared_distance(&timing.position, &here) + penalty
+            });
+            distances.reduce(f32::min).unwrap_or(0.0)
+        };
+        let mut all = Vec::from_iter(self.variants.values().map(|it| (distance(it), &it.name)));
+        all.sort_by(|a, b| a.0.total_cmp(&b.0));
+        all.into_iter().map(|(_, name)| name.clone()).collect()
+    }
+
+    /// Selects the timings that best predict these variants at a problem's shape.
+    pub fn training_set(&self, problem: &Problem, identities: &[Fingerprint]) -> TrainingSet {
+        let here = position(&problem.extents());
+        let each = (FITTED_TIMINGS / identities.len().max(1)).clamp(1, FITTED_TIMINGS_PER_VARIANT);
+        let mut observed = Vec::new();
+        for (candidate, identity) in identities.iter().enumerate() {
+            let Some(Variant { timings, .. }) = self.variants.get(identity) else { continue };
+            let comparable = timings.iter().filter(|timing| timing.position.len() == here.len());
+            let mut nearest =
+                Vec::from_iter(comparable.map(|it| (squared_distance(&it.position, &here), it)));
+            if nearest.len() > each {
+                nearest.select_nth_unstable_by(each, |a, b| a.0.total_cmp(&b.0));
+            }
+            for (_, timing) in nearest.into_iter().take(each) {
+                let axes = timing.position.iter().zip(&here);
+                let offset = axes.map(|(there, here)| f64::from(there - here)).collect();
+                observed.push(Observation { candidate, offset, log_time: timing.log_time.into() });
+            }
+        }
+        TrainingSet { observed, variants: identities.len() }
+    }
+}
+
+/// A copy of some timings, so that the slow fit needs no lock on the history.
+pub(crate) struct TrainingSet {
+    observed: Vec<Observation>,
+    variants: usize,
+}
+
+impl TrainingSet {
+    /// A prediction for each of its variants. It is empty if none of them has been timed.
+    pub fn predict(&self) -> Vec<Prediction> {
+        shape_model::predict(&self.observed, self.variants)
+    }
+}
+
+/// The squared distance between two shapes, in logarithms of extents.
+pub(crate) fn shape_distance(a: &[i64], b: &[i64]) -> f32 {
+    squared_distance(&position(a), &position(b))
+}
+
+fn position(extents: &[i64]) -> Position {
+    extents.iter().map(|&extent| (extent.unsigned_abs() as f32).ln_1p()).collect()
+}
+
+fn squared_distance(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum()
+}

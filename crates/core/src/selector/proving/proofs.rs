@@ -1,0 +1,120 @@
+//! The proofs of one family's kernels on one device.
+
+use std::collections::BTreeMap;
+
+use indexmap::IndexMap;
+
+use crate::kernel::{ComputeKernel, Fingerprint, Problem};
+use crate::profile::Proof;
+use crate::proof::Passed;
+
+/// Bounds memory where every shape has its own compile. At this many, the oldest quarter is
+/// dropped, and those kernels are proven again if they are needed.
+const MAX_PROOFS: usize = 4096;
+
+/// In its methods, `references_key` identifies the references that a proof was made against.
+#[derive(Default)]
+pub(crate) struct ProofStore(IndexMap<Fingerprint, Proof>);
+
+/// Where a compiled kernel has agreed with the references.
+pub(crate) struct Coverage {
+    /// At small shapes.
+    pub small: bool,
+    /// At small shapes, and at shapes with one long axis.
+    pub long: bool,
+    /// At its own problem's shape.
+    pub in_full: bool,
+    /// On a real job of its own problem.
+    pub on_a_job: bool,
+    /// Whether it has a proof from the first release that is too weak to count.
+    pub is_outdated: bool,
+}
+
+/// The rounds that a stored proof has passed. Each kind is stored under its own key.
+#[derive(Clone, Copy)]
+enum ProofKind {
+    /// The first release's: ordinary data at small shapes, and a job at each listed shape.
+    Legacy,
+    /// Ordinary and hard data, at small shapes and at each listed shape.
+    Hard,
+    /// The same at small shapes, and hard data at shapes with one long axis.
+    Long,
+    /// A job at each listed shape.
+    Job,
+}
+
+impl ProofKind {
+    fn key(self, kernel: &ComputeKernel, references_key: Fingerprint) -> Fingerprint {
+        let key = kernel.fingerprint.and(references_key);
+        match self {
+            Self::Legacy => key,
+            Self::Hard => key.and("hard"),
+            Self::Long => key.and("long"),
+            Self::Job => key.and("job"),
+        }
+    }
+}
+
+impl ProofStore {
+    pub fn restore(saved: &BTreeMap<Fingerprint, Proof>) -> Self {
+        Self(saved.clone().into_iter().collect())
+    }
+
+    pub fn save(&self, saved: &mut BTreeMap<Fingerprint, Proof>) {
+        saved.extend(self.0.clone());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn record(&mut self, kernel: &ComputeKernel, references_key: Fingerprint, passed: &Passed) {
+        if self.0.len() >= MAX_PROOFS {
+            self.0.drain(..MAX_PROOFS / 4);
+        }
+        let mut add = |kind: ProofKind, proof| {
+            self.0.entry(kind.key(kernel, references_key)).or_default().merge(proof);
+        };
+        if passed.small {
+            add(ProofKind::Hard, at_small_shapes(kernel.problem()));
+        }
+        if passed.in_full {
+            add(ProofKind::Hard, at_full_size(kernel.problem()));
+        }
+        if passed.long && !kernel.template().is_built_in {
+            add(ProofKind::Long, at_small_shapes(kernel.problem()));
+        }
+        if let Some(problem) = &passed.job {
+            add(ProofKind::Job, at_full_size(problem));
+        }
+    }
+
+    pub fn coverage(&self, kernel: &ComputeKernel, references_key: Fingerprint) -> Coverage {
+        let [legacy, hard, long, job] =
+            [ProofKind::Legacy, ProofKind::Hard, ProofKind::Long, ProofKind::Job]
+                .map(|kind| self.0.get(&kind.key(kernel, references_key)));
+        // The project's tests run built-in kernels on hard data, so their legacy proofs still
+        // count.
+        let is_built_in = kernel.template().is_built_in;
+        let valid_legacy = if is_built_in { legacy } else { None };
+        let extents = kernel.problem().extents();
+        let has_this_shape = |proof: &Proof| proof.shapes.contains(&extents);
+        let small = hard.into_iter().chain(valid_legacy).any(|proof| proof.reach.is_some());
+        Coverage {
+            small,
+            long: long.is_some() || (small && is_built_in),
+            in_full: hard.into_iter().chain(valid_legacy).any(has_this_shape),
+            on_a_job: job.into_iter().chain(valid_legacy).any(has_this_shape),
+            is_outdated: legacy.is_some() && !is_built_in,
+        }
+    }
+}
+
+fn at_small_shapes(problem: &Problem) -> Proof {
+    let work = [problem.flops().min(f64::MAX), problem.bytes() as f64];
+    Proof { reach: Some(work), ..Proof::default() }
+}
+
+fn at_full_size(problem: &Problem) -> Proof {
+    Proof { reach: None, shapes: [problem.extents()].into() }
+}

@@ -1,0 +1,81 @@
+//! Which variants have been found wrong on which devices, and which jobs they had served.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use dashmap::DashMap;
+
+use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Implementations};
+use crate::message::DeviceId;
+use crate::profile::ProfileData;
+use crate::route::{QuarantineRecord, VariantUsage};
+
+/// Has an entry for each variant that has served or been found wrong, by device and identity.
+pub(crate) struct QuarantineTable(DashMap<(DeviceId, Fingerprint), Arc<VariantUsage>>);
+
+impl QuarantineTable {
+    pub fn restore(devices: &[DeviceInfo], profile: &ProfileData) -> Self {
+        let table = DashMap::new();
+        for (index, device) in devices.iter().enumerate() {
+            let Some(entry) = profile.device(device) else { continue };
+            for (&identity, evidence) in &entry.quarantines {
+                let usage = VariantUsage::new(evidence.candidate.clone());
+                *usage.evidence.lock() = Some(evidence.clone());
+                table.insert((DeviceId(index), identity), Arc::new(usage));
+            }
+        }
+        Self(table)
+    }
+
+    /// A variant's entry, which is made if it has none.
+    pub fn usage(
+        &self,
+        device: DeviceId,
+        identity: Fingerprint,
+        kernel: &ComputeKernel,
+    ) -> Arc<VariantUsage> {
+        let new = || Arc::new(VariantUsage::new(kernel.to_string()));
+        self.0.entry((device, identity)).or_insert_with(new).clone()
+    }
+
+    pub fn entries(&self) -> Vec<((DeviceId, Fingerprint), Arc<VariantUsage>)> {
+        self.0.iter().map(|entry| (*entry.key(), entry.value().clone())).collect()
+    }
+
+    /// Why a variant is quarantined on a device, if it is. A quarantine ends when the reference
+    /// that the variant disagreed with is replaced, or is quarantined itself.
+    pub fn evidence(
+        &self,
+        device: DeviceId,
+        identity: Fingerprint,
+        implementations: &Implementations,
+    ) -> Option<QuarantineRecord> {
+        let recorded = |identity| self.0.get(&(device, identity))?.evidence.lock().clone();
+        recorded(identity).filter(|evidence| {
+            implementations.reference_identities.contains(&evidence.against)
+                && recorded(evidence.against).is_none()
+        })
+    }
+
+    /// Identifies the references that proofs on a device rest on. Quarantining one of them changes
+    /// it, which voids those proofs.
+    pub fn references_key(
+        &self,
+        device: DeviceId,
+        implementations: &Implementations,
+    ) -> Fingerprint {
+        let references = implementations.reference_identities.iter().copied();
+        references
+            .filter(|&identity| self.evidence(device, identity, implementations).is_some())
+            .fold(implementations.references_key, Fingerprint::and)
+    }
+
+    /// Stops suspecting the variants that disagreed with a reference which has turned out wrong.
+    pub fn clear_suspects(&self, device: DeviceId, reference: Fingerprint) {
+        for usage in self.0.iter().filter(|entry| entry.key().0 == device) {
+            if usage.evidence.lock().as_ref().is_some_and(|it| it.against == reference) {
+                usage.is_suspect.store(false, Ordering::Relaxed);
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! The state of one problem on one device.
+
+use fastrand::Rng;
+
+use super::warm_start;
+use crate::message::{DeviceId, Standing};
+use crate::profile::Saved;
+use crate::selector::budgeting::CompileCredit;
+use crate::selector::context::Context;
+use crate::selector::measuring::{CandidateRecord, Candidates, Race, Rechecks};
+use crate::selector::predicting::{ShapeTiming, roofline};
+use crate::selector::searching::SearchPortfolio;
+use crate::selector::source::CandidateSource;
+use crate::selector::trial_kind::TrialKind;
+
+pub(crate) struct DeviceTuner {
+    pub id: DeviceId,
+    pub candidates: Candidates,
+    pub race: Race,
+    pub(super) rechecks: Rechecks,
+    pub(super) searches: SearchPortfolio,
+    /// The candidate that `frozen` mode would serve with. Savings are measured against it.
+    pub(super) baseline: Option<usize>,
+    /// A saved winner whose proof is outdated. It serves again once it has passed a new one.
+    pub(super) outdated_winner: Option<usize>,
+    /// There are no trials here until the problem's serving time reaches this.
+    pub(super) backoff_until: f64,
+    pub(super) compile_credit: Option<CompileCredit>,
+    /// Whether its search and its second looks have ended.
+    pub(super) is_settled: bool,
+}
+
+impl DeviceTuner {
+    pub(super) fn new(source: CandidateSource<'_>, saved: &[Saved]) -> Self {
+        let mut candidates = Candidates::new(roofline::estimate(source.problem, source.info()));
+        warm_start::add_references(&mut candidates, source);
+        let winners = warm_start::add_saved(&mut candidates, source, saved);
+        let mut searches = SearchPortfolio::default();
+        searches.has_warm_start = warm_start::add_neighbours(&mut candidates, source);
+
+        let outdated_winner = if saved.is_empty() {
+            outdated_neighbour(&candidates)
+        } else {
+            winners.first().copied().filter(|&index| !candidates[index].may_serve())
+        };
+        let winner = winners.into_iter().find(|&index| candidates[index].may_serve());
+        let (serving, baseline) =
+            if winner.is_some() { (winner, winner) } else { first_choice(&mut candidates, source) };
+        candidates.serving = serving;
+        let mut race = Race::default();
+        race.resume(&candidates, searches.is_searching());
+        Self {
+            id: source.device,
+            candidates,
+            race,
+            rechecks: Rechecks::default(),
+            searches,
+            baseline,
+            outdated_winner,
+            backoff_until: 0.0,
+            compile_credit: None,
+            is_settled: false,
+        }
+    }
+
+    /// A job's time on this device.
+    pub fn time(&self) -> f64 {
+        self.candidates.serving_time()
+    }
+
+    /// The time by which it is ranked among the devices. It has a handicap until it is measured.
+    pub fn ranking_time(&self, context: &Context) -> f64 {
+        let measured = self.candidates.serving().and_then(CandidateRecord::time);
+        measured.unwrap_or_else(|| self.time() * roofline::handicap(&context.devices[self.id.0]))
+    }
+
+    /// A faster kernel that would serve here if it had `any_shape`.
+    pub fn held_back(&self, context: &Context) -> Option<&CandidateRecord> {
+        /// A smaller gain is not worth a warning to the kernel's author.
+        const MIN_SPEEDUP: f64 = 1.1;
+
+        if context.settings.is_strict() {
+            return None;
+        }
+        let serving_time = self.candidates.serving()?.expected_time()?;
+        self.candidates.records.iter().find(|record| {
+            record.standing == Standing::Unproven
+                && record.exclusion.is_none()
+                && record.has_passed_small
+                && !record.kernel.template().any_shape()
+                && record.expected_time().is_some_and(|time| MIN_SPEEDUP * time < serving_time)
+        })
+    }
+
+    /// The next trial among the candidates that it already has, if any of them needs one.
+    pub(super) fn next_in_race(&mut self, max_run: f64) -> Option<TrialKind> {
+        self.race.next_trial(&self.candidates, self.searches.is_searching(), max_run)
+    }
+
+    /// A trial of a new variant. Once there are none, one of the trials that close a search.
+    pub(super) fn next_in_search(
+        &mut self,
+        source: CandidateSource<'_>,
+        is_budgeted: bool,
+        random: &mut Rng,
+    ) -> Option<TrialKind> {
+        if let Some(new) = self.searches.explore(&mut self.candidates, source, is_budgeted, random)
+        {
+            return Some(TrialKind::Time(new));
+        }
+        // The search may have just ended, and then smaller leads are worth following up.
+        let max_run = source.context.max_trial();
+        self.next_in_race(max_run).or_else(|| {
+            self.rechecks.next_second_look(&self.candidates, max_run).map(TrialKind::Time)
+        })
+    }
+
+    /// Whether its search has ended, and no drift needs looking into.
+    pub(super) fn is_stable(&self) -> bool {
+        let Race { drift, urgent, .. } = &self.race;
+        self.is_settled && !drift.has_slowed && drift.probed().is_none() && urgent.is_none()
+    }
+
+    /// Gives a candidate's time to the family, for predictions at other shapes.
+    pub(super) fn share_timing(&self, source: CandidateSource<'_>, index: usize) {
+        let Candidates { roofline, serving, .. } = self.candidates;
+        let record = &self.candidates[index];
+        if let Some(time) = record.time()
+            && !record.is_rejected()
+        {
+            let extents = source.problem.extents();
+            let timing = ShapeTiming::new(&extents, time / roofline, serving == Some(index));
+            source.family.record_timing(self.id, record, timing);
+        }
+    }
+
+    /// Each candidate that has been timed or has failed.
+    pub(super) fn save(&self) -> Vec<Saved> {
+        let candidates = &self.candidates;
+        // A winner is still saved as the winner while it waits for its new proof.
+        let waiting = self.outdated_winner.filter(|&index| candidates[index].needs_proof_upgrade());
+        let winner = waiting.or(candidates.serving);
+        let known =
+            candidates.indices(|record| record.failure.is_some() || record.time().is_some());
+        known.map(|index| candidates[index].save(winner == Some(index))).collect()
+    }
+}
+
+/// For a shape with no saved winner: the candidate to serve with, and the baseline.
+fn first_choice(
+    candidates: &mut Candidates,
+    source: CandidateSource<'_>,
+) -> (Option<usize>, Option<usize>) {
+    let choice = warm_start::predict(candidates, source);
+    let serving = if source.context.may_explore() { choice.optimistic } else { choice.greedy };
+    if source.family.has_saved_proofs {
+        return (serving, choice.greedy);
+    }
+    let mut references =
+        candidates.indices(|it| it.standing == Standing::Reference && it.may_serve());
+    (serving, references.next().or(choice.greedy))
+}
+
+/// If nothing is proven for a new shape, a variant whose outdated proof would have covered it.
+fn outdated_neighbour(candidates: &Candidates) -> Option<usize> {
+    if candidates.records.iter().any(|record| record.standing == Standing::Proven) {
+        return None;
+    }
+    candidates.indices(|it| it.needs_proof_upgrade() && it.kernel.template().any_shape()).next()
+}

@@ -1,0 +1,219 @@
+//! The state of one problem across all devices: how it is loaded, revised and saved.
+
+use std::sync::Arc;
+
+use super::device::DeviceTuner;
+use super::trial_state::TrialState;
+use super::warm_start;
+use crate::kernel::{ComputeKernel, Fingerprint, Implementations, Problem};
+use crate::message::{DeviceId, Standing};
+use crate::profile::{ProfileData, Saved, ShapeEntry};
+use crate::selector::budgeting::{Account, UpkeepFunds};
+use crate::selector::context::Context;
+use crate::selector::family::Family;
+use crate::selector::measuring::{CandidateRecord, Candidates};
+use crate::selector::predicting::roofline;
+use crate::selector::source::CandidateSource;
+
+/// What is being tuned: a problem, and the kernels that may serve it.
+pub(crate) struct TuningTask {
+    pub problem: Problem,
+    pub implementations: Arc<Implementations>,
+    pub family: Arc<Family>,
+}
+
+impl TuningTask {
+    pub fn source<'a>(&'a self, context: &'a Context, device: DeviceId) -> CandidateSource<'a> {
+        CandidateSource {
+            context,
+            problem: &self.problem,
+            implementations: &self.implementations,
+            family: &self.family,
+            references_key: context.quarantine_table.references_key(device, &self.implementations),
+            device,
+        }
+    }
+
+    fn saved<'a>(&self, context: &'a Context, device: DeviceId) -> Option<&'a ShapeEntry> {
+        context.profile.device(&context.devices[device.0])?.shape(&self.family.name, &self.problem)
+    }
+}
+
+pub(crate) struct ProblemTuner {
+    pub task: TuningTask,
+    pub devices: Vec<DeviceTuner>,
+    pub account: Account,
+    pub(super) upkeep: UpkeepFunds,
+    pub trials: TrialState,
+    /// The device that served the latest timed job.
+    pub(super) active: Option<DeviceId>,
+    /// The number of timed jobs, including those of nearby problems that it learns for.
+    pub samples: usize,
+    /// Whether it has had a trial, or is known from an earlier process.
+    pub has_history: bool,
+}
+
+impl ProblemTuner {
+    pub fn new(
+        problem: Problem,
+        implementations: &Arc<Implementations>,
+        context: &Context,
+    ) -> Self {
+        let family = context.family(&problem);
+        let task = TuningTask { problem, implementations: implementations.clone(), family };
+        let ids = (0..context.devices.len()).map(DeviceId);
+        let saved = Vec::from_iter(ids.clone().map(|device| task.saved(context, device)));
+        let devices = ids.zip(&saved).map(|(device, saved)| {
+            DeviceTuner::new(task.source(context, device), saved.map_or(&[], |it| &it.candidates))
+        });
+        let latest = saved.iter().flatten().max_by_key(|entry| entry.updated);
+        let balance = latest.map_or(0.0, |entry| entry.balance);
+        Self {
+            devices: devices.collect(),
+            task,
+            account: Account::carried_over(balance, context.max_trial()),
+            upkeep: UpkeepFunds::default(),
+            trials: TrialState::default(),
+            active: None,
+            samples: 0,
+            has_history: latest.is_some(),
+        }
+    }
+
+    pub fn problem(&self) -> &Problem {
+        &self.task.problem
+    }
+
+    /// Records that a `tune` call has begun or ended. A new one also takes up what other shapes
+    /// have learned since this tuner was made.
+    pub fn count_tuning_call(&mut self, begins: bool, context: &Context) {
+        self.trials.count_tuning_call(begins);
+        if begins {
+            for device in &mut self.devices {
+                let source = self.task.source(context, device.id);
+                device.searches.has_warm_start |=
+                    warm_start::add_neighbours(&mut device.candidates, source);
+            }
+        }
+    }
+
+    /// Continues with a new set of kernels, and keeps what it knows of each unchanged candidate.
+    pub fn revise(&mut self, implementations: &Arc<Implementations>, context: &Context) {
+        let has_same_references =
+            self.task.implementations.references_key == implementations.references_key;
+        self.task.implementations = implementations.clone();
+        for device in &mut self.devices {
+            let mut known = device.save();
+            if let Some(entry) = self.task.saved(context, device.id) {
+                let is_missing = |saved: &&Saved| device.candidates.find(saved.identity).is_none();
+                known.extend(entry.candidates.iter().filter(is_missing).cloned());
+            }
+            let source = self.task.source(context, device.id);
+            let mut old = std::mem::replace(device, DeviceTuner::new(source, &known));
+
+            let old_baseline = old.baseline.map(|index| old.candidates[index].identity);
+            device.baseline = old_baseline
+                .and_then(|identity| device.candidates.find(identity))
+                .or(device.baseline);
+            if has_same_references && let Some(index) = old.candidates.serving {
+                let winner = old.candidates.records.swap_remove(index);
+                if survives_edit(&winner, &device.candidates, source) {
+                    device.candidates.serving = Some(device.candidates.push(winner));
+                }
+            }
+        }
+        self.trials.reset();
+    }
+
+    /// Rejects a variant on one device. Returns whether it was a candidate there.
+    pub fn reject(&mut self, device: DeviceId, identity: Fingerprint, why: &str) -> bool {
+        let DeviceTuner { candidates, race, .. } = &mut self.devices[device.0];
+        let Some(index) = candidates.find(identity) else { return false };
+        candidates[index].standing = Standing::Rejected(why.into());
+        race.replace_if_rejected(candidates);
+        true
+    }
+
+    /// Adds what it knows to a profile. `unix_time` is in seconds.
+    pub fn save(&self, profile: &mut ProfileData, context: &Context, unix_time: u64) {
+        let TuningTask { problem, family, .. } = &self.task;
+        // A choice that a job's constraints or a pin have forced may not be the problem's best.
+        if problem.constraints().is_some() || context.is_pinned(problem) {
+            return;
+        }
+        for (device, info) in self.devices.iter().zip(&context.devices) {
+            let candidates = device.save();
+            if candidates.is_empty() {
+                continue;
+            }
+            let shape = ShapeEntry {
+                extents: problem.extents(),
+                guess: device.candidates.roofline,
+                flops: problem.flops().min(f64::MAX),
+                bytes: problem.bytes(),
+                updated: unix_time,
+                balance: self.account.balance(),
+                candidates,
+            };
+            let entry =
+                profile.device_mut(info).family_mut(&family.name, problem.operation().name());
+            entry.shapes.insert(problem.to_string(), shape);
+        }
+    }
+
+    /// The reference that a device's candidates are compared with: its own, or else another's.
+    pub(super) fn reference_for<'a>(
+        &'a self,
+        device: &'a DeviceTuner,
+    ) -> Option<(&'a DeviceTuner, &'a CandidateRecord)> {
+        let mut devices = [device].into_iter().chain(&self.devices);
+        devices.find_map(|device| Some((device, device.candidates.reference()?)))
+    }
+
+    pub(super) fn is_backing_off(&self, device: &DeviceTuner) -> bool {
+        self.account.serving < device.backoff_until
+    }
+
+    /// A saved winner that is due to be proven again, as its device and its index there.
+    pub fn due_upgrade(&self) -> Option<(DeviceId, usize)> {
+        self.devices.iter().find_map(|device| {
+            let index = device.outdated_winner?;
+            let is_unproven = device.candidates[index].standing == Standing::Unproven;
+            if is_unproven && !self.is_backing_off(device) {
+                Some((device.id, index))
+            } else {
+                None
+            }
+        })
+    }
+
+    /// Scales the time of a run to this problem's size, if it was on a nearby problem.
+    pub(super) fn scale_to_own_size(
+        &self,
+        seconds: f64,
+        device: DeviceId,
+        kernel: &ComputeKernel,
+        context: &Context,
+    ) -> f64 {
+        if kernel.problem() == self.problem() {
+            return seconds;
+        }
+        seconds * self.devices[device.0].candidates.roofline
+            / roofline::estimate(kernel.problem(), &context.devices[device.0])
+    }
+}
+
+/// Whether a proven winner whose kernel has been edited may serve until the new version beats it.
+fn survives_edit(
+    winner: &CandidateRecord,
+    revised: &Candidates,
+    source: CandidateSource<'_>,
+) -> bool {
+    let Some(edited) = source.implementations.kernels.get(winner.kernel_name()) else {
+        return false;
+    };
+    winner.standing == Standing::Proven
+        && revised.find(winner.identity).is_none()
+        && edited.allows_earlier_version(&winner.kernel, source.info())
+        && source.exclusion(edited, &winner.kernel).is_none()
+}

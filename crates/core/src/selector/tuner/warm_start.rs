@@ -1,0 +1,117 @@
+//! The candidates that a problem starts with: references, saved ones, and other shapes' winners.
+
+use crate::kernel::Point;
+use crate::message::Standing;
+use crate::profile::Saved;
+use crate::selector::measuring::{CandidateRecord, Candidates};
+use crate::selector::source::CandidateSource;
+
+pub(super) fn add_references(candidates: &mut Candidates, source: CandidateSource<'_>) {
+    for kernel in source.implementations.references.iter().filter(|it| source.accepts(it)) {
+        if let Ok(variant) = source.variant(kernel, Point::DEFAULT) {
+            candidates.push(source.record(kernel, variant));
+        }
+    }
+}
+
+/// Adds saved candidates. Returns the winners among them that may serve or only need a newer proof,
+/// the fastest first. There can be several, if several processes share the profile.
+pub(super) fn add_saved(
+    candidates: &mut Candidates,
+    source: CandidateSource<'_>,
+    all_saved: &[Saved],
+) -> Vec<usize> {
+    let mut winners = Vec::new();
+    for saved in all_saved {
+        let index = match candidates.find(saved.identity) {
+            Some(index) => index,
+            None => match source.recall(&saved.kernel, saved.values(), saved.identity) {
+                Some(record) => candidates.push(record),
+                None => continue,
+            },
+        };
+        let record = &mut candidates[index];
+        saved.seconds().for_each(|time| record.samples.add(time));
+        if let Some(why) = &saved.failure
+            && record.standing != Standing::Reference
+        {
+            record.fail(why.clone());
+        }
+        if saved.serving && (record.may_serve() || record.needs_proof_upgrade()) {
+            winners.push(index);
+        }
+    }
+    winners.sort_by(|&a, &b| candidates[a].ranking_time().total_cmp(&candidates[b].ranking_time()));
+    winners
+}
+
+/// Adds the variants that serve the nearest shapes. Returns whether they are enough to shorten the
+/// search.
+pub(super) fn add_neighbours(candidates: &mut Candidates, source: CandidateSource<'_>) -> bool {
+    /// The variants that are looked at. A first job waits for this, so it is bounded.
+    const MAX_EXAMINED: usize = 64;
+    /// Those taken that may serve at once. Each shares the timings that a prediction is fitted to.
+    const MAX_PROVEN: usize = 12;
+    /// Those taken that need a proof first. They are fewer because a proof is costly.
+    const MAX_UNPROVEN: usize = 3;
+    /// With fewer untried variants than this, the best of them may be far from the optimum.
+    const MIN_FOR_WARM_START: usize = 4;
+
+    let (mut proven, mut unproven) = (0, 0);
+    let nearest = source.family.nearest_variants(source.device, source.problem);
+    for name in nearest.iter().take(MAX_EXAMINED) {
+        if proven == MAX_PROVEN {
+            break;
+        }
+        if let Some(index) = candidates.find(name.identity) {
+            proven += usize::from(candidates[index].may_serve());
+            continue;
+        }
+        let values = name.parameters.iter().map(|(name, value)| (name.as_str(), value));
+        let Some(record) = source.recall(&name.kernel, values, name.identity) else { continue };
+        if record.may_serve() {
+            proven += 1;
+            candidates.push(record);
+        } else if !record.is_rejected() {
+            unproven += 1;
+            if unproven <= MAX_UNPROVEN {
+                candidates.push(record);
+            }
+        }
+    }
+    let untried = candidates.indices(|record| record.time().is_none()).count();
+    proven + unproven > MIN_FOR_WARM_START && untried >= MIN_FOR_WARM_START
+}
+
+/// The candidates that could serve a new shape's first job.
+pub(super) struct FirstChoice {
+    /// The one with the best prediction.
+    pub greedy: Option<usize>,
+    /// The same if uncertain predictions get the benefit of the doubt, so that jobs teach the
+    /// model.
+    pub optimistic: Option<usize>,
+}
+
+/// Predicts each candidate's time from other shapes, and chooses among those that may serve.
+pub(super) fn predict(candidates: &mut Candidates, source: CandidateSource<'_>) -> FirstChoice {
+    /// In standard deviations. It is below one because a wrong choice slows a real job.
+    const OPTIMISM: f64 = 0.7;
+
+    let indices = Vec::from_iter(candidates.indices(|record| !record.is_rejected()));
+    let identities = Vec::from_iter(indices.iter().map(|&index| candidates[index].identity));
+    let predictions = source.family.predict(source.device, source.problem, &identities);
+    let mut deviations = vec![0.0; candidates.records.len()];
+    for (index, prediction) in indices.into_iter().zip(predictions) {
+        let ratio = prediction.mean.clamp(-20.0, 20.0).exp();
+        candidates[index].predicted = Some(candidates.roofline * ratio);
+        deviations[index] = prediction.deviation;
+    }
+    let choose = |optimism: f64| {
+        let time = |index: usize| {
+            let (record, bonus) = (&candidates[index], (optimism * deviations[index]).exp());
+            record.time().or(record.predicted.map(|time| time / bonus)).unwrap_or(f64::MAX)
+        };
+        candidates.indices(CandidateRecord::may_serve).min_by(|&a, &b| time(a).total_cmp(&time(b)))
+    };
+    FirstChoice { greedy: choose(0.0), optimistic: choose(OPTIMISM) }
+}

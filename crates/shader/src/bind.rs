@@ -1,0 +1,428 @@
+//! Which tensor or value each of a shader's variables takes: the one of its name, or the one that
+//! the `bind` table gives.
+
+use std::cell::LazyCell;
+use std::collections::HashSet;
+
+use naga::{AddressSpace, ArraySize, GlobalVariable, Handle, Module, Override};
+use naga::{Span, StorageAccess, Type, TypeInner};
+
+use super::fault::Fault;
+use super::layout;
+use kernelyard_core::error::{Error, Result, suggest};
+use kernelyard_core::kernel::dtype::{Field, Layout};
+use kernelyard_core::kernel::expression::Expression;
+use kernelyard_core::kernel::source::{BindingContext, Bound, Buffer};
+use kernelyard_core::kernel::{DType, Value, padded};
+
+pub struct Binding {
+    pub resource: Resource,
+    /// How it is declared: as a uniform, or as storage with this access.
+    pub space: AddressSpace,
+}
+
+impl Binding {
+    pub fn is_writable(&self) -> bool {
+        matches!(self.space, AddressSpace::Storage { access } if access.contains(StorageAccess::STORE))
+    }
+}
+
+pub enum Resource {
+    /// A tensor. Positions count the operation's tensors first, then the kernel's scratch tensors.
+    Buffer {
+        position: usize,
+        extent: Extent,
+    },
+    Values(Values),
+    /// The device's error flags. The shader sets the first word if the driver cut a loop short.
+    ErrorFlags,
+}
+
+/// The sizes that a storage variable can have: a fixed part, then any number of elements.
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub fixed: usize,
+    /// 0 if the variable does not end in a runtime-sized array.
+    pub stride: usize,
+}
+
+impl Extent {
+    /// The bytes of a variable with one element.
+    pub fn min_size(self) -> usize {
+        (self.fixed + self.stride).next_multiple_of(4)
+    }
+
+    /// The size to bind so that the shader sees all `len` bytes of a tensor. Fails if that size
+    /// would reach past the tensor's padding.
+    pub fn covering(self, len: usize) -> Result<usize> {
+        let Self { fixed, stride } = self;
+        let elements = len.saturating_sub(fixed).checked_next_multiple_of(stride).unwrap_or(0);
+        let size = (fixed + elements).next_multiple_of(4).max(self.min_size());
+        if (len..=padded(len)).contains(&size) {
+            return Ok(size);
+        }
+        let takes = if stride == 0 { format!("{fixed}") } else { format!("elements of {stride}") };
+        Err(Error::kernel(format!("it has {len} bytes, and the shader's variable takes {takes}")))
+    }
+}
+
+/// A struct of numbers that each dispatch is given.
+pub struct Values {
+    size: usize,
+    members: Vec<(Field, Expression)>,
+}
+
+impl Values {
+    pub fn pack(&self, frame: &[Value]) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.size.next_multiple_of(16)];
+        for (field, expression) in &self.members {
+            let number = number(expression, field.dtype, frame)?;
+            field.dtype.store(number, &mut bytes[field.offset..]);
+        }
+        Ok(bytes)
+    }
+}
+
+fn number(expression: &Expression, dtype: DType, frame: &[Value]) -> Result<f64> {
+    let value = expression.value(frame)?;
+    let value = value.as_i64().map_or(value, Value::Int);
+    let number = value.cast(dtype).ok().and(value.as_f64());
+    number.ok_or_else(|| expression.error(frame, &format!("does not fit the shader's {dtype}")))
+}
+
+/// The variables that take a binding.
+pub(super) fn resources(
+    module: &Module,
+) -> impl Iterator<Item = (Handle<GlobalVariable>, &GlobalVariable)> {
+    let all = module.global_variables.iter();
+    all.filter(|(_, variable)| {
+        variable.binding.is_some() || variable.space == AddressSpace::Immediate
+    })
+}
+
+/// Gives the names of the struct members that the code accesses, in a type and the types inside it.
+type AccessedMembers<'a> = dyn Fn(Handle<Type>) -> HashSet<&'a str> + 'a;
+
+/// What a variable can be called: its name, its only member's, its type's, and `GROUP.BINDING`.
+/// A GLSL block may have no name of its own, and SPIR-V may have none at all.
+fn names(module: &Module, variable: &GlobalVariable) -> Vec<String> {
+    let ty = &module.types[variable.ty];
+    let member = match &ty.inner {
+        TypeInner::Struct { members, .. } if members.len() == 1 => members[0].name.clone(),
+        _ => None,
+    };
+    let number = variable
+        .binding
+        .map_or("push_constants".into(), |at| format!("{}.{}", at.group, at.binding));
+    let all = [variable.name.clone(), member, ty.name.clone(), Some(number)];
+    all.into_iter().flatten().filter(|name| !name.is_empty()).collect()
+}
+
+/// The names that fit more than one variable, such as the name of a struct type that two have.
+pub(super) fn ambiguous_names(module: &Module) -> HashSet<String> {
+    let mut seen = HashSet::new();
+    // The last name is `GROUP.BINDING`. It is skipped, since aliases of one buffer share it on
+    // purpose.
+    let all = resources(module).flat_map(|(_, variable)| {
+        HashSet::<String>::from_iter(names(module, variable).into_iter().rev().skip(1))
+    });
+    all.filter(|name| !seen.insert(name.clone())).collect()
+}
+
+fn override_names(item: &Override) -> Vec<String> {
+    item.name.clone().into_iter().chain(item.id.map(|id| id.to_string())).collect()
+}
+
+/// The place and the name of each variable that takes a binding.
+pub(super) fn declared(module: &Module) -> Vec<(Span, String)> {
+    resources(module)
+        .map(|(handle, variable)| {
+            (module.global_variables.get_span(handle), names(module, variable).remove(0))
+        })
+        .collect()
+}
+
+/// Every key that a `bind` table could use for this module.
+pub(super) fn keys(module: &Module) -> Vec<String> {
+    let mut keys =
+        Vec::from_iter(module.overrides.iter().flat_map(|(_, item)| override_names(item)));
+    for (_, variable) in resources(module) {
+        keys.extend(names(module, variable));
+        if let TypeInner::Struct { members, .. } = &module.types[variable.ty].inner {
+            keys.extend(members.iter().filter_map(|member| member.name.clone()));
+        }
+    }
+    keys
+}
+
+/// What each of the [`resources`] is bound to.
+pub(super) fn variables(
+    module: &Module,
+    ambiguous: &HashSet<String>,
+    links: &BindingContext<'_>,
+    accessed: &AccessedMembers<'_>,
+) -> Result<Vec<Binding>, Fault> {
+    let bind = |(handle, variable)| {
+        binding(module, variable, ambiguous, links, accessed)
+            .map_err(|message| (module.global_variables.get_span(handle), message))
+    };
+    resources(module).map(bind).collect()
+}
+
+const READ_ONLY: AddressSpace = AddressSpace::Storage { access: StorageAccess::LOAD };
+
+fn binding(
+    module: &Module,
+    variable: &GlobalVariable,
+    ambiguous: &HashSet<String>,
+    links: &BindingContext<'_>,
+    accessed: &AccessedMembers<'_>,
+) -> Result<Binding, String> {
+    let mut names = names(module, variable);
+    names.extract_if(1.., |name| ambiguous.contains(name)).for_each(drop);
+    let name = &names[0];
+    let position = match links.bound(&names) {
+        Some(&Bound::Buffer(position)) => Some(position),
+        Some(Bound::Values(_)) => None,
+        None => names
+            .iter()
+            .find_map(|name| links.buffers.iter().position(|buffer| buffer.name == name)),
+    };
+    let extent = extent(module, variable.ty);
+    let values = |space| {
+        Ok(Binding {
+            resource: Resource::Values(values(module, variable, &names, links, accessed)?),
+            space,
+        })
+    };
+    let is_array =
+        matches!(module.types[innermost_type(module, variable.ty)].inner, TypeInner::Array { .. });
+    match (variable.space, position) {
+        (AddressSpace::Storage { access }, Some(position)) => {
+            let buffer = &links.buffers[position];
+            check_type(module, variable.ty, buffer).map_err(|why| format!("`{name}` {why}"))?;
+            // The argument decides the access, since one buffer cannot be bound both read-only and
+            // writable. Atomics always need a writable binding.
+            let is_atomic = layout::scalars(module, variable.ty).iter().any(|&(_, atomic)| atomic);
+            let writable = AddressSpace::Storage {
+                access: access | StorageAccess::LOAD | StorageAccess::STORE,
+            };
+            let space = if buffer.access.writes() || is_atomic { writable } else { READ_ONLY };
+            Ok(Binding { resource: Resource::Buffer { position, extent }, space })
+        }
+        (AddressSpace::Uniform, Some(position)) if !links.buffers[position].access.writes() => {
+            check_type(module, variable.ty, &links.buffers[position])
+                .map_err(|why| format!("`{name}` {why}"))?;
+            Ok(Binding { resource: Resource::Buffer { position, extent }, space: READ_ONLY })
+        }
+        (AddressSpace::Uniform, None) => values(AddressSpace::Uniform),
+        (AddressSpace::Immediate, None) => values(READ_ONLY),
+        (READ_ONLY, None) if extent.stride == 0 && !is_array => values(READ_ONLY),
+        (AddressSpace::Handle, _) => Err(format!(
+            "`{name}` is a texture, a sampler or an array of buffers, which no argument can be"
+        )),
+        (AddressSpace::Storage { .. }, None) => Err(format!(
+            "`{name}` is no tensor argument or scratch tensor{} (a `bind` table can say which it is)",
+            suggest(name, links.buffers.iter().map(|buffer| buffer.name))
+        )),
+        (_, Some(_)) => {
+            Err(format!("`{name}` is a tensor that is written, so it must be in storage"))
+        }
+        (_, None) => Err(format!("`{name}` is neither a storage nor a uniform variable")),
+    }
+}
+
+/// Strips the single-member structs in which GLSL and SPIR-V wrap a buffer's contents.
+fn innermost_type(module: &Module, ty: Handle<Type>) -> Handle<Type> {
+    match &module.types[ty].inner {
+        TypeInner::Struct { members, .. } if members.len() == 1 => {
+            innermost_type(module, members[0].ty)
+        }
+        _ => ty,
+    }
+}
+
+fn extent(module: &Module, ty: Handle<Type>) -> Extent {
+    let whole =
+        || Extent { fixed: module.types[ty].inner.size(module.to_ctx()) as usize, stride: 0 };
+    match &module.types[ty].inner {
+        &TypeInner::Array { size: ArraySize::Dynamic, stride, .. } => {
+            Extent { fixed: 0, stride: stride as usize }
+        }
+        TypeInner::Struct { members, .. } => {
+            match members.last().map(|last| (last.offset, extent(module, last.ty))) {
+                Some((offset, Extent { fixed, stride: stride @ 1.. })) => {
+                    Extent { fixed: offset as usize + fixed, stride }
+                }
+                _ => whole(),
+            }
+        }
+        _ => whole(),
+    }
+}
+
+/// Fails if the shader's type for a buffer does not match the tensor's elements.
+fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<(), String> {
+    let (Buffer { name, layout: expected, .. }, inner) = (buffer, innermost_type(module, ty));
+    let (element, stride) = match module.types[inner].inner {
+        TypeInner::Array { base, stride, .. } => (base, stride as usize),
+        ref single => (inner, single.size(module.to_ctx()) as usize),
+    };
+    let scalars = layout::scalars(module, element);
+    let is_32_bit_integer = |dtype: Option<DType>| matches!(dtype, Some(DType::I32 | DType::U32));
+    let declared = || scalars[0].0.map_or("another type".into(), |dtype| dtype.to_string());
+    if let DType::Struct(size) = expected.dtype {
+        if !matches!(module.types[element].inner, TypeInner::Struct { .. }) {
+            let (dtype, mut fields) = (scalars[0].0, expected.fields.iter());
+            if is_32_bit_integer(dtype) || fields.any(|field| Some(field.dtype) == dtype) {
+                return Ok(());
+            }
+            return Err(format!(
+                "holds {} in the shader, but the structs of the argument `{name}` hold none",
+                declared()
+            ));
+        }
+        let places = |layout: &Layout| {
+            Vec::from_iter(layout.fields.iter().map(|field| (field.offset, field.dtype)))
+        };
+        let is_same =
+            stride == size && places(&layout::of_struct(module, element)?) == places(expected);
+        return if is_same {
+            Ok(())
+        } else {
+            Err(format!(
+                "holds structs that are laid out otherwise than those of the argument `{name}`"
+            ))
+        };
+    }
+
+    // 32-bit integers may stand in for a type that shaders lack, such as `i8`. They may stand in
+    // for `f32` only as atomics, which is how a shader adds floats atomically.
+    let fits = |&(dtype, atomic): &(Option<DType>, bool)| {
+        dtype == Some(expected.dtype)
+            || (is_32_bit_integer(dtype) && (atomic || expected.dtype != DType::F32))
+    };
+    if !scalars.iter().any(fits) {
+        return Err(format!(
+            "holds {} in the shader, but the argument `{name}` holds {}",
+            declared(),
+            expected.dtype
+        ));
+    }
+    let packed = layout::fields(module, element)
+        .map_or(stride, |all| all.iter().map(|field| field.dtype.size()).sum());
+    let is_plain = module.types[element].inner.scalar().is_some();
+    match buffer.row.map(|row| row.saturating_mul(expected.dtype.size())) {
+        row if is_plain && 2 * packed <= stride && row != Some(stride) => Err(format!(
+            "has elements of {packed} bytes that are {stride} apart, as `std140` pads them, but the argument `{name}` is dense"
+        )),
+        Some(row) if row == packed && row != stride => Err(format!(
+            "has elements {stride} bytes apart, as a `vec3` is padded, but the rows of `{name}` are {row} bytes long"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn values(
+    module: &Module,
+    variable: &GlobalVariable,
+    names: &[String],
+    links: &BindingContext<'_>,
+    accessed: &AccessedMembers<'_>,
+) -> Result<Values, String> {
+    let fields =
+        layout::fields(module, variable.ty).map_err(|why| format!("`{}`: {why}", names[0]))?;
+    let is_struct = matches!(module.types[variable.ty].inner, TypeInner::Struct { .. });
+    // Fields are grouped by the `bind` entry that fills them: the whole variable's, or one
+    // member's.
+    let whole = links.bound(names);
+    let member = |field: &Field| match field.path.split(['.', '[']).nth(1) {
+        Some(member) if is_struct && whole.is_none() => member.to_owned(),
+        _ => names[0].clone(),
+    };
+    let accessed = LazyCell::new(|| accessed(variable.ty));
+    let mut members = Vec::new();
+    for group in fields.chunk_by(|a, b| member(a) == member(b)) {
+        let name = member(&group[0]);
+        let expressions = match whole.or(links.table.get(&name)) {
+            Some(Bound::Values(list)) if list.len() <= group.len() => list.clone(),
+            Some(_) => {
+                return Err(format!("`bind` must give `{name}` at most {} numbers", group.len()));
+            }
+            None => Vec::new(),
+        };
+        for (index, field) in group.iter().enumerate() {
+            let last =
+                field.path.rsplit('.').next().filter(|last| !last.is_empty()).unwrap_or(&name);
+            let is_axis = matches!(last, "x" | "y" | "z" | "w") && group.len() > 1;
+            let by_name =
+                || if expressions.is_empty() && !is_axis { links.named(last) } else { None };
+            match expressions.get(index).cloned().or_else(by_name) {
+                Some(expression) => members.push((field.clone(), expression)),
+                None if layout::padding_names(field).any(|name| !accessed.contains(name)) => {}
+                None if group.len() > 1 || last.parse::<usize>().is_ok() => {
+                    let (key, count) = if name.parse::<usize>().is_ok() {
+                        (&names[names.len() - 1], fields.len())
+                    } else {
+                        (&name, group.len())
+                    };
+                    return Err(format!("`bind` must give `{key}` a list of {count} numbers"));
+                }
+                None => {
+                    return Err(format!(
+                        "the uniform `{last}` is no dimension, scalar or parameter{} (a `bind` table can give its value)",
+                        suggest(last, links.scope.names())
+                    ));
+                }
+            }
+        }
+    }
+    Ok(Values { size: extent(module, variable.ty).fixed, members })
+}
+
+/// The value of each override that the kernel sets, under the key that wgpu knows it by.
+pub(super) fn overrides(
+    module: &Module,
+    links: &BindingContext<'_>,
+) -> Result<Vec<(String, f64)>, Fault> {
+    let value = |item: &Override| -> Result<Option<(String, f64)>> {
+        let names = override_names(item);
+        let (Some(name), Some(key)) = (names.first(), names.last()) else { return Ok(None) };
+        let expression = match links.bound(&names) {
+            Some(Bound::Values(list)) if list.len() == 1 => Some(list[0].clone()),
+            Some(_) => {
+                return Err(Error::kernel(format!(
+                    "`bind` must give the override `{name}` one number"
+                )));
+            }
+            None => links.named(name),
+        };
+        match expression {
+            None if item.init.is_some() => Ok(None),
+            None => Err(Error::kernel(format!(
+                "the override `{name}` has no value, and no parameter gives it one{}",
+                suggest(name, links.constants().into_iter().map(|(name, _)| name))
+            ))),
+            Some(expression) if expression.slots().any(|slot| !links.constants.contains(&slot)) => {
+                Err(Error::kernel(format!(
+                    "the override `{name}` is fixed when the shader is compiled, and `{}` is not known by then; make it a uniform",
+                    expression.text
+                )))
+            }
+            Some(expression) => {
+                let dtype = module.types[item.ty]
+                    .inner
+                    .scalar()
+                    .and_then(layout::dtype)
+                    .unwrap_or(DType::F64);
+                Ok(Some((key.clone(), number(&expression, dtype, links.frame)?)))
+            }
+        }
+    };
+    let located = |(handle, item)| {
+        value(item)
+            .map_err(|error| (module.overrides.get_span(handle), error.to_string()))
+            .transpose()
+    };
+    module.overrides.iter().filter_map(located).collect()
+}

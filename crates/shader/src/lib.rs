@@ -1,0 +1,42 @@
+//! From the text of a shader to something that a device can compile.
+//!
+//! A [`ShaderSource`] is a file of WGSL, GLSL or SPIR-V. For each variant it is expanded as a
+//! template, parsed, and bound to the operation's arguments, which gives a [`Shader`].
+//!
+//! This crate is a part of `kernelyard`, and has no stable API of its own.
+
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod access;
+mod bind;
+mod complexity;
+mod conditions;
+mod expand;
+mod fault;
+mod glsl;
+mod guard;
+mod include;
+mod launch;
+mod layout;
+mod memory;
+mod reflect;
+mod shader;
+mod source;
+mod spirv;
+mod stack;
+mod structs;
+mod template;
+mod tokens;
+mod tool;
+mod wgsl;
+
+pub use self::spirv::{Requirement, Spirv};
+pub use bind::{Binding, Extent, Resource, Values};
+pub use fault::Fault;
+pub use launch::{dry_run, shaders};
+pub use memory::Memory;
+pub use shader::{Code, Shader};
+pub use source::ShaderSource;
+pub use stack::{MAX_STACK_BYTES, with_stack_for};
+pub use template::render;
+pub use wgsl::read_wgsl;

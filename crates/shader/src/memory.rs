@@ -1,0 +1,23 @@
+//! The memory that a shader needs besides its buffers.
+
+/// The sizes of a shader's own variables.
+#[derive(Default)]
+pub struct Memory {
+    pub workgroup_bytes: u32,
+    /// The largest variable that is private to a thread.
+    pub(super) largest_private_bytes: u32,
+}
+
+impl Memory {
+    /// NVIDIA's limit for a whole thread. A far larger variable can make a driver use up all of the
+    /// host's memory.
+    pub(super) const MAX_PRIVATE_BYTES: u32 = 512 << 10;
+
+    pub(super) fn add_shared(&mut self, bytes: u32) {
+        self.workgroup_bytes = self.workgroup_bytes.saturating_add(bytes);
+    }
+
+    pub(super) fn add_private(&mut self, bytes: u32) {
+        self.largest_private_bytes = self.largest_private_bytes.max(bytes);
+    }
+}

@@ -1,0 +1,252 @@
+//! Orders that go to the GPU in one submit.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::error_scope::{capture_errors, from_wgpu};
+use super::pipeline::Launch;
+use super::status::StatusBuffer;
+use super::submitted::{Entry, SubmittedBatch};
+use super::timestamps::TimestampQueries;
+use kernelyard_core::error::{ErrorKind, Result};
+use kernelyard_core::host::HostBuffer;
+use kernelyard_core::kernel::ComputeKernel;
+use kernelyard_core::message::{Done, TaskId};
+
+/// How long a batch stays open for a read or for more jobs. A separate submit would cost them about
+/// four times as long.
+const LINGER: Duration = Duration::from_micros(4);
+
+/// A batch of this many orders takes more than a few microseconds to submit or finish.
+const HEAVY_BATCH_ORDERS: usize = 32;
+
+pub(super) type Launches = SmallVec<[Launch; 1]>;
+
+/// An order with its buffers allocated and bound. Only its `work` is timed.
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub before: Launches,
+    pub work: Work,
+    pub after: Launches,
+    /// Set if the run may set the error flags. The error then names this kernel.
+    pub flagging_kernel: Option<Arc<ComputeKernel>>,
+}
+
+#[derive(Default)]
+pub(super) enum Work {
+    #[default]
+    Nothing,
+    Dispatch(Arc<[Launch]>),
+    Upload(Transfer),
+    /// The copy is rounded out to whole words. The range is the part of it that the host wants.
+    Download(Transfer, Range<usize>, HostBuffer),
+}
+
+/// A copy between whole words of a buffer and the start of a staging buffer.
+pub(super) struct Transfer {
+    pub buffer: wgpu::Buffer,
+    pub bytes: Range<usize>,
+    pub staged: wgpu::Buffer,
+}
+
+impl From<Work> for Encoded {
+    fn from(work: Work) -> Self {
+        Self { work, ..Self::default() }
+    }
+}
+
+pub(super) struct Batch {
+    /// Untimed dispatches share one pass, which costs a fraction of a pass each.
+    pass: Option<wgpu::ComputePass<'static>>,
+    encoder: wgpu::CommandEncoder,
+    pub queries: Option<TimestampQueries>,
+    status: StatusBuffer,
+    entries: Vec<Entry>,
+    uploads: Vec<wgpu::Buffer>,
+    cleared: Vec<wgpu::Buffer>,
+    trial: bool,
+    opened: Instant,
+    /// Whether submitting or finishing it takes more than a few microseconds.
+    pub is_heavy: bool,
+}
+
+impl Batch {
+    pub fn new(encoder: wgpu::CommandEncoder, status: StatusBuffer, trial: bool) -> Self {
+        let (pass, queries, entries, uploads, cleared) = Default::default();
+        Self {
+            pass,
+            encoder,
+            queries,
+            status,
+            entries,
+            uploads,
+            cleared,
+            trial,
+            opened: Instant::now(),
+            is_heavy: false,
+        }
+    }
+
+    /// Whether to submit it now: its last order is a download that someone waits for, or it has
+    /// been open for [`LINGER`].
+    pub fn is_due(&self) -> bool {
+        self.entries.last().is_some_and(|entry| entry.download.is_some())
+            || self.opened.elapsed() >= LINGER
+    }
+
+    /// Whether another order fits. A batch fails as a whole, so trials never share one with jobs.
+    pub fn accepts(&self, trial: bool) -> bool {
+        trial == self.trial
+            && !self.status.is_full()
+            && !self.queries.as_ref().is_some_and(TimestampQueries::is_full)
+    }
+
+    pub fn clear(&mut self, buffer: wgpu::Buffer) {
+        self.pass = None;
+        self.encoder.clear_buffer(&buffer, 0, None);
+        self.cleared.push(buffer);
+    }
+
+    /// Adds an order. One that failed to encode is added too, so that results are reported in
+    /// order. A `timed` order is timed only if `queries` is set.
+    pub fn push(
+        &mut self,
+        task: TaskId,
+        encoded: Result<Encoded>,
+        timed: bool,
+        started: Option<Instant>,
+    ) {
+        let timed = timed && !matches!(encoded, Err(_) | Ok(Encoded { work: Work::Nothing, .. }));
+        let interval =
+            if timed { self.queries.as_mut().map(TimestampQueries::reserve) } else { None };
+        let (mut download, mut slot) = (None, None);
+        let result = encoded.map(|Encoded { before, work, after, flagging_kernel }| {
+            self.dispatch(&before, None);
+            match work {
+                Work::Nothing => {}
+                Work::Dispatch(launches) => self.dispatch(&launches, interval),
+                Work::Upload(transfer) => self.upload(transfer, interval),
+                Work::Download(Transfer { buffer, bytes, staged }, wanted, host) => {
+                    self.copy((&buffer, bytes.start), (&staged, 0), bytes.len(), interval);
+                    download = Some(Box::new((staged, wanted, host)));
+                }
+            }
+            self.dispatch(&after, None);
+            if let Some(kernel) = flagging_kernel {
+                self.pass = None;
+                slot = Some((self.status.copy_flags(&mut self.encoder), kernel));
+            }
+        });
+        let host_time = started.map_or(Duration::ZERO, |started| started.elapsed());
+        self.entries.push(Entry {
+            done: Done { host_time, ..Done::untimed(task, result) },
+            interval,
+            flags_slot: slot,
+            download,
+        });
+        self.is_heavy |= self.entries.len() >= HEAVY_BATCH_ORDERS;
+    }
+
+    pub fn upload(&mut self, Transfer { buffer, bytes, staged }: Transfer, interval: Option<u32>) {
+        self.copy((&staged, 0), (&buffer, bytes.start), bytes.len(), interval);
+        self.uploads.push(staged);
+    }
+
+    fn dispatch(&mut self, launches: &[Launch], interval: Option<u32>) {
+        if launches.is_empty() && interval.is_none() {
+            return;
+        }
+        // Apple's GPUs write timestamps only at a pass's ends, so a timed order has its own.
+        if interval.is_some() {
+            self.pass = None;
+        }
+        let mut pass = self.pass.take().unwrap_or_else(|| self.begin(interval, true, true));
+        for Launch { pipeline, group, workgroups: [x, y, z] } in launches {
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, group, &[]);
+            pass.dispatch_workgroups(*x, *y, *z);
+        }
+        if interval.is_none() {
+            self.pass = Some(pass);
+        }
+    }
+
+    fn copy(
+        &mut self,
+        from: (&wgpu::Buffer, usize),
+        to: (&wgpu::Buffer, usize),
+        len: usize,
+        interval: Option<u32>,
+    ) {
+        self.pass = None;
+        if interval.is_some() {
+            self.begin(interval, true, false);
+        }
+        self.encoder.copy_buffer_to_buffer(from.0, from.1 as u64, to.0, to.1 as u64, len as u64);
+        if interval.is_some() {
+            self.begin(interval, false, true);
+        }
+    }
+
+    fn begin(
+        &mut self,
+        interval: Option<u32>,
+        start: bool,
+        stop: bool,
+    ) -> wgpu::ComputePass<'static> {
+        let timed = self
+            .queries
+            .as_ref()
+            .zip(interval)
+            .map(|(queries, interval)| queries.pass(interval, start, stop));
+        self.encoder.begin_compute_pass(&timed.unwrap_or_default()).forget_lifetime()
+    }
+
+    /// `send` gives commands to the queue.
+    pub fn submit(
+        self,
+        device: &wgpu::Device,
+        send: impl Fn(SmallVec<[wgpu::CommandBuffer; 2]>) -> Option<wgpu::SubmissionIndex>,
+    ) -> SubmittedBatch {
+        let Self {
+            pass,
+            mut encoder,
+            queries,
+            status,
+            mut entries,
+            uploads,
+            cleared,
+            trial,
+            is_heavy,
+            ..
+        } = self;
+        let started = Instant::now();
+        let index = capture_errors(device, || {
+            drop(pass);
+            status.write_marker(&mut encoder);
+            let times = queries.as_ref().map(|queries| queries.resolve(device));
+            send([encoder.finish()].into_iter().chain(times).collect())
+        })
+        .map_err(|error| from_wgpu(ErrorKind::Device, error).at("the submit failed"));
+        let share = started.elapsed() / entries.len().max(1) as u32;
+        for Entry { done, .. } in &mut entries {
+            done.host_time += share;
+            if let (Err(error), Ok(())) = (&index, &done.result) {
+                done.result = Err(error.clone());
+            }
+        }
+        // The failed submit took its clears with it. A new tensor that its orders only read is
+        // still valid and must hold zeros, so the clears are sent again.
+        if index.is_err() {
+            let mut encoder = device.create_command_encoder(&Default::default());
+            cleared.iter().for_each(|buffer| encoder.clear_buffer(buffer, 0, None));
+            send([encoder.finish()].into_iter().collect());
+        }
+        let progress = Arc::default();
+        SubmittedBatch { index, trial, is_heavy, entries, queries, status, uploads, progress }
+            .map_buffers()
+    }
+}

@@ -1,0 +1,104 @@
+//! Turning an order into commands. Whatever can fail for a single order happens here, so that
+//! the failure does not take the whole batch with it.
+
+use super::batch::{Encoded, Launches, Transfer, Work};
+use super::binding::Run;
+use super::gpu::Gpu;
+use super::launch_cache::Key;
+use super::staging::CHUNK_BYTES;
+use kernelyard_core::data::POISON;
+use kernelyard_core::error::Result;
+use kernelyard_core::host::HostBuffer;
+use kernelyard_core::kernel::padded;
+use kernelyard_core::message::{Action, Operand, Order};
+
+/// Buffers are copied in whole words.
+const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
+
+impl Gpu {
+    pub(super) fn encode(&mut self, order: &Order) -> Result<Encoded> {
+        let (memory, blitter) = (&mut self.memory, &self.blitter);
+        let launch = match &order.action {
+            Action::Skip => return Ok(Encoded::default()),
+            Action::Run { kernel, .. } if kernel.problem().output_bytes() == 0 => {
+                return Ok(Encoded::default());
+            }
+            Action::Run { kernel, tensors, scalars } => {
+                let key = Key::new(kernel, tensors);
+                if let Some(encoded) = self.launch_cache.get(&key, scalars) {
+                    return Ok(encoded);
+                }
+                let passes = &self.kernels.get(kernel)?;
+                let run = Run { kernel, passes, tensors, scalars, trial: order.trial };
+                let encoded = run
+                    .encode(memory, blitter, &self.error_flags)
+                    .map_err(|error| error.at(kernel))?;
+                // A run that uses temporaries cannot be cached, since later orders reuse those
+                // buffers.
+                if !memory.has_temporaries() {
+                    self.launch_cache.insert(key, kernel, scalars, &encoded);
+                }
+                return Ok(encoded);
+            }
+            Action::Upload { from, to } => return self.upload(from, to, order.trial),
+            Action::Download { from, to } => return self.download(from, to),
+            Action::Copy { from, to } => {
+                let (source, target) = (memory.tensor(from)?, memory.tensor(to)?);
+                blitter.copy((&source, from.part.start), (&target, to.part.range()), memory)?
+            }
+            Action::Poison(tensor) => {
+                blitter.fill(&memory.tensor(tensor)?, tensor.part.range(), POISON, memory)?
+            }
+        };
+        Ok(Work::Dispatch([launch].into()).into())
+    }
+
+    fn download(&mut self, from: &Operand, to: &HostBuffer) -> Result<Encoded> {
+        let (wanted, buffer) = (from.part.range(), self.memory.tensor(from)?);
+        let (skipped, bytes) =
+            (wanted.start % WORD, wanted.start / WORD * WORD..wanted.end.next_multiple_of(WORD));
+        let transfer = Transfer { buffer, staged: self.staging.empty(bytes.len())?, bytes };
+        Ok(Work::Download(transfer, skipped..skipped + wanted.len(), to.clone()).into())
+    }
+
+    fn upload(&mut self, from: &HostBuffer, to: &Operand, trial: bool) -> Result<Encoded> {
+        let (values, tensor, part) = (from.load()?, self.memory.tensor(to)?, to.part);
+        let mut after = Launches::new();
+        let (buffer, start, len) = if to.is_whole() {
+            (tensor, 0, padded(part.len))
+        } else if part.is_whole_words() {
+            (tensor, part.start, part.len)
+        } else {
+            let copy = self.memory.temporary(part.len)?;
+            after.push(self.blitter.copy((&copy, 0), (&tensor, part.range()), &mut self.memory)?);
+            (copy, 0, padded(part.len))
+        };
+
+        let mut sent = 0;
+        loop {
+            let end = len.min(sent + CHUNK_BYTES);
+            let staged = self.staging.filled(&values[sent..end.min(values.len())], end - sent)?;
+            let chunk =
+                Transfer { buffer: buffer.clone(), bytes: start + sent..start + end, staged };
+            if end == len {
+                return Ok(Encoded { after, ..Work::Upload(chunk).into() });
+            }
+            self.batch(trial).upload(chunk, None);
+            self.submit_chunk()?;
+            sent = end;
+        }
+    }
+
+    /// Submits one chunk of an upload, then waits for the previous submit, to reuse its staging
+    /// buffers.
+    fn submit_chunk(&mut self) -> Result<()> {
+        self.submit();
+        let earlier =
+            self.submitted.iter().nth_back(1).and_then(|batch| batch.index.clone().ok()?);
+        if earlier.is_some() {
+            self.wait(earlier)?;
+        }
+        self.submitted.iter_mut().for_each(|batch| batch.reclaim(&mut self.staging));
+        self.submitted.back().map_or(Ok(()), |batch| batch.index.clone().map(drop))
+    }
+}

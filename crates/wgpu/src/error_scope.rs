@@ -1,0 +1,35 @@
+//! Turning the errors that wgpu raises out of band into `Result`s.
+
+use kernelyard_core::error::{Error, ErrorKind, Result};
+
+pub(super) fn allocate(
+    device: &wgpu::Device,
+    size: u64,
+    usage: wgpu::BufferUsages,
+    mapped_at_creation: bool,
+) -> Result<wgpu::Buffer> {
+    let descriptor = wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation };
+    capture_errors(device, || device.create_buffer(&descriptor)).map_err(|error| {
+        from_wgpu(ErrorKind::OutOfMemory, error).at(format!("cannot allocate {size} bytes"))
+    })
+}
+
+/// Makes wgpu calls on this thread, and returns the first error that they raise.
+pub(super) fn capture_errors<T>(
+    device: &wgpu::Device,
+    calls: impl FnOnce() -> T,
+) -> Result<T, wgpu::Error> {
+    use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+
+    let scopes = [Validation, Internal, OutOfMemory].map(|filter| device.push_error_scope(filter));
+    let value = calls();
+    let errors: Vec<_> =
+        scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+    errors.into_iter().next().map_or(Ok(value), Err)
+}
+
+pub(super) fn from_wgpu(kind: ErrorKind, error: wgpu::Error) -> Error {
+    // wgpu spreads a message over many indented lines.
+    let one_line = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    Error::new(kind, one_line).with_source(error)
+}

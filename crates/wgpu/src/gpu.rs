@@ -1,0 +1,263 @@
+//! One GPU as a [`Device`]. It gathers orders into batches, submits them, and reports their
+//! results.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use kernelyard_core::device::{ActorLoop, Compiler, Device, Reopener};
+use kernelyard_core::error::{Error, ErrorKind, Result};
+use kernelyard_core::kernel::{DeviceInfo, Fingerprint};
+use kernelyard_core::message::{Action, Done, LONG_ORDER, Order, TensorId};
+
+use super::adapter::{Adapter, adapters};
+use super::batch::Batch;
+use super::blit::Blitter;
+use super::error_flags::ErrorFlags;
+use super::kernel_cache::KernelCache;
+use super::launch_cache::LaunchCache;
+use super::memory::Memory;
+use super::staging::Staging;
+use super::status::StatusPool;
+use super::submitted::SubmittedBatch;
+use super::timestamps::GpuTimer;
+
+/// While this many submits are in flight, new orders stay in the open batch.
+const MAX_SUBMITS_IN_FLIGHT: usize = 3;
+
+/// A transfer of this many bytes takes the actor more than a few microseconds.
+const LARGE_TRANSFER_BYTES: usize = 64 << 10;
+
+/// How long shutting down waits for the device to go idle.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub struct Gpu {
+    info: DeviceInfo,
+    pub(super) device: wgpu::Device,
+    pub(super) queue: wgpu::Queue,
+    pub(super) blitter: Blitter,
+    pub(super) memory: Memory,
+    pub(super) launch_cache: LaunchCache,
+    pub(super) staging: Staging,
+    pub(super) error_flags: ErrorFlags,
+    status_pool: StatusPool,
+    pub(super) timer: GpuTimer,
+    pub(super) open: Option<Batch>,
+    /// The next batch's encoder, made while the GPU works and not while a job waits.
+    spare: Option<wgpu::CommandEncoder>,
+    pub(super) submitted: VecDeque<SubmittedBatch>,
+    /// Why the device is lost: the driver said so, or wgpu raised an error outside any error scope.
+    lost: Arc<OnceLock<String>>,
+    /// This field must be last, since dropping it may close the device.
+    pub(super) kernels: Arc<KernelCache>,
+}
+
+impl Gpu {
+    pub fn open(adapter: Adapter, memory_limit: Option<u64>) -> Result<Self> {
+        let (owned_device, queue) = adapter.open()?;
+        let (device, lost) = (owned_device.clone(), Arc::new(OnceLock::new()));
+        let (on_loss, on_error) = (lost.clone(), lost.clone());
+        device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
+        device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+        let error_flags = ErrorFlags::new(&device)?;
+        Ok(Self {
+            blitter: Blitter::new(&device)?,
+            kernels: Arc::new(KernelCache::new(
+                owned_device,
+                adapter.info.clone(),
+                adapter.matrix_shapes(),
+            )),
+            info: adapter.info,
+            staging: Staging::new(device.clone()),
+            launch_cache: LaunchCache::default(),
+            status_pool: StatusPool::new(&device, error_flags.buffer.clone()),
+            error_flags,
+            timer: GpuTimer::new(queue.get_timestamp_period()),
+            memory: Memory::new(device.clone(), queue.clone(), memory_limit),
+            open: None,
+            spare: None,
+            submitted: VecDeque::new(),
+            device,
+            queue,
+            lost,
+        })
+    }
+
+    /// The open batch, or a new one. Any pending clears of reused buffers are recorded in it first.
+    pub(super) fn batch(&mut self, trial: bool) -> &mut Batch {
+        let batch = self.open.get_or_insert_with(|| {
+            let new = || self.device.create_command_encoder(&Default::default());
+            Batch::new(
+                self.spare.take().unwrap_or_else(new),
+                self.status_pool.acquire(&self.device),
+                trial,
+            )
+        });
+        self.memory.needs_clearing.drain(..).for_each(|buffer| batch.clear(buffer));
+        batch
+    }
+
+    pub(super) fn submit(&mut self) {
+        if let Some(batch) = self.open.take() {
+            self.submitted.push_back(batch.submit(&self.device, |all| self.queue.submit(all)));
+            self.spare = Some(self.device.create_command_encoder(&Default::default()));
+        }
+    }
+
+    /// Waits for one submit, or for all.
+    pub(super) fn wait(&self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        self.device
+            .poll(wgpu::PollType::Wait { submission_index, timeout: None })
+            .map(drop)
+            .map_err(|error| Error::device(&error).with_source(error))
+    }
+}
+
+impl Device for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn host(mut self: Box<Self>, actor: ActorLoop) -> Result<()> {
+        (actor.run)(&mut *self)?;
+
+        let _ = self
+            .device
+            .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(SHUTDOWN_TIMEOUT) });
+        Ok(())
+    }
+
+    fn reopener(&self) -> Reopener {
+        let (info, memory_limit) = (self.info.clone(), self.memory.limit);
+        Arc::new(move || {
+            let mut adapters = adapters(info.timestamps).into_iter();
+            let mut adapter = adapters
+                .find(|Adapter { info: found, .. }| {
+                    // A card may come back under another number.
+                    (&found.pci_address, &found.model, &found.driver)
+                        == (&info.pci_address, &info.model, &info.driver)
+                        && (found.name == info.name || found.pci_address.is_some())
+                })
+                .ok_or_else(|| Error::device("its driver no longer offers it"))?;
+            adapter.info.name.clone_from(&info.name);
+            Ok(Box::new(Self::open(adapter, Some(memory_limit))?))
+        })
+    }
+
+    fn compiler(&self) -> Compiler {
+        let kernels = self.kernels.clone();
+        Arc::new(move |kernel| kernels.compile(kernel))
+    }
+
+    fn evict(&mut self, kernel: Fingerprint) {
+        self.kernels.evict(kernel);
+        self.launch_cache.clear();
+    }
+
+    fn start(&mut self, order: Order) -> Result<Option<Done>> {
+        // Without timestamps, an order is timed by running it alone against the host's clock.
+        let by_wall_clock = order.timed && !self.info.timestamps;
+        // A batch is reported as a whole, so a long order gets its own and delays no other's
+        // result.
+        let is_alone = by_wall_clock || order.expected.is_some_and(|time| time >= LONG_ORDER);
+        if is_alone || self.open.as_ref().is_some_and(|batch| !batch.accepts(order.trial)) {
+            self.submit();
+        }
+        if by_wall_clock {
+            self.wait(None)?;
+        }
+
+        let started = if order.timed { Some(Instant::now()) } else { None };
+        let encoded = self.encode(&order).map_err(|error| error.at(&self.info.name));
+        self.memory.end_order();
+        let encoded = match encoded {
+            Err(error)
+                if error.kind() == ErrorKind::OutOfMemory && order.retries_on_out_of_memory() =>
+            {
+                return Err(error);
+            }
+            encoded => encoded,
+        };
+        let mut timed = order.timed && !by_wall_clock;
+        if timed && self.batch(order.trial).queries.is_none() {
+            // If there is no memory for the queries, the order goes untimed.
+            let queries = self.timer.acquire(&self.device);
+            timed = queries.is_some();
+            self.batch(order.trial).queries = queries;
+        }
+        self.batch(order.trial).push(order.task, encoded, timed, started);
+        self.batch(order.trial).is_heavy |= is_large_transfer(&order);
+
+        if by_wall_clock {
+            let started = Instant::now();
+            self.submit();
+            self.wait(None)?;
+            if let Some(alone) = self.submitted.back_mut() {
+                alone.set_time(started.elapsed());
+            }
+        } else if is_alone {
+            self.submit();
+        }
+        Ok(None)
+    }
+
+    fn poll(&mut self) -> Result<Vec<Done>> {
+        if self.submitted.len() < MAX_SUBMITS_IN_FLIGHT
+            && self.open.as_ref().is_some_and(Batch::is_due)
+        {
+            self.submit();
+        }
+        self.device
+            .poll(wgpu::PollType::Poll)
+            .map_err(|error| Error::device(&error).with_source(error))?;
+        if let Some(cause) = self.lost.get() {
+            return Err(Error::device(cause));
+        }
+        // Batches before a failed submit are reported first, and the failure on the next poll.
+        // Batches after it are never reported, since they may have read stale data.
+        let mut finished = Vec::new();
+        while let Some(state) = self.submitted.front().map(SubmittedBatch::is_ready) {
+            match state {
+                Ok(true) => {
+                    if let Some(batch) = self.submitted.pop_front() {
+                        batch.finish(
+                            &mut self.timer,
+                            &mut self.staging,
+                            &mut self.status_pool,
+                            &mut finished,
+                        );
+                    }
+                }
+                Err(error) if finished.is_empty() => return Err(error),
+                _ => break,
+            }
+        }
+        if self.info.timestamps && self.timer.is_broken() {
+            tracing::warn!("{}'s clock gives no times, so the host's is used", self.info.name);
+            self.info.timestamps = false;
+        }
+        Ok(finished)
+    }
+
+    fn is_quick(&self, order: Option<&Order>) -> bool {
+        let is_slow = |order: &Order| {
+            is_large_transfer(order) || order.trial || (order.timed && !self.info.timestamps)
+        };
+        !order.is_some_and(is_slow)
+            && self.open.as_ref().is_none_or(|batch| !batch.is_heavy)
+            && self.submitted.iter().all(|batch| !batch.is_heavy)
+    }
+
+    fn free(&mut self, tensor: TensorId) {
+        self.memory.free(tensor);
+        self.launch_cache.clear();
+    }
+
+    fn pooled_bytes(&self) -> u64 {
+        self.memory.pool.bytes
+    }
+}
+
+fn is_large_transfer(order: &Order) -> bool {
+    matches!(&order.action, Action::Upload { from: host, .. } | Action::Download { to: host, .. } if host.len() >= LARGE_TRANSFER_BYTES)
+}

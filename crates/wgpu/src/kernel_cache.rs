@@ -1,0 +1,188 @@
+//! Compiled kernels.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Instant;
+
+use dashmap::DashMap;
+use foldhash::fast::RandomState;
+use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
+use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
+
+use super::adapter::OwnedDevice;
+use super::pipeline::{Pipeline, ShaderInput};
+use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::source::{EntryPoint, Interface};
+use kernelyard_core::kernel::{Backend, ComputeKernel, DeviceInfo, Fingerprint, Kernel};
+use kernelyard_shader::{Binding, Code, Requirement, Shader, Spirv, shaders, with_stack_for};
+
+/// A device's compiled kernels. Compiler threads add to them while the actor reads.
+pub(super) struct KernelCache {
+    info: DeviceInfo,
+    matrix_shapes: Vec<CooperativeMatrixProperties>,
+    /// Each kernel's passes, or why it has none.
+    compiled: DashMap<Fingerprint, Result<Arc<[Pass]>>, RandomState>,
+    /// The cache owns the device, since a compile may outlast the actor. This field must be dropped
+    /// last.
+    device: OwnedDevice,
+}
+
+pub(super) struct Pass {
+    pub pipeline: Pipeline,
+    pub bindings: Vec<Binding>,
+}
+
+impl KernelCache {
+    pub fn new(
+        device: OwnedDevice,
+        info: DeviceInfo,
+        matrix_shapes: Vec<CooperativeMatrixProperties>,
+    ) -> Self {
+        Self { device, info, matrix_shapes, compiled: DashMap::default() }
+    }
+
+    pub fn get(&self, kernel: &ComputeKernel) -> Result<Arc<[Pass]>> {
+        let known = self.compiled.get(&kernel.fingerprint);
+        known.map_or_else(
+            || Err(Error::device(format!("{kernel} has not been compiled"))),
+            |known| known.clone(),
+        )
+    }
+
+    pub fn evict(&self, kernel: Fingerprint) {
+        self.compiled.remove(&kernel);
+    }
+
+    pub fn compile(&self, kernel: &ComputeKernel) -> Result<Kernel> {
+        let (started, mut report) = (Instant::now(), Kernel::new(kernel, &self.info.name));
+        let is_built_in = kernel.template().is_built_in;
+        let mut compile = |shader: Shader| {
+            with_stack_for(shader.source_bytes, || {
+                self.compile_pass(shader, is_built_in, &mut report)
+            })?
+        };
+        let passes: Result<Arc<[Pass]>> = shaders(kernel)
+            .and_then(|shaders| shaders.into_iter().map(&mut compile).collect())
+            .map_err(|error| error.at(format!("{kernel} does not compile")));
+        self.compiled.insert(kernel.fingerprint, passes.clone());
+        report.compile_time = started.elapsed();
+        passes.map(|_| report)
+    }
+
+    fn compile_pass(
+        &self,
+        mut shader: Shader,
+        is_built_in: bool,
+        report: &mut Kernel,
+    ) -> Result<Pass> {
+        shader.check_limits(&self.info.limits)?;
+        // A built-in kernel needs no watch, since its `when` keeps it within the limit.
+        if self.info.limits.max_loop_iterations < u32::MAX && !is_built_in && shader.has_loops() {
+            shader.watch_loops();
+        }
+        let Shader { code, bindings, interface: Interface { name, local_size, place, .. }, .. } =
+            shader;
+        report.source_bytes += shader.source_bytes;
+        report.workgroup_bytes = report.workgroup_bytes.max(shader.memory.workgroup_bytes);
+        report.warnings.extend(shader.warnings);
+
+        let types = |uniform| {
+            bindings.iter().map(move |binding| match binding.space {
+                AddressSpace::Storage { .. } => {
+                    BufferBindingType::Storage { read_only: !binding.is_writable() }
+                }
+                _ => uniform,
+            })
+        };
+        let translate = |module, constants: &[(&str, f64)], uniform| {
+            self.check_matrices(&module)?;
+            let source = wgpu::ShaderSource::Naga(Cow::Owned(module));
+            Pipeline::new(
+                &self.device,
+                ShaderInput::Translated { source, constants, is_built_in },
+                types(uniform),
+            )
+        };
+        let read_only = BufferBindingType::Storage { read_only: true };
+        let pipeline = match code {
+            Code::Naga(module, overrides) => {
+                let constants =
+                    Vec::from_iter(overrides.iter().map(|(name, value)| (&**name, *value)));
+                translate(*module, &constants, BufferBindingType::Uniform)
+            }
+            Code::Spirv(code) if self.info.backend == Backend::Vulkan => {
+                self.check_spirv(&code, local_size).and_then(|()| {
+                    let (name, workgroup_size) = (name.into(), local_size.into());
+                    let entry = wgpu::PassthroughShaderEntryPoint { name, workgroup_size };
+                    Pipeline::new(
+                        &self.device,
+                        ShaderInput::Spirv { words: code.words(), entry },
+                        types(read_only),
+                    )
+                })
+            }
+            Code::Spirv(code) => code
+                .translate()
+                .map_err(Error::kernel)
+                .and_then(|module| translate(module, &[], read_only)),
+        };
+        Ok(Pass { pipeline: pipeline.map_err(|error| error.at(&place))?, bindings })
+    }
+
+    /// Checks capabilities and the workgroup's size, which wgpu does not do for passthrough SPIR-V.
+    fn check_spirv(&self, code: &Spirv, local_size: [u32; 3]) -> Result<()> {
+        let has = |flag| self.device.features().contains(flag);
+        let missing = code.needs().find(|need| !match need {
+            Requirement::Feature(feature) => self.info.features.contains(feature),
+            Requirement::Int16 => has(wgpu::Features::SHADER_I16),
+            Requirement::Int64 => has(wgpu::Features::SHADER_INT64),
+            Requirement::Int64Atomics => has(wgpu::Features::SHADER_INT64_ATOMIC_ALL_OPS),
+            Requirement::Float32Atomics => has(wgpu::Features::SHADER_FLOAT32_ATOMIC),
+        });
+        if let Some(need) = missing {
+            return Err(Error::kernel(format!("the device lacks the capability `{need:?}`")));
+        }
+        let limits = self.device.limits();
+        let max = [
+            limits.max_compute_workgroup_size_x,
+            limits.max_compute_workgroup_size_y,
+            limits.max_compute_workgroup_size_z,
+        ];
+        if local_size.into_iter().zip(max).any(|(size, max)| size > max) {
+            return Err(Error::kernel(format!(
+                "its local size is {local_size:?}, and the device takes {max:?}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Refuses cooperative matrices of a shape that the device lacks. wgpu would pass them to the
+    /// driver, whose behaviour is then undefined.
+    fn check_matrices(&self, module: &naga::Module) -> Result<()> {
+        for (_, ty) in module.types.iter() {
+            let TypeInner::CooperativeMatrix { columns, rows, scalar, role } = ty.inner else {
+                continue;
+            };
+            let fits = |shape: &CooperativeMatrixProperties| {
+                let (size, element) = match role {
+                    CooperativeRole::A => ([shape.m_size, shape.k_size], shape.ab_type),
+                    CooperativeRole::B => ([shape.k_size, shape.n_size], shape.ab_type),
+                    CooperativeRole::C => ([shape.m_size, shape.n_size], shape.cr_type),
+                };
+                let is_of_element = matches!(
+                    (element, scalar),
+                    (CooperativeScalarType::F16, Scalar::F16)
+                        | (CooperativeScalarType::F32, Scalar::F32)
+                );
+                is_of_element && size == [rows as u32, columns as u32]
+            };
+            if !self.matrix_shapes.iter().any(fits) {
+                let (rows, columns, bits) = (rows as u32, columns as u32, 8 * scalar.width);
+                return Err(Error::kernel(format!(
+                    "the device has no {rows}×{columns} cooperative matrix of f{bits} in the role {role:?}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,28 @@
+//! The back end for Vulkan, Metal and Direct3D 12, through wgpu.
+//!
+//! This crate is a part of `kernelyard`, and has no stable API of its own.
+
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod adapter;
+mod batch;
+mod binding;
+mod blit;
+mod encode;
+mod error_flags;
+mod error_scope;
+mod gpu;
+mod kernel_cache;
+mod launch_cache;
+mod memory;
+mod pipeline;
+mod pool;
+mod staging;
+mod status;
+mod submitted;
+#[cfg(test)]
+mod tests;
+mod timestamps;
+
+pub use adapter::{Adapter, adapters};
+pub use gpu::Gpu;

@@ -1,0 +1,97 @@
+//! Making a job's outputs from its operation's signature.
+
+use super::{Job, JobBuilder, Tensor};
+use crate::error::{Error, Result, suggest};
+
+/// The tensors that a job writes, from [`JobBuilder::call`]. Reading one waits for the job.
+#[derive(Debug, Clone)]
+pub struct Outputs {
+    job: Job,
+    tensors: Vec<(String, Tensor)>,
+}
+
+impl Outputs {
+    /// The output of this name.
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
+        match self.iter().find(|(output, _)| *output == name) {
+            Some((_, tensor)) => Ok(tensor.clone()),
+            None => {
+                let hint = suggest(name, self.iter().map(|(output, _)| output));
+                Err(Error::call(format!("there is no output `{name}`{hint}")))
+            }
+        }
+    }
+
+    /// Every output with its name, in the signature's order.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+
+    /// The job that writes them.
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+}
+
+impl<'a> JobBuilder<'a> {
+    /// Makes the outputs that were not given, submits the job, and returns all that it writes.
+    ///
+    /// `rt.job("relu").arg("x", &x).call()?.tensor("out")?` is a new tensor, ready to be read or
+    /// passed to the next job. Its shape and type follow from the other arguments, and each call
+    /// makes a fresh one. An output that was given is written in place, and is returned too.
+    ///
+    /// A tensor that the job both reads and writes must be given. An optional output is left out
+    /// unless it is given, for example from [`Self::output`].
+    ///
+    /// Like [`Self::submit`], it does not wait for the job, and blocks only at the admission limit.
+    pub fn call(&self) -> Result<Outputs> {
+        let tensors = self.written_tensors()?;
+        let job = self.with_outputs(&tensors).submit()?;
+        Ok(Outputs { job, tensors })
+    }
+
+    /// [`Self::call`], without blocking.
+    pub async fn call_async(&self) -> Result<Outputs> {
+        let tensors = self.written_tensors()?;
+        let job = self.with_outputs(&tensors).submit_async().await?;
+        Ok(Outputs { job, tensors })
+    }
+
+    /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
+    pub fn output(&self, name: &str) -> Result<Tensor> {
+        let operation = self.runtime.operation(self.operation)?;
+        let expected = || self.bind(&operation)?.0.expected(operation.tensor(name)?.1);
+        let (shape, dtype) = expected().map_err(|error| error.at(self.operation))?;
+        self.runtime.zeros_of(&shape, dtype)
+    }
+
+    /// Each tensor that the job will write: the one that was given, or else a new one.
+    fn written_tensors(&self) -> Result<Vec<(String, Tensor)>> {
+        let operation = self.runtime.operation(self.operation)?;
+        let located = |error: Error| error.at(self.operation);
+        self.require(&operation, |arg| arg.access.reads() && !arg.is_optional())
+            .map_err(located)?;
+        let (call, given) = self.bind(&operation).map_err(located)?;
+
+        let mut written = Vec::new();
+        for (arg, given) in operation.tensors().iter().zip(given) {
+            let tensor = match given {
+                _ if !arg.access.writes() => continue,
+                Some(tensor) => tensor.clone(),
+                None if arg.is_optional() => continue,
+                None => {
+                    let (shape, dtype) = call.expected(arg).map_err(located)?;
+                    self.runtime.zeros_of(&shape, dtype)?
+                }
+            };
+            written.push((arg.name.clone(), tensor));
+        }
+        Ok(written)
+    }
+
+    /// A copy of this builder that also has those of `outputs` that it lacked.
+    fn with_outputs(&self, outputs: &'a [(String, Tensor)]) -> Self {
+        let new = outputs.iter().filter(|(name, _)| !self.has_arg(name));
+        new.fold(self.clone(), |job, (name, tensor)| job.arg(name, tensor))
+    }
+}

@@ -1,0 +1,118 @@
+//! A CPU and a GPU that take different kernels.
+
+use std::time::Duration;
+
+use crate::device::Device;
+use crate::kernel::{ComputeKernel, DeviceKind, KernelFile, Slot, Value};
+use crate::message::Order;
+use crate::{Result, Runtime};
+use kernelyard_core::device::sim::Sim;
+
+const LENGTH: usize = 8;
+
+/// Far more than three kernels need, so that a selector that is stuck fails the test.
+const MAX_JOBS: usize = 20_000;
+
+const TOML: &str = r#"
+    [operation]
+    name = "double"
+    args = [
+      { name = "x", access = "read", type = "f32", shape = ["n"] },
+      { name = "out", access = "write", type = "f32", shape = ["n"] },
+    ]
+    [[kernel]]
+    name = "loop"
+    function = "loop"
+    reference = true
+    [[kernel]]
+    name = "slow"
+    source = "slow.wgsl"
+    reference = true
+    params = { FACTOR = 0.0 }
+    workgroups = ["n"]
+    [[kernel]]
+    name = "fast"
+    source = "fast.wgsl"
+    workgroups = ["n"]
+"#;
+
+fn shader(factor: &str) -> String {
+    format!(
+        "@group(0) @binding(0) var<storage, read> x: array<f32>;
+        @group(0) @binding(1) var<storage, read_write> out: array<f32>;
+        @compute @workgroup_size(1)
+        fn main(@builtin(global_invocation_id) id: vec3u) {{ out[id.x] = {factor} * x[id.x]; }}"
+    )
+}
+
+/// Computes what [`shader`] does.
+fn interpret(kernel: &ComputeKernel, mut slots: Vec<Slot<'_>>, _: &[Value]) -> Result<()> {
+    let factor = kernel.parameters().find_map(|(_, value)| value.as_f64()).unwrap_or(2.0) as f32;
+    let [Slot::Input(x), Slot::Output(Some(out))] = &mut slots[..] else { panic!("{kernel}") };
+    let (x, out): (&[f32], &mut [f32]) = (bytemuck::cast_slice(x), bytemuck::cast_slice_mut(out));
+    out.iter_mut().zip(x).for_each(|(out, x)| *out = factor * x);
+    Ok(())
+}
+
+fn time(order: &Order, _: Duration) -> Result<Duration> {
+    let name = order.action.kernel().map(|kernel| kernel.template().name());
+    Ok(Duration::from_micros(match name {
+        Some("loop") => 5000,
+        Some("slow") => 1000,
+        Some("fast") => 200,
+        _ => 1,
+    }))
+}
+
+/// The GPU's reference multiplies by this factor, and every other kernel by 2.
+fn start(reference_factor: f64) -> Runtime {
+    let mut gpu = Sim::gpu("gpu", time);
+    gpu.interpreter = interpret;
+    let devices: Vec<Box<dyn Device>> =
+        vec![Box::new(Sim::new("cpu", DeviceKind::Cpu, time)), Box::new(gpu)];
+    let rt = Runtime::builder().without_profile().budget(1.0).build_on(devices).unwrap();
+    let file = KernelFile::from_text("double.toml", TOML)
+        .source("slow.wgsl", format!("override FACTOR: f32;\n{}", shader("FACTOR")))
+        .source("fast.wgsl", shader("2.0"))
+        .parameter("FACTOR", reference_factor)
+        .function("loop", "1", |call| {
+            let x = call.input::<f32>("x")?;
+            call.output::<f32>("out")?.iter_mut().zip(x).for_each(|(out, x)| *out = 2.0 * x);
+            Ok(())
+        });
+    rt.register(file).unwrap();
+    rt
+}
+
+/// Serves one job on a device, and returns the name of its kernel and its output.
+fn serve_on(rt: &Runtime, device: &str) -> Result<(String, Vec<f32>)> {
+    let (x, out) = (rt.tensor([LENGTH], &[1.5f32; LENGTH])?, rt.zeros::<f32>([LENGTH])?);
+    out.pin_to(device)?;
+    let report = rt.job("double").arg("x", &x).arg("out", &out).submit()?.wait()?;
+    // Waits until the selector has received the job's sample.
+    rt.statistics()?;
+    Ok((report.selection().chosen.kernel.clone(), out.read()?))
+}
+
+fn doubled_by(kernel: &str) -> (String, Vec<f32>) {
+    (kernel.into(), vec![3.0; LENGTH])
+}
+
+#[test]
+fn each_device_is_served_by_the_fastest_kernel_for_its_own_target() {
+    let rt = start(2.0);
+    assert_eq!(serve_on(&rt, "gpu").unwrap(), doubled_by("slow"));
+    assert!((0..MAX_JOBS).any(|_| serve_on(&rt, "gpu").unwrap() == doubled_by("fast")));
+    assert_eq!(serve_on(&rt, "cpu").unwrap(), doubled_by("loop"));
+}
+
+#[test]
+fn a_gpu_reference_is_quarantined_if_the_cpu_reference_agrees_with_its_rival() {
+    let rt = start(3.0);
+    // Once its reference is quarantined, the GPU may have no kernel to serve a job with.
+    assert!((0..MAX_JOBS).any(|_| serve_on(&rt, "gpu").is_err() || !rt.quarantines().is_empty()));
+    let quarantined = Vec::from_iter(rt.quarantines().into_iter().map(|it| it.candidate));
+    assert_eq!(quarantined.len(), 1, "{quarantined:?}");
+    assert!(quarantined[0].starts_with("double/slow"), "{quarantined:?}");
+    assert_eq!(serve_on(&rt, "cpu").unwrap(), doubled_by("loop"));
+}
