@@ -25,7 +25,8 @@ pub struct ActorLoop {
 
 type RunActor = dyn FnOnce(&mut dyn Device) -> Result<()> + Send;
 
-/// What a back end implements, and an actor drives. An `Err` from any method means that the device is lost.
+/// What a back end implements, and an actor drives. An `Err` from a method means that the device is
+/// lost, except where [`Self::start`] runs out of memory.
 pub trait Device: Send {
     fn info(&self) -> &DeviceInfo;
 
