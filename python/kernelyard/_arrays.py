@@ -1,6 +1,6 @@
 """Converting NumPy's types and layouts to the runtime's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from functools import lru_cache
 from typing import Any
 
@@ -35,9 +35,17 @@ def type_name(dtype: DTypeLike) -> str | None:
 
 def plain_array(values: ArrayLike) -> NDArray[Any]:
     """The values as an array. A masked array is refused, since its mask would be lost."""
-    if isinstance(values, np.ma.MaskedArray):
+    array = np.asarray(values)
+    if _holds_masked_array(values, array.ndim):
         raise CallError("a tensor has no mask; say what stands for masked values with filled()")
-    return np.asarray(values)
+    return array
+
+
+def _holds_masked_array(values: object, axes: int) -> bool:
+    # A list on the last axis holds only numbers, so it is not searched.
+    if axes > 1 and isinstance(values, MutableSequence | tuple):
+        return any(_holds_masked_array(item, axes - 1) for item in values)
+    return isinstance(values, np.ma.MaskedArray)
 
 
 @lru_cache(maxsize=256)

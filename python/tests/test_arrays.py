@@ -106,6 +106,14 @@ def test_an_array_that_would_be_misread_is_refused(cpu):
         cpu.tensor(BLOCK.astype(ml_dtypes.bfloat16))
 
 
+def test_masked_arrays_inside_lists_are_refused(cpu):
+    rows = np.ma.masked_less(BLOCK, 0)
+    for values in [list(rows), (BLOCK[0], rows[1]), [list(plane) for plane in rows]]:
+        with pytest.raises(ky.CallError, match="a tensor has no mask"):
+            cpu.tensor(values)
+    assert np.array_equal(cpu.tensor([list(plane) for plane in BLOCK]).numpy(), BLOCK)
+
+
 def test_a_struct_must_have_the_shaders_offsets():
     toml = """
         [operation]
