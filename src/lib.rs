@@ -51,6 +51,10 @@ pub use kernel::{CpuCall, KernelDescriptor, KernelFile, KernelId};
 pub use kernel::{KernelTemplate, Parameter, ParameterType};
 pub use runtime::{CheckOutcome, KernelCheck};
 
+// For the Python module.
+#[doc(hidden)]
+pub use runtime::poll_for;
+
 #[cfg(doctest)]
 #[doc = include_str!("../docs/tutorial.md")]
 struct Tutorial;

@@ -1,13 +1,10 @@
 //! Waiting without the GIL, with regular checks for Ctrl-C.
 
-use std::pin::{Pin, pin};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use kernelyard::Result;
+use kernelyard::{Result, poll_for};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
@@ -15,21 +12,6 @@ use crate::error::raise;
 
 /// The longest time between two checks for signals.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
-
-/// How long to spin before parking. Waking a parked thread takes about as long.
-const SPIN_TIME: Duration = Duration::from_micros(100);
-
-struct ThreadWaker {
-    thread: Thread,
-    is_woken: AtomicBool,
-}
-
-impl Wake for ThreadWaker {
-    fn wake(self: Arc<Self>) {
-        self.is_woken.store(true, Ordering::Release);
-        self.thread.unpark();
-    }
-}
 
 pub fn wait<T: Send>(py: Python, future: impl Future<Output = Result<T>> + Send) -> PyResult<T> {
     wait_for(py, Duration::MAX, future)
@@ -67,25 +49,5 @@ pub fn poll_once<T>(future: impl Future<Output = T>) -> Option<T> {
     match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(output) => Some(output),
         Poll::Pending => None,
-    }
-}
-
-fn poll_for<T>(slice: Duration, mut future: Pin<&mut impl Future<Output = T>>) -> Option<T> {
-    let state =
-        Arc::new(ThreadWaker { thread: thread::current(), is_woken: AtomicBool::new(false) });
-    let (waker, started) = (Waker::from(state.clone()), Instant::now());
-    loop {
-        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return Some(output);
-        }
-        // The time is checked first, or a future that is constantly woken would block Ctrl-C.
-        loop {
-            match started.elapsed() {
-                waited if waited >= slice => return None,
-                _ if state.is_woken.swap(false, Ordering::Acquire) => break,
-                waited if waited < SPIN_TIME => thread::yield_now(),
-                waited => thread::park_timeout(slice - waited),
-            }
-        }
     }
 }

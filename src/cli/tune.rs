@@ -42,8 +42,10 @@ impl Tune {
         let (shapes, started) = (self.shapes(runtime)?, Instant::now());
         match runtime.profile_path() {
             None => output::note("There is no profile, so what is learned will not be kept."),
-            // Tuning would be wasted on a damaged or read-only profile, so this fails early.
-            Some(path) => Profile::open(path).and_then(|_| save(runtime, path))?,
+            // Tuning would be wasted on a profile that cannot be written, so this fails early.
+            Some(path) => (runtime.save_profile())
+                .and_then(|()| Profile::update(path, |_| ()))
+                .map_err(|why| not_kept(path, why))?,
         }
         let mut results: Vec<Option<Result<KernelSelection>>> = vec![None; shapes.len()];
         for &share in if shapes.len() > 1 { &[FIRST_PASS_SHARE, 1.0][..] } else { &[1.0] } {
@@ -82,9 +84,9 @@ impl Tune {
             }
         }
         if let Some(path) = runtime.profile_path()
-            && let Err(error) = save(runtime, path)
+            && let Err(error) = runtime.save_profile()
         {
-            failures.push(error.to_string());
+            failures.push(not_kept(path, error).to_string());
         }
         if json {
             let describe = |(problem, selection): &(&Problem, KernelSelection)| {
@@ -127,10 +129,8 @@ impl Tune {
     }
 }
 
-fn save(runtime: &Runtime, path: &Path) -> Result<()> {
-    runtime
-        .save_profile()
-        .map_err(|why| file_error(path, format!("what is learned cannot be kept: {why}")))
+fn not_kept(path: &Path, why: Error) -> Error {
+    file_error(path, format!("what is learned cannot be kept: {why}"))
 }
 
 fn tune(

@@ -144,17 +144,17 @@ impl KernelFile {
             (None, None) => Err(Error::kernel(format!("give `{name}` with `KernelFile::source`"))),
         };
         let parameters = shared.clone().into_iter().chain(self.parameters.clone()).collect();
-        let draft = load::draft(file, self.functions.clone(), parameters, self.is_built_in, read)?;
+        let parsed = load::parse(file, self.functions.clone(), parameters, self.is_built_in, read)?;
         match self
             .parameters
             .keys()
-            .find(|name| draft.fixed_parameters().all(|known| known != *name))
+            .find(|name| parsed.fixed_parameters().all(|known| known != *name))
         {
-            Some(name) => Err(draft.error(format!(
+            Some(name) => Err(parsed.error(format!(
                 "no kernel has `{name}` in its `params`{}",
-                suggest(name, draft.fixed_parameters())
+                suggest(name, parsed.fixed_parameters())
             ))),
-            None => Ok(draft),
+            None => Ok(parsed),
         }
     }
 

@@ -11,8 +11,8 @@ use crate::document::{Contents, Document};
 use crate::error::Result;
 
 /// `read` gives a file by its path from this one.
-pub(super) fn draft(
-    mut file: Document,
+pub(super) fn parse(
+    file: Document,
     mut functions: HashMap<String, Function>,
     parameters: HashMap<String, Value>,
     is_built_in: bool,
@@ -31,8 +31,7 @@ pub(super) fn draft(
         functions.insert(elementwise::FUNCTION.into(), made.function);
         let name = format!("the shader for {}", file.name);
         generated = Some(Contents { name, bytes: made.shader.into() });
-        file.text += &made.toml;
-        table = file.parse_toml()?;
+        table.kernel.extend(made.tables);
     }
     ParsedFile::new(
         file,

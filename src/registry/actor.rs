@@ -128,14 +128,15 @@ impl Actor {
     /// Loads a file completely or not at all, and returns its kernels.
     fn load(&mut self, file: KernelFile, change: Change) -> Result<Vec<KernelDescriptor>> {
         let mut stamps = FileStamps::default();
-        let outcome = file.read(&self.parameters, &mut stamps).map(Arc::new).and_then(|draft| {
+        let outcome = file.read(&self.parameters, &mut stamps).map(Arc::new).and_then(|parsed| {
             let is_deleted =
                 |name: &str| self.watcher.as_ref().is_some_and(|watcher| watcher.is_deleted(name));
-            let all = revision::with_file(&self.index, &draft, change, is_deleted, || {
+            let all = revision::with_file(&self.index, &parsed, change, is_deleted, || {
                 self.last_id += 1;
                 KernelId(self.last_id)
             })?;
-            let loaded = Vec::from_iter(draft.kernel_names().map(|name| all.kernels[name].clone()));
+            let loaded =
+                Vec::from_iter(parsed.kernel_names().map(|name| all.kernels[name].clone()));
             if change == Change::Edit && loaded.iter().any(KernelDescriptor::is_reference) {
                 let earlier = self.index.find(all.operation.name());
                 validate::references(&all, earlier.as_deref(), &self.routes, &self.devices)?;

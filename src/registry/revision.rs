@@ -21,37 +21,38 @@ pub(super) enum Change {
 
 pub(super) fn with_file(
     index: &Index,
-    draft: &Arc<ParsedFile>,
+    parsed: &Arc<ParsedFile>,
     change: Change,
     is_deleted: impl Fn(&str) -> bool,
     mut next_id: impl FnMut() -> KernelId,
 ) -> Result<Implementations> {
-    let earlier = index.find(draft.operation_name());
+    let earlier = index.find(parsed.operation_name());
     let mut kernels = earlier.as_ref().map(|earlier| earlier.kernels.clone()).unwrap_or_default();
     // A user's operation shadows a built-in one of the same name, so that adding a built-in breaks
     // no program.
     let is_built_in = |kernel: &KernelDescriptor| kernel.template().is_built_in;
-    let shadows_built_in =
-        change != Change::Replace && draft.defines_operation() && kernels.values().any(is_built_in);
+    let shadows_built_in = change != Change::Replace
+        && parsed.defines_operation()
+        && kernels.values().any(is_built_in);
     if shadows_built_in {
         kernels.retain(|_, kernel| !is_built_in(kernel));
     }
     let may_replace = |kernel: &KernelDescriptor| match change {
         Change::Register => false,
         Change::Replace => true,
-        Change::Edit => kernel.file() == draft.name() || is_deleted(kernel.file()),
+        Change::Edit => kernel.file() == parsed.name() || is_deleted(kernel.file()),
     };
 
-    let operation = match (draft.operation()?, &earlier) {
+    let operation = match (parsed.operation()?, &earlier) {
         (None, None) => {
-            let unknown = index.unknown(draft.operation_name());
+            let unknown = index.unknown(parsed.operation_name());
             return Err(
-                draft.error(format!("{unknown} (the file that defines it must be given too)"))
+                parsed.error(format!("{unknown} (the file that defines it must be given too)"))
             );
         }
         (None, Some(earlier)) => earlier.operation.clone(),
         (Some(new), Some(_)) if !shadows_built_in && !kernels.values().any(may_replace) => {
-            return Err(draft.error(format!("`{}` is already registered", new.name())));
+            return Err(parsed.error(format!("`{}` is already registered", new.name())));
         }
         (Some(new), Some(earlier)) if new.is_same_as(&earlier.operation) => {
             earlier.operation.clone()
@@ -59,10 +60,10 @@ pub(super) fn with_file(
         (Some(new), _) => Arc::new(new),
     };
 
-    let names: HashSet<&str> = draft.kernel_names().collect();
+    let names: HashSet<&str> = parsed.kernel_names().collect();
     let is_superseded = |kernel: &KernelDescriptor| match change {
-        Change::Replace => draft.defines_operation() && kernel.origin().0.defines_operation(),
-        Change::Register | Change::Edit => kernel.file() == draft.name(),
+        Change::Replace => parsed.defines_operation() && kernel.origin().0.defines_operation(),
+        Change::Register | Change::Edit => kernel.file() == parsed.name(),
     };
     if change != Change::Register {
         kernels.retain(|name, kernel| names.contains(&**name) || !is_superseded(kernel));
@@ -78,10 +79,10 @@ pub(super) fn with_file(
             KernelDescriptor::read(file, position, &operation, kernel.id(), Some(kernel), true)?;
     }
 
-    for (position, name) in draft.kernel_names().enumerate() {
+    for (position, name) in parsed.kernel_names().enumerate() {
         let earlier = kernels.get(name);
         if let Some(other) = earlier.filter(|other| !may_replace(other)) {
-            return Err(draft.kernel_error(
+            return Err(parsed.kernel_error(
                 position,
                 format!("{} has a kernel of this name already", other.file()),
             ));
@@ -90,12 +91,12 @@ pub(super) fn with_file(
         let always_new = change == Change::Replace || has_new_signature;
         kernels.insert(
             name.into(),
-            KernelDescriptor::read(draft, position, &operation, id, earlier, always_new)?,
+            KernelDescriptor::read(parsed, position, &operation, id, earlier, always_new)?,
         );
     }
     let all = Implementations::new(operation, kernels)?;
     if all.references.is_empty() {
-        return Err(draft.error("no kernel has `reference = true`"));
+        return Err(parsed.error("no kernel has `reference = true`"));
     }
     Ok(all)
 }

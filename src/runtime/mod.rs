@@ -48,3 +48,4 @@ pub use outputs::Outputs;
 pub use prepared::{PreparedJob, Sequence};
 pub use seeded::SeededJob;
 pub use tensor::Tensor;
+pub use wait::poll_for;

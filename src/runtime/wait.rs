@@ -1,6 +1,6 @@
 //! Runs a future on the calling thread. Each blocking method uses this to call its async version.
 
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
@@ -39,20 +39,28 @@ pub(super) fn block_for<T>(
     }
     // Inside a tokio task, tokio's channels stop making progress once the task's budget is spent,
     // and a task that blocks never yields to get more.
-    let mut future = pin!(tokio::task::coop::unconstrained(future));
-    if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-        return result.map(Some);
+    poll_for(timeout, pin!(tokio::task::coop::unconstrained(future))).transpose()
+}
+
+/// Polls a future on this thread until it is ready, or the time is up.
+pub fn poll_for<T>(timeout: Duration, mut future: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+    if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        return Some(output);
     }
     let signal =
         Arc::new(ThreadWaker { thread: thread::current(), is_woken: AtomicBool::new(false) });
     let (waker, started) = (Waker::from(signal.clone()), Instant::now());
     loop {
-        if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            return result.map(Some);
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        // Checked after every poll, since a future may be woken again and again without ending.
+        if started.elapsed() >= timeout {
+            return None;
         }
         while !signal.is_woken.swap(false, Ordering::Acquire) {
             match started.elapsed() {
-                waited if waited >= timeout => return Ok(None),
+                waited if waited >= timeout => break,
                 waited if waited < SPIN => thread::yield_now(),
                 waited => thread::park_timeout(timeout - waited),
             }

@@ -9,11 +9,12 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::Tally;
-use super::oracle::{Answer, FATAL, mix};
+use super::kernels::{self, ENDLESS};
+use super::oracle::Answer;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::kernel::{
-    ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel, Point, Problem, Value,
+    ComputeKernel, DeviceKind, Fingerprint, Implementations, Kernel, Problem, Value,
 };
 use crate::message::{DeviceId, DeviceLoss, DeviceMessage, Done, Order, Part, Priority, Standing};
 use crate::route::Routes;
@@ -21,10 +22,8 @@ use crate::scheduler::{Command, DeviceEvent, Event, Job, Waiter, World};
 use kernelyard_core::device::sim::Sim;
 use kernelyard_core::selector::{Context, Effect, Learner};
 
-const KINDS: [DeviceKind; 3] = [DeviceKind::Cpu, DeviceKind::DiscreteGpu, DeviceKind::DiscreteGpu];
-/// The variant that is the fastest and is wrong, and the one that may never return.
-const WRONG: Point = Point(2);
-const ENDLESS: Point = Point(4);
+/// The CPU, and then two GPUs.
+const DEVICES: usize = 3;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Faults {
@@ -85,37 +84,6 @@ pub struct Machine {
     tally: Tally,
 }
 
-fn kernels() -> Implementations {
-    let toml = r#"
-        [operation]
-        name = "mix"
-        args = [
-          { name = "a", access = "read", type = "u32", shape = ["n"] },
-          { name = "y", access = "read_write", type = "u32", shape = ["n"] },
-          { name = "out", access = "write", type = "u32", shape = ["n"] },
-          { name = "salt", type = "f32" },
-        ]
-        [[kernel]]
-        name = "loop"
-        function = "loop"
-        reference = true
-        tune = { V = [0, 1, 2, 3, 4] }
-    "#;
-    let parsed = Implementations::of_function("mix.toml", toml, |call| {
-        let (a, salt) = (call.input::<u32>("a")?, call.float("salt")? as u32);
-        if salt == FATAL {
-            return Err(Error::kernel("fatal salt"));
-        }
-        let salt = salt + u32::from(call.integer::<u64>("V")? == WRONG.0);
-        for ((a, y), out) in a.iter().zip(call.output::<u32>("y")?).zip(call.output::<u32>("out")?)
-        {
-            (*y, *out) = mix(*a, *y, salt);
-        }
-        Ok(())
-    });
-    parsed.unwrap()
-}
-
 impl Life {
     fn new(device: usize, losses: u64, faults: Faults, seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
@@ -133,7 +101,12 @@ impl Life {
             let usual = order.action.kernel().map_or(2, |kernel| micros[kernel.point.0 as usize]);
             Ok(Duration::from_nanos(usual * random.u64(950..1050)))
         };
-        let sim = Sim::new(&format!("sim{device}"), KINDS[device], script);
+        let name = format!("sim{device}");
+        let mut sim = match device {
+            0 => Sim::new(&name, DeviceKind::Cpu, script),
+            _ => Sim::gpu(&name, script),
+        };
+        sim.interpreter = kernels::interpret;
         let (mailbox, compiled, reports) = Default::default();
         Self {
             sim,
@@ -167,13 +140,12 @@ impl Life {
 impl Machine {
     pub fn new(seed: u64, faults: Faults, memory_limit: Option<u64>) -> Self {
         let mut random = Rng::with_seed(!seed);
-        let lives = Vec::from_iter(
-            (0..KINDS.len()).map(|device| Life::new(device, 0, faults, random.u64(..))),
-        );
+        let lives =
+            Vec::from_iter((0..DEVICES).map(|device| Life::new(device, 0, faults, random.u64(..))));
         let infos = Vec::from_iter(lives.iter().map(|life| life.sim.info().clone()));
         let settings = crate::settings::Selector { budget: 1.0, seed, ..Default::default() };
         let (context, all) =
-            (Arc::new(Context::new(infos, settings, Default::default())), Arc::new(kernels()));
+            (Arc::new(Context::new(infos, settings, Default::default())), Arc::new(kernels::all()));
         let mut learner = Learner::new(context.clone());
         learner.set_kernels(all.clone());
         let (routes, for_selector, given_up, compiling, callers, answers, tally) =

@@ -2,6 +2,7 @@
 //!
 //! One thread plays every part, so a seed fixes a whole run. `KERNELYARD_SEEDS=0..10000` picks others.
 
+mod kernels;
 mod machine;
 mod oracle;
 

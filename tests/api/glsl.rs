@@ -154,6 +154,29 @@ fn a_specialization_constant_sizes_a_workgroup_and_arrays() {
 }
 
 #[test]
+fn a_workgroup_is_refused_if_no_axis_of_it_was_given_a_size() {
+    let threads = |layout: &str, keys: &str| {
+        let code = format!(
+            "layout({layout}) in; void main() {{ y[0] = gl_WorkGroupSize.x * gl_WorkGroupSize.y; }}"
+        );
+        let binary = compiled("k.comp", &shader(&code), &["--target-env=vulkan1.3"]);
+        [("k.comp", shader(&code).into_bytes()), ("k.spv", binary)]
+            .map(|(name, source)| run(file(name, "write", keys).source(name, source), &[0.0], 1))
+    };
+    let both = "local_size_x_id = 3, local_size_y_id = 4";
+    for outcome in threads(both, "") {
+        assert_has(&message(outcome), &["constant 3", "bind = { \"3\" = 64 }"]);
+    }
+    for (layout, keys, count) in [
+        (both, "bind = { '4' = 5 }", 5.0),
+        ("local_size_x_id = 3", "bind = { '3' = 1 }", 1.0),
+        ("local_size_x = 7, local_size_x_id = 3", "", 7.0),
+    ] {
+        assert_eq!(threads(layout, keys).map(Result::unwrap), [[count]; 2], "{layout}");
+    }
+}
+
+#[test]
 fn an_included_file_is_found_from_the_one_that_names_it_and_has_its_own_lines() {
     let with = |inner: &str| {
         file("k.comp", "write", "params = { GAIN = 3 }")

@@ -40,7 +40,7 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
     let sample =
         [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5, 0.01, 97.0, 3e9, -1e30, INF, -INF, f32::NAN];
     let (x, y): (Vec<f32>, Vec<f32>) = sample.iter().flat_map(|&x| sample.map(|y| (x, y))).unzip();
-    let formulas: [(&str, Exact); 14] = [
+    let formulas: [(&str, Exact); 23] = [
         ("f32(x != x)", |x, _| x.is_nan().into()),
         ("f32(x != y) + 2 * f32(x == y)", |x, y| f32::from(x != y) + 2.0 * f32::from(x == y)),
         ("f32(x < y) + 2 * f32(!(x >= y))", |x, y| {
@@ -57,6 +57,16 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
         ("tanh(x * y)", |x, y| (x * y).tanh()),
         ("f32(i32(x)) + f32(u32(y))", |x, y| x as i32 as f32 + y as u32 as f32),
         ("f32(bool(x))", |x, _| (x != 0.0).into()),
+        // Algebra would simplify each of these.
+        ("x - x", |x, _| if x.is_finite() { 0.0 } else { f32::NAN }),
+        ("x + -x", |x, _| if x.is_finite() { 0.0 } else { f32::NAN }),
+        ("x / x", |x, _| if x.is_normal() { 1.0 } else { f32::NAN }),
+        ("x * 0", |x, _| x * 0.0),
+        ("0 * x + 0 / y", |x, y| 0.0 * x + 0.0 / y),
+        ("(x + y) - x", |x, y| (x + y) - x),
+        ("x * f32(y > 0)", |x, y| x * f32::from(y > 0.0)),
+        ("select(0.0, 1.0, y > 0) * x", |x, y| f32::from(y > 0.0) * x),
+        ("x * 1e-25 * 1e-25", |x, _| x * 1e-25 * 1e-25),
     ];
     for rt in DEVICES.map(frozen) {
         for (formula, exact) in formulas {

@@ -15,6 +15,7 @@ fn tuning_that_cannot_be_saved_fails() {
     let shell = Shell::new();
     let (status, notes) = limited(&shell, "-f 0", "tune relu n=3 --for 100ms --profile p.json");
     assert!(status == Some(1) && notes.contains("cannot be kept"), "{notes}");
+    assert!(!notes.contains("[1/1]"), "it has tuned for nothing: {notes}");
     shell.write("shipped.toml", "[profile]\npath = 'p.json'\nread_only = true");
     shell.fails("tune relu n=3 --config shipped.toml --device cpu", 1, "cannot be kept");
 }

@@ -13,7 +13,7 @@ use kernelyard_core::error::{Error, Result, suggest};
 use kernelyard_core::kernel::dtype::{Field, Layout};
 use kernelyard_core::kernel::expression::Expression;
 use kernelyard_core::kernel::source::{BindingContext, Bound, Buffer};
-use kernelyard_core::kernel::{DType, Value, padded};
+use kernelyard_core::kernel::{DType, Value};
 
 pub struct Binding {
     pub resource: Resource,
@@ -36,6 +36,13 @@ pub enum Resource {
     Values(Values),
     /// The device's error flags. The shader sets the first word if the driver cut a loop short.
     ErrorFlags,
+}
+
+/// A shader sees a tensor that ends in zeros up to a multiple of this, which is one `vec4`.
+pub const PADDING: usize = 16;
+
+pub fn padded(len: usize) -> usize {
+    len.max(1).next_multiple_of(PADDING)
 }
 
 /// The sizes that a storage variable can have: a fixed part, then any number of elements.

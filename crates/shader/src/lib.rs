@@ -31,7 +31,7 @@ mod tool;
 mod wgsl;
 
 pub use self::spirv::{Requirement, Spirv};
-pub use bind::{Binding, Extent, Resource, Values};
+pub use bind::{Binding, Extent, PADDING, Resource, Values, padded};
 pub use fault::Fault;
 pub use launch::{dry_run, shaders};
 pub use memory::Memory;

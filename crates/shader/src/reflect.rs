@@ -173,7 +173,7 @@ fn read_spirv(
     // These modules hold only declarations, so that `bind` can treat SPIR-V as it does WGSL.
     let [mut declared, mut unused, mut module] = [(); 3].map(|()| Module::default());
     code.describe_constants(&mut declared, locate).map_err(fault)?;
-    code.specialize(&bind::overrides(&declared, links)?).map_err(fault)?;
+    let unset = code.specialize(&bind::overrides(&declared, links)?).map_err(fault)?;
     code.describe_variables(&mut declared, |_| true, locate).map_err(fault)?;
     let used_anywhere = code.used_variables();
     code.describe_variables(&mut unused, |id| !used_anywhere.contains(&id), locate)
@@ -200,7 +200,7 @@ fn read_spirv(
     let effects = code.effects(variables.iter().copied().zip(places));
     code.bind(&variables, &bindings);
     let (local_size, memory) =
-        (code.resolve_local_size().map_err(fault)?, code.memory().map_err(fault)?);
+        (code.resolve_local_size(&unset).map_err(fault)?, code.memory().map_err(fault)?);
     code.clamp_indices().and_then(|()| code.zero_variables(local_size)).map_err(fault)?;
     let interface = Interface {
         name: entry_point,

@@ -99,7 +99,7 @@ fn in_glsl(source: &ShaderSource, path: &str, text: &str, name: &str) -> Result<
         })?;
     let mut module = Module::default();
     code.specialize(&[])
-        .and_then(|()| code.describe_variables(&mut module, |_| true, |_| Span::UNDEFINED))
+        .and_then(|_| code.describe_variables(&mut module, |_| true, |_| Span::UNDEFINED))
         .map_err(|why| (Span::UNDEFINED, why))?;
     let found = module.types.iter().find_map(|(_, ty)| match ty.inner {
         TypeInner::Array { base, stride, size: naga::ArraySize::Dynamic } => {

@@ -5,9 +5,8 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 
 use kernelyard_core::error::{Error, Result};
-use kernelyard_core::kernel::{
-    Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Limits, PADDING, Target,
-};
+use kernelyard_core::kernel::{Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Limits, Target};
+use kernelyard_shader::PADDING;
 
 /// Held while devices are listed, opened or closed. Drivers crash when two threads do that at once,
 /// and so does Vulkan's loader, whose list of devices has no lock.

@@ -11,13 +11,14 @@ use super::kernel_cache::Pass;
 use super::memory::Memory;
 use super::pipeline::BufferRange;
 use kernelyard_core::data::POISON;
+use kernelyard_core::device::Alignment;
 use kernelyard_core::error::Result;
-use kernelyard_core::kernel::{ComputeKernel, PADDING, Value, padded};
+use kernelyard_core::kernel::{ComputeKernel, Value};
 use kernelyard_core::message::Operand;
-use kernelyard_shader::{Extent, Resource};
+use kernelyard_shader::{Extent, PADDING, Resource, padded};
 
-/// Every GPU can bind a buffer from a multiple of this.
-const ALIGNMENT: usize = 256;
+/// Every GPU can bind a buffer from a multiple of 256. A view has no padding of its own.
+const ALIGNMENT: Alignment = Alignment { start: 256, len: PADDING };
 
 pub(super) struct Run<'a> {
     pub kernel: &'a Arc<ComputeKernel>,
@@ -46,9 +47,10 @@ impl Run<'_> {
         let (mut before, mut launches, mut after) = <(Launches, Launches, Launches)>::default();
         let (args, mut bound) =
             (self.kernel.problem().operation().tensors(), SmallVec::<[BoundTensor; 4]>::new());
-        for (position, operand @ Operand { part, .. }) in self.tensors.iter().enumerate() {
+        for (position, operand @ Operand { part, host }) in self.tensors.iter().enumerate() {
             let buffer = memory.tensor(operand)?;
-            if self.binds_in_place(position) {
+            let is_writable = |other| self.is_writable(other);
+            if !ALIGNMENT.needs_staging(position, self.tensors, host.len(), is_writable) {
                 bound.push(BoundTensor { buffer, start: part.start, len: part.len, bound_len: 0 });
                 continue;
             }
@@ -108,23 +110,7 @@ impl Run<'_> {
         Ok(Encoded { before, work, after, flagging_kernel })
     }
 
-    /// Whether an argument can be bound where it is. If not, it is copied to a temporary before the
-    /// run, and copied back afterwards if it is an output.
-    fn binds_in_place(&self, position: usize) -> bool {
-        let Operand { part, host } = &self.tensors[position];
-        let has_own_padding = part.len.is_multiple_of(PADDING) || part.range().end == host.len();
-        // A buffer that is bound as writable can have no other binding. Even an input is bound that
-        // way if the shader reads it atomically.
-        let aliases = || {
-            (0..self.tensors.len()).filter(|&other| self.tensors[other].part.tensor == part.tensor)
-        };
-        let has_no_conflict = aliases().count() == 1
-            || aliases()
-                .find(|&other| self.is_writable(other))
-                .is_none_or(|first| first == position);
-        part.start.is_multiple_of(ALIGNMENT) && has_own_padding && has_no_conflict
-    }
-
+    /// Even an input is bound as writable if the shader reads it atomically.
     fn is_writable(&self, argument: usize) -> bool {
         let mut bindings = self.passes.iter().flat_map(|pass| &pass.bindings);
         bindings.any(|binding| binding.is_writable() && matches!(binding.resource, Resource::Buffer { position, .. } if position == argument))

@@ -9,8 +9,8 @@ use super::staging::CHUNK_BYTES;
 use kernelyard_core::data::POISON;
 use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
-use kernelyard_core::kernel::padded;
 use kernelyard_core::message::{Action, Operand, Order};
+use kernelyard_shader::padded;
 
 /// Buffers are copied in whole words.
 const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;

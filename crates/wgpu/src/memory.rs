@@ -9,6 +9,7 @@ use super::pipeline::{BufferRange, Launch, Pipeline};
 use super::pool::Pool;
 use kernelyard_core::error::Result;
 use kernelyard_core::message::{Operand, TensorId, footprint};
+use kernelyard_shader::padded;
 
 /// How many uniform buffers are cached. A scalar that changes with every job would otherwise pile
 /// them up.
@@ -131,7 +132,7 @@ impl Memory {
 
     /// A buffer, and whether it has been used before.
     fn take(&mut self, len: usize) -> Result<(wgpu::Buffer, bool)> {
-        let size = footprint(len);
+        let size = footprint(padded(len));
         let reused = self.pool.take(size);
         let is_reused = reused.is_some();
         let buffer = reused.map_or_else(|| self.create(size), Ok)?;

@@ -12,6 +12,7 @@ use crate::error::{Error, Result, panic_message};
 use crate::host::{ALIGNMENT, Bytes, HostBuffer};
 use crate::kernel::{ComputeKernel, Slot, Value};
 use crate::message::{Action, Done, Operand, Order};
+use kernelyard_core::device::Alignment;
 
 /// The kernel is timed only if the order runs `alone`, since other orders would slow it.
 pub(super) fn run_order(order: &Order, alone: bool) -> Done {
@@ -82,15 +83,13 @@ fn run_kernel(
     }
     let args = kernel.problem().operation().tensors();
     let writes = |position: usize| args[position].access.writes();
+    // Proofs use only aligned tensors, so a kernel that relies on a proof gets an aligned copy.
+    let alignment =
+        Alignment { start: if kernel.is_known_correct() { 1 } else { ALIGNMENT }, len: 1 };
     // Staging copies are made first, because binding an output takes the bytes out of its buffer.
     let mut staged = SmallVec::<[_; 4]>::new();
     for (position, operand) in tensors.iter().enumerate() {
-        let writer = (0..tensors.len())
-            .find(|&other| writes(other) && tensors[other].part.tensor == operand.part.tensor);
-        // Proofs use only aligned tensors, so a kernel that relies on a proof gets an aligned copy.
-        let is_misaligned =
-            !operand.part.start.is_multiple_of(ALIGNMENT) && !kernel.is_known_correct();
-        let is_staged = is_misaligned || writer.is_some_and(|writer| writer != position);
+        let is_staged = alignment.needs_staging(position, tensors, operand.host.len(), writes);
         staged.push(if is_staged { Some(copy(operand)?) } else { None });
     }
     let mut bound = SmallVec::<[BoundArgument; 4]>::new();

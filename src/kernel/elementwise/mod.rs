@@ -1,13 +1,14 @@
 //! A kernel file's `[elementwise]` table: formulas in WGSL, from which its kernels are generated.
 //!
-//! For a GPU, the formulas become a function in a shader, which [`portable`] rewrites. For the CPU,
-//! naga parses the same function into a [`program`], which [`run`] interprets on a block of
-//! elements at a time.
+//! The formulas become a WGSL function, which naga parses into a typed [`program`]. On the CPU,
+//! [`run`] interprets that on a block of elements at a time. For a GPU, [`portable`] writes it out
+//! as the function of a shader.
 
 mod lanes;
 mod portable;
 mod program;
 mod run;
+mod tables;
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -16,29 +17,26 @@ use std::sync::{Arc, OnceLock};
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::schema::{ArgTable, OperationTable};
+use super::schema::{ArgTable, KernelTable, OperationTable};
 use super::{Access, DType, Function, source_version};
 use crate::document::Document;
 use crate::error::{Error, Result};
 use program::Program;
+use tables::Tables;
 
 pub(crate) use lanes::exp;
 pub(super) use portable::rewrite;
+pub(super) use tables::{FUNCTION, SHADER};
 
 /// The file that [`exp`] is in, for the versions of the kernels that call it.
 pub(crate) const EXP_SOURCE: &str = include_str!("lanes.rs");
-
-/// The names of the generated shader and function.
-pub(super) const SHADER: &str = "(elementwise).wgsl";
-pub(super) const FUNCTION: &str = "(elementwise)";
 
 /// The limit on the formulas in one table, and on the combinations of types.
 const MAX_ENTRIES: usize = 64;
 
 /// The kernels that are generated from the table.
 pub(super) struct Kernels {
-    /// `[[kernel]]` tables.
-    pub toml: String,
+    pub tables: [KernelTable; 3],
     pub shader: String,
     pub function: Function,
 }
@@ -78,7 +76,7 @@ pub(super) fn kernels(
         })?;
         program.get_or_init(|| Ok(compiled));
     }
-    let (toml, shader) = (formulas.toml(), formulas.shader());
+    let (tables, shader) = (formulas.tables(operation.name.span()).kernels(), formulas.shader());
     let own = [&shader, EXP_SOURCE, include_str!("run.rs")].concat();
     let version = source_version(&own, [include_str!("program.rs")]).into();
     let body = move |call: &mut super::CpuCall<'_>| {
@@ -91,7 +89,7 @@ pub(super) fn kernels(
         let compile = || formulas.compile(choice).map_err(|(_, why)| Error::kernel(why));
         run::run(programs[choice].get_or_init(compile).as_ref().map_err(Error::clone)?, call)
     };
-    Ok(Kernels { toml, shader, function: Function { version, body: Arc::new(body) } })
+    Ok(Kernels { tables, shader, function: Function { version, body: Arc::new(body) } })
 }
 
 impl Formulas {
@@ -194,8 +192,7 @@ impl Formulas {
             // `new` has refused every argument that has no lane type.
             self.dtype(arg, choice).and_then(DType::lane_type).unwrap_or(DType::U32).to_string()
         });
-        let names = Vec::from_iter(self.inputs().map(|arg| arg.name.as_str()));
-        Program::compile(&text, &names).map_err(|(span, why)| {
+        Program::compile(&text).map_err(|(span, why)| {
             let before = span.to_range().and_then(|range| text.get(..range.start));
             (before.and_then(|text| text.matches('\n').count().checked_sub(1)), why)
         })
@@ -248,21 +245,20 @@ impl Formulas {
         )
     }
 
-    fn toml(&self) -> String {
+    fn tables(&self, span: Range<usize>) -> Tables {
         let length = |shape: &[String]| {
             let factors =
                 shape.iter().map(|axis| format!(" * ({})", axis.trim_start_matches("..")));
-            toml::Value::from(format!("1{}", String::from_iter(factors)))
+            format!("1{}", String::from_iter(factors))
         };
-        let mut launch =
-            format!("source = '{SHADER}'\nderive.ELEMENTS = {}\n", length(self.shape()));
+        let mut bindings = Vec::new();
         for Arg { name, access, shape, .. } in &self.args {
-            let _ = writeln!(launch, "bind.arg_{name} = '{name}'");
+            bindings.push((format!("arg_{name}"), name.clone()));
             if access.is_some() && shape != self.shape() {
-                let _ = writeln!(launch, "bind.length_{name} = {}", length(shape));
+                bindings.push((format!("length_{name}"), length(shape)));
             }
         }
-        include_str!("kernels.toml").replace("$function", FUNCTION).replace("$shader", &launch)
+        Tables { elements: length(self.shape()), bindings, span }
     }
 }
 

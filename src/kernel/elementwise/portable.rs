@@ -5,61 +5,85 @@
 
 use std::fmt::Write;
 
-use naga::{BinaryOperator as Binary, Expression, Handle, Literal, MathFunction as Math};
-use naga::{ScalarKind, Span, UnaryOperator as Unary};
+use naga::{BinaryOperator as Binary, MathFunction as Math, UnaryOperator as Unary};
+use naga::{ScalarKind, Span};
 
-use crate::kernel::shader::{Fault, read_wgsl};
+use super::lanes::Operator;
+use super::program::{Program, Step};
+use crate::kernel::shader::Fault;
 
 /// `shader` must end with the formulas' function, which has already been validated with these
 /// types.
 pub(in crate::kernel) fn rewrite(shader: &str) -> Result<String, Fault> {
     let lost = || (Span::UNDEFINED, "its formulas cannot be written out".to_owned());
     let (before, formulas) = shader.split_at(shader.rfind("struct Results_").ok_or_else(lost)?);
-    let (module, info) = read_wgsl(formulas)?;
-    let (handle, function) = module.functions.iter().next().ok_or_else(lost)?;
-    let is_float = |it: Handle<Expression>| {
-        info[handle][it].ty.inner_with(&module.types).scalar_kind() == Some(ScalarKind::Float)
-    };
-    let value = |it: Handle<Expression>| format!("value{}_", it.index());
     let (results, _) = formulas.split_once("fn formulas_").ok_or_else(lost)?;
-    // Arguments are renamed, since one may hide a function that is called here, such as `select`.
-    let declare = |(index, argument): (usize, &naga::FunctionArgument)| {
-        let kind = module.types[argument.ty].inner.scalar_kind();
-        format!("argument{index}_: {}, ", kind.map_or("", type_name))
-    };
-    let arguments = String::from_iter(function.arguments.iter().enumerate().map(declare));
-    let helpers = include_str!("portable.wgsl");
-    let mut text = format!("{before}{helpers}{results}fn formulas_({arguments}) -> Results_ {{\n");
-    for (own, expression) in function.expressions.iter() {
-        let formula = match *expression {
-            Expression::Compose { ref components, .. } => {
-                let results = Vec::from_iter(components.iter().map(|&it| value(it)));
-                return Ok(format!("{text}return Results_({});\n}}\n", results.join(", ")));
-            }
-            Expression::FunctionArgument(index) => format!("argument{index}_"),
-            Expression::Literal(Literal::F32(number)) => format!("{number:e}f"),
-            Expression::Literal(Literal::I32(number)) => format!("i32({number})"),
-            Expression::Literal(Literal::U32(number)) => format!("{number}u"),
-            Expression::Literal(Literal::Bool(flag)) => flag.to_string(),
-            Expression::Unary { op: Unary::Negate, expr } => format!("-{}", value(expr)),
-            Expression::Unary { expr, .. } => format!("!{}", value(expr)),
-            Expression::Binary { op, left, right } => {
-                binary(op, is_float(left), &value(left), &value(right)).ok_or_else(lost)?
-            }
-            Expression::Math { fun, arg, arg1, arg2, .. } => {
-                let operands =
-                    Vec::from_iter([Some(arg), arg1, arg2].into_iter().flatten().map(value));
-                math(fun, is_float(arg), &operands)
-            }
-            Expression::Select { condition, accept, reject } => {
-                format!("select({}, {}, {})", value(reject), value(accept), value(condition))
-            }
-            Expression::As { expr, target } => convert(target.kind, is_float(expr), &value(expr)),
-            _ => return Err(lost()),
+    let function = function(&Program::compile(formulas)?).ok_or_else(lost)?;
+    Ok([before, include_str!("portable.wgsl"), results, &function].concat())
+}
+
+/// Arguments are renamed, since one may hide a function that is called here, such as `select`.
+fn function(program: &Program) -> Option<String> {
+    let declare = |(name, kind): &(String, _)| format!("argument_{name}: {}, ", type_name(*kind));
+    let arguments = String::from_iter(program.arguments.iter().map(declare));
+    let mut text = format!("fn formulas_({arguments}) -> Results_ {{\n");
+    for (register, (step, &kind)) in program.steps.iter().zip(&program.kinds).enumerate() {
+        let expression = match *step {
+            Step::Argument(ref name) => format!("argument_{name}"),
+            Step::Constant(bits) => literal(bits, kind),
+            Step::Apply(operator, operands) => apply(operator, operands, program)?,
         };
-        let _ = writeln!(text, "let {} = {formula};", value(own));
+        let _ = writeln!(text, "let {} = {expression};", value(register));
     }
-    Err(lost())
+    let results = Vec::from_iter(program.results.iter().copied().map(value));
+    Some(format!("{text}return Results_({});\n}}\n", results.join(", ")))
+}
+
+fn value(register: usize) -> String {
+    format!("value{register}_")
+}
+
+fn literal(bits: u32, kind: ScalarKind) -> String {
+    match kind {
+        ScalarKind::Float => format!("{:e}f", f32::from_bits(bits)),
+        ScalarKind::Sint => format!("i32({})", bits as i32),
+        ScalarKind::Bool => (bits != 0).to_string(),
+        _ => format!("{bits}u"),
+    }
+}
+
+fn apply(operator: Operator, operands: [usize; 3], program: &Program) -> Option<String> {
+    use ScalarKind::Float;
+
+    let [a, b, c] = operands.map(value);
+    Some(match operator {
+        Operator::Unary(Unary::Negate, _) => format!("-{a}"),
+        Operator::Unary(..) => format!("!{a}"),
+        Operator::Binary(operator, Float) => {
+            let [a, b] = float_operands(operator, [operands[0], operands[1]], program);
+            binary(operator, true, &a, &b)?
+        }
+        Operator::Binary(operator, _) => binary(operator, false, &a, &b)?,
+        Operator::Math(function, kind) => math(function, kind == Float, [&a, &b, &c]),
+        Operator::Select => format!("select({c}, {b}, {a})"),
+        Operator::Convert(from, to) => convert(to, from == Float, &a),
+    })
+}
+
+/// A driver applies algebra that is false for NaN, infinities and rounding: it takes `x - x` and
+/// `x * 0` for 0. So this hides each operand that might cancel the other, or be a known number.
+fn float_operands(operator: Binary, [a, b]: [usize; 2], program: &Program) -> [String; 2] {
+    let may_cancel = matches!(operator, Binary::Add | Binary::Subtract | Binary::Divide);
+    let may_be_known = |register: usize| {
+        (may_cancel || operator == Binary::Multiply)
+            && matches!(
+                program.steps[register],
+                Step::Constant(_) | Step::Apply(Operator::Select | Operator::Convert(..), _)
+            )
+    };
+    [(a, may_be_known(a)), (b, may_be_known(b) || may_cancel)].map(|(register, is_hidden)| {
+        if is_hidden { format!("opaque_({})", value(register)) } else { value(register) }
+    })
 }
 
 fn binary(operator: Binary, is_float: bool, a: &str, b: &str) -> Option<String> {
@@ -87,19 +111,15 @@ fn binary(operator: Binary, is_float: bool, a: &str, b: &str) -> Option<String> 
     }
 }
 
-fn math(function: Math, is_float: bool, operands: &[String]) -> String {
-    let own = if is_float { "_" } else { "" };
-    let name = match (function, operands) {
-        (Math::Clamp, [a, least, most]) => {
-            return format!("min{own}(max{own}({a}, {least}), {most})");
-        }
-        (Math::Min | Math::Max | Math::Pow | Math::Sin | Math::Cos | Math::Tanh, _) => {
-            format!("{function:?}{own}").to_lowercase()
-        }
-        (Math::InverseSqrt, _) => "inverseSqrt".into(),
-        _ => format!("{function:?}").to_lowercase(),
-    };
-    format!("{name}({})", operands.join(", "))
+fn math(function: Math, is_float: bool, [a, b, c]: [&str; 3]) -> String {
+    let (name, own) = (format!("{function:?}").to_lowercase(), if is_float { "_" } else { "" });
+    match function {
+        Math::Clamp => format!("min{own}(max{own}({a}, {b}), {c})"),
+        Math::Min | Math::Max | Math::Pow => format!("{name}{own}({a}, {b})"),
+        Math::Sin | Math::Cos | Math::Tanh => format!("{name}{own}({a})"),
+        Math::InverseSqrt => format!("inverseSqrt({a})"),
+        _ => format!("{name}({a})"),
+    }
 }
 
 fn convert(to: ScalarKind, is_float: bool, value: &str) -> String {

@@ -1,12 +1,16 @@
-//! Formulas as a list of steps, each of which fills a register of its own.
+//! Formulas as typed expressions: a list of steps, each of which fills a register of its own.
 
-use naga::{Block, Expression, Handle, Literal, Span, Statement};
+use naga::{Block, Expression, Handle, Literal, ScalarKind, Span, Statement};
 
 use super::lanes::{self, Operator};
 use crate::kernel::shader::{Fault, read_wgsl};
 
 pub(super) struct Program {
+    /// The name and the type of each input, in the signature's order.
+    pub arguments: Vec<(String, ScalarKind)>,
     pub steps: Vec<Step>,
+    /// The type of each register.
+    pub kinds: Vec<ScalarKind>,
     /// The register of each output.
     pub results: Vec<usize>,
 }
@@ -20,8 +24,8 @@ pub(super) enum Step {
 }
 
 impl Program {
-    /// `text` has one function, which takes `arguments` and returns a struct.
-    pub fn compile(text: &str, arguments: &[&str]) -> Result<Self, Fault> {
+    /// `text` has one function, which takes numbers and returns a struct of them.
+    pub fn compile(text: &str) -> Result<Self, Fault> {
         let (module, info) = read_wgsl(text)?;
         let unsupported = |span| {
             let rule =
@@ -35,7 +39,14 @@ impl Program {
         };
         let returned = returned(&function.body).map_err(unsupported)?;
 
-        let mut program = Self { steps: Vec::new(), results: Vec::new() };
+        let declare = |argument: &naga::FunctionArgument| {
+            Some((argument.name.clone()?, module.types[argument.ty].inner.scalar_kind()?))
+        };
+        let arguments: Option<_> = function.arguments.iter().map(declare).collect();
+        let arguments = arguments.ok_or(unsupported(Span::UNDEFINED))?;
+
+        let (steps, kinds, results) = Default::default();
+        let mut program = Self { arguments, steps, kinds, results };
         for (own, expression) in function.expressions.iter() {
             let apply = |operator: Option<Operator>, operands: [Handle<Expression>; 3]| {
                 Some(Step::Apply(
@@ -49,7 +60,7 @@ impl Program {
                     Some(Step::Constant(0))
                 }
                 Expression::FunctionArgument(at) => {
-                    Some(Step::Argument(arguments[at as usize].into()))
+                    Some(Step::Argument(program.arguments[at as usize].0.clone()))
                 }
                 Expression::Literal(Literal::F32(number)) => Some(Step::Constant(number.to_bits())),
                 Expression::Literal(Literal::I32(number)) => Some(Step::Constant(number as u32)),
@@ -76,6 +87,7 @@ impl Program {
             program
                 .steps
                 .push(step.ok_or_else(|| unsupported(function.expressions.get_span(own)))?);
+            program.kinds.push(kind(own).unwrap_or(ScalarKind::Uint));
         }
         Ok(program)
     }

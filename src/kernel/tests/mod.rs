@@ -77,7 +77,7 @@ fn implementations(file: &KernelFile) -> Implementations {
     Implementations::of(file.read(&Default::default(), &mut Default::default()).unwrap()).unwrap()
 }
 
-/// For each kernel, its last variant's identity, and the key of that variant's proofs.
+/// For each kernel, its last variant's identity, and the first release's key of its proofs.
 fn identities(file: &KernelFile) -> Vec<[u64; 2]> {
     let all = implementations(file);
     let sizes = all.operation.dimensions().iter().map(|name| (name.as_str(), 256));
@@ -85,7 +85,7 @@ fn identities(file: &KernelFile) -> Vec<[u64; 2]> {
     let each = all.kernels.values().map(|kernel| {
         let (template, device) = (kernel.template(), DeviceInfo::new("any", DeviceKind::Cpu));
         let variant = template.at(Point(template.variants() - 1), &problem, &device).unwrap();
-        [variant.identity().0, variant.fingerprint.and(all.references_key).0]
+        [variant.identity().0, variant.fingerprint.and(all.legacy_references_key()).0]
     });
     each.collect()
 }

@@ -71,17 +71,21 @@ fn start(reference_factor: f64) -> Runtime {
     let devices: Vec<Box<dyn Device>> =
         vec![Box::new(Sim::new("cpu", DeviceKind::Cpu, time)), Box::new(gpu)];
     let rt = Runtime::builder().without_profile().budget(1.0).build_on(devices).unwrap();
-    let file = KernelFile::from_text("double.toml", TOML)
-        .source("slow.wgsl", format!("override FACTOR: f32;\n{}", shader("FACTOR")))
+    rt.register(file(reference_factor, "1", "")).unwrap();
+    rt
+}
+
+/// `version` is that of the CPU's reference, and `comment` ends the source of the GPU's.
+fn file(reference_factor: f64, version: &str, comment: &str) -> KernelFile {
+    KernelFile::from_text("double.toml", TOML)
+        .source("slow.wgsl", format!("override FACTOR: f32;\n{}{comment}", shader("FACTOR")))
         .source("fast.wgsl", shader("2.0"))
         .parameter("FACTOR", reference_factor)
-        .function("loop", "1", |call| {
+        .function("loop", version, |call| {
             let x = call.input::<f32>("x")?;
             call.output::<f32>("out")?.iter_mut().zip(x).for_each(|(out, x)| *out = 2.0 * x);
             Ok(())
-        });
-    rt.register(file).unwrap();
-    rt
+        })
 }
 
 /// Serves one job on a device, and returns the name of its kernel and its output.
@@ -115,4 +119,16 @@ fn a_gpu_reference_is_quarantined_if_the_cpu_reference_agrees_with_its_rival() {
     assert_eq!(quarantined.len(), 1, "{quarantined:?}");
     assert!(quarantined[0].starts_with("double/slow"), "{quarantined:?}");
     assert_eq!(serve_on(&rt, "cpu").unwrap(), doubled_by("loop"));
+}
+
+#[test]
+fn a_proof_outlives_an_edit_to_any_reference_but_the_one_that_it_used() {
+    let rt = start(2.0);
+    assert!((0..MAX_JOBS).any(|_| serve_on(&rt, "gpu").unwrap() == doubled_by("fast")));
+    // With no more trials, a proof that is lost stays lost.
+    rt.pause_learning();
+    rt.replace(file(2.0, "2", "")).unwrap();
+    assert_eq!(serve_on(&rt, "gpu").unwrap(), doubled_by("fast"));
+    rt.replace(file(2.0, "2", "// Edited.")).unwrap();
+    assert_eq!(serve_on(&rt, "gpu").unwrap(), doubled_by("slow"));
 }

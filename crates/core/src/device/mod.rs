@@ -1,7 +1,9 @@
-//! The trait that every back end implements.
+//! The trait that every back end implements, and the rules that all back ends share.
 
+pub(crate) mod link;
 mod progress;
 pub mod sim;
+mod staging;
 
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel};
 use crate::message::{Done, Order, TensorId};
 
 pub use progress::Progress;
+pub use staging::Alignment;
 
 /// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.
 pub type Compiler = Arc<dyn Fn(&ComputeKernel) -> Result<Kernel> + Send + Sync>;

@@ -8,10 +8,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::schema::{FileTable, KernelTable};
+use super::{CodeKind, CpuCall, Function};
 use super::{
     ComputeKernel, DType, DeviceInfo, Fingerprint, KernelTemplate, Operation, ParsedFile, Target,
 };
-use super::{CpuCall, Function};
 use crate::document::{Contents, Document};
 use crate::error::{ErrorKind, Result};
 
@@ -35,7 +35,7 @@ struct Record {
     precisions: Vec<DType>,
     targets: Vec<Target>,
     /// The file that it came from, and its position there.
-    draft: Arc<ParsedFile>,
+    parsed: Arc<ParsedFile>,
     position: usize,
     /// The oldest version that may go on serving. Every later version came from an edit of the
     /// file.
@@ -47,15 +47,15 @@ impl KernelDescriptor {
     /// number if its definition differs, or if `always_new` is set.
     #[doc(hidden)]
     pub fn read(
-        draft: &Arc<ParsedFile>,
+        parsed: &Arc<ParsedFile>,
         position: usize,
         operation: &Arc<Operation>,
         id: KernelId,
         earlier: Option<&Self>,
         always_new: bool,
     ) -> Result<Self> {
-        let table = &draft.table.kernel[position];
-        let mut template = KernelTemplate::parse(table, operation, &draft.context)?;
+        let table = &parsed.table.kernel[position];
+        let mut template = KernelTemplate::parse(table, operation, &parsed.context)?;
         if let Some(earlier) = earlier.map(Self::template) {
             template.inherit_from(earlier, always_new);
         }
@@ -67,7 +67,7 @@ impl KernelDescriptor {
                 vec![runs_on, label]
             }
             (Some(label), _) => {
-                return Err(draft.kernel_error(
+                return Err(parsed.kernel_error(
                     position,
                     format!("a {runs_on} kernel cannot have the target {label}"),
                 ));
@@ -84,7 +84,7 @@ impl KernelDescriptor {
             template: template.into(),
             precisions,
             targets,
-            draft: draft.clone(),
+            parsed: parsed.clone(),
             position,
         })))
     }
@@ -137,7 +137,7 @@ impl KernelDescriptor {
 
     /// The name of the kernel file that it came from.
     pub fn file(&self) -> &str {
-        self.0.draft.name()
+        self.0.parsed.name()
     }
 
     /// Its source, parameters and constraints.
@@ -185,11 +185,11 @@ impl KernelDescriptor {
 
     #[doc(hidden)]
     pub fn origin(&self) -> (&Arc<ParsedFile>, usize) {
-        (&self.0.draft, self.0.position)
+        (&self.0.parsed, self.0.position)
     }
 
     fn table(&self) -> &KernelTable {
-        &self.0.draft.table.kernel[self.0.position]
+        &self.0.parsed.table.kernel[self.0.position]
     }
 }
 
@@ -213,9 +213,6 @@ pub struct Implementations {
     pub references: Vec<KernelDescriptor>,
     /// The identity of each reference.
     pub reference_identities: Vec<Fingerprint>,
-    /// Identifies the set of references, regardless of their order. A proof is valid only for the
-    /// references that it was made against.
-    pub references_key: Fingerprint,
 }
 
 impl Implementations {
@@ -242,20 +239,20 @@ impl Implementations {
     }
 
     /// The operation and kernels of one file, with no registry.
-    pub fn of(draft: ParsedFile) -> Result<Self> {
-        let draft = Arc::new(draft);
+    pub fn of(parsed: ParsedFile) -> Result<Self> {
+        let parsed = Arc::new(parsed);
         let operation =
-            Arc::new(draft.operation()?.ok_or_else(|| draft.error("it has no operation"))?);
+            Arc::new(parsed.operation()?.ok_or_else(|| parsed.error("it has no operation"))?);
         let read = |(position, name): (usize, &str)| {
             let id = KernelId(position as u64);
             Ok((
                 name.into(),
-                KernelDescriptor::read(&draft, position, &operation, id, None, false)?,
+                KernelDescriptor::read(&parsed, position, &operation, id, None, false)?,
             ))
         };
         Self::new(
             operation.clone(),
-            draft.kernel_names().enumerate().map(read).collect::<Result<_>>()?,
+            parsed.kernel_names().enumerate().map(read).collect::<Result<_>>()?,
         )
     }
 
@@ -270,7 +267,7 @@ impl Implementations {
                 references.iter().find(|other| other.template().overlaps(kernel.template()))
             {
                 let (name, target) = (other.name(), other.template().target());
-                return Err(kernel.0.draft.kernel_error(
+                return Err(kernel.0.parsed.kernel_error(
                     kernel.0.position,
                     format!("`{name}` is already the {target} reference"),
                 ));
@@ -279,13 +276,15 @@ impl Implementations {
         }
         let reference_identities =
             Vec::from_iter(references.iter().map(|kernel| kernel.template().default_fingerprint()));
-        let references_key = reference_identities.iter().fold(0, |all, witness| all ^ witness.0);
-        Ok(Self {
-            operation,
-            kernels,
-            references,
-            reference_identities,
-            references_key: Fingerprint(references_key),
-        })
+        Ok(Self { operation, kernels, references, reference_identities })
+    }
+
+    /// What the first release filed a proof under: all the references of the kinds that it had.
+    pub fn legacy_references_key(&self) -> Fingerprint {
+        let identities = self.references.iter().zip(&self.reference_identities);
+        let hashes = identities.map(|(kernel, identity)| match kernel.template().code_kind() {
+            CodeKind::Function | CodeKind::Shader => identity.0,
+        });
+        Fingerprint(hashes.fold(0, |all, hash| all ^ hash))
     }
 }

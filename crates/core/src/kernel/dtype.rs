@@ -306,13 +306,6 @@ impl From<DType> for Layout {
     }
 }
 
-/// On a GPU, a tensor ends in zeros up to a multiple of this, which is one `vec4`.
-pub const PADDING: usize = 16;
-
-pub fn padded(len: usize) -> usize {
-    len.max(1).next_multiple_of(PADDING)
-}
-
 /// The size of a tensor in bytes. Fails if its type, its rank or its size is not allowed.
 pub fn tensor_bytes(shape: &[usize], dtype: DType) -> Result<usize> {
     if matches!(dtype, DType::Bool | DType::Struct(0)) {

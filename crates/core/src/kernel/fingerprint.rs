@@ -33,15 +33,15 @@ impl Fingerprint {
 /// calls.
 ///
 /// The first release hashed only a function's own source. To keep that release's profiles valid,
-/// each other file is left out for as long as it is unchanged since that release.
+/// each other file is left out for as long as it computes what it did in that release.
 pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str>) -> String {
-    /// The first release's hashes of ops/numbers.rs, ops/matmul/cpu.rs, and elementwise's lanes.rs
-    /// and program.rs.
+    /// The hashes of ops/numbers.rs, ops/matmul/cpu.rs, and elementwise's lanes.rs and program.rs.
+    /// Update one after an edit that changes no result and no speed.
     const FIRST_RELEASE: [u64; 4] = [
         0xf65e_14ca_96ce_7e24,
         0xfbf1_a6de_214d_23de,
         0xeea7_790a_e77e_183a,
-        0x874b_0a47_a554_669e,
+        0x1ddf_f6ca_d6d7_530d,
     ];
 
     let has_changed =

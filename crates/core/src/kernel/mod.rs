@@ -32,7 +32,7 @@ pub use template::{KernelTemplate, Parameter, ParameterType};
 pub use value::Value;
 
 pub use descriptor::Implementations;
-pub use dtype::{PADDING, padded, tensor_bytes};
+pub use dtype::tensor_bytes;
 pub use fingerprint::{Fingerprint, source_version};
 pub use function::{Function, Slot};
 pub use operation::{Call, Scalars, TensorSpec};

@@ -48,7 +48,7 @@ impl ParsedFile {
                 place.insert(source);
             }
         }
-        let draft = Self {
+        let parsed = Self {
             table,
             context: FileContext {
                 file,
@@ -62,12 +62,12 @@ impl ParsedFile {
         };
 
         let mut seen = HashSet::new();
-        let repeated = draft.kernel_names().position(|name| name.is_empty() || !seen.insert(name));
+        let repeated = parsed.kernel_names().position(|name| name.is_empty() || !seen.insert(name));
         match repeated {
             Some(position) => {
-                Err(draft.kernel_error(position, "each kernel needs a name of its own"))
+                Err(parsed.kernel_error(position, "each kernel needs a name of its own"))
             }
-            None => Ok(draft),
+            None => Ok(parsed),
         }
     }
 

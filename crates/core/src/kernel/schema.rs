@@ -131,6 +131,36 @@ pub struct KernelTable {
     pub pass: Vec<Spanned<PassTable>>,
 }
 
+impl KernelTable {
+    /// A table with no key but its name.
+    pub fn named(name: Spanned<String>) -> Self {
+        Self {
+            name,
+            source: None,
+            function: None,
+            template: None,
+            reference: false,
+            any_shape: false,
+            revision: None,
+            tags: Vec::new(),
+            target: None,
+            precision: None,
+            features: Vec::new(),
+            backends: Vec::new(),
+            types: IndexMap::new(),
+            params: IndexMap::new(),
+            tune: IndexMap::new(),
+            derive: IndexMap::new(),
+            when: Vec::new(),
+            entry: None,
+            workgroups: Vec::new(),
+            bind: IndexMap::new(),
+            scratch: Vec::new(),
+            pass: Vec::new(),
+        }
+    }
+}
+
 /// An entry of `params` that is written as a table.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

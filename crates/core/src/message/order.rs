@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
-use crate::kernel::{ComputeKernel, Fingerprint, Scalars, padded};
+use crate::kernel::{ComputeKernel, Fingerprint, Scalars};
 
 slotmap::new_key_type! {
     /// A job, or a transfer or other step that the scheduler adds around one.
@@ -59,13 +59,21 @@ impl Part {
     }
 }
 
+impl AsRef<Self> for Part {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
 /// The size of the GPU buffer that holds `len` bytes. Small buffers are rounded up to one of eight
 /// sizes between powers of two, so that a pool can reuse them when lengths vary.
 pub fn footprint(len: usize) -> u64 {
     const EXACT_FROM: usize = 64 << 20;
+    /// No allocator hands out less, or in finer steps.
+    const MIN_STEP: usize = 16;
 
-    let step = if len < EXACT_FROM { (len.next_power_of_two() / 16).max(1) } else { 1 };
-    padded(len.next_multiple_of(step)) as u64
+    let step = if len < EXACT_FROM { len.next_power_of_two() / 16 } else { 0 };
+    len.max(1).next_multiple_of(step.max(MIN_STEP)) as u64
 }
 
 /// A part of a tensor, as an order refers to it. A device's own copy holds zeros until it is first
@@ -80,6 +88,12 @@ pub struct Operand {
 impl Operand {
     pub fn is_whole(&self) -> bool {
         self.part.len == self.host.len()
+    }
+}
+
+impl AsRef<Part> for Operand {
+    fn as_ref(&self) -> &Part {
+        &self.part
     }
 }
 

@@ -33,4 +33,4 @@ pub use procedure::{Procedure, Progress};
 pub use resize::approach;
 pub use rounds::RoundOutcome;
 pub use verdict::{Passed, Verdict};
-pub use verifier::{TRANSFER_BYTES_PER_SECOND, Verifier};
+pub use verifier::Verifier;

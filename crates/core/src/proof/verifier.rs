@@ -9,14 +9,11 @@ use parking_lot::Mutex;
 
 use super::verdict::{OrVerdict, Verdict};
 use crate::data::{DataSpec, JobData, Outputs};
+use crate::device::link::trial_transfer_seconds;
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::Bytes;
 use crate::kernel::{DeviceInfo, DeviceKind, Fingerprint};
 use crate::message::{KernelOnDevice, Step, StepOutcome, TrialOutcome};
-
-/// The assumed speed of moving a trial's data to a GPU and back. It is low for a real bus, since it
-/// also stands for the copies on both sides.
-pub const TRANSFER_BYTES_PER_SECOND: f64 = 2e9;
 
 /// The most data in a stage of several runs. It bounds the scratch memory that a proof holds.
 pub(super) const STAGE_BYTES: u64 = 32 << 20;
@@ -153,7 +150,7 @@ impl Verifier {
         let is_on_gpu = self.device(&run.runner).kind != DeviceKind::Cpu;
         let bytes = if is_on_gpu { run.runner.kernel.problem().bytes() } else { 0 };
         run.runner.seconds.unwrap_or_default() * f64::from(run.timings.unwrap_or(1))
-            + bytes as f64 / TRANSFER_BYTES_PER_SECOND
+            + trial_transfer_seconds(bytes)
     }
 
     async fn stage(&self, runs: &[Run]) -> Result<TrialOutcome> {

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 
 use super::measuring::CandidateRecord;
 use super::predicting::{Prediction, ShapeTiming, TimingHistory, VariantName};
-use super::proving::{Coverage, ProofStore};
+use super::proving::{Coverage, ProofStore, ReferenceKeys};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Problem};
 use crate::message::DeviceId;
 use crate::profile::ProfileData;
@@ -53,17 +53,17 @@ impl Family {
         }
     }
 
-    /// Records where a kernel has agreed with the references, and offers it to other shapes.
+    /// Records where a kernel has agreed with a reference, and offers it to other shapes.
     pub fn record_proof(
         &self,
         device: DeviceId,
         kernel: &ComputeKernel,
-        references_key: Fingerprint,
+        reference_key: Fingerprint,
         passed: &Passed,
     ) {
         let mut known = self.devices[device.0].write();
         known.history.add_variant(kernel.identity(), kernel);
-        known.proofs.record(kernel, references_key, passed);
+        known.proofs.record(kernel, reference_key, passed);
         self.has_new_proofs.store(true, Ordering::Relaxed);
     }
 
@@ -71,9 +71,9 @@ impl Family {
         &self,
         device: DeviceId,
         kernel: &ComputeKernel,
-        references_key: Fingerprint,
+        references: &ReferenceKeys,
     ) -> Coverage {
-        self.devices[device.0].read().proofs.coverage(kernel, references_key)
+        self.devices[device.0].read().proofs.coverage(kernel, references)
     }
 
     pub fn is_unseedable(&self) -> bool {

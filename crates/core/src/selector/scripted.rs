@@ -74,7 +74,7 @@ impl ScriptedRuntime {
             self.context.family(at).record_proof(
                 DeviceId(0),
                 &variant,
-                self.implementations.references_key,
+                self.implementations.reference_identities[0],
                 &passed,
             );
         }

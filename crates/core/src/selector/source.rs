@@ -19,8 +19,6 @@ pub(crate) struct CandidateSource<'a> {
     pub problem: &'a Problem,
     pub implementations: &'a Implementations,
     pub family: &'a Family,
-    /// Identifies the references that proofs on this device rest on.
-    pub references_key: Fingerprint,
     pub device: DeviceId,
 }
 
@@ -100,12 +98,21 @@ impl<'a> CandidateSource<'a> {
     }
 
     pub fn coverage(&self, kernel: &ComputeKernel) -> Coverage {
-        self.family.coverage(self.device, kernel, self.references_key)
+        let quarantines = &self.context.quarantine_table;
+        let references = quarantines.reference_keys(self.device, self.implementations);
+        self.family.coverage(self.device, kernel, &references)
     }
 
     /// Records the rounds that a candidate has passed, and marks it proven if they are enough.
-    pub fn record_proof(&self, record: &mut CandidateRecord, passed: &Passed) {
-        self.family.record_proof(self.device, &record.kernel, self.references_key, passed);
+    pub fn record_proof(
+        &self,
+        record: &mut CandidateRecord,
+        reference: Fingerprint,
+        passed: &Passed,
+    ) {
+        let quarantines = &self.context.quarantine_table;
+        let key = quarantines.reference_key(self.device, reference, self.implementations);
+        self.family.record_proof(self.device, &record.kernel, key, passed);
         if passed.job.is_some() {
             record.agreements += 1;
         }
@@ -115,7 +122,7 @@ impl<'a> CandidateSource<'a> {
     }
 
     /// Updates a record from the family's proofs, and returns whether they let it serve here.
-    fn apply_proofs(&self, record: &mut CandidateRecord) -> bool {
+    pub fn apply_proofs(&self, record: &mut CandidateRecord) -> bool {
         let coverage = self.coverage(&record.kernel);
         let is_any_shape =
             record.kernel.template().any_shape() && !self.context.settings.is_strict();

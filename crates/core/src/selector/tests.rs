@@ -463,3 +463,19 @@ fn a_shape_too_large_for_a_proof_of_its_own_is_tuned_with_proofs_at_small_shapes
         }
     });
 }
+
+#[test]
+fn a_slow_device_gets_no_trial_while_its_jobs_may_yet_move_to_a_far_faster_one() {
+    let (rt, context) = (runtime(4, 0), with_a_cpu_and(DeviceKind::DiscreteGpu));
+    // A job has 2 GB. A trial takes a second to move that, and a GPU 5 ms to read it.
+    let mut tuner = ProblemTuner::new(problem(&rt, 500_000_000), &rt.implementations, &context);
+    let (kernel, time) = (tuner.devices[0].candidates[0].kernel.clone(), Duration::from_millis(40));
+    let sample = Sample { device: DeviceId(0), kernel, time, jobs: 1 };
+    let first_trial = (1..100).find_map(|jobs| {
+        tuner.record_sample(&sample, &context);
+        let mut planner =
+            TrialPlanner { tuner: &mut tuner, context: &context, random: &mut Rng::with_seed(0) };
+        Some((jobs, planner.next_trial(0, |_| 1.0)?.candidate.device))
+    });
+    assert!(matches!(first_trial, Some((25..=26, DeviceId(0)))), "{first_trial:?}");
+}

@@ -8,6 +8,9 @@ use spirv::{BuiltIn, Decoration, ExecutionMode, Op};
 
 use super::module::{Instruction, Spirv};
 
+/// The `SpecId` of each constant that has no name and was given no value, by its id.
+type Unset = HashMap<u32, u32>;
+
 impl Spirv {
     /// The type and the name, if any, for each `SpecId`. Several constants may share one id.
     pub(super) fn specializations(&self) -> IndexMap<u32, (u32, Option<&String>)> {
@@ -27,14 +30,19 @@ impl Spirv {
 
     /// Turns specialization constants, and integers computed from them, into plain constants. Each
     /// of `values` is keyed by a `SpecId` or by a name.
-    pub(crate) fn specialize(&mut self, values: &[(String, f64)]) -> Result<(), String> {
+    pub(crate) fn specialize(&mut self, values: &[(String, f64)]) -> Result<Unset, String> {
         self.check_layouts()?;
-        let given: IndexMap<u32, f64> = (self.specializations().into_iter())
-            .filter_map(|(number, (_, name))| {
+        let declared = self.specializations();
+        let given: IndexMap<u32, f64> = (declared.iter())
+            .filter_map(|(&number, &(_, name))| {
                 let is_own = |key: &String| *key == number.to_string() || Some(key) == name;
                 Some((number, values.iter().find(|(key, _)| is_own(key))?.1))
             })
             .collect();
+        let unset = Unset::from_iter(self.globals.keys().filter_map(|&id| {
+            let number = self.decoration((id, None), Decoration::SpecId)?;
+            (declared[&number].1.is_none() && !given.contains_key(&number)).then_some((id, number))
+        }));
         for index in 0..self.globals.len() {
             let it = &self.globals[index];
             let (ty, id) = (it.at(0), it.at(1));
@@ -66,7 +74,7 @@ impl Spirv {
             };
         }
         self.undecorate_all(&[Decoration::SpecId]);
-        Ok(())
+        Ok(unset)
     }
 
     /// Fails if a specialization constant sizes an array that is not last in its block. The offsets
@@ -110,24 +118,33 @@ impl Spirv {
 
     /// Returns the workgroup's size, and declares it as a plain `LocalSize`, which every driver
     /// accepts.
-    pub(crate) fn resolve_local_size(&mut self) -> Result<[u32; 3], String> {
+    pub(crate) fn resolve_local_size(&mut self, unset: &Unset) -> Result<[u32; 3], String> {
         const MODES: [u32; 2] =
             [ExecutionMode::LocalSize as u32, ExecutionMode::LocalSizeId as u32];
 
-        let constants =
-            |ids: &[u32]| ids.iter().map(|&id| self.constant_u32(id)).collect::<Option<Vec<_>>>();
+        let axes = |ids: &[u32]| {
+            let sizes = ids.iter().map(|&id| self.constant_u32(id)).collect::<Option<Vec<_>>>()?;
+            Some((sizes, ids.iter().find_map(|id| unset.get(id))))
+        };
         let built_in = self.globals.iter().find(|&(&id, _)| {
             self.decoration((id, None), Decoration::BuiltIn) == Some(BuiltIn::WorkgroupSize as u32)
         });
         let declared = self.entries[0].modes.iter().find_map(|mode| match mode.split_first()? {
-            (&kind, numbers) if kind == MODES[0] => Some(numbers.into()),
-            (&kind, ids) if kind == MODES[1] => constants(ids),
+            (&kind, numbers) if kind == MODES[0] => Some((numbers.into(), None)),
+            (&kind, ids) if kind == MODES[1] => axes(ids),
             _ => None,
         });
-        let size = built_in.map_or(declared, |(_, vector)| constants(vector.rest(2)));
+        let (size, unset) = built_in.map_or(declared, |(_, vector)| axes(vector.rest(2))).unzip();
         let Some(&[x @ 1..=u32::MAX, y @ 1..=u32::MAX, z @ 1..=u32::MAX]) = size.as_deref() else {
             return Err("its local size must be a whole number from 1 up on each axis".into());
         };
+        // Such a constant is 1 by default. With a single thread, most of the work would be skipped.
+        if let ([1, 1, 1], Some(Some(number))) = ([x, y, z], unset) {
+            return Err(format!(
+                "its local size is the specialization constant {number}, which has no value; \
+                 give it one, as in `bind = {{ \"{number}\" = 64 }}`"
+            ));
+        }
         let modes = &mut self.entries[0].modes;
         modes.retain(|mode| mode.first().is_some_and(|kind| !MODES.contains(kind)));
         modes.push(vec![MODES[0], x, y, z]);

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::link::Link;
 use super::per_device::PerDevice;
 use super::runnable::Runnable;
 use super::tensor::Memory;
+use crate::device::link::Link;
 use crate::error::Error;
 use crate::kernel::{DeviceInfo, DeviceKind, Fingerprint};
 use crate::message::{DeviceId, LONG_ORDER, TaskId, Traffic};

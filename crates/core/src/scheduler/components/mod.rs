@@ -3,7 +3,6 @@
 mod cache;
 mod device;
 mod heap;
-mod link;
 mod per_device;
 mod runnable;
 mod task;
@@ -13,7 +12,6 @@ mod trial;
 pub use cache::{Cache, Caches, PendingCompile};
 pub use device::{Device, Devices, Fault, Health};
 pub use heap::{Heap, Heaps, MemoryUse};
-pub use link::{Direction, MIN_TIMED_BYTES};
 pub use task::{Origin, Stage, Task, TaskIds, Tasks, Work};
 pub use tensor::{Buffer, Memory, Replica, Tensor, TensorIds, Tensors};
 pub use trial::{RunningTrial, Trials};

@@ -8,6 +8,7 @@ use std::time::Duration;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
+use crate::device::link::Direction;
 use crate::error::Error;
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, Problem, Scalars};
@@ -23,6 +24,11 @@ pub enum Memory {
 }
 
 impl Memory {
+    /// The direction of a transfer into it.
+    pub fn inbound(self) -> Direction {
+        if self == Self::Host { Direction::Download } else { Direction::Upload }
+    }
+
     pub fn device(self) -> Option<DeviceId> {
         if let Self::Device(device) = self { Some(device) } else { None }
     }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::fit;
+use crate::device::link::MIN_TIMED_BYTES;
 use crate::error::Error;
 use crate::message::{Action, DeviceMessage, Order, TaskId};
 use crate::route::Chosen;
-use crate::scheduler::components::{Cache, Device, Heap, MIN_TIMED_BYTES, Stage, Task, Tasks};
+use crate::scheduler::components::{Cache, Device, Heap, Stage, Task, Tasks};
 use crate::scheduler::components::{Tensors, Work};
 use crate::scheduler::event::{Job, Messages, Waiter};
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::device::Alignment;
 use crate::error::{Error, Result};
 use crate::kernel::ComputeKernel;
 use crate::message::{Part, footprint};
@@ -65,23 +66,13 @@ pub fn temporary_bytes<W>(
 
 /// The most that a run needs besides its tensors: the kernel's scratch, and the staged arguments.
 pub fn run_bytes(kernel: &ComputeKernel, parts: &[Part], tensors: &Tensors) -> u64 {
-    let staged = (0..parts.len())
-        .filter(|&position| may_be_staged(position, kernel, parts, tensors))
-        .map(|position| parts[position].len);
+    let args = kernel.problem().operation().tensors();
+    let may_be_staged = |&position: &usize| {
+        let tensor_len = tensors[parts[position].tensor].host.len();
+        let writes = |other: usize| args[other].access.writes();
+        Alignment::WHOLE_TENSOR.needs_staging(position, parts, tensor_len, writes)
+    };
+    let staged = (0..parts.len()).filter(may_be_staged).map(|position| parts[position].len);
     let scratch = kernel.scratch().unwrap_or_default().into_iter().map(|(len, _)| len);
     staged.chain(scratch).map(footprint).sum()
-}
-
-/// Whether a device may have to copy an argument in order to bind it. That can happen to a view,
-/// and to an argument whose tensor another argument writes.
-fn may_be_staged(
-    position: usize,
-    kernel: &ComputeKernel,
-    parts: &[Part],
-    tensors: &Tensors,
-) -> bool {
-    let part = parts[position];
-    let mut args = kernel.problem().operation().tensors().iter().zip(parts);
-    let writer = args.position(|(arg, other)| arg.access.writes() && other.tensor == part.tensor);
-    tensors.is_view(part) || writer.is_some_and(|writer| writer != position)
 }

@@ -1,7 +1,8 @@
 //! Observe: what the telemetry learns of each device, and of each task that retires.
 
+use crate::device::link::Direction;
 use crate::message::{Activity, DeviceStats, Done, Span, TensorId};
-use crate::scheduler::components::{Cache, Device, Direction, Heap, Memory, Task, Tensors, Work};
+use crate::scheduler::components::{Cache, Device, Heap, Memory, Task, Tensors, Work};
 use crate::scheduler::event::{Command, Commands, Waiter};
 
 #[derive(Default)]
@@ -95,9 +96,7 @@ fn copied<W>(task: &Task<W>, tensors: &Tensors) -> Option<(Direction, usize)> {
     match task.work {
         Work::Read { part, .. } => Some((Direction::Download, part.len)),
         Work::Write { part, .. } => Some((Direction::Upload, part.len)),
-        Work::Transfer { tensor, to, .. } => {
-            Some((Direction::towards(to), tensors[tensor].host.len()))
-        }
+        Work::Transfer { tensor, to, .. } => Some((to.inbound(), tensors[tensor].host.len())),
         Work::Job { .. } | Work::Fence(_) | Work::Scratch { .. } => None,
     }
 }

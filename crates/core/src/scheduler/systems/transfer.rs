@@ -6,9 +6,10 @@ use smallvec::smallvec;
 
 use super::admit;
 use super::assign::assign;
+use crate::device::link::{Direction, MIN_TIMED_BYTES};
 use crate::host::HostBuffer;
 use crate::message::{Action, Done, TaskId, TensorId};
-use crate::scheduler::components::{Device, Devices, Direction, Heaps, MIN_TIMED_BYTES, Memory};
+use crate::scheduler::components::{Device, Devices, Heaps, Memory};
 use crate::scheduler::components::{
     Origin, Replica, Task, Tasks, Tensor, TensorIds, Tensors, Work,
 };
@@ -71,7 +72,7 @@ pub fn start<W>(
         }
         (Memory::Host, None) => unreachable!("the host lacks this tensor"),
     };
-    let predicted = devices[gpu].link.predict(len, Direction::towards(to));
+    let predicted = devices[gpu].link.predict(len, to.inbound());
     let work = Work::Transfer { action: action.into(), tensor, to };
     let task = Task::new(work, smallvec![tensor], TensorIds::new());
     let id = admit::insert(Task { device: Some(gpu), predicted, origin, ..task }, tasks, tensors);
@@ -114,6 +115,6 @@ pub fn finish<W>(
     if let Some(time) = done.device_time
         && tensor.host.len() >= MIN_TIMED_BYTES
     {
-        device.link.learn(tensor.host.len(), Direction::towards(to), time + done.host_time);
+        device.link.learn(tensor.host.len(), to.inbound(), time + done.host_time);
     }
 }

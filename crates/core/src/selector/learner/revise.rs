@@ -39,7 +39,7 @@ impl Learner {
             }
             tuner.revise(&new, context);
             // A new reference may compute something else than what queued jobs asked for.
-            if old.references_key == new.references_key {
+            if old.reference_identities == new.reference_identities {
                 Impact::NewPlan
             } else {
                 Impact::NewRoute

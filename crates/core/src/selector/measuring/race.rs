@@ -7,7 +7,7 @@ use super::drift::DriftDetector;
 use super::lead::{DEFAULT_DEVIATION, Lead, MARGIN, WIN_ERRORS};
 use super::record::CandidateRecord;
 use super::samples::SHIFT_SAMPLES;
-use crate::proof::TRANSFER_BYTES_PER_SECOND;
+use crate::device::link::trial_transfer_seconds;
 use crate::selector::trial_kind::TrialKind;
 
 #[derive(Default)]
@@ -153,7 +153,7 @@ impl Challenger {
 
         let output_bytes = candidates[self.index].kernel.problem().output_bytes();
         let proof_time = candidates.reference().and_then(CandidateRecord::time).unwrap_or(0.0)
-            + output_bytes as f64 / TRANSFER_BYTES_PER_SECOND;
+            + trial_transfer_seconds(output_bytes as u64);
         let is_costly = proof_time > COSTLY_PROOF_JOBS * candidates.serving_time();
         let head_start = if is_costly { 0 } else { MIN_FRESH_SAMPLES };
         self.is_ahead(candidates) && self.fresh + head_start >= self.fresh_needed(candidates)

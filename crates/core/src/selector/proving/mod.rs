@@ -8,6 +8,6 @@ mod quarantine;
 mod result;
 
 pub use evaluate::{StagedTrial, TrialProgress};
-pub(crate) use proofs::{Coverage, ProofStore};
+pub(crate) use proofs::{Coverage, ProofStore, ReferenceKeys};
 pub(crate) use quarantine::QuarantineTable;
 pub use result::TrialResult;

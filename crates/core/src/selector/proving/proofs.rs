@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
+use smallvec::SmallVec;
 
 use crate::kernel::{ComputeKernel, Fingerprint, Problem};
 use crate::profile::Proof;
@@ -12,11 +13,18 @@ use crate::proof::Passed;
 /// dropped, and those kernels are proven again if they are needed.
 const MAX_PROOFS: usize = 4096;
 
-/// In its methods, `references_key` identifies the references that a proof was made against.
 #[derive(Default)]
 pub(crate) struct ProofStore(IndexMap<Fingerprint, Proof>);
 
-/// Where a compiled kernel has agreed with the references.
+/// Identifies an operation's references, as a device's proofs are filed under them.
+pub(crate) struct ReferenceKeys {
+    /// A proof is filed under the one reference that it used, and outlives edits to the others.
+    pub each: SmallVec<[Fingerprint; 2]>,
+    /// The first release did not record which reference it used, and had one key for them all.
+    pub legacy: Fingerprint,
+}
+
+/// Where a compiled kernel has agreed with a reference.
 pub(crate) struct Coverage {
     /// At small shapes.
     pub small: bool,
@@ -44,8 +52,8 @@ enum ProofKind {
 }
 
 impl ProofKind {
-    fn key(self, kernel: &ComputeKernel, references_key: Fingerprint) -> Fingerprint {
-        let key = kernel.fingerprint.and(references_key);
+    fn key(self, kernel: &ComputeKernel, reference_key: Fingerprint) -> Fingerprint {
+        let key = kernel.fingerprint.and(reference_key);
         match self {
             Self::Legacy => key,
             Self::Hard => key.and("hard"),
@@ -68,12 +76,12 @@ impl ProofStore {
         self.0.is_empty()
     }
 
-    pub fn record(&mut self, kernel: &ComputeKernel, references_key: Fingerprint, passed: &Passed) {
+    pub fn record(&mut self, kernel: &ComputeKernel, reference_key: Fingerprint, passed: &Passed) {
         if self.0.len() >= MAX_PROOFS {
             self.0.drain(..MAX_PROOFS / 4);
         }
         let mut add = |kind: ProofKind, proof| {
-            self.0.entry(kind.key(kernel, references_key)).or_default().merge(proof);
+            self.0.entry(kind.key(kernel, reference_key)).or_default().merge(proof);
         };
         if passed.small {
             add(ProofKind::Hard, at_small_shapes(kernel.problem()));
@@ -89,22 +97,24 @@ impl ProofStore {
         }
     }
 
-    pub fn coverage(&self, kernel: &ComputeKernel, references_key: Fingerprint) -> Coverage {
-        let [legacy, hard, long, job] =
-            [ProofKind::Legacy, ProofKind::Hard, ProofKind::Long, ProofKind::Job]
-                .map(|kind| self.0.get(&kind.key(kernel, references_key)));
+    pub fn coverage(&self, kernel: &ComputeKernel, references: &ReferenceKeys) -> Coverage {
+        let proofs = |kind: ProofKind| {
+            references.each.iter().filter_map(move |&it| self.0.get(&kind.key(kernel, it)))
+        };
+        let legacy = self.0.get(&ProofKind::Legacy.key(kernel, references.legacy));
         // The project's tests run built-in kernels on hard data, so their legacy proofs still
         // count.
         let is_built_in = kernel.template().is_built_in;
         let valid_legacy = if is_built_in { legacy } else { None };
         let extents = kernel.problem().extents();
         let has_this_shape = |proof: &Proof| proof.shapes.contains(&extents);
-        let small = hard.into_iter().chain(valid_legacy).any(|proof| proof.reach.is_some());
+        let hard = SmallVec::<[_; 2]>::from_iter(proofs(ProofKind::Hard).chain(valid_legacy));
+        let small = hard.iter().any(|proof| proof.reach.is_some());
         Coverage {
             small,
-            long: long.is_some() || (small && is_built_in),
-            in_full: hard.into_iter().chain(valid_legacy).any(has_this_shape),
-            on_a_job: job.into_iter().chain(valid_legacy).any(has_this_shape),
+            long: (small && is_built_in) || proofs(ProofKind::Long).next().is_some(),
+            in_full: hard.into_iter().any(has_this_shape),
+            on_a_job: proofs(ProofKind::Job).chain(valid_legacy).any(has_this_shape),
             is_outdated: legacy.is_some() && !is_built_in,
         }
     }

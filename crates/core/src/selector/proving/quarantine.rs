@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use dashmap::DashMap;
 
+use super::proofs::ReferenceKeys;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Implementations};
 use crate::message::DeviceId;
 use crate::profile::ProfileData;
@@ -57,17 +58,33 @@ impl QuarantineTable {
         })
     }
 
-    /// Identifies the references that proofs on a device rest on. Quarantining one of them changes
-    /// it, which voids those proofs.
-    pub fn references_key(
+    /// What a proof on a device is filed under, if it was made against this reference. Quarantining
+    /// the reference there changes it, which voids those proofs.
+    pub fn reference_key(
+        &self,
+        device: DeviceId,
+        reference: Fingerprint,
+        implementations: &Implementations,
+    ) -> Fingerprint {
+        match self.evidence(device, reference, implementations) {
+            Some(_) => reference.and("quarantined"),
+            None => reference,
+        }
+    }
+
+    /// The keys of all the proofs that count on a device.
+    pub fn reference_keys(
         &self,
         device: DeviceId,
         implementations: &Implementations,
-    ) -> Fingerprint {
+    ) -> ReferenceKeys {
         let references = implementations.reference_identities.iter().copied();
-        references
-            .filter(|&identity| self.evidence(device, identity, implementations).is_some())
-            .fold(implementations.references_key, Fingerprint::and)
+        let quarantined =
+            references.clone().filter(|&it| self.evidence(device, it, implementations).is_some());
+        ReferenceKeys {
+            each: references.map(|it| self.reference_key(device, it, implementations)).collect(),
+            legacy: quarantined.fold(implementations.legacy_references_key(), Fingerprint::and),
+        }
     }
 
     /// Stops suspecting the variants that disagreed with a reference which has turned out wrong.

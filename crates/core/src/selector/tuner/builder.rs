@@ -2,9 +2,9 @@
 
 use super::device::DeviceTuner;
 use super::problem::ProblemTuner;
+use crate::device::link::trial_transfer_seconds;
 use crate::kernel::{DeviceInfo, DeviceKind};
 use crate::message::{ComparisonSpec, DeviceId, KernelOnDevice, ProofScope, Step, TrialPurpose};
-use crate::proof::TRANSFER_BYTES_PER_SECOND;
 use crate::selector::budgeting::TrialCost;
 use crate::selector::context::Context;
 use crate::selector::measuring::CandidateRecord;
@@ -116,9 +116,10 @@ impl<'a> TrialBuilder<'a> {
         let (reference_device, reference) = self.reference()?;
         // A second reference is of use only if the first is this device's own.
         let second = if self.device.candidates.reference().is_some() {
-            let target = self.info(self.device).target;
-            let mut others = self.tuner.devices.iter().filter(|it| self.info(it).target != target);
-            others.find_map(|other| Some(runner(other, other.candidates.reference()?)))
+            let others = self.tuner.devices.iter();
+            let mut references = others.filter_map(|it| Some((it, it.candidates.reference()?)));
+            let second = references.find(|(_, other)| other.identity != reference.identity);
+            second.map(|(device, record)| runner(device, record))
         } else {
             None
         };
@@ -167,15 +168,15 @@ impl<'a> TrialBuilder<'a> {
         let [is_on_gpu, is_reference_on_gpu] =
             [self.device, reference_device].map(|it| self.info(it).kind != DeviceKind::Cpu);
         let problem = self.tuner.problem();
-        let output_bytes = problem.output_bytes() as f64;
+        let output_bytes = problem.output_bytes() as u64;
 
         let downloads = if is_on_gpu { runs } else { 0 } + usize::from(is_reference_on_gpu);
-        let download_time = downloads as f64 * output_bytes / TRANSFER_BYTES_PER_SECOND;
+        let download_time = downloads as f64 * trial_transfer_seconds(output_bytes);
         let total = reference_time + time * runs as f64 + download_time;
         // Inputs that the host lacks are downloaded too. Large inputs are usually weights, which it
         // has, so they count against the limit but not in the expected cost.
         let input_time = if is_on_gpu || is_reference_on_gpu {
-            (problem.bytes() as f64 - output_bytes) / TRANSFER_BYTES_PER_SECOND
+            trial_transfer_seconds(problem.bytes() - output_bytes)
         } else {
             0.0
         };

@@ -67,8 +67,9 @@ impl Context {
         let (device, kernel) = (comparison.candidate.device, &comparison.candidate.kernel);
         let why = match verdict {
             Verdict::Agreed(passed) if passed.in_full || (passed.small && scope.is_any_shape) => {
-                let references_key = self.quarantine_table.references_key(device, implementations);
-                self.family(kernel.problem()).record_proof(device, kernel, references_key, passed);
+                let reference = comparison.reference.kernel.identity();
+                let key = self.quarantine_table.reference_key(device, reference, implementations);
+                self.family(kernel.problem()).record_proof(device, kernel, key, passed);
                 return Ok(());
             }
             Verdict::Wrong(why) | Verdict::Failed(why) => why.clone(),

@@ -6,9 +6,9 @@ use super::builder::{TrialBuilder, runner};
 use super::device::DeviceTuner;
 use super::problem::ProblemTuner;
 use super::trial_state::PendingTrial;
+use crate::device::link::trial_transfer_seconds;
 use crate::kernel::DeviceKind;
 use crate::message::{DeviceId, Standing, Trial, TrialFunding, TrialPurpose};
-use crate::proof::TRANSFER_BYTES_PER_SECOND;
 use crate::selector::budgeting::{BudgetBucket, TrialCost, noise_reserve};
 use crate::selector::context::Context;
 use crate::selector::predicting::roofline;
@@ -257,11 +257,15 @@ impl TrialPlanner<'_> {
         let (tuner, context) = (&*self.tuner, self.context);
         let serving = tuner.devices.iter().filter(|device| device.candidates.serving.is_some());
         let best = serving.map(|device| device.ranking_time(context)).fold(f64::MAX, f64::min);
+        // Jobs stay with their tensors until they have lost the time of a transfer. Trials before
+        // then would spend the budget on a device that the jobs are about to leave.
+        let may_yet_move = !tuner.trials.is_tuning()
+            && tuner.account.serving < trial_transfer_seconds(tuner.problem().bytes());
         let could_catch_up = |device: &DeviceTuner, time: f64| {
             // A software GPU runs on the CPU's own cores, so it gets no benefit of the doubt.
             let is_software = context.devices[device.id.0].kind == DeviceKind::SoftwareGpu;
             let gain = if is_software { 1.0 } else { MAX_TUNING_GAIN };
-            tuner.active == Some(device.id) || time / gain <= best
+            time / gain <= best || (tuner.active == Some(device.id) && !may_yet_move)
         };
         let (mut to_search, mut to_review) = (Vec::new(), Vec::new());
         for device in tuner.devices.iter().filter(|device| self.may_run_trials(device)) {
@@ -289,7 +293,7 @@ impl TrialPlanner<'_> {
         const MAX_UNFUNDED_TRANSFER: f64 = 0.05;
 
         let (tuner, info) = (&*self.tuner, &self.context.devices[device.id.0]);
-        let transfer = tuner.problem().bytes() as f64 / TRANSFER_BYTES_PER_SECOND;
+        let transfer = trial_transfer_seconds(tuner.problem().bytes());
         let can_reach = tuner.active == Some(device.id)
             || tuner.trials.is_tuning()
             || transfer <= tuner.account.balance().max(MAX_UNFUNDED_TRANSFER);

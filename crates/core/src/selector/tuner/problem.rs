@@ -29,7 +29,6 @@ impl TuningTask {
             problem: &self.problem,
             implementations: &self.implementations,
             family: &self.family,
-            references_key: context.quarantine_table.references_key(device, &self.implementations),
             device,
         }
     }
@@ -99,8 +98,6 @@ impl ProblemTuner {
 
     /// Continues with a new set of kernels, and keeps what it knows of each unchanged candidate.
     pub fn revise(&mut self, implementations: &Arc<Implementations>, context: &Context) {
-        let has_same_references =
-            self.task.implementations.references_key == implementations.references_key;
         self.task.implementations = implementations.clone();
         for device in &mut self.devices {
             let mut known = device.save();
@@ -115,9 +112,11 @@ impl ProblemTuner {
             device.baseline = old_baseline
                 .and_then(|identity| device.candidates.find(identity))
                 .or(device.baseline);
-            if has_same_references && let Some(index) = old.candidates.serving {
-                let winner = old.candidates.records.swap_remove(index);
-                if survives_edit(&winner, &device.candidates, source) {
+            if let Some(index) = old.candidates.serving {
+                let mut winner = old.candidates.records.swap_remove(index);
+                if source.apply_proofs(&mut winner)
+                    && survives_edit(&winner, &device.candidates, source)
+                {
                     device.candidates.serving = Some(device.candidates.push(winner));
                 }
             }

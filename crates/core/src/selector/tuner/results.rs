@@ -42,7 +42,7 @@ impl ProblemTuner {
         if let Verdict::Forecast(seconds) = result.verdict {
             return device.record_forecast(index, seconds, context.max_trial());
         }
-        apply_verdict(&mut device.candidates[index], &result.verdict, kind, source);
+        apply_verdict(&mut device.candidates[index], result, kind, source);
 
         let record = &device.candidates[index];
         let is_decided = match kind {
@@ -135,12 +135,16 @@ impl DeviceTuner {
 
 fn apply_verdict(
     record: &mut CandidateRecord,
-    verdict: &Verdict,
+    result: &TrialResult,
     kind: TrialKind,
     source: CandidateSource<'_>,
 ) {
-    match verdict {
-        Verdict::Agreed(passed) => source.record_proof(record, passed),
+    match &result.verdict {
+        Verdict::Agreed(passed) => {
+            if let Some(reference) = result.reference {
+                source.record_proof(record, reference, passed);
+            }
+        }
         Verdict::Wrong(why) => record.standing = Standing::Rejected(why.clone()),
         Verdict::Failed(why) if record.standing != Standing::Reference => record.fail(why.clone()),
         Verdict::Unseedable => source.family.set_unseedable(),

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use super::tensor::Memory;
-
 /// Typical of PCIe with a staging copy. It is used until a transfer has been timed.
 const INITIAL_BYTES_PER_SECOND: f64 = 4e9;
 const LATENCY: Duration = Duration::from_micros(20);
@@ -19,12 +17,6 @@ pub const MIN_TIMED_BYTES: usize = 256 << 10;
 pub enum Direction {
     Upload,
     Download,
-}
-
-impl Direction {
-    pub fn towards(memory: Memory) -> Self {
-        if memory == Memory::Host { Self::Download } else { Self::Upload }
-    }
 }
 
 pub struct Link {
@@ -50,4 +42,10 @@ impl Link {
         let rate = &mut self.bytes_per_second[direction as usize];
         *rate = (*rate * speedup.sqrt()).clamp(MIN_BYTES_PER_SECOND, MAX_BYTES_PER_SECOND);
     }
+}
+
+/// What it costs a trial to move data. Besides the transfer, it passes over the data once more, to
+/// take a snapshot or to compare. That is priced as a second transfer.
+pub fn trial_transfer_seconds(bytes: u64) -> f64 {
+    2.0 * bytes as f64 / INITIAL_BYTES_PER_SECOND
 }
