@@ -10,18 +10,48 @@ import kernelyard as ky
 
 SAXPY = Path(__file__).parents[2] / "tests/saxpy"
 
+# The reference does its work 256 times, so that noise cannot change the winner.
+TWICE = """
+[operation]
+name = "twice"
+args = [
+    { name = "x", access = "read", type = "f32", shape = ["n"] },
+    { name = "out", access = "write", type = "f32", shape = ["n"] },
+]
+[[kernel]]
+name = "slow"
+reference = true
+pass = [{ source = "twice.wgsl", workgroups = ["n"], repeat = 256 }]
+[[kernel]]
+name = "quick"
+source = "twice.wgsl"
+workgroups = ["n"]
+"""
+SHADER = """
+@group(0) @binding(0) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read_write> out: array<f32>;
+@compute @workgroup_size(1)
+fn main(@builtin(workgroup_id) id: vec3u) { out[id.x] = 2 * x[id.x]; }
+"""
 
-def tuned(path, **problem):
-    with ky.Runtime(devices=["cpu"], profile=path) as rt:
-        return rt.tune("softmax", **problem)
+
+def with_twice(profile, **settings):
+    rt = ky.Runtime(devices=["gpu"], profile=profile, **settings)
+    rt.register(text=TWICE, sources={"twice.wgsl": SHADER})
+    return rt
+
+
+def tuned(profile, n):
+    with with_twice(profile) as rt:
+        return rt.tune("twice", n=n)
 
 
 def test_what_is_tuned_is_explained_by_the_next_runtime(tmp_path):
-    selection = tuned(tmp_path / "profile.json", rows=37, cols=301)
+    selection = tuned(tmp_path / "profile.json", n=301)
     assert not selection.searching and selection.alternatives and selection.chosen.seconds > 0
-    with ky.Runtime(devices=["cpu"], profile=tmp_path / "profile.json", mode="frozen") as rt:
-        chosen = rt.explain("softmax", rows=37, cols=301).chosen
-    assert str(chosen) == str(selection.chosen) and chosen.samples > 0
+    with with_twice(tmp_path / "profile.json", mode="frozen") as rt:
+        chosen = rt.explain("twice", n=301).chosen
+    assert str(chosen) == str(selection.chosen) == "quick" and chosen.samples > 0
 
 
 def test_tuning_stops_when_its_time_is_up(rt):
@@ -38,22 +68,22 @@ def test_a_wrong_problem_names_its_cause(cpu):
 
 
 def test_samples_load_into_pandas(tmp_path):
-    selection = tuned(tmp_path / "profile.json", rows=37, cols=301)
+    selection = tuned(tmp_path / "profile.json", n=301)
     frame = pd.DataFrame(ky.Profile(tmp_path / "profile.json").samples())
-    assert set(frame.problem) == {"softmax rows=37 cols=301"} and (frame.seconds > 0).all()
+    assert set(frame.problem) == {"twice n=301"} and (frame.seconds > 0).all()
     assert set(frame[frame.chosen].kernel) == {selection.chosen.kernel}
     timed = [each for each in (selection.chosen, *selection.alternatives) if each.samples]
     assert frame.groupby(["kernel", "parameters"]).ngroups == len(timed)
 
 
 def test_profiles_merge_and_saving_keeps_what_a_file_has(tmp_path):
-    for cols in (3, 5, 7):
-        tuned(tmp_path / f"{cols}.json", rows=2, cols=cols)
+    for n in (3, 5, 7):
+        tuned(tmp_path / f"{n}.json", n=n)
     profile = pickle.loads(pickle.dumps(ky.Profile(tmp_path / "3.json")))
     profile.merge(ky.Profile(tmp_path / "5.json"))
     profile.save(tmp_path / "7.json")
     problems = {row["problem"] for row in ky.Profile(tmp_path / "7.json").samples()}
-    assert problems == {f"softmax rows=2 cols={cols}" for cols in (3, 5, 7)}
+    assert problems == {f"twice n={n}" for n in (3, 5, 7)}
 
 
 def test_a_wrong_kernel_shows_as_rejected():

@@ -102,7 +102,7 @@ impl<'a> JobBuilder<'a> {
     }
 
     /// Checks the call, and turns it into a job for the scheduler.
-    pub(super) async fn resolve(&self) -> Result<Arc<scheduler::Job>> {
+    pub(super) async fn resolve(&self) -> Result<Arc<scheduler::JobSpec>> {
         let core = &self.runtime.core;
         let kernels = core.index.get(self.operation)?;
         let (mut problem, tensors, scalars) =
@@ -122,7 +122,7 @@ impl<'a> JobBuilder<'a> {
             .iter()
             .map(|given| given.map_or(core.driver.empty_tensor, Tensor::part))
             .collect();
-        Ok(Arc::new(scheduler::Job { route, tensors, scalars, priority: self.priority }))
+        Ok(Arc::new(scheduler::JobSpec { route, tensors, scalars, priority: self.priority }))
     }
 
     fn validate(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {

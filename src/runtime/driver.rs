@@ -155,19 +155,19 @@ impl SchedulerDriver {
         (in_flight, readings.collect())
     }
 
-    pub fn submit(&self, job: Arc<scheduler::Job>) -> Result<Job> {
+    pub fn submit(&self, job: Arc<scheduler::JobSpec>) -> Result<Job> {
         Ok(self.submit_admitted(self.admission.admit()?, job))
     }
 
-    pub async fn submit_async(&self, job: Arc<scheduler::Job>) -> Result<Job> {
+    pub async fn submit_async(&self, job: Arc<scheduler::JobSpec>) -> Result<Job> {
         Ok(self.submit_admitted(self.admission.admit_async().await?, job))
     }
 
-    pub fn try_submit(&self, job: Arc<scheduler::Job>) -> Result<Option<Job>> {
+    pub fn try_submit(&self, job: Arc<scheduler::JobSpec>) -> Result<Option<Job>> {
         Ok(self.admission.try_admit()?.map(|permit| self.submit_admitted(permit, job)))
     }
 
-    fn submit_admitted(&self, _: Permit, job: Arc<scheduler::Job>) -> Job {
+    fn submit_admitted(&self, _: Permit, job: Arc<scheduler::JobSpec>) -> Job {
         let job_state =
             JobState::new(self.submitted_jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
         self.enqueue([Event::Submit(job, Waiter::Job(job_state.clone(), None))]);
@@ -175,7 +175,7 @@ impl SchedulerDriver {
     }
 
     /// Submits a non-empty sequence under one permit, with no other thread's job in between.
-    pub fn submit_all(&self, _: Permit, jobs: Vec<Arc<scheduler::Job>>) -> Vec<Job> {
+    pub fn submit_all(&self, _: Permit, jobs: Vec<Arc<scheduler::JobSpec>>) -> Vec<Job> {
         let first = self.submitted_jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
         let handles = Vec::from_iter(
             (first..).zip(&jobs).map(|(id, job)| Job(JobState::new(id, &job.route))),

@@ -22,7 +22,7 @@ use crate::scheduler;
 pub struct PreparedJob {
     call: Arc<OwnedCall>,
     /// The checked job, shared with the clones that have the same arguments. `None` after `set`.
-    resolved: Arc<Mutex<Option<Arc<scheduler::Job>>>>,
+    resolved: Arc<Mutex<Option<Arc<scheduler::JobSpec>>>>,
 }
 
 /// What a [`JobBuilder`] borrows.
@@ -91,7 +91,7 @@ impl PreparedJob {
     }
 
     /// The checked job. It is checked again after `set`, or once its route is out of date.
-    async fn resolve(&self) -> Result<Arc<scheduler::Job>> {
+    async fn resolve(&self) -> Result<Arc<scheduler::JobSpec>> {
         let cached = self.resolved.lock().clone();
         if let Some(job) = cached
             && !job.route.is_retired.load(Ordering::Relaxed)
@@ -170,7 +170,7 @@ impl Sequence {
         Ok(driver.admission.try_admit()?.map(|place| driver.submit_all(place, jobs)))
     }
 
-    async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Arc<scheduler::Job>>> {
+    async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Arc<scheduler::JobSpec>>> {
         let mut jobs = Vec::with_capacity(self.len());
         for (index, job) in self.0.iter().enumerate() {
             let resolved = if Arc::ptr_eq(&job.call.runtime.core, &runtime.core) {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::driver::SchedulerDriver;
 use crate::device::{ActorReport, ActorStatus, CompilePools, Device, DeviceActor, Reopener};
 use crate::error::{Error, Result, panic_message};
-use crate::kernel::{DeviceInfo, Target};
+use crate::kernel::{DeviceInfo, DeviceKind};
 use crate::message::{DeviceId, DeviceLoss, DeviceMessage, DeviceStats};
 use crate::profile::CrashJournal;
 use crate::scheduler::{DeviceEvent, Event};
@@ -178,7 +178,7 @@ impl DeviceSupervisor {
         let (sender, mailbox) = crossbeam_channel::unbounded();
         self.driver.set_mailbox(id, Some(sender));
         let (driver, retire_thread) = (self.driver.clone(), self.retire_thread.clone());
-        let (losses, is_gpu) = (device.losses, device.info.target == Target::Gpu);
+        let (losses, is_gpu) = (device.losses, device.info.kind != DeviceKind::Cpu);
         let report = move |report: ActorReport<'_>| match report {
             ActorReport::Done(done) if is_gpu && done.len() >= MIN_BACKGROUND_BATCH => {
                 driver.retire_in_background(done, &retire_thread)

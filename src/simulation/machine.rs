@@ -18,7 +18,7 @@ use crate::kernel::{
 };
 use crate::message::{DeviceId, DeviceLoss, DeviceMessage, Done, Order, Part, Priority, Standing};
 use crate::route::Routes;
-use crate::scheduler::{Command, DeviceEvent, Event, Job, Waiter, World};
+use crate::scheduler::{Command, DeviceEvent, Event, JobSpec, Waiter, World};
 use kernelyard_core::device::sim::Sim;
 use kernelyard_core::selector::{Context, Effect, Learner};
 
@@ -183,7 +183,7 @@ impl Machine {
             self.routes.get(&problem).unwrap().clone(),
             [Value::Float(salt.into())].into_iter().collect(),
         );
-        let job = Job { route, tensors: parts[..].into(), priority, scalars };
+        let job = JobSpec { route, tensors: parts[..].into(), priority, scalars };
         self.ask(|caller| Event::Submit(job.into(), caller))
     }
 

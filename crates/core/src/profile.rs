@@ -9,6 +9,9 @@ use crate::route::QuarantineRecord;
 
 pub const FORMAT: u32 = 1;
 
+/// The samples saved of a candidate that does not serve: enough to rank it, in a small profile.
+pub(crate) const SAVED_SAMPLES: usize = 8;
+
 /// What has been learned, for any number of devices.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -198,7 +201,8 @@ impl ShapeEntry {
         }
         let mut candidates = std::mem::take(&mut self.candidates);
         // The earlier winner keeps serving if it is faster than the later one, which may have been
-        // picked from fewer candidates.
+        // picked from fewer candidates. It does not if the later side compared the two: that choice
+        // rests on more samples than are saved.
         let winner = other
             .candidates
             .iter()
@@ -212,8 +216,9 @@ impl ShapeEntry {
                         .typical_seconds()
                         .zip(winner)
                         .is_none_or(|(own, winner)| own < winner);
-                    *older =
-                        Saved { serving: saved.serving || (older.serving && is_faster), ..saved };
+                    let was_compared = saved.trusted && saved.nanoseconds.len() >= SAVED_SAMPLES;
+                    let stays = older.serving && is_faster && !was_compared;
+                    *older = Saved { serving: saved.serving || stays, ..saved };
                 }
                 None => candidates.push(saved),
             }
@@ -271,4 +276,39 @@ pub fn legacy_key(device: &DeviceInfo) -> String {
         _ => (&*device.model, &*device.driver),
     };
     format!("{model}; {driver}; wgpu 31")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The winners, after a save that chose `second` follows one that chose `first`. In the later
+    /// save, `first` looks faster.
+    fn winners(trusted: bool, samples: usize) -> Vec<String> {
+        let saved = |kernel: &str, serving, trusted, nanoseconds| Saved {
+            kernel: kernel.into(),
+            parameters: BTreeMap::new(),
+            identity: Fingerprint::default().and_bytes(kernel.as_bytes()),
+            serving,
+            trusted,
+            nanoseconds,
+            failure: None,
+        };
+        let entry = |updated, candidates| ShapeEntry { updated, candidates, ..Default::default() };
+        let mut merged = entry(1, vec![saved("first", true, true, vec![100; 20])]);
+        let first = saved("first", false, trusted, vec![95; samples]);
+        merged.merge(entry(2, vec![first, saved("second", true, true, vec![98; 20])]));
+        merged.candidates.into_iter().filter(|it| it.serving).map(|it| it.kernel).collect()
+    }
+
+    #[test]
+    fn a_replaced_winner_does_not_return_for_its_last_few_samples() {
+        assert_eq!(winners(true, SAVED_SAMPLES), ["second"]);
+    }
+
+    #[test]
+    fn a_faster_winner_outlasts_a_process_that_had_not_proven_it_or_barely_timed_it() {
+        assert_eq!(winners(false, SAVED_SAMPLES), ["first", "second"]);
+        assert_eq!(winners(true, 1), ["first", "second"]);
+    }
 }

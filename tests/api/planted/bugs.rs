@@ -108,6 +108,18 @@ pub const OF_DATA: &[Planted] = &[
         "var m = -65504.0; each { m = max(m, v); } out[row] = m;",
     ),
     bug(
+        "a minimum that starts at 1e30",
+        &MIN,
+        with(|_, _| f64::INFINITY),
+        "var m = 1e30; each { m = min(m, v); } out[row] = m;",
+    ),
+    bug(
+        "a log of a sum of exps that makes NaN of two masks",
+        &LOG_ADD_EXP,
+        Job { w: |_| f64::NEG_INFINITY, ..with(|_, _| f64::NEG_INFINITY) },
+        "each { out[i] = max(v, w[j]) + log(1 + exp(-abs(v - w[j]))); }",
+    ),
+    bug(
         "an argmax that takes the last of equals",
         &ARGMAX,
         TIES,

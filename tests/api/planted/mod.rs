@@ -20,9 +20,11 @@ pub struct Job {
     pub a: f32,
     /// An element of `x`, from its column and a number between -1 and 1.
     pub x: fn(usize, f64) -> f64,
+    /// An element of `w`, from a number between -1 and 1.
+    pub w: fn(f64) -> f64,
 }
 
-const ORDINARY: Job = Job { shape: TUNED, a: 0.5, x: |_, drawn| drawn };
+const ORDINARY: Job = Job { shape: TUNED, a: 0.5, x: |_, drawn| drawn, w: |drawn| drawn };
 
 const fn with(x: fn(usize, f64) -> f64) -> Job {
     Job { x, ..ORDINARY }
@@ -85,7 +87,7 @@ impl Planted {
 
     /// Runs its job. Gives the kernel that served, and the first element that is not as in f64.
     fn serve(&self, rt: &Runtime) -> (String, Option<String>) {
-        let (Job { shape: [rows, cols], a, x }, operation) = (self.job, self.operation);
+        let (Job { shape: [rows, cols], a, x, w }, operation) = (self.job, self.operation);
         let drawn = signed(rows * cols, 1).into_iter().enumerate();
         let (x, xs) = tensor(
             rt,
@@ -93,7 +95,8 @@ impl Planted {
             [rows, cols],
             drawn.map(|(at, it)| x(at % cols, it.into())),
         );
-        let (w, ws) = tensor(rt, DType::F32, [cols], signed(cols, 2).into_iter().map(f64::from));
+        let (w, ws) =
+            tensor(rt, DType::F32, [cols], signed(cols, 2).into_iter().map(|it| w(it.into())));
         let exact =
             Vec::from_iter(xs.chunks(cols).flat_map(|row| (operation.exact)(row, &ws, a.into())));
         let shape = if operation.is_per_row { vec![rows] } else { vec![rows, cols] };
@@ -111,7 +114,9 @@ impl Planted {
         let typical = exact.iter().map(|it| it.abs()).sum::<f64>() / exact.len() as f64;
         let tolerance = if operation.output == DType::F32 { 1e-3 } else { 0.0 };
         let is_right = |&(got, exact): &(f64, f64)| {
-            (got - exact).abs() <= tolerance * exact.abs().max(typical)
+            got == exact
+                || (exact.is_finite()
+                    && (got - exact).abs() <= tolerance * exact.abs().max(typical))
         };
         let fault = values(&out).into_iter().zip(exact).find(|pair| !is_right(pair));
         (

@@ -116,6 +116,20 @@ pub const DOT: Operation =
 pub const MAX: Operation =
     per_row("var m = x[base]; each { m = max(m, v); } out[row] = m;", |x, _, _| vec![max(x)]);
 
+/// Its reference is wrong only on a row that is all masked.
+pub const MAX_FROM_A_SENTINEL: Operation =
+    Operation { reference: "var m = -1e30; each { m = max(m, v); } out[row] = m;", ..MAX };
+
+pub const MIN: Operation =
+    per_row("var m = x[base]; each { m = min(m, v); } out[row] = m;", |x, _, _| {
+        vec![-max(&map(x, |v| -v))]
+    });
+
+pub const LOG_ADD_EXP: Operation = per_element(
+    "each { out[i] = max(v, w[j]) + select(log(1 + exp(-abs(v - w[j]))), 0.6931472, v == w[j]); }",
+    |x, w, _| x.iter().zip(w).map(|(v, w)| (v.exp() + w.exp()).ln()).collect(),
+);
+
 pub const ARGMAX: Operation = Operation {
     output: U32,
     ..per_row("var k = 0u; each { if v > x[base + k] { k = j; } } out[row] = k;", |x, _, _| {

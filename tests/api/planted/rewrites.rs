@@ -133,6 +133,25 @@ pub const ALL: &[Planted] = &[
         out[row] = m;",
     ),
     rewrite(
+        "a maximum that needs no sentinel",
+        &MAX_FROM_A_SENTINEL,
+        WIDE,
+        "var m = x[base]; each { m = max(m, v); } out[row] = m;",
+    ),
+    rewrite(
+        "a maximum from another sentinel",
+        &MAX_FROM_A_SENTINEL,
+        WIDE,
+        "var m = -3.4e38; each { m = max(m, v); } out[row] = m;",
+    ),
+    rewrite(
+        "a log of a sum of exps that orders its terms",
+        &LOG_ADD_EXP,
+        WIDE,
+        "each { let top = max(v, w[j]); let gap = select(min(v, w[j]) - top, 0.0, v == w[j]);
+        out[i] = top + log(1 + exp(gap)); }",
+    ),
+    rewrite(
         "a blend with one product",
         &BLEND,
         Job { a: 0.999, ..WIDE },

@@ -97,7 +97,7 @@ impl DataSpec {
                 [low.min(numbers.range[0]), high.max(numbers.range[1])]
             }),
             Pattern::Runs(1..) | Pattern::Ascending(1..) if is_free => Some(numbers.range),
-            Pattern::Masked | Pattern::Infinities | Pattern::Nans | Pattern::NansTimesZero => {
+            Pattern::Masked(_) | Pattern::Infinities | Pattern::Nans | Pattern::NansTimesZero => {
                 Some([-1000.0, 1000.0])
             }
             Pattern::Small(_) | Pattern::Sparse | Pattern::Zeros if is_float => {

@@ -45,8 +45,8 @@ pub enum Pattern {
     /// Rows that descend and ascend in turn.
     Runs(Level),
     Ascending(Level),
-    /// Stretches and whole rows of minus infinity.
-    Masked,
+    /// Stretches and whole rows of infinity, with this sign.
+    Masked(Sign),
     Infinities,
     Nans,
     /// NaN, with every float scalar at zero. BLAS uses `beta = 0` to ignore what the output holds.
@@ -118,7 +118,8 @@ impl fmt::Display for Pattern {
             Self::Sparse => "mostly zeros",
             Self::Zeros => "zeros",
             Self::Runs(_) | Self::Ascending(_) => "sorted runs",
-            Self::Masked => "masks of -inf",
+            Self::Masked(Sign::Negative) => "masks of -inf",
+            Self::Masked(_) => "masks of inf",
             Self::Infinities => "infinities",
             Self::Nans => "NaN",
             Self::NansTimesZero => "scalars of zero, and NaN",
@@ -161,9 +162,11 @@ impl NumberSpec {
                 }
                 Pattern::Ascending(_) => ramp((index as f64 + random.f64()) / len as f64),
                 _ if self.limits.is_some() || !dtype.is_float() => drawn,
-                Pattern::Masked => {
+                Pattern::Masked(sign) => {
+                    let mask =
+                        if sign == Sign::Negative { f64::NEG_INFINITY } else { f64::INFINITY };
                     let masks = [col < cols / 2, col % 2 == 1, false, true];
-                    if masks[row % masks.len()] { f64::NEG_INFINITY } else { drawn }
+                    if masks[row % masks.len()] { mask } else { drawn }
                 }
                 Pattern::Infinities if is_special() => f64::INFINITY.copysign(drawn),
                 Pattern::Nans | Pattern::NansTimesZero if is_special() => f64::NAN,

@@ -44,7 +44,8 @@ impl DataSpec {
         };
         let large = |first, sign| Vec::from_iter((first..=LARGEST).map(|at| Large(at, sign)));
         let small = Vec::from_iter((1..=SMALLEST).map(Small));
-        let non_finite = [Pattern::Masked, Pattern::Infinities, Pattern::Nans];
+        let masks = [Sign::Negative, Sign::Positive].map(Pattern::Masked);
+        let non_finite = [masks[0], Pattern::Infinities, Pattern::Nans];
 
         let floats = generated(problem, DType::is_float);
         if !floats.is_empty() {
@@ -52,9 +53,8 @@ impl DataSpec {
             let offsets = [Offset(Sign::Positive), Offset(Sign::Negative)];
             widening.splice(MODERATE + 1..MODERATE + 1, offsets);
             widening.splice(MODERATE..MODERATE, [Runs(MODERATE), Ascending(MODERATE)]);
-            if floats.len() == 1 {
-                widening.extend(non_finite);
-            }
+            widening.extend(if floats.len() == 1 { &non_finite[..] } else { &masks[..1] });
+            widening.push(masks[1]);
             add(all, &widening);
             add(all, &[&small[..], &[Sparse, Zeros]].concat());
             add(all, &large(0, Sign::Negative));
@@ -158,7 +158,7 @@ impl DataSpec {
 
         let (pattern, target) = match (self.pattern, self.target) {
             _ if self.is_extreme() => return None,
-            (pattern @ (Masked | Nans), _) => (pattern, PatternTarget::All),
+            (pattern @ (Masked(Sign::Negative) | Nans), _) => (pattern, PatternTarget::All),
             (
                 _,
                 PatternTarget::Scalar(_)
@@ -181,6 +181,8 @@ impl DataSpec {
         let level = |spec: &Self| match spec.pattern {
             Pattern::Large(level, _) | Pattern::Small(level) => level,
             Pattern::Runs(level) | Pattern::Ascending(level) => level,
+            // Masks in one input leave more results finite than masks in all of them.
+            Pattern::Masked(_) => usize::from(spec.target != PatternTarget::Floats(None)),
             _ => 0,
         };
         level(&self) > level(other)

@@ -16,7 +16,7 @@ pub(crate) type Parts = SmallVec<[Part; 4]>;
 
 /// One call of an operation, with its arguments in the signature's order.
 #[derive(Clone)]
-pub struct Job {
+pub struct JobSpec {
     pub route: Arc<Route>,
     pub tensors: Parts,
     pub scalars: Scalars,
@@ -34,7 +34,7 @@ pub trait Waiter {
 }
 
 pub enum Event<W> {
-    Submit(Arc<Job>, W),
+    Submit(Arc<JobSpec>, W),
     /// Runs a trial that has its own data and so needs no job. A caller may wait for it.
     Stage(Box<Trial>, Option<W>),
     /// Answers when the device has finished every order that it already has.
@@ -73,7 +73,7 @@ pub enum DeviceEvent {
 
 pub enum Command<W> {
     /// A job has ended. It has a choice if it was placed. The driver drops it outside the lock.
-    Finish(W, Arc<Job>, Option<Chosen>, Result<()>),
+    Finish(W, Arc<JobSpec>, Option<Chosen>, Result<()>),
     /// A read has ended: its bytes are this range of the buffer.
     Deliver(W, Result<(HostBuffer, Range<usize>)>),
     /// A write has ended. The driver drops its values outside the lock.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::components::{Cache, Caches, Device, Devices, Fault, Heap, Heaps, MemoryUse, Origin};
-use super::components::{Stage, Task, Tasks, Tensor, Tensors, Trials};
+use super::components::{Stage, Task, Tasks, TensorState, Tensors, Trials};
 use super::event::{Commands, DeviceEvent, Event, Messages, Waiter};
 use super::systems::observe::Tracer;
 use super::systems::trial::AttachedJob;
@@ -58,12 +58,12 @@ impl<W: Waiter> World<W> {
 
     /// Adds a tensor with these contents. It lives until [`Event::Release`] and its last task.
     pub fn tensor(&mut self, host: HostBuffer) -> TensorId {
-        self.tensors.insert(Tensor::new(host))
+        self.tensors.insert(TensorState::new(host))
     }
 
     /// Adds a tensor of zeros, which every device has without a transfer.
     pub fn zeros(&mut self, bytes: usize) -> TensorId {
-        self.tensors.insert(Tensor::zeros(bytes, self.devices.gpus()))
+        self.tensors.insert(TensorState::zeros(bytes, self.devices.gpus()))
     }
 
     pub fn memory_use(&self, device: DeviceId) -> MemoryUse {

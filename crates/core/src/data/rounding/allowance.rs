@@ -10,6 +10,7 @@
 //! well.
 
 use crate::data::agreement::{AgreementRule, typical_size};
+use crate::data::pattern::Sign;
 use crate::data::probe::{Amplitudes, Probe, REACH, STEPS};
 use crate::data::{JobData, Pattern};
 use crate::error::Result;
@@ -41,6 +42,10 @@ const INCONCLUSIVE: f64 = 0.25;
 /// If a wide probe should move a result by this fraction of its magnitude, its scatter is ignored.
 /// The deviation from a parabola may then be real curvature, as in a sine.
 const STEEP: f64 = 0.5;
+
+/// On masked data, whose finite values are near 1, a result this large stands in for infinity. The
+/// smallest in common use is the largest f16.
+const MIN_SENTINEL: f64 = 65_504.0;
 
 /// How far the reference deviates from a smooth curve, indexed by `[wide][up]` of [`Probe::Scale`].
 type Scatter = [[f64; 2]; 2];
@@ -268,12 +273,20 @@ impl InputStats {
         let Element { got, wanted, is_beside_nan, .. } = *element;
         // A compensated sum turns an infinity into NaN, so that is usually allowed. It is not
         // allowed for masks of -inf, if the reference handles them.
-        let takes_masks = self.pattern == Some(Pattern::Masked) && typical.is_mostly_finite;
+        let takes_masks =
+            self.pattern == Some(Pattern::Masked(Sign::Negative)) && typical.is_mostly_finite;
+
+        let is_sentinel = wanted.is_finite() && wanted.abs() >= MIN_SENTINEL;
         match self.pattern {
             Some(Pattern::Ordinary) => false,
             // Either kernel may skip what it would multiply by zero.
             Some(Pattern::NansTimesZero) if !wanted.is_finite() => true,
             _ if is_beside_nan && !self.has_nan => true,
+            // The reference has started a maximum at a sentinel, and met only masks. Infinity or
+            // another sentinel is no less right.
+            Some(Pattern::Masked(_)) if is_sentinel && element.sensitivity == 0.0 => {
+                got * wanted.signum() >= MIN_SENTINEL
+            }
             _ if wanted.is_nan() => got.is_infinite(),
             _ if wanted.is_infinite() => {
                 !(self.has_infinity || self.has_nan) || (got.is_nan() && !takes_masks)

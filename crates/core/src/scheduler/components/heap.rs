@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::Serialize;
 
 use super::per_device::PerDevice;
-use super::tensor::Tensor;
+use super::tensor::TensorState;
 use crate::message::{DeviceId, TaskId, TensorId};
 
 /// What a GPU holds for tensors and trials, and under a limit for scratch too. The CPU's is all 0.
@@ -109,12 +109,12 @@ impl Heap {
         self.idle.values().copied()
     }
 
-    pub fn is_idle(&self, tensor: &Tensor) -> bool {
+    pub fn is_idle(&self, tensor: &TensorState) -> bool {
         tensor.buffer(self.device).is_some_and(|buffer| self.idle.contains_key(&buffer.last_used))
     }
 
     /// Offers a tensor for eviction, if its buffer here is neither in use nor pinned.
-    pub fn mark_idle_if_unused(&mut self, id: TensorId, tensor: &mut Tensor) {
+    pub fn mark_idle_if_unused(&mut self, id: TensorId, tensor: &mut TensorState) {
         let may_evict = (self.limit.is_some() || self.is_flushing)
             && tensor.pin != Some(self.device)
             && tensor.footprint > 0;
@@ -129,7 +129,7 @@ impl Heap {
         }
     }
 
-    pub fn unmark_idle(&mut self, tensor: &Tensor) {
+    pub fn unmark_idle(&mut self, tensor: &TensorState) {
         if let Some(buffer) = tensor.buffer(self.device) {
             self.idle.remove(&buffer.last_used);
         }

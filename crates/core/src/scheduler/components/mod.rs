@@ -13,5 +13,5 @@ pub use cache::{Cache, Caches, PendingCompile};
 pub use device::{Device, Devices, Fault, Health};
 pub use heap::{Heap, Heaps, MemoryUse};
 pub use task::{Origin, Stage, Task, TaskIds, Tasks, Work};
-pub use tensor::{Buffer, Memory, Replica, Tensor, TensorIds, Tensors};
+pub use tensor::{Buffer, Memory, Replica, TensorIds, TensorState, Tensors};
 pub use trial::{RunningTrial, Trials};

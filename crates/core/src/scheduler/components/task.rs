@@ -14,7 +14,7 @@ use crate::host::HostBuffer;
 use crate::kernel::ComputeKernel;
 use crate::message::{Action, DeviceId, Part, Priority, TaskId, TensorId};
 use crate::route::Chosen;
-use crate::scheduler::event::Job;
+use crate::scheduler::event::JobSpec;
 
 pub type TaskIds = SmallVec<[TaskId; 2]>;
 
@@ -92,7 +92,7 @@ impl<W> Task<W> {
 /// Actions are boxed to keep tasks small, so that a queue of jobs stays in the CPU's cache.
 pub enum Work<W> {
     Job {
-        job: Arc<Job>,
+        job: Arc<JobSpec>,
         waiter: W,
         /// Set at placement, and refreshed at dispatch.
         choice: Option<Chosen>,

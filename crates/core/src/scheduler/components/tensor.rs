@@ -50,7 +50,7 @@ pub struct Buffer {
     pub last_used: u64,
 }
 
-pub struct Tensor {
+pub struct TensorState {
     pub host: HostBuffer,
     /// The copies of the version that the last placed writer makes. Never empty.
     pub replicas: SmallVec<[Replica; 2]>,
@@ -74,7 +74,7 @@ pub struct Tensor {
     pub regret: Duration,
 }
 
-impl Tensor {
+impl TensorState {
     /// A tensor that the host has.
     pub fn new(host: HostBuffer) -> Self {
         let mut tensor = Self {
@@ -126,18 +126,18 @@ impl Tensor {
 }
 
 #[derive(Default)]
-pub struct Tensors(SlotMap<TensorId, Tensor>);
+pub struct Tensors(SlotMap<TensorId, TensorState>);
 
 impl Tensors {
-    pub fn insert(&mut self, tensor: Tensor) -> TensorId {
+    pub fn insert(&mut self, tensor: TensorState) -> TensorId {
         self.0.insert(tensor)
     }
 
-    pub fn remove(&mut self, id: TensorId) -> Option<Tensor> {
+    pub fn remove(&mut self, id: TensorId) -> Option<TensorState> {
         self.0.remove(id)
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = (TensorId, &mut Tensor)> {
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (TensorId, &mut TensorState)> {
         self.0.iter_mut()
     }
 
@@ -186,15 +186,15 @@ impl Tensors {
 }
 
 impl Index<TensorId> for Tensors {
-    type Output = Tensor;
+    type Output = TensorState;
 
-    fn index(&self, id: TensorId) -> &Tensor {
+    fn index(&self, id: TensorId) -> &TensorState {
         &self.0[id]
     }
 }
 
 impl IndexMut<TensorId> for Tensors {
-    fn index_mut(&mut self, id: TensorId) -> &mut Tensor {
+    fn index_mut(&mut self, id: TensorId) -> &mut TensorState {
         &mut self.0[id]
     }
 }

@@ -9,12 +9,12 @@ use crate::host::HostBuffer;
 use crate::message::{DeviceId, Part, Priority, TaskId};
 use crate::scheduler::components::{Devices, Stage, Task, TaskIds, Tasks};
 use crate::scheduler::components::{TensorIds, Tensors, Work};
-use crate::scheduler::event::Job;
+use crate::scheduler::event::JobSpec;
 
 /// Longer chains count as this long, which bounds the work of admitting a job.
 const MAX_CHAIN_LENGTH: u8 = 64;
 
-pub fn job_task<W>(job: Arc<Job>, waiter: W, tensors: &Tensors) -> Task<W> {
+pub fn job_task<W>(job: Arc<JobSpec>, waiter: W, tensors: &Tensors) -> Task<W> {
     let (reads, writes) = tensors.accesses(&job.route.problem, &job.tensors);
     let priority = job.priority;
     let work = Work::Job { job, waiter, choice: None, sample_weight: None };

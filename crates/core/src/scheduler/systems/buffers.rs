@@ -2,7 +2,7 @@
 //! is evicted or released.
 
 use crate::message::{DeviceId, DeviceMessage, TensorId};
-use crate::scheduler::components::{Buffer, Heap, Heaps, Memory, Task, Tensor, Tensors};
+use crate::scheduler::components::{Buffer, Heap, Heaps, Memory, Task, TensorState, Tensors};
 use crate::scheduler::event::{Command, Commands, Messages};
 
 /// Gives each of a placed task's tensors a buffer, which cannot be evicted until the task retires.
@@ -32,7 +32,7 @@ pub fn vacate<W>(task: &Task<W>, tensors: &mut Tensors, heap: &mut Heap) {
 }
 
 /// Pins a tensor to a device, or unpins it.
-pub fn pin(id: TensorId, device: Option<DeviceId>, tensor: &mut Tensor, heaps: &mut Heaps) {
+pub fn pin(id: TensorId, device: Option<DeviceId>, tensor: &mut TensorState, heaps: &mut Heaps) {
     let earlier = std::mem::replace(&mut tensor.pin, device);
     if let Some(device) = device {
         heaps[device].pinned += tensor.footprint;
@@ -45,7 +45,7 @@ pub fn pin(id: TensorId, device: Option<DeviceId>, tensor: &mut Tensor, heaps: &
 }
 
 /// Frees a tensor's buffer on one device.
-pub fn free(id: TensorId, tensor: &mut Tensor, heap: &mut Heap, messages: &mut Messages) {
+pub fn free(id: TensorId, tensor: &mut TensorState, heap: &mut Heap, messages: &mut Messages) {
     heap.unmark_idle(tensor);
     heap.free(tensor.footprint);
     tensor.buffers.retain(|buffer| buffer.device != heap.device);

@@ -10,7 +10,7 @@ use crate::message::{Action, DeviceMessage, Order, TaskId};
 use crate::route::Chosen;
 use crate::scheduler::components::{Cache, Device, Heap, Stage, Task, Tasks};
 use crate::scheduler::components::{Tensors, Work};
-use crate::scheduler::event::{Job, Messages, Waiter};
+use crate::scheduler::event::{JobSpec, Messages, Waiter};
 
 /// A device is given about this much work ahead. That keeps it busy between reports, and lets a job
 /// far back in the queue be served with what is learned in the meantime.
@@ -87,7 +87,7 @@ pub fn refresh_choice<W>(task: &mut Task<W>, tensors: &Tensors, heap: &mut Heap)
 }
 
 /// Makes it too late to cancel a job, and decides whether to time it. Returns the job if it will run.
-pub fn commit<W: Waiter>(task: &mut Task<W>) -> Option<&Arc<Job>> {
+pub fn commit<W: Waiter>(task: &mut Task<W>) -> Option<&Arc<JobSpec>> {
     let Work::Job { job, waiter, choice, sample_weight } = &mut task.work else { return None };
     if !waiter.commit() {
         task.failure = Some(Error::cancelled());

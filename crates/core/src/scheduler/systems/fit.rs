@@ -6,7 +6,7 @@ use crate::device::Alignment;
 use crate::error::{Error, Result};
 use crate::kernel::ComputeKernel;
 use crate::message::{Part, footprint};
-use crate::scheduler::components::{Device, Heap, Task, Tensor, TensorIds, Tensors, Work};
+use crate::scheduler::components::{Device, Heap, Task, TensorIds, TensorState, Tensors, Work};
 
 /// Fails if the device is lost, or could not hold the task even with only pinned tensors beside it.
 pub fn check<W>(
@@ -41,7 +41,11 @@ pub fn check<W>(
 }
 
 /// The total footprint of those of a task's tensors that pass a filter.
-pub fn tensor_bytes<W>(task: &Task<W>, tensors: &Tensors, filter: impl Fn(&Tensor) -> bool) -> u64 {
+pub fn tensor_bytes<W>(
+    task: &Task<W>,
+    tensors: &Tensors,
+    filter: impl Fn(&TensorState) -> bool,
+) -> u64 {
     let mut ids = TensorIds::from_iter(task.tensors().filter(|&id| filter(&tensors[id])));
     ids.sort_unstable();
     ids.dedup();

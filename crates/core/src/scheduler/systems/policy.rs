@@ -11,7 +11,7 @@ use crate::kernel::{ComputeKernel, DeviceKind};
 use crate::message::{DeviceId, Part, TensorId};
 use crate::route::{Choice, Chosen};
 use crate::scheduler::components::{Devices, Heaps, Memory, Origin, Task, Tasks, Tensors, Work};
-use crate::scheduler::event::{Job, Waiter};
+use crate::scheduler::event::{JobSpec, Waiter};
 
 pub enum Decision {
     Job(Chosen),
@@ -51,7 +51,7 @@ impl<W: Waiter> Policy<'_, W> {
     }
 
     /// Of the choices that pins and memory allow, the one that should finish first.
-    fn choose(&self, job: &Job) -> Result<Chosen> {
+    fn choose(&self, job: &JobSpec) -> Result<Chosen> {
         let (plan, pin, mut refusal) = (job.route.plan(), self.pinned_device()?, None);
         let allowed = plan.iter().enumerate().filter(|(_, choice)| {
             if pin.is_some_and(|pin| pin != choice.device) {

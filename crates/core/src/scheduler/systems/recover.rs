@@ -2,7 +2,7 @@
 //! again.
 //!
 //! Nothing more is dispatched until the other devices have reported all of their orders. Each tensor
-//! then has the values of its last retired writer, in the memories that [`Tensor::committed`] lists.
+//! then has the values of its last retired writer, in the memories that [`TensorState::committed`] lists.
 //! The scheduler rolls back to that state, and admits the callers' tasks again in their order.
 
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::message::{DeviceId, DeviceLoss, TaskId, TensorId};
 use crate::scheduler::components::{
     Caches, Device, Devices, Fault, Health, Heaps, Memory, Replica,
 };
-use crate::scheduler::components::{Task, Tasks, Tensor, Tensors, Trials, Work};
+use crate::scheduler::components::{Task, Tasks, TensorState, Tensors, Trials, Work};
 use crate::scheduler::event::{Command, Commands, Messages};
 
 /// A task that is interrupted by this many faults is taken to be their cause. So is a kernel that
@@ -194,7 +194,7 @@ fn drop_lost_copy(
     id: TensorId,
     device: DeviceId,
     error: &Error,
-    tensor: &mut Tensor,
+    tensor: &mut TensorState,
     heaps: &mut Heaps,
     messages: &mut Messages,
 ) {

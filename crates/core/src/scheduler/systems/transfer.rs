@@ -11,12 +11,12 @@ use crate::host::HostBuffer;
 use crate::message::{Action, Done, TaskId, TensorId};
 use crate::scheduler::components::{Device, Devices, Heaps, Memory};
 use crate::scheduler::components::{
-    Origin, Replica, Task, Tasks, Tensor, TensorIds, Tensors, Work,
+    Origin, Replica, Task, Tasks, TensorIds, TensorState, Tensors, Work,
 };
 use crate::scheduler::event::{Command, Commands};
 
 /// The time to copy a tensor to a memory that lacks it.
-pub fn predict(tensor: &Tensor, to: Memory, devices: &Devices) -> Duration {
+pub fn predict(tensor: &TensorState, to: Memory, devices: &Devices) -> Duration {
     let hops = [(tensor.download_source(), Direction::Download), (to.device(), Direction::Upload)];
     hops.into_iter()
         .filter_map(|(gpu, direction)| {

@@ -149,7 +149,7 @@ fn makespan(tasks: &[Task], times: &Times, rule: Rule, tiles: Tiles) -> u64 {
             Rule::FastestDevice => choice.device == plans[kind][0].device,
             Rule::RoundRobin => choice.device.0 == index % DEVICES,
         });
-        let job = Job {
+        let job = JobSpec {
             route: route(kernel.problem(), allowed.cloned()),
             tensors: parts[..].into(),
             scalars: [Value::Int(kind as i64)].into_iter().collect(),

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Command, DeviceEvent, Event, Job, Waiter, World};
+use super::{Command, DeviceEvent, Event, JobSpec, Waiter, World};
 use crate::device::Device;
 use crate::device::sim::Sim;
 use crate::error::{Error, Result};
@@ -274,7 +274,7 @@ impl Harness {
     }
 
     fn submit_parts(&mut self, route: &Arc<Route>, parts: [Part; 3], salt: u32) -> usize {
-        let job = Job {
+        let job = JobSpec {
             route: route.clone(),
             tensors: parts[..].into(),
             priority: self.priority,

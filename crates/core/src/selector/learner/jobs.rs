@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::effect::Effect;
 use super::state::Learner;
-use crate::kernel::Target;
+use crate::kernel::DeviceKind;
 use crate::message::Sample;
 use crate::selector::budgeting::Account;
 use crate::selector::tuner::INITIAL_SAMPLES;
@@ -55,7 +55,7 @@ impl Learner {
             Some(record) if record.predicted.is_some() => self.new_shape_prediction_error.add(miss),
             _ => {}
         }
-        let is_negligible = self.context.devices[device].target == Target::Gpu
+        let is_negligible = self.context.devices[device].kind != DeviceKind::Cpu
             && (time - predicted).abs() < MIN_GPU_SURPRISE;
         if miss > SURPRISE_FACTOR.ln() && !is_negligible && sample.jobs > 1 {
             let problem = sample.kernel.problem().clone();

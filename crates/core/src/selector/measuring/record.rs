@@ -5,11 +5,8 @@ use std::sync::Arc;
 use super::samples::Samples;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint};
 use crate::message::Standing;
-use crate::profile::Saved;
+use crate::profile::{SAVED_SAMPLES, Saved};
 use crate::proof::size_bound;
-
-/// The samples saved of a candidate that does not serve: enough to rank it, in a small profile.
-const SAVED_SAMPLES: usize = 8;
 
 pub(crate) struct CandidateRecord {
     pub kernel: Arc<ComputeKernel>,

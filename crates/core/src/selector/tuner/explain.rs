@@ -6,7 +6,7 @@ use super::builder::TrialBuilder;
 use super::device::DeviceTuner;
 use super::problem::ProblemTuner;
 use crate::error::{Error, Result};
-use crate::kernel::{KernelDescriptor, Point, Target, Value};
+use crate::kernel::{DeviceKind, KernelDescriptor, Point, Value};
 use crate::message::{Candidate, KernelSelection, Reason, Standing};
 use crate::route::{Choice, Route};
 use crate::selector::context::Context;
@@ -17,8 +17,8 @@ pub(crate) const INITIAL_SAMPLES: usize = 8;
 
 /// After that, one job in this many is timed: about one in each period of work, up to a limit. Both
 /// are larger on a GPU, where timing a job costs as much as forty small jobs.
-fn sampling_interval(target: Target, job_time: f64) -> u32 {
-    let (period, max_jobs) = if target == Target::Cpu { (1e-3, 64) } else { (4e-3, 1024) };
+fn sampling_interval(kind: DeviceKind, job_time: f64) -> u32 {
+    let (period, max_jobs) = if kind == DeviceKind::Cpu { (1e-3, 64) } else { (4e-3, 1024) };
     ((period / job_time) as u32).clamp(1, max_jobs)
 }
 
@@ -35,7 +35,7 @@ impl ProblemTuner {
             {
                 1
             } else {
-                sampling_interval(context.devices[device.id.0].target, device.time())
+                sampling_interval(context.devices[device.id.0].kind, device.time())
             };
             Choice {
                 device: device.id,

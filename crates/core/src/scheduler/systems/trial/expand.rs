@@ -10,8 +10,8 @@ use crate::kernel::Access;
 use crate::message::{Action, DeviceId, Part, Step, StepOutcome, TaskId, TensorId};
 use crate::message::{Trial, TrialOutcome};
 use crate::scheduler::components::{Devices, Heaps, Memory, Origin, RunningTrial, Stage, Task};
-use crate::scheduler::components::{Tasks, Tensor, TensorIds, Tensors, Work};
-use crate::scheduler::event::{Job, Parts};
+use crate::scheduler::components::{Tasks, TensorIds, TensorState, Tensors, Work};
+use crate::scheduler::event::{JobSpec, Parts};
 use crate::scheduler::systems::admit;
 use crate::scheduler::systems::assign::assign;
 
@@ -19,7 +19,7 @@ use crate::scheduler::systems::assign::assign;
 #[derive(Clone, Copy)]
 pub struct AttachedJob<'a> {
     pub task: TaskId,
-    pub job: &'a Job,
+    pub job: &'a JobSpec,
     pub device: DeviceId,
 }
 
@@ -149,7 +149,7 @@ impl<W> Builder<'_, W> {
 
     /// A scratch tensor for a step to write.
     fn output(&mut self, bytes: usize, step: &Step, runs_ahead: bool) -> Part {
-        let output = self.add_tensor(Tensor::zeros(bytes, self.devices.gpus()));
+        let output = self.add_tensor(TensorState::zeros(bytes, self.devices.gpus()));
         if step.is_poisoned {
             let action = Action::Poison(self.tensors.operand(output)).into();
             let work = Work::Scratch { action, step: None };
@@ -162,19 +162,19 @@ impl<W> Builder<'_, W> {
     /// A scratch tensor with a step's own data. Steps that only read the same data share one.
     fn upload(&mut self, data: &HostBuffer, access: Access) -> Part {
         if access != Access::Read {
-            return self.add_tensor(Tensor::new(data.snapshot()));
+            return self.add_tensor(TensorState::new(data.snapshot()));
         }
         if let Some(&(_, part)) = self.uploads.iter().find(|(known, _)| known.is(data)) {
             return part;
         }
-        let part = self.add_tensor(Tensor::new(data.snapshot()));
+        let part = self.add_tensor(TensorState::new(data.snapshot()));
         self.uploads.push((data.clone(), part));
         part
     }
 
     /// A scratch copy of one of the job's inputs, taken on the job's device before the job runs.
     fn snapshot(&mut self, part: Part, device: DeviceId) -> Part {
-        let copy = self.add_tensor(Tensor::zeros(part.len, self.devices.gpus()));
+        let copy = self.add_tensor(TensorState::zeros(part.len, self.devices.gpus()));
         let (from, to) = (self.tensors.operand(part), self.tensors.operand(copy));
         let work = Work::Scratch { action: Action::Copy { from, to }.into(), step: None };
         self.add_task(
@@ -192,7 +192,7 @@ impl<W> Builder<'_, W> {
         self.tensors[tensor].host.clone()
     }
 
-    fn add_tensor(&mut self, mut tensor: Tensor) -> Part {
+    fn add_tensor(&mut self, mut tensor: TensorState) -> Part {
         if self.origin == Origin::BackgroundTrial {
             // The trial's reservation already covers it.
             tensor.footprint = 0;
