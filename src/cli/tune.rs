@@ -43,7 +43,8 @@ impl Tune {
         match runtime.profile_path() {
             None => output::note("There is no profile, so what is learned will not be kept."),
             // Tuning would be wasted on a profile that cannot be written, so this fails early.
-            Some(path) => (runtime.save_profile())
+            Some(path) => (Profile::open(path))
+                .and_then(|_| runtime.save_profile())
                 .and_then(|()| Profile::update(path, |_| ()))
                 .map_err(|why| not_kept(path, why))?,
         }

@@ -25,11 +25,21 @@ const TOML: &str = r#"
     ]
 "#;
 
-/// Their own code is empty, since the simulated devices run [`interpret`] in its place.
+const SHADER: &str = "
+    @group(0) @binding(0) var<storage, read> a: array<u32>;
+    @group(0) @binding(1) var<storage, read_write> y: array<u32>;
+    @group(0) @binding(2) var<storage, read_write> out: array<u32>;
+    override V: u32;
+    @compute @workgroup_size(V + 1) fn main() { y[0] += a[0]; out[0] = a[0]; }
+";
+
+/// Their own code is never run, since the simulated devices run [`interpret`] in its place.
 pub fn all() -> Implementations {
-    let file = KernelFile::from_text("mix.toml", TOML)
-        .source("none.wgsl", "override V: u32; @compute @workgroup_size(V + 1) fn main() {}")
-        .function("none", "1", |_| Ok(()));
+    let file = KernelFile::from_text("mix.toml", TOML).source("none.wgsl", SHADER).function(
+        "none",
+        "1",
+        |_| Ok(()),
+    );
     Implementations::of(file.read(&Default::default(), &mut Default::default()).unwrap()).unwrap()
 }
 

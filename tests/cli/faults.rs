@@ -150,7 +150,10 @@ fn tuning_into_a_damaged_profile_is_refused() {
     let shell = Shell::new();
     shell.write("p.json", "{");
     let (status, notes) = limited(&shell, "-f unlimited", "tune relu n=3 --profile p.json");
-    assert!(status == Some(1) && notes.contains("error: cannot read the profile"), "{notes}");
+    assert!(
+        status == Some(1) && notes.contains("cannot be kept: cannot read the profile"),
+        "{notes}"
+    );
 }
 
 #[test]

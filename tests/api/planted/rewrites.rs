@@ -145,11 +145,11 @@ pub const ALL: &[Planted] = &[
         "var m = -3.4e38; each { m = max(m, v); } out[row] = m;",
     ),
     rewrite(
-        "a log of a sum of exps that orders its terms",
+        "a log of a sum of exps in powers of two",
         &LOG_ADD_EXP,
         WIDE,
-        "each { let top = max(v, w[j]); let gap = select(min(v, w[j]) - top, 0.0, v == w[j]);
-        out[i] = top + log(1 + exp(gap)); }",
+        "each { let gap = select(abs(v - w[j]), 0.0, v == w[j]);
+        out[i] = max(v, w[j]) + 0.6931472 * log2(1 + exp2(-1.442695 * gap)); }",
     ),
     rewrite(
         "a blend with one product",

@@ -10,7 +10,7 @@ use kernelyard_core::kernel::source::{BindingContext, Buffer};
 use kernelyard_core::kernel::{Access, DType};
 
 const SOURCE: &str = "#version 450
-layout(local_size_x_id = 0) in;
+layout(local_size_x = 4, local_size_x_id = 0) in;
 layout(constant_id = 1) const uint ROWS = 3;
 layout(binding = 0) uniform Input { vec4 x[2]; };
 layout(binding = 1) buffer Output { float y[]; };
