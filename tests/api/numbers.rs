@@ -40,7 +40,7 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
     let sample =
         [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, -2.5, 0.01, 97.0, 3e9, -1e30, INF, -INF, f32::NAN];
     let (x, y): (Vec<f32>, Vec<f32>) = sample.iter().flat_map(|&x| sample.map(|y| (x, y))).unzip();
-    let formulas: [(&str, Exact); 23] = [
+    let formulas: [(&str, Exact); 32] = [
         ("f32(x != x)", |x, _| x.is_nan().into()),
         ("f32(x != y) + 2 * f32(x == y)", |x, y| f32::from(x != y) + 2.0 * f32::from(x == y)),
         ("f32(x < y) + 2 * f32(!(x >= y))", |x, y| {
@@ -64,6 +64,15 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
         ("x * 0", |x, _| x * 0.0),
         ("0 * x + 0 / y", |x, y| 0.0 * x + 0.0 / y),
         ("(x + y) - x", |x, y| (x + y) - x),
+        ("(x + y) - y", |x, y| (x + y) - y),
+        ("(x - y) + y", |x, y| (x - y) + y),
+        ("x - (x + y)", |x, y| x - (x + y)),
+        ("(x + y) - (x + y)", |x, y| if (x + y).is_finite() { 0.0 } else { f32::NAN }),
+        ("(x + 12582912.0) - 12582912.0", |x, _| (x + 12_582_912.0) - 12_582_912.0),
+        ("exp(log(x))", |x, _| x.ln().exp()),
+        ("sqrt(x) * sqrt(x)", |x, _| x.sqrt() * x.sqrt()),
+        ("1 + log(exp(2 * x))", |x, _| 1.0 + (2.0 * x).exp().ln()),
+        ("exp(2 * x) * exp(-2 * x)", |x, _| (2.0 * x).exp() * (-2.0 * x).exp()),
         ("x * f32(y > 0)", |x, y| x * f32::from(y > 0.0)),
         ("select(0.0, 1.0, y > 0) * x", |x, y| f32::from(y > 0.0) * x),
         ("x * 1e-25 * 1e-25", |x, _| x * 1e-25 * 1e-25),

@@ -141,7 +141,11 @@ fn a_winner_is_saved_under_constraints_and_outlasts_runs_that_were_not_allowed_i
         rt.register(slow_and_fast()).unwrap();
         rt
     };
-    learn(&start(Constraints::new().max_scratch_bytes(1 << 30)), "fast");
+    let rt = start(Constraints::new().max_scratch_bytes(1 << 30));
+    learn(&rt, "fast");
+    // With this many samples, it would count as having lost a comparison.
+    assert!((0..40).all(|_| serve(&rt, &signed(N, 1)) == "fast"));
+    drop(rt);
     for narrow in [Constraints::new().kernels(["slow"]), Constraints::new().pin("slow", &[])] {
         let rt = start(narrow);
         assert!((0..10).all(|_| serve(&rt, &signed(N, 1)) == "slow"));

@@ -31,6 +31,12 @@ fn function(program: &Program) -> Option<String> {
         let expression = match *step {
             Step::Argument(ref name) => format!("argument_{name}"),
             Step::Constant(bits) => literal(bits, kind),
+            // Hidden, so that a driver's algebra cannot span two steps, as in `exp(log(x))`.
+            Step::Apply(operator @ (Operator::Binary(..) | Operator::Math(..)), operands)
+                if kind == ScalarKind::Float =>
+            {
+                format!("opaque_({})", apply(operator, operands, program)?)
+            }
             Step::Apply(operator, operands) => apply(operator, operands, program)?,
         };
         let _ = writeln!(text, "let {} = {expression};", value(register));

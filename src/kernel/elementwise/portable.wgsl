@@ -8,8 +8,9 @@ fn is_nan_(v: f32) -> bool { return size_(v) > INFINITY_; }
 fn is_negative_(v: f32) -> bool { return bitcast<i32>(v) < 0; }
 fn are_numbers_(a: f32, b: f32) -> bool { return !is_nan_(a) & !is_nan_(b); }
 
-// The same value, but no compiler can tell: no tensor has this many elements.
-fn opaque_(v: f32) -> f32 { return bitcast<f32>(bitcast<u32>(v) ^ u32(params.ELEMENTS == 0xffffffffu)); }
+// The same value, but no compiler can tell: no tensor has this many elements. It adds, because
+// two `^` would cancel and two `|` would merge.
+fn opaque_(v: f32) -> f32 { return bitcast<f32>(bitcast<u32>(v) + u32(params.ELEMENTS == 0xffffffffu)); }
 
 // It orders the numbers, and is 0 for both zeros.
 fn rank_(v: f32) -> i32 { return select(i32(size_(v)), -i32(size_(v)), is_negative_(v)); }

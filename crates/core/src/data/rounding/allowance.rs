@@ -43,9 +43,10 @@ const INCONCLUSIVE: f64 = 0.25;
 /// The deviation from a parabola may then be real curvature, as in a sine.
 const STEEP: f64 = 0.5;
 
-/// On masked data, whose finite values are near 1, a result this large stands in for infinity. The
-/// smallest in common use is the largest f16.
+/// A result stands in for infinity if it is at least the largest f16, which is the smallest sentinel
+/// in common use, and at least this many times the inputs' typical size.
 const MIN_SENTINEL: f64 = 65_504.0;
+const MIN_SENTINEL_RATIO: f64 = 256.0;
 
 /// How far the reference deviates from a smooth curve, indexed by `[wide][up]` of [`Probe::Scale`].
 type Scatter = [[f64; 2]; 2];
@@ -232,6 +233,9 @@ impl InputStats {
         if !rule.dtype.is_float() || rule.tolerance == 0.0 {
             return None;
         }
+        if self.is_sentinel_for_sentinel(element) {
+            return Some(Explanation::Undefined);
+        }
         let Allowance { propagated, floor, scatter } = self.allowance(element, rule, typical);
         let error = (element.got - element.wanted).abs();
         if !error.is_finite() {
@@ -276,23 +280,30 @@ impl InputStats {
         let takes_masks =
             self.pattern == Some(Pattern::Masked(Sign::Negative)) && typical.is_mostly_finite;
 
-        let is_sentinel = wanted.is_finite() && wanted.abs() >= MIN_SENTINEL;
         match self.pattern {
             Some(Pattern::Ordinary) => false,
             // Either kernel may skip what it would multiply by zero.
             Some(Pattern::NansTimesZero) if !wanted.is_finite() => true,
             _ if is_beside_nan && !self.has_nan => true,
-            // The reference has started a maximum at a sentinel, and met only masks. Infinity or
-            // another sentinel is no less right.
-            Some(Pattern::Masked(_)) if is_sentinel && element.sensitivity == 0.0 => {
-                got * wanted.signum() >= MIN_SENTINEL
-            }
             _ if wanted.is_nan() => got.is_infinite(),
             _ if wanted.is_infinite() => {
                 !(self.has_infinity || self.has_nan) || (got.is_nan() && !takes_masks)
             }
             _ => false,
         }
+    }
+
+    /// Whether the reference has started a maximum at a sentinel and met only masks, and the
+    /// candidate gives infinity or another sentinel. Single infinities get no such allowance, so a
+    /// proof still finds a kernel that fails to replace them.
+    fn is_sentinel_for_sentinel(&self, element: &Element) -> bool {
+        let Element { got, wanted, sensitivity, .. } = *element;
+        let least = MIN_SENTINEL.max(MIN_SENTINEL_RATIO * self.size);
+        self.has_infinity
+            && matches!(self.pattern, None | Some(Pattern::Masked(_)))
+            && sensitivity == 0.0
+            && (least..f64::INFINITY).contains(&wanted.abs())
+            && got * wanted.signum() >= least
     }
 
     fn allowance(

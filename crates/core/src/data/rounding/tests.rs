@@ -185,3 +185,18 @@ fn a_references_curvature_excuses_nothing() {
         assert!(is_wrong(&[angle], (angle + 0.05).sin(), |x| x[0].sin()), "{angle}");
     }
 }
+
+#[test]
+fn a_references_sentinel_for_a_masked_row_agrees_with_infinity_and_other_sentinels_alone() {
+    let from_a_sentinel: fn(&[f32]) -> f32 = |x| x.iter().fold(-1e30, |a, &b| a.max(b));
+    let masked = [f32::NEG_INFINITY; 9];
+    for (got, expected) in
+        [(masked[0], false), (f32::MIN, false), (0.0, true), (1e30, true), (f32::NAN, true)]
+    {
+        assert_eq!(is_wrong(&masked, got, from_a_sentinel), expected, "{got}");
+    }
+    assert!(is_wrong(&masked, f32::MIN, |x| x[0]));
+    assert!(is_wrong(&[1.0], f32::MIN, |_| -1e30));
+    let no_index = rule(&masked, &[u32::MAX / 2], |_| vec![u32::MAX], "");
+    assert!(matches!(no_index, RoundingVerdict::Wrong(_)));
+}

@@ -141,7 +141,11 @@ impl ProblemTuner {
             return;
         }
         for (device, info) in self.devices.iter().zip(&context.devices) {
-            let candidates = device.save();
+            // What the profile says of an excluded candidate stands, since it had no chance to win.
+            let is_excluded = |index: usize| device.candidates[index].exclusion.is_some();
+            let mut candidates = device.save();
+            candidates
+                .retain(|saved| !device.candidates.find(saved.identity).is_some_and(is_excluded));
             if candidates.is_empty() {
                 continue;
             }
