@@ -279,7 +279,6 @@ impl InputStats {
         // allowed for masks of -inf, if the reference handles them.
         let takes_masks =
             self.pattern == Some(Pattern::Masked(Sign::Negative)) && typical.is_mostly_finite;
-
         match self.pattern {
             Some(Pattern::Ordinary) => false,
             // Either kernel may skip what it would multiply by zero.

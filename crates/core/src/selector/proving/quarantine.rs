@@ -78,13 +78,19 @@ impl QuarantineTable {
         device: DeviceId,
         implementations: &Implementations,
     ) -> ReferenceKeys {
-        let references = implementations.reference_identities.iter().copied();
-        let quarantined =
-            references.clone().filter(|&it| self.evidence(device, it, implementations).is_some());
-        ReferenceKeys {
-            each: references.map(|it| self.reference_key(device, it, implementations)).collect(),
-            legacy: quarantined.fold(implementations.legacy_references_key(), Fingerprint::and),
+        let mut keys = ReferenceKeys {
+            each: Default::default(),
+            legacy: implementations.legacy_references_key(),
+        };
+        for &reference in &implementations.reference_identities {
+            let key = self.reference_key(device, reference, implementations);
+            keys.each.push(key);
+            // Only a quarantine changes a reference's key.
+            if key != reference {
+                keys.legacy = keys.legacy.and(reference);
+            }
         }
+        keys
     }
 
     /// Stops suspecting the variants that disagreed with a reference which has turned out wrong.

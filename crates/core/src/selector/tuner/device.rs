@@ -134,14 +134,15 @@ impl DeviceTuner {
         }
     }
 
-    /// Each candidate that has been timed or has failed.
-    pub(super) fn save(&self) -> Vec<Saved> {
+    /// Each wanted candidate that has been timed or has failed.
+    pub(super) fn save(&self, is_wanted: impl Fn(&CandidateRecord) -> bool) -> Vec<Saved> {
         let candidates = &self.candidates;
         // A winner is still saved as the winner while it waits for its new proof.
         let waiting = self.outdated_winner.filter(|&index| candidates[index].needs_proof_upgrade());
         let winner = waiting.or(candidates.serving);
-        let known =
-            candidates.indices(|record| record.failure.is_some() || record.time().is_some());
+        let known = candidates.indices(|record| {
+            is_wanted(record) && (record.failure.is_some() || record.time().is_some())
+        });
         known.map(|index| candidates[index].save(winner == Some(index))).collect()
     }
 }

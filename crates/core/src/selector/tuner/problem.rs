@@ -100,7 +100,7 @@ impl ProblemTuner {
     pub fn revise(&mut self, implementations: &Arc<Implementations>, context: &Context) {
         self.task.implementations = implementations.clone();
         for device in &mut self.devices {
-            let mut known = device.save();
+            let mut known = device.save(|_| true);
             if let Some(entry) = self.task.saved(context, device.id) {
                 let is_missing = |saved: &&Saved| device.candidates.find(saved.identity).is_none();
                 known.extend(entry.candidates.iter().filter(is_missing).cloned());
@@ -142,10 +142,7 @@ impl ProblemTuner {
         }
         for (device, info) in self.devices.iter().zip(&context.devices) {
             // What the profile says of an excluded candidate stands, since it had no chance to win.
-            let is_excluded = |index: usize| device.candidates[index].exclusion.is_some();
-            let mut candidates = device.save();
-            candidates
-                .retain(|saved| !device.candidates.find(saved.identity).is_some_and(is_excluded));
+            let candidates = device.save(|record| record.exclusion.is_none());
             if candidates.is_empty() {
                 continue;
             }
