@@ -59,6 +59,13 @@ impl Extent {
         (self.fixed + self.stride).next_multiple_of(4)
     }
 
+    /// The last index of the runtime-sized array, in a variable of this many bytes. It saturates, so
+    /// that `arrayLength` fits a `u32`.
+    pub fn last_index(self, bytes: usize) -> u32 {
+        let length = bytes.saturating_sub(self.fixed).checked_div(self.stride).unwrap_or(0);
+        u32::try_from(length).unwrap_or(u32::MAX).saturating_sub(1)
+    }
+
     /// The size to bind so that the shader sees all `len` bytes of a tensor. Fails if that size
     /// would reach past the tensor's padding.
     pub fn covering(self, len: usize) -> Result<usize> {

@@ -1,7 +1,8 @@
 //! From the text of a shader to something that a device can compile.
 //!
 //! A [`ShaderSource`] is a file of WGSL, GLSL or SPIR-V. For each variant it is expanded as a
-//! template, parsed, and bound to the operation's arguments, which gives a [`Shader`].
+//! template, parsed, and bound to the operation's arguments, which gives a [`Shader`]. For
+//! CUDA and OpenCL, [`translate`] turns that into C.
 //!
 //! This crate is a part of `kernelyard`, and has no stable API of its own.
 
@@ -9,6 +10,7 @@
 
 mod access;
 mod bind;
+mod c;
 mod complexity;
 mod conditions;
 mod expand;
@@ -32,6 +34,7 @@ mod wgsl;
 
 pub use self::spirv::{Requirement, Spirv};
 pub use bind::{Binding, Extent, PADDING, Resource, Values, padded};
+pub use c::{Dialect, ENTRY, Options, translate};
 pub use fault::Fault;
 pub use launch::{dry_run, shaders};
 pub use memory::Memory;
