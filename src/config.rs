@@ -43,6 +43,7 @@ pub(crate) struct Devices {
     pub memory_limit: Option<u64>,
     #[serde(deserialize_with = "duration")]
     pub watchdog: Duration,
+    pub library_paths: Vec<PathBuf>,
 }
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -51,6 +52,7 @@ pub(crate) struct Kernels {
     pub paths: Vec<PathBuf>,
     pub watch: bool,
     pub cache: usize,
+    pub disk_cache: u64,
     pub params: HashMap<String, Value>,
 }
 
@@ -83,13 +85,20 @@ impl Default for Devices {
             timestamps: true,
             memory_limit: None,
             watchdog: Duration::from_secs(120),
+            library_paths: Vec::new(),
         }
     }
 }
 
 impl Default for Kernels {
     fn default() -> Self {
-        Self { paths: Vec::new(), watch: false, cache: 512, params: HashMap::new() }
+        Self {
+            paths: Vec::new(),
+            watch: false,
+            cache: 512,
+            disk_cache: 256_000_000,
+            params: HashMap::new(),
+        }
     }
 }
 
@@ -112,7 +121,8 @@ impl Config {
         let mut config: Self = file.parse_toml()?;
         config.check().map_err(|error| error.at(path.display()))?;
         let folder = path.parent().unwrap_or(path);
-        for listed in config.kernels.paths.iter_mut().chain(&mut config.profile.path) {
+        let folders = config.kernels.paths.iter_mut().chain(&mut config.devices.library_paths);
+        for listed in folders.chain(&mut config.profile.path) {
             let in_home = listed.strip_prefix("~").ok().zip(std::env::home_dir());
             *listed = in_home.map_or_else(|| folder.join(&*listed), |(rest, home)| home.join(rest));
         }
@@ -144,9 +154,7 @@ impl Config {
 
     /// The profile's file, unless profiles are off or the user has no cache folder.
     pub fn profile_path(&self) -> Option<PathBuf> {
-        let cached = || {
-            Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("kernelyard/profile.json"))
-        };
+        let cached = || Some(cache_folder()?.join("profile.json"));
         // The host may change its working folder before the last save.
         let given = self
             .profile
@@ -155,6 +163,11 @@ impl Config {
             .map(|path| std::path::absolute(path).unwrap_or(path.clone()));
         given.or_else(cached).filter(|_| self.profile.enabled)
     }
+}
+
+/// kernelyard's own folder in the user's cache folder, if the user has one.
+pub(crate) fn cache_folder() -> Option<PathBuf> {
+    Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("kernelyard"))
 }
 
 fn within<T: PartialOrd + std::fmt::Display>(key: &str, value: T, least: T, most: T) -> Result<()> {

@@ -24,6 +24,8 @@ pub(crate) enum SelectorMessage {
     /// These are an operation's kernels from now on. With none, the operation is gone. The reply
     /// comes once every route is up to date.
     Kernels(Arc<Implementations>, oneshot::Sender<()>),
+    /// A call has named a standby device. The reply comes once every route is up to date.
+    Activate(DeviceId, oneshot::Sender<Result<()>>),
     /// A problem has been given a route.
     NewProblem(Problem),
     Sample(Sample),

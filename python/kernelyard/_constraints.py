@@ -18,7 +18,7 @@ class Constraints:
     """
 
     devices: str | Sequence[str] | None = None
-    """Only these devices: `cpu`, `gpu` for every GPU, or devices' names."""
+    """Only these devices: `cpu`, `gpu` for every GPU, `cuda`, `opencl`, or devices' names."""
     precision: str | np.dtype[Any] | type[np.generic] | None = None
     """Only variants that compute in a type at least this wide, such as `np.float32` or `"f32"`."""
     tags: str | Sequence[str] | None = None

@@ -26,13 +26,13 @@ class DeviceInfo(Record):
     __slots__ = ()
 
     name: str
-    """`cpu`, or `gpu0`, `gpu1` and so on."""
+    """`cpu`, or its API and a number: `cuda0`, `opencl0`, or `gpu0` for wgpu."""
     kind: str
     """`cpu`, `discrete_gpu`, `integrated_gpu` or `software_gpu`."""
     target: str
     """Which kernels it runs: those for `cpu`, or those for `gpu`."""
     backend: str
-    """The API that drives it, such as `vulkan`."""
+    """The API that drives it, such as `cuda` or `vulkan`."""
     features: list[str]
     """What it can do that others may not, such as `f16`."""
     model: str

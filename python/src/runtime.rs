@@ -46,8 +46,9 @@ impl Runtime {
 
     /// The devices in a profile that match one of this runtime's.
     fn matching_devices(&self, profile: &str) -> PyResult<BTreeSet<String>> {
-        let (devices, entries) = (self.0.get()?.devices(), profile::parse(profile)?.entries());
-        let own = entries.into_iter().filter(|entry| devices.iter().any(|own| entry.is_for(own)));
+        let (runtime, entries) = (self.0.get()?, profile::parse(profile)?.entries());
+        let devices = || runtime.devices().iter().chain(runtime.standby_devices());
+        let own = entries.into_iter().filter(|entry| devices().any(|own| entry.is_for(own)));
         Ok(own.map(|entry| entry.device).collect())
     }
 

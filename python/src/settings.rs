@@ -37,6 +37,9 @@ fn set(
         "kernels" => {
             one_or_more::<PathBuf>(value)?.into_iter().fold(builder, RuntimeBuilder::kernel_path)
         }
+        "library_paths" => {
+            one_or_more::<PathBuf>(value)?.into_iter().fold(builder, RuntimeBuilder::library_path)
+        }
         "watch" => builder.watch(value.extract()?),
         "mode" => builder.mode(choice(value)?),
         "budget" => builder.budget(value.extract()?),

@@ -1,15 +1,31 @@
 //! `kernelyard devices`.
 
 use indicatif::BinaryBytes;
-use kernelyard::{DeviceInfo, DeviceKind, Result, Runtime};
+use kernelyard::{DeviceInfo, DeviceKind, Error, Result, Runtime};
 use serde_json::json;
 
 use crate::output;
 
 pub fn execute(runtime: &Runtime, json: bool) -> Result<()> {
+    let missing = Vec::from_iter(runtime.missing_drivers().iter().map(Error::to_string));
     if json {
-        return output::print_json(&json!({ "devices": runtime.devices() }));
+        let (devices, standby) = (runtime.devices(), runtime.standby_devices());
+        return output::print_json(
+            &json!({ "devices": devices, "standby": standby, "missing": missing }),
+        );
     }
+    let mut text = table(runtime.devices());
+    if !runtime.standby_devices().is_empty() {
+        text += "\n\nUsed only when named, or for a kernel that runs nowhere else:\n";
+        text += &table(runtime.standby_devices());
+    }
+    if !missing.is_empty() {
+        text += &format!("\n\nNot available:\n{}", missing.join("\n"));
+    }
+    output::print(&text)
+}
+
+fn table(devices: &[DeviceInfo]) -> String {
     let row = |device: &DeviceInfo| {
         let largest = BinaryBytes(device.limits.max_tensor_bytes).to_string();
         [
@@ -23,5 +39,5 @@ pub fn execute(runtime: &Runtime, json: bool) -> Result<()> {
         ]
     };
     let headings = ["name", "kind", "model", "driver", "timed by", ">largest tensor", "features"];
-    output::print(&output::columns(headings, runtime.devices().iter().map(row)))
+    output::columns(headings, devices.iter().map(row)).trim_end().into()
 }

@@ -93,12 +93,12 @@ impl Prune {
             None if !is_narrowed && !self.quarantines => Some(DEFAULT_MAX_AGE),
             given => given,
         };
+        let devices = || runtime.devices().iter().chain(runtime.standby_devices());
         let should_drop = |entry: &ProfileEntry| {
             (is_narrowed || older_than.is_some())
                 && older_than.is_none_or(|min_age| age(entry) >= min_age)
                 && self.op.as_ref().is_none_or(|operation| *operation == entry.operation)
-                && !(self.other_devices
-                    && runtime.devices().iter().any(|device| entry.is_for(device)))
+                && !(self.other_devices && devices().any(|device| entry.is_for(device)))
         };
         let before = profile.entries().len();
         profile.retain(|entry| !should_drop(entry));

@@ -1,59 +1,83 @@
 //! Device actors: a thread for each device, which owns its queue, kernels and memory.
 
 mod actor;
+mod choice;
 mod cpu;
+mod listing;
 mod status;
 
-use kernelyard_wgpu as gpu;
-
-use crate::config;
-use crate::error::{Error, Result, suggest};
-use crate::kernel::{DeviceInfo, Target};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::kernel::DeviceInfo;
+use crate::profile::ProfileData;
+use crate::settings::Mode;
+use choice::Role;
+use listing::Listing;
 
 pub(crate) use actor::{ActorReport, CompilePools, DeviceActor};
 pub(crate) use kernelyard_core::device::{ActorLoop, Device, Progress, Reopener};
 pub(crate) use status::ActorStatus;
 
-/// Opens the devices that are wanted, or every one if none is named. The CPU comes first.
-pub(crate) fn open(settings: &config::Devices) -> Result<Vec<Box<dyn Device>>> {
-    let &config::Devices { ref wanted, threads, timestamps, memory_limit, .. } = settings;
-    let is_cpu = |name: &String| name.eq_ignore_ascii_case("cpu");
-    let is_wanted = |device: &DeviceInfo| {
-        wanted.is_empty() || wanted.iter().any(|name| device.matches_name(name))
-    };
+/// A runtime's devices: the CPU, the other devices in use, and then those on standby.
+pub(crate) struct Selection {
+    pub devices: Vec<Selected>,
+    /// Why an API, or one of its devices, is not available.
+    pub missing: Vec<Error>,
+}
 
-    // Loading drivers takes a while, so a runtime for the CPU alone does not.
-    let cpu_alone = !wanted.is_empty() && wanted.iter().all(is_cpu);
-    let adapters = if cpu_alone { Vec::new() } else { gpu::adapters(timestamps) };
-    let cpu = cpu::describe(threads);
-    let found: Vec<&DeviceInfo> =
-        [&cpu].into_iter().chain(adapters.iter().map(|a| &a.info)).collect();
-    if let Some(name) =
-        wanted.iter().find(|name| !found.iter().any(|device| device.matches_name(name)))
-    {
-        let hint = if name.eq_ignore_ascii_case(&Target::Gpu.to_string()) {
-            let narrowed =
-                std::env::var("WGPU_BACKEND").map(|it| format!(" with WGPU_BACKEND={it}"));
-            format!(
-                ": no Vulkan, Metal or Direct3D 12 driver offers one{}",
-                narrowed.unwrap_or_default()
-            )
-        } else {
-            suggest(name, found.iter().map(|device| device.name.as_str()))
+pub(crate) struct Selected {
+    pub info: DeviceInfo,
+    pub opener: Reopener,
+    /// A device on standby is not opened until it has work.
+    pub opened: Option<Box<dyn Device>>,
+}
+
+impl From<Box<dyn Device>> for Selected {
+    fn from(device: Box<dyn Device>) -> Self {
+        Self { info: device.info().clone(), opener: device.reopener(), opened: Some(device) }
+    }
+}
+
+/// Opens the devices that the settings ask for.
+pub(crate) fn open(config: &Config, profile: &ProfileData) -> Result<Selection> {
+    let wanted = &config.devices.wanted;
+    let mut listing = Listing::new(config);
+    listing.check_names(wanted)?;
+    let is_tuned =
+        |device: &DeviceInfo| config.selector.mode == Mode::Frozen && profile.has_entries(device);
+    loop {
+        let infos = Vec::from_iter(listing.devices.iter().map(|device| &device.info));
+        let roles = choice::roles(&infos, wanted, is_tuned);
+        let mut in_use = (0..roles.len()).filter(|&index| roles[index] == Role::InUse);
+        let Some(next) = in_use.find(|&index| listing.devices[index].opened.is_none()) else {
+            return Ok(select(listing, roles));
         };
-        return Err(Error::config(format!("there is no device `{name}`{hint}")));
-    }
-
-    let mut devices: Vec<Box<dyn Device>> = Vec::new();
-    if is_wanted(&cpu) {
-        devices.push(Box::new(cpu::Cpu::open(cpu)?));
-    }
-    for adapter in adapters.into_iter().filter(|adapter| is_wanted(&adapter.info)) {
-        match gpu::Gpu::open(adapter, memory_limit) {
-            Ok(gpu) => devices.push(Box::new(gpu)),
-            Err(error) if wanted.is_empty() => tracing::warn!("going on without a GPU: {error}"),
+        // Another API of the card takes its place, unless this one was asked for.
+        let has_substitute = !wanted.iter().any(|name| infos[next].is_named(name))
+            && infos.iter().any(|other| other.shares_card_with(infos[next]));
+        let device = &mut listing.devices[next];
+        match (device.opener)() {
+            Ok(opened) => device.opened = Some(opened),
+            Err(error)
+                if device.info.name != cpu::NAME && (wanted.is_empty() || has_substitute) =>
+            {
+                tracing::warn!("going on without a GPU: {error}");
+                listing.devices.remove(next);
+                listing.missing.push(error);
+            }
             Err(error) => return Err(error),
         }
     }
-    Ok(devices)
+}
+
+fn select(Listing { devices, missing, .. }: Listing, roles: Vec<Role>) -> Selection {
+    let mut kept = Vec::new();
+    for (mut device, role) in devices.into_iter().zip(roles) {
+        if role != Role::Unused {
+            device.info.is_standby = role == Role::Standby;
+            kept.push(device);
+        }
+    }
+    kept.sort_by_key(|device| device.info.is_standby);
+    Selection { devices: kept, missing }
 }

@@ -81,7 +81,7 @@ fn default_variants<'a>(
 ) -> impl Iterator<Item = (&'a KernelDescriptor, Result<ComputeKernel>, &'a DeviceInfo)> {
     all.references.iter().flat_map(move |reference| {
         let template = reference.template();
-        let matching = devices.iter().filter(|device| device.accepts(template.code_kind()));
+        let matching = devices.iter().filter(move |device| template.is_for(device, devices));
         matching
             .map(move |device| (reference, template.at(Point::DEFAULT, problem, device), device))
     })

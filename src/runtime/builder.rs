@@ -42,8 +42,8 @@ impl RuntimeBuilder {
         Ok(Self { config: Config::read(path.as_ref())? })
     }
 
-    /// `devices.use`: each name is `cpu`, `gpu` (every GPU) or a device's own. An empty list
-    /// selects every device.
+    /// `devices.use`: each name is `cpu`, `gpu` (each card once), `cuda`, `opencl` or a device's
+    /// own. An empty list selects the CPU and each card.
     pub fn devices(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.config.devices.wanted = names.into_iter().map(Into::into).collect();
         self
@@ -58,6 +58,13 @@ impl RuntimeBuilder {
     /// `devices.timestamps`: whether GPU kernels are timed by the device's clock, where it has one.
     pub fn timestamps(mut self, timestamps: bool) -> Self {
         self.config.devices.timestamps = timestamps;
+        self
+    }
+
+    /// `devices.library_paths`: adds a place to look for NVRTC, before the usual ones. It may be the
+    /// library's own folder, a CUDA toolkit, a Python environment or its `site-packages`.
+    pub fn library_path(mut self, path: impl Into<PathBuf>) -> Self {
+        self.config.devices.library_paths.push(path.into());
         self
     }
 
@@ -76,6 +83,12 @@ impl RuntimeBuilder {
     /// `kernels.cache`: how many compiled kernels each GPU keeps.
     pub fn kernel_cache_capacity(mut self, kernels: usize) -> Self {
         self.config.kernels.cache = kernels;
+        self
+    }
+
+    /// `kernels.disk_cache`: the bytes of compiled CUDA and OpenCL kernels that are kept on disk.
+    pub fn disk_cache(mut self, bytes: u64) -> Self {
+        self.config.kernels.disk_cache = bytes;
         self
     }
 
@@ -168,12 +181,15 @@ impl RuntimeBuilder {
     /// Opens the devices, registers the kernels and starts the actors.
     pub fn build(self) -> Result<Runtime> {
         self.config.check()?;
-        self.build_on(device::open(&self.config.devices)?)
+        let core = RuntimeCore::start(&self.config, |profile| device::open(&self.config, profile))?;
+        Ok(Runtime { core: Arc::new(core) })
     }
 
     /// Starts on these devices, for the tests of a back end.
     #[doc(hidden)]
     pub fn build_on(&self, devices: Vec<Box<dyn device::Device>>) -> Result<Runtime> {
-        Ok(Runtime { core: Arc::new(RuntimeCore::start(&self.config, devices)?) })
+        let devices = devices.into_iter().map(device::Selected::from).collect();
+        let selection = device::Selection { devices, missing: Vec::new() };
+        Ok(Runtime { core: Arc::new(RuntimeCore::start(&self.config, |_| Ok(selection))?) })
     }
 }

@@ -25,7 +25,18 @@ pub struct Runtime {
 impl Runtime {
     /// The devices in use.
     pub fn devices(&self) -> &[DeviceInfo] {
-        &self.core.context.devices
+        self.split_devices().0
+    }
+
+    /// The devices that serve only once a call names them, or for a kernel that runs nowhere else:
+    /// other APIs of the cards in use, and OpenCL on a CPU.
+    pub fn standby_devices(&self) -> &[DeviceInfo] {
+        self.split_devices().1
+    }
+
+    /// For each API that was looked for and offers no device, what is missing and how to get it.
+    pub fn missing_drivers(&self) -> &[Error] {
+        &self.core.missing_drivers
     }
 
     /// The memory in use on the named device.
@@ -67,8 +78,28 @@ impl Runtime {
         let _ = self.core.driver.selector.send(message);
     }
 
+    /// Those in use and then those on standby, as a [`DeviceId`] counts them.
+    pub(super) fn all_devices(&self) -> &[DeviceInfo] {
+        &self.core.context.devices
+    }
+
+    fn split_devices(&self) -> (&[DeviceInfo], &[DeviceInfo]) {
+        let all = self.all_devices();
+        all.split_at(all.partition_point(|device| !device.is_standby))
+    }
+
+    /// Lets a standby device serve every problem. Returns once every route has that change.
+    pub(super) fn activate(&self, device: DeviceId) -> Result<()> {
+        if !self.all_devices()[device.0].is_standby {
+            return Ok(());
+        }
+        block_on(
+            self.request(|reply| self.send_to_selector(SelectorMessage::Activate(device, reply))),
+        )
+    }
+
     pub(super) fn device_id(&self, device: &str) -> Result<DeviceId> {
-        let names = || self.devices().iter().map(|info| info.name.as_str());
+        let names = || self.all_devices().iter().map(|info| info.name.as_str());
         let found = names().position(|name| name == device).map(DeviceId);
         found.ok_or_else(|| {
             Error::call(format!("there is no device `{device}`{}", suggest(device, names())))

@@ -81,7 +81,7 @@ impl Runtime {
     /// [`Self::compile`], without blocking.
     pub async fn compile_async(&self, kernel: &ComputeKernel, device: &str) -> Result<Kernel> {
         let (id, target) = (self.device_id(device)?, kernel.template().target());
-        let info = &self.devices()[id.0];
+        let info = &self.all_devices()[id.0];
         if !info.accepts(kernel.template().code_kind()) {
             return Err(Error::call(format!(
                 "{kernel} is a {target} kernel, which {device} cannot run"

@@ -14,9 +14,9 @@ use super::monitor;
 use super::supervisor::DeviceSupervisor;
 use super::wait::block_on;
 use crate::config::Config;
-use crate::device::{CompilePools, Device};
+use crate::device::{CompilePools, Selection};
 use crate::document::MAX_BYTES;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::shader::{MAX_STACK_BYTES, with_stack_for};
 use crate::mailbox::{RegistryMessage, SelectorMessage};
 use crate::profile::{CrashJournal, Profile, ProfileData};
@@ -43,6 +43,7 @@ pub(super) struct RuntimeCore {
     pub routes: Arc<Routes>,
     pub index: Arc<registry::Index>,
     pub profile_path: Option<PathBuf>,
+    pub missing_drivers: Vec<Error>,
     pub registry: mpsc::UnboundedSender<RegistryMessage>,
     /// Taken by whoever begins the shutdown.
     threads: Mutex<Option<Threads>>,
@@ -61,11 +62,17 @@ struct Threads {
 }
 
 impl RuntimeCore {
-    pub fn start(config: &Config, opened: Vec<Box<dyn Device>>) -> Result<Self> {
+    /// `open` gives the devices. Its choice may depend on the profile.
+    pub fn start(
+        config: &Config,
+        open: impl FnOnce(&ProfileData) -> Result<Selection>,
+    ) -> Result<Self> {
+        let (mut profile, profile_path) = read_profile(config);
+        let Selection { devices, missing } = open(&profile)?;
         let (selector, selector_mailbox) = mpsc::unbounded_channel();
         let (registry, registry_mailbox) = mpsc::unbounded_channel();
         let (index, routes) = (Arc::new(registry::Index::default()), Arc::new(Routes::new()));
-        let infos = Vec::from_iter(opened.iter().map(|device| device.info().clone()));
+        let infos = Vec::from_iter(devices.iter().map(|device| device.info.clone()));
         let endpoint = config.metrics.listen.as_deref().map(Endpoint::bind).transpose()?;
         let metrics =
             Arc::new(Metrics::new(endpoint.as_ref().map(Endpoint::recorder), &infos, config));
@@ -80,7 +87,6 @@ impl RuntimeCore {
                 metrics.clone(),
             )
         })??;
-        let (mut profile, profile_path) = read_profile(config);
         profile.migrate_legacy_keys(&infos);
         let mut context = Context::new(infos, config.selector.clone(), profile);
         context.tuning_threads = tuning_threads(config);
@@ -113,7 +119,7 @@ impl RuntimeCore {
             monitor: None,
             handles,
         };
-        opened.into_iter().try_for_each(|device| supervisor.add(device))?;
+        devices.into_iter().try_for_each(|device| supervisor.add(device))?;
 
         let [scheduler, for_stages, for_fences] = [(); 3].map(|()| driver.clone());
         let links = selector::Channels {
@@ -157,6 +163,7 @@ impl RuntimeCore {
             routes,
             index,
             profile_path: config.profile_path(),
+            missing_drivers: missing,
             registry,
             threads,
             stopped,

@@ -51,7 +51,7 @@ impl Runtime {
     ) -> Result<Result<T, Verdict>> {
         let (driver, seed) = (&self.core.driver, self.core.context.settings.seed);
         let mut procedure =
-            Procedure::new(self.devices(), &comparison.candidate, comparison.limit, seed, body);
+            Procedure::new(self.all_devices(), &comparison.candidate, comparison.limit, seed, body);
         let mut outcome = None;
         loop {
             let stage = match procedure.resume(outcome) {

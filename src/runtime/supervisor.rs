@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Select};
 use parking_lot::Mutex;
 
 use super::driver::SchedulerDriver;
-use crate::device::{ActorReport, ActorStatus, CompilePools, Device, DeviceActor, Reopener};
+use crate::device::{ActorReport, ActorStatus, CompilePools, Device, DeviceActor};
+use crate::device::{Reopener, Selected};
 use crate::error::{Error, Result, panic_message};
 use crate::kernel::{DeviceInfo, DeviceKind};
 use crate::message::{DeviceId, DeviceLoss, DeviceMessage, DeviceStats};
@@ -66,11 +67,11 @@ pub(super) struct SupervisedDevice {
 }
 
 impl DeviceSupervisor {
-    pub fn add(self: &Arc<Self>, opened: Box<dyn Device>) -> Result<()> {
+    pub fn add(self: &Arc<Self>, Selected { info, opener, opened }: Selected) -> Result<()> {
         let mut devices = self.devices.lock();
         let mut device = SupervisedDevice {
-            info: opened.info().clone(),
-            reopener: opened.reopener(),
+            info,
+            reopener: opener,
             losses: 0,
             status: Arc::default(),
             thread: None,
@@ -81,7 +82,7 @@ impl DeviceSupervisor {
             last_reported: 0,
             stalled_for: Duration::ZERO,
         };
-        self.start_actor(DeviceId(devices.len()), &mut device, Some(opened))?;
+        self.start_actor(DeviceId(devices.len()), &mut device, opened)?;
         devices.push(device);
         Ok(())
     }
@@ -168,7 +169,8 @@ impl DeviceSupervisor {
         }
     }
 
-    /// Starts an actor's thread. If `opened` is `None`, that thread first reopens the device.
+    /// Starts an actor's thread. If `opened` is `None`, that thread first opens the device: again
+    /// if it has been lost, and otherwise when its first message arrives.
     fn start_actor(
         self: &Arc<Self>,
         id: DeviceId,
@@ -195,10 +197,14 @@ impl DeviceSupervisor {
         let (supervisor, reopener, backoff) =
             (self.clone(), device.reopener.clone(), device.backoff);
         let run = move || {
-            let reopen = || supervisor.reopen(id, losses, &reopener, backoff, &mailbox);
+            let opened = match opened {
+                Some(opened) => Some(Ok(opened)),
+                None if losses == 0 => open_on_demand(&reopener, &mailbox),
+                None => supervisor.reopen(id, losses, &reopener, backoff, &mailbox).map(Ok),
+            };
             // If the counts of losses differ, the watchdog has already replaced this actor.
-            if let Some(opened) = opened.or_else(reopen)
-                && let Err(error) = catch_panic(|| opened.host(actor.into_loop()))
+            if let Some(opened) = opened
+                && let Err(error) = catch_panic(|| opened?.host(actor.into_loop()))
                 && let Some(device) = supervisor.devices.lock().get_mut(id.0)
                 && device.losses == losses
             {
@@ -244,6 +250,23 @@ impl DeviceSupervisor {
     fn send(&self, device: DeviceId, losses: u64, update: DeviceEvent) {
         self.driver.send([Event::Device(device, losses, update.into())]);
     }
+}
+
+/// Waits for a device's first message, and leaves it there. Returns `None` if none ever comes.
+fn open_on_demand(
+    opener: &Reopener,
+    mailbox: &Receiver<DeviceMessage>,
+) -> Option<Result<Box<dyn Device>>> {
+    let mut select = Select::new();
+    select.recv(mailbox);
+    while mailbox.is_empty() {
+        select.ready();
+        // The wake-up may be spurious. Only a closed mailbox is ready again while it is empty.
+        if select.try_ready().is_ok() && mailbox.is_empty() {
+            return None;
+        }
+    }
+    Some(catch_panic(|| opener()))
 }
 
 fn next_backoff(backoff: Duration) -> Duration {

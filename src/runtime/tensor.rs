@@ -149,9 +149,12 @@ impl Tensor {
     /// Pins the tensor to the named device: it is never evicted from there, and its jobs run there.
     ///
     /// Pinning a view pins its whole tensor. Jobs that are already placed on a device stay there.
+    /// A [standby device](Runtime::standby_devices) may serve any job from then on.
     pub fn pin_to(&self, device: &str) -> Result<()> {
         let Allocation { runtime, id } = &*self.0.allocation;
-        runtime.core.driver.send([Event::Pin(*id, Some(runtime.device_id(device)?))]);
+        let device = runtime.device_id(device)?;
+        runtime.activate(device)?;
+        runtime.core.driver.send([Event::Pin(*id, Some(device))]);
         Ok(())
     }
 

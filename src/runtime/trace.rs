@@ -27,11 +27,11 @@ impl Runtime {
         let trace = driver.trace.lock().clone();
         trace
             .ok_or_else(|| Error::call("no trace has been started"))?
-            .save(path, self.devices())
+            .save(path, self.all_devices())
             .map_err(|error| {
-            Error::config(format!("cannot write the trace {}: {error}", path.display()))
-                .with_source(error)
-        })?;
+                Error::config(format!("cannot write the trace {}: {error}", path.display()))
+                    .with_source(error)
+            })?;
         driver.send([Event::Trace(false)]);
         let _ended = driver.trace.lock().take();
         Ok(())

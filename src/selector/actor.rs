@@ -164,6 +164,11 @@ impl Actor {
                 self.apply_effects();
                 let _ = reply.send(());
             }
+            SelectorMessage::Activate(device, reply) => {
+                self.learner.activate(device);
+                self.apply_effects();
+                let _ = reply.send(Ok(()));
+            }
             SelectorMessage::NewProblem(problem) => self.learner.add_problem(problem),
             SelectorMessage::Sample(sample) => {
                 self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);

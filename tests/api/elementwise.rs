@@ -2,7 +2,7 @@
 
 use kernelyard::{CheckOutcome, KernelFile};
 
-use crate::support::{DEVICES, assert_has, frozen, message, outcome, signed};
+use crate::support::{assert_has, frozen, frozen_on_each, message, outcome, signed};
 
 fn file(formulas: &str) -> KernelFile {
     let operation = r#"[operation]
@@ -27,7 +27,7 @@ fn formulas_run_in_order_on_every_device_with_a_row_that_repeats() {
         signed(7 * 129, 2),
         Vec::from_iter((0..129).map(|at| (at - 64) as i8)),
     );
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         let kernels = rt.register(file(formulas)).unwrap();
         let [on_x, on_y] = [&x, &y].map(|values| rt.tensor([7, 129], values).unwrap());
         let (on_shift, count) =

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kernelyard::{CheckOutcome, CpuCall, KernelFile, Problem, Result, Runtime, Standing};
 
-use crate::support::{assert_has, frozen, on, outcome, signed, until};
+use crate::support::{assert_has, frozen, gpus, on, outcome, signed, until};
 
 type Function = fn(&[f32], &mut [f32]);
 
@@ -120,10 +120,12 @@ fn a_reference_that_would_loop_for_ever_on_hard_data_hangs_nothing_and_bars_noth
     let kernels = "[[kernel]]\nname = 'slow'\nreference = true
         pass = [{ source = 'slow', workgroups = ['ceil_div(n, 64)'], repeat = 64 }]
         [[kernel]]\nname = 'fast'\nsource = 'fast'\nworkgroups = ['ceil_div(n, 64)']";
-    let shaders = KernelFile::from_text("op.toml", &(signature("") + kernels))
-        .source("slow", shader("while v >= 0.25 { v -= 0.25; }"))
-        .source("fast", shader("v -= floor(4 * v) / 4;"));
-    assert_eq!(tuned("gpu", shaders), Standing::Proven);
+    for gpu in gpus() {
+        let shaders = KernelFile::from_text("op.toml", &(signature("") + kernels))
+            .source("slow", shader("while v >= 0.25 { v -= 0.25; }"))
+            .source("fast", shader("v -= floor(4 * v) / 4;"));
+        assert_eq!(tuned(gpu, shaders), Standing::Proven);
+    }
 
     let by_steps: Function = |x, y| {
         for (y, x) in y.iter_mut().zip(x) {

@@ -2,7 +2,7 @@
 
 use kernelyard::{CpuCall, KernelFile, KernelSelection, Problem, Result, Runtime, Standing};
 
-use crate::support::{on, saxpy, saxpy_shader, signed, until};
+use crate::support::{gpus, on, saxpy, saxpy_shader, signed, until};
 
 pub const N: usize = 4099;
 
@@ -71,14 +71,16 @@ pub fn eager(device: &str, file: KernelFile) -> Runtime {
 
 #[test]
 fn a_faster_shader_comes_to_serve_by_either_clock() {
-    for timestamps in [true, false] {
-        let rt = on("gpu").timestamps(timestamps).budget(0.5).build().unwrap();
-        assert_eq!(rt.devices()[0].timestamps, timestamps);
-        rt.register(slow_and_fast()).unwrap();
-        let x = signed(N, 1);
-        assert_eq!(serve(&rt, &x), "slow");
-        until("`fast` serves", || serve(&rt, &x) == "fast");
-        assert_eq!(standing(&rt, "fast"), Some(Standing::Proven));
+    for gpu in gpus() {
+        for timestamps in [true, false] {
+            let rt = on(gpu).timestamps(timestamps).budget(0.5).build().unwrap();
+            assert_eq!(rt.devices()[0].timestamps, timestamps);
+            rt.register(slow_and_fast()).unwrap();
+            let x = signed(N, 1);
+            assert_eq!(serve(&rt, &x), "slow");
+            until("`fast` serves", || serve(&rt, &x) == "fast");
+            assert_eq!(standing(&rt, "fast"), Some(Standing::Proven));
+        }
     }
 }
 

@@ -17,6 +17,7 @@ mod memory;
 mod misbinding;
 #[path = "../support/mutate.rs"]
 mod mutate;
+mod native;
 mod numbers;
 mod operations;
 mod ordering;

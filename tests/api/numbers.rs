@@ -2,7 +2,7 @@
 
 use kernelyard::{ErrorKind, KernelFile, Runtime};
 
-use crate::support::{DEVICES, assert_has, frozen, message, signed, values};
+use crate::support::{assert_has, frozen_on_each, message, signed, values};
 
 const INF: f32 = f32::INFINITY;
 
@@ -77,7 +77,7 @@ fn a_formula_treats_nan_infinities_and_signs_as_rust_does() {
         ("select(0.0, 1.0, y > 0) * x", |x, y| f32::from(y > 0.0) * x),
         ("x * 1e-25 * 1e-25", |x, _| x * 1e-25 * 1e-25),
     ];
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for (formula, exact) in formulas {
             let arg = |name, access| {
                 format!("{{ name = '{name}', access = '{access}', type = 'f32', shape = ['n'] }}")
@@ -101,7 +101,7 @@ fn activations_hold_where_their_textbook_forms_overflow() {
     let gelu = |x: f64| x * sigmoid(1.595_769_121_6 * (x + 0.044715 * x.powi(3)));
     let functions: [(&str, &dyn Fn(f64) -> f64); 3] =
         [("sigmoid", &sigmoid), ("tanh", &f64::tanh), ("gelu", &gelu)];
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for (name, exact) in functions {
             assert_near(
                 &call(&rt, name, &[("x", &x)], &[x.len()]),
@@ -133,7 +133,7 @@ fn mean(terms: impl ExactSizeIterator<Item = f64>) -> f64 {
 
 #[test]
 fn the_norms_are_right_at_every_size() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for ((size, x, _), eps) in
             rows_of_every_size().flat_map(|row| [(row.clone(), 0.0), (row, 1e-5)])
         {
@@ -153,7 +153,7 @@ fn the_norms_are_right_at_every_size() {
 
 #[test]
 fn reductions_are_right_wherever_the_result_is_an_f32() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for (size, x, y) in rows_of_every_size() {
             let pairs = || x.iter().zip(&y).map(|(&x, &y)| (f64::from(x), f64::from(y)));
             let (a, b) = (mean(pairs().map(|it| it.0)), mean(pairs().map(|it| it.1)));
@@ -190,7 +190,7 @@ fn reductions_are_right_wherever_the_result_is_an_f32() {
 
 #[test]
 fn a_weight_decay_of_zero_leaves_an_infinite_parameter_out_of_the_gradient() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for (name, states) in [
             ("sgd", &["velocity"][..]),
             ("adam", &["m", "v"]),
@@ -214,7 +214,7 @@ fn a_weight_decay_of_zero_leaves_an_infinite_parameter_out_of_the_gradient() {
 
 #[test]
 fn an_index_past_the_table_fails_its_job_and_those_that_need_it_and_no_other() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         let table = rt.tensor([3, 1], &[1.0f32, 2.0, 3.0]).unwrap();
         // More than one submit has room to report on.
         let jobs = Vec::from_iter((0..200u32).map(|turn| {
@@ -246,7 +246,7 @@ fn an_operation_of_a_users_can_have_its_indices_checked_too() {
           { name = 'at', access = 'read', type = 'i32', shape = ['n'], below = 'n' },
           { name = 'out', access = 'write', type = 'i32', shape = ['n'] },
         ]\n[elementwise]\nout = 'at'";
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         rt.register(KernelFile::from_text("pick.toml", toml)).unwrap();
         let pick = |at: [i32; 2]| {
             let at = rt.tensor([2], &at).unwrap();

@@ -2,7 +2,7 @@
 
 use kernelyard::{CheckOutcome, KernelFile, Problem};
 
-use crate::support::{assert_has, frozen, message, outcome};
+use crate::support::{assert_has, frozen, gpus, message, outcome};
 
 const SOURCE: &str = "
     @group(0) @binding(0) var<uniform> pass_index: u32;
@@ -48,27 +48,33 @@ fn file(zeroed: bool) -> KernelFile {
 
 #[test]
 fn a_pass_repeats_as_often_as_a_job_says_and_scratch_starts_as_zeros_each_time() {
-    let rt = frozen("gpu");
-    let kernels = rt.register(file(true)).unwrap();
-    let (x, out) = (rt.tensor([3], &[1u32, 20, 300]).unwrap(), rt.zeros::<u32>([]).unwrap());
-    let job = |rounds: u32| {
-        rt.job("weigh").arg("x", &x).arg("out", &out).arg("rounds", rounds).submit()?.wait()
-    };
-    for (rounds, expected) in [(4, 3210), (1, 321), (0, 0), (2000, 321 * 2_001_000)] {
-        job(rounds).unwrap();
-        assert_eq!(out.read::<u32>().unwrap(), [expected]);
-    }
-    assert_has(&message(job(u32::MAX)), &["`rounds`", "65536 dispatches"]);
+    for gpu in gpus() {
+        let rt = frozen(gpu);
+        let kernels = rt.register(file(true)).unwrap();
+        let (x, out) = (rt.tensor([3], &[1u32, 20, 300]).unwrap(), rt.zeros::<u32>([]).unwrap());
+        let job = |rounds: u32| {
+            rt.job("weigh").arg("x", &x).arg("out", &out).arg("rounds", rounds).submit()?.wait()
+        };
+        for (rounds, expected) in [(4, 3210), (1, 321), (0, 0), (2000, 321 * 2_001_000)] {
+            job(rounds).unwrap();
+            assert_eq!(out.read::<u32>().unwrap(), [expected]);
+        }
+        assert_has(&message(job(u32::MAX)), &["`rounds`", "65536 dispatches"]);
 
-    let problem = Problem::new(kernels[0].operation(), [("n", 3)]).unwrap();
-    let passes = kernels[0]
-        .template()
-        .instantiate(&problem, &rt.devices()[0], &[])
-        .unwrap()
-        .passes()
-        .unwrap();
-    let launches = passes.iter().map(|pass| (pass.entry_point.as_str(), &pass.global_sizes[..]));
-    assert_eq!(Vec::from_iter(launches), [("gather", &[[3, 1, 1]][..]), ("finish", &[[1, 1, 1]])]);
+        let problem = Problem::new(kernels[0].operation(), [("n", 3)]).unwrap();
+        let passes = kernels[0]
+            .template()
+            .instantiate(&problem, &rt.devices()[0], &[])
+            .unwrap()
+            .passes()
+            .unwrap();
+        let launches =
+            passes.iter().map(|pass| (pass.entry_point.as_str(), &pass.global_sizes[..]));
+        assert_eq!(
+            Vec::from_iter(launches),
+            [("gather", &[[3, 1, 1]][..]), ("finish", &[[1, 1, 1]])]
+        );
+    }
 }
 
 #[test]

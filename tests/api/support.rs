@@ -1,5 +1,7 @@
 //! Runtimes and data for tests.
 
+use std::io::Write;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use kernelyard::{
@@ -10,12 +12,45 @@ use kernelyard::{
 /// Every test that names a device runs on both. A machine with no GPU driver fails them.
 pub const DEVICES: [&str; 2] = ["cpu", "gpu"];
 
+/// The devices that operations and memory are tested on: the CPU, wgpu's first, OpenCL's first, and
+/// CUDA's first if there is one. `KERNELYARD_DEVICES`, a list with commas, names others instead.
+pub fn all_devices() -> Vec<&'static str> {
+    static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+        if let Ok(names) = std::env::var("KERNELYARD_DEVICES") {
+            return names.leak().split(',').collect();
+        }
+        let mut names = vec!["cpu", "gpu0", "opencl0"];
+        match on("cuda0").build() {
+            Ok(_) => names.push("cuda0"),
+            // Unlike `eprintln!`, this is shown for a test that passes.
+            Err(error) => writeln!(std::io::stderr(), "Nothing is run on CUDA: {error}").unwrap(),
+        }
+        names
+    });
+    NAMES.clone()
+}
+
+/// Those of [`all_devices`] that run shaders.
+pub fn gpus() -> Vec<&'static str> {
+    all_devices().into_iter().filter(|&name| name != "cpu").collect()
+}
+
+/// Those of [`all_devices`] that are CUDA's or OpenCL's.
+pub fn native_devices() -> Vec<&'static str> {
+    gpus().into_iter().filter(|name| !name.starts_with("gpu")).collect()
+}
+
+/// A frozen runtime for each of [`all_devices`] in turn.
+pub fn frozen_on_each() -> impl Iterator<Item = Runtime> {
+    all_devices().into_iter().map(frozen)
+}
+
 pub fn on(device: &str) -> RuntimeBuilder {
     Runtime::builder().devices([device]).without_profile()
 }
 
 pub fn frozen(device: &str) -> Runtime {
-    on(device).mode(Mode::Frozen).build().expect("scripts/test installs a software GPU driver")
+    on(device).mode(Mode::Frozen).build().expect("scripts/test installs software GPU drivers")
 }
 
 /// Values from -1 to 1 that have no symmetry.

@@ -4,7 +4,7 @@ use kernelyard::Runtime;
 use serde_json::Value;
 
 use crate::learning::{N, serve, slow_and_fast};
-use crate::support::{assert_has, frozen, message, on, signed, until};
+use crate::support::{assert_has, frozen, gpus, message, on, signed, until};
 
 fn finish(rt: &Runtime) -> Value {
     let folder = tempfile::tempdir().unwrap();
@@ -58,17 +58,20 @@ fn it_has_each_job_and_transfer_on_its_devices_track_with_arrows_along_the_data(
 
 #[test]
 fn trials_are_in_it_and_no_two_slices_of_a_track_overlap() {
-    let (rt, x) = (on("gpu").budget(1.0).build().unwrap(), signed(N, 1));
-    rt.register(slow_and_fast()).unwrap();
-    rt.start_trace();
-    until("the fast kernel serves", || serve(&rt, &x) == "fast");
-    let trace = finish(&rt);
-    assert!(!events(&trace, "name", "trial saxpy/fast").is_empty());
-    let nanos = |time: &Value| (1e3 * time.as_f64().unwrap()).round() as u64;
-    let slice = |slice: &Value| (slice["tid"].as_u64(), nanos(&slice["ts"]), nanos(&slice["dur"]));
-    let mut slices = Vec::from_iter(events(&trace, "ph", "X").into_iter().map(slice));
-    slices.sort_unstable();
-    assert!(slices.is_sorted_by(|a, b| a.0 != b.0 || a.1 + a.2 <= b.1));
+    for gpu in gpus() {
+        let (rt, x) = (on(gpu).budget(1.0).build().unwrap(), signed(N, 1));
+        rt.register(slow_and_fast()).unwrap();
+        rt.start_trace();
+        until("the fast kernel serves", || serve(&rt, &x) == "fast");
+        let trace = finish(&rt);
+        assert!(!events(&trace, "name", "trial saxpy/fast").is_empty());
+        let nanos = |time: &Value| (1e3 * time.as_f64().unwrap()).round() as u64;
+        let slice =
+            |slice: &Value| (slice["tid"].as_u64(), nanos(&slice["ts"]), nanos(&slice["dur"]));
+        let mut slices = Vec::from_iter(events(&trace, "ph", "X").into_iter().map(slice));
+        slices.sort_unstable();
+        assert!(slices.is_sorted_by(|a, b| a.0 != b.0 || a.1 + a.2 <= b.1));
+    }
 }
 
 #[test]

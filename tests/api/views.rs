@@ -2,7 +2,7 @@
 
 use kernelyard::{KernelFile, Runtime, Tensor};
 
-use crate::support::{DEVICES, assert_has, frozen, message, signed};
+use crate::support::{all_devices, assert_has, frozen, gpus, message, signed};
 
 fn add(rt: &Runtime, [a, b, out]: [&Tensor; 3]) {
     rt.job("add").arg("a", a).arg("b", b).arg("out", out).submit().unwrap();
@@ -11,7 +11,7 @@ fn add(rt: &Runtime, [a, b, out]: [&Tensor; 3]) {
 #[test]
 fn jobs_and_writes_on_views_at_any_offset_equal_loops_over_slices() {
     const LEN: usize = 700;
-    for device in DEVICES {
+    for device in all_devices() {
         let (rt, mut random) = (frozen(device), fastrand::Rng::with_seed(3));
         let mut model = [signed(LEN, 1), signed(LEN, 2)];
         let tensors = model.each_ref().map(|values| rt.tensor([LEN], values).unwrap());
@@ -49,43 +49,46 @@ fn jobs_and_writes_on_views_at_any_offset_equal_loops_over_slices() {
 
 #[test]
 fn bytes_are_written_read_and_bound_at_every_alignment() {
-    let toml = "[operation]\nname = 'pair'\nargs = [
+    for gpu in gpus() {
+        let toml = "[operation]\nname = 'pair'\nargs = [
         { name = 'x', access = 'read', type = 'u8', shape = ['n'] },
         { name = 'same', access = 'write', type = 'u8', shape = ['n'] },
         { name = 'flipped', access = 'write', type = 'u8', shape = ['n'] }]
         [[kernel]]\nname = 'words'\nsource = 's'\nreference = true\nworkgroups = [1]";
-    let shader = "@group(0) @binding(0) var<storage, read> x: array<u32>;
+        let shader = "@group(0) @binding(0) var<storage, read> x: array<u32>;
         @group(0) @binding(1) var<storage, read_write> same: array<u32>;
         @group(0) @binding(2) var<storage, read_write> flipped: array<u32>;
         @compute @workgroup_size(1) fn main() {
             for (var i = 0u; i < arrayLength(&x); i++) { same[i] = x[i]; flipped[i] = ~x[i]; }
         }";
-    let rt = frozen("gpu");
-    rt.register(KernelFile::from_text("pair.toml", toml).source("s", shader)).unwrap();
-    let (all, mut model) = (rt.zeros::<u8>([61]).unwrap(), [0u8; 61]);
-    for (start, len) in (0..6).flat_map(|start| (1..10).map(move |len| (start, len))) {
-        let starts = [start, 17 + 2 * start, 61 - len];
-        let [x, same, flipped] = starts.map(|start| all.rows(start..start + len).unwrap());
-        let values = Vec::from_iter((0..len).map(|index| (37 * index + 11 * start + len) as u8));
-        x.write(&values).unwrap();
-        let job = rt.job("pair").arg("x", &x).arg("same", &same);
-        job.clone().arg("flipped", &flipped).submit().unwrap();
-        for (start, mask) in starts.into_iter().zip([0, 0, 255]) {
-            (0..len).for_each(|index| model[start + index] = values[index] ^ mask);
+        let rt = frozen(gpu);
+        rt.register(KernelFile::from_text("pair.toml", toml).source("s", shader)).unwrap();
+        let (all, mut model) = (rt.zeros::<u8>([61]).unwrap(), [0u8; 61]);
+        for (start, len) in (0..6).flat_map(|start| (1..10).map(move |len| (start, len))) {
+            let starts = [start, 17 + 2 * start, 61 - len];
+            let [x, same, flipped] = starts.map(|start| all.rows(start..start + len).unwrap());
+            let values =
+                Vec::from_iter((0..len).map(|index| (37 * index + 11 * start + len) as u8));
+            x.write(&values).unwrap();
+            let job = rt.job("pair").arg("x", &x).arg("same", &same);
+            job.clone().arg("flipped", &flipped).submit().unwrap();
+            for (start, mask) in starts.into_iter().zip([0, 0, 255]) {
+                (0..len).for_each(|index| model[start + index] = values[index] ^ mask);
+            }
+            assert_eq!(same.read::<u8>().unwrap(), values);
+            assert_eq!(all.read::<u8>().unwrap(), model);
+            let shifted = all.rows(starts[1] + len - 1..starts[1] + 2 * len - 1).unwrap();
+            assert_has(
+                &message(job.arg("flipped", &shifted).submit()),
+                &["`same` and `flipped` overlap"],
+            );
         }
-        assert_eq!(same.read::<u8>().unwrap(), values);
-        assert_eq!(all.read::<u8>().unwrap(), model);
-        let shifted = all.rows(starts[1] + len - 1..starts[1] + 2 * len - 1).unwrap();
-        assert_has(
-            &message(job.arg("flipped", &shifted).submit()),
-            &["`same` and `flipped` overlap"],
-        );
     }
 }
 
 #[test]
 fn a_job_sees_the_values_from_before_a_write_that_follows_it() {
-    for device in DEVICES {
+    for device in all_devices() {
         let rt = frozen(device);
         let (x, sums) = (rt.zeros::<f32>([64]).unwrap(), rt.zeros::<f32>([50, 64]).unwrap());
         for row in 0..50 {

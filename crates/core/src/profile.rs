@@ -167,6 +167,13 @@ impl ProfileData {
         self.devices.is_empty()
     }
 
+    /// Whether it holds a problem of this device, under its key or its legacy key.
+    pub fn has_entries(&self, device: &DeviceInfo) -> bool {
+        let entries = [key(device), legacy_key(device)].map(|key| self.devices.get(&key));
+        let mut families = entries.into_iter().flatten().flat_map(|entry| entry.families.values());
+        families.any(|family| !family.shapes.is_empty())
+    }
+
     pub fn device(&self, device: &DeviceInfo) -> Option<&DeviceEntry> {
         self.devices.get(&key(device))
     }

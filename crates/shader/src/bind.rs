@@ -87,6 +87,11 @@ pub struct Values {
 }
 
 impl Values {
+    /// A struct of this size whose numbers the device supplies, and no expression does.
+    pub(super) fn unbound(size: usize) -> Self {
+        Self { size, members: Vec::new() }
+    }
+
     pub fn pack(&self, frame: &[Value]) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.size.next_multiple_of(16)];
         for (field, expression) in &self.members {

@@ -2,7 +2,8 @@
 //!
 //! A [`ShaderSource`] is a file of WGSL, GLSL or SPIR-V. For each variant it is expanded as a
 //! template, parsed, and bound to the operation's arguments, which gives a [`Shader`]. For
-//! CUDA and OpenCL, [`translate`] turns that into C.
+//! CUDA and OpenCL, [`translate`] turns that into C. A back end keeps what it compiles in
+//! [`CompiledKernels`], and its [`LaunchCache`] turns each job into commands.
 //!
 //! This crate is a part of `kernelyard`, and has no stable API of its own.
 
@@ -11,14 +12,18 @@
 mod access;
 mod bind;
 mod c;
+mod compiled;
 mod complexity;
 mod conditions;
+mod encode;
+mod error_flags;
 mod expand;
 mod fault;
 mod glsl;
 mod guard;
 mod include;
 mod launch;
+mod launch_cache;
 mod layout;
 mod memory;
 mod reflect;
@@ -35,8 +40,12 @@ mod wgsl;
 pub use self::spirv::{Requirement, Spirv};
 pub use bind::{Binding, Extent, PADDING, Resource, Values, padded};
 pub use c::{Dialect, ENTRY, Options, translate};
+pub use compiled::{CompiledKernels, Pass, ShaderCompiler};
+pub use encode::{Argument, Arguments, Commands, EncodedRun, Encoder, Run};
+pub use error_flags::{FlagWords, SOFTWARE_LOOP_ITERATIONS, check_flags};
 pub use fault::Fault;
 pub use launch::{dry_run, shaders};
+pub use launch_cache::LaunchCache;
 pub use memory::Memory;
 pub use shader::{Code, Shader};
 pub use source::ShaderSource;

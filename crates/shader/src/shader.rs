@@ -2,13 +2,13 @@
 
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::source::{EntryPoint, Interface};
-use kernelyard_core::kernel::{Feature, Limits};
+use kernelyard_core::kernel::{Backend, Feature, Limits};
 use naga::Module;
 
 use super::bind::{Binding, Extent, Resource};
 use super::memory::Memory;
 use super::spirv::{Requirement, Spirv};
-use super::{guard, wgsl};
+use super::{Dialect, Options, guard, translate, wgsl};
 
 /// What a device compiles: an entry point alone, with its bindings numbered in order in group 0.
 pub enum Code {
@@ -99,6 +99,15 @@ impl EntryPoint for Shader {
             Code::Naga(module, _) => guard::has_loops(module),
             Code::Spirv(code) => code.has_loops(),
         }
+    }
+
+    fn check_translation(&self, backend: Backend) -> Result<()> {
+        let dialect = match backend {
+            Backend::Cuda => Dialect::Cuda,
+            Backend::OpenCl => Dialect::OpenCl,
+            _ => return Ok(()),
+        };
+        translate(self, Options { dialect, is_built_in: false }).map(drop)
     }
 
     fn features(&self) -> Vec<Feature> {

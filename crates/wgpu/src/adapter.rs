@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::{Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Limits, Target};
-use kernelyard_shader::PADDING;
+use kernelyard_shader::{PADDING, SOFTWARE_LOOP_ITERATIONS};
 
 /// Held while devices are listed, opened or closed. Drivers crash when two threads do that at once,
 /// and so does Vulkan's loader, whose list of devices has no lock.
@@ -21,9 +21,6 @@ static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
     descriptor.backends = wgpu::Backends::PRIMARY & wgpu::Backends::PRIMARY.with_env();
     wgpu::Instance::new(descriptor)
 });
-
-/// Mesa's software driver silently ends a thread's loops after this many iterations.
-pub(super) const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
 
 /// Change it with the major version of wgpu, whose compiler decides what a shader becomes.
 const VERSION: &str = "wgpu 31";
@@ -207,7 +204,7 @@ impl Adapter {
             required_features,
             required_limits: self.adapter.limits(),
             // SAFETY: cooperative matrices are the one experimental feature asked for. What wgpu
-            // leaves unchecked there is a matrix's shape, which `KernelCache` checks before a
+            // leaves unchecked there is a matrix's shape, which `Compiler` checks before a
             // compile.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             ..Default::default()

@@ -23,7 +23,7 @@ const LINGER: Duration = Duration::from_micros(4);
 /// A batch of this many orders takes more than a few microseconds to submit or finish.
 const HEAVY_BATCH_ORDERS: usize = 32;
 
-pub(super) type Launches = SmallVec<[Launch; 1]>;
+pub(super) type Launches = kernelyard_shader::Commands<Launch>;
 
 /// An order with its buffers allocated and bound. Only its `work` is timed.
 #[derive(Default)]

@@ -4,14 +4,17 @@ use std::ops::Range;
 
 use smallvec::smallvec;
 
-use super::memory::Memory;
-use super::pipeline::{BufferRange, Launch, Pipeline};
+use super::pipeline::Pipeline;
 use kernelyard_core::error::Result;
+use kernelyard_shader::{Argument, Arguments, Extent};
 
 const THREADS: u32 = 256;
 
 /// Enough to occupy the largest GPU. Each thread loops over the rest.
 const MAX_WORKGROUPS: usize = 8192;
+
+/// A pipeline, its arguments and its workgroups.
+type Blit = (Pipeline, Arguments<wgpu::Buffer>, [u32; 3]);
 
 pub(super) struct Blitter {
     fill: Pipeline,
@@ -30,15 +33,9 @@ impl Blitter {
         Ok(Self { fill: pipeline(0.0)?, copy: pipeline(1.0)? })
     }
 
-    pub fn fill(
-        &self,
-        buffer: &wgpu::Buffer,
-        bytes: Range<usize>,
-        word: u32,
-        memory: &mut Memory,
-    ) -> Result<Launch> {
-        let unread = memory.uniform(vec![0; 4])?;
-        launch(&self.fill, buffer, bytes, word, unread, memory)
+    pub fn fill(&self, buffer: &wgpu::Buffer, bytes: Range<usize>, word: u32) -> Blit {
+        let unread = Argument::Values(vec![0; 4]);
+        blit(&self.fill, buffer, bytes, word, unread)
     }
 
     /// Fills `bytes` of one buffer with those of another from `start` on.
@@ -46,22 +43,25 @@ impl Blitter {
         &self,
         (from, start): (&wgpu::Buffer, usize),
         (to, bytes): (&wgpu::Buffer, Range<usize>),
-        memory: &mut Memory,
-    ) -> Result<Launch> {
-        launch(&self.copy, to, bytes, start as u32, BufferRange::all(from), memory)
+    ) -> Blit {
+        blit(&self.copy, to, bytes, start as u32, words_of(from))
     }
 }
 
-fn launch(
+fn blit(
     pipeline: &Pipeline,
     buffer: &wgpu::Buffer,
     bytes: Range<usize>,
     word: u32,
-    source: BufferRange,
-    memory: &mut Memory,
-) -> Result<Launch> {
-    let range = memory
-        .uniform(bytemuck::cast_slice(&[bytes.start as u32, bytes.end as u32, word, 0]).into())?;
+    source: Argument<wgpu::Buffer>,
+) -> Blit {
+    let range = [bytes.start as u32, bytes.end as u32, word, 0];
+    let range = Argument::Values(bytemuck::cast_slice(&range).into());
     let workgroups = (bytes.len() / 4 / THREADS as usize + 1).min(MAX_WORKGROUPS) as u32;
-    memory.launch(pipeline, smallvec![BufferRange::all(buffer), range, source], [workgroups, 1, 1])
+    (pipeline.clone(), smallvec![words_of(buffer), range, source], [workgroups, 1, 1])
+}
+
+fn words_of(buffer: &wgpu::Buffer) -> Argument<wgpu::Buffer> {
+    let extent = Extent { fixed: 0, stride: 4 };
+    Argument::Buffer { buffer: buffer.clone(), bytes: 0..buffer.size() as usize, extent }
 }

@@ -2,52 +2,41 @@
 //! the failure does not take the whole batch with it.
 
 use super::batch::{Encoded, Launches, Transfer, Work};
-use super::binding::Run;
 use super::gpu::Gpu;
-use super::launch_cache::Key;
 use super::staging::CHUNK_BYTES;
 use kernelyard_core::data::POISON;
 use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::message::{Action, Operand, Order};
-use kernelyard_shader::padded;
+use kernelyard_shader::{EncodedRun, Encoder, Run, padded};
 
 /// Buffers are copied in whole words.
 const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
 impl Gpu {
     pub(super) fn encode(&mut self, order: &Order) -> Result<Encoded> {
-        let (memory, blitter) = (&mut self.memory, &self.blitter);
+        let memory = &mut self.memory;
         let launch = match &order.action {
             Action::Skip => return Ok(Encoded::default()),
             Action::Run { kernel, .. } if kernel.problem().output_bytes() == 0 => {
                 return Ok(Encoded::default());
             }
             Action::Run { kernel, tensors, scalars } => {
-                let key = Key::new(kernel, tensors);
-                if let Some(encoded) = self.launch_cache.get(&key, scalars) {
-                    return Ok(encoded);
-                }
-                let passes = &self.kernels.get(kernel)?;
-                let run = Run { kernel, passes, tensors, scalars, trial: order.trial };
-                let encoded = run
-                    .encode(memory, blitter, &self.error_flags)
-                    .map_err(|error| error.at(kernel))?;
-                // A run that uses temporaries cannot be cached, since later orders reuse those
-                // buffers.
-                if !memory.has_temporaries() {
-                    self.launch_cache.insert(key, kernel, scalars, &encoded);
-                }
-                return Ok(encoded);
+                let run = Run { kernel, tensors, scalars, trial: order.trial };
+                let EncodedRun { before, work, after, may_set_flags } =
+                    self.launch_cache.encode(run, &self.kernels, memory)?;
+                let flagging_kernel = if may_set_flags { Some(kernel.clone()) } else { None };
+                return Ok(Encoded { before, work: Work::Dispatch(work), after, flagging_kernel });
             }
             Action::Upload { from, to } => return self.upload(from, to, order.trial),
             Action::Download { from, to } => return self.download(from, to),
             Action::Copy { from, to } => {
                 let (source, target) = (memory.tensor(from)?, memory.tensor(to)?);
-                blitter.copy((&source, from.part.start), (&target, to.part.range()), memory)?
+                memory.allocator.copy((&source, from.part.start), (&target, to.part.range()))?
             }
             Action::Poison(tensor) => {
-                blitter.fill(&memory.tensor(tensor)?, tensor.part.range(), POISON, memory)?
+                let buffer = memory.tensor(tensor)?;
+                memory.allocator.fill(&buffer, tensor.part.range(), POISON)?
             }
         };
         Ok(Work::Dispatch([launch].into()).into())
@@ -70,7 +59,7 @@ impl Gpu {
             (tensor, part.start, part.len)
         } else {
             let copy = self.memory.temporary(part.len)?;
-            after.push(self.blitter.copy((&copy, 0), (&tensor, part.range()), &mut self.memory)?);
+            after.push(self.memory.allocator.copy((&copy, 0), (&tensor, part.range()))?);
             (copy, 0, padded(part.len))
         };
 

@@ -8,25 +8,23 @@ use std::time::{Duration, Instant};
 use kernelyard_core::device::{ActorLoop, Compiler, Device, Reopener};
 use kernelyard_core::error::{Error, ErrorKind, Result};
 use kernelyard_core::kernel::{DeviceInfo, Fingerprint};
-use kernelyard_core::message::{Action, Done, LONG_ORDER, Order, TensorId};
+use kernelyard_core::message::{Done, Order, TensorId};
+use kernelyard_shader::{CompiledKernels, LaunchCache};
+use parking_lot::Mutex;
 
 use super::adapter::{Adapter, adapters};
 use super::batch::Batch;
-use super::blit::Blitter;
-use super::error_flags::ErrorFlags;
-use super::kernel_cache::KernelCache;
-use super::launch_cache::LaunchCache;
-use super::memory::Memory;
+use super::compile;
+use super::error_scope::allocate;
+use super::memory::{Binder, Memory, STORAGE};
+use super::pipeline::Launch;
 use super::staging::Staging;
-use super::status::StatusPool;
+use super::status::{FLAG_BYTES, StatusPool};
 use super::submitted::SubmittedBatch;
 use super::timestamps::GpuTimer;
 
 /// While this many submits are in flight, new orders stay in the open batch.
 const MAX_SUBMITS_IN_FLIGHT: usize = 3;
-
-/// A transfer of this many bytes takes the actor more than a few microseconds.
-const LARGE_TRANSFER_BYTES: usize = 64 << 10;
 
 /// How long shutting down waits for the device to go idle.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,11 +33,9 @@ pub struct Gpu {
     info: DeviceInfo,
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
-    pub(super) blitter: Blitter,
     pub(super) memory: Memory,
-    pub(super) launch_cache: LaunchCache,
+    pub(super) launch_cache: LaunchCache<Launch>,
     pub(super) staging: Staging,
-    pub(super) error_flags: ErrorFlags,
     status_pool: StatusPool,
     pub(super) timer: GpuTimer,
     pub(super) open: Option<Batch>,
@@ -49,31 +45,41 @@ pub struct Gpu {
     /// Why the device is lost: the driver said so, or wgpu raised an error outside any error scope.
     lost: Arc<OnceLock<String>>,
     /// This field must be last, since dropping it may close the device.
-    pub(super) kernels: Arc<KernelCache>,
+    pub(super) kernels: Arc<CompiledKernels<compile::Compiler>>,
 }
 
 impl Gpu {
-    pub fn open(adapter: Adapter, memory_limit: Option<u64>) -> Result<Self> {
+    /// Opens this adapter when it is first called, and the same card anew after that.
+    pub fn opener(adapter: Adapter, memory_limit: Option<u64>) -> Reopener {
+        let reopen = reopener(adapter.info.clone(), memory_limit);
+        let unused = Mutex::new(Some(adapter));
+        Arc::new(move || match unused.lock().take() {
+            Some(adapter) => Ok(Box::new(Self::open(adapter, memory_limit)?)),
+            None => reopen(),
+        })
+    }
+
+    pub(super) fn open(adapter: Adapter, memory_limit: Option<u64>) -> Result<Self> {
         let (owned_device, queue) = adapter.open()?;
         let (device, lost) = (owned_device.clone(), Arc::new(OnceLock::new()));
         let (on_loss, on_error) = (lost.clone(), lost.clone());
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
-        let error_flags = ErrorFlags::new(&device)?;
+        let error_flags = allocate(&device, FLAG_BYTES, STORAGE, false)?;
+        let binder = Binder::new(device.clone(), queue.clone(), error_flags.clone())?;
+        let compiler = compile::Compiler {
+            info: adapter.info.clone(),
+            matrix_shapes: adapter.matrix_shapes(),
+            device: owned_device,
+        };
         Ok(Self {
-            blitter: Blitter::new(&device)?,
-            kernels: Arc::new(KernelCache::new(
-                owned_device,
-                adapter.info.clone(),
-                adapter.matrix_shapes(),
-            )),
+            kernels: Arc::new(CompiledKernels::new(compiler, adapter.info.clone())),
             info: adapter.info,
             staging: Staging::new(device.clone()),
             launch_cache: LaunchCache::default(),
-            status_pool: StatusPool::new(&device, error_flags.buffer.clone()),
-            error_flags,
+            status_pool: StatusPool::new(&device, error_flags),
             timer: GpuTimer::new(queue.get_timestamp_period()),
-            memory: Memory::new(device.clone(), queue.clone(), memory_limit),
+            memory: Memory::new(binder, memory_limit),
             open: None,
             spare: None,
             submitted: VecDeque::new(),
@@ -93,7 +99,7 @@ impl Gpu {
                 trial,
             )
         });
-        self.memory.needs_clearing.drain(..).for_each(|buffer| batch.clear(buffer));
+        self.memory.needs_clearing.drain(..).for_each(|(buffer, _)| batch.clear(buffer));
         batch
     }
 
@@ -128,20 +134,7 @@ impl Device for Gpu {
     }
 
     fn reopener(&self) -> Reopener {
-        let (info, memory_limit) = (self.info.clone(), self.memory.limit);
-        Arc::new(move || {
-            let mut adapters = adapters(info.timestamps).into_iter();
-            let mut adapter = adapters
-                .find(|Adapter { info: found, .. }| {
-                    // A card may come back under another number.
-                    (&found.pci_address, &found.model, &found.driver)
-                        == (&info.pci_address, &info.model, &info.driver)
-                        && (found.name == info.name || found.pci_address.is_some())
-                })
-                .ok_or_else(|| Error::device("its driver no longer offers it"))?;
-            adapter.info.name.clone_from(&info.name);
-            Ok(Box::new(Self::open(adapter, Some(memory_limit))?))
-        })
+        reopener(self.info.clone(), Some(self.memory.limit))
     }
 
     fn compiler(&self) -> Compiler {
@@ -159,7 +152,7 @@ impl Device for Gpu {
         let by_wall_clock = order.timed && !self.info.timestamps;
         // A batch is reported as a whole, so a long order gets its own and delays no other's
         // result.
-        let is_alone = by_wall_clock || order.expected.is_some_and(|time| time >= LONG_ORDER);
+        let is_alone = by_wall_clock || order.is_long();
         if is_alone || self.open.as_ref().is_some_and(|batch| !batch.accepts(order.trial)) {
             self.submit();
         }
@@ -186,7 +179,7 @@ impl Device for Gpu {
             self.batch(order.trial).queries = queries;
         }
         self.batch(order.trial).push(order.task, encoded, timed, started);
-        self.batch(order.trial).is_heavy |= is_large_transfer(&order);
+        self.batch(order.trial).is_heavy |= order.is_large_transfer();
 
         if by_wall_clock {
             let started = Instant::now();
@@ -241,7 +234,7 @@ impl Device for Gpu {
 
     fn is_quick(&self, order: Option<&Order>) -> bool {
         let is_slow = |order: &Order| {
-            is_large_transfer(order) || order.trial || (order.timed && !self.info.timestamps)
+            order.is_large_transfer() || order.trial || (order.timed && !self.info.timestamps)
         };
         !order.is_some_and(is_slow)
             && self.open.as_ref().is_none_or(|batch| !batch.is_heavy)
@@ -254,10 +247,23 @@ impl Device for Gpu {
     }
 
     fn pooled_bytes(&self) -> u64 {
-        self.memory.pool.bytes
+        self.memory.pooled_bytes()
     }
 }
 
-fn is_large_transfer(order: &Order) -> bool {
-    matches!(&order.action, Action::Upload { from: host, .. } | Action::Download { to: host, .. } if host.len() >= LARGE_TRANSFER_BYTES)
+/// Lists the adapters again, since that of a lost device may be of no more use.
+fn reopener(info: DeviceInfo, memory_limit: Option<u64>) -> Reopener {
+    Arc::new(move || {
+        let mut adapters = adapters(info.timestamps).into_iter();
+        let mut adapter = adapters
+            .find(|Adapter { info: found, .. }| {
+                // A card may come back under another number.
+                (&found.pci_address, &found.model, &found.driver)
+                    == (&info.pci_address, &info.model, &info.driver)
+                    && (found.name == info.name || found.pci_address.is_some())
+            })
+            .ok_or_else(|| Error::device("its driver no longer offers it"))?;
+        adapter.info.name.clone_from(&info.name);
+        Ok(Box::new(Gpu::open(adapter, memory_limit)?))
+    })
 }

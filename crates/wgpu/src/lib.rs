@@ -6,17 +6,13 @@
 
 mod adapter;
 mod batch;
-mod binding;
 mod blit;
+mod compile;
 mod encode;
-mod error_flags;
 mod error_scope;
 mod gpu;
-mod kernel_cache;
-mod launch_cache;
 mod memory;
 mod pipeline;
-mod pool;
 mod staging;
 mod status;
 mod submitted;

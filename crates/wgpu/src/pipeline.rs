@@ -8,6 +8,7 @@ use super::error_scope::{capture_errors, from_wgpu};
 use kernelyard_core::error::{ErrorKind, Result};
 
 /// A pipeline whose buffers are numbered in order in group 0.
+#[derive(Clone)]
 pub(super) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,

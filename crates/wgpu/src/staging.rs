@@ -3,7 +3,7 @@
 use wgpu::BufferUsages;
 
 use super::error_scope::allocate;
-use super::pool::Pool;
+use kernelyard_core::device::Pool;
 use kernelyard_core::error::{Error, Result};
 
 /// A large upload goes in chunks of this size, so that filling one overlaps with copying another.
@@ -15,8 +15,8 @@ const MAX_POOLED_BYTES: u64 = 128 << 20;
 pub(super) struct Staging {
     device: wgpu::Device,
     /// Those for uploads are kept mapped, and those for downloads unmapped.
-    uploads: Pool,
-    downloads: Pool,
+    uploads: Pool<wgpu::Buffer>,
+    downloads: Pool<wgpu::Buffer>,
 }
 
 impl Staging {
@@ -50,7 +50,8 @@ impl Staging {
     /// Takes back a buffer whose transfer has ended, and which has since been mapped.
     pub fn release(&mut self, buffer: wgpu::Buffer) {
         let is_download = buffer.usage().contains(BufferUsages::MAP_READ);
-        if buffer.size() > MAX_POOLED_BYTES {
+        let size = buffer.size();
+        if size > MAX_POOLED_BYTES {
             return;
         }
         let pool = if is_download {
@@ -59,7 +60,7 @@ impl Staging {
         } else {
             &mut self.uploads
         };
-        pool.put(buffer);
+        pool.put(buffer, size);
         pool.trim(MAX_POOLED_BYTES);
     }
 }

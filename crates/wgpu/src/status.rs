@@ -6,7 +6,9 @@
 use wgpu::BufferUsages;
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 
-use super::error_flags::{self, FlagWords};
+use kernelyard_shader::FlagWords;
+
+pub(super) const FLAG_BYTES: u64 = size_of::<FlagWords>() as u64;
 
 /// How many orders in one batch can report error flags.
 const MAX_SLOTS: usize = 63;
@@ -43,7 +45,7 @@ impl StatusPool {
         self.spare.pop().unwrap_or_else(|| {
             let buffer = device.create_buffer(&wgpu::BufferDescriptor {
                 label: None,
-                size: (MAX_SLOTS as u64 + 1) * error_flags::BYTES,
+                size: (MAX_SLOTS as u64 + 1) * FLAG_BYTES,
                 usage: BufferUsages::MAP_READ | BufferUsages::COPY_DST,
                 mapped_at_creation: false,
             });
@@ -73,8 +75,8 @@ impl StatusBuffer {
     /// slot.
     pub fn copy_flags(&mut self, encoder: &mut wgpu::CommandEncoder) -> usize {
         self.used_slots += 1;
-        let start = self.used_slots as u64 * error_flags::BYTES;
-        encoder.copy_buffer_to_buffer(&self.flags, 0, &self.buffer, start, error_flags::BYTES);
+        let start = self.used_slots as u64 * FLAG_BYTES;
+        encoder.copy_buffer_to_buffer(&self.flags, 0, &self.buffer, start, FLAG_BYTES);
         encoder.clear_buffer(&self.flags, 0, None);
         self.used_slots
     }
@@ -90,8 +92,8 @@ impl StatusBuffer {
 
     /// A slot's contents, or `None` if the buffer is not mapped.
     pub fn slot(&self, index: usize) -> Option<FlagWords> {
-        let start = index as u64 * error_flags::BYTES;
-        let bytes = self.buffer.get_mapped_range(start..start + error_flags::BYTES).ok()?;
+        let start = index as u64 * FLAG_BYTES;
+        let bytes = self.buffer.get_mapped_range(start..start + FLAG_BYTES).ok()?;
         Some(bytemuck::pod_read_unaligned(&bytes))
     }
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use super::error_flags;
 use super::staging::Staging;
 use super::status::{StatusBuffer, StatusPool};
 use super::timestamps::{GpuTimer, TimestampQueries};
@@ -13,6 +12,7 @@ use kernelyard_core::error::{Error, Result};
 use kernelyard_core::host::{Bytes, HostBuffer};
 use kernelyard_core::kernel::ComputeKernel;
 use kernelyard_core::message::Done;
+use kernelyard_shader::check_flags;
 
 /// One order.
 pub(super) struct Entry {
@@ -111,7 +111,7 @@ impl SubmittedBatch {
             }
             if let Some((slot, kernel)) = flags_slot {
                 let words = self.status.slot(slot).unwrap_or_default();
-                done.result = done.result.and_then(|()| error_flags::to_result(words, &kernel));
+                done.result = done.result.and_then(|()| check_flags(words, &kernel));
             }
             if let Some((buffer, wanted, host)) = download.map(|download| *download) {
                 let started = Instant::now();

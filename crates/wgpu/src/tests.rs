@@ -9,6 +9,7 @@ use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::kernel::DeviceInfo;
 use kernelyard_core::message::{Action, Done, LONG_ORDER, Operand, Order, Part, TaskId, TensorId};
+use kernelyard_shader::Encoder;
 
 use super::adapter::{self, adapters};
 use super::batch::Work;
@@ -60,7 +61,7 @@ fn open() -> Gpu {
 
 fn make_submit_fail(gpu: &mut Gpu, trial: bool) {
     let buffer = gpu.memory.temporary(4).unwrap();
-    let mut launch = gpu.blitter.fill(&buffer, 0..4, 0, &mut gpu.memory).unwrap();
+    let mut launch = gpu.memory.allocator.fill(&buffer, 0..4, 0).unwrap();
     launch.workgroups = [u32::MAX; 3];
     gpu.batch(trial).push(
         TaskId::default(),

@@ -15,6 +15,8 @@ use crate::message::{Done, Order};
 use crate::thread::mark_own_thread;
 use overlap::OrderQueue;
 
+pub(super) const NAME: &str = "cpu";
+
 /// Describes the CPU device. If `threads` is 0, it gets one thread for each core.
 pub(super) fn describe(threads: usize) -> DeviceInfo {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -23,7 +25,7 @@ pub(super) fn describe(threads: usize) -> DeviceInfo {
         System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
     let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|it| !it.is_empty());
     let plural = if threads == 1 { "" } else { "s" };
-    let mut cpu = DeviceInfo::new("cpu", DeviceKind::Cpu);
+    let mut cpu = DeviceInfo::new(NAME, DeviceKind::Cpu);
     cpu.features = vec![Feature::F16, Feature::F64];
     cpu.model = brand.unwrap_or(std::env::consts::ARCH).into();
     cpu.driver = format!("{threads} thread{plural}{}", generation().unwrap_or_default());
@@ -42,14 +44,18 @@ fn generation() -> Option<String> {
     None
 }
 
-pub(super) struct Cpu {
+pub(super) fn opener(info: DeviceInfo) -> Reopener {
+    Arc::new(move || Ok(Box::new(Cpu::open(info.clone())?)))
+}
+
+struct Cpu {
     info: DeviceInfo,
     pool: Arc<rayon::ThreadPool>,
     queue: OrderQueue,
 }
 
 impl Cpu {
-    pub fn open(info: DeviceInfo) -> Result<Self> {
+    fn open(info: DeviceInfo) -> Result<Self> {
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(info.limits.max_threads as usize)
             .thread_name(|index| format!("kernelyard-cpu-{index}"))
@@ -74,8 +80,7 @@ impl Device for Cpu {
     }
 
     fn reopener(&self) -> Reopener {
-        let info = self.info.clone();
-        Arc::new(move || Ok(Box::new(Self::open(info.clone())?)))
+        opener(self.info.clone())
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {

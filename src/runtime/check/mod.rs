@@ -86,8 +86,8 @@ impl Runtime {
             )));
         }
         let mut checks = Vec::new();
-        for (index, info) in self.devices().iter().enumerate() {
-            if info.accepts(kernel.template().code_kind()) {
+        for (index, info) in self.all_devices().iter().enumerate() {
+            if kernel.template().is_for(info, self.all_devices()) {
                 checks.push(
                     Checker {
                         runtime: self,
@@ -297,12 +297,14 @@ impl Checker<'_> {
     /// Picks the reference to compare with. A candidate prefers one on its own device. A reference
     /// gets the first that can run the problem.
     fn reference_for(&self, point: Point, problem: &Problem) -> Option<(DeviceId, ComputeKernel)> {
-        let devices = || {
-            self.runtime.devices().iter().enumerate().map(|(index, info)| (DeviceId(index), info))
-        };
+        let all = self.runtime.all_devices();
         let mut runnable =
             self.kernels.references.iter().map(KernelDescriptor::template).flat_map(|template| {
-                let devices = devices().filter(|(_, info)| info.accepts(template.code_kind()));
+                let devices = all.iter().enumerate().map(|(index, info)| (DeviceId(index), info));
+                let devices = devices.filter(|&(device, info)| {
+                    template.is_for(info, all)
+                        || (device == self.device && info.accepts(template.code_kind()))
+                });
                 devices.filter_map(|(device, info)| {
                     Some((device, template.at(Point::DEFAULT, problem, info).ok()?))
                 })

@@ -1,9 +1,11 @@
 //! A CPU and a GPU that take different kernels.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::device::Device;
-use crate::kernel::{ComputeKernel, DeviceKind, KernelFile, Slot, Value};
+use crate::kernel::{Backend, ComputeKernel, DType, DeviceKind, Feature, KernelFile, Problem};
+use crate::kernel::{Slot, Value};
 use crate::message::Order;
 use crate::{Result, Runtime};
 use kernelyard_core::device::sim::Sim;
@@ -131,4 +133,39 @@ fn a_proof_outlives_an_edit_to_any_reference_but_the_one_that_it_used() {
     assert_eq!(serve_on(&rt, "gpu").unwrap(), doubled_by("fast"));
     rt.replace(file(2.0, "2", "// Edited.")).unwrap();
     assert_eq!(serve_on(&rt, "gpu").unwrap(), doubled_by("slow"));
+}
+
+#[test]
+fn a_cards_other_api_is_a_candidate_only_for_the_problems_of_a_kernel_that_needs_it() {
+    let api = |name, backend, address: &str| -> Box<dyn Device> {
+        let mut gpu = Sim::gpu(name, time);
+        (gpu.info.backend, gpu.info.pci_address) = (backend, Some(address.into()));
+        gpu.info.features =
+            vec![Feature::F16, Feature::CooperativeMatrices, Feature::SubgroupsOf32];
+        gpu.info.is_standby = backend == Backend::Vulkan;
+        Box::new(gpu)
+    };
+    let devices = vec![
+        api("cuda0", Backend::Cuda, "1"),
+        api("gpu0", Backend::Vulkan, "1"),
+        api("gpu1", Backend::Vulkan, "2"),
+    ];
+    let rt = Runtime::builder().without_profile().build_on(devices).unwrap();
+    let devices_for = |operation: &str, values: &[(&str, Value)]| {
+        let problem = Problem::new(&rt.operation(operation).unwrap(), values.to_vec()).unwrap();
+        let selection = rt.explain(&problem).unwrap();
+        let names = BTreeSet::from_iter(selection.candidates().map(|it| it.device.clone()));
+        Vec::from_iter(names).join(" ")
+    };
+    let sizes = ["m", "n", "k"].map(|name| (name, Value::from(256)));
+    let matmul =
+        |dtype: DType| devices_for("matmul", &[&sizes[..], &[("T", dtype.into())]].concat());
+    assert_eq!([matmul(DType::F32), matmul(DType::F16)], ["cuda0", "cuda0 gpu0"]);
+
+    rt.register(file(2.0, "1", "")).unwrap();
+    assert_eq!(devices_for("double", &[("n", 8.into())]), "cuda0");
+    let glsl = "#version 450\nbuffer X { float x[]; }; buffer Out { float o[]; }; void main() { o[0] = x[0]; }";
+    let kernel = "operation = 'double'\n[[kernel]]\nname = 'glsl'\nsource = 'k.comp'\nbind = { o = 'out' }\nworkgroups = [1]";
+    rt.register(KernelFile::from_text("glsl.toml", kernel).source("k.comp", glsl)).unwrap();
+    assert_eq!(devices_for("double", &[("n", 8.into())]), "cuda0 gpu0");
 }

@@ -16,7 +16,7 @@ use rayon::prelude::*;
 
 use super::case::{numbers, scalars};
 use super::exact::{Given, element};
-use crate::support::{on, values};
+use crate::support::{gpus, on, values};
 
 /// Past the whole numbers of an f32, and past 65,535 workgroups of 256.
 const LONG: usize = (1 << 24) + 3;
@@ -291,7 +291,10 @@ fn is_right(operation: &str, dtype: DType, got: f64, exact: f64) -> bool {
 fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
     let rt = on("cpu").devices(devices.iter().copied()).mode(Mode::Frozen).build().unwrap();
     let device = rt.devices().last().unwrap().clone();
-    assert!(device.kind != DeviceKind::SoftwareGpu, "this needs a real GPU");
+    assert!(
+        device.kind != DeviceKind::SoftwareGpu,
+        "this needs real GPUs: name them in KERNELYARD_DEVICES"
+    );
     let bytes = if is_thorough { device.limits.max_tensor_bytes.min(1 << 31) } else { 130 << 20 };
     let mut kernels = rt.kernels().target(device.target).list();
     kernels.retain(|kernel| {
@@ -335,7 +338,9 @@ fn the_cpus_sums_are_right_past_the_whole_numbers_of_an_f32() {
 #[test]
 #[ignore = "it needs a real GPU with 64 GiB, and as much on the host"]
 fn each_shader_is_right_at_the_largest_sizes() {
-    test(&["cpu", "gpu0"], true, |name| {
-        std::env::var("OPERATIONS").map_or(true, |names| names.split(',').any(|it| it == name))
-    });
+    for gpu in gpus() {
+        test(&["cpu", gpu], true, |name| {
+            std::env::var("OPERATIONS").map_or(true, |names| names.split(',').any(|it| it == name))
+        });
+    }
 }

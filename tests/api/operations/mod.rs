@@ -7,7 +7,7 @@ mod variants;
 
 use kernelyard::{Problem, Runtime};
 
-use crate::support::{DEVICES, frozen};
+use crate::support::{frozen, frozen_on_each, gpus};
 use case::Case;
 
 const AWKWARD: [usize; 5] = [1, 3, 127, 129, 1000];
@@ -34,7 +34,7 @@ fn softmax(rt: &Runtime, rows: usize, cols: usize) -> Case {
 
 #[test]
 fn matmul_matches_f64_at_awkward_sizes() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for index in 0..125 {
             matmul(&rt, [index / 25, index / 5 % 5, index % 5].map(|at| AWKWARD[at]), index)
                 .check();
@@ -44,7 +44,7 @@ fn matmul_matches_f64_at_awkward_sizes() {
 
 #[test]
 fn add_and_softmax_match_f64_at_awkward_sizes() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for (rows, cols) in AWKWARD.iter().flat_map(|&rows| AWKWARD.map(|cols| (rows, cols))) {
             Case::of(&rt, "add", &[("n", rows * cols)]).check();
             softmax(&rt, rows, cols).check();
@@ -54,15 +54,17 @@ fn add_and_softmax_match_f64_at_awkward_sizes() {
 
 #[test]
 fn more_workgroups_than_one_axis_takes_are_all_launched() {
-    let rt = frozen("gpu");
-    Case::of(&rt, "gather", &[("n", 65_537), ("rows", 5), ("cols", 257)]).check();
-    softmax(&rt, 65_537, 3).check();
-    matmul(&rt, [32_769 * 64 + 1, 1, 1], 0).check();
+    for gpu in gpus() {
+        let rt = frozen(gpu);
+        Case::of(&rt, "gather", &[("n", 65_537), ("rows", 5), ("cols", 257)]).check();
+        softmax(&rt, 65_537, 3).check();
+        matmul(&rt, [32_769 * 64 + 1, 1, 1], 0).check();
+    }
 }
 
 #[test]
 fn empty_tensors_work_and_an_empty_sum_is_zero() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for sizes in [[0, 3, 5], [3, 0, 5], [3, 5, 0], [0, 0, 0]] {
             matmul(&rt, sizes, 2).check();
         }
@@ -78,7 +80,7 @@ fn empty_tensors_work_and_an_empty_sum_is_zero() {
 
 #[test]
 fn statistics_hold_where_the_mean_is_large_and_the_variance_small() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for operation in ["correlation_rows", "mse_rows", "mae_rows", "mean_rows", "layer_norm"] {
             let case = Case::of(&rt, operation, &[("rows", 2), ("cols", 100_003)]);
             let far = |index: usize, value: f32| 1e4 + 0.05 * (value + (index % 3) as f32);
@@ -96,7 +98,7 @@ fn an_outlier_at_the_start_of_a_row_costs_layer_norm_no_precision() {
     let mean = x.iter().map(|&x| f64::from(x)).sum::<f64>() / x.len() as f64;
     let squares = x.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>();
     let exact = |at: usize| (f64::from(x[at]) - mean) / (squares / x.len() as f64 + 1e-5).sqrt();
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         let (input, out) = (rt.tensor([x.len()], &x).unwrap(), rt.zeros::<f32>([x.len()]).unwrap());
         rt.job("layer_norm").arg("x", &input).arg("out", &out).submit().unwrap();
         let got = out.read::<f32>().unwrap();
@@ -115,7 +117,7 @@ fn a_cast_between_integers_gives_the_nearest_value_that_fits() {
         rt.job("cast").arg("x", &x).arg("out", &out).submit().unwrap();
         out.read().unwrap()
     }
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         assert_eq!(cast::<i32, u8>(&rt, [-5, 7, 300]), [0, 7, 255]);
         assert_eq!(cast::<i32, u32>(&rt, [i32::MIN, -1, i32::MAX]), [0, 0, 2_147_483_647]);
         assert_eq!(cast::<u32, i8>(&rt, [4_000_000_000, 128, 3]), [127, 127, 3]);
@@ -125,7 +127,7 @@ fn a_cast_between_integers_gives_the_nearest_value_that_fits() {
 
 #[test]
 fn functions_hold_far_from_zero_and_very_near_it() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         for operation in ["sigmoid", "tanh", "gelu"] {
             Case::of(&rt, operation, &[("n", 999)])
                 .with("x", |index, x| x * [1e-6, 0.2, 10.0, 200.0, 1e9][index % 5])
@@ -136,7 +138,7 @@ fn functions_hold_far_from_zero_and_very_near_it() {
 
 #[test]
 fn argmax_gives_the_first_of_equals_and_nan_is_the_largest() {
-    for rt in DEVICES.map(frozen) {
+    for rt in frozen_on_each() {
         let x = rt
             .tensor(
                 [3, 3],
@@ -153,17 +155,20 @@ fn argmax_gives_the_first_of_equals_and_nan_is_the_largest() {
 /// must be right, and past it they must refuse.
 #[test]
 fn a_long_sum_is_right_or_refused_but_never_cut_short() {
-    let rt = frozen("gpu");
-    let long = [55_000, 56_000, 500_000].map(|k| ("matmul", vec![("m", 1), ("n", 2), ("k", k)]));
-    let wide = [5_500_000, 6_000_001].map(|cols| vec![("rows", 1), ("cols", cols)]);
-    let rows = ["softmax", "layer_norm"]
-        .into_iter()
-        .flat_map(|name| wide.clone().map(|sizes| (name, sizes)));
-    for (name, sizes) in long.into_iter().chain(rows) {
-        match rt.explain(&Problem::new(&rt.operation(name).unwrap(), sizes.clone()).unwrap()) {
-            Ok(_) => Case::of(&rt, name, &sizes).check(),
-            Err(error) => {
-                assert!(error.to_string().contains("max_loop_iterations = 65535"), "{error}")
+    for gpu in gpus() {
+        let rt = frozen(gpu);
+        let long =
+            [55_000, 56_000, 500_000].map(|k| ("matmul", vec![("m", 1), ("n", 2), ("k", k)]));
+        let wide = [5_500_000, 6_000_001].map(|cols| vec![("rows", 1), ("cols", cols)]);
+        let rows = ["softmax", "layer_norm"]
+            .into_iter()
+            .flat_map(|name| wide.clone().map(|sizes| (name, sizes)));
+        for (name, sizes) in long.into_iter().chain(rows) {
+            match rt.explain(&Problem::new(&rt.operation(name).unwrap(), sizes.clone()).unwrap()) {
+                Ok(_) => Case::of(&rt, name, &sizes).check(),
+                Err(error) => {
+                    assert!(error.to_string().contains("max_loop_iterations = 65535"), "{error}")
+                }
             }
         }
     }
@@ -171,7 +176,9 @@ fn a_long_sum_is_right_or_refused_but_never_cut_short() {
 
 #[test]
 fn a_reduction_over_twenty_million_values_is_right_on_a_driver_that_ends_long_loops() {
-    Case::of(&frozen("gpu"), "sum", &[("n", 20_000_001)]).check();
+    for gpu in gpus() {
+        Case::of(&frozen(gpu), "sum", &[("n", 20_000_001)]).check();
+    }
 }
 
 #[test]

@@ -4,16 +4,18 @@ use std::num::NonZeroU32;
 
 use fastrand::Rng;
 use kernelyard::{
-    Backend, ComputeKernel, Constraints, DeviceInfo, Feature, KernelDescriptor, Problem, Runtime,
-    Target, Value,
+    Backend, ComputeKernel, Constraints, DeviceInfo, DeviceKind, Feature, KernelDescriptor,
+    Problem, Runtime, Target, Value,
 };
+use kernelyard_native::cuda::Nvrtc;
+use kernelyard_shader::{Dialect, Options, shaders, translate};
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::case::Case;
-use crate::support::frozen;
+use crate::support::{frozen, gpus};
 
-/// The only kernel that may go unchecked: it needs matrix hardware, which a software GPU lacks.
+/// The only kernel that may go unchecked: it needs Vulkan and matrix hardware.
 const OPTIONAL_KERNEL: &str = "cooperative";
 
 /// Few drawn problems have a result of only zeros, so this many in a row mean a fault.
@@ -116,6 +118,9 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         let mut random = Rng::with_seed(kernel.id().to_string().parse().unwrap());
         let count = if info.target == Target::Cpu {
             12
+        } else if info.backend == Backend::OpenCl && info.kind == DeviceKind::SoftwareGpu {
+            // PoCL takes seconds over a large kernel.
+            1 + template.variants().ilog2() / 8
         } else {
             1 + template.variants().ilog2().pow(2) / 16
         };
@@ -154,22 +159,22 @@ fn the_cpus_kernels_match_f64() {
 
 #[test]
 fn the_shaders_of_matmul_match_f64() {
-    sample("gpu", |name| group(name) == Group::Matmul);
+    gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::Matmul));
 }
 
 #[test]
 fn the_shaders_of_other_products_match_f64() {
-    sample("gpu", |name| group(name) == Group::OtherProducts);
+    gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::OtherProducts));
 }
 
 #[test]
 fn the_shaders_of_reductions_by_row_match_f64() {
-    sample("gpu", |name| group(name) == Group::RowReductions);
+    gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::RowReductions));
 }
 
 #[test]
 fn all_other_shaders_match_f64() {
-    sample("gpu", |name| group(name) == Group::Rest);
+    gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::Rest));
 }
 
 #[test]
@@ -202,6 +207,32 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_vulkan_alone()
                 .write(&module, &info, None)
                 .unwrap();
             assert!(translated.entry_point_names.iter().all(Result::is_ok), "{kernel:?}");
+        }
+    }
+}
+
+/// NVRTC needs no card, so this runs everywhere.
+#[test]
+fn every_shader_compiles_with_nvrtc_unless_it_is_for_vulkan_alone() {
+    const ARCHITECTURE: i32 = 90;
+
+    let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");
+    let nvrtc =
+        Nvrtc::find(ARCHITECTURE, 13, &[environment.into()]).expect("scripts/test installs it");
+    let rt = frozen("opencl0");
+    let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
+    (device.limits.max_threads, device.limits.max_workgroup_bytes) = (1024, 48 << 10);
+    let mut kernels = rt.kernels().target(Target::Gpu).list();
+    kernels.retain(|kernel| kernel.template().backends() != [Backend::Vulkan]);
+    assert!(kernels.len() > 50);
+    for kernel in kernels {
+        let variant = draw(&kernel, &device, false, &mut random);
+        for shader in shaders(&variant).unwrap() {
+            let options = Options { dialect: Dialect::Cuda, is_built_in: true };
+            let cubin = translate(&shader, options)
+                .and_then(|source| nvrtc.compile(&source, Dialect::Cuda.compiler_options()))
+                .unwrap_or_else(|error| panic!("{variant:?}: {error}"));
+            assert!(cubin.starts_with(b"\x7fELF"), "{variant:?}");
         }
     }
 }

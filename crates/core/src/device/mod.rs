@@ -1,6 +1,8 @@
 //! The trait that every back end implements, and the rules that all back ends share.
 
+mod buffers;
 pub(crate) mod link;
+mod pool;
 mod progress;
 pub mod sim;
 mod staging;
@@ -11,6 +13,8 @@ use crate::error::Result;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel};
 use crate::message::{Done, Order, TensorId};
 
+pub use buffers::{Allocator, Buffers};
+pub use pool::Pool;
 pub use progress::Progress;
 pub use staging::Alignment;
 

@@ -23,7 +23,7 @@ type Script = Box<dyn FnMut(&Order, Duration) -> Result<Duration> + Send>;
 type Interpreter = fn(&ComputeKernel, Vec<Slot<'_>>, &[Value]) -> Result<()>;
 
 pub struct Sim {
-    info: DeviceInfo,
+    pub info: DeviceInfo,
     script: Script,
     memory: HashMap<TensorId, HostBuffer>,
     pub clock: Duration,

@@ -35,7 +35,7 @@ impl Constraints {
         Self::default()
     }
 
-    /// Allows only these devices: `cpu`, `gpu` for every GPU, or devices' names.
+    /// Allows only these devices: `cpu`, `gpu` for every GPU, `cuda`, `opencl`, or devices' names.
     pub fn devices(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.devices = names.into_iter().map(Into::into).collect();
         self
@@ -91,6 +91,11 @@ impl Constraints {
 
     pub(crate) fn allows_device(&self, device: &DeviceInfo) -> bool {
         self.devices.is_empty() || self.devices.iter().any(|name| device.matches_name(name))
+    }
+
+    /// Whether they ask for this device's own API, which opens it if it is on standby.
+    pub(crate) fn names_device(&self, device: &DeviceInfo) -> bool {
+        self.devices.iter().any(|name| device.is_named(name))
     }
 
     /// The pinned variant, if they pin this kernel. It is an error if the kernel has no such

@@ -10,7 +10,7 @@ use indexmap::IndexMap;
 
 use super::dtype::Layout;
 use super::expression::{Expression, Known, Scope};
-use super::{Access, CodeKind, Feature, Fingerprint, Value};
+use super::{Access, Backend, CodeKind, Feature, Fingerprint, Value};
 use crate::error::Result;
 
 /// A file of device code, with the files that it includes.
@@ -60,6 +60,9 @@ pub trait EntryPoint: Any + Send {
     fn features(&self) -> Vec<Feature>;
 
     fn has_loops(&self) -> bool;
+
+    /// Fails if it cannot be translated for this back end, and says why.
+    fn check_translation(&self, backend: Backend) -> Result<()>;
 }
 
 /// What an entry point declares and uses.

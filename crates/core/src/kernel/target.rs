@@ -47,6 +47,19 @@ pub enum Backend {
     Metal,
     /// Direct3D 12.
     Dx12,
+    /// CUDA.
+    Cuda,
+    /// OpenCL.
+    OpenCl,
+}
+
+impl Backend {
+    /// Whether it takes no shaders itself, so that they are translated to its own language. Its
+    /// devices are named after it.
+    #[doc(hidden)]
+    pub fn needs_translation(self) -> bool {
+        matches!(self, Self::Cuda | Self::OpenCl)
+    }
 }
 
 /// Something that not every device can do.
@@ -109,7 +122,7 @@ impl fmt::Display for DeviceKind {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// `cpu`, or `gpu0`, `gpu1` and so on.
+    /// `cpu`, or its API and a number: `cuda0`, `opencl0`, or `gpu0` for Vulkan, Metal and Direct3D.
     pub name: String,
     /// Its class.
     pub kind: DeviceKind,
@@ -142,6 +155,15 @@ pub struct DeviceInfo {
     #[serde(skip)]
     #[doc(hidden)]
     pub accepted_code: &'static [CodeKind],
+    /// The most elements that a shader may be given in one tensor. A struct counts as its words.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub max_shader_elements: u64,
+    /// Whether it is used only once a call names it, or for a kernel that runs nowhere else. In a
+    /// runtime's list, such devices come after all the others.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub is_standby: bool,
 }
 
 impl DeviceInfo {
@@ -162,6 +184,8 @@ impl DeviceInfo {
             has_reset_timer: false,
             backend_version: "host 1",
             accepted_code: &[CodeKind::Function],
+            max_shader_elements: u64::MAX,
+            is_standby: false,
         }
     }
 
@@ -171,13 +195,29 @@ impl DeviceInfo {
         self.accepted_code.contains(&code)
     }
 
-    /// Whether `name` is this device's name, model, target or PCI address, in any letter case.
+    /// Whether `name` is this device's name, API, model, target or PCI address, in any letter case.
     #[doc(hidden)]
     pub fn matches_name(&self, name: &str) -> bool {
-        [&self.name, &self.model, &self.target.to_string()]
-            .into_iter()
-            .chain(&self.pci_address)
-            .any(|own| own.eq_ignore_ascii_case(name))
+        let target = self.target.to_string();
+        let mut others = [&self.model, &target].into_iter().chain(&self.pci_address);
+        self.is_named(name) || others.any(|own| own.eq_ignore_ascii_case(name))
+    }
+
+    /// Whether `name` asks for this device's own API, as `gpu0` or `cuda` does, and not only for
+    /// its card.
+    #[doc(hidden)]
+    pub fn is_named(&self, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name)
+            || (self.backend.needs_translation()
+                && self.backend.to_string().eq_ignore_ascii_case(name))
+    }
+
+    /// Whether the other is the same card through another API.
+    #[doc(hidden)]
+    pub fn shares_card_with(&self, other: &Self) -> bool {
+        self.backend != other.backend
+            && self.pci_address.is_some()
+            && self.pci_address == other.pci_address
     }
 }
 

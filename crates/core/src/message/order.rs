@@ -166,6 +166,23 @@ impl Order {
     pub fn retries_on_out_of_memory(&self) -> bool {
         !self.trial && !matches!(self.action, Action::Download { .. })
     }
+
+    /// Whether it should be submitted by itself, so that it delays no other order's report.
+    pub fn is_long(&self) -> bool {
+        self.expected.is_some_and(|time| time >= LONG_ORDER)
+    }
+
+    /// Whether it moves enough bytes to take a GPU's actor more than a few microseconds.
+    pub fn is_large_transfer(&self) -> bool {
+        const MIN_BYTES: usize = 64 << 10;
+
+        match &self.action {
+            Action::Upload { from: host, .. } | Action::Download { to: host, .. } => {
+                host.len() >= MIN_BYTES
+            }
+            _ => false,
+        }
+    }
 }
 
 pub struct Done {

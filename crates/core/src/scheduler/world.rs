@@ -39,7 +39,9 @@ impl<W: Waiter> World<W> {
         let devices: Devices =
             infos.iter().enumerate().map(|(id, info)| Device::new(DeviceId(id), info)).collect();
         let heap = |device: &Device| {
-            Heap::new(device.id, if device.is_host() { None } else { memory_limit })
+            let others = devices.iter().filter(|other| other.info.shares_card_with(&device.info));
+            let card = [device].into_iter().chain(others).map(|it| it.id).collect();
+            Heap::new(card, if device.is_host() { None } else { memory_limit })
         };
         Self {
             tasks: Tasks::new(),
@@ -201,7 +203,7 @@ impl<W: Waiter> World<W> {
 
     fn dispatch_task(&mut self, id: TaskId, device: DeviceId) {
         let Self { tasks, tensors, devices, heaps, caches, trials, messages, .. } = self;
-        dispatch::refresh_choice(&mut tasks[id], tensors, &mut heaps[device]);
+        dispatch::refresh_choice(&mut tasks[id], device, tensors, heaps);
         let cache = &mut caches[device];
         if compile::hold_if_needed(id, tasks, trials, &devices[device], cache, messages) {
             return;

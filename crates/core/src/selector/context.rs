@@ -12,13 +12,15 @@ use indexmap::IndexSet;
 use super::family::Family;
 use super::proving::{QuarantineTable, StagedTrial, TrialProgress};
 use crate::kernel::{Constraints, DeviceInfo, Implementations, Point, Problem};
-use crate::message::TrialOutcome;
+use crate::message::{DeviceId, TrialOutcome};
 use crate::profile::ProfileData;
 use crate::route::Quarantine;
 use crate::settings;
 
 pub struct Context {
     pub devices: Vec<DeviceInfo>,
+    /// For each device, whether it is on standby and no call has named it.
+    pub(super) is_dormant: Vec<AtomicBool>,
     pub settings: settings::Selector,
     /// What earlier processes learned.
     pub(super) profile: ProfileData,
@@ -45,6 +47,7 @@ impl Context {
     ) -> Self {
         Self {
             quarantine_table: QuarantineTable::restore(&devices, &profile),
+            is_dormant: devices.iter().map(|device| device.is_standby.into()).collect(),
             devices,
             settings,
             profile,
@@ -104,6 +107,20 @@ impl Context {
     ) -> impl Iterator<Item = &'a Constraints> {
         let configured = self.settings.constraints.iter().chain(&self.settings.pins);
         configured.chain(problem.constraints()).filter(|rule| rule.applies_to(problem))
+    }
+
+    /// Whether a device may serve a problem. One on standby may if it has been named, by a call or
+    /// by the problem's constraints, or if one of these kernels needs it.
+    pub(super) fn is_available(
+        &self,
+        device: DeviceId,
+        problem: &Problem,
+        implementations: &Implementations,
+    ) -> bool {
+        let (info, mut kernels) = (&self.devices[device.0], implementations.kernels.values());
+        !self.is_dormant[device.0].load(Ordering::Relaxed)
+            || self.constraints(problem).any(|rule| rule.names_device(info))
+            || kernels.any(|kernel| kernel.template().needs(info, &self.devices, Some(problem)))
     }
 
     pub(super) fn is_constrained(&self, problem: &Problem) -> bool {

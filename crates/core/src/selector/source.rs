@@ -27,9 +27,13 @@ impl<'a> CandidateSource<'a> {
         &self.context.devices[self.device.0]
     }
 
-    /// Whether a kernel is written for this device.
+    pub fn is_available(&self) -> bool {
+        self.context.is_available(self.device, self.problem, self.implementations)
+    }
+
+    /// Whether a kernel is written for this device, and the device may serve the problem.
     pub fn accepts(&self, kernel: &KernelDescriptor) -> bool {
-        self.info().accepts(kernel.template().code_kind())
+        self.info().accepts(kernel.template().code_kind()) && self.is_available()
     }
 
     /// The operation's kernels that are written for this device.

@@ -1,8 +1,16 @@
 //! Arguments that hold indices, each of which must be `below` some size.
 
-use super::Problem;
+use super::{Operation, Problem};
 use crate::error::{Error, Result};
 use crate::kernel::DType;
+
+impl Operation {
+    /// Whether any argument holds indices.
+    #[doc(hidden)]
+    pub fn has_indices(&self) -> bool {
+        self.tensors().iter().any(|arg| arg.below.is_some())
+    }
+}
 
 impl Problem {
     /// The position and the exclusive upper bound of each index argument that is not empty. A

@@ -2,12 +2,12 @@
 
 use std::collections::HashSet;
 
-use super::{KernelTemplate, Point};
+use super::{KernelTemplate, Point, Requirements};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::expression::Expression;
 use crate::kernel::source::{BindingContext, Bound, Buffer, EntryPoint, Interface};
 use crate::kernel::target::FEATURES;
-use crate::kernel::{Access, Feature, Limits, Problem, TensorArg, Value};
+use crate::kernel::{Access, Limits, Problem, TensorArg, Value};
 
 /// Shaders are checked at registration for this many combinations of types, and for any others at
 /// first use.
@@ -47,8 +47,8 @@ impl KernelTemplate {
     }
 
     /// Reads the default variant with each choice of types, so that a mistake shows at registration
-    /// and not in a job. Returns the features that each choice needs.
-    pub(super) fn read_defaults(&self, place: &str) -> Result<Vec<(Vec<Value>, Vec<Feature>)>> {
+    /// and not in a job. Returns what each choice needs.
+    pub(super) fn read_defaults(&self, place: &str) -> Result<Vec<Requirements>> {
         if self.passes().is_empty() {
             return Ok(Vec::new());
         }
@@ -92,7 +92,12 @@ impl KernelTemplate {
                 .map_err(|error| if has_line(&error) { error } else { error.at(place) })?;
             self.check_bind_keys(&entries).map_err(|error| error.at(place))?;
             let types = self.types.iter().map(|variable| frame[variable.slot].clone());
-            needs.push((types.collect(), entries.iter().flat_map(|it| it.features()).collect()));
+            needs.push(Requirements {
+                types: types.collect(),
+                features: entries.iter().flat_map(|it| it.features()).collect(),
+                frame,
+                translations: Default::default(),
+            });
         }
         Ok(needs)
     }

@@ -6,6 +6,7 @@ mod launch;
 mod parameter;
 mod parse;
 mod space;
+mod support;
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,12 +15,13 @@ use indexmap::IndexMap;
 
 use super::expression::{Expression, Scope};
 use super::function::Function;
-use super::operation::{TypeVariable, Typed, either};
+use super::operation::{TypeVariable, Typed};
 use super::source::{Bound, Source};
 use super::target::built_in_values;
 use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Limits, Operation};
 use super::{CodeKind, Problem, Target, Value};
 use crate::error::{Error, Result, suggest};
+use support::Requirements;
 
 pub use parameter::{Parameter, ParameterType};
 
@@ -73,8 +75,8 @@ pub struct KernelTemplate {
     /// The operation's type variables, each narrowed to the types that this kernel supports.
     pub(super) types: Vec<TypeVariable>,
     features: Vec<Feature>,
-    /// For each choice of those types, the features that its shaders turn out to use.
-    implied_features: Vec<(Vec<Value>, Vec<Feature>)>,
+    /// One for each choice of those types.
+    requirements: Vec<Requirements>,
     backends: Vec<Backend>,
     scratch: Vec<Scratch>,
     /// Identifies all that its results and its speed depend on, except the values of its constants.
@@ -201,7 +203,7 @@ impl KernelTemplate {
         problem: &Problem,
         device: &DeviceInfo,
     ) -> Result<ComputeKernel> {
-        self.check_device(problem, device)?;
+        self.check_support(problem, device)?;
         // Conditions are checked before the derived values that follow them, because a condition
         // may guard a division by zero.
         let frame = self.frame(
@@ -223,57 +225,16 @@ impl KernelTemplate {
             is_guarded: false,
         };
 
-        let tensors = problem.arguments().map(|(arg, bytes)| (&arg.name, bytes));
-        let scratch = kernel
-            .scratch()?
-            .into_iter()
-            .zip(&self.scratch)
-            .map(|((bytes, _), s)| (&s.name, bytes));
-        let limit = device.limits.max_tensor_bytes;
-        if let Some((name, bytes)) = tensors.chain(scratch).find(|&(_, bytes)| bytes as u64 > limit)
-        {
-            return Err(Error::call(format!(
-                "`{name}` has {bytes} bytes, and the device takes {limit} in a tensor"
-            )));
+        let tensors = problem.arguments().map(|(arg, bytes)| (&arg.name, &arg.typed, bytes));
+        let scratch = kernel.scratch()?.into_iter().zip(&self.scratch);
+        let scratch = scratch.map(|((bytes, _), it)| (&it.name, &it.typed, bytes));
+        for (name, typed, bytes) in tensors.chain(scratch) {
+            check_size(name, typed.dtype(&kernel.frame), bytes as u64, device)?;
         }
         if !self.passes().iter().any(|pass| pass.depends_on_job(&self.scope)) {
             kernel.for_each_dispatch(&[], |_| Ok(()))?;
         }
         Ok(kernel)
-    }
-
-    fn check_device(&self, problem: &Problem, device: &DeviceInfo) -> Result<()> {
-        let refuse = |why: String| Err(Error::call(why));
-        if !self.backends.is_empty() && !self.backends.contains(&device.backend) {
-            return refuse(format!("its `backends` do not include {}", device.backend));
-        }
-        let mut added = self.operation.added_since(self.signature());
-        if let Some((slot, _)) = added.find(|(slot, usual)| problem.frame()[*slot] != *usual) {
-            let (name, value) = (self.operation.scope.name(slot), &problem.frame()[slot]);
-            return refuse(format!("{name}={value} came after its `revision`, {}", self.revision));
-        }
-        let chosen = || self.types.iter().map(|variable| &problem.frame()[variable.slot]);
-        for (TypeVariable { slot, choices }, value) in self.types.iter().zip(chosen()) {
-            if value.as_dtype().is_none_or(|dtype| !choices.contains(&dtype)) {
-                return refuse(format!(
-                    "it takes {} as `{}`, and not {value}",
-                    either(choices),
-                    self.scope.name(*slot)
-                ));
-            }
-        }
-        let implied = self.implied_features.iter().filter(|(types, _)| types.iter().eq(chosen()));
-        let mut needed = self.features.clone();
-        needed.extend(implied.flat_map(|(_, features)| features));
-        if self.is_built_in {
-            needed.extend(chosen().filter_map(Value::as_dtype).filter_map(built_in_feature));
-        }
-        match needed.iter().find(|feature| !device.features.contains(feature)) {
-            Some(feature) => {
-                refuse(format!("it needs the feature {feature}, which the device lacks"))
-            }
-            None => Ok(()),
-        }
     }
 
     /// A value for each name in its scope. Each condition is checked as soon as it can be.
@@ -366,15 +327,23 @@ impl KernelTemplate {
     }
 }
 
-/// The feature that a built-in kernel needs for a type. Its shaders are not read at registration,
-/// so this cannot be found from them.
-fn built_in_feature(dtype: DType) -> Option<Feature> {
-    match dtype {
-        DType::F16 => Some(Feature::F16),
-        // No built-in operation takes f64.
-        DType::F32 | DType::F64 => None,
-        DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => None,
+/// Fails if a tensor is too large for a device, or for its shaders' indices.
+fn check_size(name: &str, dtype: DType, bytes: u64, device: &DeviceInfo) -> Result<()> {
+    let (limit, reach) = (device.limits.max_tensor_bytes, device.max_shader_elements);
+    if bytes > limit {
+        return Err(Error::call(format!(
+            "`{name}` has {bytes} bytes, and the device takes {limit} in a tensor"
+        )));
     }
+    let is_struct = matches!(dtype, DType::Struct(_));
+    let (size, unit) = if is_struct { (4, "words") } else { (dtype.size() as u64, "elements") };
+    if bytes / size > reach {
+        return Err(Error::call(format!(
+            "`{name}` has {} {unit}, and a shader's 32-bit indices are safe up to {reach}",
+            bytes / size
+        )));
+    }
+    Ok(())
 }
 
 /// `operation/kernel`.

@@ -127,7 +127,7 @@ impl Reader<'_> {
             conditions,
             types,
             features: table.features.clone(),
-            implied_features: Vec::new(),
+            requirements: Vec::new(),
             backends: table.backends.clone(),
             scratch,
             fingerprint: Fingerprint::default(),
@@ -142,8 +142,7 @@ impl Reader<'_> {
         let rest = format!("{:?}", (parameters, conditions, types, features, backends, labels));
         template.definition = template.fingerprint.and(rest);
         if !template.is_built_in {
-            template.implied_features =
-                template.read_defaults(&self.file.place(table.name.span()))?;
+            template.requirements = template.read_defaults(&self.file.place(table.name.span()))?;
         }
         Ok(template)
     }

@@ -22,8 +22,41 @@ pub struct MemoryUse {
 
 pub type Heaps = PerDevice<Heap>;
 
+/// The limit applies to a card as a whole, however many of its APIs are in use.
+impl Heaps {
+    /// The heaps of a device's card, its own first.
+    pub fn of_card(&self, device: DeviceId) -> impl Iterator<Item = &Heap> {
+        self[device].card.iter().map(|&id| &self[id])
+    }
+
+    pub fn has_room(&self, device: DeviceId, bytes: u64) -> bool {
+        self.shortfall(device, bytes) == 0
+    }
+
+    /// Whether these bytes would still not fit after all that is sure to be freed. A trial's
+    /// reservation counts as that, so that nothing is evicted for the sake of a trial.
+    pub fn needs_eviction(&self, device: DeviceId, bytes: u64) -> bool {
+        let freed = self.of_card(device).map(|heap| heap.pending_free + heap.reserved);
+        self.shortfall(device, bytes) > freed.sum()
+    }
+
+    /// Whether a trial of this size fits without taking memory from a job.
+    pub fn can_reserve(&self, device: DeviceId, bytes: u64) -> bool {
+        let is_wanted = self.of_card(device).any(|heap| !heap.waiting.is_empty());
+        bytes == 0 || (!is_wanted && self.has_room(device, bytes))
+    }
+
+    fn shortfall(&self, device: DeviceId, bytes: u64) -> u64 {
+        let Some(limit) = self[device].limit else { return 0 };
+        let used: u64 = self.of_card(device).map(|heap| heap.used.bytes).sum();
+        used.saturating_add(bytes).saturating_sub(limit)
+    }
+}
+
 pub struct Heap {
     pub device: DeviceId,
+    /// This device, and then any that are other APIs of the same card.
+    pub card: Vec<DeviceId>,
     pub limit: Option<u64>,
     pub used: MemoryUse,
     /// The bytes of the tensors that are pinned here.
@@ -44,9 +77,10 @@ pub struct Heap {
 }
 
 impl Heap {
-    pub fn new(device: DeviceId, limit: Option<u64>) -> Self {
+    pub fn new(card: Vec<DeviceId>, limit: Option<u64>) -> Self {
         Self {
-            device,
+            device: card[0],
+            card,
             limit,
             used: MemoryUse::default(),
             pinned: 0,
@@ -57,20 +91,6 @@ impl Heap {
             clock: 0,
             waiting: VecDeque::new(),
         }
-    }
-
-    pub fn has_room(&self, bytes: u64) -> bool {
-        self.shortfall(bytes) == 0
-    }
-
-    /// Whether these bytes would still not fit after all that is sure to be freed. A trial's
-    /// reservation counts as that, so that nothing is evicted for the sake of a trial.
-    pub fn needs_eviction(&self, bytes: u64) -> bool {
-        self.shortfall(bytes) > self.pending_free + self.reserved
-    }
-
-    fn shortfall(&self, bytes: u64) -> u64 {
-        self.limit.map_or(0, |limit| self.used.bytes.saturating_add(bytes).saturating_sub(limit))
     }
 
     pub fn allocate(&mut self, bytes: u64) {
@@ -90,11 +110,6 @@ impl Heap {
     pub fn free_temporary(&mut self, bytes: u64) {
         self.pending_free -= bytes;
         self.free(bytes);
-    }
-
-    /// Whether a trial of this size fits without taking memory from a job.
-    pub fn can_reserve(&self, bytes: u64) -> bool {
-        bytes == 0 || (self.waiting.is_empty() && self.has_room(bytes))
     }
 
     /// Replaces the trial's reservation.

@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::fit;
 use crate::device::link::MIN_TIMED_BYTES;
 use crate::error::Error;
-use crate::message::{Action, DeviceMessage, Order, TaskId};
+use crate::message::{Action, DeviceId, DeviceMessage, Order, TaskId};
 use crate::route::Chosen;
-use crate::scheduler::components::{Cache, Device, Heap, Stage, Task, Tasks};
+use crate::scheduler::components::{Cache, Device, Heaps, Stage, Task, Tasks};
 use crate::scheduler::components::{Tensors, Work};
 use crate::scheduler::event::{JobSpec, Messages, Waiter};
 
@@ -64,21 +64,26 @@ fn has_room(device: &Device) -> bool {
 
 /// Switches a job to the selector's latest kernel for its device, if there is memory for that
 /// kernel's scratch. A kernel that has been found wrong is replaced even if there is not.
-pub fn refresh_choice<W>(task: &mut Task<W>, tensors: &Tensors, heap: &mut Heap) {
+pub fn refresh_choice<W>(
+    task: &mut Task<W>,
+    device: DeviceId,
+    tensors: &Tensors,
+    heaps: &mut Heaps,
+) {
     let Work::Job { job, choice: Some(current), .. } = &task.work else { return };
     let plan = job.route.plan();
     if Arc::ptr_eq(&plan, &current.plan) {
         return;
     }
-    let Some(index) = plan.iter().position(|choice| choice.device == heap.device) else { return };
+    let Some(index) = plan.iter().position(|choice| choice.device == device) else { return };
     let latest = Chosen { plan, index };
-    if heap.limit.is_some() {
+    if heaps[device].limit.is_some() {
         let needed = fit::temporary_bytes(task, Some(&latest.kernel), tensors);
         let extra = needed.saturating_sub(task.temporary_bytes);
-        if !heap.has_room(extra) && !current.variant_usage.is_suspect() {
+        if !heaps.has_room(device, extra) && !current.variant_usage.is_suspect() {
             return;
         }
-        heap.allocate_temporary(extra);
+        heaps[device].allocate_temporary(extra);
         task.temporary_bytes += extra;
     }
     if let Work::Job { choice, .. } = &mut task.work {

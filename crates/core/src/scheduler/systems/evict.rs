@@ -32,14 +32,19 @@ pub fn claim<W>(
 
     let temporary = fit::temporary_bytes(task, task.kernel(), tensors);
     let needed = temporary + fit::tensor_bytes(task, tensors, |it| it.buffer(device).is_none());
-    while heaps[device].needs_eviction(needed) {
-        let victim = heaps[device].idle().find(|&idle| tasks[id].tensors().all(|own| own != idle));
-        let Some(victim) = victim else { break };
-        evict(victim, device, tasks, tensors, devices, heaps, messages);
+    while heaps.needs_eviction(device, needed) {
+        // The task's own tensors may go too, from another API of the card.
+        let victim = heaps.of_card(device).find_map(|heap| {
+            let is_needed =
+                |idle| heap.device == device && tasks[id].tensors().any(|own| own == idle);
+            Some((heap.idle().find(|&idle| !is_needed(idle))?, heap.device))
+        });
+        let Some((victim, holder)) = victim else { break };
+        evict(victim, holder, tasks, tensors, devices, heaps, messages);
     }
 
-    let heap = &mut heaps[device];
-    if !heap.has_room(needed) {
+    let (has_room, heap) = (heaps.has_room(device, needed), &mut heaps[device]);
+    if !has_room {
         if heap.waiting.is_empty() {
             heap.waiting.push_back(id);
         }
@@ -84,7 +89,8 @@ pub fn finish<W>(
     heap.pending_free -= tensor.footprint;
     if let Err(error) = result {
         // The task that wanted the room fails, or it would retry the eviction for ever.
-        if let Some(waiting) = heap.waiting.pop_front() {
+        let mut card = heap.card.clone().into_iter();
+        if let Some(waiting) = card.find_map(|device| heaps[device].waiting.pop_front()) {
             tasks[waiting].failure = Some(error.clone().at("making room"));
             tasks.unblocked.push_back(waiting);
         }

@@ -6,7 +6,7 @@ use crate::device::Alignment;
 use crate::error::{Error, Result};
 use crate::kernel::ComputeKernel;
 use crate::message::{Part, footprint};
-use crate::scheduler::components::{Device, Heap, Task, TensorIds, TensorState, Tensors, Work};
+use crate::scheduler::components::{Device, Heaps, Task, TensorIds, TensorState, Tensors, Work};
 
 /// Fails if the device is lost, or could not hold the task even with only pinned tensors beside it.
 pub fn check<W>(
@@ -14,7 +14,7 @@ pub fn check<W>(
     kernel: Option<&Arc<ComputeKernel>>,
     tensors: &Tensors,
     device: &Device,
-    heap: &Heap,
+    heaps: &Heaps,
 ) -> Result<()> {
     if let Some(error) = device.health.error() {
         return Err(error.clone());
@@ -26,10 +26,10 @@ pub fn check<W>(
             "a tensor has {len} bytes, and one on {name} can have {max_len}"
         )));
     }
-    let Some(limit) = heap.limit else { return Ok(()) };
+    let Some(limit) = heaps[device.id].limit else { return Ok(()) };
     let needed = tensor_bytes(task, tensors, |tensor| tensor.pin != Some(device.id))
         + temporary_bytes(task, kernel, tensors);
-    match heap.pinned {
+    match heaps.of_card(device.id).map(|heap| heap.pinned).sum::<u64>() {
         pinned if needed + pinned <= limit => Ok(()),
         0 => Err(Error::out_of_memory(format!(
             "it needs {needed} bytes on {name}, whose `memory_limit` is {limit}"

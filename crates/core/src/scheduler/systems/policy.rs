@@ -87,8 +87,10 @@ impl<W: Waiter> Policy<'_, W> {
             let progress = self.devices[predecessor.device?].queue.progress(self.now);
             Some(predecessor.predicted_end.saturating_sub(progress))
         });
-        let device_is_idle = self.devices[choice.device].queue.time_until_idle(self.now);
-        let start = predecessors_end.fold(device_is_idle, Duration::max);
+        // A card's APIs take turns on it, so the work of all of them lies ahead.
+        let queues = self.heaps[choice.device].card.iter().map(|&id| &self.devices[id].queue);
+        let card_is_idle = queues.map(|queue| queue.time_until_idle(self.now)).sum();
+        let start = predecessors_end.fold(card_is_idle, Duration::max);
         start + cost(self.task, choice, self.tensors, self.devices) * 3 / 2
     }
 
@@ -130,7 +132,7 @@ impl<W: Waiter> Policy<'_, W> {
     }
 
     fn check_fit(&self, device: DeviceId, kernel: Option<&Arc<ComputeKernel>>) -> Result<()> {
-        fit::check(self.task, kernel, self.tensors, &self.devices[device], &self.heaps[device])
+        fit::check(self.task, kernel, self.tensors, &self.devices[device], self.heaps)
     }
 }
 

@@ -79,6 +79,19 @@ fn independent_jobs_spread_over_equal_devices() {
 }
 
 #[test]
+fn independent_jobs_do_not_spread_to_a_slower_api_of_the_same_card() {
+    let mut harness = Harness::new(0, LENGTH, false);
+    harness.share_card();
+    let route = harness.route(&[(1, 1000), (2, 1100)]);
+    let submit = |_| {
+        let tensors = [(); 3].map(|()| harness.world.zeros(4 * LENGTH));
+        harness.submit(&route, tensors, 1)
+    };
+    let jobs = Vec::from_iter((0..40).map(submit));
+    assert!(jobs.into_iter().all(|job| harness.result(job).unwrap() == [1]));
+}
+
+#[test]
 fn a_job_waits_for_the_faster_device_if_that_should_soon_be_free() {
     let device_after = |milliseconds| {
         let mut harness = Harness::new(0, LENGTH, false);

@@ -57,6 +57,9 @@ fn random_graphs_equal_sequential_execution_and_leak_nothing() {
         let limit = random.u64(288..700);
         let limit = if seed % 3 > 0 { Some(limit) } else { None };
         let mut harness = Harness::limited(seed, LENGTH, false, limit);
+        if seed % 2 == 1 {
+            harness.share_card();
+        }
         let mut model = Model(
             (0..TENSORS)
                 .map(|tensor| Some((0..length(tensor)).map(|_| random.u32(..)).collect()))

@@ -15,8 +15,8 @@ use crate::device::Device;
 use crate::device::sim::Sim;
 use crate::error::{Error, Result};
 use crate::host::Bytes;
+use crate::kernel::{Backend, Point, Problem, Value};
 use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind, Fingerprint, Implementations, Kernel};
-use crate::kernel::{Point, Problem, Value};
 use crate::message::{Action, Candidate, DeviceId, DeviceMessage, Done, KernelSelection};
 use crate::message::{KernelOnDevice, Order, Part, Priority, Reason, Standing, TrialFunding};
 use crate::message::{Step, TensorId, Trial};
@@ -167,6 +167,8 @@ struct Harness {
     /// The scheduler's clock, which only a test advances.
     now: Duration,
     memory_limit: Option<u64>,
+    /// The limit of both GPUs together, if they share one.
+    card_limit: Option<u64>,
     callers: Vec<Caller>,
     /// The priority of new jobs.
     priority: Priority,
@@ -208,6 +210,7 @@ impl Harness {
             world: World::new(&infos, CACHE_CAPACITY, memory_limit),
             now: Duration::ZERO,
             memory_limit,
+            card_limit: None,
             callers: Vec::new(),
             priority: Priority::Normal,
             compiled: Default::default(),
@@ -222,6 +225,16 @@ impl Harness {
             results: Vec::new(),
             counts: Counts::default(),
         }
+    }
+
+    /// Makes the GPUs two APIs of one card. It must come before any other call.
+    fn share_card(&mut self) {
+        let mut infos = Vec::from_iter(self.devices.iter().map(|device| device.info().clone()));
+        for (info, backend) in infos[1..].iter_mut().zip([Backend::Cuda, Backend::Vulkan]) {
+            (info.backend, info.pci_address) = (backend, Some("0000:01:00.0".into()));
+        }
+        self.world = World::new(&infos, CACHE_CAPACITY, self.memory_limit);
+        self.card_limit = self.memory_limit;
     }
 
     /// A variant of the kernel for a device's target.
@@ -377,6 +390,8 @@ impl Harness {
                 assert!(
                     self.memory_limit.is_none_or(|limit| self.devices[device].bytes() <= limit)
                 );
+                let card = [1, 2].map(|gpu| self.world.memory_use(DeviceId(gpu)).bytes);
+                assert!(self.card_limit.is_none_or(|limit| card[0] + card[1] <= limit));
                 self.send(Event::Done(done));
             }
             DeviceMessage::Free(tensor) => self.devices[device].free(tensor),

@@ -47,6 +47,16 @@ impl Learner {
         });
     }
 
+    /// Lets a standby device serve every problem from now on.
+    pub fn activate(&mut self, device: DeviceId) {
+        if !self.context.is_dormant[device.0].swap(false, Ordering::Relaxed) {
+            return;
+        }
+        for implementations in Vec::from_iter(self.operations.values().cloned()) {
+            self.set_kernels(implementations);
+        }
+    }
+
     /// Forgets every problem, since a panic may have left any of them half changed. Each starts
     /// again from the profile, and from its family's proofs and times.
     pub fn restart(&mut self) {

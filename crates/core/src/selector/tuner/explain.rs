@@ -183,7 +183,7 @@ impl ProblemTuner {
         let mut message = format!("{lacking} can run {}", self.problem());
         for (device, info) in self.devices.iter().zip(&context.devices) {
             let excluded = self.excluded(device, context);
-            if excluded.is_empty() {
+            if excluded.is_empty() && self.task.source(context, device.id).is_available() {
                 message +=
                     &format!("\n  {}: the operation has no {} reference", info.name, info.target);
             }

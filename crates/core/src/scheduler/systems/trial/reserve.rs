@@ -31,7 +31,9 @@ pub fn reserve<W>(
         (gpu, steps.sum::<u64>() + argument_copy_bytes(trial, gpu, attached, tasks, tensors))
     });
     let needed = Vec::from_iter(needed);
-    if !needed.iter().all(|&(gpu, bytes)| heaps[gpu].can_reserve(bytes)) {
+    let on_card =
+        |gpu| heaps.of_card(gpu).flat_map(|heap| needed.iter().find(|it| it.0 == heap.device));
+    if !devices.gpus().all(|gpu| heaps.can_reserve(gpu, on_card(gpu).map(|it| it.1).sum())) {
         return Err(Error::out_of_memory("there is no room for a trial"));
     }
     for (gpu, bytes) in needed {

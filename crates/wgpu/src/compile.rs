@@ -1,11 +1,7 @@
-//! Compiled kernels.
+//! Compiling a shader into a pipeline.
 
 use std::borrow::Cow;
-use std::sync::Arc;
-use std::time::Instant;
 
-use dashmap::DashMap;
-use foldhash::fast::RandomState;
 use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
@@ -13,78 +9,26 @@ use super::adapter::OwnedDevice;
 use super::pipeline::{Pipeline, ShaderInput};
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::source::{EntryPoint, Interface};
-use kernelyard_core::kernel::{Backend, ComputeKernel, DeviceInfo, Fingerprint, Kernel};
-use kernelyard_shader::{Binding, Code, Requirement, Shader, Spirv, shaders, with_stack_for};
+use kernelyard_core::kernel::{Backend, DeviceInfo};
+use kernelyard_shader::{Code, Pass, Requirement, Shader, ShaderCompiler, Spirv};
 
-/// A device's compiled kernels. Compiler threads add to them while the actor reads.
-pub(super) struct KernelCache {
-    info: DeviceInfo,
-    matrix_shapes: Vec<CooperativeMatrixProperties>,
-    /// Each kernel's passes, or why it has none.
-    compiled: DashMap<Fingerprint, Result<Arc<[Pass]>>, RandomState>,
-    /// The cache owns the device, since a compile may outlast the actor. This field must be dropped
-    /// last.
-    device: OwnedDevice,
+pub(super) struct Compiler {
+    pub info: DeviceInfo,
+    pub matrix_shapes: Vec<CooperativeMatrixProperties>,
+    /// The compiler owns the device, since a compile may outlast the actor.
+    pub device: OwnedDevice,
 }
 
-pub(super) struct Pass {
-    pub pipeline: Pipeline,
-    pub bindings: Vec<Binding>,
-}
+impl ShaderCompiler for Compiler {
+    type Pipeline = Pipeline;
 
-impl KernelCache {
-    pub fn new(
-        device: OwnedDevice,
-        info: DeviceInfo,
-        matrix_shapes: Vec<CooperativeMatrixProperties>,
-    ) -> Self {
-        Self { device, info, matrix_shapes, compiled: DashMap::default() }
-    }
-
-    pub fn get(&self, kernel: &ComputeKernel) -> Result<Arc<[Pass]>> {
-        let known = self.compiled.get(&kernel.fingerprint);
-        known.map_or_else(
-            || Err(Error::device(format!("{kernel} has not been compiled"))),
-            |known| known.clone(),
-        )
-    }
-
-    pub fn evict(&self, kernel: Fingerprint) {
-        self.compiled.remove(&kernel);
-    }
-
-    pub fn compile(&self, kernel: &ComputeKernel) -> Result<Kernel> {
-        let (started, mut report) = (Instant::now(), Kernel::new(kernel, &self.info.name));
-        let is_built_in = kernel.template().is_built_in;
-        let mut compile = |shader: Shader| {
-            with_stack_for(shader.source_bytes, || {
-                self.compile_pass(shader, is_built_in, &mut report)
-            })?
-        };
-        let passes: Result<Arc<[Pass]>> = shaders(kernel)
-            .and_then(|shaders| shaders.into_iter().map(&mut compile).collect())
-            .map_err(|error| error.at(format!("{kernel} does not compile")));
-        self.compiled.insert(kernel.fingerprint, passes.clone());
-        report.compile_time = started.elapsed();
-        passes.map(|_| report)
-    }
-
-    fn compile_pass(
-        &self,
-        mut shader: Shader,
-        is_built_in: bool,
-        report: &mut Kernel,
-    ) -> Result<Pass> {
-        shader.check_limits(&self.info.limits)?;
+    fn compile(&self, mut shader: Shader, is_built_in: bool) -> Result<Pass<Pipeline>> {
         // A built-in kernel needs no watch, since its `when` keeps it within the limit.
         if self.info.limits.max_loop_iterations < u32::MAX && !is_built_in && shader.has_loops() {
             shader.watch_loops();
         }
         let Shader { code, bindings, interface: Interface { name, local_size, place, .. }, .. } =
             shader;
-        report.source_bytes += shader.source_bytes;
-        report.workgroup_bytes = report.workgroup_bytes.max(shader.memory.workgroup_bytes);
-        report.warnings.extend(shader.warnings);
 
         let types = |uniform| {
             bindings.iter().map(move |binding| match binding.space {
@@ -128,7 +72,9 @@ impl KernelCache {
         };
         Ok(Pass { pipeline: pipeline.map_err(|error| error.at(&place))?, bindings })
     }
+}
 
+impl Compiler {
     /// Checks capabilities and the workgroup's size, which wgpu does not do for passthrough SPIR-V.
     fn check_spirv(&self, code: &Spirv, local_size: [u32; 3]) -> Result<()> {
         let has = |flag| self.device.features().contains(flag);

@@ -1,0 +1,129 @@
+//! What the device needs of CUDA or OpenCL, and the commands that it gives them.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kernelyard_core::error::Result;
+use kernelyard_shader::Dialect;
+
+/// One device of an API, with one stream that runs its commands in order.
+///
+/// Any thread may call it, and may drop what it has made. Dropping something that an enqueued
+/// command uses is safe, and may wait for the stream.
+pub(crate) trait Api: Sized + Send + Sync + 'static {
+    const DIALECT: Dialect;
+
+    type Buffer: Send + Sync;
+    /// Host memory that the device can copy to and from at full speed.
+    type Pinned: Send + Sync;
+    type Function: Send + Sync;
+    /// A point in the stream.
+    type Event: Send;
+
+    /// A kernel can be given a buffer's bytes from any multiple of this.
+    fn alignment(&self) -> usize;
+
+    /// A buffer whose contents are undefined.
+    fn allocate(&self, size: usize) -> Result<Self::Buffer>;
+
+    fn allocate_pinned(&self, size: usize) -> Result<Self::Pinned>;
+
+    /// Where the host finds the bytes, for as long as `pinned` lives.
+    fn address(pinned: &Self::Pinned) -> *mut u8;
+
+    /// Compiles source text to a binary for this device.
+    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>>;
+
+    /// # Safety
+    ///
+    /// `binary` must be all that [`Self::compile`] gave, for this model of device and these options.
+    unsafe fn load(&self, binary: &[u8], options: &[&str], entry: &CStr) -> Result<Self::Function>;
+
+    /// # Safety
+    ///
+    /// Each range must lie within its memory, and the host must leave pinned memory alone until the
+    /// command has run. A launch's parameters must match its function's, which must stay within
+    /// them.
+    unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()>;
+
+    /// Enqueues commands, and returns the events for [`Self::elapsed`], if there is work to time.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    unsafe fn enqueue_timed(&self, commands: &[Command<Self>]) -> Result<Option<Interval<Self>>>;
+
+    /// Marks the end of all that is enqueued, and makes sure that the device will get there.
+    fn record(&self) -> Result<Self::Event>;
+
+    fn has_passed(&self, event: &Self::Event) -> Result<bool>;
+
+    fn wait(&self, event: &Self::Event) -> Result<()>;
+
+    /// The length of an interval that has passed, if the device's clock gave a sane answer.
+    fn elapsed(&self, interval: &Interval<Self>) -> Option<Duration>;
+}
+
+pub(crate) type Interval<A> = [<A as Api>::Event; 2];
+
+/// Some of a buffer's bytes.
+pub(crate) struct Slice<A: Api> {
+    pub buffer: Arc<A::Buffer>,
+    pub bytes: Range<usize>,
+}
+
+impl<A: Api> Slice<A> {
+    pub fn new(buffer: &Arc<A::Buffer>, bytes: Range<usize>) -> Self {
+        Self { buffer: buffer.clone(), bytes }
+    }
+}
+
+pub(crate) enum Command<A: Api> {
+    Launch(Launch<A>),
+    Fill(Slice<A>, Pattern),
+    /// The two have the same length, and do not overlap.
+    Copy {
+        from: Slice<A>,
+        to: Slice<A>,
+    },
+    /// Copies from the start of pinned memory.
+    Upload(Arc<A::Pinned>, Slice<A>),
+    /// Copies to the start of pinned memory.
+    Download(Slice<A>, Arc<A::Pinned>),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Pattern {
+    Byte(u8),
+    /// Only for a range of whole words.
+    Word(u32),
+}
+
+pub(crate) struct Launch<A: Api> {
+    pub function: Arc<A::Function>,
+    pub parameters: Vec<Parameter<A>>,
+    pub workgroups: [u32; 3],
+    pub local_size: [u32; 3],
+}
+
+pub(crate) enum Parameter<A: Api> {
+    /// A pointer to these bytes, which start at a multiple of [`Api::alignment`].
+    Pointer(Slice<A>),
+    /// A number or a struct, passed by value.
+    Value(Vec<u8>),
+}
+
+impl<A: Api> Command<A> {
+    /// Whether it would do nothing. The APIs refuse such commands, so they skip them.
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Launch(launch) => launch.workgroups.contains(&0),
+            Self::Fill(slice, _)
+            | Self::Copy { to: slice, .. }
+            | Self::Upload(_, slice)
+            | Self::Download(slice, _) => slice.bytes.is_empty(),
+        }
+    }
+}

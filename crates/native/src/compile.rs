@@ -1,0 +1,60 @@
+//! Compiling a shader into a function of the device.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use kernelyard_core::error::{Error, Result};
+use kernelyard_shader::{ENTRY, Options, Pass, Shader, ShaderCompiler, translate};
+
+use super::api::Api;
+use super::binary_cache::{BinaryCache, Key};
+
+pub(crate) struct Compiler<A> {
+    pub api: Arc<A>,
+    /// Names the device's model and its compiler, on which a binary depends.
+    pub identity: String,
+    pub cache: Option<BinaryCache>,
+}
+
+/// A translated shader, ready to launch.
+pub(crate) struct Pipeline<A: Api> {
+    pub function: Arc<A::Function>,
+    pub local_size: [u32; 3],
+}
+
+impl<A: Api> ShaderCompiler for Compiler<A> {
+    type Pipeline = Pipeline<A>;
+
+    fn compile(&self, shader: Shader, is_built_in: bool) -> Result<Pass<Pipeline<A>>> {
+        let source = translate(&shader, Options { dialect: A::DIALECT, is_built_in })?;
+        let function = self
+            .function(&source, A::DIALECT.compiler_options(), ENTRY)
+            .map_err(|error| error.at(&shader.interface.place))?;
+        let pipeline =
+            Pipeline { function: Arc::new(function), local_size: shader.interface.local_size };
+        Ok(Pass { pipeline, bindings: shader.bindings })
+    }
+}
+
+impl<A: Api> Compiler<A> {
+    /// The function `entry` of some source text. It is compiled only if the cache lacks its binary.
+    pub fn function(&self, source: &str, options: &[&str], entry: &str) -> Result<A::Function> {
+        let entry = CString::new(entry).map_err(Error::kernel)?;
+        let key = Key::new(&[&[&self.identity, source], options].concat());
+        // SAFETY: the key names the device's model, its compiler and the options, and the cache
+        // checks that a binary is whole.
+        let load = |binary: &[u8]| unsafe { self.api.load(binary, options, &entry) };
+        if let Some(cache) = &self.cache
+            && let Some(binary) = cache.get(key)
+            && let Ok(function) = load(&binary)
+        {
+            return Ok(function);
+        }
+        let binary = self.api.compile(source, options)?;
+        let function = load(&binary)?;
+        if let Some(cache) = &self.cache {
+            cache.insert(key, &binary);
+        }
+        Ok(function)
+    }
+}

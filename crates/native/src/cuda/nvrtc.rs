@@ -1,0 +1,146 @@
+//! NVRTC, the compiler for CUDA's C++. It needs no driver and no card.
+
+use std::ffi::{CString, c_char, c_int};
+use std::path::PathBuf;
+use std::ptr::null;
+
+use kernelyard_core::error::{Error, Result};
+
+use crate::library::{self, Handle, Library, functions};
+
+type Status = c_int;
+
+const SUCCESS: Status = 0;
+
+/// The major versions that are supported, the newest first.
+const VERSIONS: [u32; 2] = [13, 12];
+
+functions!(Functions {
+    fn nvrtcVersion(major: &mut c_int, minor: &mut c_int) -> Status;
+    fn nvrtcGetNumSupportedArchs(count: &mut c_int) -> Status;
+    fn nvrtcGetSupportedArchs(architectures: *mut c_int) -> Status;
+    fn nvrtcCreateProgram(
+        program: &mut Handle,
+        source: *const c_char,
+        name: *const c_char,
+        header_count: c_int,
+        headers: *const *const c_char,
+        header_names: *const *const c_char,
+    ) -> Status;
+    fn nvrtcCompileProgram(program: Handle, count: c_int, options: *const *const c_char) -> Status;
+    fn nvrtcGetProgramLogSize(program: Handle, size: &mut usize) -> Status;
+    fn nvrtcGetProgramLog(program: Handle, log: *mut c_char) -> Status;
+    fn nvrtcGetCUBINSize(program: Handle, size: &mut usize) -> Status;
+    fn nvrtcGetCUBIN(program: Handle, cubin: *mut c_char) -> Status;
+    fn nvrtcDestroyProgram(program: &mut Handle) -> Status;
+});
+
+pub struct Nvrtc {
+    functions: Functions,
+    /// Major and minor.
+    pub version: [c_int; 2],
+    /// The compute capability that it compiles for, such as 90.
+    architecture: c_int,
+}
+
+impl Nvrtc {
+    /// The first copy that compiles for this compute capability, and whose binaries a driver for
+    /// CUDA `driver_major` can load. One that the process has already loaded comes first, so that
+    /// it is shared. Then come those under `roots`, the system's, and those in the usual places.
+    pub fn find(architecture: c_int, driver_major: u32, roots: &[PathBuf]) -> Result<Self> {
+        let names = || VERSIONS.into_iter().filter(|&major| major <= driver_major).map(file_name);
+        let under = |root: PathBuf| {
+            let folders = library::folders(&root, "cuda_nvrtc").into_iter();
+            folders.flat_map(move |folder| names().map(move |name| (Some(folder.clone()), name)))
+        };
+        let loaded = names().filter_map(|name| Self::new(Library::loaded(&name)?, architecture));
+        let places = (roots.iter().cloned().flat_map(under))
+            .chain(names().map(|name| (None, name)))
+            .chain(library::usual_roots().into_iter().flat_map(under));
+        let found = places.filter_map(|(folder, name)| {
+            let Some(folder) = folder else { return Self::new(Library::open(name)?, architecture) };
+            let nvrtc = Self::new(Library::open(folder.join(name))?, architecture)?;
+            // NVRTC loads this by its bare name, and not every release looks beside itself.
+            Library::open(folder.join(builtins_name(nvrtc.version)));
+            Some(nvrtc)
+        });
+        loaded.chain(found).next().ok_or_else(|| {
+            // CUDA 13 dropped the cards before Turing.
+            let is_old = driver_major < 13 || architecture < 75;
+            let package = if is_old { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
+            Error::device(format!(
+                "no NVRTC was found that compiles for sm_{architecture} and a driver for CUDA {driver_major}; \
+                 `pip install {package}` in an active environment, or add its folder to `devices.library_paths`"
+            ))
+        })
+    }
+
+    /// `None` unless the library is an NVRTC that knows this compute capability.
+    fn new(library: Library, architecture: c_int) -> Option<Self> {
+        let (functions, mut major, mut minor, mut count) =
+            (Functions::load(library).ok()?, 0, 0, 0);
+        // SAFETY: the list has room for as many entries as NVRTC says that it has.
+        let supported = unsafe {
+            functions.nvrtcVersion(&mut major, &mut minor);
+            functions.nvrtcGetNumSupportedArchs(&mut count);
+            let mut supported = vec![0; usize::try_from(count).ok()?];
+            functions.nvrtcGetSupportedArchs(supported.as_mut_ptr());
+            supported
+        };
+        if !supported.contains(&architecture) {
+            return None;
+        }
+        Some(Self { functions, version: [major, minor], architecture })
+    }
+
+    /// Compiles to a cubin, since an older driver cannot load a newer NVRTC's PTX.
+    pub fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+        let architecture = format!("--gpu-architecture=sm_{}", self.architecture);
+        let options = options.iter().copied().chain([&*architecture]).map(CString::new);
+        let options: Vec<_> = options.collect::<Result<_, _>>().map_err(Error::kernel)?;
+        let pointers = Vec::from_iter(options.iter().map(|option| option.as_ptr()));
+        let source = CString::new(source).map_err(Error::kernel)?;
+        let (nvrtc, name, mut program) = (&self.functions, c"kernel.cu".as_ptr(), Handle::NULL);
+        // SAFETY: every string ends in a zero and outlives the calls, and each buffer has the size
+        // that NVRTC asked for. The program is destroyed once, after its last use.
+        unsafe {
+            let status =
+                nvrtc.nvrtcCreateProgram(&mut program, source.as_ptr(), name, 0, null(), null());
+            if status != SUCCESS {
+                return Err(Error::device(format!("NVRTC cannot start a compile: error {status}")));
+            }
+            let status =
+                nvrtc.nvrtcCompileProgram(program, pointers.len() as c_int, pointers.as_ptr());
+            let (mut cubin_size, mut log_size) = (0, 0);
+            let result = if status == SUCCESS
+                && nvrtc.nvrtcGetCUBINSize(program, &mut cubin_size) == SUCCESS
+                && let mut cubin = vec![0u8; cubin_size]
+                && nvrtc.nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()) == SUCCESS
+            {
+                Ok(cubin)
+            } else {
+                nvrtc.nvrtcGetProgramLogSize(program, &mut log_size);
+                let mut log = vec![0u8; log_size + 1];
+                nvrtc.nvrtcGetProgramLog(program, log.as_mut_ptr().cast());
+                Err(Error::kernel(format!(
+                    "NVRTC failed with error {status}: {}",
+                    library::text(&log)
+                )))
+            };
+            nvrtc.nvrtcDestroyProgram(&mut program);
+            result
+        }
+    }
+}
+
+fn file_name(major: u32) -> String {
+    if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
+}
+
+fn builtins_name([major, minor]: [c_int; 2]) -> String {
+    if cfg!(windows) {
+        format!("nvrtc-builtins64_{major}{minor}.dll")
+    } else {
+        format!("libnvrtc-builtins.so.{major}.{minor}")
+    }
+}

@@ -1,0 +1,185 @@
+//! A device of either API as a [`Device`]. It enqueues each order on its stream as it arrives.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kernelyard_core::device::{ActorLoop, Compiler, Device, Reopener};
+use kernelyard_core::error::{ErrorKind, Result};
+use kernelyard_core::kernel::{DeviceInfo, Fingerprint};
+use kernelyard_core::message::{Done, Order, TensorId};
+use kernelyard_core::profile;
+use kernelyard_shader::{CompiledKernels, LaunchCache};
+
+use super::adapter::Settings;
+use super::api::{Api, Command, Interval};
+use super::compile;
+use super::memory::{Binder, Memory};
+use super::stream::{Step, Stream};
+
+/// With this much pinned memory in use, a poll may take more than a few microseconds.
+const SLOW_STAGED_BYTES: usize = 64 << 10;
+
+type Connect<A> = Arc<dyn Fn() -> Result<A> + Send + Sync>;
+
+pub(crate) struct Gpu<A: Api> {
+    info: DeviceInfo,
+    reopener: Reopener,
+    api: Arc<A>,
+    pub stream: Stream<A>,
+    pub memory: Memory<A>,
+    pub launch_cache: LaunchCache<Command<A>>,
+    pub kernels: Arc<CompiledKernels<compile::Compiler<A>>>,
+}
+
+/// How an order's work is timed, and what that has measured.
+pub(crate) enum Timer<A: Api> {
+    Off,
+    DeviceClock(Option<Interval<A>>),
+    /// The work runs alone, while the actor waits.
+    HostClock {
+        time: Option<Duration>,
+        waited: Duration,
+    },
+}
+
+impl<A: Api> Gpu<A> {
+    pub fn opener(info: DeviceInfo, settings: Settings, connect: Connect<A>) -> Reopener {
+        Arc::new(move || match Self::open(&info, &settings, &connect) {
+            Ok(gpu) => Ok(Box::new(gpu)),
+            Err(error) => Err(error.at(format!("cannot open {} ({})", info.name, info.model))),
+        })
+    }
+
+    pub fn open(info: &DeviceInfo, settings: &Settings, connect: &Connect<A>) -> Result<Self> {
+        let api = Arc::new(connect()?);
+        let (identity, cache) = (profile::key(info), settings.binary_cache.clone());
+        let compiler = compile::Compiler { api: api.clone(), identity, cache };
+        Ok(Self {
+            info: info.clone(),
+            reopener: Self::opener(info.clone(), settings.clone(), connect.clone()),
+            stream: Stream::new(api.clone()),
+            memory: Memory::new(Binder::new(api.clone())?, settings.memory_limit),
+            launch_cache: LaunchCache::default(),
+            kernels: Arc::new(CompiledKernels::new(compiler, info.clone())),
+            api,
+        })
+    }
+
+    /// Enqueues commands that [`Self::encode`] or [`Self::enqueue`] has made.
+    pub(crate) fn send(&self, commands: &[Command<A>], timer: &mut Timer<A>) -> Result<()> {
+        if commands.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the scheduler keeps each part within its tensor, and a buffer has room for its
+        // tensor's padding. A `Step` holds each command's pinned memory until a fence behind it has
+        // passed. A launch has the parameters that the translator gave its function, which clamps
+        // every index to them.
+        unsafe {
+            match timer {
+                Timer::Off => self.api.enqueue(commands)?,
+                Timer::DeviceClock(interval) => *interval = self.api.enqueue_timed(commands)?,
+                Timer::HostClock { time, waited } => {
+                    let arrived = Instant::now();
+                    self.stream.wait()?;
+                    let started = Instant::now();
+                    self.api.enqueue(commands)?;
+                    self.stream.wait()?;
+                    (*time, *waited) = (Some(started.elapsed()), arrived.elapsed());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn timer(&self, order: &Order) -> Timer<A> {
+        match (order.timed, self.info.timestamps) {
+            (false, _) => Timer::Off,
+            (true, true) => Timer::DeviceClock(None),
+            (true, false) => Timer::HostClock { time: None, waited: Duration::ZERO },
+        }
+    }
+}
+
+impl<A: Api> Device for Gpu<A> {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn host(mut self: Box<Self>, actor: ActorLoop) -> Result<()> {
+        let outcome = (actor.run)(&mut *self);
+        // A driver may crash if the process exits while it still has work.
+        if outcome.is_ok() {
+            let _ = self.stream.wait();
+        }
+        outcome
+    }
+
+    fn reopener(&self) -> Reopener {
+        self.reopener.clone()
+    }
+
+    fn compiler(&self) -> Compiler {
+        let kernels = self.kernels.clone();
+        Arc::new(move |kernel| kernels.compile(kernel))
+    }
+
+    fn evict(&mut self, kernel: Fingerprint) {
+        self.kernels.evict(kernel);
+        self.launch_cache.clear();
+    }
+
+    fn start(&mut self, order: Order) -> Result<Option<Done>> {
+        // Orders that share a fence are reported together, so a long one gets its own.
+        if order.is_long() {
+            self.stream.fence()?;
+        }
+        let started = if order.timed { Some(Instant::now()) } else { None };
+        let encoded = self.encode(&order);
+        // These tensors keep their buffers even if the order fails.
+        self.clear_new_buffers()?;
+        let lacks_memory = encoded.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutOfMemory);
+        let mut timer = self.timer(&order);
+        let result = encoded.and_then(|encoded| self.enqueue(encoded, &mut timer));
+        self.memory.end_order();
+        let result = result.map_err(|error| error.at(&self.info.name));
+        if lacks_memory && order.retries_on_out_of_memory() {
+            return result.map(|()| None);
+        }
+
+        let mut done = Done::untimed(order.task, result);
+        done.host_time = started.map_or(Duration::ZERO, |started| started.elapsed());
+        let interval = match timer {
+            Timer::Off => None,
+            Timer::DeviceClock(interval) => interval,
+            Timer::HostClock { time, waited } => {
+                (done.device_time, done.host_time) = (time, done.host_time.saturating_sub(waited));
+                None
+            }
+        };
+        self.stream.push(Step::Report(done, interval));
+        if order.is_long() {
+            self.stream.fence()?;
+        }
+        Ok(None)
+    }
+
+    fn poll(&mut self) -> Result<Vec<Done>> {
+        self.stream.poll()
+    }
+
+    fn is_quick(&self, order: Option<&Order>) -> bool {
+        let is_slow = |order: &Order| {
+            order.is_large_transfer() || order.trial || (order.timed && !self.info.timestamps)
+        };
+        !order.is_some_and(is_slow) && self.stream.staged_bytes() < SLOW_STAGED_BYTES
+    }
+
+    fn free(&mut self, tensor: TensorId) {
+        self.launch_cache.clear();
+        self.memory.free(tensor);
+    }
+
+    fn pooled_bytes(&self) -> u64 {
+        self.memory.pooled_bytes()
+    }
+}

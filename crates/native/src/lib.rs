@@ -1,0 +1,26 @@
+//! The back end for CUDA and OpenCL. Their libraries are loaded at run time.
+//!
+//! One device, `gpu`, serves both APIs through the trait in `api`. It runs WGSL, which
+//! `kernelyard_shader` translates.
+//!
+//! This crate is a part of `kernelyard`, and has no stable API of its own.
+
+#![warn(clippy::undocumented_unsafe_blocks)]
+
+mod adapter;
+mod api;
+mod binary_cache;
+mod compile;
+pub mod cuda;
+mod encode;
+mod gpu;
+mod library;
+mod memory;
+pub mod opencl;
+mod staging;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+pub use adapter::{Adapter, Settings};
+pub use binary_cache::BinaryCache;

@@ -1,0 +1,101 @@
+//! A device's buffers, and the commands that work on them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kernelyard_core::device::{Allocator, Buffers};
+use kernelyard_core::error::Result;
+use kernelyard_shader::{Argument, Arguments, Encoder, FlagWords};
+
+use super::api::{Api, Command, Launch, Parameter, Pattern, Slice};
+use super::compile::Pipeline;
+
+pub(crate) const WORD: usize = size_of::<u32>();
+const FLAG_BYTES: usize = size_of::<FlagWords>();
+
+pub(crate) type Memory<A> = Buffers<Binder<A>>;
+
+/// Allocates buffers, and binds them to functions.
+pub(crate) struct Binder<A: Api> {
+    api: Arc<A>,
+    error_flags: Arc<A::Buffer>,
+}
+
+impl<A: Api> Binder<A> {
+    pub fn new(api: Arc<A>) -> Result<Self> {
+        Ok(Self { error_flags: Arc::new(api.allocate(FLAG_BYTES)?), api })
+    }
+
+    pub fn error_flags(&self) -> Slice<A> {
+        Slice::new(&self.error_flags, 0..FLAG_BYTES)
+    }
+}
+
+/// Fills whole words with `word`, and any other range with its lowest byte.
+pub(crate) fn fill<A: Api>(slice: Slice<A>, word: u32) -> Command<A> {
+    let is_words = slice.bytes.start.is_multiple_of(WORD) && slice.bytes.end.is_multiple_of(WORD);
+    Command::Fill(slice, if is_words { Pattern::Word(word) } else { Pattern::Byte(word as u8) })
+}
+
+impl<A: Api> Allocator for Binder<A> {
+    type Buffer = Arc<A::Buffer>;
+
+    const ZEROES: bool = false;
+
+    fn allocate(&mut self, size: u64) -> Result<Self::Buffer> {
+        self.api.allocate(size as usize).map(Arc::new)
+    }
+
+    /// OpenCL frees a buffer only once the commands that use it have run.
+    fn reclaim(&mut self) {
+        let _ = self.api.record().and_then(|event| self.api.wait(&event));
+    }
+}
+
+impl<A: Api> Encoder for Binder<A> {
+    type Pipeline = Pipeline<A>;
+    type Command = Command<A>;
+
+    fn alignment(&self) -> usize {
+        self.api.alignment()
+    }
+
+    fn fill(&mut self, to: &Self::Buffer, bytes: Range<usize>, word: u32) -> Result<Command<A>> {
+        Ok(fill(Slice::new(to, bytes), word))
+    }
+
+    fn copy(
+        &mut self,
+        (from, start): (&Self::Buffer, usize),
+        (to, bytes): (&Self::Buffer, Range<usize>),
+    ) -> Result<Command<A>> {
+        let from = Slice::new(from, start..start + bytes.len());
+        Ok(Command::Copy { from, to: Slice::new(to, bytes) })
+    }
+
+    /// A translated shader takes each buffer as a pointer, and then the last index that it may use.
+    fn dispatch(
+        &mut self,
+        Pipeline { function, local_size }: &Pipeline<A>,
+        arguments: Arguments<Self::Buffer>,
+        workgroups: [u32; 3],
+    ) -> Result<Command<A>> {
+        let mut parameters = Vec::with_capacity(2 * arguments.len());
+        for argument in arguments {
+            let (last_index, slice) = match argument {
+                Argument::Buffer { buffer, bytes, extent } => {
+                    (extent.last_index(bytes.len()), Slice { buffer, bytes })
+                }
+                Argument::ErrorFlags => ((FLAG_BYTES / WORD - 1) as u32, self.error_flags()),
+                Argument::Values(bytes) => {
+                    parameters.push(Parameter::Value(bytes));
+                    continue;
+                }
+            };
+            parameters.push(Parameter::Pointer(slice));
+            parameters.push(Parameter::Value(last_index.to_ne_bytes().into()));
+        }
+        let (function, local_size) = (function.clone(), *local_size);
+        Ok(Command::Launch(Launch { function, parameters, workgroups, local_size }))
+    }
+}

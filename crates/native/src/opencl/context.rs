@@ -1,0 +1,448 @@
+//! A context of its own on one device, with an in-order queue.
+
+use std::ffi::{CStr, CString};
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use kernelyard_core::error::{Error, Result};
+use kernelyard_shader::Dialect;
+use parking_lot::Mutex;
+
+use super::Card;
+use super::loader::{self, Loader, SUCCESS, Status, check};
+use crate::api::{Api, Command, Interval, Launch, Parameter, Pattern, Slice};
+use crate::library::{self, Handle};
+
+type Release = unsafe fn(&Loader, Handle) -> Status;
+
+/// A counted reference to one of OpenCL's objects. The driver keeps the object for as long as an
+/// enqueued command or another object needs it.
+pub(crate) struct Object {
+    handle: Handle,
+    release: Release,
+    loader: Arc<Loader>,
+}
+
+impl Object {
+    /// `create` returns a handle that `release` applies to, and sets the status.
+    fn new(
+        loader: &Arc<Loader>,
+        action: &str,
+        release: Release,
+        create: impl FnOnce(&Loader, &mut Status) -> Handle,
+    ) -> Result<Self> {
+        let mut status = SUCCESS;
+        let handle = create(loader, &mut status);
+        check(action, status).map(|()| Self { handle, release, loader: loader.clone() })
+    }
+}
+
+impl Drop for Object {
+    fn drop(&mut self) {
+        // SAFETY: this holds one reference, and gives it up once.
+        unsafe { (self.release)(&self.loader, self.handle) };
+    }
+}
+
+/// A buffer in the host's memory that stays mapped, which is how OpenCL pins memory.
+pub(crate) struct Pinned {
+    /// The address, as a number so that it can move between threads.
+    host: usize,
+    buffer: Object,
+    queue: Arc<Object>,
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let (cl, queue, host) = (&self.buffer.loader, self.queue.handle, OpenCl::address(self));
+        // SAFETY: it is mapped at this address. The queue unmaps it after the commands that use it.
+        unsafe {
+            cl.clEnqueueUnmapMemObject(
+                queue,
+                self.buffer.handle,
+                host.cast(),
+                0,
+                null(),
+                null_mut(),
+            );
+            cl.clFinish(queue);
+        }
+    }
+}
+
+pub(crate) struct OpenCl {
+    loader: Arc<Loader>,
+    device: Handle,
+    alignment: usize,
+    queue: Arc<Object>,
+    /// Mapping blocks, so it has a queue on which it waits for nothing else.
+    mapping_queue: Object,
+    context: Object,
+}
+
+impl OpenCl {
+    pub(super) fn open(card: &Card) -> Result<Self> {
+        let Card { loader, platform, device, alignment, .. } = card;
+        let properties = [loader::CONTEXT_PLATFORM, platform.address(), 0];
+        // SAFETY: the device is the platform's, and the list of properties ends in a zero.
+        let context = Object::new(
+            loader,
+            "making a context",
+            Loader::clReleaseContext,
+            |cl, status| unsafe {
+                cl.clCreateContext(
+                    properties.as_ptr(),
+                    1,
+                    device,
+                    Handle::NULL,
+                    Handle::NULL,
+                    status,
+                )
+            },
+        )?;
+        let queue = |properties| {
+            // SAFETY: the device is the context's.
+            Object::new(
+                loader,
+                "making a queue",
+                Loader::clReleaseCommandQueue,
+                |cl, status| unsafe {
+                    cl.clCreateCommandQueue(context.handle, *device, properties, status)
+                },
+            )
+        };
+        Ok(Self {
+            loader: loader.clone(),
+            device: *device,
+            alignment: *alignment,
+            queue: Arc::new(queue(loader::QUEUE_PROFILING_ENABLE)?),
+            mapping_queue: queue(0)?,
+            context,
+        })
+    }
+
+    fn buffer(&self, action: &str, flags: u64, size: usize) -> Result<Object> {
+        // SAFETY: no flag asks for a pointer of the host's.
+        Object::new(&self.loader, action, Loader::clReleaseMemObject, |cl, status| unsafe {
+            cl.clCreateBuffer(self.context.handle, flags, size, null_mut(), status)
+        })
+    }
+
+    /// `enqueue` gets a place for its command's event.
+    fn event(&self, enqueue: impl FnOnce(*mut Handle) -> Result<()>) -> Result<Object> {
+        let mut handle = Handle::NULL;
+        enqueue(&mut handle)?;
+        Ok(Object { handle, release: Loader::clReleaseEvent, loader: self.loader.clone() })
+    }
+
+    fn build(&self, program: &Object, options: &[&str]) -> Result<()> {
+        let (cl, none) = (&self.loader, Handle::NULL);
+        let options = CString::new(options.join(" ")).map_err(Error::kernel)?;
+        // SAFETY: the program is of this device's context, and the options end in a zero.
+        let status = unsafe {
+            cl.clBuildProgram(program.handle, 1, &self.device, options.as_ptr(), none, none)
+        };
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: as above, and `bytes` passes the room that it has.
+        let log = loader::bytes(|room, value, size| unsafe {
+            cl.clGetProgramBuildInfo(
+                program.handle,
+                self.device,
+                loader::PROGRAM_BUILD_LOG,
+                room,
+                value,
+                size,
+            )
+        });
+        let log = library::text(&log.unwrap_or_default());
+        Err(Error::kernel(format!("OpenCL's compiler failed with error {status}: {log}")))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Api::enqueue`], and `event` must be null or a place for the command's event.
+    unsafe fn submit(&self, command: &Command<Self>, event: *mut Handle) -> Result<()> {
+        let (cl, queue) = (&self.loader, self.queue.handle);
+        let place =
+            |slice: &Slice<Self>| (slice.buffer.handle, slice.bytes.start, slice.bytes.len());
+        // SAFETY: the caller vouches for the ranges and the parameters. A pattern is copied before
+        // the call returns.
+        let status = unsafe {
+            match command {
+                Command::Launch(launch) => return self.launch(launch, event),
+                Command::Fill(to, pattern) => {
+                    let (to, start, len) = place(to);
+                    let (pattern, size) = match pattern {
+                        Pattern::Byte(byte) => (std::ptr::from_ref(byte).cast(), size_of_val(byte)),
+                        Pattern::Word(word) => (std::ptr::from_ref(word).cast(), size_of_val(word)),
+                    };
+                    cl.clEnqueueFillBuffer(queue, to, pattern, size, start, len, 0, null(), event)
+                }
+                Command::Copy { from, to } => {
+                    let ((from, offset, _), (to, start, len)) = (place(from), place(to));
+                    cl.clEnqueueCopyBuffer(queue, from, to, offset, start, len, 0, null(), event)
+                }
+                Command::Upload(from, to) => {
+                    let (from, (to, start, len)) = (Self::address(from).cast(), place(to));
+                    cl.clEnqueueWriteBuffer(queue, to, 0, start, len, from, 0, null(), event)
+                }
+                Command::Download(from, to) => {
+                    let ((from, start, len), to) = (place(from), Self::address(to).cast());
+                    cl.clEnqueueReadBuffer(queue, from, 0, start, len, to, 0, null(), event)
+                }
+            }
+        };
+        check("a copy or a fill", status)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::submit`].
+    unsafe fn launch(&self, launch: &Launch<Self>, event: *mut Handle) -> Result<()> {
+        let (cl, kernel, mut views) = (&self.loader, launch.function.lock(), Vec::new());
+        for (index, parameter) in (0..).zip(&launch.parameters) {
+            let pointer;
+            let (size, value) = match parameter {
+                Parameter::Value(bytes) => (bytes.len(), bytes.as_ptr().cast()),
+                Parameter::Pointer(slice) if slice.bytes.start == 0 => {
+                    (size_of::<Handle>(), (&raw const slice.buffer.handle).cast())
+                }
+                Parameter::Pointer(slice) => {
+                    let view = self.view(slice)?;
+                    pointer = view.handle;
+                    views.push(view);
+                    (size_of::<Handle>(), (&raw const pointer).cast())
+                }
+            };
+            // SAFETY: the value has this size, and the lock keeps other threads from the kernel.
+            check("passing an argument", unsafe {
+                cl.clSetKernelArg(kernel.handle, index, size, value)
+            })?;
+        }
+        let local = launch.local_size.map(|size| size as usize);
+        let global = std::array::from_fn(|axis| local[axis] * launch.workgroups[axis] as usize);
+        // SAFETY: the caller vouches for the parameters, and the driver keeps the views alive.
+        check("a launch", unsafe {
+            cl.clEnqueueNDRangeKernel(
+                self.queue.handle,
+                kernel.handle,
+                3,
+                null(),
+                &global,
+                &local,
+                0,
+                null(),
+                event,
+            )
+        })
+    }
+
+    /// A kernel takes only whole buffers, so a part of one needs a buffer object of its own.
+    fn view(&self, Slice { buffer, bytes }: &Slice<Self>) -> Result<Object> {
+        let (kind, region) = (loader::BUFFER_CREATE_TYPE_REGION, [bytes.start, bytes.len()]);
+        // SAFETY: the region is a `cl_buffer_region`, which the driver checks.
+        Object::new(
+            &self.loader,
+            "making a view",
+            Loader::clReleaseMemObject,
+            |cl, status| unsafe { cl.clCreateSubBuffer(buffer.handle, 0, kind, &region, status) },
+        )
+    }
+}
+
+impl Api for OpenCl {
+    const DIALECT: Dialect = Dialect::OpenCl;
+
+    type Buffer = Object;
+    type Pinned = Pinned;
+    /// A kernel object holds its arguments, so only one thread at a time may launch it.
+    type Function = Mutex<Object>;
+    type Event = Object;
+
+    fn alignment(&self) -> usize {
+        self.alignment
+    }
+
+    /// A driver may put off finding the memory until its first use, so it is used at once.
+    fn allocate(&self, size: usize) -> Result<Object> {
+        let action = format!("allocating {size} bytes");
+        let buffer = self.buffer(&action, loader::MEM_READ_WRITE, size)?;
+        let (queue, zero) = (self.queue.handle, std::ptr::from_ref(&0u8).cast());
+        // SAFETY: the buffer has at least one byte, and so has the pattern.
+        let status = unsafe {
+            self.loader.clEnqueueFillBuffer(
+                queue,
+                buffer.handle,
+                zero,
+                1,
+                0,
+                1,
+                0,
+                null(),
+                null_mut(),
+            )
+        };
+        match check(&action, status) {
+            Err(error) if status == loader::OUT_OF_RESOURCES => Err(Error::out_of_memory(error)),
+            result => result.map(|()| buffer),
+        }
+    }
+
+    fn allocate_pinned(&self, size: usize) -> Result<Pinned> {
+        let action = format!("pinning {size} bytes");
+        let buffer =
+            self.buffer(&action, loader::MEM_READ_WRITE | loader::MEM_ALLOC_HOST_PTR, size)?;
+        let (queue, flags, mut status) =
+            (self.mapping_queue.handle, loader::MAP_READ_AND_WRITE, SUCCESS);
+        // SAFETY: the range is the whole buffer, and the call blocks until it is mapped.
+        let host = unsafe {
+            self.loader.clEnqueueMapBuffer(
+                queue,
+                buffer.handle,
+                1,
+                flags,
+                0,
+                size,
+                0,
+                null(),
+                null_mut(),
+                &mut status,
+            )
+        };
+        check(&action, status)?;
+        Ok(Pinned { host: host.expose_provenance(), buffer, queue: self.queue.clone() })
+    }
+
+    fn address(pinned: &Pinned) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(pinned.host)
+    }
+
+    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+        // SAFETY: the text has the length that is passed.
+        let program = Object::new(
+            &self.loader,
+            "reading the source",
+            Loader::clReleaseProgram,
+            |cl, status| unsafe {
+                cl.clCreateProgramWithSource(
+                    self.context.handle,
+                    1,
+                    &source.as_ptr().cast(),
+                    &source.len(),
+                    status,
+                )
+            },
+        )?;
+        self.build(&program, options)?;
+        // SAFETY: the program has one device, so each list has one entry. `room` is that of `value`.
+        let query = |name, room, value, size| unsafe {
+            self.loader.clGetProgramInfo(program.handle, name, room, value, size)
+        };
+        let size = loader::value(|room, value, size| {
+            query(loader::PROGRAM_BINARY_SIZES, room, value, size)
+        })?;
+        let mut binary = vec![0u8; size];
+        let mut list = [binary.as_mut_ptr()];
+        let status = query(
+            loader::PROGRAM_BINARIES,
+            size_of_val(&list),
+            list.as_mut_ptr().cast(),
+            null_mut(),
+        );
+        check("reading the compiled kernel", status).map(|()| binary)
+    }
+
+    unsafe fn load(&self, binary: &[u8], options: &[&str], entry: &CStr) -> Result<Mutex<Object>> {
+        let (context, action) = (self.context.handle, "loading the kernel");
+        // SAFETY: the caller vouches for the binary, which has the length that is passed.
+        let program =
+            Object::new(&self.loader, action, Loader::clReleaseProgram, |cl, status| unsafe {
+                cl.clCreateProgramWithBinary(
+                    context,
+                    1,
+                    &self.device,
+                    &binary.len(),
+                    &binary.as_ptr(),
+                    null_mut(),
+                    status,
+                )
+            })?;
+        self.build(&program, options)?;
+        // SAFETY: the program is built, and the kernel keeps it alive.
+        let kernel =
+            Object::new(&self.loader, action, Loader::clReleaseKernel, |cl, status| unsafe {
+                cl.clCreateKernel(program.handle, entry.as_ptr(), status)
+            });
+        kernel.map(Mutex::new)
+    }
+
+    unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()> {
+        let mut commands = commands.iter().filter(|command| !command.is_empty());
+        // SAFETY: the caller vouches for the commands.
+        commands.try_for_each(|command| unsafe { self.submit(command, null_mut()) })
+    }
+
+    /// It uses the commands' own events, since some drivers give a marker no time.
+    unsafe fn enqueue_timed(&self, commands: &[Command<Self>]) -> Result<Option<Interval<Self>>> {
+        let commands = Vec::from_iter(commands.iter().filter(|command| !command.is_empty()));
+        let [first, rest @ ..] = &commands[..] else { return Ok(None) };
+        // SAFETY: the caller vouches for the commands.
+        let submit = |command, event| unsafe { self.submit(command, event) };
+        let start = self.event(|event| submit(first, event))?;
+        let [middle @ .., last] = rest else {
+            // SAFETY: the event is alive. This adds the reference that the second object gives up.
+            check("keeping an event", unsafe { self.loader.clRetainEvent(start.handle) })?;
+            return Ok(Some([Object { loader: self.loader.clone(), ..start }, start]));
+        };
+        middle.iter().try_for_each(|command| submit(command, null_mut()))?;
+        Ok(Some([start, self.event(|event| submit(last, event))?]))
+    }
+
+    fn record(&self) -> Result<Object> {
+        let (cl, queue) = (&self.loader, self.queue.handle);
+        // SAFETY: the queue is alive, and `event` is a place for one.
+        let marker = self.event(|event| unsafe {
+            check("the queue", cl.clEnqueueMarkerWithWaitList(queue, 0, null(), event))
+        })?;
+        // SAFETY: the queue is alive.
+        check("the queue", unsafe { cl.clFlush(queue) }).map(|()| marker)
+    }
+
+    fn has_passed(&self, event: &Object) -> Result<bool> {
+        // SAFETY: the event is alive, and `value` passes the room that it has.
+        let state: Status = loader::value(|room, value, size| unsafe {
+            self.loader.clGetEventInfo(
+                event.handle,
+                loader::EVENT_COMMAND_EXECUTION_STATUS,
+                room,
+                value,
+                size,
+            )
+        })?;
+        // It counts down to 0, and is an error if it is negative.
+        check("the queue", state.min(SUCCESS)).map(|()| state == 0)
+    }
+
+    fn wait(&self, event: &Object) -> Result<()> {
+        // SAFETY: the list has one event, which is alive.
+        check("the queue", unsafe { self.loader.clWaitForEvents(1, &event.handle) })
+    }
+
+    fn elapsed(&self, [first, last]: &Interval<Self>) -> Option<Duration> {
+        let time = |event: &Object, name| {
+            // SAFETY: the event is alive, and `value` passes the room that it has.
+            let time = loader::value::<u64>(|room, value, size| unsafe {
+                self.loader.clGetEventProfilingInfo(event.handle, name, room, value, size)
+            });
+            time.ok().filter(|&nanoseconds| nanoseconds != 0)
+        };
+        let (start, end) = (
+            time(first, loader::PROFILING_COMMAND_START)?,
+            time(last, loader::PROFILING_COMMAND_END)?,
+        );
+        if start < end { Some(Duration::from_nanos(end - start)) } else { None }
+    }
+}

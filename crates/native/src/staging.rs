@@ -1,0 +1,99 @@
+//! Pinned host memory, which every transfer goes through.
+
+use std::sync::Arc;
+
+use kernelyard_core::device::Pool;
+use kernelyard_core::error::Result;
+use parking_lot::Mutex;
+
+use super::api::Api;
+
+/// A large transfer goes in chunks of this size, so that the host copies one while the device
+/// copies another.
+pub(crate) const CHUNK_BYTES: usize = 16 << 20;
+
+/// With more than this in use, a transfer waits for earlier ones. Pinning memory is slower than
+/// copying it, and takes it from the rest of the system.
+const MAX_USED_BYTES: usize = 3 * CHUNK_BYTES;
+const MAX_POOLED_BYTES: u64 = 128 << 20;
+
+/// One page, which is the least that can be pinned.
+const MIN_BYTES: usize = 4096;
+
+/// One core copies at a fraction of the link's speed, so a chunk is shared among a few. Each thread
+/// gets enough to pay for starting it.
+const MAX_COPY_THREADS: usize = 4;
+const BYTES_PER_COPY_THREAD: usize = 2 << 20;
+
+pub(crate) struct Staging<A: Api> {
+    api: Arc<A>,
+    pool: Pool<Arc<A::Pinned>>,
+    pub used_bytes: usize,
+}
+
+/// The first `len` bytes of some pinned memory.
+pub(crate) struct Staged<A: Api> {
+    pub memory: Arc<A::Pinned>,
+    len: usize,
+}
+
+impl<A: Api> Staging<A> {
+    pub fn new(api: Arc<A>) -> Self {
+        Self { api, pool: Pool::default(), used_bytes: 0 }
+    }
+
+    pub fn has_room(&self, len: usize) -> bool {
+        self.used_bytes + size(len) <= MAX_USED_BYTES
+    }
+
+    pub fn acquire(&mut self, len: usize) -> Result<Staged<A>> {
+        let memory = match self.pool.take(size(len) as u64) {
+            Some(memory) => memory,
+            None => Arc::new(self.api.allocate_pinned(size(len))?),
+        };
+        self.used_bytes += size(len);
+        Ok(Staged { memory, len })
+    }
+
+    /// Takes back memory that the device has finished with.
+    pub fn release(&mut self, Staged { memory, len }: Staged<A>) {
+        self.used_bytes -= size(len);
+        self.pool.put(memory, size(len) as u64);
+        self.pool.trim(MAX_POOLED_BYTES);
+    }
+}
+
+impl<A: Api> Staged<A> {
+    /// # Safety
+    ///
+    /// No command that uses it may be waiting to run.
+    pub unsafe fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the memory has at least `len` bytes, and lives as long as `self`. `Staging` lends
+        // it to one `Staged` at a time, and the caller keeps the device away.
+        unsafe { std::slice::from_raw_parts_mut(A::address(&self.memory), self.len) }
+    }
+}
+
+fn size(len: usize) -> usize {
+    len.max(MIN_BYTES).next_power_of_two()
+}
+
+/// `copy_from_slice`, on several threads if the slices are large.
+pub(crate) fn copy(from: &[u8], to: &mut [u8]) {
+    let threads = (from.len() / BYTES_PER_COPY_THREAD).min(MAX_COPY_THREADS);
+    if threads < 2 {
+        return to.copy_from_slice(from);
+    }
+    let share = from.len().div_ceil(threads);
+    let shares = Mutex::new(from.chunks(share).zip(to.chunks_mut(share)));
+    let work = || {
+        while let Some((from, to)) = { shares.lock().next() } {
+            to.copy_from_slice(from);
+        }
+    };
+    std::thread::scope(|scope| {
+        // If a thread cannot start, the others take its share.
+        (1..threads).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, work));
+        work();
+    });
+}

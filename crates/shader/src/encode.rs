@@ -1,0 +1,196 @@
+//! Binding one job's arguments to a compiled kernel, which gives the commands that run it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use kernelyard_core::data::POISON;
+use kernelyard_core::device::{Alignment, Allocator, Buffers};
+use kernelyard_core::error::Result;
+use kernelyard_core::kernel::{ComputeKernel, Scalars};
+use kernelyard_core::message::Operand;
+use smallvec::{SmallVec, smallvec};
+
+use super::bind::{Extent, PADDING, Resource, padded};
+use super::compiled::{Compiled, Pass};
+use super::error_flags;
+
+/// What makes a back end's commands.
+pub trait Encoder: Allocator {
+    type Pipeline;
+    type Command;
+
+    /// A shader can be given a buffer's bytes from any multiple of this.
+    fn alignment(&self) -> usize;
+
+    /// Fills `bytes` with a repeating word. Unless that is 0, they are whole words.
+    fn fill(
+        &mut self,
+        buffer: &Self::Buffer,
+        bytes: Range<usize>,
+        word: u32,
+    ) -> Result<Self::Command>;
+
+    /// Fills a range of one buffer with the bytes of another, from some offset on.
+    fn copy(
+        &mut self,
+        from: (&Self::Buffer, usize),
+        to: (&Self::Buffer, Range<usize>),
+    ) -> Result<Self::Command>;
+
+    fn dispatch(
+        &mut self,
+        pipeline: &Self::Pipeline,
+        arguments: Arguments<Self::Buffer>,
+        workgroups: [u32; 3],
+    ) -> Result<Self::Command>;
+}
+
+/// What one of a shader's variables is given.
+pub enum Argument<B> {
+    Buffer { buffer: B, bytes: Range<usize>, extent: Extent },
+    Values(Vec<u8>),
+    ErrorFlags,
+}
+
+pub type Arguments<B> = SmallVec<[Argument<B>; 4]>;
+pub type Commands<C> = SmallVec<[C; 1]>;
+
+/// The commands of a run. Only its `work` is timed.
+pub struct EncodedRun<C> {
+    pub before: Commands<C>,
+    pub work: Arc<[C]>,
+    pub after: Commands<C>,
+    pub may_set_flags: bool,
+}
+
+pub struct Run<'a> {
+    pub kernel: &'a Arc<ComputeKernel>,
+    pub tensors: &'a [Operand],
+    pub scalars: &'a Scalars,
+    pub trial: bool,
+}
+
+/// An argument or a scratch tensor, as it is bound.
+struct BoundTensor<B> {
+    buffer: B,
+    start: usize,
+    len: usize,
+    /// The most bytes that any pass has bound, which may reach into the padding.
+    bound_len: usize,
+}
+
+impl Run<'_> {
+    pub(super) fn encode<E: Encoder>(
+        &self,
+        Compiled { passes, index_check }: &Compiled<E::Pipeline>,
+        memory: &mut Buffers<E>,
+    ) -> Result<EncodedRun<E::Command>> {
+        let [mut before, mut work, mut after] = [(); 3].map(|()| Commands::new());
+        let args = self.kernel.problem().operation().tensors();
+        let mut bound = SmallVec::<[BoundTensor<E::Buffer>; 4]>::new();
+        // A view has no padding of its own.
+        let alignment = Alignment { start: memory.allocator.alignment(), len: PADDING };
+        for (position, operand @ Operand { part, host }) in self.tensors.iter().enumerate() {
+            let buffer = memory.tensor(operand)?;
+            let is_writable = |other| is_writable(passes, other);
+            if !alignment.needs_staging(position, self.tensors, host.len(), is_writable) {
+                bound.push(BoundTensor { buffer, start: part.start, len: part.len, bound_len: 0 });
+                continue;
+            }
+            let (copy, encoder) = (memory.temporary(part.len)?, &mut memory.allocator);
+            before.push(encoder.copy((&buffer, part.start), (&copy, 0..part.len))?);
+            if !part.len.is_multiple_of(PADDING) {
+                before.push(encoder.fill(&copy, part.len..padded(part.len), 0)?);
+            }
+            if args.get(position).is_some_and(|arg| arg.access.writes()) {
+                after.push(encoder.copy((&copy, 0), (&buffer, part.range()))?);
+            }
+            bound.push(BoundTensor { buffer: copy, start: 0, len: part.len, bound_len: 0 });
+        }
+        for (len, zeroed) in self.kernel.scratch()? {
+            let buffer = memory.temporary(len)?;
+            if zeroed {
+                work.push(memory.allocator.fill(&buffer, 0..padded(len), 0)?);
+            } else if self.trial {
+                before.push(memory.allocator.fill(&buffer, 0..padded(len), POISON)?);
+            }
+            bound.push(BoundTensor { buffer, start: 0, len, bound_len: 0 });
+        }
+
+        let mut may_set_flags = false;
+        if let Some(check) = index_check {
+            for (position, limit) in self.kernel.problem().index_limits()? {
+                let indices = &bound[position];
+                let arguments = smallvec![
+                    Argument::ErrorFlags,
+                    Argument::Values(error_flags::rule(position, limit)),
+                    indices.first(indices.len, error_flags::INDICES),
+                ];
+                let workgroups = error_flags::workgroups(indices.len);
+                work.push(memory.allocator.dispatch(&check.pipeline, arguments, workgroups)?);
+                may_set_flags = true;
+            }
+        }
+        self.kernel.for_each_dispatch(self.scalars, |dispatch| {
+            let Pass { pipeline, bindings } = &passes[dispatch.pass];
+            let arguments = bindings.iter().map(|binding| match &binding.resource {
+                Resource::Values(values) => values.pack(dispatch.frame).map(Argument::Values),
+                Resource::ErrorFlags => {
+                    may_set_flags = true;
+                    Ok(Argument::ErrorFlags)
+                }
+                &Resource::Buffer { position, extent } => bound[position]
+                    .bind(extent, memory, &mut before)
+                    .map_err(|error| error.at(format!("`{}`", self.kernel.buffer_name(position)))),
+            });
+            let arguments = arguments.collect::<Result<_>>()?;
+            work.push(memory.allocator.dispatch(pipeline, arguments, dispatch.workgroups)?);
+            Ok(())
+        })?;
+
+        // Zero any padding that the kernel could have written. Kernels that read whole vectors rely
+        // on it.
+        for (arg, BoundTensor { buffer, start, len, bound_len }) in args.iter().zip(&bound) {
+            if arg.access.writes() && bound_len > len {
+                work.push(memory.allocator.fill(buffer, start + len..start + bound_len, 0)?);
+            }
+        }
+        Ok(EncodedRun { before, work: work.into_iter().collect(), after, may_set_flags })
+    }
+}
+
+/// Even an input is bound as writable if the shader reads it atomically.
+fn is_writable<P>(passes: &[Pass<P>], argument: usize) -> bool {
+    let mut bindings = passes.iter().flat_map(|pass| &pass.bindings);
+    bindings.any(|binding| {
+        binding.is_writable()
+            && matches!(binding.resource, Resource::Buffer { position, .. } if position == argument)
+    })
+}
+
+impl<B: Clone> BoundTensor<B> {
+    /// Binds just enough to hold every element, so that `arrayLength` is right and the last vector
+    /// is whole.
+    fn bind<E: Encoder<Buffer = B>>(
+        &mut self,
+        extent: Extent,
+        memory: &mut Buffers<E>,
+        before: &mut Commands<E::Command>,
+    ) -> Result<Argument<B>> {
+        if self.len == 0 {
+            // A shader clamps its indices to the last element, so an empty tensor gets a few zeros.
+            let bytes = 0..extent.min_size();
+            let buffer = memory.temporary(bytes.len())?;
+            before.push(memory.allocator.fill(&buffer, bytes.clone(), 0)?);
+            return Ok(Argument::Buffer { buffer, bytes, extent });
+        }
+        let size = extent.covering(self.len)?;
+        self.bound_len = self.bound_len.max(size);
+        Ok(self.first(size, extent))
+    }
+
+    fn first(&self, size: usize, extent: Extent) -> Argument<B> {
+        let bytes = self.start..self.start + size;
+        Argument::Buffer { buffer: self.buffer.clone(), bytes, extent }
+    }
+}

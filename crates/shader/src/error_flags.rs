@@ -1,0 +1,84 @@
+//! A small buffer in which a shader reports that its job has failed, and the shader that checks a
+//! job's indices. A device reads the flags back with the job's result, so they need no extra wait.
+
+use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::ComputeKernel;
+use kernelyard_core::kernel::source::Interface;
+use naga::{AddressSpace, StorageAccess};
+
+use super::bind::{Binding, Extent, Resource, Values};
+use super::guard::WRITABLE;
+use super::memory::Memory;
+use super::shader::{Code, Shader};
+use super::wgsl;
+
+/// In order: whether a loop was cut short, the position plus one of an argument with an index out
+/// of range, that index, and an unused word. All must be zero before a run.
+pub type FlagWords = [u32; 4];
+
+/// Mesa's software driver silently ends a thread's loops after this many iterations.
+pub const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
+
+/// How the index check sees its indices.
+pub(super) const INDICES: Extent = Extent { fixed: 0, stride: 4 };
+
+const THREADS: u32 = 256;
+const MAX_WORKGROUPS: usize = 1024;
+
+/// A shader that takes the flags, a [`rule`] and an argument's indices. It sets the flags if an
+/// index breaks the rule.
+pub(super) fn index_check() -> Shader {
+    const SOURCE: &str = include_str!("indices.wgsl");
+
+    let module = wgsl::parse(SOURCE).expect("indices.wgsl is valid");
+    let bindings = [
+        (Resource::ErrorFlags, WRITABLE),
+        (Resource::Values(Values::unbound(rule(0, 0).len())), AddressSpace::Uniform),
+        (
+            Resource::Buffer { position: 0, extent: INDICES },
+            AddressSpace::Storage { access: StorageAccess::LOAD },
+        ),
+    ];
+    Shader {
+        interface: Interface {
+            name: "main".into(),
+            text: SOURCE.into(),
+            local_size: [THREADS, 1, 1],
+            place: "the check of indices".into(),
+            uses: Vec::new(),
+            keys: Vec::new(),
+        },
+        source_bytes: SOURCE.len(),
+        code: Code::Naga(Box::new(module), vec![("THREADS".into(), THREADS.into())]),
+        bindings: bindings.map(|(resource, space)| Binding { resource, space }).into(),
+        memory: Memory::default(),
+        warnings: Vec::new(),
+    }
+}
+
+/// The rule that each index of the argument at `position` is below `limit`.
+pub(super) fn rule(position: usize, limit: u32) -> Vec<u8> {
+    [position as u32, limit, 0, 0].into_iter().flat_map(u32::to_ne_bytes).collect()
+}
+
+/// The workgroups that check this many bytes of indices.
+pub(super) fn workgroups(len: usize) -> [u32; 3] {
+    [(len / INDICES.stride).div_ceil(THREADS as usize).min(MAX_WORKGROUPS) as u32, 1, 1]
+}
+
+/// The error, if any, that the flags report for a run of this kernel.
+pub fn check_flags(
+    [is_truncated, argument, index, _]: FlagWords,
+    kernel: &ComputeKernel,
+) -> Result<()> {
+    if let Some(position) = argument.checked_sub(1) {
+        return Err(kernel.problem().index_error(position as usize, index));
+    }
+    if is_truncated != 0 {
+        return Err(Error::kernel(format!(
+            "{kernel}: the driver cut a loop short, since a thread passed its `max_loop_iterations` of {SOFTWARE_LOOP_ITERATIONS}; \
+             spread the work over more threads, or rule out such jobs with a `when`"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! The machine's devices, through every API that the settings could be asking for.
+
+use super::{Selected, choice, cpu};
+use crate::config::Config;
+use crate::error::{Error, Result, suggest};
+use crate::kernel::Target;
+
+/// How the names of each API's devices begin.
+const WGPU: &str = "gpu";
+const CUDA: &str = "cuda";
+const OPENCL: &str = "opencl";
+
+pub(super) struct Listing {
+    /// The CPU, and then the devices of CUDA, wgpu and OpenCL. None is open yet.
+    pub devices: Vec<Selected>,
+    pub missing: Vec<Error>,
+}
+
+impl Listing {
+    pub fn new(config: &Config) -> Self {
+        let cpu = cpu::describe(config.devices.threads);
+        let cpu = Selected { opener: cpu::opener(cpu.clone()), info: cpu, opened: None };
+        let mut listing = Self { devices: vec![cpu], missing: Vec::new() };
+        let wanted = &config.devices.wanted;
+        // Loading a driver takes a while, so only those that a name could mean are loaded.
+        for api in [CUDA, WGPU, OPENCL] {
+            if wanted.is_empty()
+                || wanted.iter().any(|name| api_of(name).is_none_or(|it| it == api))
+            {
+                let found =
+                    if api == WGPU { wgpu_devices(config) } else { native_devices(api, config) };
+                for device in found {
+                    match device {
+                        Ok(device) => listing.devices.push(device),
+                        Err(error) => listing.missing.push(error),
+                    }
+                }
+            }
+        }
+        listing
+    }
+
+    /// Fails if a name selects no device.
+    pub fn check_names(&self, wanted: &[String]) -> Result<()> {
+        let infos = || self.devices.iter().map(|device| &device.info);
+        let is_unknown = |name: &&String| !infos().any(|device| choice::selects(name, device));
+        let Some(name) = wanted.iter().find(is_unknown) else { return Ok(()) };
+        let is_any_gpu = name.eq_ignore_ascii_case(&Target::Gpu.to_string());
+        let hint = if (is_any_gpu || api_of(name).is_some()) && !self.missing.is_empty() {
+            format!(": {}", Vec::from_iter(self.missing.iter().map(Error::to_string)).join("\n  "))
+        } else {
+            suggest(name, infos().map(|device| device.name.as_str()))
+        };
+        Err(Error::config(format!("there is no device `{name}`{hint}")))
+    }
+}
+
+/// The one API that a name can mean, or `cpu`. A name such as `gpu` or a model's can mean any.
+fn api_of(name: &str) -> Option<&'static str> {
+    let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let api = [cpu::NAME, CUDA, WGPU, OPENCL].into_iter().find(|it| it.eq_ignore_ascii_case(stem));
+    if api == Some(WGPU) && stem == name { None } else { api }
+}
+
+fn wgpu_devices(config: &Config) -> Vec<Result<Selected>> {
+    let adapters = kernelyard_wgpu::adapters(config.devices.timestamps);
+    if adapters.is_empty() {
+        let narrowed = std::env::var("WGPU_BACKEND").map(|it| format!(" with WGPU_BACKEND={it}"));
+        let narrowed = narrowed.unwrap_or_default();
+        let message = format!("no Vulkan, Metal or Direct3D 12 driver offers a device{narrowed}");
+        return vec![Err(Error::device(message))];
+    }
+    let memory_limit = config.devices.memory_limit;
+    let listed = |adapter: kernelyard_wgpu::Adapter| Selected {
+        info: adapter.info.clone(),
+        opener: kernelyard_wgpu::Gpu::opener(adapter, memory_limit),
+        opened: None,
+    };
+    adapters.into_iter().map(listed).map(Ok).collect()
+}
+
+#[cfg(feature = "native")]
+fn native_devices(api: &str, config: &Config) -> Vec<Result<Selected>> {
+    use kernelyard_native::{Adapter, BinaryCache, Settings, cuda, opencl};
+
+    let max_bytes = config.kernels.disk_cache;
+    let folder = if max_bytes > 0 { crate::config::cache_folder() } else { None };
+    let settings = Settings {
+        timestamps: config.devices.timestamps,
+        memory_limit: config.devices.memory_limit,
+        library_paths: config.devices.library_paths.clone(),
+        binary_cache: folder
+            .map(|folder| BinaryCache { folder: folder.join("binaries"), max_bytes }),
+    };
+    let adapters =
+        if api == CUDA { cuda::adapters(&settings) } else { opencl::adapters(&settings) };
+    let listed = |Adapter { info, open }| Selected { info, opener: open, opened: None };
+    adapters.into_iter().map(|adapter| adapter.map(listed)).collect()
+}
+
+#[cfg(not(feature = "native"))]
+fn native_devices(api: &str, _: &Config) -> Vec<Result<Selected>> {
+    vec![Err(Error::device(format!("{api}: this build lacks the cargo feature `native`")))]
+}
