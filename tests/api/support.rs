@@ -46,7 +46,7 @@ pub fn frozen_on_each() -> impl Iterator<Item = Runtime> {
 }
 
 pub fn on(device: &str) -> RuntimeBuilder {
-    Runtime::builder().devices([device]).without_profile()
+    Runtime::builder().devices([device]).without_profile().disk_cache(0)
 }
 
 pub fn frozen(device: &str) -> Runtime {

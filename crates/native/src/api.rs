@@ -33,13 +33,13 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
     /// Where the host finds the bytes, for as long as `pinned` lives.
     fn address(pinned: &Self::Pinned) -> *mut u8;
 
-    /// Compiles source text to a binary for this device.
-    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>>;
+    /// Compiles source text, and gives its entry point. If there is a `keep`, it gets the binary.
+    fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<Self::Function>;
 
     /// # Safety
     ///
-    /// `binary` must be all that [`Self::compile`] gave, for this model of device and these options.
-    unsafe fn load(&self, binary: &[u8], options: &[&str], entry: &CStr) -> Result<Self::Function>;
+    /// `binary` must be all that [`Self::compile`] gave, for this model of device and this build.
+    unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<Self::Function>;
 
     /// # Safety
     ///
@@ -65,6 +65,15 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
     /// The length of an interval that has passed, if the device's clock gave a sane answer.
     fn elapsed(&self, interval: &Interval<Self>) -> Option<Duration>;
 }
+
+#[derive(Clone, Copy)]
+pub(crate) struct Build<'a> {
+    pub options: &'a [&'a str],
+    pub entry: &'a CStr,
+}
+
+/// It is optional because a binary is not free: PoCL compiles a second time to make one.
+pub(crate) type Keep<'a> = Option<&'a dyn Fn(&[u8])>;
 
 pub(crate) type Interval<A> = [<A as Api>::Event; 2];
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_shader::{ENTRY, Options, Pass, Shader, ShaderCompiler, translate};
 
-use super::api::Api;
+use super::api::{Api, Build};
 use super::binary_cache::{BinaryCache, Key};
 
 pub(crate) struct Compiler<A> {
@@ -40,21 +40,16 @@ impl<A: Api> Compiler<A> {
     /// The function `entry` of some source text. It is compiled only if the cache lacks its binary.
     pub fn function(&self, source: &str, options: &[&str], entry: &str) -> Result<A::Function> {
         let entry = CString::new(entry).map_err(Error::kernel)?;
+        let build = Build { options, entry: &entry };
+        let Some(cache) = &self.cache else { return self.api.compile(source, build, None) };
         let key = Key::new(&[&[&self.identity, source], options].concat());
-        // SAFETY: the key names the device's model, its compiler and the options, and the cache
-        // checks that a binary is whole.
-        let load = |binary: &[u8]| unsafe { self.api.load(binary, options, &entry) };
-        if let Some(cache) = &self.cache
-            && let Some(binary) = cache.get(key)
-            && let Ok(function) = load(&binary)
+        if let Some(binary) = cache.get(key)
+            // SAFETY: the key names the device's model, its compiler and the options, and the cache
+            // checks that a binary is whole.
+            && let Ok(function) = unsafe { self.api.load(&binary, build) }
         {
             return Ok(function);
         }
-        let binary = self.api.compile(source, options)?;
-        let function = load(&binary)?;
-        if let Some(cache) = &self.cache {
-            cache.insert(key, &binary);
-        }
-        Ok(function)
+        self.api.compile(source, build, Some(&|binary| cache.insert(key, binary)))
     }
 }

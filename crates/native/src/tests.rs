@@ -2,7 +2,6 @@
 //!
 //! The logic is the same for both APIs, so these run on OpenCL, which needs no GPU.
 
-use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -16,7 +15,7 @@ use kernelyard_core::kernel::DeviceInfo;
 use kernelyard_core::message::{Action, Done, LONG_ORDER, Operand, Order, Part, TaskId, TensorId};
 use kernelyard_shader::{Dialect, ENTRY};
 
-use super::api::{Api, Command, Interval, Launch, Parameter, Slice};
+use super::api::{Api, Build, Command, Interval, Keep, Launch, Parameter, Slice};
 use super::staging::CHUNK_BYTES;
 use super::{Adapter, BinaryCache, Settings, cuda, opencl};
 
@@ -98,15 +97,15 @@ impl<A: Api> Api for Scripted<A> {
         A::address(pinned)
     }
 
-    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+    fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<A::Function> {
         self.script.compiles.fetch_add(1, Relaxed);
         let trap = format!("extern \"C\" __global__ void {ENTRY}() {{ __trap(); }}");
-        self.api.compile(if take(&self.script.traps) { &trap } else { source }, options)
+        self.api.compile(if take(&self.script.traps) { &trap } else { source }, build, keep)
     }
 
-    unsafe fn load(&self, binary: &[u8], options: &[&str], entry: &CStr) -> Result<A::Function> {
+    unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<A::Function> {
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.api.load(binary, options, entry) }
+        unsafe { self.api.load(binary, build) }
     }
 
     unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()> {

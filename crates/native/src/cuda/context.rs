@@ -1,6 +1,6 @@
 //! A stream in a card's primary context, which the host and its other libraries may share.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::driver::{self, Address, Driver, FATAL_ERROR, NOT_READY, SUCCESS, Status};
 use super::nvrtc::Nvrtc;
-use crate::api::{Api, Command, Interval, Launch, Parameter, Pattern, Slice};
+use crate::api::{Api, Build, Command, Interval, Keep, Launch, Parameter, Pattern, Slice};
 use crate::library::Handle;
 
 /// What `cuMemAlloc` gives, and so what a kernel may assume of any pointer.
@@ -265,11 +265,16 @@ impl Api for Cuda {
         std::ptr::with_exposed_provenance_mut(pinned.host)
     }
 
-    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
-        self.nvrtc.compile(source, options)
+    fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<Function> {
+        let cubin = self.nvrtc.compile(source, build.options)?;
+        if let Some(keep) = keep {
+            keep(&cubin);
+        }
+        // SAFETY: NVRTC has just made it for this card.
+        unsafe { self.load(&cubin, build) }
     }
 
-    unsafe fn load(&self, binary: &[u8], _: &[&str], entry: &CStr) -> Result<Function> {
+    unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<Function> {
         let mut module = Handle::NULL;
         // SAFETY: the caller vouches that this is a whole cubin, which the driver copies.
         self.stream.call("loading the kernel", |driver| unsafe {
@@ -278,7 +283,7 @@ impl Api for Cuda {
         let mut function = Function { handle: Handle::NULL, module, stream: self.stream.clone() };
         // SAFETY: the module is of the current context.
         self.stream.call("finding the kernel's function", |driver| unsafe {
-            driver.cuModuleGetFunction(&mut function.handle, module, entry.as_ptr())
+            driver.cuModuleGetFunction(&mut function.handle, module, build.entry.as_ptr())
         })?;
         Ok(function)
     }

@@ -1,6 +1,6 @@
 //! A context of its own on one device, with an in-order queue.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::Card;
 use super::loader::{self, Loader, SUCCESS, Status, check};
-use crate::api::{Api, Command, Interval, Launch, Parameter, Pattern, Slice};
+use crate::api::{Api, Build, Command, Interval, Keep, Launch, Parameter, Pattern, Slice};
 use crate::library::{self, Handle};
 
 type Release = unsafe fn(&Loader, Handle) -> Status;
@@ -136,29 +136,56 @@ impl OpenCl {
         Ok(Object { handle, release: Loader::clReleaseEvent, loader: self.loader.clone() })
     }
 
-    fn build(&self, program: &Object, options: &[&str]) -> Result<()> {
-        let (cl, none) = (&self.loader, Handle::NULL);
+    fn program(&self, create: impl FnOnce(&Loader, &mut Status) -> Handle) -> Result<Object> {
+        Object::new(&self.loader, "reading the kernel", Loader::clReleaseProgram, create)
+    }
+
+    /// Builds a program, and gives its entry point.
+    fn build(
+        &self,
+        program: &Object,
+        Build { options, entry }: Build<'_>,
+    ) -> Result<Mutex<Object>> {
+        let (cl, program, none) = (&self.loader, program.handle, Handle::NULL);
         let options = CString::new(options.join(" ")).map_err(Error::kernel)?;
         // SAFETY: the program is of this device's context, and the options end in a zero.
-        let status = unsafe {
-            cl.clBuildProgram(program.handle, 1, &self.device, options.as_ptr(), none, none)
-        };
-        if status == SUCCESS {
-            return Ok(());
+        let status =
+            unsafe { cl.clBuildProgram(program, 1, &self.device, options.as_ptr(), none, none) };
+        if status != SUCCESS {
+            let name = loader::PROGRAM_BUILD_LOG;
+            // SAFETY: as above, and `bytes` passes the room that it has.
+            let log = loader::bytes(|room, value, size| unsafe {
+                cl.clGetProgramBuildInfo(program, self.device, name, room, value, size)
+            });
+            let log = library::text(&log.unwrap_or_default());
+            return Err(Error::kernel(format!(
+                "OpenCL's compiler failed with error {status}: {log}"
+            )));
         }
-        // SAFETY: as above, and `bytes` passes the room that it has.
-        let log = loader::bytes(|room, value, size| unsafe {
-            cl.clGetProgramBuildInfo(
-                program.handle,
-                self.device,
-                loader::PROGRAM_BUILD_LOG,
-                room,
-                value,
-                size,
-            )
-        });
-        let log = library::text(&log.unwrap_or_default());
-        Err(Error::kernel(format!("OpenCL's compiler failed with error {status}: {log}")))
+        // SAFETY: the program is built, and the kernel keeps it alive.
+        let kernel =
+            Object::new(cl, "finding the kernel", Loader::clReleaseKernel, |cl, status| unsafe {
+                cl.clCreateKernel(program, entry.as_ptr(), status)
+            });
+        kernel.map(Mutex::new)
+    }
+
+    fn binary(&self, program: &Object) -> Result<Vec<u8>> {
+        // SAFETY: the program has one device, so each list has one entry. `room` is that of `value`.
+        let query = |name, room, value, size| unsafe {
+            self.loader.clGetProgramInfo(program.handle, name, room, value, size)
+        };
+        let len =
+            loader::value(|room, len, size| query(loader::PROGRAM_BINARY_SIZES, room, len, size))?;
+        let mut binary = vec![0u8; len];
+        let mut list = [binary.as_mut_ptr()];
+        let status = query(
+            loader::PROGRAM_BINARIES,
+            size_of_val(&list),
+            list.as_mut_ptr().cast(),
+            null_mut(),
+        );
+        check("reading the binary", status).map(|()| binary)
     }
 
     /// # Safety
@@ -320,63 +347,28 @@ impl Api for OpenCl {
         std::ptr::with_exposed_provenance_mut(pinned.host)
     }
 
-    fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+    fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<Mutex<Object>> {
+        let (context, text) = (self.context.handle, source.as_ptr().cast());
         // SAFETY: the text has the length that is passed.
-        let program = Object::new(
-            &self.loader,
-            "reading the source",
-            Loader::clReleaseProgram,
-            |cl, status| unsafe {
-                cl.clCreateProgramWithSource(
-                    self.context.handle,
-                    1,
-                    &source.as_ptr().cast(),
-                    &source.len(),
-                    status,
-                )
-            },
-        )?;
-        self.build(&program, options)?;
-        // SAFETY: the program has one device, so each list has one entry. `room` is that of `value`.
-        let query = |name, room, value, size| unsafe {
-            self.loader.clGetProgramInfo(program.handle, name, room, value, size)
-        };
-        let size = loader::value(|room, value, size| {
-            query(loader::PROGRAM_BINARY_SIZES, room, value, size)
+        let program = self.program(|cl, status| unsafe {
+            cl.clCreateProgramWithSource(context, 1, &text, &source.len(), status)
         })?;
-        let mut binary = vec![0u8; size];
-        let mut list = [binary.as_mut_ptr()];
-        let status = query(
-            loader::PROGRAM_BINARIES,
-            size_of_val(&list),
-            list.as_mut_ptr().cast(),
-            null_mut(),
-        );
-        check("reading the compiled kernel", status).map(|()| binary)
+        let kernel = self.build(&program, build)?;
+        if let Some(keep) = keep
+            && let Ok(binary) = self.binary(&program)
+        {
+            keep(&binary);
+        }
+        Ok(kernel)
     }
 
-    unsafe fn load(&self, binary: &[u8], options: &[&str], entry: &CStr) -> Result<Mutex<Object>> {
-        let (context, action) = (self.context.handle, "loading the kernel");
+    unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<Mutex<Object>> {
+        let (context, bytes, len) = (self.context.handle, binary.as_ptr(), binary.len());
         // SAFETY: the caller vouches for the binary, which has the length that is passed.
-        let program =
-            Object::new(&self.loader, action, Loader::clReleaseProgram, |cl, status| unsafe {
-                cl.clCreateProgramWithBinary(
-                    context,
-                    1,
-                    &self.device,
-                    &binary.len(),
-                    &binary.as_ptr(),
-                    null_mut(),
-                    status,
-                )
-            })?;
-        self.build(&program, options)?;
-        // SAFETY: the program is built, and the kernel keeps it alive.
-        let kernel =
-            Object::new(&self.loader, action, Loader::clReleaseKernel, |cl, status| unsafe {
-                cl.clCreateKernel(program.handle, entry.as_ptr(), status)
-            });
-        kernel.map(Mutex::new)
+        let program = self.program(|cl, status| unsafe {
+            cl.clCreateProgramWithBinary(context, 1, &self.device, &len, &bytes, null_mut(), status)
+        })?;
+        self.build(&program, build)
     }
 
     unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()> {

@@ -31,6 +31,11 @@ typedef double f64;
 #define local_id(axis) (u32)get_local_id(axis)
 #define workgroup_id(axis) (u32)get_group_id(axis)
 #define workgroup_count(axis) (u32)get_num_groups(axis)
+// PoCL 3.1 can skip a branch between two barriers, if those follow an early return. It has not been
+// seen to where each barrier is doubled.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define barrier(fences) (barrier(fences), barrier(fences))
+#endif
 #define workgroup_barrier() barrier(CLK_LOCAL_MEM_FENCE)
 #define storage_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
