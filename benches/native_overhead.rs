@@ -75,9 +75,6 @@ fn main() -> Result<()> {
     report("upload of 256 MiB", "GB/s", times, speed);
     let times = measure(1, &|| download(&large), raw.as_ref().map(|raw| || raw.download()))?;
     report("download of 256 MiB", "GB/s", times, speed);
-    // `write` and `read` each make such a copy, besides the transfer.
-    let copy = || Ok(std::hint::black_box(values.clone())[0]);
-    report("a copy on the host", "GB/s", measure(1, &copy, None::<Side>)?, speed);
     Ok(())
 }
 

@@ -74,3 +74,14 @@ def test_what_python_users_write_first_works(tmp_path, monkeypatch):
         selection = rt.tune("relu", n=5, seconds=0.05)
         assert selection.why in str(selection) and selection.chosen in {selection.chosen}
     assert ky.Profile(tmp_path / "p.json").samples()
+
+
+def test_the_nvrtc_that_pip_installed_is_looked_for():
+    folders = ky._settings.native_settings({})["library_paths"]
+    assert any(any(folder.glob("nvidia/cu13/lib/libnvrtc.so.13")) for folder in folders)
+
+
+def test_a_job_runs_on_opencl():
+    with ky.Runtime(devices="opencl0", profile=None) as rt:
+        assert [(each.name, each.backend) for each in rt.devices] == [("opencl0", "opencl")]
+        assert rt.call("relu", x=np.float32([-1, 2])).numpy().tolist() == [0, 2]

@@ -88,6 +88,7 @@ fn native_devices(api: &str, config: &Config) -> Vec<Result<Selected>> {
     let settings = Settings {
         timestamps: config.devices.timestamps,
         memory_limit: config.devices.memory_limit,
+        copy: crate::thread::copy::copy,
         library_paths: config.devices.library_paths.clone(),
         binary_cache: folder
             .map(|folder| BinaryCache { folder: folder.join("binaries"), max_bytes }),

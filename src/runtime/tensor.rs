@@ -15,6 +15,7 @@ use crate::host::{Bytes, HostBuffer};
 use crate::kernel::{DType, tensor_bytes};
 use crate::message::{Part, TensorId};
 use crate::scheduler::Event;
+use crate::thread::copy::copy_to_new;
 
 /// A typed, shaped array, or a view of one. The runtime moves it to whichever device needs it.
 /// Clones refer to the same data.
@@ -55,7 +56,7 @@ impl Runtime {
         bytes: &[u8],
     ) -> Result<Tensor> {
         check_length(shape.as_ref(), dtype, bytes)?;
-        self.tensor_from_host(Bytes::copied(bytes)?.into(), shape.as_ref(), dtype)
+        self.tensor_from_host(host_copy(bytes)?, shape.as_ref(), dtype)
     }
 
     /// Creates a tensor of zeros. It takes no memory until a job uses it.
@@ -186,8 +187,7 @@ impl Tensor {
     /// [`Self::write_bytes`], without blocking.
     pub async fn write_bytes_async(&self, bytes: &[u8]) -> Result<()> {
         check_length(self.shape(), self.dtype(), bytes)?;
-        let (values, driver) =
-            (Bytes::copied(bytes)?.into(), &self.0.allocation.runtime.core.driver);
+        let (values, driver) = (host_copy(bytes)?, &self.0.allocation.runtime.core.driver);
         driver.send_admitted(
             driver.admission.admit_async().await?,
             Event::Write(self.part(), values, Waiter::Write),
@@ -223,12 +223,12 @@ impl Tensor {
     async fn read_as<T: Pod>(&self) -> Result<Vec<T>> {
         let (buffer, range) = self.contents().await?;
         let bytes = buffer.load()?;
-        let (elements, mut values) =
-            (bytemuck::try_cast_slice(&bytes[range]).map_err(Error::call)?, Vec::new());
-        values
-            .try_reserve_exact(elements.len())
-            .map_err(|error| Error::out_of_memory(&error).with_source(error))?;
-        values.extend_from_slice(elements);
+        let bytes = &bytes[range];
+        let len = bytemuck::try_cast_slice::<u8, T>(bytes).map_err(Error::call)?.len();
+        let mut values = bytemuck::try_zeroed_vec(len).map_err(|()| {
+            Error::out_of_memory(format!("the host has no memory for {} bytes", bytes.len()))
+        })?;
+        copy_to_new(bytes, bytemuck::cast_slice_mut(&mut values));
         Ok(values)
     }
 
@@ -262,6 +262,12 @@ impl Tensor {
             (actual, given) => Err(Error::call(format!("the tensor holds {actual}, not {given}"))),
         }
     }
+}
+
+fn host_copy(bytes: &[u8]) -> Result<HostBuffer> {
+    let mut copy = Bytes::zeroed(bytes.len())?;
+    copy_to_new(bytes, &mut copy);
+    Ok(copy.into())
 }
 
 fn check_length(shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<()> {

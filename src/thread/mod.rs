@@ -1,6 +1,7 @@
 //! The runtime's own threads.
 
 pub(crate) mod background;
+pub(crate) mod copy;
 
 use std::cell::Cell;
 use std::thread::JoinHandle;

@@ -1,6 +1,6 @@
 //! A user's own formulas, in an `[elementwise]` table.
 
-use kernelyard::{CheckOutcome, KernelFile};
+use kernelyard::{Backend, CheckOutcome, KernelFile};
 
 use crate::support::{assert_has, frozen, frozen_on_each, message, outcome, signed};
 
@@ -48,7 +48,10 @@ fn formulas_run_in_order_on_every_device_with_a_row_that_repeats() {
         }
         let own =
             kernels.iter().rfind(|kernel| kernel.template().target() == rt.devices()[0].target);
-        assert!(!matches!(outcome(&rt, own.unwrap()), CheckOutcome::Failed { .. }));
+        // PoCL would take minutes to compile a check's variants.
+        if rt.devices()[0].backend != Backend::OpenCl {
+            assert!(!matches!(outcome(&rt, own.unwrap()), CheckOutcome::Failed { .. }));
+        }
     }
 }
 

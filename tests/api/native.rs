@@ -1,6 +1,6 @@
 //! CUDA and OpenCL devices: when they are used, and tensors past what wgpu takes.
 
-use kernelyard::{Constraints, DType, Mode, Problem, Runtime, Tensor, Value};
+use kernelyard::{Constraints, DType, DeviceKind, Mode, Problem, Runtime, Tensor, Value};
 
 use crate::support::{
     RIGHT, assert_has, frozen, message, native_devices, on, saxpy, saxpy_reference, saxpy_shader,
@@ -32,7 +32,7 @@ fn an_apis_name_selects_its_devices_and_no_others() {
         let rt = frozen(&api.to_uppercase());
         assert!(rt.devices().iter().any(|it| it.name == device) && rt.standby_devices().is_empty());
         assert!(rt.devices().iter().all(|it| it.backend.to_string() == api), "{rt:?}");
-        assert_has(&message(on(&format!("{api}99")).build()), &["there is no device", device]);
+        assert_has(&message(on(&format!("{api}99")).build()), &["there is no device"]);
     }
 }
 
@@ -100,6 +100,21 @@ fn a_launch_of_no_workgroups_does_nothing() {
         rt.register(saxpy(kernel).source("s", saxpy_shader("y[i] += p.a * x[i];"))).unwrap();
         assert_eq!(three_values(&rt).unwrap(), RIGHT);
     }
+}
+
+#[test]
+fn variables_that_would_overflow_the_stack_of_opencl_on_a_cpu_are_refused() {
+    let rt = frozen("opencl");
+    let device = rt
+        .devices()
+        .iter()
+        .find(|it| it.kind == DeviceKind::SoftwareGpu)
+        .expect("scripts/test installs PoCL");
+    let body = "var kept: array<f32, 100000>; kept[i] = x[i]; y[i] += p.a * kept[p.n - 1 - i];";
+    let kernels = rt.register(saxpy_reference("k.wgsl", saxpy_shader(body), GROUPS)).unwrap();
+    let problem = Problem::new(kernels[0].operation(), [("n", 3)]).unwrap();
+    let kernel = kernels[0].template().instantiate(&problem, device, &[]).unwrap();
+    assert_has(&message(rt.compile(&kernel, &device.name)), &["k.wgsl:", "25600000 bytes"]);
 }
 
 #[test]

@@ -128,6 +128,20 @@ fn flags_count_on_both_sides_of_the_command() {
 }
 
 #[test]
+fn devices_lists_those_on_standby_and_says_what_is_missing() {
+    let shell = Shell::new();
+    let with_vendors = |folder: &str| {
+        let mut command = shell.command("devices --no-profile");
+        String::from_utf8(command.env("OCL_ICD_VENDORS", folder).output().unwrap().stdout).unwrap()
+    };
+    let (with, without) =
+        (with_vendors("/etc/OpenCL/vendors"), with_vendors(shell.0.path().to_str().unwrap()));
+    assert!(with.split_once("Used only when named").unwrap().1.contains("opencl0"), "{with}");
+    assert!(without.contains("OpenCL: no driver offers a device; install"), "{without}");
+    assert!(!without.contains("opencl0"), "{without}");
+}
+
+#[test]
 fn the_built_in_workload_gives_a_line_for_each_shape() {
     let ran = Shell::new().run("run --for 800ms --device cpu");
     assert_eq!(ran.status, 0, "{}", ran.stderr);

@@ -21,7 +21,10 @@ const MAX_WORKGROUPS: u32 = 65_535;
 /// tensor's end, whose indices would otherwise wrap around to its start.
 const MAX_SHADER_ELEMENTS: u64 = 1 << 31;
 
-#[derive(Clone, Default)]
+/// Copies the first slice to the second, of the same length.
+pub(crate) type CopyBytes = fn(&[u8], &mut [u8]);
+
+#[derive(Clone)]
 pub struct Settings {
     /// Whether kernels are timed by the device's clock.
     pub timestamps: bool,
@@ -29,6 +32,8 @@ pub struct Settings {
     /// Where to look for NVRTC, before the usual places.
     pub library_paths: Vec<PathBuf>,
     pub binary_cache: Option<BinaryCache>,
+    /// Copies each chunk of a transfer to or from pinned memory.
+    pub copy: CopyBytes,
 }
 
 pub struct Adapter {

@@ -4,13 +4,19 @@ use std::ffi::CString;
 use std::sync::Arc;
 
 use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::DeviceKind;
 use kernelyard_shader::{ENTRY, Options, Pass, Shader, ShaderCompiler, translate};
 
 use super::api::{Api, Build};
 use super::binary_cache::{BinaryCache, Key};
 
+/// A driver for the CPU may keep the variables of a whole workgroup on one thread's stack, and
+/// overflow it unchecked. This is half of the usual stack.
+const MAX_SOFTWARE_STACK_BYTES: u64 = 4 << 20;
+
 pub(crate) struct Compiler<A> {
     pub api: Arc<A>,
+    pub kind: DeviceKind,
     /// Names the device's model and its compiler, on which a binary depends.
     pub identity: String,
     pub cache: Option<BinaryCache>,
@@ -26,6 +32,9 @@ impl<A: Api> ShaderCompiler for Compiler<A> {
     type Pipeline = Pipeline<A>;
 
     fn compile(&self, shader: Shader, is_built_in: bool) -> Result<Pass<Pipeline<A>>> {
+        if self.kind == DeviceKind::SoftwareGpu {
+            check_stack(&shader)?;
+        }
         let source = translate(&shader, Options { dialect: A::DIALECT, is_built_in })?;
         let function = self
             .function(&source, A::DIALECT.compiler_options(), ENTRY)
@@ -52,4 +61,16 @@ impl<A: Api> Compiler<A> {
         }
         self.api.compile(source, build, Some(&|binary| cache.insert(key, binary)))
     }
+}
+
+fn check_stack(shader: &Shader) -> Result<()> {
+    let threads: u64 = shader.interface.local_size.into_iter().map(u64::from).product();
+    let bytes = threads * u64::from(shader.memory.private_bytes);
+    if bytes <= MAX_SOFTWARE_STACK_BYTES {
+        return Ok(());
+    }
+    let message = format!(
+        "the variables of a workgroup's threads take {bytes} bytes, and OpenCL on a CPU takes {MAX_SOFTWARE_STACK_BYTES}"
+    );
+    Err(Error::kernel(message).at(&shader.interface.place))
 }

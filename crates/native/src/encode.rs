@@ -13,7 +13,7 @@ use kernelyard_shader::{EncodedRun, Run};
 use super::api::{Api, Command, Pattern, Slice};
 use super::gpu::{Gpu, Timer};
 use super::memory::{WORD, fill};
-use super::staging::{self, CHUNK_BYTES};
+use super::staging::CHUNK_BYTES;
 use super::stream::Step;
 
 /// An order whose buffers are allocated and bound. Nothing of it has been enqueued.
@@ -93,7 +93,7 @@ impl<A: Api> Gpu<A> {
         for (range, chunk) in chunks(to) {
             let mut staged = self.stream.stage(range.len())?;
             // SAFETY: no command has been given it yet.
-            staging::copy(&values[range.clone()], unsafe { staged.bytes() });
+            (self.stream.copy)(&values[range.clone()], unsafe { staged.bytes() });
             let upload = Command::Upload(staged.memory.clone(), chunk);
             self.stream.push(Step::Release(staged));
             self.send_chunk(upload, range.end == to.bytes.len(), timer)?;

@@ -53,11 +53,11 @@ impl<A: Api> Gpu<A> {
     pub fn open(info: &DeviceInfo, settings: &Settings, connect: &Connect<A>) -> Result<Self> {
         let api = Arc::new(connect()?);
         let (identity, cache) = (profile::key(info), settings.binary_cache.clone());
-        let compiler = compile::Compiler { api: api.clone(), identity, cache };
+        let compiler = compile::Compiler { api: api.clone(), kind: info.kind, identity, cache };
         Ok(Self {
             info: info.clone(),
             reopener: Self::opener(info.clone(), settings.clone(), connect.clone()),
-            stream: Stream::new(api.clone()),
+            stream: Stream::new(api.clone(), settings.copy),
             memory: Memory::new(Binder::new(api.clone())?, settings.memory_limit),
             launch_cache: LaunchCache::default(),
             kernels: Arc::new(CompiledKernels::new(compiler, info.clone())),

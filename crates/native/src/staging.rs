@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use kernelyard_core::device::Pool;
 use kernelyard_core::error::Result;
-use parking_lot::Mutex;
 
 use super::api::Api;
 
@@ -19,11 +18,6 @@ const MAX_POOLED_BYTES: u64 = 128 << 20;
 
 /// One page, which is the least that can be pinned.
 const MIN_BYTES: usize = 4096;
-
-/// One core copies at a fraction of the link's speed, so a chunk is shared among a few. Each thread
-/// gets enough to pay for starting it.
-const MAX_COPY_THREADS: usize = 4;
-const BYTES_PER_COPY_THREAD: usize = 2 << 20;
 
 pub(crate) struct Staging<A: Api> {
     api: Arc<A>,
@@ -76,24 +70,4 @@ impl<A: Api> Staged<A> {
 
 fn size(len: usize) -> usize {
     len.max(MIN_BYTES).next_power_of_two()
-}
-
-/// `copy_from_slice`, on several threads if the slices are large.
-pub(crate) fn copy(from: &[u8], to: &mut [u8]) {
-    let threads = (from.len() / BYTES_PER_COPY_THREAD).min(MAX_COPY_THREADS);
-    if threads < 2 {
-        return to.copy_from_slice(from);
-    }
-    let share = from.len().div_ceil(threads);
-    let shares = Mutex::new(from.chunks(share).zip(to.chunks_mut(share)));
-    let work = || {
-        while let Some((from, to)) = { shares.lock().next() } {
-            to.copy_from_slice(from);
-        }
-    };
-    std::thread::scope(|scope| {
-        // If a thread cannot start, the others take its share.
-        (1..threads).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, work));
-        work();
-    });
 }

@@ -15,9 +15,10 @@ use kernelyard_core::kernel::ComputeKernel;
 use kernelyard_core::message::Done;
 use kernelyard_shader::check_flags;
 
+use super::adapter::CopyBytes;
 use super::api::{Api, Interval};
 use super::memory::WORD;
-use super::staging::{self, Staged, Staging};
+use super::staging::{Staged, Staging};
 
 /// How long a fence is put off, for a read or for more jobs to share it. It is less than the
 /// shortest job takes from launch to end, so it delays none.
@@ -40,6 +41,7 @@ pub(crate) enum Step<A: Api> {
 
 pub(crate) struct Stream<A: Api> {
     api: Arc<A>,
+    pub copy: CopyBytes,
     staging: Staging<A>,
     steps: VecDeque<Step<A>>,
     /// Each fence that has yet to pass, and how many steps lie between it and the one before.
@@ -55,8 +57,9 @@ pub(crate) struct Stream<A: Api> {
 }
 
 impl<A: Api> Stream<A> {
-    pub fn new(api: Arc<A>) -> Self {
+    pub fn new(api: Arc<A>, copy: CopyBytes) -> Self {
         Self {
+            copy,
             staging: Staging::new(api.clone()),
             api,
             steps: VecDeque::new(),
@@ -154,7 +157,7 @@ impl<A: Api> Stream<A> {
             Step::Store(mut staged, host, range) => {
                 // SAFETY: the fence behind its download has passed.
                 let (bytes, started) = (unsafe { staged.bytes() }, Instant::now());
-                let result = host.change(|all| staging::copy(bytes, &mut all[range]));
+                let result = host.change(|all| (self.copy)(bytes, &mut all[range]));
                 self.host_time += started.elapsed();
                 (staged, result)
             }

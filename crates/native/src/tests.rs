@@ -141,7 +141,13 @@ impl<A: Api> Api for Scripted<A> {
 }
 
 fn settings() -> Settings {
-    Settings { timestamps: true, ..Settings::default() }
+    Settings {
+        timestamps: true,
+        memory_limit: None,
+        library_paths: Vec::new(),
+        binary_cache: None,
+        copy: |from, to| to.copy_from_slice(from),
+    }
 }
 
 fn scripted<A: Api>(

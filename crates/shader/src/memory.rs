@@ -4,6 +4,8 @@
 #[derive(Default)]
 pub struct Memory {
     pub workgroup_bytes: u32,
+    /// All the variables that are private to a thread.
+    pub private_bytes: u32,
     /// The largest variable that is private to a thread.
     pub(super) largest_private_bytes: u32,
 }
@@ -18,6 +20,7 @@ impl Memory {
     }
 
     pub(super) fn add_private(&mut self, bytes: u32) {
+        self.private_bytes = self.private_bytes.saturating_add(bytes);
         self.largest_private_bytes = self.largest_private_bytes.max(bytes);
     }
 }
