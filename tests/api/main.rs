@@ -34,5 +34,6 @@ mod signatures;
 mod support;
 mod templates;
 mod trace;
+mod translator;
 mod views;
 mod wrong_kernels;

@@ -92,8 +92,12 @@ impl Values {
         Self { size, members: Vec::new() }
     }
 
+    pub(crate) fn packed_size(&self) -> usize {
+        self.size.next_multiple_of(16)
+    }
+
     pub fn pack(&self, frame: &[Value]) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.size.next_multiple_of(16)];
+        let mut bytes = vec![0; self.packed_size()];
         for (field, expression) in &self.members {
             let number = number(expression, field.dtype, frame)?;
             field.dtype.store(number, &mut bytes[field.offset..]);

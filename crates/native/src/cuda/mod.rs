@@ -21,6 +21,9 @@ const DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 /// Volta, the first with the warp functions that subgroups are translated to.
 const MIN_SUBGROUP_ARCHITECTURE: c_int = 70;
 
+/// Ampere, the first with the `mma` that cooperative matrices are translated to.
+const MIN_MATRIX_ARCHITECTURE: c_int = 80;
+
 /// Each card, or why it cannot be used. If there is none, the one entry says why.
 pub fn adapters(settings: &Settings) -> Vec<Result<Adapter>> {
     let adapter = |card: Card| Adapter::new(card.info.clone(), settings, move || card.connect());
@@ -108,6 +111,9 @@ impl Card {
         info.features.push(Feature::F64);
         if architecture >= MIN_SUBGROUP_ARCHITECTURE {
             info.features.extend([Feature::Subgroups, Feature::SubgroupsOf32]);
+        }
+        if architecture >= MIN_MATRIX_ARCHITECTURE {
+            info.features.push(Feature::CooperativeMatrices);
         }
         info.model = text(Driver::cuDeviceGetName)?;
         let [nvrtc_major, nvrtc_minor] = nvrtc.version;

@@ -11,8 +11,8 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// They allow fused multiply-adds and division to 2 ulp, as WGSL does. They keep NaN,
-    /// infinities and subnormals.
+    /// They allow fused multiply-adds and division to 2 ulp, as WGSL does. They keep NaN
+    /// and infinities.
     pub fn compiler_options(self) -> &'static [&'static str] {
         match self {
             Self::Cuda => &["--std=c++17", "--prec-div=false", "--prec-sqrt=false", "-w"],

@@ -1,6 +1,8 @@
 //! Expressions. Vectors and matrices are computed one scalar at a time, as a GPU does.
 
-use naga::{BinaryOperator, Expression, Handle, RelationalFunction, Scalar, TypeInner};
+use naga::{
+    BinaryOperator, Expression, Handle, MathFunction, RelationalFunction, Scalar, TypeInner,
+};
 
 use super::function::{Evaluated, FunctionWriter, Scalars};
 use super::memory::Pointer;
@@ -125,8 +127,40 @@ impl FunctionWriter<'_, '_> {
             (BinaryOperator::Multiply, CooperativeMatrix { .. }, CooperativeMatrix { .. }) => {
                 return super::unsupported("`*` of two cooperative matrices");
             }
-            _ => each(&[&a, &b], |at| scalar::binary(op, a.ty, a.at(at), b.at(at))),
+            _ => each(&[&a, &b], |at| {
+                let fused = if op == BinaryOperator::Add {
+                    self.plus_dot4(a.at(at), right, at)
+                } else {
+                    None
+                };
+                fused.unwrap_or_else(|| scalar::binary(op, a.ty, a.at(at), b.at(at)))
+            }),
         })
+    }
+
+    /// `sum + term[at]` as one instruction, if that component is a packed dot product. CUDA's
+    /// compiler does not fuse them.
+    fn plus_dot4(&self, sum: &str, term: Handle<Expression>, at: usize) -> Option<String> {
+        match self.function.expressions[term] {
+            Expression::Compose { ty, ref components }
+                if self.module.types[ty].inner.components() == Some(components.len() as u32) =>
+            {
+                self.plus_dot4(sum, *components.get(at)?, 0)
+            }
+            Expression::Math { fun, arg, arg1, .. } => {
+                let name = match fun {
+                    MathFunction::Dot4I8Packed => "dot4_i8",
+                    MathFunction::Dot4U8Packed => "dot4_u8",
+                    _ => return None,
+                };
+                Some(format!(
+                    "{name}({}, {}, {sum})",
+                    self.value(arg).ok()?,
+                    self.value(arg1?).ok()?
+                ))
+            }
+            _ => None,
+        }
     }
 }
 

@@ -9,7 +9,7 @@
 use naga::{Barrier, Block, Expression, Handle, Statement, SwitchCase, SwitchValue};
 
 use super::function::FunctionWriter;
-use super::kernel::Program;
+use super::program::Program;
 use super::text::{Text, emit};
 use super::{Translated, unsupported_case};
 

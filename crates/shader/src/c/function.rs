@@ -5,8 +5,8 @@ use naga::valid::FunctionInfo;
 use naga::{Expression, Function, Handle, Module, Scalar, TypeInner};
 
 use super::flow::Flow;
-use super::kernel::Program;
 use super::memory::Pointer;
+use super::program::Program;
 use super::text::{Text, emit, join};
 use super::types::Types;
 use super::{Translated, constants, scalar, unsupported};

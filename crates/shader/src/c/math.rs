@@ -100,6 +100,8 @@ impl FunctionWriter<'_, '_> {
                     self.temporary(ty, &clamp(ty, &format!("({z} - {x}) / ({y} - {x})"), 0.0, 1.0));
                 format!("{t} * {t} * (3 - 2 * {t})")
             }
+            Math::Dot4I8Packed => format!("dot4_i8({x}, {y}, 0)"),
+            Math::Dot4U8Packed => format!("dot4_u8({x}, {y}, 0)"),
             Math::QuantizeToF16 => format!("from_f16(to_f16({x}))"),
             _ => match c_function(function) {
                 Some(name) => {
@@ -209,8 +211,6 @@ fn c_function(function: Math) -> Option<&'static str> {
         Math::Fma => "fma",
         Math::Sqrt => "sqrt",
         Math::InverseSqrt => "rsqrt",
-        Math::Dot4I8Packed => "dot4_i8",
-        Math::Dot4U8Packed => "dot4_u8",
         _ => return None,
     })
 }

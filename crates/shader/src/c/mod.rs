@@ -13,12 +13,14 @@ mod function;
 mod kernel;
 mod math;
 mod memory;
+mod program;
 mod scalar;
 mod subgroups;
 #[cfg(test)]
 mod tests;
 mod text;
 mod types;
+mod variables;
 
 use kernelyard_core::error::{Error, Result};
 use naga::back::pipeline_constants::process_overrides;

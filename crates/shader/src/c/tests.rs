@@ -53,7 +53,7 @@ fn signature(text: &str) -> &str {
 #[test]
 fn parameters_follow_the_bindings_and_only_inputs_are_restrict() {
     let text = translate(&shader("", "out[0] = x[1];"), CUDA).unwrap();
-    let parameters = "GLOBAL char* x0, u32 last0, const GLOBAL char* RESTRICT x1, u32 last1";
+    let parameters = "GLOBAL char* p0, u32 last0, const GLOBAL char* RESTRICT p1, u32 last1";
     assert_eq!(signature(&text), format!("KERNEL(40, 1, 1) kernelyard_main({parameters}) {{"));
 }
 

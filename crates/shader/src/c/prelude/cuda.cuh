@@ -40,12 +40,14 @@ FUNCTION f16 to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"
 #define APPROXIMATE(name) \
     FUNCTION f32 wgsl_##name(f32 x) { return __##name##f(x); } \
     FUNCTION f64 wgsl_##name(f64 x) { return name(x); }
-APPROXIMATE(exp)
 APPROXIMATE(log)
 APPROXIMATE(log2)
 APPROXIMATE(sin)
 APPROXIMATE(cos)
 APPROXIMATE(tan)
+// `__expf` takes five instructions, since it keeps subnormal results. This takes two.
+FUNCTION f32 wgsl_exp(f32 x) { f32 y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f)); return y; }
+FUNCTION f64 wgsl_exp(f64 x) { return exp(x); }
 FUNCTION f32 wgsl_pow(f32 x, f32 y) { return __powf(x, y); }
 FUNCTION f64 wgsl_pow(f64 x, f64 y) { return pow(x, y); }
 
@@ -58,8 +60,8 @@ FUNCTION f64 wgsl_pow(f64 x, f64 y) { return pow(x, y); }
 
 #if __CUDA_ARCH__ >= 610
 #define HAS_DOT4
-FUNCTION i32 dot4_i8(u32 a, u32 b) { i32 y; asm("dp4a.s32.s32 %0, %1, %2, 0;" : "=r"(y) : "r"(a), "r"(b)); return y; }
-FUNCTION u32 dot4_u8(u32 a, u32 b) { u32 y; asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(y) : "r"(a), "r"(b)); return y; }
+FUNCTION i32 dot4_i8(u32 a, u32 b, i32 sum) { i32 y; asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(sum)); return y; }
+FUNCTION u32 dot4_u8(u32 a, u32 b, u32 sum) { u32 y; asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(sum)); return y; }
 #endif
 
 #define ATOMIC_32(name) atomic##name

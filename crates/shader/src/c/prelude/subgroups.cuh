@@ -9,6 +9,8 @@ FUNCTION u32 same_branch(u32 active, bool condition) {
 // Combines the values of the lanes in `wanted`, one lane at a time.
 template <typename T, typename F> FUNCTION T fold_lanes(u32 active, u32 wanted, T value, T identity, F combine) {
     T result = identity;
+    // Unrolled, a few of these make ptxas run out of predicate registers for sm_90.
+#pragma unroll 1
     for (u32 rest = active; rest != 0; rest &= rest - 1) {
         u32 lane = __ffs(rest) - 1;
         T other = __shfl_sync(active, value, lane);
