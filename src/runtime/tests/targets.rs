@@ -140,8 +140,10 @@ fn a_cards_other_api_is_a_candidate_only_for_the_problems_of_a_kernel_that_needs
     let api = |name, backend, address: &str| -> Box<dyn Device> {
         let mut gpu = Sim::gpu(name, time);
         (gpu.info.backend, gpu.info.pci_address) = (backend, Some(address.into()));
-        gpu.info.features =
-            vec![Feature::F16, Feature::CooperativeMatrices, Feature::SubgroupsOf32];
+        gpu.info.features = vec![Feature::F16, Feature::SubgroupsOf32];
+        if backend == Backend::Vulkan {
+            gpu.info.features.push(Feature::CooperativeMatrices);
+        }
         gpu.info.is_standby = backend == Backend::Vulkan;
         Box::new(gpu)
     };

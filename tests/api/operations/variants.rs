@@ -178,7 +178,7 @@ fn all_other_shaders_match_f64() {
 }
 
 #[test]
-fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_vulkan_alone() {
+fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
     let rt: Runtime = frozen("gpu");
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
@@ -193,7 +193,7 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_vulkan_alone()
             let info = Validator::new(ValidationFlags::all(), Capabilities::all())
                 .validate(&module)
                 .unwrap();
-            if kernel.template().backends() == [Backend::Vulkan] {
+            if kernel.template().backends() == [Backend::Vulkan, Backend::Cuda] {
                 naga::back::spv::write_vec(&module, &info, &Default::default(), None).unwrap();
                 continue;
             }
@@ -213,7 +213,7 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_vulkan_alone()
 
 /// NVRTC needs no card, so this runs everywhere.
 #[test]
-fn every_shader_compiles_with_nvrtc_unless_it_is_for_vulkan_alone() {
+fn every_shader_compiles_with_nvrtc() {
     const ARCHITECTURE: i32 = 90;
 
     let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");
@@ -222,8 +222,9 @@ fn every_shader_compiles_with_nvrtc_unless_it_is_for_vulkan_alone() {
     let rt = frozen("opencl0");
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
     (device.limits.max_threads, device.limits.max_workgroup_bytes) = (1024, 48 << 10);
-    let mut kernels = rt.kernels().target(Target::Gpu).list();
-    kernels.retain(|kernel| kernel.template().backends() != [Backend::Vulkan]);
+    device.backend = Backend::Cuda;
+    device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
+    let kernels = rt.kernels().target(Target::Gpu).list();
     assert!(kernels.len() > 50);
     for kernel in kernels {
         let variant = draw(&kernel, &device, false, &mut random);
