@@ -196,6 +196,12 @@ pub const OF_DATA: &[Planted] = &[
         with(|_, v| 100.0 + v),
         "var s = 0; each { s += i32(round(v * 4194304)); } out[row] = f32(s) / 4194304;",
     ),
+    bug(
+        "a sliding sum, which an outlier spoils for the rest of its row",
+        &WINDOW_SUM,
+        with(|col, v| if col == 3 { 1e7 } else { v }),
+        "var s = 0.0; each { s += v; out[i] = s; if j >= 2 { s -= x[i - 2]; } }",
+    ),
     bug("a sum that adds to what its output held", &SUM, ORDINARY, "each { out[row] += v; }"),
     bug(
         "a tree that lacks a barrier",

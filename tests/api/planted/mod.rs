@@ -111,7 +111,7 @@ impl Planted {
             job = job.arg("a", a);
         }
         let report = job.submit().unwrap().wait().unwrap();
-        let typical = exact.iter().map(|it| it.abs()).sum::<f64>() / exact.len() as f64;
+        let typical = typical_size(&exact);
         let tolerance = if operation.output == DType::F32 { 1e-3 } else { 0.0 };
         let is_right = |&(got, exact): &(f64, f64)| {
             got == exact
@@ -124,6 +124,14 @@ impl Planted {
             fault.map(|(got, exact)| format!("{got}, not {exact}")),
         )
     }
+}
+
+/// The mean magnitude without the largest tenth, so that a few outliers excuse no error in the rest.
+fn typical_size(values: &[f64]) -> f64 {
+    let mut sizes = Vec::from_iter(values.iter().map(|it| it.abs()));
+    sizes.sort_unstable_by(f64::total_cmp);
+    sizes.truncate(sizes.len() - sizes.len() / 10);
+    sizes.iter().sum::<f64>() / sizes.len() as f64
 }
 
 /// A body that uses `lane` gets a workgroup for each row. Any other gets a thread for each row.

@@ -7,6 +7,8 @@ pub struct Operation {
     pub output: DType,
     /// Whether it gives one number for a row, and not one for each element.
     pub is_per_row: bool,
+    /// More keys for `x`, such as its `range`.
+    pub keys: &'static str,
     /// The statements for one `row` of `n` elements from `base` on. In them, `each { .. }` is a loop
     /// over its values `v` at columns `j`, whose place is `i`.
     pub reference: &'static str,
@@ -26,12 +28,12 @@ impl Operation {
     }
 
     pub fn signature(&self) -> String {
-        let Self { input, output, .. } = self;
+        let Self { input, output, keys, .. } = self;
         let shape = if self.is_per_row { "'rows'" } else { "'rows', 'cols'" };
         let w = "{ name = 'w', access = 'read', type = 'f32', shape = ['cols'] },";
         format!(
             "[operation]\nname = 'op'\nargs = [
-            {{ name = 'x', access = 'read', type = '{input}', shape = ['rows', 'cols'] }}, {}
+            {{ name = 'x', access = 'read', type = '{input}', {keys} shape = ['rows', 'cols'] }}, {}
             {{ name = 'out', access = 'write', type = '{output}', shape = [{shape}] }}, {}]\n",
             if self.has_weights() { w } else { "" },
             if self.has_scalar() { "{ name = 'a', type = 'f32' }" } else { "" },
@@ -70,7 +72,7 @@ impl Operation {
 }
 
 const fn per_row(reference: &'static str, exact: Exact) -> Operation {
-    Operation { input: F32, output: F32, is_per_row: true, reference, exact }
+    Operation { input: F32, output: F32, is_per_row: true, keys: "", reference, exact }
 }
 
 const fn per_element(reference: &'static str, exact: Exact) -> Operation {
@@ -191,6 +193,15 @@ pub const PREFIX_SUM: Operation =
             total
         })
     });
+
+/// The sum of each element and the two before it. Its jobs have no infinity.
+pub const WINDOW_SUM: Operation = Operation {
+    keys: "range = [-1e9, 1e9],",
+    ..per_element(
+        "each { var s = 0.0; for (var k = max(j, 2) - 2; k <= j; k++) { s += x[base + k]; } out[i] = s; }",
+        |x, _, _| (0..x.len()).map(|j| sum(&x[j.saturating_sub(2)..=j])).collect(),
+    )
+};
 
 /// Each element's place in a stable sort of its row.
 pub const RANK: Operation = Operation {

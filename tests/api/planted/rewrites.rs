@@ -114,6 +114,12 @@ pub const ALL: &[Planted] = &[
         each { if j % 32 == 0 { carry += s; s = 0.0; } s += v; out[i] = carry + s; }",
     ),
     rewrite(
+        "a window sum that keeps its terms, and adds the newest first",
+        &WINDOW_SUM,
+        Job { shape: [70, 257], ..with(|col, v| if col == 3 { 1e7 } else { v }) },
+        "var last = vec2f(); each { out[i] = v + last.x + last.y; last = vec2f(v, last.x); }",
+    ),
+    rewrite(
         "a sigmoid that never takes exp of a positive number",
         &SIGMOID,
         WIDE,

@@ -97,6 +97,7 @@ impl DataSpec {
                 [low.min(numbers.range[0]), high.max(numbers.range[1])]
             }),
             Pattern::Runs(1..) | Pattern::Ascending(1..) if is_free => Some(numbers.range),
+            Pattern::Outliers => Some([-100.0, 100.0].map(|bound| numbers.clamp(bound))),
             Pattern::Masked(_) | Pattern::Infinities | Pattern::Nans | Pattern::NansTimesZero => {
                 Some([-1000.0, 1000.0])
             }

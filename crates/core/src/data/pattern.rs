@@ -15,6 +15,9 @@ pub(super) type Level = usize;
 /// range. One level below, a float's fourth power overflows.
 pub(super) const LARGEST: Level = 7;
 
+/// The level of an outlier. Beside it, a float keeps only a few bits of a value of order 1.
+const OUTLIER: Level = 5;
+
 /// The last level of small values. Here a float's square underflows to zero.
 pub(super) const SMALLEST: Level = 5;
 
@@ -33,6 +36,8 @@ pub enum Pattern {
     Small(Level),
     /// Values that differ little, far from zero.
     Offset(Sign),
+    /// Values of order 1, and a few huge ones. A sum that slides past one has lost the others.
+    Outliers,
     /// A few round values, often repeated. The minimum and the maximum are rare, but still occur
     /// several times in each row.
     Ties,
@@ -77,8 +82,8 @@ impl Pattern {
 
     /// Whether its magnitude differs from that of ordinary data.
     pub fn is_scaled(self) -> bool {
-        use Pattern::{Ascending, Large, Offset, Runs, Small};
-        matches!(self, Large(1.., _) | Small(_) | Offset(_) | Runs(1..) | Ascending(1..))
+        use Pattern::{Ascending, Large, Offset, Outliers, Runs, Small};
+        matches!(self, Large(1.., _) | Small(_) | Offset(_) | Outliers | Runs(1..) | Ascending(1..))
     }
 
     /// Whether it is so large or small that a reference may overflow or underflow internally, and
@@ -113,6 +118,7 @@ impl fmt::Display for Pattern {
             Self::Large(_, Sign::Positive) => "large positive values",
             Self::Small(_) => "small values",
             Self::Offset(_) => "a large common offset",
+            Self::Outliers => "outliers",
             Self::Ties => "ties",
             Self::Constant => "constant rows",
             Self::Sparse => "mostly zeros",
@@ -145,6 +151,9 @@ impl NumberSpec {
                 Pattern::Large(LARGEST, _) if !dtype.is_float() && random.u8(..4) == 0 => {
                     let ends = [bounds[0], bounds[0] + 1.0, bounds[1] - 1.0, bounds[1], 0.0, -1.0];
                     ends[random.usize(..ends.len())].min(bounds[1]).max(bounds[0])
+                }
+                Pattern::Outliers if is_special() => {
+                    self.clamp(self.large(OUTLIER).copysign(drawn))
                 }
                 Pattern::Ties => self.tie(bounds, random),
                 Pattern::Constant => ramp(hash_to_unit(row as u64 + 1)),
@@ -209,6 +218,7 @@ impl NumberSpec {
             }
             Pattern::Small(level) if self.dtype.is_float() => signed(self.small(level), Sign::Both),
             Pattern::Offset(sign) => self.offset(sign),
+            Pattern::Outliers => [-1.0, 1.0],
             Pattern::Ties => [-4.0, 4.0],
             _ => self.range,
         })

@@ -59,6 +59,7 @@ impl DataSpec {
             add(all, &[&small[..], &[Sparse, Zeros]].concat());
             add(all, &large(0, Sign::Negative));
             add(all, &large(0, Sign::Positive));
+            add(all, &[Pattern::Outliers]);
         }
         if floats.len() > 1 {
             for &position in floats.iter().take(MAX_ALONE) {
