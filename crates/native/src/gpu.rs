@@ -16,9 +16,6 @@ use super::compile;
 use super::memory::{Binder, Memory};
 use super::stream::{Step, Stream};
 
-/// With this much pinned memory in use, a poll may take more than a few microseconds.
-const SLOW_STAGED_BYTES: usize = 64 << 10;
-
 type Connect<A> = Arc<dyn Fn() -> Result<A> + Send + Sync>;
 
 pub(crate) struct Gpu<A: Api> {
@@ -171,7 +168,7 @@ impl<A: Api> Device for Gpu<A> {
         let is_slow = |order: &Order| {
             order.is_large_transfer() || order.trial || (order.timed && !self.info.timestamps)
         };
-        !order.is_some_and(is_slow) && self.stream.staged_bytes() < SLOW_STAGED_BYTES
+        !order.is_some_and(is_slow) && self.stream.is_light()
     }
 
     fn free(&mut self, tensor: TensorId) {

@@ -27,6 +27,11 @@ const LINGER: Duration = Duration::from_micros(4);
 /// While this many fences have yet to pass, new orders share the next one.
 const MAX_FENCES: usize = 2;
 
+/// With this much under way, the actor's time is best spent on launches and copies, and callers run
+/// the scheduler themselves.
+const HEAVY_STEPS: usize = 32;
+const HEAVY_STAGED_BYTES: usize = 64 << 10;
+
 /// What the host must do once the device has got this far.
 pub(crate) enum Step<A: Api> {
     /// Take back an upload's memory.
@@ -90,8 +95,9 @@ impl<A: Api> Stream<A> {
         self.staging.acquire(len)
     }
 
-    pub fn staged_bytes(&self) -> usize {
-        self.staging.used_bytes
+    /// Whether it holds so little that taking all of its steps needs only microseconds.
+    pub fn is_light(&self) -> bool {
+        self.steps.len() < HEAVY_STEPS && self.staging.used_bytes < HEAVY_STAGED_BYTES
     }
 
     /// Records a fence behind all that is enqueued, unless there is one.
