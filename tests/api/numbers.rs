@@ -189,6 +189,18 @@ fn reductions_are_right_wherever_the_result_is_an_f32() {
 }
 
 #[test]
+fn a_products_relu_keeps_a_nan() {
+    let x = [f32::NAN, -f32::NAN, -INF, -1e-30, 0.0, 2.5, INF];
+    for device in DEVICES {
+        let rt = frozen(device);
+        let (a, b) = (rt.tensor([x.len(), 1], &x).unwrap(), rt.tensor([1, 1], &[1f32]).unwrap());
+        let product = rt.job("matmul").arg("a", &a).arg("b", &b).arg("relu", true).call().unwrap();
+        let exact = [f64::NAN, f64::NAN, 0.0, 0.0, 0.0, 2.5, f64::INFINITY];
+        assert_near(&values(&product.tensor("c").unwrap()), &exact, 0.0, device);
+    }
+}
+
+#[test]
 fn a_weight_decay_of_zero_leaves_an_infinite_parameter_out_of_the_gradient() {
     for rt in DEVICES.map(frozen) {
         for (name, states) in [

@@ -14,7 +14,8 @@ var<private> item: u32;
 fn complete(row: u32, col: u32, sum: f32) -> {{ T }} {
     var v = sum{{ " + f32(bias[col])" if has_bias else "" }};
     {% if relu %}
-    v = select(v, 0.0, v < 0.0);
+    // Negative, and no NaN. A driver turns `v < 0` here into a `max`, which loses a NaN.
+    v = select(v, 0.0, bitcast<u32>(v) - 0x80000001u < 0x7f800000u);
     {% elif gelu %}
     // Nothing overflows on the way, since a device need not keep infinities.
     let size = min(abs(v), 12.0);

@@ -246,7 +246,7 @@ fn run(
         };
         let outcome = fault.as_deref().unwrap_or("right");
         println!("{} on {problem}, in {:.1?}: {outcome}", kernel.name(), started.elapsed());
-        results.push((kernel.name().into(), fault.is_none()));
+        results.push((kernel.template().to_string(), fault.is_none()));
     }
     results
 }
@@ -301,26 +301,26 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
     });
     let (floats, integers, tensors) = Default::default();
     let shared = SharedInputs { rt, bytes: bytes as usize / 16 * 16, floats, integers, tensors };
-    let operations =
-        Mutex::new(kernels.chunk_by(|a, b| a.operation().name() == b.operation().name()));
+    let operations = kernels.chunk_by(|a, b| a.operation().name() == b.operation().name());
+    let cases = Mutex::new(operations.flat_map(|kernels| {
+        shapes(&kernels[0], shared.bytes, is_thorough).into_iter().map(move |it| (it, kernels))
+    }));
     let work = || {
-        let mut faults = 0;
-        while let Some(kernels) = { operations.lock().unwrap().next() } {
-            let shapes = shapes(&kernels[0], shared.bytes, is_thorough);
-            let results = Vec::from_iter(shapes.iter().flat_map(|it| run(&shared, it, kernels)));
-            let unrun =
-                kernels.iter().filter(|it| results.iter().all(|(name, _)| name != it.name()));
-            faults += unrun.inspect(|it| println!("{} took no shape", it.template())).count();
-            faults += results.iter().filter(|(_, is_right)| !is_right).count();
+        let mut results = Vec::new();
+        while let Some((shape, kernels)) = { cases.lock().unwrap().next() } {
+            results.extend(run(&shared, &shape, kernels));
         }
-        faults
+        results
     };
-    let faults = std::thread::scope(|scope| {
+    let results = std::thread::scope(|scope| {
         let threads =
             Vec::from_iter((0..if is_thorough { 5 } else { 1 }).map(|_| scope.spawn(work)));
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum::<usize>()
+        Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
-    assert_eq!(faults, 0);
+    assert_eq!(results.iter().filter(|(_, is_right)| !is_right).count(), 0);
+    for kernel in kernels.iter().map(|it| it.template().to_string()) {
+        assert!(results.iter().any(|(ran, _)| *ran == kernel), "{kernel} took no shape");
+    }
 }
 
 #[test]

@@ -50,8 +50,8 @@ impl DataSpec {
         let floats = generated(problem, DType::is_float);
         if !floats.is_empty() {
             let (all, mut widening) = (PatternTarget::Floats(None), large(1, Sign::Both));
-            let offsets = [Offset(Sign::Positive), Offset(Sign::Negative)];
-            widening.splice(MODERATE + 1..MODERATE + 1, offsets);
+            let uneven = [Offset(Sign::Positive), Offset(Sign::Negative), Pattern::Outliers];
+            widening.splice(MODERATE + 1..MODERATE + 1, uneven);
             widening.splice(MODERATE..MODERATE, [Runs(MODERATE), Ascending(MODERATE)]);
             widening.extend(if floats.len() == 1 { &non_finite[..] } else { &masks[..1] });
             widening.push(masks[1]);
@@ -59,7 +59,6 @@ impl DataSpec {
             add(all, &[&small[..], &[Sparse, Zeros]].concat());
             add(all, &large(0, Sign::Negative));
             add(all, &large(0, Sign::Positive));
-            add(all, &[Pattern::Outliers]);
         }
         if floats.len() > 1 {
             for &position in floats.iter().take(MAX_ALONE) {

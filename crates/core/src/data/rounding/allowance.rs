@@ -30,8 +30,8 @@ const STORED_ROUNDINGS: f64 = 4.0;
 const SCATTERS: f64 = 12.0;
 
 /// If the reference's result moves in coarse steps (*stairs*), a value may be off by this many of
-/// them.
-const STAIRS: f64 = 2.0;
+/// them. Just below 1 an f32 moves in steps of 2⁻²⁴, and a GPU's `log` may be off by 2⁻²¹ there.
+const STAIRS: f64 = 8.0;
 
 /// An output's peak is capped at this many times its scale, since the peak may be a mask value.
 const MAX_PEAK: f64 = 256.0;

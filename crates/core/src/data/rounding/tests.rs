@@ -175,6 +175,9 @@ fn a_result_is_not_wrong_for_being_more_precise_than_a_reference_that_moves_in_s
     for logit in (0..2000).map(|at| -8.0 - at as f32 / 210.0) {
         let exact = 3000.0 * logit.exp().ln_1p();
         assert!(!is_wrong(&[logit, 3000.0], exact, rough), "{logit}");
+        // NVIDIA's `log` is off by about this much near 1.
+        let on_a_gpu = exact + 3000.0 * 2e-7;
+        assert!(logit < -17.0 || !is_wrong(&[logit, 3000.0], on_a_gpu, rough), "{logit}");
     }
     assert!(is_wrong(&[-2.0, 3000.0], 1.01 * rough(&[-2.0, 3000.0]), rough));
 }
