@@ -139,3 +139,26 @@ fn ids_cover_three_axes_and_overrides_size_the_workgroup() {
     let keys = "workgroups = [2, 3, 4]\nbind = { WIDTH = 3 }";
     Program { keys, ..Program::of_words(source) }.check(&Vec::from_iter(expected));
 }
+
+/// PoCL got each of these wrong, by sending every thread the same way.
+#[test]
+fn threads_part_at_a_branch_after_a_barrier_that_a_workgroup_may_skip() {
+    let between = "workgroupBarrier(); if i % 8 == x[0] { out[i] = slots[63 - i]; }";
+    let tail =
+        "workgroupBarrier(); if i < 40 { let v = slots[63 - i]; if i % 8 == x[0] { out[i] = v; } }";
+    for body in [
+        format!("if x[0] == 1 {{ return; }} slots[i] = i; {}", between.repeat(3)),
+        format!("if x[0] == 1 {{ return; }} slots[i] = i; {between} {tail}"),
+        format!("if x[0] != 1 {{ slots[i] = i; {between} {tail} }}"),
+        format!("if x[0] != 1 {{ slots[i] = i; {between} {tail} }} if i == 64 {{ out[0] = 0; }}"),
+    ] {
+        let source = format!(
+            "var<workgroup> slots: array<u32, 64>;
+            @compute @workgroup_size(64) fn main(@builtin(local_invocation_index) i: u32) {{ {body} }}"
+        );
+        Program::of_words(&source).check_with(64, |at, word| {
+            let expected = if at % 8 == 0 { 63 - at as u32 } else { super::UNTOUCHED };
+            if word == expected { None } else { Some(format!("{body} gives {word} at {at}")) }
+        });
+    }
+}

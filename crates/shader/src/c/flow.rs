@@ -11,7 +11,7 @@ use naga::{Barrier, Block, Expression, Handle, Statement, SwitchCase, SwitchValu
 use super::function::FunctionWriter;
 use super::program::Program;
 use super::text::{Text, emit};
-use super::{Translated, unsupported_case};
+use super::{Dialect, Translated, unsupported_case};
 
 /// A way to leave a block early, with its value in `leaving`.
 #[derive(Clone, Copy)]
@@ -28,6 +28,8 @@ pub(super) struct Flow {
     region: Option<u32>,
     /// The label that an untracked `continue` goes to.
     continuing: u32,
+    /// The label that an untracked `return` goes to, if the threads must converge first.
+    returning: Option<u32>,
 }
 
 impl Flow {
@@ -35,7 +37,7 @@ impl Flow {
         if is_tracked {
             emit!(text, "u32 leaving = 0;");
         }
-        Self { is_tracked, region: None, continuing: 0 }
+        Self { is_tracked, region: None, continuing: 0, returning: None }
     }
 }
 
@@ -67,8 +69,47 @@ fn affects_lanes(program: &Program<'_>, statement: &Statement) -> bool {
     jumps(statement) != 0 || program.uses_subgroups(std::slice::from_ref(statement))
 }
 
+fn always_returns(statements: &[Statement]) -> bool {
+    match statements.last() {
+        Some(Statement::Return { .. }) => true,
+        Some(last @ (Statement::Block(_) | Statement::If { .. })) => {
+            blocks(last).into_iter().all(|block| always_returns(block))
+        }
+        _ => false,
+    }
+}
+
 impl FunctionWriter<'_, '_> {
+    /// PoCL sends every thread the first one's way at a branch whose arms meet only where they also
+    /// meet a path that has skipped a barrier. So on OpenCL, the statements after a block's last
+    /// barrier end in `converge()`, which on PoCL is one more barrier.
     pub fn block(&mut self, statements: &[Statement]) -> Translated {
+        if self.program.options.dialect != Dialect::OpenCl {
+            return self.statements(statements);
+        }
+        let Some(last) = statements.iter().rposition(|it| self.program.has_barrier(it)) else {
+            return self.statements(statements);
+        };
+        let (head, tail) = statements.split_at(last + 1);
+        self.statements(head)?;
+        let leaving = tail.iter().fold(0, |all, statement| all | jumps(statement));
+        let returns = leaving == Jump::Return as u32 && always_returns(tail);
+        // A barrier must not be added where only some of the threads might reach it.
+        if tail.is_empty() || jumps(&statements[last]) != 0 || (leaving != 0 && !returns) {
+            return self.statements(tail);
+        }
+        let id = self.new_id();
+        self.flow.returning = Some(id);
+        self.statements(tail)?;
+        self.flow.returning = None;
+        emit!(self.text, "end{id}: converge();");
+        if returns {
+            self.jump(Jump::Return);
+        }
+        Ok(())
+    }
+
+    fn statements(&mut self, statements: &[Statement]) -> Translated {
         for statement in statements {
             let outer = self.flow;
             if outer.is_tracked && !affects_lanes(self.program, statement) {
@@ -156,7 +197,10 @@ impl FunctionWriter<'_, '_> {
             (Some(end), _) => emit!(self.text, "leaving = {}; goto end{end};", jump as u32),
             (None, Jump::Break) => emit!(self.text, "break;"),
             (None, Jump::Continue) => emit!(self.text, "goto end{};", self.flow.continuing),
-            (None, Jump::Return) => emit!(self.text, "{}", self.return_statement()),
+            (None, Jump::Return) => match self.flow.returning {
+                Some(end) => emit!(self.text, "goto end{end};"),
+                None => emit!(self.text, "{}", self.return_statement()),
+            },
         }
     }
 

@@ -19,6 +19,7 @@ pub(super) struct Program<'a> {
 
 struct Callee {
     uses_subgroups: bool,
+    has_barrier: bool,
     inlined_expressions: usize,
 }
 
@@ -28,7 +29,8 @@ impl<'a> Program<'a> {
         for (_, function) in module.functions.iter() {
             let uses_subgroups = program.uses_subgroups(&function.body);
             let inlined_expressions = program.inlined_expressions(function);
-            program.callees.push(Callee { uses_subgroups, inlined_expressions });
+            let has_barrier = function.body.iter().any(|it| program.has_barrier(it));
+            program.callees.push(Callee { uses_subgroups, has_barrier, inlined_expressions });
         }
         if program.inlined_expressions(program.entry()) > MAX_INLINED_EXPRESSIONS {
             return unsupported(format!(
@@ -72,6 +74,14 @@ impl<'a> Program<'a> {
             Statement::Call { function, .. } => self.callee_uses_subgroups(function),
             _ => flow::blocks(statement).into_iter().any(|block| self.uses_subgroups(block)),
         })
+    }
+
+    pub fn has_barrier(&self, statement: &Statement) -> bool {
+        match *statement {
+            Statement::ControlBarrier(_) | Statement::WorkGroupUniformLoad { .. } => true,
+            Statement::Call { function, .. } => self.callees[function.index()].has_barrier,
+            _ => flow::blocks(statement).into_iter().flatten().any(|it| self.has_barrier(it)),
+        }
     }
 
     fn inlined_expressions(&self, function: &Function) -> usize {

@@ -31,13 +31,16 @@ typedef double f64;
 #define local_id(axis) (u32)get_local_id(axis)
 #define workgroup_id(axis) (u32)get_group_id(axis)
 #define workgroup_count(axis) (u32)get_num_groups(axis)
-// PoCL 3.1 can skip a branch between two barriers, if those follow an early return. It has not been
-// seen to where each barrier is doubled.
 #ifdef POCL_DEVICE_ADDRESS_BITS
-#define barrier(fences) (barrier(fences), barrier(fences))
+// PoCL takes a branch right after a barrier to be the same for every thread. The `asm` parts them.
+#define fenced(memory) do { barrier(memory); __asm__ volatile(""); } while (0)
+#define converge() fenced(CLK_LOCAL_MEM_FENCE)
+#else
+#define fenced(memory) barrier(memory)
+#define converge()
 #endif
-#define workgroup_barrier() barrier(CLK_LOCAL_MEM_FENCE)
-#define storage_barrier() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define workgroup_barrier() fenced(CLK_LOCAL_MEM_FENCE)
+#define storage_barrier() fenced(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 
 // These two need no `cl_khr_fp16`.
 FUNCTION f32 from_f16(f16 x) { return vload_half(0, (const half*)&x); }
