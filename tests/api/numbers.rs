@@ -2,7 +2,7 @@
 
 use kernelyard::{ErrorKind, KernelFile, Runtime};
 
-use crate::support::{assert_has, frozen_on_each, message, signed, values};
+use crate::support::{all_devices, assert_has, frozen, frozen_on_each, message, signed, values};
 
 const INF: f32 = f32::INFINITY;
 
@@ -191,7 +191,7 @@ fn reductions_are_right_wherever_the_result_is_an_f32() {
 #[test]
 fn a_products_relu_keeps_a_nan() {
     let x = [f32::NAN, -f32::NAN, -INF, -1e-30, 0.0, 2.5, INF];
-    for device in DEVICES {
+    for device in all_devices() {
         let rt = frozen(device);
         let (a, b) = (rt.tensor([x.len(), 1], &x).unwrap(), rt.tensor([1, 1], &[1f32]).unwrap());
         let product = rt.job("matmul").arg("a", &a).arg("b", &b).arg("relu", true).call().unwrap();
