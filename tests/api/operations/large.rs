@@ -280,6 +280,8 @@ fn is_right(operation: &str, dtype: DType, got: f64, exact: f64) -> bool {
         _ => 0.0,
     });
     match dtype {
+        // The correlation of a single pair is 0/0.
+        _ if exact.is_nan() => got.is_nan(),
         DType::F32 if operation.contains("matmul") => (got - exact).abs() <= 3e-4 * size,
         DType::F32 => (got - exact).abs() <= 1e-4 * size,
         DType::F16 => (got - exact).abs() <= 1e-2 * size + 1e-7 || exact > 65_000.0,
