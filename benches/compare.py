@@ -103,12 +103,12 @@ def speed(line: dict[str, Any], seconds: float) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measures kernelyard beside its peer.")
-    parser.add_argument("device", choices=["gpu", "cpu"])
+    parser.add_argument("device", help="cpu, gpu, or a GPU's name such as cuda0")
     parser.add_argument("--seconds", type=int, default=20, help="to serve each shape")
     parser.add_argument("--rounds", type=int, default=1, help="the one of median ratio is shown")
     parser.add_argument("--binary", type=Path, default=BINARY)
     args = parser.parse_args()
-    cases, peer = (GPU_CASES, torch_seconds) if args.device == "gpu" else (CPU_CASES, numpy_seconds)
+    cases, peer = (CPU_CASES, numpy_seconds) if args.device == "cpu" else (GPU_CASES, torch_seconds)
 
     print("| shape | first | learned | sustained | peer | ratio | learning | error | variant |")
     print("|---" * 9 + "|")

@@ -106,7 +106,7 @@ def with_graph(model: Any) -> Generate:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("device", choices=["gpu", "cpu"])
+    parser.add_argument("device", help="cpu, gpu, or a GPU's name such as cuda0")
     parser.add_argument("--rounds", type=int, default=30, help=f"of {TOKENS} tokens")
     parser.add_argument("--seconds", type=int, default=15, help="to tune")
     parser.add_argument("--example", type=Path, default=ROOT / "target/release/examples/gpt2")
@@ -118,7 +118,7 @@ def main() -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
     # With the usual small weights, it would repeat one token.
     model = GPT2LMHeadModel(GPT2Config(initializer_range=0.08, eos_token_id=None)).eval()
-    model.to("cuda" if args.device == "gpu" else "cpu")
+    model.to("cpu" if args.device == "cpu" else "cuda")
     wanted = with_transformers(model)()
     print(f"Every output must be these {len(wanted)} tokens, of which {len(set(wanted))} differ.")
 
@@ -133,7 +133,7 @@ def main() -> None:
         print(f"kernelyard, after `tune`: {median(serve()):.1f} tokens/s")
 
     print(f"transformers: {speed(with_transformers(model)):.1f} tokens/s")
-    if args.device == "gpu":
+    if args.device != "cpu":
         generate = with_graph(model)
         check("the graph", generate(), wanted)
         print(f"torch with a CUDA graph: {speed(generate):.1f} tokens/s")
