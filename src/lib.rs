@@ -52,6 +52,9 @@ pub use kernel::{KernelTemplate, Parameter, ParameterType};
 pub use runtime::{CheckOutcome, KernelCheck};
 
 // For the Python module.
+#[cfg(feature = "native")]
+#[doc(hidden)]
+pub use kernelyard_native::{serve_as_helper, set_helper_command};
 #[doc(hidden)]
 pub use runtime::poll_for;
 

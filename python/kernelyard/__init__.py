@@ -1,5 +1,6 @@
 """A compute runtime that learns the fastest device, kernel and parameters while it serves."""
 
+from . import _helper
 from ._constraints import Constraints
 from ._device import DeviceInfo, Limits
 from ._job import Job
@@ -51,3 +52,5 @@ __all__ = [
     "Tensor",
     "submit_all",
 ]
+
+_helper.set_command()

@@ -38,7 +38,7 @@ mod _native {
     #[pymodule_export]
     use crate::prepared::{PreparedJob, submit_all};
     #[pymodule_export]
-    use crate::process::close_all;
+    use crate::process::{close_all, serve_as_helper, set_helper_command};
     #[pymodule_export]
     use crate::profile::{merge_profiles, read_profile, save_profile, summarize_profile};
     #[pymodule_export]

@@ -77,3 +77,15 @@ impl<T> Drop for ProcessLocal<T> {
         }
     }
 }
+
+/// Names the command that starts a helper process, in which .cu and .cl variants are tried.
+#[pyfunction]
+pub fn set_helper_command(command: Vec<std::ffi::OsString>) {
+    kernelyard::set_helper_command(command);
+}
+
+/// What that command calls. It does not return in a helper process.
+#[pyfunction]
+pub fn serve_as_helper() {
+    kernelyard::serve_as_helper();
+}

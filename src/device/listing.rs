@@ -88,6 +88,9 @@ fn native_devices(api: &str, config: &Config) -> Vec<Result<Selected>> {
     let settings = Settings {
         timestamps: config.devices.timestamps,
         memory_limit: config.devices.memory_limit,
+        is_learning: config.selector.mode == crate::Mode::Learn,
+        max_trial: config.selector.max_trial,
+        watchdog: config.devices.watchdog,
         copy: crate::thread::copy::copy,
         library_paths: config.devices.library_paths.clone(),
         binary_cache: folder

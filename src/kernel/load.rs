@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::schema::{FileTable, OperationKey};
-use super::shader::ShaderSource;
+use super::shader::{CSource, ShaderSource};
 use super::source::Structs;
 use super::{Function, Operation, ParsedFile, Value, elementwise};
 use crate::document::{Contents, Document};
@@ -44,6 +44,9 @@ pub(super) fn parse(
                 Some(shader) if name == elementwise::SHADER => Ok(shader.clone()),
                 _ => read(name).map_err(|error| error.at(file.place(path.span()))),
             };
+            if let Some(kind) = CSource::kind_of(path.get_ref()) {
+                return Ok(Arc::new(CSource::load(path.get_ref(), kind, read)?));
+            }
             let mut source = ShaderSource::load(path.get_ref(), may_be_template, read)?;
             if generated.is_some() && path.get_ref() == elementwise::SHADER {
                 source.rewrite = Some(elementwise::rewrite);

@@ -1,5 +1,6 @@
 //! The library, through its public API.
 
+mod c_sources;
 mod calls;
 mod check;
 mod compiling;
@@ -9,6 +10,7 @@ mod faults;
 mod fuzz;
 mod glsl;
 mod hard_data;
+mod isolation;
 mod kernel_files;
 mod learning;
 mod lifecycle;

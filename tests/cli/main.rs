@@ -3,6 +3,8 @@
 mod arrays;
 #[cfg(unix)]
 mod faults;
+#[cfg(all(target_os = "linux", feature = "native"))]
+mod isolation;
 mod learning;
 mod proofs;
 mod shell;

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kernelyard_core::device::Reopener;
 use kernelyard_core::error::Result;
@@ -34,6 +35,11 @@ pub struct Settings {
     pub binary_cache: Option<BinaryCache>,
     /// Copies each chunk of a transfer to or from pinned memory.
     pub copy: CopyBytes,
+    /// Whether trials are expected, so that the helper process is worth starting ahead of them.
+    pub is_learning: bool,
+    /// These two set how long a run in the helper process may take.
+    pub max_trial: Duration,
+    pub watchdog: Duration,
 }
 
 pub struct Adapter {
@@ -63,7 +69,11 @@ pub(crate) fn describe(
     let mut device = DeviceInfo::new(&format!("{backend}{index}"), kind);
     device.target = Target::Gpu;
     device.backend = backend;
-    device.accepted_code = &[CodeKind::Shader];
+    device.accepted_code = if backend == Backend::Cuda {
+        &[CodeKind::Shader, CodeKind::Cuda]
+    } else {
+        &[CodeKind::Shader, CodeKind::OpenCl]
+    };
     device.backend_version = VERSION;
     // The translator emulates it where the device has none.
     device.features = vec![Feature::F16];

@@ -1,12 +1,15 @@
 //! What the device needs of CUDA or OpenCL, and the commands that it gives them.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use kernelyard_core::error::Result;
-use kernelyard_shader::Dialect;
+use kernelyard_shader::{CFunction, Dialect};
+use serde::{Deserialize, Serialize};
+
+use super::c_type::Module;
 
 /// One device of an API, with one stream that runs its commands in order.
 ///
@@ -36,9 +39,15 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
     /// Compiles source text, and gives its entry point. If there is a `keep`, it gets the binary.
     fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<Self::Function>;
 
+    /// Compiles a user's function, and finds the types of its parameters.
+    fn compile_c(&self, function: &CFunction) -> Result<Module>;
+
+    /// The size of one of the `__constant__` arrays beside a function.
+    fn constant_bytes(&self, function: &Self::Function, name: &CStr) -> Result<usize>;
+
     /// # Safety
     ///
-    /// `binary` must be all that [`Self::compile`] gave, for this model of device and this build.
+    /// `binary` must be all that a compile gave, for this model of device and this build.
     unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<Self::Function>;
 
     /// # Safety
@@ -112,23 +121,51 @@ pub(crate) enum Pattern {
 
 pub(crate) struct Launch<A: Api> {
     pub function: Arc<A::Function>,
-    pub parameters: Vec<Parameter<A>>,
-    pub workgroups: [u32; 3],
-    pub local_size: [u32; 3],
+    pub call: Call<Slice<A>>,
 }
 
-pub(crate) enum Parameter<A: Api> {
+/// What a function is launched with. A `P` stands for some memory.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Call<P> {
+    pub parameters: Vec<Parameter<P>>,
+    pub workgroups: [u32; 3],
+    pub local_size: [u32; 3],
+    /// CUDA's dynamic shared memory.
+    pub shared_bytes: u32,
+    /// What is first copied to each of CUDA's `__constant__` arrays, which must have room for it.
+    pub constants: Vec<(CString, P)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Parameter<P> {
     /// A pointer to these bytes, which start at a multiple of [`Api::alignment`].
-    Pointer(Slice<A>),
+    Pointer(P),
     /// A number or a struct, passed by value.
     Value(Vec<u8>),
+    /// OpenCL's pointer to this many bytes of `__local` memory.
+    Local(usize),
+}
+
+impl<P> Call<P> {
+    /// The same call on other memory.
+    pub fn map<Q>(&self, locate: impl Fn(&P) -> Q) -> Call<Q> {
+        let Self { workgroups, local_size, shared_bytes, .. } = *self;
+        let parameters = self.parameters.iter().map(|parameter| match parameter {
+            Parameter::Pointer(memory) => Parameter::Pointer(locate(memory)),
+            Parameter::Value(bytes) => Parameter::Value(bytes.clone()),
+            Parameter::Local(bytes) => Parameter::Local(*bytes),
+        });
+        let constants = self.constants.iter().map(|(name, memory)| (name.clone(), locate(memory)));
+        let (parameters, constants) = (parameters.collect(), constants.collect());
+        Call { parameters, workgroups, local_size, shared_bytes, constants }
+    }
 }
 
 impl<A: Api> Command<A> {
     /// Whether it would do nothing. The APIs refuse such commands, so they skip them.
     pub fn is_empty(&self) -> bool {
         match self {
-            Self::Launch(launch) => launch.workgroups.contains(&0),
+            Self::Launch(launch) => launch.call.workgroups.contains(&0),
             Self::Fill(slice, _)
             | Self::Copy { to: slice, .. }
             | Self::Upload(_, slice)

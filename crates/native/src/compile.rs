@@ -1,14 +1,17 @@
-//! Compiling a shader into a function of the device.
+//! Compiling a shader or a user's source into a function of the device.
 
 use std::ffi::CString;
 use std::sync::Arc;
 
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::DeviceKind;
-use kernelyard_shader::{ENTRY, Options, Pass, Shader, ShaderCompiler, translate};
+use kernelyard_core::kernel::source::Interface;
+use kernelyard_shader::{CFunction, ENTRY, Options, Pass, Shader, ShaderCompiler, translate};
 
 use super::api::{Api, Build};
 use super::binary_cache::{BinaryCache, Key};
+use super::c_pipeline::CPipeline;
+use super::c_type::Module;
 
 /// A driver for the CPU may keep the variables of a whole workgroup on one thread's stack, and
 /// overflow it unchecked. This is half of the usual stack.
@@ -22,10 +25,10 @@ pub(crate) struct Compiler<A> {
     pub cache: Option<BinaryCache>,
 }
 
-/// A translated shader, ready to launch.
-pub(crate) struct Pipeline<A: Api> {
-    pub function: Arc<A::Function>,
-    pub local_size: [u32; 3],
+/// A function that is ready to launch.
+pub(crate) enum Pipeline<A: Api> {
+    Translated { function: Arc<A::Function>, local_size: [u32; 3] },
+    C(Box<CPipeline<A>>),
 }
 
 impl<A: Api> ShaderCompiler for Compiler<A> {
@@ -39,13 +42,38 @@ impl<A: Api> ShaderCompiler for Compiler<A> {
         let function = self
             .function(&source, A::DIALECT.compiler_options(), ENTRY)
             .map_err(|error| error.at(&shader.interface.place))?;
-        let pipeline =
-            Pipeline { function: Arc::new(function), local_size: shader.interface.local_size };
-        Ok(Pass { pipeline, bindings: shader.bindings })
+        let (function, local_size) = (Arc::new(function), shader.interface.local_size);
+        Ok(Pass {
+            pipeline: Pipeline::Translated { function, local_size },
+            bindings: shader.bindings,
+        })
+    }
+
+    fn compile_c(&self, mut function: CFunction) -> Result<Pass<Pipeline<A>>> {
+        let (module, bindings) = (self.module(&function)?, std::mem::take(&mut function.bindings));
+        // SAFETY: the module was compiled for this model of device.
+        let pipeline = unsafe { CPipeline::new(&*self.api, module, function) }?;
+        Ok(Pass { pipeline: Pipeline::C(pipeline.into()), bindings })
     }
 }
 
 impl<A: Api> Compiler<A> {
+    /// A user's function. It is compiled only if the cache lacks it.
+    fn module(&self, function: &CFunction) -> Result<Module> {
+        let Some(cache) = &self.cache else { return self.api.compile_c(function) };
+        let Interface { name, text, .. } = &function.interface;
+        // Only as many parameters are described as it takes to check this many arguments.
+        let count = function.arguments.len().to_string();
+        let parts = [&self.identity, name, text, &count].into_iter().chain(&function.options);
+        let key = Key::new(&Vec::from_iter(parts.map(String::as_str)));
+        if let Some(module) = cache.get(key).and_then(|bytes| Module::from_bytes(&bytes)) {
+            return Ok(module);
+        }
+        let module = self.api.compile_c(function)?;
+        cache.insert(key, &module.to_bytes());
+        Ok(module)
+    }
+
     /// The function `entry` of some source text. It is compiled only if the cache lacks its binary.
     pub fn function(&self, source: &str, options: &[&str], entry: &str) -> Result<A::Function> {
         let entry = CString::new(entry).map_err(Error::kernel)?;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use kernelyard_core::data::POISON;
 use kernelyard_core::error::Result;
@@ -20,6 +21,8 @@ use super::stream::Step;
 pub(crate) enum Encoded<'a, A: Api> {
     Commands(Vec<Command<A>>),
     Run(EncodedRun<Command<A>>, &'a Arc<ComputeKernel>),
+    /// A run for the helper process.
+    Isolated(Run<'a>),
     Upload(&'a HostBuffer, Slice<A>),
     Download(Slice<A>, &'a HostBuffer),
 }
@@ -36,6 +39,12 @@ impl<A: Api> Gpu<A> {
             }
             Action::Run { kernel, tensors, scalars } => {
                 let run = Run { kernel, tensors, scalars, trial: order.trial };
+                if kernel.is_isolated() {
+                    self.check_indices(kernel, tensors)?;
+                    if order.trial {
+                        return Ok(Encoded::Isolated(run));
+                    }
+                }
                 Encoded::Run(
                     self.launch_cache.encode(run, &self.kernels, &mut self.memory)?,
                     kernel,
@@ -62,6 +71,16 @@ impl<A: Api> Gpu<A> {
         match encoded {
             Encoded::Commands(commands) => self.send(&commands, timer),
             Encoded::Run(run, kernel) => self.run(&run, kernel, timer),
+            Encoded::Isolated(run) => {
+                // Earlier orders are no part of this one's cost.
+                let arrived = Instant::now();
+                self.stream.wait()?;
+                let waited = arrived.elapsed();
+                let outcome = self.run_isolated(&run);
+                let time = outcome.clone().unwrap_or_default();
+                *timer = Timer::HostClock { time, waited: waited + time.unwrap_or_default() };
+                outcome.map(drop)
+            }
             Encoded::Upload(from, to) => self.upload(&from.load()?, &to, timer),
             Encoded::Download(from, to) => self.download(&from, to, timer),
         }

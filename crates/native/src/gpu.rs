@@ -12,7 +12,9 @@ use kernelyard_shader::{CompiledKernels, LaunchCache};
 
 use super::adapter::Settings;
 use super::api::{Api, Command, Interval};
+use super::blocking::BlockingTransfers;
 use super::compile;
+use super::isolate::Isolation;
 use super::memory::{Binder, Memory};
 use super::stream::{Step, Stream};
 
@@ -26,6 +28,9 @@ pub(crate) struct Gpu<A: Api> {
     pub memory: Memory<A>,
     pub launch_cache: LaunchCache<Command<A>>,
     pub kernels: Arc<CompiledKernels<compile::Compiler<A>>>,
+    pub transfers: BlockingTransfers<A>,
+    pub isolation: Isolation,
+    is_learning: bool,
 }
 
 /// How an order's work is timed, and what that has measured.
@@ -58,6 +63,9 @@ impl<A: Api> Gpu<A> {
             memory: Memory::new(Binder::new(api.clone())?, settings.memory_limit),
             launch_cache: LaunchCache::default(),
             kernels: Arc::new(CompiledKernels::new(compiler, info.clone())),
+            transfers: BlockingTransfers::new(api.clone()),
+            isolation: Isolation::new(info, settings),
+            is_learning: settings.is_learning,
             api,
         })
     }
@@ -70,7 +78,8 @@ impl<A: Api> Gpu<A> {
         // SAFETY: the scheduler keeps each part within its tensor, and a buffer has room for its
         // tensor's padding. A `Step` holds each command's pinned memory until a fence behind it has
         // passed. A launch has the parameters that the translator gave its function, which clamps
-        // every index to them.
+        // every index to them. A user's own function has had its parameters' types checked, and is
+        // a reference or has been proven between guard bands.
         unsafe {
             match timer {
                 Timer::Off => self.api.enqueue(commands)?,
@@ -116,8 +125,20 @@ impl<A: Api> Device for Gpu<A> {
     }
 
     fn compiler(&self) -> Compiler {
-        let kernels = self.kernels.clone();
-        Arc::new(move |kernel| kernels.compile(kernel))
+        let (kernels, is_learning) = (self.kernels.clone(), self.is_learning);
+        let helper = Arc::downgrade(&self.isolation.helper);
+        Arc::new(move |kernel| {
+            // The helper opens its device during the compile. If it cannot, the trial reports that.
+            if is_learning
+                && kernel.is_isolated()
+                && !kernel.is_known_correct()
+                && let Some(helper) = helper.upgrade()
+                && let Some(mut helper) = helper.try_lock()
+            {
+                helper.start();
+            }
+            kernels.compile(kernel)
+        })
     }
 
     fn evict(&mut self, kernel: Fingerprint) {
@@ -173,6 +194,7 @@ impl<A: Api> Device for Gpu<A> {
 
     fn free(&mut self, tensor: TensorId) {
         self.launch_cache.clear();
+        self.isolation.free(tensor);
         self.memory.free(tensor);
     }
 

@@ -1,7 +1,8 @@
 //! The back end for CUDA and OpenCL. Their libraries are loaded at run time.
 //!
 //! One device, `gpu`, serves both APIs through the trait in `api`. It runs WGSL, which
-//! `kernelyard_shader` translates.
+//! `kernelyard_shader` translates, and users' own .cu and .cl files. Those are tried in a `helper`
+//! process.
 //!
 //! This crate is a part of `kernelyard`, and has no stable API of its own.
 
@@ -10,10 +11,15 @@
 mod adapter;
 mod api;
 mod binary_cache;
+mod blocking;
+mod c_pipeline;
+mod c_type;
 mod compile;
 pub mod cuda;
 mod encode;
 mod gpu;
+mod helper;
+mod isolate;
 mod library;
 mod memory;
 pub mod opencl;
@@ -24,3 +30,4 @@ mod tests;
 
 pub use adapter::{Adapter, Settings};
 pub use binary_cache::BinaryCache;
+pub use helper::{serve_as_helper, set_helper_command};

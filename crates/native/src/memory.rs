@@ -7,7 +7,8 @@ use kernelyard_core::device::{Allocator, Buffers};
 use kernelyard_core::error::Result;
 use kernelyard_shader::{Argument, Arguments, Encoder, FlagWords};
 
-use super::api::{Api, Command, Launch, Parameter, Pattern, Slice};
+use super::api::{Api, Call, Command, Launch, Parameter, Pattern, Slice};
+use super::c_pipeline::CPipeline;
 use super::compile::Pipeline;
 
 pub(crate) const WORD: usize = size_of::<u32>();
@@ -28,6 +29,17 @@ impl<A: Api> Binder<A> {
 
     pub fn error_flags(&self) -> Slice<A> {
         Slice::new(&self.error_flags, 0..FLAG_BYTES)
+    }
+
+    fn dispatch_c(
+        &self,
+        pipeline: &CPipeline<A>,
+        arguments: Arguments<Arc<A::Buffer>>,
+        workgroups: [u32; 3],
+    ) -> Result<Command<A>> {
+        let call = pipeline.call(arguments, workgroups)?;
+        let call = call.map(|(buffer, bytes)| Slice::new(buffer, bytes.clone()));
+        Ok(Command::Launch(Launch { function: pipeline.function.clone(), call }))
     }
 }
 
@@ -76,10 +88,14 @@ impl<A: Api> Encoder for Binder<A> {
     /// A translated shader takes each buffer as a pointer, and then the last index that it may use.
     fn dispatch(
         &mut self,
-        Pipeline { function, local_size }: &Pipeline<A>,
+        pipeline: &Pipeline<A>,
         arguments: Arguments<Self::Buffer>,
         workgroups: [u32; 3],
     ) -> Result<Command<A>> {
+        let (function, local_size) = match pipeline {
+            Pipeline::Translated { function, local_size } => (function.clone(), *local_size),
+            Pipeline::C(pipeline) => return self.dispatch_c(pipeline, arguments, workgroups),
+        };
         let mut parameters = Vec::with_capacity(2 * arguments.len());
         for argument in arguments {
             let (last_index, slice) = match argument {
@@ -95,7 +111,8 @@ impl<A: Api> Encoder for Binder<A> {
             parameters.push(Parameter::Pointer(slice));
             parameters.push(Parameter::Value(last_index.to_ne_bytes().into()));
         }
-        let (function, local_size) = (function.clone(), *local_size);
-        Ok(Command::Launch(Launch { function, parameters, workgroups, local_size }))
+        let call =
+            Call { parameters, workgroups, local_size, shared_bytes: 0, constants: Vec::new() };
+        Ok(Command::Launch(Launch { function, call }))
     }
 }

@@ -13,9 +13,10 @@ use kernelyard_core::error::{Error, Result};
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::kernel::DeviceInfo;
 use kernelyard_core::message::{Action, Done, LONG_ORDER, Operand, Order, Part, TaskId, TensorId};
-use kernelyard_shader::{Dialect, ENTRY};
+use kernelyard_shader::{CFunction, Dialect, ENTRY};
 
-use super::api::{Api, Build, Command, Interval, Keep, Launch, Parameter, Slice};
+use super::api::{Api, Build, Command, Interval, Keep, Launch, Slice};
+use super::c_type::Module;
 use super::staging::CHUNK_BYTES;
 use super::{Adapter, BinaryCache, Settings, cuda, opencl};
 
@@ -47,10 +48,6 @@ struct Scripted<A> {
 impl<A: Api> Scripted<A> {
     fn unwrap(&self, commands: &[Command<Self>]) -> Result<Vec<Command<A>>> {
         let slice = |slice: &Slice<Self>| Slice::new(&slice.buffer, slice.bytes.clone());
-        let parameter = |parameter: &Parameter<Self>| match parameter {
-            Parameter::Pointer(bytes) => Parameter::Pointer(slice(bytes)),
-            Parameter::Value(bytes) => Parameter::Value(bytes.clone()),
-        };
         let unwrap = |command: &Command<Self>| {
             Ok(match command {
                 Command::Launch(_) if take(&self.script.failing_launches) => {
@@ -58,9 +55,7 @@ impl<A: Api> Scripted<A> {
                 }
                 Command::Launch(launch) => Command::Launch(Launch {
                     function: launch.function.clone(),
-                    parameters: launch.parameters.iter().map(parameter).collect(),
-                    workgroups: launch.workgroups,
-                    local_size: launch.local_size,
+                    call: launch.call.map(slice),
                 }),
                 Command::Fill(to, pattern) => Command::Fill(slice(to), *pattern),
                 Command::Copy { from, to } => Command::Copy { from: slice(from), to: slice(to) },
@@ -101,6 +96,14 @@ impl<A: Api> Api for Scripted<A> {
         self.script.compiles.fetch_add(1, Relaxed);
         let trap = format!("extern \"C\" __global__ void {ENTRY}() {{ __trap(); }}");
         self.api.compile(if take(&self.script.traps) { &trap } else { source }, build, keep)
+    }
+
+    fn compile_c(&self, function: &CFunction) -> Result<Module> {
+        self.api.compile_c(function)
+    }
+
+    fn constant_bytes(&self, function: &A::Function, name: &std::ffi::CStr) -> Result<usize> {
+        self.api.constant_bytes(function, name)
     }
 
     unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<A::Function> {
@@ -147,6 +150,9 @@ fn settings() -> Settings {
         library_paths: Vec::new(),
         binary_cache: None,
         copy: |from, to| to.copy_from_slice(from),
+        is_learning: false,
+        max_trial: Duration::from_secs(1),
+        watchdog: Duration::from_secs(120),
     }
 }
 

@@ -92,6 +92,16 @@ impl Values {
         Self { size, members: Vec::new() }
     }
 
+    /// An array of f64, with the value of each expression.
+    pub(super) fn doubles(expressions: &[Expression]) -> Self {
+        let dtype = DType::F64;
+        let member = |(index, expression): (usize, &Expression)| {
+            (Field { path: String::new(), offset: index * dtype.size(), dtype }, expression.clone())
+        };
+        let members = expressions.iter().enumerate().map(member).collect();
+        Self { size: expressions.len() * dtype.size(), members }
+    }
+
     pub(crate) fn packed_size(&self) -> usize {
         self.size.next_multiple_of(16)
     }

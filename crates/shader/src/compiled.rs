@@ -10,8 +10,9 @@ use kernelyard_core::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel};
 use parking_lot::Mutex;
 
 use super::bind::Binding;
+use super::c_source::CFunction;
 use super::error_flags;
-use super::launch::shaders;
+use super::launch::{c_functions, shaders};
 use super::shader::Shader;
 use super::stack::with_stack_for;
 
@@ -20,6 +21,11 @@ pub trait ShaderCompiler: Sync {
     type Pipeline: Send + Sync;
 
     fn compile(&self, shader: Shader, is_built_in: bool) -> Result<Pass<Self::Pipeline>>;
+
+    /// Only a device that accepts the function's kind of code is asked.
+    fn compile_c(&self, function: CFunction) -> Result<Pass<Self::Pipeline>> {
+        Err(Error::kernel("this device runs only shaders").at(function.interface.place))
+    }
 }
 
 /// A compiled shader, and what each of its variables takes.
@@ -28,7 +34,7 @@ pub struct Pass<P> {
     pub bindings: Vec<Binding>,
 }
 
-pub(super) struct Compiled<P> {
+pub struct Compiled<P> {
     pub passes: Vec<Pass<P>>,
     /// Set if an argument holds indices that must be checked.
     pub index_check: Option<Arc<Pass<P>>>,
@@ -52,7 +58,7 @@ impl<C: ShaderCompiler> CompiledKernels<C> {
         Self { info, kernels: DashMap::default(), index_check: Mutex::default(), compiler }
     }
 
-    pub(super) fn get(&self, kernel: &ComputeKernel) -> Outcome<C::Pipeline> {
+    pub fn get(&self, kernel: &ComputeKernel) -> Outcome<C::Pipeline> {
         match self.kernels.get(&kernel.fingerprint) {
             Some(known) => known.clone(),
             None => Err(Error::device(format!("{kernel} has not been compiled"))),
@@ -75,6 +81,14 @@ impl<C: ShaderCompiler> CompiledKernels<C> {
 
     fn compile_passes(&self, kernel: &ComputeKernel, report: &mut Kernel) -> Outcome<C::Pipeline> {
         let mut passes = Vec::new();
+        if kernel.template().code_kind().is_c() {
+            for function in c_functions(kernel)? {
+                report.source_bytes += function.interface.text.len();
+                passes.push(self.compiler.compile_c(function)?);
+            }
+            // C would not survive a bad index, so the device checks them before it launches.
+            return Ok(Arc::new(Compiled { passes, index_check: None }));
+        }
         for mut shader in shaders(kernel)? {
             report.source_bytes += shader.source_bytes;
             report.workgroup_bytes = report.workgroup_bytes.max(shader.memory.workgroup_bytes);

@@ -2,26 +2,31 @@
 
 use std::any::Any;
 
-use kernelyard_core::error::{Error, Result};
+use kernelyard_core::error::Result;
 use kernelyard_core::kernel::{ComputeKernel, Dispatch, Limits};
 
 use super::bind::Resource;
+use super::c_source::CFunction;
 use super::shader::Shader;
 
-/// The shader of each pass. A CPU kernel has none.
+/// The shader of each pass. A kernel in Rust or C has none.
 pub fn shaders(kernel: &ComputeKernel) -> Result<Vec<Shader>> {
     let mut shaders = Vec::new();
     for entry in kernel.entry_points()? {
         let entry: Box<dyn Any> = entry;
-        let Ok(mut shader) = entry.downcast::<Shader>() else {
-            return Err(Error::kernel(format!("{kernel} is not a shader")));
-        };
+        let Ok(mut shader) = entry.downcast::<Shader>() else { continue };
         if kernel.is_guarded {
             shader.guard_loops(kernel.problem().operation().tensors().len());
         }
         shaders.push(*shader);
     }
     Ok(shaders)
+}
+
+/// The function of each pass, if the kernel is written in CUDA or OpenCL.
+pub fn c_functions(kernel: &ComputeKernel) -> Result<Vec<CFunction>> {
+    let entries = kernel.entry_points()?.into_iter();
+    Ok(entries.filter_map(|entry| Some(*(entry as Box<dyn Any>).downcast().ok()?)).collect())
 }
 
 /// Fails if every job's launch would fail on a device with these limits. It needs no device.
@@ -35,7 +40,8 @@ pub fn dry_run(kernel: &ComputeKernel, limits: &Limits) -> Result<()> {
         return Ok(());
     }
     kernel.for_each_dispatch(&[], |Dispatch { pass, frame, .. }| {
-        shaders[pass].bindings.iter().try_for_each(|binding| match binding.resource {
+        let mut bindings = shaders.get(pass).into_iter().flat_map(|shader| &shader.bindings);
+        bindings.try_for_each(|binding| match binding.resource {
             Resource::Values(ref values) => values.pack(frame).map(drop),
             Resource::ErrorFlags => Ok(()),
             Resource::Buffer { position, .. } if sizes[position] == 0 => Ok(()),

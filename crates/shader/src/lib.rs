@@ -5,6 +5,9 @@
 //! CUDA and OpenCL, [`translate`] turns that into C. A back end keeps what it compiles in
 //! [`CompiledKernels`], and its [`LaunchCache`] turns each job into commands.
 //!
+//! A [`CSource`] is a user's own file of CUDA or OpenCL. Each variant of it gives a [`CFunction`],
+//! which is kept and launched in the same way.
+//!
 //! This crate is a part of `kernelyard`, and has no stable API of its own.
 
 #![warn(clippy::undocumented_unsafe_blocks)]
@@ -12,6 +15,7 @@
 mod access;
 mod bind;
 mod c;
+mod c_source;
 mod compiled;
 mod complexity;
 mod conditions;
@@ -40,11 +44,12 @@ mod wgsl;
 pub use self::spirv::{Requirement, Spirv};
 pub use bind::{Binding, Extent, PADDING, Resource, Values, padded};
 pub use c::{Dialect, ENTRY, Options, translate};
-pub use compiled::{CompiledKernels, Pass, ShaderCompiler};
+pub use c_source::{CArgument, CFunction, CSource};
+pub use compiled::{Compiled, CompiledKernels, Pass, ShaderCompiler};
 pub use encode::{Argument, Arguments, Commands, EncodedRun, Encoder, Run};
 pub use error_flags::{FlagWords, SOFTWARE_LOOP_ITERATIONS, check_flags};
 pub use fault::Fault;
-pub use launch::{dry_run, shaders};
+pub use launch::{c_functions, dry_run, shaders};
 pub use launch_cache::LaunchCache;
 pub use memory::Memory;
 pub use shader::{Code, Shader};

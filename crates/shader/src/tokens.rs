@@ -1,4 +1,4 @@
-//! A rough tokenizer for WGSL and GLSL, good enough to find names and to count operators.
+//! A rough tokenizer for WGSL, GLSL and C, good enough to find names and to count operators.
 
 use naga::Span;
 

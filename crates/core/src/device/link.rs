@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::kernel::ComputeKernel;
+
 /// Typical of PCIe with a staging copy. It is used until a transfer has been timed.
 const INITIAL_BYTES_PER_SECOND: f64 = 4e9;
 const LATENCY: Duration = Duration::from_micros(20);
@@ -42,6 +44,15 @@ impl Link {
         let rate = &mut self.bytes_per_second[direction as usize];
         *rate = (*rate * speedup.sqrt()).clamp(MIN_BYTES_PER_SECOND, MAX_BYTES_PER_SECOND);
     }
+}
+
+/// What each of a kernel's runs in a trial costs besides its own time. An isolated kernel's tensors
+/// go to a helper process and back.
+pub fn isolation_seconds(kernel: &ComputeKernel) -> f64 {
+    /// There are up to four transfers, and two passes through a socket.
+    const BYTES_PER_SECOND: f64 = 5e8;
+
+    if kernel.is_isolated() { kernel.problem().bytes() as f64 / BYTES_PER_SECOND } else { 0.0 }
 }
 
 /// What it costs a trial to move data. Besides the transfer, it passes over the data once more, to

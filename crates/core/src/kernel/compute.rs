@@ -96,6 +96,12 @@ impl ComputeKernel {
         self.template.is_built_in || (self.template.is_reference && self.point == Point::DEFAULT)
     }
 
+    /// Whether its trials run in a helper process, because a bug in it could crash this one.
+    #[doc(hidden)]
+    pub fn is_isolated(&self) -> bool {
+        self.template.code_kind().is_c()
+    }
+
     /// This kernel, sized for another problem. `None` if it does not apply to that problem, or
     /// would need another compile.
     pub(crate) fn resized(&self, problem: &Problem, device: &DeviceInfo) -> Option<Self> {

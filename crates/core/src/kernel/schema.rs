@@ -123,6 +123,11 @@ pub struct KernelTable {
     pub entry: Option<Spanned<String>>,
     #[serde(default)]
     pub workgroups: Vec<Formula>,
+    pub arguments: Option<Vec<Formula>>,
+    pub workgroup_size: Option<Vec<Formula>>,
+    pub shared_bytes: Option<Formula>,
+    #[serde(default)]
+    pub options: Vec<String>,
     #[serde(default)]
     pub bind: BindTable,
     #[serde(default)]
@@ -154,6 +159,10 @@ impl KernelTable {
             when: Vec::new(),
             entry: None,
             workgroups: Vec::new(),
+            arguments: None,
+            workgroup_size: None,
+            shared_bytes: None,
+            options: Vec::new(),
             bind: IndexMap::new(),
             scratch: Vec::new(),
             pass: Vec::new(),
@@ -187,6 +196,9 @@ pub struct PassTable {
     pub source: Option<Spanned<String>>,
     pub entry: Option<Spanned<String>>,
     pub workgroups: Vec<Formula>,
+    pub arguments: Option<Vec<Formula>>,
+    pub workgroup_size: Option<Vec<Formula>>,
+    pub shared_bytes: Option<Formula>,
     pub repeat: Option<Formula>,
     pub bind: BindTable,
 }

@@ -11,7 +11,7 @@ use indexmap::IndexMap;
 use super::dtype::Layout;
 use super::expression::{Expression, Known, Scope};
 use super::{Access, Backend, CodeKind, Feature, Fingerprint, Value};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A file of device code, with the files that it includes.
 pub trait Source: Send + Sync {
@@ -99,6 +99,31 @@ pub struct BindingContext<'a> {
     /// The operation's tensors, then the kernel's scratch.
     pub buffers: &'a [Buffer<'a>],
     pub table: &'a IndexMap<String, Bound>,
+    /// Set for CUDA and OpenCL source.
+    pub call: Option<&'a CCall>,
+}
+
+/// How a function of CUDA or OpenCL is compiled and called. A shader says all this itself.
+pub struct CCall {
+    /// Each is a buffer or one expression.
+    pub arguments: Vec<Bound>,
+    pub workgroup_size: [Expression; 3],
+    pub shared_bytes: Expression,
+    pub options: Vec<String>,
+}
+
+impl CCall {
+    /// The threads in a workgroup, along each axis.
+    pub fn local_size(&self, frame: &[Value]) -> Result<[u32; 3]> {
+        let mut size = [1; 3];
+        for (threads, formula) in size.iter_mut().zip(&self.workgroup_size) {
+            *threads = match u32::try_from(formula.count(frame, "threads")?) {
+                Ok(count @ 1..) => count,
+                _ => return Err(Error::call(formula.error(frame, "is no size for a workgroup"))),
+            };
+        }
+        Ok(size)
+    }
 }
 
 /// A tensor that device code can be bound to.

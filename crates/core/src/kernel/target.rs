@@ -17,7 +17,7 @@ pub(super) const PASS_INDEX: &str = "pass_index";
 pub enum Target {
     /// The host's cores: a Rust function.
     Cpu,
-    /// A GPU: a shader.
+    /// A GPU: a shader, or CUDA or OpenCL source.
     Gpu,
     /// A function that its author says uses vector instructions.
     Simd,
@@ -32,6 +32,17 @@ pub enum CodeKind {
     Function,
     /// WGSL, GLSL or SPIR-V.
     Shader,
+    /// CUDA C++.
+    Cuda,
+    /// OpenCL C.
+    OpenCl,
+}
+
+impl CodeKind {
+    /// Whether it is a dialect of C, whose arguments go by position and which checks no bounds.
+    pub fn is_c(self) -> bool {
+        matches!(self, Self::Cuda | Self::OpenCl)
+    }
 }
 
 /// The interface through which a device is driven.

@@ -3,8 +3,8 @@
 //! A reference may not have been written for such data. So each kind is made harder step by step at
 //! a tiny shape, and stops where the reference fails or slows down. Such a series is a ladder.
 //!
-//! A shader's loops can be counted and cut short, so all of its steps can run at once. A host
-//! function can only be timed, so its steps run one at a time, and none follows a slow one.
+//! A shader's loops can be counted and cut short, so all of its steps can run at once. Any other
+//! code can only be timed, so its steps run one at a time, and none follows a slow one.
 
 use super::resize::SMALL_BYTES;
 use super::rounds::{Round, RoundOutcome};
@@ -150,7 +150,7 @@ impl Verifier {
         self.judge(comparison, DataSpec::ORDINARY, &runs[REFERENCE], &results).await?;
         let is_timed = [REFERENCE, CANDIDATE].map(|side| {
             let (kernel, template) = (&runs[side].runner.kernel, runners[side].kernel.template());
-            let may_loop = template.code_kind() == CodeKind::Function || guarded[side].is_some();
+            let may_loop = template.code_kind() != CodeKind::Shader || guarded[side].is_some();
             may_loop && !template.is_built_in && !kernel.is_guarded
         });
         let [Ok(mut expected), Ok(mut actual)] = results else { return Ok(None) };

@@ -32,5 +32,5 @@ pub use bounds::size_bound;
 pub use procedure::{Procedure, Progress};
 pub use resize::approach;
 pub use rounds::RoundOutcome;
-pub use verdict::{Passed, Verdict};
+pub use verdict::{Passed, StrayWrite, Verdict};
 pub use verifier::Verifier;

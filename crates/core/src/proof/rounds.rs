@@ -134,9 +134,7 @@ impl Verifier {
                 Ok((RoundOutcome::Unsupported(format!("the reference fails: {error}")), false))
             }
             (_, Err(error)) if error.kind() == ErrorKind::OutOfMemory => Err(error.clone().into()),
-            (_, Err(error)) if recipe == DataSpec::ORDINARY => {
-                Err(Verdict::Failed(error.to_string()))
-            }
+            (_, Err(error)) if recipe == DataSpec::ORDINARY => Err(Verdict::of_failure(error)),
             // Such data would make it fail at any shape, so it is quarantined like a wrong one.
             (_, Err(error)) => Err(Verdict::Wrong(format!(
                 "on {} for {problem}, it fails where the reference does not: {error}{}",
@@ -168,8 +166,8 @@ impl Verifier {
         let expected = RunOutput::of(&reference, &outcome.steps[0])?.outputs;
         let (run, mut agreement) = (Run::new(&reference, data), RoundOutcome::Agreed);
         for result in &outcome.steps[1..] {
-            let actual = RunOutput::of(&reference, result)
-                .map_err(|error| Verdict::Failed(error.to_string()))?;
+            let actual =
+                RunOutput::of(&reference, result).map_err(|error| Verdict::of_failure(&error))?;
             let results = RoundResults {
                 run: &run,
                 expected: &expected,

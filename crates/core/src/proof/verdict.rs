@@ -1,5 +1,8 @@
 //! What a trial can conclude about its candidate.
 
+use std::error::Error as _;
+use std::fmt;
+
 use crate::error::Error;
 use crate::kernel::{Fingerprint, Problem};
 
@@ -22,6 +25,29 @@ pub enum Verdict {
     /// The trial showed nothing, through no fault of the candidate.
     Inconclusive(Error),
 }
+
+impl Verdict {
+    /// The verdict on a candidate whose run gave this error, in a comparison.
+    pub(crate) fn of_failure(error: &Error) -> Self {
+        if error.source().is_some_and(|source| source.is::<StrayWrite>()) {
+            Self::Wrong(error.to_string())
+        } else {
+            Self::Failed(error.to_string())
+        }
+    }
+}
+
+/// The source of a run's error if its kernel wrote outside its outputs. That is a disagreement.
+#[derive(Debug)]
+pub struct StrayWrite;
+
+impl fmt::Display for StrayWrite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a kernel wrote outside its outputs")
+    }
+}
+
+impl std::error::Error for StrayWrite {}
 
 /// Where a candidate has agreed with the reference.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::verdict::{OrVerdict, Verdict};
 use crate::data::{DataSpec, JobData, Outputs};
-use crate::device::link::trial_transfer_seconds;
+use crate::device::link::{isolation_seconds, trial_transfer_seconds};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::Bytes;
 use crate::kernel::{DeviceInfo, DeviceKind, Fingerprint};
@@ -149,8 +149,8 @@ impl Verifier {
     fn seconds(&self, run: &Run) -> f64 {
         let is_on_gpu = self.device(&run.runner).kind != DeviceKind::Cpu;
         let bytes = if is_on_gpu { run.runner.kernel.problem().bytes() } else { 0 };
-        run.runner.seconds.unwrap_or_default() * f64::from(run.timings.unwrap_or(1))
-            + trial_transfer_seconds(bytes)
+        let each = run.runner.seconds.unwrap_or_default() + isolation_seconds(&run.runner.kernel);
+        each * f64::from(run.timings.unwrap_or(1)) + trial_transfer_seconds(bytes)
     }
 
     async fn stage(&self, runs: &[Run]) -> Result<TrialOutcome> {

@@ -1,18 +1,19 @@
 //! A stream in a card's primary context, which the host and its other libraries may share.
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernelyard_core::error::Result;
-use kernelyard_shader::Dialect;
+use kernelyard_core::error::{Error, Result};
+use kernelyard_shader::{CFunction, Dialect};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::driver::{self, Address, Driver, FATAL_ERROR, NOT_READY, SUCCESS, Status};
 use super::nvrtc::Nvrtc;
-use crate::api::{Api, Build, Command, Interval, Keep, Launch, Parameter, Pattern, Slice};
+use crate::api::{Api, Build, Call, Command, Interval, Keep, Launch, Parameter, Pattern, Slice};
+use crate::c_type::Module;
 use crate::library::Handle;
 
 /// What `cuMemAlloc` gives, and so what a kernel may assume of any pointer.
@@ -20,7 +21,8 @@ const ALIGNMENT: usize = 256;
 
 pub(crate) struct Cuda {
     stream: Arc<Stream>,
-    nvrtc: Arc<Nvrtc>,
+    /// A helper process has none, since it is sent binaries.
+    nvrtc: Option<Arc<Nvrtc>>,
 }
 
 struct Stream {
@@ -122,7 +124,11 @@ impl Drop for Event {
 }
 
 impl Cuda {
-    pub(super) fn open(driver: Arc<Driver>, nvrtc: Arc<Nvrtc>, device: c_int) -> Result<Self> {
+    pub(super) fn open(
+        driver: Arc<Driver>,
+        nvrtc: Option<Arc<Nvrtc>>,
+        device: c_int,
+    ) -> Result<Self> {
         if let Some(error) = FATAL_ERROR.get() {
             return Err(error.clone());
         }
@@ -137,6 +143,10 @@ impl Cuda {
         })?;
         stream.handle = handle;
         Ok(Self { stream: Arc::new(stream), nvrtc })
+    }
+
+    fn nvrtc(&self) -> Result<&Nvrtc> {
+        self.nvrtc.as_deref().ok_or_else(|| Error::device("NVRTC is not loaded"))
     }
 
     /// An event with these flags, which has yet to be recorded.
@@ -194,14 +204,22 @@ impl Cuda {
     ///
     /// As for [`Self::submit`].
     unsafe fn launch(&self, driver: &Driver, launch: &Launch<Self>) -> Status {
-        let Launch { function, parameters, workgroups: [x, y, z], local_size: [i, j, k] } = launch;
+        let Launch { function, call } = launch;
+        let Call { parameters, workgroups: [x, y, z], local_size: [i, j, k], .. } = call;
+        // SAFETY: the caller vouches for the launch.
+        let status = unsafe { self.prepare(driver, launch) };
+        if status != SUCCESS {
+            return status;
+        }
         let addresses =
             SmallVec::<[Address; 16]>::from_iter(parameters.iter().map(|it| match it {
                 Parameter::Pointer(slice) => start(slice),
-                Parameter::Value(_) => 0,
+                Parameter::Value(_) | Parameter::Local(_) => 0,
             }));
-        let locate = |(parameter, address): (&Parameter<Self>, &Address)| match parameter {
-            Parameter::Pointer(_) => std::ptr::from_ref(address).cast_mut().cast(),
+        let locate = |(parameter, address): (&Parameter<_>, &Address)| match parameter {
+            Parameter::Pointer(_) | Parameter::Local(_) => {
+                std::ptr::from_ref(address).cast_mut().cast()
+            }
             Parameter::Value(bytes) => bytes.as_ptr().cast_mut().cast(),
         };
         let mut values =
@@ -218,10 +236,52 @@ impl Cuda {
                 *i,
                 *j,
                 *k,
-                0,
+                call.shared_bytes,
                 stream,
                 values,
                 null_mut(),
+            )
+        }
+    }
+
+    /// Fills a launch's `__constant__` arrays, and allows its dynamic shared memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::submit`].
+    unsafe fn prepare(&self, driver: &Driver, Launch { function, call }: &Launch<Self>) -> Status {
+        for (name, from) in call.constants.iter().filter(|(_, from)| !from.bytes.is_empty()) {
+            let (mut to, mut room, len) = (0, 0, from.bytes.len());
+            // SAFETY: the module is of the current context, and the copy fits the array.
+            let status = unsafe {
+                match driver.cuModuleGetGlobal_v2(
+                    &mut to,
+                    &mut room,
+                    function.module,
+                    name.as_ptr(),
+                ) {
+                    SUCCESS if len > room => driver::INVALID_VALUE,
+                    SUCCESS => {
+                        driver.cuMemcpyDtoDAsync_v2(to, start(from), len, self.stream.handle)
+                    }
+                    failure => failure,
+                }
+            };
+            if status != SUCCESS {
+                return status;
+            }
+        }
+        if call.shared_bytes == 0 {
+            return SUCCESS;
+        }
+        // Without this, a workgroup gets at most 48 KiB.
+        let (attribute, bytes) = (driver::FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES, call.shared_bytes);
+        // SAFETY: the function is of the current context, and the driver checks the size.
+        unsafe {
+            driver.cuFuncSetAttribute(
+                function.handle,
+                attribute,
+                bytes.try_into().unwrap_or(c_int::MAX),
             )
         }
     }
@@ -266,12 +326,25 @@ impl Api for Cuda {
     }
 
     fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<Function> {
-        let cubin = self.nvrtc.compile(source, build.options)?;
+        let cubin = self.nvrtc()?.compile(source, build.options)?;
         if let Some(keep) = keep {
             keep(&cubin);
         }
         // SAFETY: NVRTC has just made it for this card.
         unsafe { self.load(&cubin, build) }
+    }
+
+    fn compile_c(&self, function: &CFunction) -> Result<Module> {
+        self.nvrtc()?.compile_c(function)
+    }
+
+    fn constant_bytes(&self, function: &Function, name: &CStr) -> Result<usize> {
+        let (mut address, mut bytes) = (0, 0);
+        // SAFETY: the module is of the current context.
+        self.stream.call("finding it", |driver| unsafe {
+            driver.cuModuleGetGlobal_v2(&mut address, &mut bytes, function.module, name.as_ptr())
+        })?;
+        Ok(bytes)
     }
 
     unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<Function> {

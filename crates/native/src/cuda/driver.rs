@@ -14,7 +14,7 @@ pub(crate) const SUCCESS: Status = 0;
 pub(crate) const NOT_READY: Status = 600;
 const OUT_OF_MEMORY: Status = 2;
 const LAUNCH_OUT_OF_RESOURCES: Status = 701;
-const INVALID_VALUE: Status = 1;
+pub(crate) const INVALID_VALUE: Status = 1;
 
 /// The errors after which every call in the process fails.
 const FATAL: [Status; 14] = [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911];
@@ -22,6 +22,10 @@ const FATAL: [Status; 14] = [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 7
 pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(crate) const EVENT_DEFAULT: c_uint = 0;
 pub(crate) const EVENT_DISABLE_TIMING: c_uint = 2;
+pub(crate) const FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
+
+/// How the message of a fatal error ends.
+pub(crate) const RESTART_ADVICE: &str = ", which it cannot recover from; restart the process";
 
 #[derive(Clone, Copy)]
 #[repr(i32)]
@@ -62,6 +66,10 @@ functions!(Driver {
     fn cuMemsetD32Async(to: Address, word: c_uint, count: usize, stream: Handle) -> Status;
     fn cuModuleLoadData(module: &mut Handle, image: *const c_void) -> Status;
     fn cuModuleGetFunction(function: &mut Handle, module: Handle, name: *const c_char) -> Status;
+    fn cuModuleGetGlobal_v2(
+        address: &mut Address, bytes: &mut usize, module: Handle, name: *const c_char,
+    ) -> Status;
+    fn cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int) -> Status;
     fn cuModuleUnload(module: Handle) -> Status;
     fn cuLaunchKernel(
         function: Handle,
@@ -99,9 +107,7 @@ impl Driver {
         Err(match status {
             // Such an error is an earlier kernel's, and not the fault of this call.
             _ if FATAL.contains(&status) => {
-                let message = format!(
-                    "CUDA reported {name}, which it cannot recover from; restart the process"
-                );
+                let message = format!("CUDA reported {name}{RESTART_ADVICE}");
                 FATAL_ERROR.get_or_init(|| Error::device(message)).clone()
             }
             OUT_OF_MEMORY => Error::out_of_memory(message),

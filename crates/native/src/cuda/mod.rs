@@ -3,6 +3,7 @@
 mod context;
 pub(crate) mod driver;
 mod nvrtc;
+mod signature;
 
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
@@ -48,6 +49,14 @@ pub(crate) fn cards(settings: &Settings) -> Vec<Result<Card>> {
         }
         Err(error) => vec![Err(error.at("CUDA"))],
     }
+}
+
+/// A stream on one card, which can load binaries but not make them.
+pub(crate) fn connect_without_compiler(index: usize) -> Result<Cuda> {
+    let ((driver, ..), mut device) = (load_driver(DRIVER)?, 0);
+    // SAFETY: the driver has started, and checks the ordinal.
+    driver.check("finding the card", unsafe { driver.cuDeviceGet(&mut device, index as c_int) })?;
+    Cuda::open(driver, None, device)
 }
 
 /// The driver, the version of CUDA that it supports, and its number of cards.
@@ -127,6 +136,6 @@ impl Card {
     }
 
     pub fn connect(&self) -> Result<Cuda> {
-        Cuda::open(self.driver.clone(), self.nvrtc.clone(), self.device)
+        Cuda::open(self.driver.clone(), Some(self.nvrtc.clone()), self.device)
     }
 }

@@ -1,11 +1,14 @@
 //! NVRTC, the compiler for CUDA's C++. It needs no driver and no card.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::path::PathBuf;
 use std::ptr::null;
 
 use kernelyard_core::error::{Error, Result};
+use kernelyard_shader::CFunction;
 
+use super::signature;
+use crate::c_type::Module;
 use crate::library::{self, Handle, Library, functions};
 
 type Status = c_int;
@@ -27,6 +30,10 @@ functions!(Functions {
         headers: *const *const c_char,
         header_names: *const *const c_char,
     ) -> Status;
+    fn nvrtcAddNameExpression(program: Handle, expression: *const c_char) -> Status;
+    fn nvrtcGetLoweredName(
+        program: Handle, expression: *const c_char, name: &mut *const c_char,
+    ) -> Status;
     fn nvrtcCompileProgram(program: Handle, count: c_int, options: *const *const c_char) -> Status;
     fn nvrtcGetProgramLogSize(program: Handle, size: &mut usize) -> Status;
     fn nvrtcGetProgramLog(program: Handle, log: *mut c_char) -> Status;
@@ -41,6 +48,8 @@ pub struct Nvrtc {
     pub version: [c_int; 2],
     /// The compute capability that it compiles for, such as 90.
     architecture: c_int,
+    /// Where CUDA's own headers are, such as cuda_fp16.h, if they are installed.
+    headers: Option<PathBuf>,
 }
 
 impl Nvrtc {
@@ -64,7 +73,8 @@ impl Nvrtc {
             Library::open(folder.join(builtins_name(nvrtc.version)));
             Some(nvrtc)
         });
-        loaded.chain(found).next().ok_or_else(|| {
+        let with_headers = |nvrtc| Self { headers: find_headers(roots), ..nvrtc };
+        loaded.chain(found).next().map(with_headers).ok_or_else(|| {
             // CUDA 13 dropped the cards before Turing.
             let is_old = driver_major < 13 || architecture < 75;
             let package = if is_old { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
@@ -90,11 +100,32 @@ impl Nvrtc {
         if !supported.contains(&architecture) {
             return None;
         }
-        Some(Self { functions, version: [major, minor], architecture })
+        Some(Self { functions, version: [major, minor], architecture, headers: None })
     }
 
     /// Compiles to a cubin, since an older driver cannot load a newer NVRTC's PTX.
     pub fn compile(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+        self.compile_with_names(source, options, &[]).map(|(cubin, _)| cubin)
+    }
+
+    /// Compiles a user's function, and finds the types of its parameters.
+    pub fn compile_c(&self, function: &CFunction) -> Result<Module> {
+        let (source, expressions) = signature::probe(function);
+        let headers = self.headers.as_ref().map(|it| format!("--include-path={}", it.display()));
+        let options = Vec::from_iter(function.options.iter().chain(&headers).map(String::as_str));
+        let (cubin, names) = self.compile_with_names(&source, &options, &expressions)?;
+        signature::read(cubin, &names).ok_or_else(|| Error::device("NVRTC's names cannot be read"))
+    }
+
+    /// Also gives the mangled name of the `__global__` function that each expression names.
+    fn compile_with_names(
+        &self,
+        source: &str,
+        options: &[&str],
+        expressions: &[String],
+    ) -> Result<(Vec<u8>, Vec<CString>)> {
+        let expressions = expressions.iter().map(|text| CString::new(&**text));
+        let expressions: Vec<_> = expressions.collect::<Result<_, _>>().map_err(Error::kernel)?;
         let architecture = format!("--gpu-architecture=sm_{}", self.architecture);
         let options = options.iter().copied().chain([&*architecture]).map(CString::new);
         let options: Vec<_> = options.collect::<Result<_, _>>().map_err(Error::kernel)?;
@@ -109,6 +140,14 @@ impl Nvrtc {
             if status != SUCCESS {
                 return Err(Error::device(format!("NVRTC cannot start a compile: error {status}")));
             }
+            for expression in &expressions {
+                nvrtc.nvrtcAddNameExpression(program, expression.as_ptr());
+            }
+            let mangled = |expression: &CString| {
+                let mut name = null();
+                let status = nvrtc.nvrtcGetLoweredName(program, expression.as_ptr(), &mut name);
+                if status == SUCCESS { Some(CStr::from_ptr(name).to_owned()) } else { None }
+            };
             let status =
                 nvrtc.nvrtcCompileProgram(program, pointers.len() as c_int, pointers.as_ptr());
             let (mut cubin_size, mut log_size) = (0, 0);
@@ -116,8 +155,9 @@ impl Nvrtc {
                 && nvrtc.nvrtcGetCUBINSize(program, &mut cubin_size) == SUCCESS
                 && let mut cubin = vec![0u8; cubin_size]
                 && nvrtc.nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()) == SUCCESS
+                && let Some(names) = expressions.iter().map(mangled).collect()
             {
-                Ok(cubin)
+                Ok((cubin, names))
             } else {
                 nvrtc.nvrtcGetProgramLogSize(program, &mut log_size);
                 let mut log = vec![0u8; log_size + 1];
@@ -131,6 +171,14 @@ impl Nvrtc {
             result
         }
     }
+}
+
+/// The first folder of CUDA's headers that lies beside a folder of its libraries.
+fn find_headers(roots: &[PathBuf]) -> Option<PathBuf> {
+    let roots = roots.iter().cloned().chain(library::usual_roots());
+    let folders = roots.flat_map(|root| library::folders(&root, "cuda_runtime"));
+    let mut beside = folders.flat_map(|folder| [folder.join("include"), folder.join("../include")]);
+    beside.find(|folder| folder.join("cuda_fp16.h").is_file())
 }
 
 fn file_name(major: u32) -> String {

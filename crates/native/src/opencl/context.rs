@@ -1,17 +1,18 @@
 //! A context of its own on one device, with an in-order queue.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::time::Duration;
 
 use kernelyard_core::error::{Error, Result};
-use kernelyard_shader::Dialect;
+use kernelyard_shader::{CFunction, Dialect};
 use parking_lot::Mutex;
 
-use super::Card;
 use super::loader::{self, Loader, SUCCESS, Status, check};
+use super::signature;
 use crate::api::{Api, Build, Command, Interval, Keep, Launch, Parameter, Pattern, Slice};
+use crate::c_type::Module;
 use crate::library::{self, Handle};
 
 type Release = unsafe fn(&Loader, Handle) -> Status;
@@ -82,8 +83,11 @@ pub(crate) struct OpenCl {
 }
 
 impl OpenCl {
-    pub(super) fn open(card: &Card) -> Result<Self> {
-        let Card { loader, platform, device, alignment, .. } = card;
+    pub(super) fn open(
+        loader: &Arc<Loader>,
+        [platform, device]: [Handle; 2],
+        alignment: usize,
+    ) -> Result<Self> {
         let properties = [loader::CONTEXT_PLATFORM, platform.address(), 0];
         // SAFETY: the device is the platform's, and the list of properties ends in a zero.
         let context = Object::new(
@@ -94,7 +98,7 @@ impl OpenCl {
                 cl.clCreateContext(
                     properties.as_ptr(),
                     1,
-                    device,
+                    &device,
                     Handle::NULL,
                     Handle::NULL,
                     status,
@@ -108,14 +112,14 @@ impl OpenCl {
                 "making a queue",
                 Loader::clReleaseCommandQueue,
                 |cl, status| unsafe {
-                    cl.clCreateCommandQueue(context.handle, *device, properties, status)
+                    cl.clCreateCommandQueue(context.handle, device, properties, status)
                 },
             )
         };
         Ok(Self {
             loader: loader.clone(),
-            device: *device,
-            alignment: *alignment,
+            device,
+            alignment,
             queue: Arc::new(queue(loader::QUEUE_PROFILING_ENABLE)?),
             mapping_queue: queue(0)?,
             context,
@@ -162,12 +166,73 @@ impl OpenCl {
                 "OpenCL's compiler failed with error {status}: {log}"
             )));
         }
+        self.kernel(program, entry).map(Mutex::new)
+    }
+
+    fn kernel(&self, built: Handle, name: &CStr) -> Result<Object> {
+        let action = format!("finding the `__kernel` function `{}`", name.to_string_lossy());
         // SAFETY: the program is built, and the kernel keeps it alive.
         let kernel =
-            Object::new(cl, "finding the kernel", Loader::clReleaseKernel, |cl, status| unsafe {
-                cl.clCreateKernel(program, entry.as_ptr(), status)
+            Object::new(&self.loader, &action, Loader::clReleaseKernel, |cl, status| unsafe {
+                cl.clCreateKernel(built, name.as_ptr(), status)
             });
-        kernel.map(Mutex::new)
+        kernel.map_err(Error::kernel)
+    }
+
+    fn source(&self, source: &str) -> Result<Object> {
+        let (context, text) = (self.context.handle, source.as_ptr().cast());
+        // SAFETY: the text has the length that is passed.
+        self.program(|cl, status| unsafe {
+            cl.clCreateProgramWithSource(context, 1, &text, &source.len(), status)
+        })
+    }
+
+    /// The name of each parameter's type, and whether it points to `__local` memory.
+    fn declarations(&self, kernel: &Object) -> Result<Vec<(String, bool)>> {
+        let (cl, kernel) = (&self.loader, kernel.handle);
+        // SAFETY: the kernel is alive, and `value` passes the room that it has.
+        let count: u32 = loader::value(|room, value, size| unsafe {
+            cl.clGetKernelInfo(kernel, loader::KERNEL_NUM_ARGS, room, value, size)
+        })?;
+        let declaration = |index| {
+            let query = |name| {
+                // SAFETY: as above, and so does `bytes`.
+                move |room, value, size| unsafe {
+                    cl.clGetKernelArgInfo(kernel, index, name, room, value, size)
+                }
+            };
+            let space: u32 = loader::value(query(loader::KERNEL_ARG_ADDRESS_QUALIFIER))?;
+            let name = library::text(&loader::bytes(query(loader::KERNEL_ARG_TYPE_NAME))?);
+            Ok((name, space == loader::KERNEL_ARG_ADDRESS_LOCAL))
+        };
+        (0..count).map(declaration).collect()
+    }
+
+    /// Builds a source, and gives the `reqd_work_group_size` of each of these functions.
+    fn required_sizes(
+        &self,
+        source: &str,
+        options: &[&str],
+        names: &[CString],
+    ) -> Result<Vec<[usize; 3]>> {
+        let program = self.source(source)?;
+        self.build(&program, Build { options, entry: &names[0] })?;
+        let size = |name: &CString| {
+            let (kernel, key) =
+                (self.kernel(program.handle, name)?, loader::KERNEL_COMPILE_WORK_GROUP_SIZE);
+            // SAFETY: the kernel is built for this device, and `value` passes the room that it has.
+            loader::value(|room, value, size| unsafe {
+                self.loader.clGetKernelWorkGroupInfo(
+                    kernel.handle,
+                    self.device,
+                    key,
+                    room,
+                    value,
+                    size,
+                )
+            })
+        };
+        names.iter().map(size).collect()
     }
 
     fn binary(&self, program: &Object) -> Result<Vec<u8>> {
@@ -230,10 +295,11 @@ impl OpenCl {
     /// As for [`Self::submit`].
     unsafe fn launch(&self, launch: &Launch<Self>, event: *mut Handle) -> Result<()> {
         let (cl, kernel, mut views) = (&self.loader, launch.function.lock(), Vec::new());
-        for (index, parameter) in (0..).zip(&launch.parameters) {
+        for (index, parameter) in (0..).zip(&launch.call.parameters) {
             let pointer;
             let (size, value) = match parameter {
                 Parameter::Value(bytes) => (bytes.len(), bytes.as_ptr().cast()),
+                Parameter::Local(bytes) => (*bytes, null()),
                 Parameter::Pointer(slice) if slice.bytes.start == 0 => {
                     (size_of::<Handle>(), (&raw const slice.buffer.handle).cast())
                 }
@@ -249,8 +315,9 @@ impl OpenCl {
                 cl.clSetKernelArg(kernel.handle, index, size, value)
             })?;
         }
-        let local = launch.local_size.map(|size| size as usize);
-        let global = std::array::from_fn(|axis| local[axis] * launch.workgroups[axis] as usize);
+        let local = launch.call.local_size.map(|size| size as usize);
+        let global =
+            std::array::from_fn(|axis| local[axis] * launch.call.workgroups[axis] as usize);
         // SAFETY: the caller vouches for the parameters, and the driver keeps the views alive.
         check("a launch", unsafe {
             cl.clEnqueueNDRangeKernel(
@@ -348,11 +415,7 @@ impl Api for OpenCl {
     }
 
     fn compile(&self, source: &str, build: Build<'_>, keep: Keep<'_>) -> Result<Mutex<Object>> {
-        let (context, text) = (self.context.handle, source.as_ptr().cast());
-        // SAFETY: the text has the length that is passed.
-        let program = self.program(|cl, status| unsafe {
-            cl.clCreateProgramWithSource(context, 1, &text, &source.len(), status)
-        })?;
+        let program = self.source(source)?;
         let kernel = self.build(&program, build)?;
         if let Some(keep) = keep
             && let Ok(binary) = self.binary(&program)
@@ -360,6 +423,24 @@ impl Api for OpenCl {
             keep(&binary);
         }
         Ok(kernel)
+    }
+
+    fn compile_c(&self, function: &CFunction) -> Result<Module> {
+        let symbol = CString::new(&*function.interface.name).map_err(Error::kernel)?;
+        let options = function.options.iter().map(String::as_str).chain(["-cl-kernel-arg-info"]);
+        let (options, text) = (Vec::from_iter(options), &function.interface.text);
+        let program = self.source(text)?;
+        let kernel =
+            self.build(&program, Build { options: &options, entry: &symbol })?.into_inner();
+        let parameters = signature::resolve(&self.declarations(&kernel)?, |probes, names| {
+            self.required_sizes(&format!("{text}{probes}"), &options, names)
+        })?;
+        let binary = self.binary(&program)?;
+        Ok(Module { binary, symbol, parameter_count: parameters.len(), parameters })
+    }
+
+    fn constant_bytes(&self, _: &Self::Function, _: &CStr) -> Result<usize> {
+        Err(Error::kernel("OpenCL takes `__constant` memory as an argument"))
     }
 
     unsafe fn load(&self, binary: &[u8], build: Build<'_>) -> Result<Mutex<Object>> {

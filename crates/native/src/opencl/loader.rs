@@ -41,6 +41,11 @@ pub(crate) const BUFFER_CREATE_TYPE_REGION: u32 = 0x1220;
 pub(crate) const PROGRAM_BINARY_SIZES: u32 = 0x1165;
 pub(crate) const PROGRAM_BINARIES: u32 = 0x1166;
 pub(crate) const PROGRAM_BUILD_LOG: u32 = 0x1183;
+pub(crate) const KERNEL_NUM_ARGS: u32 = 0x1191;
+pub(crate) const KERNEL_ARG_ADDRESS_QUALIFIER: u32 = 0x1196;
+pub(crate) const KERNEL_ARG_TYPE_NAME: u32 = 0x1198;
+pub(crate) const KERNEL_ARG_ADDRESS_LOCAL: u32 = 0x119c;
+pub(crate) const KERNEL_COMPILE_WORK_GROUP_SIZE: u32 = 0x11b1;
 pub(crate) const EVENT_COMMAND_EXECUTION_STATUS: u32 = 0x11d3;
 pub(crate) const PROFILING_COMMAND_START: u32 = 0x1282;
 pub(crate) const PROFILING_COMMAND_END: u32 = 0x1283;
@@ -89,6 +94,16 @@ functions!(Loader {
         size: *mut usize,
     ) -> Status;
     fn clCreateKernel(program: Handle, name: *const c_char, status: &mut Status) -> Handle;
+    fn clGetKernelInfo(
+        kernel: Handle, name: u32, room: usize, value: *mut c_void, size: *mut usize,
+    ) -> Status;
+    fn clGetKernelArgInfo(
+        kernel: Handle, index: u32, name: u32, room: usize, value: *mut c_void, size: *mut usize,
+    ) -> Status;
+    fn clGetKernelWorkGroupInfo(
+        kernel: Handle, device: Handle, name: u32, room: usize, value: *mut c_void,
+        size: *mut usize,
+    ) -> Status;
     fn clSetKernelArg(kernel: Handle, index: u32, size: usize, value: *const c_void) -> Status;
     fn clEnqueueNDRangeKernel(
         queue: Handle, kernel: Handle, axes: u32, offset: *const usize, global: &[usize; 3],

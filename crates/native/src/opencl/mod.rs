@@ -2,6 +2,7 @@
 
 mod context;
 mod loader;
+mod signature;
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -53,6 +54,23 @@ pub(crate) fn cards(loader_name: &str, settings: &Settings) -> Vec<Result<Card>>
         }
         Err(error) => vec![Err(error.at("OpenCL"))],
     }
+}
+
+/// A queue on one device.
+pub(crate) fn connect(index: usize) -> Result<OpenCl> {
+    let (loader, devices) = list(LOADER)?;
+    let &[platform, device] =
+        devices.get(index).ok_or_else(|| Error::device("the device is gone"))?;
+    OpenCl::open(&loader, [platform, device], alignment(&loader, device)?)
+}
+
+/// A kernel can be given a buffer's bytes from any multiple of this.
+fn alignment(cl: &Loader, device: Handle) -> Result<usize> {
+    // SAFETY: the device is the loader's, and `value` passes the room that it has.
+    let bits: u32 = loader::value(|room, value, size| unsafe {
+        cl.clGetDeviceInfo(device, loader::DEVICE_MEM_BASE_ADDR_ALIGN, room, value, size)
+    })?;
+    Ok((bits as usize / 8).max(kernelyard_shader::PADDING))
 }
 
 /// The loader, and each platform's devices.
@@ -156,12 +174,11 @@ impl Card {
             number(loader::DEVICE_LOCAL_MEM_SIZE)?.try_into().unwrap_or(u32::MAX);
         limits.max_tensor_bytes =
             limits.max_tensor_bytes.min(number(loader::DEVICE_MAX_MEM_ALLOC_SIZE)?);
-        let bits = loader::value::<u32>(query(loader::DEVICE_MEM_BASE_ADDR_ALIGN))?;
-        let alignment = (bits as usize / 8).max(kernelyard_shader::PADDING);
+        let alignment = alignment(cl, device)?;
         Ok(Self { info, loader: cl.clone(), platform, device, alignment })
     }
 
     pub fn connect(&self) -> Result<OpenCl> {
-        OpenCl::open(self)
+        OpenCl::open(&self.loader, [self.platform, self.device], self.alignment)
     }
 }

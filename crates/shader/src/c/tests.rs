@@ -31,6 +31,7 @@ fn shader(declarations: &str, body: &str) -> Shader {
     });
     let (scope, table) = Default::default();
     let links = BindingContext {
+        call: None,
         scope: &scope,
         frame: &[],
         constants: &[],

@@ -48,6 +48,7 @@ fn a_module_that_is_bound_clamped_guarded_and_watched_is_valid_for_vulkan() {
         };
         let buffers = [buffer("0.0", Access::Read), buffer("0.1", Access::Write)];
         let links = BindingContext {
+            call: None,
             scope: &Scope::default(),
             frame: &[],
             constants: &[],

@@ -1,8 +1,9 @@
 //! The entry points of a template's passes, checked against what its kernel file declares.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
-use super::{KernelTemplate, Point, Requirements};
+use super::{KernelTemplate, Pass, Point, Requirements};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::expression::Expression;
 use crate::kernel::source::{BindingContext, Bound, Buffer, EntryPoint, Interface};
@@ -16,6 +17,16 @@ const MAX_TYPE_CHOICES: usize = 64;
 impl KernelTemplate {
     /// The entry point of each pass.
     pub(crate) fn entry_points(&self, frame: &[Value]) -> Result<Vec<Box<dyn EntryPoint>>> {
+        // A scalar's placeholder is an integer, and the arguments of C are checked by their types.
+        let mut typed = Cow::Borrowed(frame);
+        if self.code_kind().is_c() {
+            for (slot, arg) in self.operation.scalar_slots().zip(self.operation.scalars()) {
+                if let Ok(value) = frame[slot].cast(arg.typed.dtype(frame)) {
+                    typed.to_mut()[slot] = value;
+                }
+            }
+        }
+        let frame = &*typed;
         let tensors = self.operation.tensors().iter().map(|arg| Buffer {
             name: arg.name_in(self.signature()),
             access: arg.access,
@@ -36,6 +47,7 @@ impl KernelTemplate {
                 constants: &self.constants,
                 buffers: &buffers,
                 table: &pass.bind,
+                call: pass.call.as_ref(),
             };
             pass.source.entry_point(pass.entry.as_deref(), &links)
         });
@@ -107,16 +119,20 @@ impl KernelTemplate {
         if self.passes().is_empty() {
             return Vec::new();
         }
-        let bound = || self.passes().iter().flat_map(|pass| pass.bind.values());
+        let bound = || self.passes().iter().flat_map(Pass::bound);
         let of_binds = bound().flat_map(Bound::values);
         let of_passes =
             self.passes().iter().flat_map(|pass| pass.workgroups.iter().chain(&pass.repeat));
         let of_scratch = self.scratch.iter().flat_map(|scratch| &scratch.shape);
-        let formulas = of_passes.chain(of_binds).chain(of_scratch).chain(&self.derived);
+        let calls = self.passes().iter().flat_map(|pass| &pass.call);
+        let of_calls = calls.flat_map(|it| it.workgroup_size.iter().chain([&it.shared_bytes]));
+        let formulas =
+            of_passes.chain(of_binds).chain(of_calls).chain(of_scratch).chain(&self.derived);
         let used: HashSet<usize> = formulas.flat_map(Expression::slots).collect();
         let is_used = |name: &str| {
             self.scope.slot(name).is_some_and(|slot| used.contains(&slot))
                 || self.passes().iter().any(|pass| pass.source.may_use(name))
+                || self.passes().iter().any(|pass| pass.instantiates_with(name))
         };
         // An argument that `when` tests may rightly be unused: the kernel may apply to only one
         // value of a scalar, or only to jobs that omit a tensor.

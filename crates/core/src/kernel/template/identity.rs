@@ -3,7 +3,7 @@
 use super::{Code, KernelTemplate, Pass, Scratch};
 use crate::kernel::fingerprint::{Encoded, Fingerprint, map, record, tuple};
 use crate::kernel::operation::Typed;
-use crate::kernel::source::Bound;
+use crate::kernel::source::{Bound, CCall};
 
 impl KernelTemplate {
     /// Its fingerprint. Slots and tensors are numbered as in its own revision of the signature, so
@@ -31,7 +31,8 @@ impl KernelTemplate {
         ))
     }
 
-    fn encode_pass(&self, Pass { source, entry, workgroups, repeat, bind }: &Pass) -> Encoded {
+    fn encode_pass(&self, pass: &Pass) -> Encoded {
+        let Pass { source, entry, workgroups, repeat, bind, call } = pass;
         let bound = |bound: &Bound| match bound {
             Bound::Values(values) => tuple("Values", &[values]),
             &Bound::Buffer(position) => {
@@ -41,6 +42,12 @@ impl KernelTemplate {
             }
         };
         let bind = map(bind.iter().map(|(key, entry)| (key.as_str(), bound(entry))));
-        tuple("", &[&source.fingerprint(), entry, workgroups, repeat, &bind])
+        let common = tuple("", &[&source.fingerprint(), entry, workgroups, repeat, &bind]);
+        let Some(CCall { arguments, workgroup_size: [x, y, z], shared_bytes, options }) = call
+        else {
+            return common;
+        };
+        let arguments = Vec::from_iter(arguments.iter().map(bound));
+        tuple("", &[&common, &arguments, x, y, z, shared_bytes, options])
     }
 }

@@ -9,6 +9,9 @@ use crate::kernel::{ComputeKernel, Value, tensor_bytes};
 
 const MAX_DISPATCHES: usize = 65_536;
 
+/// The first axis of a CUDA grid. Kernels in C count on it, where a shader would use two axes.
+const MAX_C_WORKGROUPS: usize = i32::MAX as usize;
+
 /// One run of one pass.
 pub struct Dispatch<'a> {
     pub pass: usize,
@@ -65,12 +68,12 @@ impl ComputeKernel {
         counted.ok().map(|()| all)
     }
 
-    /// Whether a job's scalars decide its launch sizes, or any value in a `bind` table.
+    /// Whether a job's scalars decide its launch sizes, or any value that it is passed.
     #[doc(hidden)]
     pub fn depends_on_job(&self) -> bool {
         let scope = &self.template.scope;
         self.template.passes().iter().any(|pass| {
-            let mut bound = pass.bind.values().flat_map(Bound::values).flat_map(Expression::slots);
+            let mut bound = pass.bound().flat_map(Bound::values).flat_map(Expression::slots);
             pass.depends_on_job(scope) || bound.any(|slot| scope.known(slot) == Known::PerJob)
         })
     }
@@ -101,7 +104,9 @@ impl ComputeKernel {
             for index in 0..times {
                 frame[index_slot] = index.into();
                 let mut workgroups = [1; 3];
-                for (count, formula) in workgroups.iter_mut().zip(&pass.workgroups) {
+                for (axis, formula) in pass.workgroups.iter().enumerate() {
+                    let limit =
+                        if axis == 0 && pass.call.is_some() { MAX_C_WORKGROUPS } else { limit };
                     let wanted = formula.count(&frame, "workgroups")?;
                     if wanted > limit {
                         let complaint = format!(
@@ -110,7 +115,7 @@ impl ComputeKernel {
                         );
                         return Err(Error::call(formula.error(&frame, &complaint)));
                     }
-                    *count = wanted as u32;
+                    workgroups[axis] = wanted as u32;
                 }
                 visit(Dispatch { pass: position, workgroups, frame: &frame })?;
             }

@@ -16,7 +16,7 @@ use indexmap::IndexMap;
 use super::expression::{Expression, Scope};
 use super::function::Function;
 use super::operation::{TypeVariable, Typed};
-use super::source::{Bound, Source};
+use super::source::{Bound, CCall, Source};
 use super::target::built_in_values;
 use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Limits, Operation};
 use super::{CodeKind, Problem, Target, Value};
@@ -41,6 +41,22 @@ pub(super) struct Pass {
     workgroups: Vec<Expression>,
     repeat: Option<Expression>,
     bind: IndexMap<String, Bound>,
+    call: Option<CCall>,
+}
+
+impl Pass {
+    /// The entries of its `bind` table, and its positional arguments.
+    fn bound(&self) -> impl Iterator<Item = &Bound> {
+        self.bind.values().chain(self.call.iter().flat_map(|call| &call.arguments))
+    }
+
+    /// Whether its `entry` is a C++ template's instance that has this name among its arguments.
+    fn instantiates_with(&self, name: &str) -> bool {
+        let instance = self.entry.as_ref().and_then(|entry| entry.split_once('<'));
+        instance.is_some_and(|(_, arguments)| {
+            arguments.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+        })
+    }
 }
 
 /// A tensor that only a kernel's own passes see.
@@ -100,10 +116,10 @@ impl KernelTemplate {
         &self.name
     }
 
-    /// The devices that run it: [`Target::Gpu`] for a shader, [`Target::Cpu`] for a function.
+    /// The devices that run it: [`Target::Gpu`] for device code, [`Target::Cpu`] for a function.
     pub fn target(&self) -> Target {
         match self.code_kind() {
-            CodeKind::Shader => Target::Gpu,
+            CodeKind::Shader | CodeKind::Cuda | CodeKind::OpenCl => Target::Gpu,
             CodeKind::Function => Target::Cpu,
         }
     }
@@ -231,6 +247,14 @@ impl KernelTemplate {
         for (name, typed, bytes) in tensors.chain(scratch) {
             check_size(name, typed.dtype(&kernel.frame), bytes as u64, device)?;
         }
+        for call in self.passes().iter().flat_map(|pass| &pass.call) {
+            let threads: u128 = call.local_size(&kernel.frame)?.map(u128::from).iter().product();
+            let max = device.limits.max_threads;
+            if threads > max.into() {
+                let why = format!("a workgroup has {threads} threads, and the device takes {max}");
+                return Err(Error::call(why));
+            }
+        }
         if !self.passes().iter().any(|pass| pass.depends_on_job(&self.scope)) {
             kernel.for_each_dispatch(&[], |_| Ok(()))?;
         }
@@ -316,7 +340,12 @@ impl KernelTemplate {
         let share = |(a, b): (&TypeVariable, &TypeVariable)| {
             a.choices.iter().any(|t| b.choices.contains(t))
         };
-        self.code_kind() == other.code_kind() && self.types.iter().zip(&other.types).all(share)
+        // Shaders run on the devices of CUDA and OpenCL too.
+        let share_devices = match [self.code_kind(), other.code_kind()] {
+            [CodeKind::Shader, kind] | [kind, CodeKind::Shader] => kind != CodeKind::Function,
+            [own, others] => own == others,
+        };
+        share_devices && self.types.iter().zip(&other.types).all(share)
     }
 
     /// The [`ComputeKernel::identity`] of its default variant.

@@ -13,9 +13,9 @@ use crate::kernel::expression::{Expression, Known, Scope, is_name};
 use crate::kernel::function::Function;
 use crate::kernel::operation::{TypeVariable, Typed, either};
 use crate::kernel::schema::{BindEntry, Formula, KernelTable, PassTable};
-use crate::kernel::source::{Bound, Source, Structs};
+use crate::kernel::source::{Bound, CCall, Source, Structs};
 use crate::kernel::target::with_built_ins;
-use crate::kernel::{Fingerprint, Operation, Value};
+use crate::kernel::{CodeKind, Fingerprint, Operation, Value};
 
 /// One kernel's limit on each of: passes, parameters, derived values, conditions and scratch
 /// tensors.
@@ -176,7 +176,11 @@ impl Reader<'_> {
         // support only that variable's first type.
         for TypeVariable { slot, choices } in &mut types {
             let name = self.scope.name(*slot);
-            let ignores = matches!(code, Code::Passes(passes) if !passes.iter().any(|pass| pass.source.fixes(name)));
+            let takes = |pass: &Pass| match pass.call {
+                Some(_) => pass.source.defines(name) || pass.instantiates_with(name),
+                None => pass.source.fixes(name),
+            };
+            let ignores = matches!(code, Code::Passes(passes) if !passes.iter().any(takes));
             if self.context.extends && ignores && !self.table.types.contains_key(name) {
                 choices.truncate(1);
             }
@@ -236,6 +240,7 @@ impl Reader<'_> {
     fn code(&self, scratch: &[Scratch]) -> Result<Code> {
         let KernelTable { source, function, entry, workgroups, bind, pass, .. } = self.table;
         if let Some(name) = function {
+            self.refuse_c_keys(&PassTable::default())?;
             let has_launch = entry.is_some() || !workgroups.is_empty() || !pass.is_empty();
             if source.is_some() || has_launch || !bind.is_empty() || !scratch.is_empty() {
                 return Err(self.kernel_error("a `function` takes no `source`, `entry`, `workgroups`, `bind`, `scratch` or `pass`"));
@@ -260,18 +265,19 @@ impl Reader<'_> {
         };
         let only = [Spanned::new(self.table.name.span(), only)];
         let tables = if pass.is_empty() { &only[..] } else { pass };
-        tables
-            .iter()
-            .map(|table| self.pass(table, scratch))
-            .collect::<Result<_>>()
-            .map(Code::Passes)
+        let passes = tables.iter().map(|table| self.pass(table, scratch));
+        let passes: Vec<_> = passes.collect::<Result<_>>()?;
+        if passes.iter().any(|pass| pass.source.kind() != passes[0].source.kind()) {
+            return Err(self.kernel_error("its passes must be all shaders, all .cu or all .cl"));
+        }
+        Ok(Code::Passes(passes))
     }
 
     fn pass(&self, table: &Spanned<PassTable>, scratch: &[Scratch]) -> Result<Pass> {
         let fail = |message: &str| {
             self.file.error(table.span(), format!("`{}`: {message}", self.table.name))
         };
-        let PassTable { source, entry, workgroups, repeat, bind } = table.get_ref();
+        let PassTable { source, entry, workgroups, repeat, bind, .. } = table.get_ref();
         let path = source
             .as_ref()
             .or(self.table.source.as_ref())
@@ -288,9 +294,16 @@ impl Reader<'_> {
             .iter()
             .chain(bind)
             .map(|(key, entry)| Ok((key.clone(), self.bound(entry, &buffers)?)));
+        let source = &self.context.sources[&(path.to_string(), self.table.template != Some(false))];
+        let call = if source.kind().is_c() {
+            Some(self.call(table, source.kind(), &buffers)?)
+        } else {
+            self.refuse_c_keys(table.get_ref())?;
+            None
+        };
         Ok(Pass {
-            source: self.context.sources[&(path.to_string(), self.table.template != Some(false))]
-                .clone(),
+            source: source.clone(),
+            call,
             entry: entry.as_ref().map(Spanned::to_string),
             workgroups: self.formulas(workgroups, Known::PerDispatch)?,
             repeat: repeat
@@ -299,6 +312,57 @@ impl Reader<'_> {
                 .transpose()?,
             bind: bind.collect::<Result<IndexMap<_, _>>>()?,
         })
+    }
+
+    /// A pass takes from its kernel each key that it lacks.
+    fn call(&self, table: &Spanned<PassTable>, kind: CodeKind, buffers: &[&str]) -> Result<CCall> {
+        let (kernel, pass) = (self.table, table.get_ref());
+        let fail = |why: &str| self.file.error(table.span(), format!("`{}`: {why}", kernel.name));
+        let (Some(_), Some(arguments), Some(sizes @ ([_] | [_, _] | [_, _, _]))) = (
+            &pass.entry,
+            pass.arguments.as_ref().or(kernel.arguments.as_ref()),
+            pass.workgroup_size.as_deref().or(kernel.workgroup_size.as_deref()),
+        ) else {
+            return Err(fail(
+                "a .cu or .cl source needs `entry`, `arguments` and a `workgroup_size` of one to three axes",
+            ));
+        };
+        let shared_bytes = pass.shared_bytes.as_ref().or(kernel.shared_bytes.as_ref());
+        let is_shared = shared_bytes.is_some_and(|bytes| *bytes.get_ref() != Value::Int(0));
+        if kind == CodeKind::OpenCl && is_shared {
+            return Err(fail(
+                "`shared_bytes` is for CUDA; give a `__local` pointer its bytes in `arguments`",
+            ));
+        }
+        let read = |formula: Option<&Formula>, default: &str| match formula {
+            Some(formula) => self.scope.read(formula, self.file, Known::Early),
+            None => self.scope.parse(default, self.file.place(table.span()), Known::Early),
+        };
+        let argument = |formula: &Formula| {
+            let entry = BindEntry::One(formula.get_ref().clone());
+            self.bound(&Spanned::new(formula.span(), entry), buffers)
+        };
+        let [x, y, z] = [0, 1, 2].map(|axis| read(sizes.get(axis), "1"));
+        Ok(CCall {
+            arguments: arguments.iter().map(argument).collect::<Result<_>>()?,
+            workgroup_size: [x?, y?, z?],
+            shared_bytes: read(shared_bytes, "0")?,
+            options: kernel.options.clone(),
+        })
+    }
+
+    fn refuse_c_keys(&self, pass: &PassTable) -> Result<()> {
+        let kernel = self.table;
+        let keys = [
+            ("arguments", kernel.arguments.is_some() || pass.arguments.is_some()),
+            ("workgroup_size", kernel.workgroup_size.is_some() || pass.workgroup_size.is_some()),
+            ("shared_bytes", kernel.shared_bytes.is_some() || pass.shared_bytes.is_some()),
+            ("options", !kernel.options.is_empty()),
+        ];
+        match keys.into_iter().find(|&(_, is_given)| is_given) {
+            Some((key, _)) => Err(self.kernel_error(format!("`{key}` is for .cu and .cl sources"))),
+            None => Ok(()),
+        }
     }
 
     fn bound(&self, entry: &Spanned<BindEntry>, buffers: &[&str]) -> Result<Bound> {
@@ -344,6 +408,9 @@ impl Pass {
             is_override
                 && bound.values().iter().flat_map(Expression::slots).any(|used| used == slot)
         };
-        self.source.fixes(scope.name(slot)) || self.bind.iter().any(feeds_override)
+        let name = scope.name(slot);
+        self.source.fixes(name)
+            || self.instantiates_with(name)
+            || self.bind.iter().any(feeds_override)
     }
 }

@@ -48,18 +48,20 @@ impl TrialResult {
             }
         }
         let candidate = trial.steps.last().map_or(&trial.candidate.kernel, |step| &step.kernel);
+        let reference = match &trial.purpose {
+            TrialPurpose::Audit(comparison) | TrialPurpose::Proof(comparison, _) => {
+                Some(comparison.reference.kernel.identity())
+            }
+            _ => None,
+        };
         Self {
             trial: trial.id,
             problem: trial.problem.clone(),
             device: trial.candidate.device,
             candidate: candidate.clone(),
-            reference: match &trial.purpose {
-                TrialPurpose::Audit(comparison) | TrialPurpose::Proof(comparison, _) => {
-                    Some(comparison.reference.kernel.identity())
-                }
-                _ => None,
-            },
+            reference,
             verdict: match (error, &outcome.failure) {
+                (Some(error), _) if reference.is_some() => Verdict::of_failure(error),
                 (Some(error), _) => Verdict::Failed(error.to_string()),
                 (None, Some(error)) => Verdict::Inconclusive(error.clone()),
                 (None, None) => Verdict::Timed,

@@ -2,7 +2,7 @@
 
 use super::device::DeviceTuner;
 use super::problem::ProblemTuner;
-use crate::device::link::trial_transfer_seconds;
+use crate::device::link::{isolation_seconds, trial_transfer_seconds};
 use crate::kernel::{DeviceInfo, DeviceKind};
 use crate::message::{ComparisonSpec, DeviceId, KernelOnDevice, ProofScope, Step, TrialPurpose};
 use crate::selector::budgeting::TrialCost;
@@ -27,9 +27,12 @@ impl<'a> TrialBuilder<'a> {
     pub fn cost(self, kind: TrialKind) -> Option<TrialCost> {
         let (record, runs) = (&self.device.candidates[kind.candidate()], self.runs(kind));
         let max_trial = self.context.max_trial();
+        let isolation = isolation_seconds(&record.kernel);
         match kind {
-            TrialKind::Time(_) | TrialKind::Forecast(_) if record.may_fit(max_trial) => {
-                let time = run_time(self.device, record);
+            TrialKind::Time(_) | TrialKind::Forecast(_)
+                if isolation <= max_trial && record.may_fit(max_trial - isolation) =>
+            {
+                let time = run_time(self.device, record) + isolation;
                 Some(TrialCost { total: time * runs as f64, longest_run: time })
             }
             TrialKind::Time(_) | TrialKind::Forecast(_) => None,
@@ -163,8 +166,8 @@ impl<'a> TrialBuilder<'a> {
         limit: f64,
     ) -> Option<TrialCost> {
         let (reference_device, reference) = self.reference()?;
-        let (time, reference_time) =
-            (run_time(self.device, record), run_time(reference_device, reference));
+        let [time, reference_time] = [(self.device, record), (reference_device, reference)]
+            .map(|(device, it)| run_time(device, it) + isolation_seconds(&it.kernel));
         let [is_on_gpu, is_reference_on_gpu] =
             [self.device, reference_device].map(|it| self.info(it).kind != DeviceKind::Cpu);
         let problem = self.tuner.problem();
@@ -219,7 +222,8 @@ impl<'a> TrialBuilder<'a> {
             }
         };
         // The repeats may fill half of `max_trial`.
-        let fitting = self.context.max_trial() / record.time_bound().unwrap_or(time) / 2.0;
+        let each = record.time_bound().unwrap_or(time) + isolation_seconds(&record.kernel);
+        let fitting = self.context.max_trial() / each / 2.0;
         wanted.min(fitting as usize).max(1)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::kernel::ComputeKernel;
 use crate::message::{DeviceMessage, Done, Trial, TrialOutcome};
 use crate::scheduler::components::{Heaps, RunningTrial, Task, Tasks, Tensors, Trials};
@@ -33,7 +33,20 @@ pub fn record<W>(task: &Task<W>, done: &Done, is_inherited: bool, running: &mut 
             (Ok(()), Some(step)) => outcome.steps[step].times.extend(done.device_time),
             (Ok(()), None) => {}
             (Err(error), Some(step)) if !is_inherited => {
-                outcome.steps[step].error.get_or_insert_with(|| error.clone());
+                let is_isolated = outcome.trial.steps[step].kernel.is_isolated();
+                let (blames_step, fails_trial) = match error.kind() {
+                    // Losing a helper process is like losing a device.
+                    ErrorKind::Device if is_isolated => (true, true),
+                    // There is no helper process, or no room for its copy of the data.
+                    ErrorKind::Config | ErrorKind::OutOfMemory if is_isolated => (false, true),
+                    _ => (true, false),
+                };
+                if blames_step {
+                    outcome.steps[step].error.get_or_insert_with(|| error.clone());
+                }
+                if fails_trial {
+                    outcome.failure.get_or_insert_with(|| error.clone());
+                }
             }
             // The tasks after a failed step inherit its error. That does not fail the whole trial.
             (Err(error), _) if outcome.steps.iter().any(|it| it.error.as_ref() == Some(error)) => {}

@@ -28,7 +28,8 @@ pub fn reserve<W>(
     }
     let needed = devices.gpus().map(|gpu| {
         let steps = trial.steps.iter().map(|step| step_bytes(step, gpu, attached, tensors));
-        (gpu, steps.sum::<u64>() + argument_copy_bytes(trial, gpu, attached, tasks, tensors))
+        let copies = argument_copy_bytes(trial, gpu, attached, tasks, tensors);
+        (gpu, steps.sum::<u64>() + copies + helper_bytes(trial, gpu, tensors))
     });
     let needed = Vec::from_iter(needed);
     let on_card =
@@ -69,6 +70,13 @@ fn step_bytes(
         (None, None) if runs_here => run_bytes(&[]),
         _ => 0,
     }
+}
+
+/// The most that a helper process holds on a GPU. It has a copy of one step's tensors at a time.
+fn helper_bytes(trial: &Trial, gpu: DeviceId, tensors: &Tensors) -> u64 {
+    let isolated = trial.steps.iter().filter(|it| it.device == gpu && it.kernel.is_isolated());
+    let bytes = |it: &Step| it.kernel.problem().bytes() + fit::run_bytes(&it.kernel, &[], tensors);
+    isolated.map(bytes).max().unwrap_or(0)
 }
 
 /// The snapshots that bring the job's inputs to the host, if the trial's outputs are compared.
