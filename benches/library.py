@@ -181,9 +181,9 @@ def seconds_each(call: Call, finish: Call, time_each: float) -> float:
 class Ours:
     """A runtime that serves with what a profile has, and tries nothing new."""
 
-    def __init__(self, profile: Path, config: Path | None = None) -> None:
+    def __init__(self, device: str, profile: Path, config: Path | None = None) -> None:
         self.rt = ky.Runtime(
-            config, devices="gpu", profile=profile, mode="frozen", read_only_profile=True
+            config, devices=device, profile=profile, mode="frozen", read_only_profile=True
         )
         self.wholes: dict[tuple[int, str], ky.Tensor] = {}
 
@@ -240,9 +240,9 @@ def run_torch(case: Case, effort: Effort) -> tuple[Any, float, float]:
     return ends, eager, seconds_each(graph.replay, torch.cuda.synchronize, effort.seconds) / calls
 
 
-def tune(cases: list[Case], profile: Path, seconds: float) -> None:
+def tune(cases: list[Case], device: str, profile: Path, seconds: float) -> None:
     """Twice over, as `kernelyard tune` does, so that each case meets the later ones' winners."""
-    with ky.Runtime(devices="gpu", profile=profile) as rt:
+    with ky.Runtime(devices=device, profile=profile) as rt:
         started = time.perf_counter()
         for end in started + 0.7 * seconds, started + seconds:
             for done, case in enumerate(cases):
@@ -250,10 +250,10 @@ def tune(cases: list[Case], profile: Path, seconds: float) -> None:
                 rt.tune(case.op, seconds=share, **case.problem)
 
 
-def compare(cases: list[Case], profile: Path, effort: Effort) -> dict[Case, Outcome]:
+def compare(cases: list[Case], device: str, profile: Path, effort: Effort) -> dict[Case, Outcome]:
     """Prints each case beside torch."""
     # All of ours come first, since a stream that follows one of torch's searches can stall.
-    ours, ratios = Ours(profile), []
+    ours, ratios = Ours(device, profile), []
     with ours.rt:
         outcomes = {case: ours.run(case, effort) for case in cases}
     print("| case | kernelyard | torch | ratio | to torch from Python | error | variant |")
@@ -271,14 +271,19 @@ def compare(cases: list[Case], profile: Path, effort: Effort) -> dict[Case, Outc
 
 
 def compare_single(
-    learned: dict[Case, Outcome], profile: Path, kernel: str, values: str, effort: Effort
+    learned: dict[Case, Outcome],
+    device: str,
+    profile: Path,
+    kernel: str,
+    values: str,
+    effort: Effort,
 ) -> None:
     """Prints what learning gains over one variant. A shape that this refuses counts as no gain."""
     pin = f'{{ operation = "matmul", kernel = "{kernel}", params = {{ {values} }} }}'
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.toml")
         config.write_text(f"[selector]\npins = [{pin}]")
-        ours, gains, refused = Ours(profile, config), [], 0
+        ours, gains, refused = Ours(device, profile, config), [], 0
 
     def turn(case: Case) -> tuple[bool, int]:
         """Large ones come first, so that their proofs cover the rest."""
@@ -301,6 +306,7 @@ def main() -> None:
     parser.add_argument("table", type=Path, nargs="?", help="DeepBench's shapes, as CSV")
     parser.add_argument("--sets", default="", help="only the rows whose `set` starts with this")
     parser.add_argument("--seconds", type=float, default=120, help="to tune, in all")
+    parser.add_argument("--device", default="gpu", help="such as cuda0 or gpu0")
     parser.add_argument("--profile", type=Path, default=Path("target/library.json"))
     args = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
@@ -318,10 +324,10 @@ def main() -> None:
         effort = Effort(0.02, 2**18)
 
     if args.seconds:
-        tune(cases, args.profile, args.seconds)
-    learned = compare(cases, args.profile, effort)
+        tune(cases, args.device, args.profile, args.seconds)
+    learned = compare(cases, args.device, args.profile, effort)
     for kernel, values in SINGLE_VARIANTS if args.cases == "matmul" else []:
-        compare_single(learned, args.profile, kernel, values, effort)
+        compare_single(learned, args.device, args.profile, kernel, values, effort)
 
 
 if __name__ == "__main__":
