@@ -9,11 +9,12 @@ use crate::support::{
 
 const GROUPS: &str = "workgroups = ['ceil_div(n, 64)']";
 
-/// A runtime with no settings, in which `opencl0` is on standby.
-fn with_standby() -> Runtime {
+/// A runtime with no settings, and the name of its device for OpenCL on the CPU, which is on standby.
+fn with_standby() -> (Runtime, String) {
     let rt = Runtime::builder().without_profile().mode(Mode::Frozen).build().unwrap();
-    assert!(rt.standby_devices().iter().any(|device| device.name == "opencl0"), "{rt:?}");
-    rt
+    let software = rt.standby_devices().iter().find(|it| it.kind == DeviceKind::SoftwareGpu);
+    let name = software.expect("scripts/test installs PoCL").name.clone();
+    (rt, name)
 }
 
 /// The device that adds a tensor to itself.
@@ -38,39 +39,57 @@ fn an_apis_name_selects_its_devices_and_no_others() {
 
 #[test]
 fn a_standby_device_is_no_candidate_until_a_tensor_is_pinned_to_it() {
-    let (rt, none) = (with_standby(), Constraints::new());
+    let ((rt, standby), none) = (with_standby(), Constraints::new());
     let x = rt.tensor([4], &[1f32; 4]).unwrap();
     let problem = Problem::new(&rt.operation("add").unwrap(), [("n", 4)]).unwrap();
-    let is_candidate =
-        || rt.explain(&problem).unwrap().candidates().any(|it| it.device == "opencl0");
-    assert_ne!(device_of_add(&rt, &x, &none), "opencl0");
+    let is_candidate = || rt.explain(&problem).unwrap().candidates().any(|it| it.device == standby);
+    assert_ne!(device_of_add(&rt, &x, &none), standby);
     assert!(!is_candidate());
-    x.pin_to("opencl0").unwrap();
-    assert_eq!(device_of_add(&rt, &x, &none), "opencl0");
+    x.pin_to(&standby).unwrap();
+    assert_eq!(device_of_add(&rt, &x, &none), standby);
     assert!(is_candidate());
 }
 
 #[test]
 fn a_standby_device_serves_a_job_whose_constraints_name_it() {
-    let rt = with_standby();
+    let (rt, standby) = with_standby();
     let x = rt.tensor([4], &[1f32; 4]).unwrap();
-    for name in ["opencl0", "opencl"] {
-        assert_eq!(device_of_add(&rt, &x, &Constraints::new().devices([name])), "opencl0");
-    }
-    assert_ne!(device_of_add(&rt, &x, &Constraints::new().devices(["gpu"])), "opencl0");
+    let device_for = |name: &str| device_of_add(&rt, &x, &Constraints::new().devices([name]));
+    assert_eq!(device_for(&standby), standby);
+    assert!(device_for("opencl").starts_with("opencl"));
+    assert_ne!(device_for("gpu"), standby);
 }
 
 #[test]
 fn a_standby_device_serves_and_checks_a_kernel_only_if_it_runs_nowhere_else() {
     for (keys, is_needed) in [("", false), ("backends = ['opencl']", true)] {
-        let rt = with_standby();
+        let (rt, _) = with_standby();
+        let standby = || rt.standby_devices().iter().map(|device| &device.name);
         let shader = saxpy_shader("y[i] += p.a * x[i];");
         let kernels =
             rt.register(saxpy_reference("k.wgsl", shader, &format!("{GROUPS}\n{keys}"))).unwrap();
         assert_eq!(three_values(&rt).unwrap(), RIGHT);
-        assert_eq!(!rt.kernel_cache("opencl0").unwrap().kernels.is_empty(), is_needed);
+        let has_compiled = standby().any(|name| !rt.kernel_cache(name).unwrap().kernels.is_empty());
         let checks = rt.check(&kernels[0]).unwrap();
-        assert_eq!(checks.iter().any(|check| check.device == "opencl0"), is_needed);
+        let is_checked = standby().any(|name| checks.iter().any(|check| check.device == *name));
+        assert_eq!([has_compiled, is_checked], [is_needed; 2]);
+    }
+}
+
+#[test]
+fn several_runtimes_run_one_kernel_at_once_on_grids_of_different_sizes() {
+    let serve = |device, first: usize| {
+        let rt = frozen(device);
+        for len in (first..400).step_by(4).map(|groups| 1024 * groups) {
+            let out = rt.zeros::<f32>([len]).unwrap();
+            rt.job("fill").arg("out", &out).arg("value", 7).submit().unwrap();
+            assert_eq!(out.rows(len - 1..).unwrap().read::<f32>().unwrap(), [7.0]);
+        }
+    };
+    for device in native_devices() {
+        std::thread::scope(|scope| {
+            (1..=4).for_each(|first| _ = scope.spawn(move || serve(device, first)))
+        });
     }
 }
 

@@ -12,22 +12,25 @@ use kernelyard::{
 /// Every test that names a device runs on both. A machine with no GPU driver fails them.
 pub const DEVICES: [&str; 2] = ["cpu", "gpu"];
 
-/// The devices that operations and memory are tested on: the CPU, wgpu's first, OpenCL's first, and
-/// CUDA's first if there is one. `KERNELYARD_DEVICES`, a list with commas, names others instead.
+/// The devices that operations and memory are tested on: the CPU, wgpu's first, and all of OpenCL's
+/// and CUDA's. `KERNELYARD_DEVICES`, a list with commas, names others instead.
 pub fn all_devices() -> Vec<&'static str> {
-    static NAMES: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| {
         if let Ok(names) = std::env::var("KERNELYARD_DEVICES") {
-            return names.leak().split(',').collect();
+            return names.split(',').map(String::from).collect();
         }
-        let mut names = vec!["cpu", "gpu0", "opencl0"];
-        match on("cuda0").build() {
-            Ok(_) => names.push("cuda0"),
-            // Unlike `eprintln!`, this is shown for a test that passes.
-            Err(error) => writeln!(std::io::stderr(), "Nothing is run on CUDA: {error}").unwrap(),
-        }
-        names
+        let names = |rt: Runtime| Vec::from_iter(rt.devices().iter().map(|it| it.name.clone()));
+        let cuda = on("cuda").build().map_or_else(
+            |error| {
+                // Unlike `eprintln!`, this is shown for a test that passes.
+                let _ = writeln!(std::io::stderr(), "Nothing is run on CUDA: {error}");
+                Vec::new()
+            },
+            names,
+        );
+        [vec!["cpu".into(), "gpu0".into()], names(frozen("opencl")), cuda].concat()
     });
-    NAMES.clone()
+    NAMES.iter().map(String::as_str).collect()
 }
 
 /// Those of [`all_devices`] that run shaders.

@@ -209,7 +209,7 @@ fn the_jobs_of_a_lost_device_run_again_once_it_is_reopened() {
 fn a_job_whose_buffer_cannot_be_allocated_runs_again_after_an_eviction() {
     let (device, script) = open(&settings());
     let rt = start(device);
-    let [earlier, total] = [0.0f32, 0.5].map(|value| rt.tensor([3], &[value; 3]).unwrap());
+    let earlier = rt.zeros::<f32>([3]).unwrap();
     add_to(&rt, &earlier).unwrap();
 
     // The first failure only empties the pool.
@@ -220,8 +220,19 @@ fn a_job_whose_buffer_cannot_be_allocated_runs_again_after_an_eviction() {
     assert!(rt.memory_use("opencl0").unwrap().evictions > 0);
     assert_eq!(earlier.read::<f32>().unwrap(), [1.0, -2.0, 3.0]);
 
+    run_out_of_memory(&rt, &script);
+}
+
+/// Checks that a job fails while the driver has no memory, and that the next one runs.
+fn run_out_of_memory(rt: &Runtime, script: &Script) {
+    // No buffer of this size is in the pool.
+    let large = rt.zeros::<f32>([100_000]).unwrap();
+    let fill = || rt.job("fill").arg("out", &large).arg("value", 7).submit()?.wait();
     script.failing_allocations.store(usize::MAX, Relaxed);
-    assert_eq!(add_to(&rt, &total).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    let error = fill().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
+    script.failing_allocations.store(0, Relaxed);
+    fill().unwrap();
 }
 
 #[test]
@@ -255,9 +266,10 @@ fn a_restart_compiles_nothing_unless_its_binary_is_damaged() {
     let compiles = || {
         let (device, script) = open(&Settings { binary_cache: Some(cache.clone()), ..settings() });
         let rt = start(device);
-        let total = rt.zeros::<f32>([3]).unwrap();
-        add_to(&rt, &total).unwrap();
-        assert_eq!(total.read::<f32>().unwrap(), [1.0, -2.0, 3.0]);
+        // No other test runs this kernel, which PoCL must not export while it runs.
+        let x = rt.tensor([2], &[3.0f32, -2.0]).unwrap();
+        rt.job("mul").arg("a", &x).arg("b", &x).arg("out", &x).submit().unwrap();
+        assert_eq!(x.read::<f32>().unwrap(), [9.0, 4.0]);
         script.compiles.load(Relaxed)
     };
     assert_eq!([compiles(), compiles()], [1, 0]);
@@ -364,12 +376,7 @@ fn after_a_fatal_cuda_error_the_device_stays_lost_and_says_to_restart() {
     let rt = start(device);
     let x = rt.zeros::<f32>([3]).unwrap();
     add_to(&rt, &x).unwrap();
-    assert_eq!(x.read::<f32>().unwrap(), [1.0, -2.0, 3.0]);
-
-    script.failing_allocations.store(usize::MAX, Relaxed);
-    let error = add_to(&rt, &rt.zeros::<f32>([3]).unwrap()).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
-    script.failing_allocations.store(0, Relaxed);
+    run_out_of_memory(&rt, &script);
 
     script.traps.store(1, Relaxed);
     let trapped = rt.job("relu").arg("x", &x).call().unwrap().tensor("out").unwrap().read::<f32>();

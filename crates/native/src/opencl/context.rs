@@ -71,14 +71,15 @@ impl Drop for Pinned {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct OpenCl {
     loader: Arc<Loader>,
     device: Handle,
     alignment: usize,
     queue: Arc<Object>,
     /// Mapping blocks, so it has a queue on which it waits for nothing else.
-    mapping_queue: Object,
-    context: Object,
+    mapping_queue: Arc<Object>,
+    context: Arc<Object>,
 }
 
 impl OpenCl {
@@ -117,8 +118,8 @@ impl OpenCl {
             device: *device,
             alignment: *alignment,
             queue: Arc::new(queue(loader::QUEUE_PROFILING_ENABLE)?),
-            mapping_queue: queue(0)?,
-            context,
+            mapping_queue: Arc::new(queue(0)?),
+            context: Arc::new(context),
         })
     }
 

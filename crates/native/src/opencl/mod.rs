@@ -29,7 +29,12 @@ static LISTING: Mutex<()> = Mutex::new(());
 
 /// Each device, or why it cannot be used. If there is none, the one entry says why.
 pub fn adapters(settings: &Settings) -> Vec<Result<Adapter>> {
-    let adapter = |card: Card| Adapter::new(card.info.clone(), settings, move || card.connect());
+    // PoCL has a cache of its own, and exporting a binary counts as a run of its kernel.
+    let uncached = Settings { binary_cache: None, ..settings.clone() };
+    let adapter = |card: Card| {
+        let settings = if card.is_pocl { &uncached } else { settings };
+        Adapter::new(card.info.clone(), settings, move || card.connect())
+    };
     cards(LOADER, settings).into_iter().map(|card| card.map(adapter)).collect()
 }
 
@@ -39,6 +44,8 @@ pub(crate) struct Card {
     platform: Handle,
     device: Handle,
     alignment: usize,
+    /// PoCL aborts the process if one kernel runs twice at once, on grids of different sizes.
+    is_pocl: bool,
 }
 
 pub(crate) fn cards(loader_name: &str, settings: &Settings) -> Vec<Result<Card>> {
@@ -157,11 +164,22 @@ impl Card {
         limits.max_tensor_bytes =
             limits.max_tensor_bytes.min(number(loader::DEVICE_MAX_MEM_ALLOC_SIZE)?);
         let bits = loader::value::<u32>(query(loader::DEVICE_MEM_BASE_ADDR_ALIGN))?;
+        let is_pocl = platform_name == "Portable Computing Language";
         let alignment = (bits as usize / 8).max(kernelyard_shader::PADDING);
-        Ok(Self { info, loader: cl.clone(), platform, device, alignment })
+        Ok(Self { info, loader: cl.clone(), platform, device, alignment, is_pocl })
     }
 
+    /// On PoCL, every runtime in the process gets the same queue, which runs one kernel at a time.
     pub fn connect(&self) -> Result<OpenCl> {
-        OpenCl::open(self)
+        static SHARED: Mutex<Vec<(Handle, OpenCl)>> = Mutex::new(Vec::new());
+
+        if !self.is_pocl {
+            return OpenCl::open(self);
+        }
+        let mut shared = SHARED.lock();
+        if let Some((_, open)) = shared.iter().find(|(device, _)| *device == self.device) {
+            return Ok(open.clone());
+        }
+        OpenCl::open(self).inspect(|open| shared.push((self.device, open.clone())))
     }
 }
