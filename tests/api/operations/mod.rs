@@ -5,7 +5,7 @@ mod exact;
 mod large;
 mod variants;
 
-use kernelyard::{Problem, Runtime};
+use kernelyard::{Constraints, DType, Problem, Runtime, Value};
 
 use crate::support::{frozen, frozen_on_each, gpus};
 use case::Case;
@@ -39,6 +39,21 @@ fn matmul_matches_f64_at_awkward_sizes() {
             matmul(&rt, [index / 25, index / 5 % 5, index % 5].map(|at| AWKWARD[at]), index)
                 .check();
         }
+    }
+}
+
+/// This variant branches right after a barrier, which PoCL gets wrong unless the translator parts them.
+#[test]
+fn a_thin_product_writes_each_of_its_rows() {
+    for rt in gpus().into_iter().map(frozen) {
+        let sizes = [("m", 4), ("n", 104), ("k", 2), ("a_t", 1), ("b_t", 1), ("has_bias", 1)];
+        let values = sizes.map(|(name, size)| (name, Value::from(size))).into_iter();
+        let problem = Problem::new(
+            &rt.operation("matmul").unwrap(),
+            values.chain([("T", DType::F16.into())]),
+        );
+        Case::new(&rt, problem.unwrap().constrained(&Constraints::new().pin("thin", &[])), 1)
+            .check();
     }
 }
 

@@ -140,16 +140,14 @@ fn ids_cover_three_axes_and_overrides_size_the_workgroup() {
     Program { keys, ..Program::of_words(source) }.check(&Vec::from_iter(expected));
 }
 
-/// PoCL got each of these wrong, by sending every thread the same way.
+/// Without `converge()`, PoCL sends every thread of the last of these the same way.
 #[test]
 fn threads_part_at_a_branch_after_a_barrier_that_a_workgroup_may_skip() {
     let between = "workgroupBarrier(); if i % 8 == x[0] { out[i] = slots[63 - i]; }";
     let tail =
         "workgroupBarrier(); if i < 40 { let v = slots[63 - i]; if i % 8 == x[0] { out[i] = v; } }";
     for body in [
-        format!("if x[0] == 1 {{ return; }} slots[i] = i; {}", between.repeat(3)),
         format!("if x[0] == 1 {{ return; }} slots[i] = i; {between} {tail}"),
-        format!("if x[0] != 1 {{ slots[i] = i; {between} {tail} }}"),
         format!("if x[0] != 1 {{ slots[i] = i; {between} {tail} }} if i == 64 {{ out[0] = 0; }}"),
     ] {
         let source = format!(
