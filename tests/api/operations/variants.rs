@@ -119,8 +119,8 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         let count = if info.target == Target::Cpu {
             12
         } else if info.backend == Backend::OpenCl && info.kind == DeviceKind::SoftwareGpu {
-            // PoCL takes seconds over a large kernel.
-            1 + template.variants().ilog2() / 8
+            // PoCL takes many seconds over a large kernel.
+            1
         } else {
             1 + template.variants().ilog2().pow(2) / 16
         };
