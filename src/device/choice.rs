@@ -49,15 +49,15 @@ pub(super) fn selects(name: &str, device: &DeviceInfo) -> bool {
 
 /// Whether it may be used without being asked for.
 fn is_default(device: &DeviceInfo) -> bool {
-    !matches!(device.backend, Backend::Cuda | Backend::OpenCl)
+    device.backend != Backend::OpenCl || device.kind != DeviceKind::SoftwareGpu
 }
 
 /// The lowest is preferred.
 fn preference(device: &DeviceInfo) -> u8 {
     match device.backend {
-        Backend::Cuda => 1,
+        Backend::Cuda => 0,
         Backend::OpenCl => 2,
-        _ => 0,
+        _ => 1,
     }
 }
 
@@ -138,9 +138,10 @@ mod tests {
 
     #[test]
     fn each_card_is_used_once_through_its_preferred_api() {
-        let each_card = "(cuda0) gpu0 gpu1 (opencl0) (opencl1) (opencl2)";
+        let each_card = "cuda0 (gpu0) gpu1 (opencl0) (opencl1) (opencl2)";
         assert_eq!(chosen(&machine(), &["gpu"], &[]), each_card);
         assert_eq!(chosen(&machine(), &[], &[]), format!("cpu {each_card}"));
-        assert_eq!(chosen(&machine(), &["0000:01:00.0"], &[]), "(cuda0) gpu0 (opencl0)");
+        assert_eq!(chosen(&machine(), &["0000:01:00.0"], &[]), "cuda0 (gpu0) (opencl0)");
+        assert_eq!(chosen(&machine()[4..], &["gpu"], &[]), "opencl0 opencl1 (opencl2)");
     }
 }
