@@ -11,11 +11,9 @@ fn a_variant_that_crashes_is_named_and_the_command_survives() {
     let devices = shell.run("devices --device opencl0").stdout;
     assert!(devices.contains("software GPU"), "opencl0 must be PoCL: {devices}");
 
-    let tuned =
-        shell.json("tune saxpy n=100 --device opencl0 --kernels saxpy.toml --kernels crashes.toml");
-    let tuned = tuned.to_string();
-    assert!(
-        tuned.contains("saxpy/crashes for saxpy n=") && tuned.contains("crashed a helper process"),
-        "{tuned}"
-    );
+    let problem = "saxpy n=100 --device opencl0 --kernels saxpy.toml --kernels crashes.toml";
+    shell.json(&format!("tune {problem}"));
+    let explained = shell.run(&format!("explain {problem}")).stdout;
+    assert!(explained.contains("crashes on opencl0 is rejected"), "{explained}");
+    assert!(explained.contains("it crashed a helper process"), "{explained}");
 }

@@ -12,7 +12,7 @@ use super::c_type::{Module, Passing};
 
 pub(crate) struct CPipeline<A: Api> {
     pub function: Arc<A::Function>,
-    /// A helper process loads this same binary, so what it has tried is what serves.
+    /// A helper process loads this same module, so what it has tried is what serves.
     pub module: Module,
     pub options: Vec<String>,
     arguments: Vec<CArgument>,
@@ -104,8 +104,12 @@ pub(crate) unsafe fn load<A: Api>(
     options: &[String],
 ) -> Result<A::Function> {
     let options = Vec::from_iter(options.iter().map(String::as_str));
+    let build = Build { options: &options, entry: &module.symbol };
+    if module.is_source {
+        return api.compile(&String::from_utf8_lossy(&module.binary), build, None);
+    }
     // SAFETY: the caller vouches for the binary.
-    unsafe { api.load(&module.binary, Build { options: &options, entry: &module.symbol }) }
+    unsafe { api.load(&module.binary, build) }
 }
 
 fn numbers<B>(argument: &Argument<B>) -> Vec<f64> {

@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 pub struct Module {
     #[serde(skip)]
     pub(crate) binary: Vec<u8>,
+    /// Whether `binary` is only the source, for a driver that has a cache of its own.
+    pub(crate) is_source: bool,
     /// The function's name in the binary.
     pub(crate) symbol: CString,
     pub(crate) parameter_count: usize,

@@ -42,5 +42,11 @@ pub(super) fn read(binary: Vec<u8>, names: &[CString]) -> Option<Module> {
         })
     };
     let parameters = codes.iter().map(decode).collect::<Option<_>>()?;
-    Some(Module { binary, symbol: symbol.clone(), parameter_count: count as usize, parameters })
+    Some(Module {
+        binary,
+        is_source: false,
+        symbol: symbol.clone(),
+        parameter_count: count as usize,
+        parameters,
+    })
 }

@@ -72,14 +72,17 @@ impl Drop for Pinned {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct OpenCl {
     loader: Arc<Loader>,
     device: Handle,
     alignment: usize,
+    /// Whether a user's function is passed on as a binary, and not as its source.
+    exports_binaries: bool,
     queue: Arc<Object>,
     /// Mapping blocks, so it has a queue on which it waits for nothing else.
-    mapping_queue: Object,
-    context: Object,
+    mapping_queue: Arc<Object>,
+    context: Arc<Object>,
 }
 
 impl OpenCl {
@@ -87,6 +90,7 @@ impl OpenCl {
         loader: &Arc<Loader>,
         [platform, device]: [Handle; 2],
         alignment: usize,
+        exports_binaries: bool,
     ) -> Result<Self> {
         let properties = [loader::CONTEXT_PLATFORM, platform.address(), 0];
         // SAFETY: the device is the platform's, and the list of properties ends in a zero.
@@ -120,9 +124,10 @@ impl OpenCl {
             loader: loader.clone(),
             device,
             alignment,
+            exports_binaries,
             queue: Arc::new(queue(loader::QUEUE_PROFILING_ENABLE)?),
-            mapping_queue: queue(0)?,
-            context,
+            mapping_queue: Arc::new(queue(0)?),
+            context: Arc::new(context),
         })
     }
 
@@ -435,8 +440,9 @@ impl Api for OpenCl {
         let parameters = signature::resolve(&self.declarations(&kernel)?, |probes, names| {
             self.required_sizes(&format!("{text}{probes}"), &options, names)
         })?;
-        let binary = self.binary(&program)?;
-        Ok(Module { binary, symbol, parameter_count: parameters.len(), parameters })
+        let is_source = !self.exports_binaries;
+        let binary = if is_source { text.clone().into() } else { self.binary(&program)? };
+        Ok(Module { binary, is_source, symbol, parameter_count: parameters.len(), parameters })
     }
 
     fn constant_bytes(&self, _: &Self::Function, _: &CStr) -> Result<usize> {

@@ -30,7 +30,12 @@ static LISTING: Mutex<()> = Mutex::new(());
 
 /// Each device, or why it cannot be used. If there is none, the one entry says why.
 pub fn adapters(settings: &Settings) -> Vec<Result<Adapter>> {
-    let adapter = |card: Card| Adapter::new(card.info.clone(), settings, move || card.connect());
+    // PoCL has a cache of its own, and exporting a binary counts as a run of its kernel.
+    let uncached = Settings { binary_cache: None, ..settings.clone() };
+    let adapter = |card: Card| {
+        let settings = if card.is_pocl { &uncached } else { settings };
+        Adapter::new(card.info.clone(), settings, move || card.connect())
+    };
     cards(LOADER, settings).into_iter().map(|card| card.map(adapter)).collect()
 }
 
@@ -40,6 +45,8 @@ pub(crate) struct Card {
     platform: Handle,
     device: Handle,
     alignment: usize,
+    /// PoCL aborts the process if one kernel runs twice at once, on grids of different sizes.
+    is_pocl: bool,
 }
 
 pub(crate) fn cards(loader_name: &str, settings: &Settings) -> Vec<Result<Card>> {
@@ -56,12 +63,12 @@ pub(crate) fn cards(loader_name: &str, settings: &Settings) -> Vec<Result<Card>>
     }
 }
 
-/// A queue on one device.
+/// A queue on one device, for a helper process.
 pub(crate) fn connect(index: usize) -> Result<OpenCl> {
     let (loader, devices) = list(LOADER)?;
     let &[platform, device] =
         devices.get(index).ok_or_else(|| Error::device("the device is gone"))?;
-    OpenCl::open(&loader, [platform, device], alignment(&loader, device)?)
+    OpenCl::open(&loader, [platform, device], alignment(&loader, device)?, false)
 }
 
 /// A kernel can be given a buffer's bytes from any multiple of this.
@@ -174,11 +181,24 @@ impl Card {
             number(loader::DEVICE_LOCAL_MEM_SIZE)?.try_into().unwrap_or(u32::MAX);
         limits.max_tensor_bytes =
             limits.max_tensor_bytes.min(number(loader::DEVICE_MAX_MEM_ALLOC_SIZE)?);
+        let is_pocl = platform_name == "Portable Computing Language";
         let alignment = alignment(cl, device)?;
-        Ok(Self { info, loader: cl.clone(), platform, device, alignment })
+        Ok(Self { info, loader: cl.clone(), platform, device, alignment, is_pocl })
     }
 
+    /// On PoCL, every runtime in the process gets the same queue, which runs one kernel at a time.
     pub fn connect(&self) -> Result<OpenCl> {
-        OpenCl::open(&self.loader, [self.platform, self.device], self.alignment)
+        static SHARED: Mutex<Vec<(Handle, OpenCl)>> = Mutex::new(Vec::new());
+
+        let ids = [self.platform, self.device];
+        let open = || OpenCl::open(&self.loader, ids, self.alignment, !self.is_pocl);
+        if !self.is_pocl {
+            return open();
+        }
+        let mut shared = SHARED.lock();
+        if let Some((_, open)) = shared.iter().find(|(device, _)| *device == self.device) {
+            return Ok(open.clone());
+        }
+        open().inspect(|open| shared.push((self.device, open.clone())))
     }
 }
