@@ -90,10 +90,7 @@ fn register(runtime: &Runtime, file: KernelFile) -> Result<Vec<KernelDescriptor>
 fn report(kernel: &KernelDescriptor, checks: &[KernelCheck]) -> String {
     let template = kernel.template();
     if checks.is_empty() {
-        return format!(
-            "skipped {template}: it is valid, but no {} is in use to run it",
-            template.target()
-        );
+        return format!("skipped {template}: it registers, but no device in use can run it");
     }
     let line = |KernelCheck { device, variants, runs, outcome, .. }: &KernelCheck| match outcome {
         CheckOutcome::Failed { why, .. } => {

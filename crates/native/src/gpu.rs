@@ -187,7 +187,11 @@ impl<A: Api> Device for Gpu<A> {
 
     fn is_quick(&self, order: Option<&Order>) -> bool {
         let is_slow = |order: &Order| {
-            order.is_large_transfer() || order.trial || (order.timed && !self.info.timestamps)
+            let checks_indices = order.action.kernel().is_some_and(|kernel| {
+                kernel.is_isolated() && kernel.problem().operation().has_indices()
+            });
+            let waits = checks_indices || (order.timed && !self.info.timestamps);
+            order.is_large_transfer() || order.trial || waits
         };
         !order.is_some_and(is_slow) && self.stream.is_light()
     }

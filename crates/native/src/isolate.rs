@@ -54,7 +54,7 @@ impl Isolation {
 }
 
 impl<A: Api> Gpu<A> {
-    /// Fails if an index is out of range. It waits for the stream, since the kernel must not run then.
+    /// Fails if an index is out of range. It waits, since the kernel must not run then.
     pub(crate) fn check_indices(
         &mut self,
         kernel: &ComputeKernel,

@@ -33,7 +33,8 @@ template <class Type, class = void> struct Part {
     static const Code Bits = Class<Type>::Bits << 4 | sizeof(Type) << 8;
 };
 // A vector, such as float4.
-template <class Type> struct Part<Type, decltype(void(Some<Type>().x))> : Part<decltype(Some<Type>().x)> {};
+template <class Type>
+struct Part<Type, decltype(void(Some<Type>().x))> : Part<decltype(Some<Type>().x)> {};
 template <class Type, size_t Count> struct Part<Type[Count], void> : Part<Type> {};
 
 template <class Type> struct Value {
@@ -49,7 +50,8 @@ template <class Type> struct Parameter<Type* __restrict__> : Parameter<Type*> {}
 
 template <int Index, class... All> struct At { static const Code Bits = 0; };
 template <class Type, class... Rest> struct At<0, Type, Rest...> : Parameter<Type> {};
-template <int Index, class Type, class... Rest> struct At<Index, Type, Rest...> : At<Index - 1, Rest...> {};
+template <int Index, class Type, class... Rest>
+struct At<Index, Type, Rest...> : At<Index - 1, Rest...> {};
 
 // These names are used after the user's code, so none may be one of its macros.
 template <class... All> struct Parameters {

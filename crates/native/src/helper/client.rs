@@ -39,7 +39,7 @@ impl Helper {
         Self { open: Open { backend: device.backend, index }, process: None, is_ready: false }
     }
 
-    /// Starts the process unless it is running, and does not wait. The next run reports any failure.
+    /// Starts the process unless it is running, and does not wait. A run reports any failure.
     pub fn start(&mut self) {
         let _ = self.process();
     }

@@ -38,7 +38,7 @@ pub fn serve_as_helper() {
     }
     // A helper whose parent has already died must not go on to run the program's `main`.
     if std::env::var(PARENT_VARIABLE) == Ok(parent.to_string()) {
-        // SAFETY: it only lowers this process's own limit. A crash here is expected, and needs no dump.
+        // SAFETY: it only lowers this process's own limit. An expected crash needs no dump.
         unsafe { libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 }) };
         // Linux can signal a parent's death, but does so when the thread that spawned us ends.
         let watcher = std::thread::Builder::new().spawn(move || {

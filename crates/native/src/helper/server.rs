@@ -13,7 +13,7 @@ use crate::blocking::BlockingTransfers;
 use crate::c_type::Module;
 use crate::{c_pipeline, cuda, opencl};
 
-/// On each side of a tensor. It holds a whole workgroup's overrun, and keeps any device's alignment.
+/// On each side of a tensor. It holds a workgroup's overrun, and keeps any device's alignment.
 const GUARD_BYTES: usize = 64 << 10;
 
 /// Serves until the host closes the stream.
