@@ -356,6 +356,22 @@ fn a_slower_rival_that_wins_by_luck_is_replaced_before_it_has_lost_the_budget() 
 }
 
 #[test]
+fn a_shape_that_is_far_slower_than_predicted_is_still_audited_and_tuned() {
+    every_seed(5, |seed| {
+        let mut rt = runtime(3, seed);
+        assert_eq!(winner_after(&mut rt, 3000, |variant, _| [400.0, 100.0, 200.0][variant]), 1);
+
+        let (slow, audits) = (problem(&rt, 8192), rt.learner.statistics().audits);
+        let mut run =
+            |kernel: &ComputeKernel, _| Some(Duration::from_millis([80, 40, 20][variant(kernel)]));
+        let served = (0..2000).map(|_| variant(&rt.serve(&slow, &mut run).unwrap().kernel));
+        let served = Vec::from_iter(served);
+        assert_eq!([served[0], served[1999]], [1, 2]);
+        assert!(rt.learner.statistics().audits > audits);
+    });
+}
+
+#[test]
 fn a_hopeless_variant_runs_once() {
     every_seed(2, |seed| {
         let (mut rt, mut runs) = (runtime(3, seed), 0);

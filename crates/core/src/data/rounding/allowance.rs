@@ -30,8 +30,12 @@ const STORED_ROUNDINGS: f64 = 4.0;
 const SCATTERS: f64 = 12.0;
 
 /// If the reference's result moves in coarse steps (*stairs*), a value may be off by this many of
-/// them. Just below 1 an f32 moves in steps of 2⁻²⁴, and a GPU's `log` may be off by 2⁻²¹ there.
-const STAIRS: f64 = 8.0;
+/// them.
+const STAIRS: f64 = 2.0;
+
+/// Just below 1 an f32 moves in stairs of 2⁻²⁴, and a GPU's `log` may be off by this many there. So
+/// many are allowed only for stairs that small, relative to the inputs.
+const LOG_STAIRS: f64 = 8.0;
 
 /// An output's peak is capped at this many times its scale, since the peak may be a mask value.
 const MAX_PEAK: f64 = 256.0;
@@ -337,8 +341,9 @@ impl InputStats {
         let [narrow, wide] = [0, 1].map(|wide| {
             let [below, above] = [0, 1].map(|up| {
                 // A few stairs can lie on a parabola by chance.
-                let stair = if wide == 1 { STAIRS / SCATTERS * element.stair[up] } else { 0.0 };
-                element.scatter[wide][up].max(typical.scatter[wide][up]).max(stair)
+                let stair = if wide == 1 { element.stair[up] } else { 0.0 };
+                let stairs = (STAIRS * stair).max(LOG_STAIRS * stair.min(2.0 * summed * self.size));
+                element.scatter[wide][up].max(typical.scatter[wide][up]).max(stairs / SCATTERS)
             });
             // At a tie the reference jumps on one side, which is no scatter.
             if self.pattern == Some(Pattern::Ties) { below.min(above) } else { below.max(above) }

@@ -146,6 +146,8 @@ fn sums_in_any_order_agree_whichever_is_the_reference() {
 fn a_sum_that_loses_a_term_or_is_kept_in_f16_is_wrong() {
     let x = signed(4099);
     assert!(is_wrong(&x, in_pairs(&x[1..]), in_turn));
+    let squares = |x: &[f32]| x.iter().map(|x| x * x).sum();
+    assert!(is_wrong(&[1.0; 6000], 5000.0, squares));
     // One sum's errors may cancel by chance.
     let in_f16 = |x: &[f32]| x.iter().fold(0.0, |sum, x| f16::from_f32(sum + x).to_f32());
     assert!(x.chunks(410).filter(|x| is_wrong(x, in_f16(x), in_turn)).count() >= 9);

@@ -30,6 +30,11 @@ pub(crate) fn value_of_jobs(
     if let Some(baseline) = baseline
         && let Some(mut baseline_time) = baseline.expected_time()
     {
+        // A prediction that is too low would show a loss at every job, and then no trial could be
+        // paid for to correct it. So only the first job can lose against a baseline with no time.
+        if baseline.time().is_none() && served.samples.len() > 1 {
+            baseline_time = baseline_time.max(time);
+        }
         saved = baseline_time - time;
         // A forecast beyond the limit shows only that a run is too long, not by how much.
         if baseline.time().is_none() && baseline.forecast.is_some() {
