@@ -23,8 +23,8 @@ use kernelyard_core::{data, document, error, host, message, proof, route, schedu
 
 // Starting a runtime, and giving it work.
 pub use error::{Error, ErrorKind, Result};
-pub use half::f16;
-pub use kernel::{DType, Value};
+pub use half::{bf16, f16};
+pub use kernel::{DType, Element, Value};
 pub use message::Priority;
 pub use runtime::{
     Argument, Job, JobBuilder, JobReport, Outputs, PreparedJob, Runtime, RuntimeBuilder, SeededJob,

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ._native import CallError
 
-DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPES: dict[str, np.dtype[Any]] = {
     "f16": np.dtype(np.float16),
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
@@ -17,8 +17,21 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "u8": np.dtype(np.uint8),
     "i32": np.dtype(np.int32),
     "u32": np.dtype(np.uint32),
+    "i64": np.dtype(np.int64),
+    "bool": np.dtype(np.bool),
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def numpy_type(name: str, size: int) -> np.dtype[Any]:
+    """NumPy's type for one of the runtime's. A struct is raw bytes."""
+    if name != "bf16":
+        return _DTYPES.get(name, np.dtype((np.void, size)))
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise CallError("NumPy has no bfloat16 of its own; pip install ml_dtypes") from None
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def type_name(dtype: DTypeLike) -> str | None:
@@ -27,9 +40,12 @@ def type_name(dtype: DTypeLike) -> str | None:
     # `kind` cannot tell a struct from a type of ml_dtypes, such as bfloat16: both have "V".
     if issubclass(dtype.type, np.void) and not dtype.hasobject:
         return None
-    if dtype.kind in "fiu" and (name := _NAMES.get(dtype.newbyteorder("="))):
+    # Told by its name, so that ml_dtypes need not be imported.
+    if dtype.name == "bfloat16" and dtype.isnative:
+        return "bf16"
+    if dtype.kind in "fiub" and (name := _NAMES.get(dtype.newbyteorder("="))):
         return name
-    choices = ", ".join(map(str, _NAMES))
+    choices = ", ".join([*map(str, _NAMES), "bfloat16"])
     raise CallError(f"a tensor cannot hold {dtype}; convert it with astype() to one of {choices}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _log, _native
-from ._arrays import DTYPES, packed, plain_array, type_name
+from ._arrays import numpy_type, packed, plain_array, type_name
 
 
 class Tensor:
@@ -38,8 +38,7 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of its elements."""
-        name, size = self._handle.dtype()
-        return DTYPES.get(name, np.dtype((np.void, size))) if self._struct is None else self._struct
+        return numpy_type(*self._handle.dtype()) if self._struct is None else self._struct
 
     def numpy(self) -> NDArray[Any]:
         """A copy of its values. Waits for the jobs that write it, and raises their error."""
@@ -105,7 +104,9 @@ class Tensor:
         raise TypeError("a tensor cannot leave its runtime; use its numpy()")
 
     def __repr__(self) -> str:
-        return f"Tensor({self.dtype}, {self.shape})"
+        # A bf16 tensor can be shown without ml_dtypes.
+        dtype = "bfloat16" if self._handle.dtype()[0] == "bf16" else self.dtype
+        return f"Tensor({dtype}, {self.shape})"
 
 
 def copy_to_tensor(runtime: _native.Runtime, values: ArrayLike) -> Tensor:

@@ -1,10 +1,11 @@
 import operator
 import pickle
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import kernelyard as ky
 
@@ -35,13 +36,13 @@ def test_any_layout_goes_in_and_comes_out(rt, array):
     assert_array_equal(out.numpy(), array.astype(np.float32), strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u1", "i4", "u4"])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i1", "u1", "i4", "u4", "i8", "?"])
 def test_each_type_keeps_its_values(rt, dtype):
     array = np.arange(1, 22).reshape(3, 7).astype(dtype)
     assert_array_equal(rt.tensor(array.astype(">" + dtype)).numpy(), array, strict=True)
 
 
-@pytest.mark.parametrize("dtype", ["i8", "i2", "?", "c8", "O", "U3", "M8[s]", [("a", "O")]])
+@pytest.mark.parametrize("dtype", ["u8", "i2", "c8", "O", "U3", "M8[s]", [("a", "O")]])
 def test_another_type_is_refused_by_name_and_place(cpu, dtype):
     with pytest.raises(ky.CallError, match="relu: `x`: a tensor cannot hold .*astype") as raised:
         cpu.call("relu", x=np.zeros(3, dtype))
@@ -102,8 +103,27 @@ def test_a_misused_tensor_says_why(cpu, misuse, error, message):
 def test_an_array_that_would_be_misread_is_refused(cpu):
     with pytest.raises(ky.CallError, match="relu: `x`: a tensor has no mask"):
         cpu.call("relu", x=np.ma.masked_less(BLOCK, 0))
-    with pytest.raises(ky.CallError, match="cannot hold bfloat16"):
-        cpu.tensor(BLOCK.astype(ml_dtypes.bfloat16))
+    with pytest.raises(ky.CallError, match="cannot hold float8_e5m2"):
+        cpu.tensor(BLOCK.astype(ml_dtypes.float8_e5m2))
+
+
+def test_bfloat16_goes_in_and_comes_out(rt):
+    array = BLOCK.astype(ml_dtypes.bfloat16)[:, ::2]
+    tensor = rt.tensor(array)
+    assert_array_equal(tensor.numpy(), array, strict=True)
+    tensor.write(-array)
+    powers = np.exp(-array.astype(np.float64))
+    out = rt.call("softmax", x=tensor).numpy()
+    assert out.dtype == ml_dtypes.bfloat16
+    assert_allclose(out.astype(np.float64), powers / powers.sum(-1, keepdims=True), rtol=4e-3)
+
+
+def test_only_reading_bfloat16_needs_ml_dtypes(cpu, monkeypatch):
+    tensor = cpu.zeros(3, ml_dtypes.bfloat16)
+    monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+    assert repr(tensor) == "Tensor(bfloat16, (3,))"
+    with pytest.raises(ky.CallError, match="pip install ml_dtypes"):
+        tensor.numpy()
 
 
 def test_masked_arrays_inside_lists_are_refused(cpu):

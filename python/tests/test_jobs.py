@@ -88,7 +88,7 @@ X = random(3, 5)
         ("scale", {"x": X, "factor": np.complex64(1j)}, TypeError, "`factor` .* complex"),
         ("scale", {"x": X, "factor": "two"}, ky.CallError, "`factor`"),
         ("add_scalar", {"a": X.astype("i4"), "b": 2**70}, ky.CallError, "not a valid i32"),
-        ("cast", {"x": X, "U": np.int64}, ky.CallError, "`U`: a tensor cannot hold int64"),
+        ("cast", {"x": X, "U": np.int16}, ky.CallError, "`U`: a tensor cannot hold int16"),
     ],
 )
 def test_a_wrong_call_names_its_cause(cpu, operation, arguments, error, message):

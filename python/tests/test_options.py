@@ -101,7 +101,7 @@ def test_tune_searches_within_the_constraints(cpu):
     [
         ({"devices": 0}, "`devices` cannot be 0"),
         ({"precision": "wide"}, "`precision` cannot be 'wide'"),
-        ({"precision": np.int64}, "`precision`: .* int64"),
+        ({"precision": np.int16}, "`precision`: .* int16"),
         ({"max_scratch_bytes": -1}, "`max_scratch_bytes` cannot be -1"),
         ({"kernel": "k", "params": {"A": []}}, "`params` .* `A`"),
         ({"params": {"A": 1}}, "`params` needs a `kernel`"),

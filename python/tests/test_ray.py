@@ -74,9 +74,9 @@ def test_a_function_is_mapped_lazily_over_both_workers_and_maps_chain(pool):
 
 
 def test_an_error_comes_in_its_turn_and_the_pool_goes_on(pool):
-    results = pool.map("relu", [{"x": np.ones(1, dtype)} for dtype in ("f4", "f4", "i8", "f4")])
+    results = pool.map("relu", [{"x": np.ones(1, dtype)} for dtype in ("f4", "f4", "i2", "f4")])
     assert [next(results), next(results)] == [1, 1]
-    with pytest.raises(ky.CallError, match="relu: `x`: a tensor cannot hold int64"):
+    with pytest.raises(ky.CallError, match="relu: `x`: a tensor cannot hold int16"):
         next(results)
     with pytest.raises(TypeError, match="a dict of arguments"):
         list(pool.map("relu", [3]))

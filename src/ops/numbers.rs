@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 use pulp::Simd;
 
 use crate::error::Result;
@@ -14,6 +14,7 @@ macro_rules! for_type {
     ($body:ident($call:ident $(, $more:expr)*)) => {
         match $call.value("T")?.as_dtype() {
             Some(crate::kernel::DType::F16) => $body::<half::f16>($call $(, $more)*),
+            Some(crate::kernel::DType::BF16) => $body::<half::bf16>($call $(, $more)*),
             Some(crate::kernel::DType::I32) => $body::<i32>($call $(, $more)*),
             Some(crate::kernel::DType::U32) => $body::<u32>($call $(, $more)*),
             _ => $body::<f32>($call $(, $more)*),
@@ -22,7 +23,7 @@ macro_rules! for_type {
 }
 pub(super) use for_type;
 
-/// A tensor of the float type `T`, as f32.
+/// A tensor of any float type, as f32.
 pub(super) fn floats<'a>(call: &CpuCall<'a>, name: &str) -> Result<Cow<'a, [f32]>> {
     first_floats(call, name, usize::MAX)
 }
@@ -33,31 +34,41 @@ pub(super) fn first_floats<'a>(
     name: &str,
     count: usize,
 ) -> Result<Cow<'a, [f32]>> {
-    if is_f16(call)? {
-        let all = call.input::<f16>(name)?;
-        return Ok(all.get(..count).unwrap_or(all).to_f32_vec().into());
+    fn first<T>(all: &[T], count: usize) -> &[T] {
+        all.get(..count).unwrap_or(all)
     }
-    call.input(name).map(Cow::Borrowed)
+    Ok(match dtype(call, name)? {
+        DType::F16 => first(call.input::<f16>(name)?, count).to_f32_vec().into(),
+        DType::BF16 => first(call.input::<bf16>(name)?, count).to_f32_vec().into(),
+        _ => Cow::Borrowed(call.input(name)?),
+    })
 }
 
-/// Has an output of the float type `T` filled as f32.
+/// Has an output of any float type filled as f32.
 pub(super) fn fill_floats(
     call: &mut CpuCall<'_>,
     name: &str,
     fill: impl FnOnce(&mut [f32]),
 ) -> Result<()> {
-    if !is_f16(call)? {
-        return call.output(name).map(fill);
+    fn narrowed<T>(out: &mut [T], fill: impl FnOnce(&mut [f32]))
+    where
+        [T]: HalfFloatSliceExt,
+    {
+        let mut wide = vec![0.0; out.len()];
+        fill(&mut wide);
+        out.convert_from_f32_slice(&wide);
     }
-    let out = call.output::<f16>(name)?;
-    let mut wide = vec![0.0; out.len()];
-    fill(&mut wide);
-    out.convert_from_f32_slice(&wide);
-    Ok(())
+    match dtype(call, name)? {
+        DType::F16 => call.output::<f16>(name).map(|out| narrowed(out, fill)),
+        DType::BF16 => call.output::<bf16>(name).map(|out| narrowed(out, fill)),
+        _ => call.output(name).map(fill),
+    }
 }
 
-fn is_f16(call: &CpuCall<'_>) -> Result<bool> {
-    Ok(call.value("T")?.as_dtype() == Some(DType::F16))
+/// The type of a tensor's elements.
+pub(super) fn dtype(call: &CpuCall<'_>, name: &str) -> Result<DType> {
+    let problem = call.kernel.problem();
+    Ok(problem.dtype(problem.operation().tensor(name)?.1))
 }
 
 /// Whole rows of about `CHUNK` elements in all, which is one thread's task. With 0, it is every row.

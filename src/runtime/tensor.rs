@@ -1,10 +1,11 @@
 //! Tensors: creating, viewing, reading and writing them.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::checked;
 use tokio::sync::oneshot;
 
 use super::driver::Waiter;
@@ -12,7 +13,7 @@ use super::handle::Runtime;
 use super::wait::block_on;
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
-use crate::kernel::{DType, tensor_bytes};
+use crate::kernel::{DType, Element, tensor_bytes};
 use crate::message::{Part, TensorId};
 use crate::scheduler::Event;
 use crate::thread::copy::copy_to_new;
@@ -42,8 +43,8 @@ struct Allocation {
 impl Runtime {
     /// Creates a tensor from a copy of these values, in row-major order.
     ///
-    /// `T` is a number, or a struct with the same layout as the shader's.
-    pub fn tensor<T: Pod>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
+    /// `T` is a number, `bool`, or a struct with the same layout as the shader's.
+    pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
         tensor_bytes(shape.as_ref(), DType::of::<T>())?;
         self.tensor_from_bytes(shape, DType::of::<T>(), bytemuck::cast_slice(values))
     }
@@ -56,11 +57,11 @@ impl Runtime {
         bytes: &[u8],
     ) -> Result<Tensor> {
         check_length(shape.as_ref(), dtype, bytes)?;
-        self.tensor_from_host(host_copy(bytes)?, shape.as_ref(), dtype)
+        self.tensor_from_host(host_copy(bytes, dtype)?, shape.as_ref(), dtype)
     }
 
     /// Creates a tensor of zeros. It takes no memory until a job uses it.
-    pub fn zeros<T: Pod>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
+    pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
         self.zeros_of(shape.as_ref(), DType::of::<T>())
     }
 
@@ -169,12 +170,12 @@ impl Tensor {
     /// job that uses the tensor, and blocks only at the admission limit.
     ///
     /// To write part of a tensor, write to a view.
-    pub fn write<T: Pod>(&self, values: &[T]) -> Result<()> {
+    pub fn write<T: Element>(&self, values: &[T]) -> Result<()> {
         block_on(self.write_async(values))
     }
 
     /// [`Self::write`], without blocking.
-    pub async fn write_async<T: Pod>(&self, values: &[T]) -> Result<()> {
+    pub async fn write_async<T: Element>(&self, values: &[T]) -> Result<()> {
         self.check_type::<T>()?;
         self.write_bytes_async(bytemuck::cast_slice(values)).await
     }
@@ -187,7 +188,8 @@ impl Tensor {
     /// [`Self::write_bytes`], without blocking.
     pub async fn write_bytes_async(&self, bytes: &[u8]) -> Result<()> {
         check_length(self.shape(), self.dtype(), bytes)?;
-        let (values, driver) = (host_copy(bytes)?, &self.0.allocation.runtime.core.driver);
+        let (values, driver) =
+            (host_copy(bytes, self.dtype())?, &self.0.allocation.runtime.core.driver);
         driver.send_admitted(
             driver.admission.admit_async().await?,
             Event::Write(self.part(), values, Waiter::Write),
@@ -200,12 +202,12 @@ impl Tensor {
     ///
     /// If the job that wrote it failed, or depended on one that failed, this returns that job's
     /// error.
-    pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
+    pub fn read<T: Element>(&self) -> Result<Vec<T>> {
         block_on(self.read_async())
     }
 
     /// [`Self::read`], without blocking. The read is queued when the future is first polled.
-    pub async fn read_async<T: Pod>(&self) -> Result<Vec<T>> {
+    pub async fn read_async<T: Element>(&self) -> Result<Vec<T>> {
         self.check_type::<T>()?;
         self.read_as().await
     }
@@ -220,16 +222,21 @@ impl Tensor {
         self.read_as().await
     }
 
-    async fn read_as<T: Pod>(&self) -> Result<Vec<T>> {
+    async fn read_as<T: Element>(&self) -> Result<Vec<T>> {
         let (buffer, range) = self.contents().await?;
         let bytes = buffer.load()?;
         let bytes = &bytes[range];
-        let len = bytemuck::try_cast_slice::<u8, T>(bytes).map_err(Error::call)?.len();
-        let mut values = bytemuck::try_zeroed_vec(len).map_err(|()| {
+        let len = bytemuck::try_cast_slice::<u8, T::Bits>(bytes).map_err(Error::call)?.len();
+        let mut bits = bytemuck::try_zeroed_vec::<T::Bits>(len).map_err(|()| {
             Error::out_of_memory(format!("the host has no memory for {} bytes", bytes.len()))
         })?;
-        copy_to_new(bytes, bytemuck::cast_slice_mut(&mut values));
-        Ok(values)
+        copy_to_new(bytes, bytemuck::cast_slice_mut(&mut bits));
+        self.dtype().normalize(bytemuck::cast_slice_mut(&mut bits));
+        checked::try_cast_slice::<T::Bits, T>(&bits).map_err(Error::call)?;
+        let mut bits = ManuallyDrop::new(bits);
+        // SAFETY: `CheckedBitPattern` promises that `T::Bits` has the layout of `T`, and every
+        // element has just been checked to be a valid `T`. The vector is not dropped twice.
+        Ok(unsafe { Vec::from_raw_parts(bits.as_mut_ptr().cast(), bits.len(), bits.capacity()) })
     }
 
     /// A host buffer that contains this view's bytes, and their range in it.
@@ -256,7 +263,7 @@ impl Tensor {
         Self(Arc::new(View { allocation, start, len: bytes.len(), shape, dtype: self.dtype() }))
     }
 
-    fn check_type<T: Pod>(&self) -> Result<()> {
+    fn check_type<T: Element>(&self) -> Result<()> {
         match (self.dtype(), DType::of::<T>()) {
             (actual, given) if actual == given => Ok(()),
             (actual, given) => Err(Error::call(format!("the tensor holds {actual}, not {given}"))),
@@ -264,9 +271,10 @@ impl Tensor {
     }
 }
 
-fn host_copy(bytes: &[u8]) -> Result<HostBuffer> {
+fn host_copy(bytes: &[u8], dtype: DType) -> Result<HostBuffer> {
     let mut copy = Bytes::zeroed(bytes.len())?;
     copy_to_new(bytes, &mut copy);
+    dtype.normalize(&mut copy);
     Ok(copy.into())
 }
 

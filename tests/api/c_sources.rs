@@ -14,7 +14,7 @@ use crate::support::{saxpy_reference, three_values};
 const LAUNCH: &str = "workgroup_size = [64]\nworkgroups = ['ceil_div(n, 64)']";
 
 /// Lets one text be both CUDA and OpenCL.
-fn prelude(device: &str) -> &'static str {
+pub fn prelude(device: &str) -> &'static str {
     if device.starts_with("cuda") {
         "#define KERNEL __global__ void\n#define GLOBAL\n#define INDEX (blockIdx.x * blockDim.x + threadIdx.x)\n"
     } else {
@@ -53,7 +53,11 @@ fn compile(api: &str, file: KernelFile) -> Result<()> {
 }
 
 /// NVRTC needs no card, so this runs everywhere.
-fn compile_with_nvrtc(rt: &Runtime, kernel: &KernelDescriptor, problem: &Problem) -> Result<()> {
+pub fn compile_with_nvrtc(
+    rt: &Runtime,
+    kernel: &KernelDescriptor,
+    problem: &Problem,
+) -> Result<()> {
     let mut device = rt.devices()[0].clone();
     device.accepted_code = &[CodeKind::Cuda];
     let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");

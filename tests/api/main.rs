@@ -37,5 +37,6 @@ mod support;
 mod templates;
 mod trace;
 mod translator;
+mod types;
 mod views;
 mod wrong_kernels;

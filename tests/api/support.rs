@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kernelyard::{
     CheckOutcome, DType, KernelDescriptor, KernelFile, Mode, Result, Runtime, RuntimeBuilder,
-    Tensor, f16,
+    Tensor, bf16, f16,
 };
 
 /// Every test that names a device runs on both. A machine with no GPU driver fails them.
@@ -69,6 +69,9 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
     }
     match tensor.dtype() {
         DType::F16 => read::<f16>(tensor),
+        DType::BF16 => read::<bf16>(tensor),
+        DType::Bool => tensor.read::<bool>().unwrap().into_iter().map(f64::from).collect(),
+        DType::I64 => tensor.read::<i64>().unwrap().into_iter().map(|it| it as f64).collect(),
         DType::I8 => read::<i8>(tensor),
         DType::U8 => read::<u8>(tensor),
         DType::I32 => read::<i32>(tensor),

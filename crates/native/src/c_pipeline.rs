@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::Value;
 use kernelyard_shader::{Argument, Arguments, CArgument, CFunction};
 
 use super::api::{Api, Build, Call, Parameter};
@@ -64,19 +65,24 @@ impl<A: Api> CPipeline<A> {
                 parameters.push(Parameter::Pointer((buffer, bytes)));
                 continue;
             }
-            let number = numbers(&given).first().copied().unwrap_or(f64::NAN);
+            let bytes = words(&given).first().copied().unwrap_or_default();
+            let value = match written {
+                CArgument::Integer(_) => Value::Int(i64::from_ne_bytes(bytes)),
+                _ => Value::Float(f64::from_ne_bytes(bytes)),
+            };
+            let number = value.as_f64().unwrap_or(f64::NAN);
             let packed = match parameter.passing {
                 // OpenCL refuses a size of 0.
                 Passing::Local if number >= 0.0 => Some(Parameter::Local((number as usize).max(1))),
                 Passing::Local | Passing::Pointer => None,
-                Passing::Value => parameter.pack(number).map(Parameter::Value),
+                Passing::Value => parameter.pack(&value).map(Parameter::Value),
             };
             let (CArgument::Tensor(text, _)
             | CArgument::Integer(text)
             | CArgument::Float(text)
             | CArgument::Number(text)) = written;
             parameters.push(packed.ok_or_else(|| {
-                Error::kernel(format!("`{text}` is {number}, and its parameter is {parameter}"))
+                Error::kernel(format!("`{text}` is {value}, and its parameter is {parameter}"))
             })?);
         }
         for ((name, room), given) in self.constants.iter().zip(given) {
@@ -113,6 +119,10 @@ pub(crate) unsafe fn load<A: Api>(
 }
 
 fn numbers<B>(argument: &Argument<B>) -> Vec<f64> {
-    let Argument::Values(bytes) = argument else { return Vec::new() };
-    bytes.as_chunks().0.iter().copied().map(f64::from_ne_bytes).collect()
+    words(argument).iter().copied().map(f64::from_ne_bytes).collect()
+}
+
+fn words<B>(argument: &Argument<B>) -> &[[u8; 8]] {
+    let Argument::Values(bytes) = argument else { return &[] };
+    bytes.as_chunks().0
 }

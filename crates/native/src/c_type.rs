@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fmt;
 
 use kernelyard_core::error::{Error, Result};
-use kernelyard_core::kernel::DType;
+use kernelyard_core::kernel::{DType, Value};
 use kernelyard_shader::{CArgument, CFunction};
 use serde::{Deserialize, Serialize};
 
@@ -107,8 +107,10 @@ impl CType {
             DType::Struct(bytes) => return bytes == self.bytes,
             // CUDA's `half` is a struct, and code without its header holds the bits in a short.
             DType::F16 => &[Class::Float, Class::Other, Class::Unsigned],
+            DType::BF16 => &[Class::Other, Class::Unsigned],
+            DType::Bool => &[Class::Bool, Class::Unsigned, Class::Signed],
             DType::F32 | DType::F64 => &[Class::Float],
-            DType::I8 | DType::I32 => &[Class::Signed],
+            DType::I8 | DType::I32 | DType::I64 => &[Class::Signed],
             DType::U8 | DType::U32 => &[Class::Unsigned, Class::Bool],
             _ => &[],
         };
@@ -116,22 +118,23 @@ impl CType {
     }
 
     /// The bytes of a number of this type. `None` if the type cannot hold it.
-    pub fn pack(self, number: f64) -> Option<Vec<u8>> {
-        let bits = 8 * self.bytes as i32;
+    pub fn pack(self, value: &Value) -> Option<Vec<u8>> {
+        let (bits, number) = (8 * self.bytes.min(8), value.as_f64()?);
         let range = match (self.class, self.bytes) {
             (Class::Float, 4) => return Some((number as f32).to_le_bytes().into()),
             (Class::Float, 8) => return Some(number.to_le_bytes().into()),
             (Class::Float | Class::Other, _) => return None,
-            (Class::Bool, _) => 0.0..2.0,
-            (Class::Signed, _) => -(2f64.powi(bits - 1))..2f64.powi(bits - 1),
-            (Class::Unsigned, _) => 0.0..2f64.powi(bits),
+            (Class::Bool, _) => 0..2,
+            (Class::Signed, _) => -(1i128 << bits) / 2..(1 << bits) / 2,
+            (Class::Unsigned, _) => 0..1 << bits,
         };
         // From here on, an integer may have been rounded on its way through an f64.
         let is_exact = number.fract() == 0.0 && number.abs() < 2f64.powi(53);
-        if !is_exact || !range.contains(&number) {
+        let whole = if is_exact { number as i64 } else { value.as_i64()? };
+        if !range.contains(&whole.into()) {
             return None;
         }
-        Some((number as i64).to_le_bytes().get(..self.bytes)?.into())
+        Some(whole.to_le_bytes().get(..self.bytes)?.into())
     }
 }
 

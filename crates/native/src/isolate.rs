@@ -62,10 +62,7 @@ impl<A: Api> Gpu<A> {
     ) -> Result<()> {
         for (position, limit) in kernel.problem().index_limits()? {
             let bytes = self.read(&tensors[position])?;
-            let mut indices = bytes.as_chunks::<WORD>().0.iter().copied().map(u32::from_ne_bytes);
-            if let Some(index) = indices.find(|&index| index >= limit) {
-                return Err(kernel.problem().index_error(position, index));
-            }
+            kernel.problem().check_indices(position, limit, &bytes)?;
         }
         Ok(())
     }

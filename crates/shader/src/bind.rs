@@ -92,9 +92,8 @@ impl Values {
         Self { size, members: Vec::new() }
     }
 
-    /// An array of f64, with the value of each expression.
-    pub(super) fn doubles(expressions: &[Expression]) -> Self {
-        let dtype = DType::F64;
+    /// An array with the value of each expression.
+    pub(super) fn array(dtype: DType, expressions: &[Expression]) -> Self {
         let member = |(index, expression): (usize, &Expression)| {
             (Field { path: String::new(), offset: index * dtype.size(), dtype }, expression.clone())
         };
@@ -109,17 +108,23 @@ impl Values {
     pub fn pack(&self, frame: &[Value]) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.packed_size()];
         for (field, expression) in &self.members {
-            let number = number(expression, field.dtype, frame)?;
-            field.dtype.store(number, &mut bytes[field.offset..]);
+            let place = &mut bytes[field.offset..];
+            match number(expression, field.dtype, frame)? {
+                (_, Some(whole)) if field.dtype == DType::I64 => {
+                    place[..size_of::<i64>()].copy_from_slice(&whole.to_ne_bytes())
+                }
+                (number, _) => field.dtype.store(number, place),
+            }
         }
         Ok(bytes)
     }
 }
 
-fn number(expression: &Expression, dtype: DType, frame: &[Value]) -> Result<f64> {
+/// An expression's value, which must fit the type: as a float, and exactly if it is an integer.
+fn number(expression: &Expression, dtype: DType, frame: &[Value]) -> Result<(f64, Option<i64>)> {
     let value = expression.value(frame)?;
     let value = value.as_i64().map_or(value, Value::Int);
-    let number = value.cast(dtype).ok().and(value.as_f64());
+    let number = value.cast(dtype).ok().and(value.as_f64()).map(|it| (it, value.as_i64()));
     number.ok_or_else(|| expression.error(frame, &format!("does not fit the shader's {dtype}")))
 }
 
@@ -448,7 +453,7 @@ pub(super) fn overrides(
                     .scalar()
                     .and_then(layout::dtype)
                     .unwrap_or(DType::F64);
-                Ok(Some((key.clone(), number(&expression, dtype, links.frame)?)))
+                Ok(Some((key.clone(), number(&expression, dtype, links.frame)?.0)))
             }
         }
     };

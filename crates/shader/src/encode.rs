@@ -120,10 +120,11 @@ impl Run<'_> {
         let mut may_set_flags = false;
         if let Some(check) = index_check {
             for (position, limit) in self.kernel.problem().index_limits()? {
-                let indices = &bound[position];
+                let (indices, dtype) =
+                    (&bound[position], self.kernel.problem().dtype(&args[position]));
                 let arguments = smallvec![
                     Argument::ErrorFlags,
-                    Argument::Values(error_flags::rule(position, limit)),
+                    Argument::Values(error_flags::rule(position, limit, dtype)),
                     indices.first(indices.len, error_flags::INDICES),
                 ];
                 let workgroups = error_flags::workgroups(indices.len);

@@ -2,8 +2,8 @@
 //! job's indices. A device reads the flags back with the job's result, so they need no extra wait.
 
 use kernelyard_core::error::{Error, Result};
-use kernelyard_core::kernel::ComputeKernel;
 use kernelyard_core::kernel::source::Interface;
+use kernelyard_core::kernel::{ComputeKernel, DType};
 use naga::{AddressSpace, StorageAccess};
 
 use super::bind::{Binding, Extent, Resource, Values};
@@ -13,7 +13,7 @@ use super::shader::{Code, Shader};
 use super::wgsl;
 
 /// In order: whether a loop was cut short, the position plus one of an argument with an index out
-/// of range, that index, and an unused word. All must be zero before a run.
+/// of range, and that index's low and high words. All must be zero before a run.
 pub type FlagWords = [u32; 4];
 
 /// Mesa's software driver silently ends a thread's loops after this many iterations.
@@ -33,7 +33,7 @@ pub(super) fn index_check() -> Shader {
     let module = wgsl::parse(SOURCE).expect("indices.wgsl is valid");
     let bindings = [
         (Resource::ErrorFlags, WRITABLE),
-        (Resource::Values(Values::unbound(rule(0, 0).len())), AddressSpace::Uniform),
+        (Resource::Values(Values::unbound(rule(0, 0, DType::U32).len())), AddressSpace::Uniform),
         (
             Resource::Buffer { position: 0, extent: INDICES },
             AddressSpace::Storage { access: StorageAccess::LOAD },
@@ -57,8 +57,11 @@ pub(super) fn index_check() -> Shader {
 }
 
 /// The rule that each index of the argument at `position` is below `limit`.
-pub(super) fn rule(position: usize, limit: u32) -> Vec<u8> {
-    [position as u32, limit, 0, 0].into_iter().flat_map(u32::to_ne_bytes).collect()
+pub(super) fn rule(position: usize, limit: u32, dtype: DType) -> Vec<u8> {
+    [position as u32, limit, (dtype == DType::I64).into(), 0]
+        .into_iter()
+        .flat_map(u32::to_ne_bytes)
+        .collect()
 }
 
 /// The workgroups that check this many bytes of indices.
@@ -68,11 +71,13 @@ pub(super) fn workgroups(len: usize) -> [u32; 3] {
 
 /// The error, if any, that the flags report for a run of this kernel.
 pub fn check_flags(
-    [is_truncated, argument, index, _]: FlagWords,
+    [is_truncated, argument, low, high]: FlagWords,
     kernel: &ComputeKernel,
 ) -> Result<()> {
     if let Some(position) = argument.checked_sub(1) {
-        return Err(kernel.problem().index_error(position as usize, index));
+        return Err(kernel
+            .problem()
+            .index_error(position as usize, u64::from(high) << 32 | u64::from(low)));
     }
     if is_truncated != 0 {
         return Err(Error::kernel(format!(

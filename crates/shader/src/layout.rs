@@ -89,6 +89,8 @@ pub(super) fn scalars(module: &Module, ty: Handle<Type>) -> Vec<(Option<DType>, 
     let describe = |ty: Handle<Type>| match module.types[ty].inner {
         TypeInner::Array { .. } | TypeInner::Struct { .. } => None,
         TypeInner::Atomic(scalar) => Some((dtype(scalar), true)),
+        // Shaders have no bf16, and hold its bits in a `u16`.
+        ref other if other.scalar() == Some(Scalar::U16) => Some((Some(DType::BF16), false)),
         ref other => Some((other.scalar().and_then(dtype), false)),
     };
     types_within(module, ty).into_iter().filter_map(describe).collect()
@@ -101,6 +103,7 @@ pub(super) fn dtype(scalar: Scalar) -> Option<DType> {
         Scalar::F64 => Some(DType::F64),
         Scalar::I32 => Some(DType::I32),
         Scalar::U32 => Some(DType::U32),
+        Scalar::I64 => Some(DType::I64),
         Scalar::BOOL => Some(DType::Bool),
         _ => None,
     }

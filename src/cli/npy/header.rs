@@ -6,7 +6,7 @@ use npyz::{DType, Endianness, Field, TypeChar};
 use py_literal::Value;
 
 /// Each number type, with its kind in a header, and its name and its letter in NumPy.
-pub const NUMBERS: [(kernelyard::DType, TypeChar, [&str; 3]); 7] = [
+pub const NUMBERS: [(kernelyard::DType, TypeChar, [&str; 3]); 9] = [
     (kernelyard::DType::F16, TypeChar::Float, ["float16", "half", "e"]),
     (kernelyard::DType::F32, TypeChar::Float, ["float32", "single", "f"]),
     (kernelyard::DType::F64, TypeChar::Float, ["float64", "double", "d"]),
@@ -14,6 +14,8 @@ pub const NUMBERS: [(kernelyard::DType, TypeChar, [&str; 3]); 7] = [
     (kernelyard::DType::U8, TypeChar::Uint, ["uint8", "ubyte", "B"]),
     (kernelyard::DType::I32, TypeChar::Int, ["int32", "intc", "i"]),
     (kernelyard::DType::U32, TypeChar::Uint, ["uint32", "uintc", "I"]),
+    (kernelyard::DType::I64, TypeChar::Int, ["int64", "longlong", "q"]),
+    (kernelyard::DType::Bool, TypeChar::Bool, ["bool", "bool_", "?"]),
 ];
 
 /// NumPy's own limit.

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use kernelyard::{DType, Result, Runtime, Tensor, TensorArg, f16};
+use kernelyard::{DType, Result, Runtime, Tensor, TensorArg, bf16, f16};
 use npyz::{Endianness, TypeChar, WriterBuilder};
 
 use crate::error::{file_error, usage_error};
@@ -30,8 +30,11 @@ impl Array {
         let mut file = File::open(path).map_err(fail)?;
         let Header { dtype: stored, is_fortran, shape } =
             Header::read(&mut file).map_err(|why| file_error(path, why))?;
-        let dtype = dtype_of(&stored)
-            .filter(|dtype| arg.dtypes.contains(dtype))
+        // The format has no bf16, so NumPy saves it as raw pairs of bytes.
+        let is_raw_pair =
+            matches!(&stored, npyz::DType::Plain(_)) && dtype_of(&stored) == Some(DType::Struct(2));
+        let dtype = (dtype_of(&stored).into_iter().chain(is_raw_pair.then_some(DType::BF16)))
+            .find(|dtype| arg.dtypes.contains(dtype))
             .ok_or_else(|| wrong_type(path, &stored, &arg.dtypes))?;
         if let npyz::DType::Record(fields) = &stored {
             let mut numbers = Vec::new();
@@ -97,12 +100,15 @@ impl Array {
         }
         let show = match self.dtype {
             DType::F16 => show::<f16>,
+            DType::BF16 => show::<bf16>,
             DType::F32 => show::<f32>,
             DType::F64 => show::<f64>,
             DType::I8 => show::<i8>,
             DType::U8 => show::<u8>,
             DType::I32 => show::<i32>,
             DType::U32 => show::<u32>,
+            DType::I64 => show::<i64>,
+            DType::Bool => |bytes: &[u8]| (bytes[0] != 0).to_string(),
             _ => return "(save it with --out to see its fields)".into(),
         };
         let elements = self.bytes.chunks(self.dtype.size());
@@ -173,6 +179,7 @@ fn dtype_of(stored: &npyz::DType) -> Option<DType> {
 fn wrong_type(path: &Path, stored: &npyz::DType, wanted: &[DType]) -> kernelyard::Error {
     let advice = match NUMBERS.iter().find(|(dtype, ..)| *dtype == wanted[0]) {
         Some((.., [name, ..])) => format!("save it with `.astype(np.{name})`"),
+        None if wanted[0] == DType::BF16 => "save it with `.astype(ml_dtypes.bfloat16)`".into(),
         None => "give its dtype the offsets and the `itemsize` of the shader's struct".into(),
     };
     let (path, stored, wanted) =

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::data::poison;
 use crate::error::{Error, Result, panic_message};
 use crate::host::{ALIGNMENT, Bytes, HostBuffer};
-use crate::kernel::{ComputeKernel, Slot, Value};
+use crate::kernel::{ComputeKernel, DType, Slot, Value};
 use crate::message::{Action, Done, Operand, Order};
 use kernelyard_core::device::Alignment;
 
@@ -72,14 +72,8 @@ fn run_kernel(
         return Ok(Duration::ZERO);
     }
     for (position, limit) in kernel.problem().index_limits()? {
-        let (Operand { part, host }, word) =
-            (&tensors[position], |it: &[u8; 4]| u32::from_ne_bytes(*it));
-        let largest = host.load()?[part.range()].as_chunks().0.iter().map(word).max();
-        if let Some(index) = largest
-            && index >= limit
-        {
-            return Err(kernel.problem().index_error(position, index));
-        }
+        let Operand { part, host } = &tensors[position];
+        kernel.problem().check_indices(position, limit, &host.load()?[part.range()])?;
     }
     let args = kernel.problem().operation().tensors();
     let writes = |position: usize| args[position].access.writes();
@@ -89,8 +83,16 @@ fn run_kernel(
     // Staging copies are made first, because binding an output takes the bytes out of its buffer.
     let mut staged = SmallVec::<[_; 4]>::new();
     for (position, operand) in tensors.iter().enumerate() {
-        let is_staged = alignment.needs_staging(position, tensors, operand.host.len(), writes);
-        staged.push(if is_staged { Some(copy(operand)?) } else { None });
+        let dtype = kernel.problem().dtype(&args[position]);
+        let is_staged = alignment.needs_staging(position, tensors, operand.host.len(), writes)
+            || (dtype == DType::Bool
+                && !writes(position)
+                && !dtype.is_normalized(&operand.host.load()?[operand.part.range()]));
+        let mut bytes = if is_staged { Some(copy(operand)?) } else { None };
+        if let Some(bytes) = &mut bytes {
+            dtype.normalize(bytes);
+        }
+        staged.push(bytes);
     }
     let mut bound = SmallVec::<[BoundArgument; 4]>::new();
     for (position, (Operand { part, host }, staged)) in tensors.iter().zip(staged).enumerate() {

@@ -140,7 +140,15 @@ impl Formulas {
                 _ if written.optional || written.transposed_if.is_some() => {
                     "cannot be optional or transposed"
                 }
-                _ if !(0..formulas.choices()).all(has_lane_type) => "cannot be an f64 or a struct",
+                _ if !(0..formulas.choices()).all(has_lane_type) => {
+                    "cannot be a bf16, an i64, an f64 or a struct"
+                }
+                _ if arg.access.is_some()
+                    && (0..formulas.choices())
+                        .any(|it| formulas.dtype(arg, it) == Some(DType::Bool)) =>
+                {
+                    "cannot be a tensor of bool"
+                }
                 (true, false) => "is an output, and has no formula",
                 (false, true) => "is no output, and cannot have a formula",
                 (true, _) if arg.shape != formulas.shape() => "must have the first output's shape",

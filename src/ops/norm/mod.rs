@@ -7,6 +7,11 @@ use crate::kernel::KernelFile;
 pub(super) fn files() -> [KernelFile; 2] {
     [("layer_norm", "true"), ("rms_norm", "false")].map(|(name, centred)| {
         let toml = render!(["kernels.toml"], name = name, centred = centred);
-        kernel_file!(name, &toml, ["norm.wgsl", "../combine.wgsl", "../units.wgsl"], [norm])
+        kernel_file!(
+            name,
+            &toml,
+            ["norm.wgsl", "../combine.wgsl", "../units.wgsl", "../elements.wgsl"],
+            [norm]
+        )
     })
 }

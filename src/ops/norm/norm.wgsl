@@ -1,21 +1,21 @@
 // A rough mean, then the exact one and the variance about that, and then the results. So neither a
 // large mean nor an outlier costs precision. It works on halves of the values.
 {% from "../combine.wgsl" import combine %}
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T]) }}
 
 struct Params { rows: u32, cols: u32, eps: f32 }
 
-alias Stored = {{ "vec4<" ~ T ~ ">" if WIDTH == 4 else T }};
 alias Vector = {{ "vec4f" if WIDTH == 4 else "f32" }};
 alias Bits = {{ "vec4u" if WIDTH == 4 else "u32" }};
 
 const LANES = {{ LANES }}u;
 const TEAMS = {{ TEAMS }}u;
 
-@group(0) @binding(0) var<storage, read> x: array<Stored>;
-@group(0) @binding(1) var<storage, read> weight: array<Stored>;
-@group(0) @binding(2) var<storage, read> bias: array<Stored>;
-@group(0) @binding(3) var<storage, read_write> out: array<Stored>;
+{{ input("x", 0, T, WIDTH) }}
+{{ input("weight", 1, T, WIDTH) }}
+{{ input("bias", 2, T, WIDTH) }}
+{{ output("out", 3, T, WIDTH) }}
 @group(0) @binding(4) var<uniform> p: Params;
 
 {% include "../units.wgsl" %}
@@ -72,7 +72,7 @@ fn total(v: Vector) -> f32 {
     }
     {% else %}
     for (var at = lane; at < vectors; at += LANES) {
-        let v = 0.5 * Vector(x[start + at]) - origin;
+        let v = 0.5 * load_x(start + at) - origin;
         {{ caller() }}
     }
     {% endfor %}
@@ -90,12 +90,12 @@ fn main(
     // The team of a row past the last must still reach the barriers.
     let start = min(row, p.rows - 1u) * vectors;
     {% for turn in range(KEPT) %}
-    let kept{{ turn }} = Vector(x[start + min(lane + {{ turn * LANES }}u, vectors - 1u)]);
+    let kept{{ turn }} = load_x(start + min(lane + {{ turn * LANES }}u, vectors - 1u));
     {% endfor %}
 
     var origin = 0.0;
     {% if CENTRED %}
-    origin = halved(f32(x[start]{{ ".x" if WIDTH == 4 else "" }}));
+    origin = halved(load_x(start){{ ".x" if WIDTH == 4 else "" }});
     var rough = Sums();
     {% call each() %} rough = plus(rough, Sums(total(v), total(scaled(v, DOWN)), 0.0, 0.0, 0.0)); {% endcall %}
     {{ combine("rough", "plus", "slots", LANES) }}
@@ -115,7 +115,7 @@ fn main(
 
     if row < p.rows {
         {% call each() %}
-        out[start + at] = Stored((scaled(v, scales[best]) - mean) * scale {{ "* Vector(weight[at])" if has_weight else "" }} {{ "+ Vector(bias[at])" if has_bias else "" }});
+        store_out(start + at, (scaled(v, scales[best]) - mean) * scale {{ "* load_weight(at)" if has_weight else "" }} {{ "+ load_bias(at)" if has_bias else "" }});
         {% endcall %}
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use bytemuck::Pod;
-use half::f16;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::error::Result;
@@ -30,6 +30,7 @@ macro_rules! numbers {
 numbers! {
     f32: |pieces, divisor| (pieces.fold(0.0, |sum, piece| sum + piece) / divisor) as f32;
     f16: |pieces, divisor| f16::from_f32(f32::sum(pieces, divisor));
+    bf16: |pieces, divisor| bf16::from_f32(f32::sum(pieces, divisor));
     i32: |pieces, _| pieces.fold(0, |sum, piece| sum.wrapping_add(piece as i64 as i32));
     u32: |pieces, divisor| i32::sum(pieces, divisor) as u32;
 }

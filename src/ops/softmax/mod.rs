@@ -8,7 +8,7 @@ pub(super) fn file() -> KernelFile {
     kernel_file!(
         "softmax",
         &render!(["kernels.toml"]),
-        ["plain.wgsl", "online.wgsl"],
+        ["plain.wgsl", "online.wgsl", "../elements.wgsl"],
         [scalar, simd]
     )
 }

@@ -1,8 +1,8 @@
 // One pass finds a row's maximum and its sum together, by rescaling the sum whenever the maximum
 // rises. A row of KEPT vectors a thread is read once; a longer one is read again for the results.
 {% set vector = "vec4f" if WIDTH == 4 else "f32" %}
-{% set stored = "vec4<" ~ T ~ ">" if WIDTH == 4 else T %}
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T]) }}
 
 struct Params { rows: u32, cols: u32 }
 
@@ -14,8 +14,8 @@ const ROWS = {{ ROWS }}u;
 // Finite, so that a stretch of masked elements gives a sum of 0 and no NaN.
 const LOWEST = -3.40282346e38;
 
-@group(0) @binding(0) var<storage, read> x: array<{{ stored }}>;
-@group(0) @binding(1) var<storage, read_write> out: array<{{ stored }}>;
+{{ input("x", 0, T, WIDTH) }}
+{{ output("out", 1, T, WIDTH) }}
 @group(0) @binding(2) var<uniform> params: Params;
 
 var<workgroup> partials: array<Partial, LANES * ROWS>;
@@ -52,7 +52,7 @@ fn main(
     let i{{ step }} = first + {{ step }}u * LANES;
     var v{{ step }} = {{ vector }}(LOWEST);
     if i{{ step }} < end {
-        v{{ step }} = {{ vector }}(x[i{{ step }}]);
+        v{{ step }} = load_x(i{{ step }});
     }
     {% endfor %}
     {% for step in range(KEPT) %}
@@ -64,7 +64,7 @@ fn main(
     {% endfor %}
     {% else %}
     for (var i = first; i < end; i += LANES) {
-        let v = {{ vector }}(x[i]);
+        let v = load_x(i);
         let peak = max(mine.peak, largest(v));
         mine = Partial(peak, mine.sum * exp(mine.peak - peak) + total(exp(v - peak)));
     }
@@ -84,13 +84,13 @@ fn main(
     let scale = exp(mine.peak - whole.peak) / whole.sum;
     {% for step in range(KEPT) %}
     if i{{ step }} < end {
-        out[i{{ step }}] = {{ stored }}(v{{ step }} * scale);
+        store_out(i{{ step }}, v{{ step }} * scale);
     }
     {% endfor %}
     {% else %}
     let scale = 1.0 / whole.sum;
     for (var i = first; i < end; i += LANES) {
-        out[i] = {{ stored }}(exp({{ vector }}(x[i]) - whole.peak) * scale);
+        store_out(i, exp(load_x(i) - whole.peak) * scale);
     }
     {% endif %}
 }

@@ -1,13 +1,14 @@
 // A workgroup for each row, and a pass each for its maximum, its sum and its results.
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T]) }}
 
 struct Params { rows: u32, cols: u32 }
 
 const THREADS = 256u;
 const LOWEST = -3.40282346e38;
 
-@group(0) @binding(0) var<storage, read> x: array<{{ T }}>;
-@group(0) @binding(1) var<storage, read_write> out: array<{{ T }}>;
+{{ input("x", 0, T) }}
+{{ output("out", 1, T) }}
 @group(0) @binding(2) var<uniform> params: Params;
 
 var<workgroup> peaks: array<f32, THREADS>;
@@ -28,7 +29,7 @@ fn main(
 
     var peak = LOWEST;
     for (var i = first; i < end; i += THREADS) {
-        peak = max(peak, f32(x[i]));
+        peak = max(peak, load_x(i));
     }
     peaks[lane] = peak;
     for (var half = THREADS / 2u; half > 0u; half /= 2u) {
@@ -41,7 +42,7 @@ fn main(
 
     var sum = 0.0;
     for (var i = first; i < end; i += THREADS) {
-        sum += exp(f32(x[i]) - peak);
+        sum += exp(load_x(i) - peak);
     }
     sums[lane] = sum;
     for (var half = THREADS / 2u; half > 0u; half /= 2u) {
@@ -53,6 +54,6 @@ fn main(
     sum = workgroupUniformLoad(&sums[0]);
 
     for (var i = first; i < end; i += THREADS) {
-        out[i] = {{ T }}(exp(f32(x[i]) - peak) / sum);
+        store_out(i, exp(load_x(i) - peak) / sum);
     }
 }

@@ -111,8 +111,11 @@ impl Case {
                     DType::F16 => {
                         (got - exact).abs() <= 1e-3 * size + 1e-4 || exact.abs() > 65_000.0
                     }
+                    DType::BF16 => (got - exact).abs() <= 4e-3 * size,
+                    DType::Bool => got == f64::from(exact != 0.0),
                     // A quotient by zero is its dividend.
                     _ if !exact.is_finite() => got == given.tensors["a"][index],
+                    DType::I64 => got == exact.trunc(),
                     DType::I8 => got == exact.trunc().clamp(-128.0, 127.0),
                     DType::U8 => got == exact.trunc().clamp(0.0, 255.0),
                     DType::U32 if operation.name() == "cast" => got == exact.trunc().max(0.0),

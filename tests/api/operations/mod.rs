@@ -3,6 +3,7 @@
 mod case;
 mod exact;
 mod large;
+mod types;
 mod variants;
 
 use kernelyard::{Constraints, DType, Problem, Runtime, Value};

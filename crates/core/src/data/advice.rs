@@ -5,8 +5,8 @@ use super::pattern::{NumberSpec, Pattern, Sign};
 use super::spec::{DataSpec, PatternTarget};
 use super::{JobData, Mismatch};
 use crate::error::Result;
-use crate::kernel::Problem;
 use crate::kernel::operation::Role;
+use crate::kernel::{Problem, Value};
 
 /// How many inputs are shown, and how many values of each.
 const SHOWN_INPUTS: usize = 8;
@@ -54,8 +54,11 @@ impl DataSpec {
         let tensors = inputs.iter().take(SHOWN_INPUTS).map(|input| excerpt(input, place));
         let scalars = problem.operation().scalars().iter().zip(&data.scalars);
         let scalars = scalars.filter(|(arg, _)| arg.role == Role::Value).map(|(arg, value)| {
-            let number = value.as_f64().map(|number| arg.typed.dtype(problem.frame()).show(number));
-            format!("`{}` = {}", arg.name, number.unwrap_or_else(|| value.to_string()))
+            let shown = match *value {
+                Value::Float(number) => arg.typed.dtype(problem.frame()).show(number),
+                _ => value.to_string(),
+            };
+            format!("`{}` = {shown}", arg.name)
         });
         let shown = Vec::from_iter(tensors.chain(scalars)).join("; ");
 
@@ -133,7 +136,8 @@ fn range(NumberSpec { dtype, .. }: NumberSpec, [low, high]: [f64; 2]) -> String 
 fn excerpt(input: &Input<'_>, place: f64) -> String {
     let (NumberSpec { dtype, len, .. }, values) = (input.numbers, input.values());
     let first = ((place * len as f64).round() as usize).min(len.saturating_sub(SHOWN_VALUES));
-    let some = values.clone().skip(first).take(SHOWN_VALUES).map(|value| dtype.show(value));
+    let some = input.exact_values().skip(first).take(SHOWN_VALUES);
+    let some = some.map(|(value, remainder)| dtype.show_exact(value, remainder));
     let (name, path, some) = (&input.arg.name, &input.field.path, Vec::from_iter(some).join(", "));
     if len <= SHOWN_VALUES {
         return format!("`{name}`{path} = [{some}]");

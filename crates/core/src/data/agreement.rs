@@ -132,8 +132,13 @@ fn sorted(bytes: &[u8], row: usize, layout: &Layout) -> Vec<u8> {
         let starts = (0..row).step_by(layout.dtype.size());
         let fields =
             starts.flat_map(|start| layout.fields.iter().map(move |f| (f.dtype, start + f.offset)));
-        let mut orders =
-            fields.map(|(dtype, at)| dtype.load(&a[at..]).total_cmp(&dtype.load(&b[at..])));
+        let mut orders = fields.map(|(dtype, at)| {
+            let (a, b) = (&a[at..], &b[at..]);
+            dtype
+                .load(a)
+                .total_cmp(&dtype.load(b))
+                .then(dtype.remainder(a).cmp(&dtype.remainder(b)))
+        });
         orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     };
     let mut rows = Vec::from_iter(bytes.chunks_exact(row));
@@ -151,6 +156,12 @@ impl Column<'_> {
         self.field.dtype.load(&self.bytes[index * self.stride + self.field.offset..])
     }
 
+    /// See [`DType::remainder`].
+    #[inline]
+    pub fn remainder(&self, index: usize) -> i16 {
+        self.field.dtype.remainder(&self.bytes[index * self.stride + self.field.offset..])
+    }
+
     /// Whether an element still holds poison. It is never true of one-byte types, where a real
     /// value is too likely to equal the poison.
     pub fn is_unwritten(&self, index: usize) -> bool {
@@ -160,7 +171,9 @@ impl Column<'_> {
     }
 
     pub fn is_informative(&self) -> bool {
-        (0..self.len()).any(|index| self.value(index).is_normal() && !self.is_unwritten(index))
+        // `false` is as much an answer as `true`: random floats are never equal.
+        let is_answer = |value: f64| value.is_normal() || self.field.dtype == DType::Bool;
+        (0..self.len()).any(|index| is_answer(self.value(index)) && !self.is_unwritten(index))
     }
 }
 
@@ -189,7 +202,7 @@ impl AgreementRule {
         let (a, b) = (got.value(index), wanted.value(index));
         // A device may flush tiny values to zero.
         let allowed = || (self.tolerance * self.size(b)).max(self.dtype.min_normal());
-        a == b
+        (a == b && got.remainder(index) == wanted.remainder(index))
             || (self.dtype.is_float() && b.is_finite() && (a - b).abs() <= allowed())
             || (a.is_nan() && b.is_nan() && got.is_unwritten(index) <= wanted.is_unwritten(index))
     }
@@ -204,10 +217,13 @@ impl AgreementRule {
 fn default_tolerance(dtype: DType) -> f64 {
     match dtype {
         DType::F16 => 1e-2,
+        // A little over two units in the last place.
+        DType::BF16 => 2e-2,
         DType::F32 => 1e-4,
         DType::F64 => 1e-10,
         // Integers must be equal whatever this is. It is not 0, because `leniency` divides by it.
-        DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => 1e-10,
+        DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::I64 => 1e-10,
+        DType::Bool | DType::Struct(_) => 1e-10,
     }
 }
 

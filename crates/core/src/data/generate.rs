@@ -111,6 +111,13 @@ impl Input<'_> {
         let elements = self.bytes.chunks_exact(self.stride);
         elements.map(|element| self.field.dtype.load(&element[self.field.offset..]))
     }
+
+    /// Each value with its [remainder](DType::remainder). The pairs are in the numbers' order.
+    pub fn exact_values(&self) -> impl Iterator<Item = (f64, i16)> {
+        let Field { offset, dtype, .. } = self.field;
+        let elements = self.bytes.chunks_exact(self.stride);
+        self.values().zip(elements.map(move |element| dtype.remainder(&element[offset..])))
+    }
 }
 
 /// Random scalars that meet the operation's requirements.
@@ -168,7 +175,7 @@ fn adjust_scalars(
             _ if pattern == Pattern::Ties && dtype.is_float() => numbers.scalar(pattern, random),
             _ => continue,
         };
-        let drawn = std::mem::replace(&mut scalars[index], scalar(number, dtype));
+        let drawn = std::mem::replace(&mut scalars[index], numbers.value(number));
         if let Err(refusal) = problem.check_scalars(scalars) {
             scalars[index] = drawn;
             if is_target {
@@ -179,31 +186,38 @@ fn adjust_scalars(
     Ok(())
 }
 
-pub(super) fn scalar(number: f64, dtype: DType) -> Value {
-    if dtype.is_float() { Value::Float(number) } else { Value::Int(number as i64) }
-}
-
 impl TensorArg {
     pub(super) fn numbers(&self, problem: &Problem, dtype: DType) -> Result<NumberSpec> {
         let (frame, shape) = (problem.frame(), problem.shape(self)?);
         let (len, cols) = (shape.iter().product::<usize>(), shape.last().copied().unwrap_or(1));
         let min_high = if self.data == Some(Data::Distinct) { len as f64 - 1.0 } else { 0.0 };
         let usual = match dtype {
-            DType::I8 | DType::U8 => dtype.bounds(),
-            DType::I32 => [-100.0, min_high.max(100.0)],
+            DType::I8 | DType::U8 | DType::Bool => dtype.bounds(),
+            DType::I32 | DType::I64 => [-100.0, min_high.max(100.0)],
             DType::U32 => [0.0, min_high.max(100.0)],
-            DType::F16 | DType::F32 | DType::F64 | DType::Bool | DType::Struct(_) => [-1.0, 1.0],
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 | DType::Struct(_) => [-1.0, 1.0],
         };
         let (mut range, mut limits) = (bounds(&self.range, frame)?, bounds(&self.limits, frame)?);
+        let mut whole_limits = whole_bounds(&self.limits, frame)?;
         if let Some(below) = &self.below {
-            let last = (below.number(frame)? - 1.0).clamp(0.0, dtype.bounds()[1]);
+            let last =
+                (below.number(frame)? - 1.0).clamp(0.0, dtype.bounds()[1].min(u32::MAX.into()));
+            whole_limits = whole_limits.map(|it| it.clamp(0, last as i64));
             let inside = |given: Option<[f64; 2]>| {
                 Some(given.map_or([0.0, last], |it| it.map(|it| it.clamp(0.0, last))))
             };
             (range, limits) = (inside(range), inside(limits));
         }
         let range = range.unwrap_or(usual);
-        Ok(NumberSpec { dtype, range, limits, len, cols: cols.max(1), terms: problem.terms() })
+        Ok(NumberSpec {
+            dtype,
+            range,
+            limits,
+            whole_limits,
+            len,
+            cols: cols.max(1),
+            terms: problem.terms(),
+        })
     }
 
     fn draw(
@@ -220,7 +234,7 @@ impl TensorArg {
             let (numbers, pattern) = (self.numbers(problem, *dtype)?, pattern(*dtype));
             let mut store = |number: &mut dyn FnMut(usize) -> f64| {
                 for (index, element) in bytes.chunks_exact_mut(stride).enumerate() {
-                    dtype.store(number(index), &mut element[*offset..]);
+                    numbers.store(number(index), pattern, &mut element[*offset..]);
                 }
             };
             match (self.data, pattern) {
@@ -237,7 +251,7 @@ impl TensorArg {
                     let fill = |(piece, mut random): (&mut [u8], Rng)| {
                         for element in piece.chunks_exact_mut(stride) {
                             let number = within(numbers.range, *dtype, &mut random);
-                            dtype.store(number, &mut element[*offset..]);
+                            numbers.store(number, pattern, &mut element[*offset..]);
                         }
                     };
                     let pieces = bytes.chunks_mut(PIECE.saturating_mul(stride));
@@ -287,8 +301,8 @@ fn distinct(numbers: NumberSpec, pattern: Pattern, random: &mut Rng) -> Result<V
     // Evenly spaced values that the type holds exactly: the first, the spacing, and their count.
     let grid = |[low, high]: [f64; 2]| {
         let largest = low.abs().max(high.abs()).max(dtype.min_normal());
-        let step =
-            if dtype.is_float() { largest.log2().ceil().exp2() * dtype.roundoff() } else { 1.0 };
+        let spacing = |dtype: DType| largest.log2().ceil().exp2() * dtype.roundoff();
+        let step = if dtype.is_float() { spacing(dtype) } else { spacing(DType::F64).max(1.0) };
         let first = (low / step).ceil();
         (first * step, step, (high / step).floor() - first + 1.0)
     };
@@ -314,14 +328,15 @@ impl ScalarArg {
         let usual = match dtype {
             DType::Bool => [0.0, 1.0],
             // Between 0 and 1, which suits a scale, a rate and a decay alike.
-            DType::F16 | DType::F32 | DType::F64 => [0.25, 0.75],
-            DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Struct(_) => {
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 => [0.25, 0.75],
+            DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::I64 | DType::Struct(_) => {
                 let default = self.default.as_ref().and_then(Value::as_f64);
                 default.map_or([1.0, 3.0], |default| [default; 2])
             }
         };
         let (range, limits) = (bounds(&self.range, frame)?, bounds(&self.limits, frame)?);
-        Ok(NumberSpec { dtype, range: range.unwrap_or(usual), limits, len: 1, cols: 1, terms: 1.0 })
+        let (range, whole_limits) = (range.unwrap_or(usual), whole_bounds(&self.limits, frame)?);
+        Ok(NumberSpec { dtype, range, limits, whole_limits, len: 1, cols: 1, terms: 1.0 })
     }
 
     /// Draws a value. If it has no `range`, each default bound is moved outwards by `wider`.
@@ -331,11 +346,21 @@ impl ScalarArg {
             None => [low - wider, high + wider].map(|bound| numbers.clamp(bound)),
             Some(_) => [low, high],
         };
-        let value = scalar(within(range, dtype, random), dtype).cast(dtype);
+        let value = numbers.value(within(range, dtype, random)).cast(dtype);
         value.map_err(|error| error.at(format!("the `range` of `{}`", self.name)))
     }
 }
 
 fn bounds(range: &Option<[Expression; 2]>, frame: &[Value]) -> Result<Option<[f64; 2]>> {
     range.as_ref().map(|[low, high]| Ok([low.number(frame)?, high.number(frame)?])).transpose()
+}
+
+/// The same bounds as i64, with no rounding of those that are integers.
+fn whole_bounds(range: &Option<[Expression; 2]>, frame: &[Value]) -> Result<[i64; 2]> {
+    let Some([low, high]) = range else { return Ok([i64::MIN, i64::MAX]) };
+    let whole = |bound: &Expression| match bound.value(frame)? {
+        Value::Int(whole) => Ok(whole),
+        _ => bound.number(frame).map(|number| number as i64),
+    };
+    Ok([whole(low)?, whole(high)?])
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use fastrand::Rng;
 
 use super::hash_to_unit;
-use crate::kernel::DType;
+use crate::kernel::{DType, Value};
 
 /// How far a pattern's magnitude is from ordinary data, in steps. Level 0 is the ordinary
 /// magnitude.
@@ -20,6 +20,10 @@ const OUTLIER: Level = 5;
 
 /// The last level of small values. Here a float's square underflows to zero.
 pub(super) const SMALLEST: Level = 5;
+
+/// The common offset of 64-bit integers. An f64 cannot tell its neighbours apart, and their low
+/// words straddle a carry.
+const WHOLE_OFFSET: i64 = 0x4d2f_19a7_0000_0000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sign {
@@ -66,6 +70,8 @@ pub(super) struct NumberSpec {
     pub range: [f64; 2],
     /// The bounds of all data, if the argument has any.
     pub limits: Option<[f64; 2]>,
+    /// The same bounds for an i64, which an f64 may have rounded.
+    pub whole_limits: [i64; 2],
     pub len: usize,
     /// The length of the last axis.
     pub cols: usize,
@@ -187,6 +193,46 @@ impl NumberSpec {
         }
     }
 
+    /// Writes a number that was generated in a pattern, at the start of `bytes`.
+    #[inline]
+    pub fn store(&self, number: f64, pattern: Pattern, bytes: &mut [u8]) {
+        if self.dtype != DType::I64 {
+            return self.dtype.store(number, bytes);
+        }
+        let offset = match pattern {
+            Pattern::Offset(_) if self.limits.is_some() => 0,
+            Pattern::Offset(Sign::Negative) => -WHOLE_OFFSET,
+            Pattern::Offset(_) => WHOLE_OFFSET,
+            _ => 0,
+        };
+        let whole = self.with_low_bits(number).saturating_add(offset);
+        bytes[..size_of::<i64>()].copy_from_slice(&whole.to_ne_bytes());
+    }
+
+    /// A generated number as a scalar's value.
+    pub fn value(&self, number: f64) -> Value {
+        match self.dtype {
+            DType::I64 => Value::Int(self.with_low_bits(number)),
+            dtype if dtype.is_float() => Value::Float(number),
+            _ => Value::Int(number as i64),
+        }
+    }
+
+    /// Fills in the low bits of an i64 that an f64 has no room for. They are a hash of the number,
+    /// and stay short of its neighbours, so ties and order are kept. The limits are hit exactly.
+    fn with_low_bits(&self, number: f64) -> i64 {
+        let ([low, high], gap) = (self.whole_limits, number.abs() - number.abs().next_down());
+        if number <= low as f64 {
+            return low;
+        }
+        if number >= high as f64 {
+            return high;
+        }
+        let step =
+            if gap > 1.0 { (gap * (hash_to_unit(number.to_bits()) - 0.5)).floor() } else { 0.0 };
+        (number as i64).saturating_add((step * number.signum()) as i64).max(low).min(high)
+    }
+
     /// A scalar in a pattern. It is drawn from the outer half of the bounds, because a single value
     /// must have the pattern's magnitude by itself.
     pub fn scalar(self, pattern: Pattern, random: &mut Rng) -> f64 {
@@ -235,8 +281,9 @@ impl NumberSpec {
     fn large(&self, level: Level) -> f64 {
         let exponents = match self.dtype {
             DType::F16 => [0, 2, 3, 4, 6, 7, 10, 13],
-            DType::F32 => [0, 4, 6, 7, 12, 22, 40, 72],
+            DType::BF16 | DType::F32 => [0, 4, 6, 7, 12, 22, 40, 72],
             DType::F64 => [0, 4, 6, 7, 12, 22, 300, 600],
+            DType::I64 => [7, 10, 14, 26, 33, 40, 56, 63],
             DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => {
                 [7, 10, 12, 14, 20, 26, 30, 32]
             }
@@ -248,12 +295,11 @@ impl NumberSpec {
     fn small(&self, level: Level) -> f64 {
         let exponents = match self.dtype {
             DType::F16 => [0, -2, -4, -6, -7, -12],
-            DType::F32 => [0, -4, -8, -14, -24, -80],
+            DType::BF16 | DType::F32 => [0, -4, -8, -14, -24, -80],
             DType::F64 => [0, -4, -8, -14, -24, -600],
             // Only floats are made small.
-            DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => {
-                [0; SMALLEST + 1]
-            }
+            DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::I64 => [0; SMALLEST + 1],
+            DType::Bool | DType::Struct(_) => [0; SMALLEST + 1],
         };
         2f64.powi(exponents[level])
     }
@@ -263,16 +309,20 @@ impl NumberSpec {
     /// differences between the values too.
     fn offset(&self, sign: Sign) -> [f64; 2] {
         let farthest = match self.dtype {
+            // Any farther, and one rounding of the inputs would explain every result.
+            DType::BF16 => 4.0,
             DType::F16 => 32.0,
             DType::F32 => 16_384.0,
             DType::F64 => 2f64.powi(34),
-            // Only floats are given an offset.
+            // Its offset is added by `store`, since an f64 would lose the differences.
+            DType::I64 => return self.range,
+            // No other integer is given an offset.
             DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => {
                 return self.range;
             }
         };
         let sum_allows = 0.25 / (self.terms * self.dtype.roundoff().min(DType::F32.roundoff()));
-        let ratio = sum_allows.clamp(16.0, farthest);
+        let ratio = sum_allows.max(16.0).min(farthest);
         let centre = self.clamp(0.77 * if sign == Sign::Negative { -ratio } else { ratio });
         let spread = centre.abs() / (0.77 * ratio);
         if spread > 0.0 { [centre - spread, centre + spread] } else { self.range }

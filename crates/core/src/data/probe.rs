@@ -1,7 +1,7 @@
 //! Probes: runs of the reference on slightly changed inputs. How far its results move shows how
 //! much of a difference rounding can explain.
 
-use super::generate::{Input, scalar};
+use super::generate::Input;
 use super::{JobData, Pattern, hash_to_unit};
 use crate::error::Result;
 use crate::host::{Bytes, HostBuffer};
@@ -45,13 +45,15 @@ impl Amplitudes {
         // Far above the reference's own noise, but small enough not to swamp data with a large
         // offset.
         let jitter = (256.0 * roundoff).min(2f64.powi(-9));
+        // A smaller move would be rounded away when it is stored.
+        let least = 4.0 * roundoff;
         Self {
             // Breaking a tie moves a result equally far at any amplitude. Sensitivity is that move
             // divided by the amplitude, so a large amplitude keeps the allowance small.
-            jitter: if pattern == Some(Pattern::Ties) { 2f64.powi(-8) } else { jitter },
+            jitter: if pattern == Some(Pattern::Ties) { 2f64.powi(-8) } else { jitter }.max(least),
             narrow: (1024.0 * roundoff).min(2f64.powi(-5)),
             wide: if pattern.is_some_and(Pattern::is_shuffled) {
-                (64.0 * roundoff).max(2f64.powi(-9))
+                (64.0 * roundoff).clamp(2f64.powi(-9), 0.125)
             } else {
                 0.125
             },
@@ -84,8 +86,18 @@ impl JobData {
         };
 
         let inputs = if probe == Probe::Repeat { Vec::new() } else { self.inputs(problem)? };
+        // Scaling rounds a 16-bit input, and that would pass for the reference's own noise. So if
+        // the problem is computed in a wider type, only its wider inputs are scaled.
+        let is_short = |dtype: DType| matches!(dtype, DType::F16 | DType::BF16);
+        let is_wide = |dtype: DType| dtype.is_float() && !is_short(dtype);
+        let spares_short = matches!(probe, Probe::Scale { .. })
+            && inputs.iter().any(|input| is_wide(input.field.dtype))
+            && problem.operation().outputs().all(|arg| is_wide(problem.dtype(arg)));
         for input in &inputs {
             let Input { position, field, stride, numbers, .. } = input;
+            if spares_short && is_short(field.dtype) {
+                continue;
+            }
             let finite = input.values().filter(|value| value.is_finite());
             let greatest = finite.reduce(f64::max).unwrap_or_default();
             let mut bytes = Bytes::copied(&probed.tensors[*position].load()?)?;
@@ -115,7 +127,7 @@ impl JobData {
             if is_free && let Value::Float(value) = &self.scalars[index] {
                 let numbers = arg.numbers(problem.frame())?;
                 let changed = moved(numbers.dtype.nearest(*value), u64::MAX - index as u64);
-                probed.scalars[index] = scalar(changed, numbers.dtype);
+                probed.scalars[index] = numbers.value(changed);
                 if numbers.clamp(changed) != changed
                     || problem.check_scalars(&probed.scalars).is_err()
                 {

@@ -80,6 +80,9 @@ impl DataSpec {
         }
         for target in targets {
             add(target, &large(1, Sign::Both));
+            if !generated(problem, |dtype| dtype == DType::I64).is_empty() {
+                add(target, &[Offset(Sign::Positive), Offset(Sign::Negative)]);
+            }
             add(target, &[Sparse, Zeros, Large(0, Sign::Negative)]);
         }
         if !floats.is_empty() || !integers.is_empty() {

@@ -34,11 +34,11 @@ fn outside(numbers: NumberSpec, values: impl Iterator<Item = f64>) -> Option<Str
 
 fn out_of_order(input: &Input<'_>) -> Option<String> {
     let data = input.arg.data.filter(|&data| data != Data::Real)?;
-    let mut values = Vec::from_iter(input.values());
-    let is_broken = |row: &mut [f64]| match data {
+    let mut values = Vec::from_iter(input.exact_values());
+    let is_broken = |row: &mut [(f64, i16)]| match data {
         Data::Sorted => !row.is_sorted(),
         _ => {
-            row.sort_unstable_by(f64::total_cmp);
+            row.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
             row.windows(2).any(|pair| pair[0] == pair[1])
         }
     };

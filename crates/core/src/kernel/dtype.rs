@@ -4,8 +4,8 @@ use std::any::TypeId;
 use std::fmt;
 use std::str::FromStr;
 
-use bytemuck::{Pod, pod_read_unaligned};
-use half::f16;
+use bytemuck::{CheckedBitPattern, NoUninit, Pod, pod_read_unaligned};
+use half::{bf16, f16};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::error::{Error, Result, suggest};
@@ -15,12 +15,19 @@ pub(super) const MAX_TENSOR_BYTES: u64 = 1 << 40;
 
 const MAX_RANK: usize = 32;
 
+/// A Rust type that a tensor can hold: a number, `bool`, or a struct that is [`Pod`].
+pub trait Element: NoUninit + CheckedBitPattern<Bits: Pod> {}
+
+impl<T: NoUninit + CheckedBitPattern<Bits: Pod>> Element for T {}
+
 /// The type of a tensor's elements, or of a scalar.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum DType {
     /// A 16-bit float: [`f16`](struct@f16).
     F16,
+    /// The upper half of an f32: [`bf16`](struct@bf16). A shader sees two in each `u32`.
+    BF16,
     /// A 32-bit float.
     F32,
     /// A 64-bit float.
@@ -33,7 +40,9 @@ pub enum DType {
     I32,
     /// An unsigned 32-bit integer.
     U32,
-    /// A flag. Only scalars have this type, and a shader sees a `u32`.
+    /// A signed 64-bit integer. A shader sees an `i64`, or a pair of `u32`.
+    I64,
+    /// A flag. In a tensor it is a byte, and a shader sees four in each `u32`. A scalar is a `u32`.
     Bool,
     /// Any other plain data of this many bytes. The operation that takes it knows its fields.
     Struct(usize),
@@ -41,28 +50,33 @@ pub enum DType {
 
 /// The name of each type but structs. The compiler cannot tell if a new type is missing from this
 /// list, or from the one in [`DType::of`].
-pub(super) const NAMED: [(&str, DType); 8] = [
+pub(super) const NAMED: [(&str, DType); 10] = [
     ("f16", DType::F16),
+    ("bf16", DType::BF16),
     ("f32", DType::F32),
     ("f64", DType::F64),
     ("i8", DType::I8),
     ("u8", DType::U8),
     ("i32", DType::I32),
     ("u32", DType::U32),
+    ("i64", DType::I64),
     ("bool", DType::Bool),
 ];
 
 impl DType {
     /// The type of a tensor of `T`.
-    pub fn of<T: Pod>() -> Self {
+    pub fn of<T: Element>() -> Self {
         let numbers = [
             (TypeId::of::<f16>(), Self::F16),
+            (TypeId::of::<bf16>(), Self::BF16),
             (TypeId::of::<f32>(), Self::F32),
             (TypeId::of::<f64>(), Self::F64),
             (TypeId::of::<i8>(), Self::I8),
             (TypeId::of::<u8>(), Self::U8),
             (TypeId::of::<i32>(), Self::I32),
             (TypeId::of::<u32>(), Self::U32),
+            (TypeId::of::<i64>(), Self::I64),
+            (TypeId::of::<bool>(), Self::Bool),
         ];
         let number = numbers.into_iter().find(|&(id, _)| id == TypeId::of::<T>());
         number.map_or(Self::Struct(size_of::<T>()), |(_, dtype)| dtype)
@@ -71,10 +85,10 @@ impl DType {
     /// The bytes in one element.
     pub fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
-            Self::F16 => 2,
-            Self::F32 | Self::I32 | Self::U32 | Self::Bool => 4,
-            Self::F64 => 8,
+            Self::I8 | Self::U8 | Self::Bool => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::F32 | Self::I32 | Self::U32 => 4,
+            Self::F64 | Self::I64 => 8,
             Self::Struct(bytes) => bytes,
         }
     }
@@ -88,9 +102,11 @@ impl DType {
     fn significant_bits(self) -> Option<u32> {
         match self {
             Self::F16 => Some(f16::MANTISSA_DIGITS),
+            Self::BF16 => Some(bf16::MANTISSA_DIGITS),
             Self::F32 => Some(f32::MANTISSA_DIGITS),
             Self::F64 => Some(f64::MANTISSA_DIGITS),
-            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => None,
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::I64 => None,
+            Self::Bool | Self::Struct(_) => None,
         }
     }
 
@@ -107,12 +123,12 @@ impl DType {
         }
     }
 
-    /// Whether it is a 32-bit integer. Only those can hold indices, or stand in a shader for a type
-    /// that shaders lack.
-    pub(super) fn is_word(self) -> bool {
+    /// Whether it is a 32-bit integer. Only those can stand in a shader for a type that shaders
+    /// lack.
+    fn is_word(self) -> bool {
         match self {
             Self::I32 | Self::U32 => true,
-            Self::F16 | Self::F32 | Self::F64 => false,
+            Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::I64 => false,
             Self::I8 | Self::U8 | Self::Bool | Self::Struct(_) => false,
         }
     }
@@ -125,7 +141,7 @@ impl DType {
             Self::F16 | Self::F32 => Some(Self::F32),
             Self::I8 | Self::I32 => Some(Self::I32),
             Self::U8 | Self::U32 | Self::Bool => Some(Self::U32),
-            Self::F64 | Self::Struct(_) => None,
+            Self::BF16 | Self::I64 | Self::F64 | Self::Struct(_) => None,
         }
     }
 
@@ -134,12 +150,14 @@ impl DType {
     pub fn bounds(self) -> [f64; 2] {
         match self {
             Self::F16 => [f16::MIN.into(), f16::MAX.into()],
+            Self::BF16 => [bf16::MIN.into(), bf16::MAX.into()],
             Self::F32 => [f32::MIN.into(), f32::MAX.into()],
             Self::F64 => [f64::MIN, f64::MAX],
             Self::I8 => [i8::MIN.into(), i8::MAX.into()],
             Self::U8 | Self::Struct(_) => [0.0, u8::MAX.into()],
             Self::I32 => [i32::MIN.into(), i32::MAX.into()],
             Self::U32 => [0.0, u32::MAX.into()],
+            Self::I64 => [i64::MIN as f64, i64::MAX as f64],
             Self::Bool => [0.0, 1.0],
         }
     }
@@ -155,9 +173,10 @@ impl DType {
     pub fn min_normal(self) -> f64 {
         match self {
             Self::F16 => f16::MIN_POSITIVE.into(),
-            Self::F32 => f32::MIN_POSITIVE.into(),
+            Self::BF16 | Self::F32 => f32::MIN_POSITIVE.into(),
             Self::F64 => f64::MIN_POSITIVE,
-            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => 0.0,
+            Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::I64 => 0.0,
+            Self::Bool | Self::Struct(_) => 0.0,
         }
     }
 
@@ -174,7 +193,8 @@ impl DType {
     #[doc(hidden)]
     pub fn show(self, number: f64) -> String {
         match self {
-            Self::F16 | Self::F32 => format!("{:?}", number as f32),
+            Self::F16 | Self::BF16 | Self::F32 => format!("{:?}", number as f32),
+            Self::I64 => (number as i64).to_string(),
             Self::F64 => format!("{number:?}"),
             Self::I8 | Self::U8 | Self::I32 | Self::U32 | Self::Bool | Self::Struct(_) => {
                 number.to_string()
@@ -182,21 +202,39 @@ impl DType {
         }
     }
 
-    /// Reads the number at the start of `bytes`.
-    ///
-    /// Test data is generated and compared as f64, which holds every value of these types exactly.
-    /// It would not hold a 64-bit integer.
+    /// Formats the sum of what [`Self::load`] and [`Self::remainder`] gave.
+    pub(crate) fn show_exact(self, number: f64, remainder: i16) -> String {
+        if remainder == 0 {
+            self.show(number)
+        } else {
+            (number as i128 + i128::from(remainder)).to_string()
+        }
+    }
+
+    /// What [`Self::load`] rounds away. It is 0, except for an i64 beyond 2⁵³.
+    #[inline]
+    pub(crate) fn remainder(self, bytes: &[u8]) -> i16 {
+        if self != Self::I64 {
+            return 0;
+        }
+        let whole = pod_read_unaligned::<i64>(&bytes[..8]);
+        (i128::from(whole) - whole as f64 as i128) as i16
+    }
+
+    /// Reads the number at the start of `bytes`. Only an i64 can be rounded by this.
     #[inline]
     #[doc(hidden)]
     pub fn load(self, bytes: &[u8]) -> f64 {
         match self {
             Self::F16 => pod_read_unaligned::<f16>(&bytes[..2]).into(),
+            Self::BF16 => pod_read_unaligned::<bf16>(&bytes[..2]).into(),
             Self::F32 => pod_read_unaligned::<f32>(&bytes[..4]).into(),
             Self::F64 => pod_read_unaligned(&bytes[..8]),
             Self::I8 => (bytes[0] as i8).into(),
-            Self::U8 | Self::Struct(_) => bytes[0].into(),
+            Self::U8 | Self::Bool | Self::Struct(_) => bytes[0].into(),
             Self::I32 => pod_read_unaligned::<i32>(&bytes[..4]).into(),
-            Self::U32 | Self::Bool => pod_read_unaligned::<u32>(&bytes[..4]).into(),
+            Self::U32 => pod_read_unaligned::<u32>(&bytes[..4]).into(),
+            Self::I64 => pod_read_unaligned::<i64>(&bytes[..8]) as f64,
         }
     }
 
@@ -207,12 +245,29 @@ impl DType {
         let mut put = |new: &[u8]| bytes[..new.len()].copy_from_slice(new);
         match self {
             Self::F16 => put(&f16::from_f64(number).to_ne_bytes()),
+            Self::BF16 => put(&bf16::from_f64(number).to_ne_bytes()),
             Self::F32 => put(&(number as f32).to_ne_bytes()),
             Self::F64 => put(&number.to_ne_bytes()),
             Self::I8 => put(&(number as i8).to_ne_bytes()),
             Self::U8 | Self::Struct(_) => put(&[number as u8]),
             Self::I32 => put(&(number as i32).to_ne_bytes()),
-            Self::U32 | Self::Bool => put(&(number as u32).to_ne_bytes()),
+            Self::U32 => put(&(number as u32).to_ne_bytes()),
+            Self::I64 => put(&(number as i64).to_ne_bytes()),
+            Self::Bool => put(&[u8::from(number != 0.0)]),
+        }
+    }
+
+    /// Whether these bytes are all valid elements in Rust. A kernel can write any byte to a `bool`.
+    #[doc(hidden)]
+    pub fn is_normalized(self, bytes: &[u8]) -> bool {
+        self != Self::Bool || bytes.iter().fold(0, |all, byte| all | byte) <= 1
+    }
+
+    /// Makes these bytes valid elements in Rust: any `bool` that is not 0 becomes 1.
+    #[doc(hidden)]
+    pub fn normalize(self, bytes: &mut [u8]) {
+        if self == Self::Bool {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
         }
     }
 }
@@ -308,7 +363,7 @@ impl From<DType> for Layout {
 
 /// The size of a tensor in bytes. Fails if its type, its rank or its size is not allowed.
 pub fn tensor_bytes(shape: &[usize], dtype: DType) -> Result<usize> {
-    if matches!(dtype, DType::Bool | DType::Struct(0)) {
+    if dtype == DType::Struct(0) {
         return Err(Error::call(format!("a tensor cannot hold {dtype}")));
     }
     if shape.len() > MAX_RANK {

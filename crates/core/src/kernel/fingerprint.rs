@@ -117,6 +117,8 @@ encodings! {
     [DType] |dtype| match dtype {
         DType::Struct(bytes) => format!("Struct({bytes})"),
         DType::Bool => "Bool".into(),
+        DType::BF16 => "BF16".into(),
+        DType::I64 => "I64".into(),
         DType::F16 | DType::F32 | DType::F64 | DType::I8 | DType::U8 | DType::I32 | DType::U32 => {
             dtype.to_string().to_uppercase()
         }

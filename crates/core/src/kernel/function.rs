@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use bytemuck::Pod;
+use bytemuck::checked;
 
-use super::{ComputeKernel, DType, Value};
+use super::{ComputeKernel, DType, Element, Value};
 use crate::error::{Error, Result, suggest};
 
 type Body = dyn Fn(&mut CpuCall<'_>) -> Result<()> + Send + Sync;
@@ -46,9 +46,9 @@ impl<'a> CpuCall<'a> {
 
     /// The elements of a `read` argument, in row-major order. It is empty if the job omitted the
     /// argument.
-    pub fn input<T: Pod>(&self, name: &str) -> Result<&'a [T]> {
+    pub fn input<T: Element>(&self, name: &str) -> Result<&'a [T]> {
         match self.slots[self.slot::<T>(name)?] {
-            Slot::Input(bytes) => bytemuck::try_cast_slice(bytes).map_err(Error::kernel),
+            Slot::Input(bytes) => checked::try_cast_slice(bytes).map_err(Error::kernel),
             Slot::Output(_) => {
                 Err(Error::kernel(format!("`{name}` is written: take it with `output`")))
             }
@@ -56,14 +56,15 @@ impl<'a> CpuCall<'a> {
     }
 
     /// The elements of a `write` or `read_write` argument. Each can be taken once.
-    pub fn output<T: Pod>(&mut self, name: &str) -> Result<&'a mut [T]> {
+    pub fn output<T: Element>(&mut self, name: &str) -> Result<&'a mut [T]> {
         let slot = self.slot::<T>(name)?;
         match &mut self.slots[slot] {
             Slot::Output(bytes) => {
                 let bytes = bytes
                     .take()
                     .ok_or_else(|| Error::kernel(format!("`{name}` was taken twice")))?;
-                bytemuck::try_cast_slice_mut(bytes).map_err(Error::kernel)
+                DType::of::<T>().normalize(bytes);
+                checked::try_cast_slice_mut(bytes).map_err(Error::kernel)
             }
             Slot::Input(_) => {
                 Err(Error::kernel(format!("`{name}` is only read: take it with `input`")))
@@ -96,7 +97,7 @@ impl<'a> CpuCall<'a> {
         })
     }
 
-    fn slot<T: Pod>(&self, name: &str) -> Result<usize> {
+    fn slot<T: Element>(&self, name: &str) -> Result<usize> {
         let problem = self.kernel.problem();
         let (index, arg) = problem.operation().tensor(name).map_err(Error::kernel)?;
         match (problem.dtype(arg), DType::of::<T>()) {

@@ -24,7 +24,7 @@ pub use compiled::{Kernel, KernelCache};
 pub use compute::{ComputeKernel, ComputePass};
 pub use constraints::Constraints;
 pub use descriptor::{KernelDescriptor, KernelId};
-pub use dtype::DType;
+pub use dtype::{DType, Element};
 pub use function::CpuCall;
 pub use operation::{Access, Operation, Problem, ScalarArg, TensorArg};
 pub use target::{Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Limits, Target};

@@ -59,11 +59,12 @@ impl Value {
     pub fn cast(&self, dtype: DType) -> Result<Self> {
         let whole = self.as_i64();
         let cast = match dtype {
-            DType::F16 | DType::F32 | DType::F64 => self.as_f64().map(Self::Float),
+            DType::F16 | DType::BF16 | DType::F32 | DType::F64 => self.as_f64().map(Self::Float),
             DType::I8 => whole.filter(|&n| i8::try_from(n).is_ok()).map(Self::Int),
             DType::U8 => whole.filter(|&n| u8::try_from(n).is_ok()).map(Self::Int),
             DType::I32 => whole.filter(|&n| i32::try_from(n).is_ok()).map(Self::Int),
             DType::U32 => whole.filter(|&n| u32::try_from(n).is_ok()).map(Self::Int),
+            DType::I64 => whole.map(Self::Int),
             DType::Bool => whole.filter(|n| matches!(n, 0 | 1)).map(|n| Self::Bool(n == 1)),
             DType::Struct(_) => None,
         };
@@ -81,7 +82,8 @@ macro_rules! values {
     )*};
 }
 values!(bool => Bool, i8 => Int, u8 => Int, i32 => Int, u32 => Int, i64 => Int);
-values!(half::f16 => Float, f32 => Float, f64 => Float, &str => Text, String => Text, DType => Type);
+values!(half::f16 => Float, half::bf16 => Float, f32 => Float, f64 => Float);
+values!(&str => Text, String => Text, DType => Type);
 
 impl From<usize> for Value {
     fn from(value: usize) -> Self {

@@ -19,7 +19,8 @@ pub struct CFunction {
     /// The `__constant__` arrays that are filled from tensors.
     pub constants: Vec<String>,
     /// First the workgroup's size and the shared bytes, then each argument, then each constant
-    /// array. Numbers are packed as f64, since only the compiler can tell their types.
+    /// array. A [`CArgument::Integer`] is packed as an i64 and any other number as an f64, since
+    /// only the compiler can tell their parameters' types.
     pub bindings: Vec<Binding>,
 }
 
@@ -36,7 +37,8 @@ impl CFunction {
     pub(super) fn new(source: &CSource, entry: &str, links: &BindingContext<'_>) -> Result<Self> {
         let call = links.call.ok_or_else(|| Error::kernel("it needs `arguments`"))?;
         let [x, y, z] = call.workgroup_size.clone();
-        let mut bindings = vec![numbers(Values::doubles(&[x, y, z, call.shared_bytes.clone()]))];
+        let sizes = [x, y, z, call.shared_bytes.clone()];
+        let mut bindings = vec![numbers(Values::array(DType::F64, &sizes))];
         let (mut arguments, mut constants) = (Vec::new(), Vec::new());
         for bound in &call.arguments {
             if let Bound::Buffer(position) = *bound {
@@ -46,13 +48,14 @@ impl CFunction {
             }
             for expression in bound.values() {
                 let text = expression.text.clone();
-                arguments.push(match expression.value(links.frame) {
-                    Ok(Value::Int(_) | Value::Bool(_)) => CArgument::Integer(text),
-                    Ok(Value::Float(_)) => CArgument::Float(text),
-                    Err(_) => CArgument::Number(text),
+                let (argument, dtype) = match expression.value(links.frame) {
+                    Ok(Value::Int(_) | Value::Bool(_)) => (CArgument::Integer(text), DType::I64),
+                    Ok(Value::Float(_)) => (CArgument::Float(text), DType::F64),
+                    Err(_) => (CArgument::Number(text), DType::F64),
                     Ok(_) => return Err(expression.error(links.frame, "is not a number")),
-                });
-                bindings.push(numbers(Values::doubles(std::slice::from_ref(expression))));
+                };
+                arguments.push(argument);
+                bindings.push(numbers(Values::array(dtype, std::slice::from_ref(expression))));
             }
         }
         for (name, bound) in links.table {
@@ -105,7 +108,8 @@ fn tensor(position: usize, is_writable: bool) -> Binding {
 /// A `#define` for each constant that the source uses.
 fn definitions(source: &CSource, links: &BindingContext<'_>) -> Result<String> {
     let used = links.constants().into_iter().filter(|(name, _)| source.defines(name));
-    used.map(|(name, value)| Ok(format!("#define {name} {}\n", spell(name, value)?))).collect()
+    used.map(|(name, value)| Ok(format!("#define {name} {}\n", spell(source.kind, name, value)?)))
+        .collect()
 }
 
 /// The function's name, with each constant among a template's arguments replaced by its value.
@@ -116,7 +120,9 @@ fn instance(source: &CSource, entry: &str, links: &BindingContext<'_>) -> Result
     for piece in arguments.split_inclusive(|c| !is_in_word(c)) {
         let word = piece.trim_end_matches(|c| !is_in_word(c));
         match constants.iter().find(|(name, _)| *name == word) {
-            Some((name, value)) => instance += &(spell(name, value)? + &piece[word.len()..]),
+            Some((name, value)) => {
+                instance += &(spell(source.kind, name, value)? + &piece[word.len()..])
+            }
             None => instance += piece,
         }
     }
@@ -136,7 +142,9 @@ fn instance(source: &CSource, entry: &str, links: &BindingContext<'_>) -> Result
 }
 
 /// A value as C writes it.
-fn spell(name: &str, value: &Value) -> Result<String> {
+fn spell(kind: CodeKind, name: &str, value: &Value) -> Result<String> {
+    let either =
+        |cuda: &str, opencl: &str| if kind == CodeKind::Cuda { cuda } else { opencl }.into();
     let text = match value {
         Value::Bool(flag) => u8::from(*flag).to_string(),
         Value::Type(DType::F16) => "half".into(),
@@ -146,6 +154,10 @@ fn spell(name: &str, value: &Value) -> Result<String> {
         Value::Type(DType::U8) => "unsigned char".into(),
         Value::Type(DType::I32) => "int".into(),
         Value::Type(DType::U32) => "unsigned int".into(),
+        Value::Type(DType::I64) => either("long long", "long"),
+        // OpenCL has no bf16, and no `bool` in global memory.
+        Value::Type(DType::BF16) => either("__nv_bfloat16", "ushort"),
+        Value::Type(DType::Bool) => either("bool", "uchar"),
         other => other.to_string(),
     };
     let could_escape = |c: char| c.is_control() || c == '\\';

@@ -61,6 +61,8 @@ pub(super) struct Element {
     pub index: usize,
     pub got: f64,
     pub wanted: f64,
+    /// The [remainders](DType::remainder) of those two.
+    pub remainders: [i16; 2],
     /// Whether the candidate left it unwritten.
     pub is_unwritten: bool,
     pub is_unwritten_by_reference: bool,

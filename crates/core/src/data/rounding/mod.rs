@@ -193,16 +193,20 @@ impl Discrepancy {
     fn describe(&self, column: &DifferingColumn, element: &Element) -> Mismatch {
         let arg = self.wanted.problem.operation().outputs().nth(column.output);
         let (name, any_order) = arg.map_or(("", false), |arg| (&*arg.name, arg.compare.any_order));
-        let show = |value, is_unwritten| {
-            if is_unwritten { "unwritten".into() } else { column.rule.dtype.show(value) }
+        let show = |value, remainder, is_unwritten| {
+            if is_unwritten {
+                "unwritten".into()
+            } else {
+                column.rule.dtype.show_exact(value, remainder)
+            }
         };
         let text = format!(
             "{}`{name}`[{}]{} is {} where the reference's is {}",
             if any_order { "in sorted order, " } else { "" },
             element.index,
             column.field.path,
-            show(element.got, element.is_unwritten),
-            show(element.wanted, element.is_unwritten_by_reference),
+            show(element.got, element.remainders[0], element.is_unwritten),
+            show(element.wanted, element.remainders[1], element.is_unwritten_by_reference),
         );
         let place = element.index as f64 / column.len as f64;
         Mismatch { text, place, is_unwritten: element.is_unwritten }
@@ -247,6 +251,7 @@ impl DifferingColumn {
             index,
             got: got.value(index),
             wanted: wanted.value(index),
+            remainders: [got.remainder(index), wanted.remainder(index)],
             is_unwritten: got.is_unwritten(index),
             is_unwritten_by_reference: wanted.is_unwritten(index),
             is_beside_nan: nan_rows[index / cols],
@@ -271,7 +276,9 @@ impl DifferingColumn {
         for element in self.differing.iter_mut().chain(&mut self.sample) {
             let value = column.value(element.index);
             let is_rounded = self.rule.dtype.is_float() && self.rule.tolerance > 0.0;
-            let is_same = value == element.wanted || (value.is_nan() && element.wanted.is_nan());
+            let exact = (value, column.remainder(element.index));
+            let is_same = exact == (element.wanted, element.remainders[1])
+                || (value.is_nan() && element.wanted.is_nan());
             self.is_repeatable &= probe != Probe::Repeat || is_same || is_rounded;
             element.observe(probe, value, self.rule.dtype, amplitudes);
         }

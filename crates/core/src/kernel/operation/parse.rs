@@ -89,8 +89,8 @@ impl Operation {
         let mut types = Vec::new();
         for (name, choices) in type_table {
             let fail = |message: String| file.error(choices.span(), message);
-            if choices.get_ref().is_empty() || choices.get_ref().contains(&DType::Bool) {
-                return Err(fail(format!("`{name}` needs at least one type, and none is `bool`")));
+            if choices.get_ref().is_empty() {
+                return Err(fail(format!("`{name}` needs at least one type")));
             }
             let slot = scope.declare(name, Known::Early).map_err(fail)?;
             types.push(TypeVariable { slot, choices: choices.get_ref().clone() });
@@ -248,8 +248,8 @@ impl Reader<'_> {
             .access
             .ok_or_else(|| fail("a tensor needs `access`: `read`, `write` or `read_write`"))?;
         let (typed, dtypes) = self.typed(arg)?;
-        if dtypes[0] == DType::Bool || arg.default.is_some() || arg.role.is_some() {
-            return Err(fail("only a scalar can be a `bool`, or have a `default` or a `role`"));
+        if arg.default.is_some() || arg.role.is_some() {
+            return Err(fail("only a scalar can have a `default` or a `role`"));
         }
         if arg.compare.is_some() && !access.writes() {
             return Err(fail("only an output has a `compare`"));
@@ -257,9 +257,9 @@ impl Reader<'_> {
         if arg.data.is_some() && !access.reads() {
             return Err(fail("only a tensor that is read has `data`"));
         }
-        let are_words = dtypes.iter().all(|dtype| dtype.is_word());
-        if arg.below.is_some() && !(access.reads() && are_words) {
-            return Err(fail("only a tensor of `i32` or `u32` that is read has `below`"));
+        let are_indices = dtypes.iter().all(|it| [DType::I32, DType::U32, DType::I64].contains(it));
+        if arg.below.is_some() && !(access.reads() && are_indices) {
+            return Err(fail("only a tensor of `i32`, `u32` or `i64` that is read has `below`"));
         }
         if matches!((arg.data, dtypes[0]), (Some(Data::Sorted | Data::Distinct), DType::Struct(_)))
         {

@@ -112,6 +112,8 @@ fn built_in_feature(dtype: DType) -> Option<Feature> {
         DType::F16 => Some(Feature::F16),
         // No built-in operation takes f64.
         DType::F32 | DType::F64 => None,
+        // These are read and written as words.
+        DType::BF16 | DType::I64 => None,
         DType::I8 | DType::U8 | DType::I32 | DType::U32 | DType::Bool | DType::Struct(_) => None,
     }
 }
