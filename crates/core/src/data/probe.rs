@@ -15,6 +15,10 @@ pub(super) const REACH: f64 = 1024.0;
 /// so that their rounding errors are independent.
 pub(super) const STEPS: [f64; 4] = [0.2361, 0.5279, 0.7321, 0.9854];
 
+/// The number of [`Probe::Ladder`]s. For f32, each then reaches about three times as far as the
+/// last.
+pub(super) const RUNGS: usize = 4;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Probe {
     /// The same inputs again.
@@ -29,6 +33,9 @@ pub enum Probe {
     /// curve, so any deviation from it is the reference's own rounding. If the reference's result
     /// moves in coarse steps, only a `wide` probe shows them.
     Scale { wide: bool, up: bool, step: usize },
+    /// Scales them by amounts that grow from the narrow probes' to the wide ones'. A result that
+    /// moves in steps then first moves by only a few of them, which shows their size.
+    Ladder { up: bool, rung: usize },
 }
 
 /// How far probes move a round's numbers, relative to their magnitudes.
@@ -57,6 +64,21 @@ impl Amplitudes {
             },
         }
     }
+
+    /// The fraction by which a probe scales all numbers. It is negative for one that scales down.
+    pub fn scaling(self, probe: Probe) -> f64 {
+        let (up, distance) = match probe {
+            Probe::Scale { wide, up, step } => {
+                (up, STEPS[step] * if wide { self.wide } else { self.narrow })
+            }
+            Probe::Ladder { up, rung } => {
+                let span = STEPS[0] * self.wide / self.narrow;
+                (up, self.narrow * span.powf((rung + 1) as f64 / (RUNGS + 1) as f64))
+            }
+            Probe::Repeat | Probe::Jitter(_) | Probe::Reach => return 0.0,
+        };
+        if up { distance } else { -distance }
+    }
 }
 
 impl JobData {
@@ -70,17 +92,14 @@ impl JobData {
         let is_rounded = |value: f64, dtype: DType| {
             dtype.is_float() || (moves_integers && value.abs() > 1.0 / DType::F32.roundoff())
         };
+        let scale = 1.0 + by.scaling(probe);
         let moved = |value: f64, place: u64| match probe {
             Probe::Jitter(draw) => {
                 let key = if draw % 2 == 1 { value.to_bits() >> 8 } else { place };
                 let share = 2.0 * hash_to_unit(key ^ (draw << 56)) - 1.0;
                 value * (1.0 + by.jitter * (share + 1f64.copysign(share)) / 2.0)
             }
-            Probe::Scale { wide, up, step } => {
-                let farthest = if wide { by.wide } else { by.narrow };
-                value * (1.0 + farthest * if up { STEPS[step] } else { -STEPS[step] })
-            }
-            Probe::Repeat | Probe::Reach => value,
+            _ => value * scale,
         };
 
         let inputs = if probe == Probe::Repeat { Vec::new() } else { self.inputs(problem)? };

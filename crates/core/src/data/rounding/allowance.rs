@@ -33,6 +33,9 @@ const SCATTERS: f64 = 12.0;
 /// them.
 const STAIRS: f64 = 2.0;
 
+/// A move is a stair if it is this many times as fast as any shorter probe's.
+const JUMP: f64 = 2.5;
+
 /// Just below 1 an f32 moves in stairs of 2⁻²⁴, and a GPU's `log` may be off by this many there. So
 /// many are allowed only for stairs that small, relative to the inputs.
 const LOG_STAIRS: f64 = 8.0;
@@ -72,10 +75,27 @@ pub(super) struct Element {
     pub scatter: Scatter,
     /// Its value at each of [`STEPS`], in the direction that is being probed.
     pub scaled: [f64; STEPS.len()],
-    /// How fast it moves as all inputs are scaled a little.
-    pub slope: f64,
-    /// Scaling down and scaling up: its first move in a wide probe that its slope does not explain.
-    pub stair: [f64; 2],
+    /// As all inputs are scaled down, and up.
+    pub stairs: [Stairs; 2],
+}
+
+/// Finds the steps in which a result moves, from probes that each reach farther than the last.
+#[derive(Default)]
+pub(super) struct Stairs {
+    /// The fastest that it has moved so far.
+    slope: f64,
+    /// The last move that was far faster than that. A smooth move over many stairs is not.
+    height: f64,
+}
+
+impl Stairs {
+    fn observe(&mut self, distance: f64, scaling: f64) {
+        let slope = distance / scaling.abs();
+        if slope > JUMP * self.slope {
+            self.height = distance;
+        }
+        self.slope = self.slope.max(slope);
+    }
 }
 
 impl Element {
@@ -93,16 +113,16 @@ impl Element {
                 let beyond = distance - 2.0 * dtype.roundoff() * self.wanted.abs().min(f64::MAX);
                 self.sensitivity = self.sensitivity.max(beyond / by.jitter);
             }
+            Probe::Ladder { up, .. } => {
+                self.stairs[usize::from(up)].observe(distance, by.scaling(probe));
+            }
             Probe::Scale { wide, up, step } => {
                 self.scaled[step] = value;
-                let stair = &mut self.stair[usize::from(up)];
-                if !wide && step + 1 == STEPS.len() {
-                    self.slope = self.slope.max(distance / by.narrow);
-                } else if wide
-                    && *stair == 0.0
-                    && distance > 2.0 * self.slope * by.wide * STEPS[step]
-                {
-                    *stair = distance;
+                let stairs = &mut self.stairs[usize::from(up)];
+                if wide {
+                    stairs.observe(distance, by.scaling(probe));
+                } else {
+                    stairs.slope = distance / by.scaling(probe).abs();
                 }
                 if step + 1 == STEPS.len() && self.wanted.is_finite() {
                     let ([a, b, c, _], [w, x, y, z]) = (STEPS, self.scaled);
@@ -341,7 +361,7 @@ impl InputStats {
         let [narrow, wide] = [0, 1].map(|wide| {
             let [below, above] = [0, 1].map(|up| {
                 // A few stairs can lie on a parabola by chance.
-                let stair = if wide == 1 { element.stair[up] } else { 0.0 };
+                let stair = if wide == 1 { element.stairs[up].height } else { 0.0 };
                 let stairs = (STAIRS * stair).max(LOG_STAIRS * stair.min(2.0 * summed * self.size));
                 element.scatter[wide][up].max(typical.scatter[wide][up]).max(stairs / SCATTERS)
             });

@@ -8,7 +8,7 @@ mod allowance;
 mod tests;
 
 use super::agreement::{AgreementRule, Column};
-use super::probe::{Amplitudes, Probe, STEPS};
+use super::probe::{Amplitudes, Probe, RUNGS, STEPS};
 use super::{JobData, Outputs, Pattern};
 use crate::error::Result;
 use crate::kernel::dtype::Field;
@@ -114,8 +114,9 @@ impl Discrepancy {
         let jitters = |draws: std::ops::Range<u64>| draws.map(Probe::Jitter);
         let scales = |wide| {
             let side = move |up| (0..STEPS.len()).map(move |step| Probe::Scale { wide, up, step });
-            side(true).chain(side(false)).collect()
+            side(true).chain(side(false))
         };
+        let ladder = |up| (0..RUNGS).map(move |rung| Probe::Ladder { up, rung });
         let is_rounded =
             |column: &DifferingColumn| column.rule.dtype.is_float() && column.rule.tolerance > 0.0;
         if self.columns.iter().flat_map(|column| &column.differing).any(|each| each.is_unwritten) {
@@ -124,8 +125,8 @@ impl Discrepancy {
             vec![
                 jitters(0..FIRST_JITTERS).chain([Probe::Reach]).collect(),
                 jitters(FIRST_JITTERS..JITTERS).chain([Probe::Repeat]).collect(),
-                scales(false),
-                scales(true),
+                scales(false).collect(),
+                ladder(true).chain(ladder(false)).chain(scales(true)).collect(),
             ]
         } else {
             let count = if self.input_stats.may_flip_integers() { JITTERS } else { 0 };

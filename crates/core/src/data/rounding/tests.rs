@@ -154,6 +154,17 @@ fn a_sum_that_loses_a_term_or_is_kept_in_f16_is_wrong() {
 }
 
 #[test]
+fn a_long_sum_of_equal_terms_excuses_little_more_than_its_own_error() {
+    for term in [0.1, 0.37, 1.0, 2.9, 1234.5] {
+        for (count, error) in [(6000, 0.003), (70_001, 0.025)] {
+            let x = vec![term; count];
+            assert!(!is_wrong(&x, exactly(&x), in_turn), "{count} × {term}");
+            assert!(is_wrong(&x, exactly(&x) * (1.0 - error), in_turn), "{count} × {term}");
+        }
+    }
+}
+
+#[test]
 fn a_variance_in_one_pass_is_wrong_and_one_in_another_order_is_not() {
     fn variance(x: &[f32], sum: fn(&[f32]) -> f32) -> f32 {
         let mean = sum(x) / x.len() as f32;
