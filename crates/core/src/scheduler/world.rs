@@ -208,9 +208,11 @@ impl<W: Waiter> World<W> {
         if compile::hold_if_needed(id, tasks, trials, &devices[device], cache, messages) {
             return;
         }
+        let time = tasks[id].predicted;
         if let Some(job) = dispatch::commit(&mut tasks[id])
             && job.route.has_trial()
-            && let Some(trial) = trial::take_offer(&job.route, devices, caches, trials, messages)
+            && let Some(trial) =
+                trial::take_offer(&job.route, time, devices, caches, trials, messages)
         {
             let job = job.clone();
             self.start_trial(trial, None, Some(AttachedJob { task: id, job: &job, device }));

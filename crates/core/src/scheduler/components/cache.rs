@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::demand::CompileDemand;
 use super::per_device::PerDevice;
 use super::task::TaskIds;
 use crate::error::Result;
@@ -16,6 +17,7 @@ pub struct Cache<W> {
     /// A failure is cached too, so that it is not compiled again.
     entries: HashMap<Fingerprint, Entry>,
     pub pending: HashMap<Fingerprint, PendingCompile<W>>,
+    pub demand: CompileDemand,
     /// The capacity and the counters. Its list of kernels stays empty.
     pub totals: KernelCache,
     /// Counts up with each use.
@@ -38,7 +40,8 @@ pub struct PendingCompile<W> {
 impl<W> Cache<W> {
     pub fn new(capacity: usize) -> Self {
         let totals = KernelCache { capacity, ..KernelCache::default() };
-        Self { entries: HashMap::default(), pending: HashMap::default(), totals, clock: 0 }
+        let (entries, pending, demand) = Default::default();
+        Self { entries, pending, demand, totals, clock: 0 }
     }
 
     pub fn contains(&self, kernel: Fingerprint) -> bool {

@@ -1,6 +1,7 @@
 //! The scheduler's state. Each store is borrowed separately, and its methods change only itself.
 
 mod cache;
+mod demand;
 mod device;
 mod heap;
 mod per_device;

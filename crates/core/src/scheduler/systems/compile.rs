@@ -113,6 +113,7 @@ fn start<'a, W>(
     cache: &'a mut Cache<W>,
     messages: &mut Messages,
 ) -> &'a mut PendingCompile<W> {
+    cache.demand.remove(kernel.fingerprint);
     cache.pending.entry(kernel.fingerprint).or_insert_with(|| {
         cache.totals.misses += 1;
         messages.push((device, DeviceMessage::Compile(kernel.clone(), urgency)));

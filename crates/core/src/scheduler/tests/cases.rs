@@ -219,6 +219,31 @@ fn what_later_trials_will_run_is_compiled_beside_the_one_on_offer() {
 }
 
 #[test]
+fn the_trial_of_a_rare_long_job_is_compiled_before_those_of_many_short_ones() {
+    let mut harness = Harness::new(0, LENGTH, false);
+    let serve = |harness: &mut Harness, route: &Arc<Route>| {
+        let tensors = harness.fresh();
+        let job = harness.submit(route, tensors, 1);
+        harness.result(job).unwrap();
+    };
+    let routes = [10, 10, 300].map(|micros| harness.route(&[(1, micros)]));
+    serve(&mut harness, &routes[0]);
+    for (variant, route) in (1..).zip(&routes) {
+        harness.offer_trial(route, [1, 1]);
+        route.trial().as_mut().unwrap().candidate.kernel = harness.kernel(1, Point(variant));
+    }
+
+    harness.compiles_stall = true;
+    [0, 1, 1, 2, 1, 1].into_iter().for_each(|index| serve(&mut harness, &routes[index]));
+    harness.compiles_stall = false;
+    while harness.step() {}
+    serve(&mut harness, &routes[1]);
+    let is_compiled =
+        |variant| harness.compiled[1].contains(&harness.kernel(1, Point(variant)).fingerprint);
+    assert_eq!([1, 2, 3].map(is_compiled), [true, false, true]);
+}
+
+#[test]
 fn many_tiny_dependent_jobs_stay_on_one_device() {
     let mut harness = Harness::new(0, LENGTH, false);
     let (route, tensors) = (harness.route(&[(0, 2), (1, 3), (2, 3)]), harness.fresh());

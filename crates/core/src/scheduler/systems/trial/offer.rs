@@ -1,5 +1,7 @@
 //! Whether the trial that the selector offers can start.
 
+use std::time::Duration;
+
 use crate::error::Error;
 use crate::message::{Trial, TrialFunding};
 use crate::route::Route;
@@ -8,9 +10,10 @@ use crate::scheduler::event::Messages;
 use crate::scheduler::systems::compile;
 
 /// Takes the trial on offer to a route or to its family, if it can start. No job waits for a trial's
-/// compiles, so this only starts those, and a later job takes the trial.
+/// compiles, so this only starts those, and a later job takes the trial. `job` is this one's time.
 pub fn take_offer<W>(
     route: &Route,
+    job: Duration,
     devices: &Devices,
     caches: &mut Caches<W>,
     trials: &mut Trials<W>,
@@ -20,7 +23,7 @@ pub fn take_offer<W>(
         if trials.is_paused && trial.funding != TrialFunding::Caller {
             return false;
         }
-        let is_compiled = prefetch_kernels(trial, devices, caches, messages);
+        let is_compiled = prefetch_kernels(trial, job, devices, caches, messages);
         let is_funded = trials.has_budget || trial.funding != TrialFunding::Budget;
         is_compiled && is_funded && trials.running.is_none() && trials.standalone.is_empty()
     };
@@ -32,10 +35,11 @@ pub fn take_offer<W>(
     Some(trial)
 }
 
-/// Starts to compile a trial's first missing kernel, and those of the trials after it. Returns
+/// Asks for a trial's first missing kernel to be compiled, and those of the trials after it. Returns
 /// whether the trial has no compile to wait for.
 fn prefetch_kernels<W>(
     trial: &Trial,
+    job: Duration,
     devices: &Devices,
     caches: &mut Caches<W>,
     messages: &mut Messages,
@@ -49,8 +53,14 @@ fn prefetch_kernels<W>(
     } else {
         kernels.find(|&(id, kernel)| compile::is_needed(kernel, &devices[id], &caches[id]))
     };
-    let upcoming = trial.upcoming.iter().map(|kernel| (candidate.device, kernel));
-    for (id, kernel) in missing.into_iter().chain(upcoming) {
+    if let Some((id, kernel)) = missing
+        && !caches[id].pending.contains_key(&kernel.fingerprint)
+    {
+        let next = caches[id].demand.add(kernel, job);
+        compile::prefetch(&next, trial, &devices[id], &mut caches[id], messages);
+    }
+    for kernel in &trial.upcoming {
+        let id = candidate.device;
         compile::prefetch(kernel, trial, &devices[id], &mut caches[id], messages);
     }
     missing.is_none()
