@@ -15,6 +15,7 @@ use kernelyard_core::error::{ErrorKind, Result};
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::kernel::ComputeKernel;
 use kernelyard_core::message::{Done, TaskId};
+use kernelyard_shader::EncodedRun;
 
 /// How long a batch stays open for a read or for more jobs. A separate submit would cost them about
 /// four times as long.
@@ -23,24 +24,15 @@ const LINGER: Duration = Duration::from_micros(4);
 /// A batch of this many orders takes more than a few microseconds to submit or finish.
 const HEAVY_BATCH_ORDERS: usize = 32;
 
-pub(super) type Launches = kernelyard_shader::Commands<Launch>;
-
-/// An order with its buffers allocated and bound. Only its `work` is timed.
-#[derive(Default)]
-pub(super) struct Encoded {
-    pub before: Launches,
-    pub work: Work,
-    pub after: Launches,
-    /// Set if the run may set the error flags. The error then names this kernel.
-    pub flagging_kernel: Option<Arc<ComputeKernel>>,
-}
-
-#[derive(Default)]
+/// An order with its buffers allocated and bound.
 pub(super) enum Work {
-    #[default]
     Nothing,
-    Dispatch(Arc<[Launch]>),
-    Upload(Transfer),
+    /// The kernel is given if it may set the error flags. The error then names it.
+    Run(EncodedRun<Launch>, Option<Arc<ComputeKernel>>),
+    /// A copy or a fill on the device.
+    Blit(Launch),
+    /// A view that is not whole words is uploaded to a temporary, and then blitted into place.
+    Upload(Transfer, Option<Launch>),
     /// The copy is rounded out to whole words. The range is the part of it that the host wants.
     Download(Transfer, Range<usize>, HostBuffer),
 }
@@ -50,12 +42,6 @@ pub(super) struct Transfer {
     pub buffer: wgpu::Buffer,
     pub bytes: Range<usize>,
     pub staged: wgpu::Buffer,
-}
-
-impl From<Work> for Encoded {
-    fn from(work: Work) -> Self {
-        Self { work, ..Self::default() }
-    }
 }
 
 pub(super) struct Batch {
@@ -115,29 +101,33 @@ impl Batch {
     pub fn push(
         &mut self,
         task: TaskId,
-        encoded: Result<Encoded>,
+        work: Result<Work>,
         timed: bool,
         started: Option<Instant>,
     ) {
-        let timed = timed && !matches!(encoded, Err(_) | Ok(Encoded { work: Work::Nothing, .. }));
+        let timed = timed && !matches!(work, Err(_) | Ok(Work::Nothing));
         let interval =
             if timed { self.queries.as_mut().map(TimestampQueries::reserve) } else { None };
         let (mut download, mut slot) = (None, None);
-        let result = encoded.map(|Encoded { before, work, after, flagging_kernel }| {
-            self.dispatch(&before, None);
-            match work {
-                Work::Nothing => {}
-                Work::Dispatch(launches) => self.dispatch(&launches, interval),
-                Work::Upload(transfer) => self.upload(transfer, interval),
-                Work::Download(Transfer { buffer, bytes, staged }, wanted, host) => {
-                    self.copy((&buffer, bytes.start), (&staged, 0), bytes.len(), interval);
-                    download = Some(Box::new((staged, wanted, host)));
+        let result = work.map(|work| match work {
+            Work::Nothing => {}
+            Work::Run(run, flagging_kernel) => {
+                self.dispatch(&run.before, None);
+                self.dispatch(&run.work, interval);
+                self.dispatch(&run.after, None);
+                if let Some(kernel) = flagging_kernel {
+                    self.pass = None;
+                    slot = Some((self.status.copy_flags(&mut self.encoder), kernel));
                 }
             }
-            self.dispatch(&after, None);
-            if let Some(kernel) = flagging_kernel {
-                self.pass = None;
-                slot = Some((self.status.copy_flags(&mut self.encoder), kernel));
+            Work::Blit(launch) => self.dispatch(&[launch], interval),
+            Work::Upload(transfer, blit) => {
+                self.upload(transfer, interval);
+                self.dispatch(blit.as_slice(), None);
+            }
+            Work::Download(Transfer { buffer, bytes, staged }, wanted, host) => {
+                self.copy((&buffer, bytes.start), (&staged, 0), bytes.len(), interval);
+                download = Some(Box::new((staged, wanted, host)));
             }
         });
         let host_time = started.map_or(Duration::ZERO, |started| started.elapsed());

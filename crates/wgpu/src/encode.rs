@@ -1,32 +1,31 @@
 //! Turning an order into commands. Whatever can fail for a single order happens here, so that
 //! the failure does not take the whole batch with it.
 
-use super::batch::{Encoded, Launches, Transfer, Work};
+use super::batch::{Transfer, Work};
 use super::gpu::Gpu;
 use super::staging::CHUNK_BYTES;
 use kernelyard_core::data::POISON;
 use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::message::{Action, Operand, Order};
-use kernelyard_shader::{EncodedRun, Encoder, Run, padded};
+use kernelyard_shader::{Encoder, Run, padded};
 
 /// Buffers are copied in whole words.
 const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
 impl Gpu {
-    pub(super) fn encode(&mut self, order: &Order) -> Result<Encoded> {
+    pub(super) fn encode(&mut self, order: &Order) -> Result<Work> {
         let memory = &mut self.memory;
         let launch = match &order.action {
-            Action::Skip => return Ok(Encoded::default()),
+            Action::Skip => return Ok(Work::Nothing),
             Action::Run { kernel, .. } if kernel.problem().output_bytes() == 0 => {
-                return Ok(Encoded::default());
+                return Ok(Work::Nothing);
             }
             Action::Run { kernel, tensors, scalars } => {
                 let run = Run { kernel, tensors, scalars, trial: order.trial };
-                let EncodedRun { before, work, after, may_set_flags } =
-                    self.launch_cache.encode(run, &self.kernels, memory)?;
-                let flagging_kernel = if may_set_flags { Some(kernel.clone()) } else { None };
-                return Ok(Encoded { before, work: Work::Dispatch(work), after, flagging_kernel });
+                let run = self.launch_cache.encode(run, &self.kernels, memory)?;
+                let flagging_kernel = if run.may_set_flags { Some(kernel.clone()) } else { None };
+                return Ok(Work::Run(run, flagging_kernel));
             }
             Action::Upload { from, to } => return self.upload(from, to, order.trial),
             Action::Download { from, to } => return self.download(from, to),
@@ -39,27 +38,27 @@ impl Gpu {
                 memory.allocator.fill(&buffer, tensor.part.range(), POISON)?
             }
         };
-        Ok(Work::Dispatch([launch].into()).into())
+        Ok(Work::Blit(launch))
     }
 
-    fn download(&mut self, from: &Operand, to: &HostBuffer) -> Result<Encoded> {
+    fn download(&mut self, from: &Operand, to: &HostBuffer) -> Result<Work> {
         let (wanted, buffer) = (from.part.range(), self.memory.tensor(from)?);
         let (skipped, bytes) =
             (wanted.start % WORD, wanted.start / WORD * WORD..wanted.end.next_multiple_of(WORD));
         let transfer = Transfer { buffer, staged: self.staging.empty(bytes.len())?, bytes };
-        Ok(Work::Download(transfer, skipped..skipped + wanted.len(), to.clone()).into())
+        Ok(Work::Download(transfer, skipped..skipped + wanted.len(), to.clone()))
     }
 
-    fn upload(&mut self, from: &HostBuffer, to: &Operand, trial: bool) -> Result<Encoded> {
+    fn upload(&mut self, from: &HostBuffer, to: &Operand, trial: bool) -> Result<Work> {
         let (values, tensor, part) = (from.load()?, self.memory.tensor(to)?, to.part);
-        let mut after = Launches::new();
+        let mut blit = None;
         let (buffer, start, len) = if to.is_whole() {
             (tensor, 0, padded(part.len))
         } else if part.is_whole_words() {
             (tensor, part.start, part.len)
         } else {
             let copy = self.memory.temporary(part.len)?;
-            after.push(self.memory.allocator.copy((&copy, 0), (&tensor, part.range()))?);
+            blit = Some(self.memory.allocator.copy((&copy, 0), (&tensor, part.range()))?);
             (copy, 0, padded(part.len))
         };
 
@@ -70,7 +69,7 @@ impl Gpu {
             let chunk =
                 Transfer { buffer: buffer.clone(), bytes: start + sent..start + end, staged };
             if end == len {
-                return Ok(Encoded { after, ..Work::Upload(chunk).into() });
+                return Ok(Work::Upload(chunk, blit));
             }
             self.batch(trial).upload(chunk, None);
             self.submit_chunk()?;

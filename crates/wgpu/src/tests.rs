@@ -63,12 +63,7 @@ fn make_submit_fail(gpu: &mut Gpu, trial: bool) {
     let buffer = gpu.memory.temporary(4).unwrap();
     let mut launch = gpu.memory.allocator.fill(&buffer, 0..4, 0).unwrap();
     launch.workgroups = [u32::MAX; 3];
-    gpu.batch(trial).push(
-        TaskId::default(),
-        Ok(Work::Dispatch([launch].into()).into()),
-        false,
-        None,
-    );
+    gpu.batch(trial).push(TaskId::default(), Ok(Work::Blit(launch)), false, None);
 }
 
 /// Runs twenty jobs that update a tensor in place through a fault. Then reads another tensor,
