@@ -1,9 +1,15 @@
 //! Finding vendors' libraries, and loading tables of their functions.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, OsStr, OsString};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use kernelyard_core::error::{Error, Result};
+
+/// The environment before any driver was loaded, with which a helper process finds the same devices.
+/// Drivers read theirs once, and an OpenCL loader may cut `OCL_ICD_FILENAMES` short as it does so.
+pub(crate) static FIRST_ENVIRONMENT: LazyLock<Vec<(OsString, OsString)>> =
+    LazyLock::new(|| std::env::vars_os().collect());
 
 /// A library that is never unloaded, since drivers leave threads and exit handlers behind.
 #[derive(Clone, Copy)]
@@ -12,6 +18,7 @@ pub(crate) struct Library(&'static libloading::Library);
 impl Library {
     /// Loads a path, or a bare name from where the system keeps its libraries.
     pub fn open(name: impl AsRef<OsStr>) -> Option<Self> {
+        LazyLock::force(&FIRST_ENVIRONMENT);
         // SAFETY: only drivers and compilers are named, whose initialisers any thread may run.
         unsafe { libloading::Library::new(name) }.ok().map(Self::keep)
     }

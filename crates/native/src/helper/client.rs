@@ -36,7 +36,8 @@ enum Stop {
 impl Helper {
     pub fn new(device: &DeviceInfo) -> Self {
         let index = device.name.trim_start_matches(char::is_alphabetic).parse().unwrap_or_default();
-        Self { open: Open { backend: device.backend, index }, process: None, is_ready: false }
+        let open = Open { backend: device.backend, index, model: device.model.clone() };
+        Self { open, process: None, is_ready: false }
     }
 
     /// Starts the process unless it is running, and does not wait. A run reports any failure.

@@ -15,6 +15,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::server;
+use crate::library::FIRST_ENVIRONMENT;
 
 /// Set only in a helper, to its parent's id.
 const PARENT_VARIABLE: &str = "KERNELYARD_HELPER_OF";
@@ -103,6 +104,8 @@ impl Process {
         let (socket, theirs) = UnixStream::pair()?;
         let child = Command::new(program)
             .args(arguments)
+            .env_clear()
+            .envs(FIRST_ENVIRONMENT.iter().cloned())
             .env(PARENT_VARIABLE, std::process::id().to_string())
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())

@@ -19,6 +19,7 @@ pub(crate) struct Open {
     pub backend: Backend,
     /// The device's number in its API.
     pub index: usize,
+    pub model: String,
 }
 
 #[derive(Serialize, Deserialize)]

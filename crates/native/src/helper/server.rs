@@ -18,10 +18,10 @@ const GUARD_BYTES: usize = 64 << 10;
 
 /// Serves until the host closes the stream.
 pub(super) fn serve(stream: &mut (impl Read + Write)) -> io::Result<()> {
-    let Open { backend, index } = receive(stream)?;
+    let Open { backend, index, model } = receive(stream)?;
     match backend {
         Backend::Cuda => serve_on(cuda::connect_without_compiler(index), stream),
-        _ => serve_on(opencl::connect(index), stream),
+        _ => serve_on(opencl::connect(index, &model), stream),
     }
 }
 

@@ -63,11 +63,20 @@ pub(crate) fn cards(loader_name: &str, settings: &Settings) -> Vec<Result<Card>>
     }
 }
 
-/// A queue on one device, for a helper process.
-pub(crate) fn connect(index: usize) -> Result<OpenCl> {
+/// A queue on one device, for a helper process. A proof on any other model would show nothing.
+pub(crate) fn connect(index: usize, model: &str) -> Result<OpenCl> {
     let (loader, devices) = list(LOADER)?;
-    let &[platform, device] =
-        devices.get(index).ok_or_else(|| Error::device("the device is gone"))?;
+    let is_model = |&&[_, device]: &&[Handle; 2]| {
+        // SAFETY: the device is the loader's, and `bytes` passes the room that it has.
+        let name = loader::bytes(|room, value, size| unsafe {
+            loader.clGetDeviceInfo(device, loader::DEVICE_NAME, room, value, size)
+        });
+        name.is_ok_and(|name| library::text(&name) == model)
+    };
+    let Some(&[platform, device]) = devices.get(index).into_iter().chain(&devices).find(is_model)
+    else {
+        return Err(Error::device(format!("no OpenCL driver offers it {model}")));
+    };
     OpenCl::open(&loader, [platform, device], alignment(&loader, device)?, false)
 }
 
