@@ -3,10 +3,10 @@
 
    An element is computed as its `lane`: a float as an f32, a bool as a u32 that is 0 or 1, and an i64
    as a vec2u with its low word first. With a `width` of 4, an index counts vectors of four elements.
-   An i64 has only the width 1. #}
+   An i64 has only the width 1. With `moves`, an f16 stays one, since a conversion may flush it. #}
 
-{% macro lane(type, width=1) -%}
-    {%- set one = { "f16": "f32", "bf16": "f32", "bool": "u32", "i64": "vec2u" }[type] or type -%}
+{% macro lane(type, width=1, moves=false) -%}
+    {%- set one = { "f16": "f16" if moves else "f32", "bf16": "f32", "bool": "u32", "i64": "vec2u" }[type] or type -%}
     {{ "vec4<" ~ one ~ ">" if width == 4 else one }}
 {%- endmacro %}
 
@@ -25,10 +25,10 @@
 {%- endmacro %}
 
 {# Declares a tensor that is read, and `load_NAME(at)`. #}
-{% macro input(name, binding, type, width=1) %}
+{% macro input(name, binding, type, width=1, moves=false) %}
 @group(0) @binding({{ binding }}) var<storage, read> {{ name }}: array<{{ stored(type, width) }}>;
 
-fn load_{{ name }}(at: u32) -> {{ lane(type, width) }} {
+fn load_{{ name }}(at: u32) -> {{ lane(type, width, moves) }} {
     {% if type == "bf16" and width == 4 %}
     let words = {{ name }}[at];
     return bitcast<vec4f>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
@@ -39,7 +39,7 @@ fn load_{{ name }}(at: u32) -> {{ lane(type, width) }} {
     {% elif type == "bool" %}
     return min(({{ name }}[at / 4u] >> (at % 4u * 8u)) & 255u, 1u);
     {% else %}
-    return {{ lane(type, width) }}({{ name }}[at]);
+    return {{ lane(type, width, moves) }}({{ name }}[at]);
     {% endif %}
 }
 {% endmacro %}
@@ -48,13 +48,13 @@ fn load_{{ name }}(at: u32) -> {{ lane(type, width) }} {
 
    A device that has f16 also has 16-bit integers. Otherwise a lone bf16 shares its word with other
    threads' elements, as a lone bool always does, and takes two atomic operations. #}
-{% macro output(name, binding, type, width=1) %}
+{% macro output(name, binding, type, width=1, moves=false) %}
 {% set is_short = type == "bf16" and width == 1 and supports_f16 %}
 {% set is_shared = type in ["bf16", "bool"] and width == 1 and not is_short %}
 {% set Bits = "vec4u" if width == 4 else "u32" %}
 @group(0) @binding({{ binding }}) var<storage, read_write> {{ name }}: array<{{ "u16" if is_short else "atomic<u32>" if is_shared else stored(type, width) }}>;
 
-fn store_{{ name }}(at: u32, value: {{ lane(type, width) }}) {
+fn store_{{ name }}(at: u32, value: {{ lane(type, width, moves) }}) {
     {% if type == "bf16" %}
     let wide = bitcast<{{ Bits }}>(value);
     let even = wide + {{ Bits }}(0x7fffu) + ((wide >> {{ Bits }}(16u)) & {{ Bits }}(1u));

@@ -25,6 +25,7 @@ mod matmul;
 mod movement;
 mod norm;
 mod numbers;
+mod quantized;
 mod reduce;
 mod softmax;
 
@@ -45,6 +46,7 @@ pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
     (matmul::files().into_iter())
         .chain(elementwise::files())
         .chain([softmax::file(), attention::file(), conv2d::file()])
+        .chain([quantized::file()])
         .chain(norm::files())
         .chain(reduce::files())
         .chain(movement::files())

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use pulp::Simd;
 
 use crate::error::Result;
-use crate::kernel::{CpuCall, DType};
+use crate::kernel::{CpuCall, DType, Element};
 
 /// Calls `$body::<T>(call, ...)` with the Rust type of the job's `T`.
 macro_rules! for_type {
@@ -23,6 +23,58 @@ macro_rules! for_type {
 }
 pub(super) use for_type;
 
+/// A type of float that is computed as f32.
+pub(super) trait Float: Element + Send + Sync {
+    /// These numbers as f32. Unless they are that already, they are written to `buffer`.
+    fn widened<'a>(numbers: &'a [Self], buffer: &'a mut Vec<f32>) -> &'a [f32];
+}
+
+impl Float for f32 {
+    #[inline(always)]
+    fn widened<'a>(numbers: &'a [Self], _: &'a mut Vec<f32>) -> &'a [f32] {
+        numbers
+    }
+}
+
+impl Float for bf16 {
+    #[inline(always)]
+    fn widened<'a>(numbers: &'a [Self], buffer: &'a mut Vec<f32>) -> &'a [f32] {
+        buffer.resize(numbers.len(), 0.0);
+        // `to_f32` tests for NaN, which keeps the loop from being a shift alone.
+        for (wide, number) in buffer.iter_mut().zip(numbers) {
+            *wide = f32::from_bits(u32::from(number.to_bits()) << 16);
+        }
+        buffer
+    }
+}
+
+impl Float for f16 {
+    #[inline(always)]
+    fn widened<'a>(numbers: &'a [Self], buffer: &'a mut Vec<f32>) -> &'a [f32] {
+        buffer.resize(numbers.len(), 0.0);
+        #[cfg(target_arch = "x86_64")]
+        if std::arch::is_x86_feature_detected!("f16c") {
+            // SAFETY: the processor has just been found to have these instructions.
+            unsafe { widen_with_f16c(numbers, buffer) };
+            return buffer;
+        }
+        numbers.convert_to_f32_slice(buffer);
+        buffer
+    }
+}
+
+/// `half` makes a call for each vector, which costs more than the conversion.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "f16c")]
+fn widen_with_f16c(numbers: &[f16], wide: &mut [f32]) {
+    let ((vectors, rest), (wide, wide_rest)) =
+        (numbers.as_chunks::<8>(), wide.as_chunks_mut::<8>());
+    for (wide, &vector) in wide.iter_mut().zip(vectors) {
+        *wide = bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(vector)));
+    }
+    rest.convert_to_f32_slice(wide_rest);
+}
+
 /// A tensor of any float type, as f32.
 pub(super) fn floats<'a>(call: &CpuCall<'a>, name: &str) -> Result<Cow<'a, [f32]>> {
     first_floats(call, name, usize::MAX)
@@ -34,12 +86,14 @@ pub(super) fn first_floats<'a>(
     name: &str,
     count: usize,
 ) -> Result<Cow<'a, [f32]>> {
-    fn first<T>(all: &[T], count: usize) -> &[T] {
-        all.get(..count).unwrap_or(all)
+    fn first<T: Float>(all: &[T], count: usize) -> Vec<f32> {
+        let mut wide = Vec::new();
+        T::widened(all.get(..count).unwrap_or(all), &mut wide);
+        wide
     }
     Ok(match dtype(call, name)? {
-        DType::F16 => first(call.input::<f16>(name)?, count).to_f32_vec().into(),
-        DType::BF16 => first(call.input::<bf16>(name)?, count).to_f32_vec().into(),
+        DType::F16 => first(call.input::<f16>(name)?, count).into(),
+        DType::BF16 => first(call.input::<bf16>(name)?, count).into(),
         _ => Cow::Borrowed(call.input(name)?),
     })
 }

@@ -20,7 +20,8 @@ pub(super) fn file() -> KernelFile {
             "implicit.wgsl",
             "../matmul/tiles.wgsl",
             "../matmul/locate.wgsl",
-            "../matmul/operand.wgsl"
+            "../matmul/operand.wgsl",
+            "../elements.wgsl"
         ],
         [unfolded]
     )

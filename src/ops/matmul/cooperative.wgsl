@@ -6,7 +6,7 @@ enable wgpu_cooperative_matrix;
 {% include "locate.wgsl" %}
 
 {{ operand("a", 0, "p.M", A_ALONG, A_WIDE, RAGGED_K, T, BATCHED) }}
-{{ operand("b", 1, "p.N", B_ALONG, B_WIDE, RAGGED_K, T, BATCHED) }}
+{{ operand("b", 1, "p.N", B_ALONG, B_WIDE, RAGGED_K, U, BATCHED) }}
 
 {# A staged row has `quads` vectors, and two more so that the rows of a fragment spread over the banks. #}
 {% set LEFT = { "name": "a", "first": "place.y", "along_k": A_ALONG, "quads": (BK if A_ALONG else BM) // 4, "rows": BM if A_ALONG else BK, "base": 0 } %}

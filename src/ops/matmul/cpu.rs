@@ -3,12 +3,13 @@
 use std::borrow::Cow;
 
 use gemm::Parallelism;
+use half::{bf16, f16};
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::kernel::{CpuCall, exp};
-use crate::ops::numbers::{dot, fill_floats, floats, rows_in_a_task};
+use crate::kernel::{CpuCall, DType, exp};
+use crate::ops::numbers::{Float, dot, dtype, fill_floats, floats, rows_in_a_task};
 
 /// A matrix in a slice, with the distance between its rows and between its columns.
 #[derive(Clone, Copy)]
@@ -71,7 +72,8 @@ pub(in crate::ops) fn multiply(
 pub(super) fn packed(call: &mut CpuCall<'_>) -> Result<()> {
     let threads = if flag(call, "NESTED")? { Parallelism::Rayon(0) } else { Parallelism::None };
     let bands = call.integer("BANDS")?;
-    each_product(call, |a, b, c| {
+    let (a, b) = (floats(call, "a")?, floats(call, "b")?);
+    each_product(call, &a, &b, |a, b, c| {
         let rows = a.rows.div_ceil(bands);
         let bands = c.par_chunks_mut(rows * b.cols).enumerate();
         bands.for_each(|(band, c)| multiply(a, b, band * rows, c, threads));
@@ -80,18 +82,30 @@ pub(super) fn packed(call: &mut CpuCall<'_>) -> Result<()> {
 
 /// A dot product for each element. With few columns or few rows, packing would cost more than it saves.
 pub(super) fn dots(call: &mut CpuCall<'_>) -> Result<()> {
-    let task = call.integer("ROWS")?;
-    let tall = |a: Matrix<'_>, b: Matrix<'_>, c: &mut [f32]| {
+    let [m, n, _] = sizes(call)?;
+    match dtype(call, if m >= n { "a" } else { "b" })? {
+        DType::F16 => dots_of::<f16>(call),
+        DType::BF16 => dots_of::<bf16>(call),
+        _ => dots_of::<f32>(call),
+    }
+}
+
+/// `T` is the type of the longer operand, which is widened a line at a time, in the cache.
+fn dots_of<T: Float>(call: &mut CpuCall<'_>) -> Result<()> {
+    let ([m, n, _], task) = (sizes(call)?, call.integer("ROWS")?);
+    let tall = |a: Matrix<'_, T>, b: Matrix<'_>, c: &mut [f32]| {
         let (rows, columns, n, k) = (a.by_rows(), b.transposed().by_rows(), b.cols, a.cols);
         let task = if task == 0 { a.rows } else { task };
         c.par_chunks_mut(task * n).zip(rows.par_chunks(task * k)).for_each(|(c, rows)| {
             pulp::Arch::new().dispatch(Dots { rows, columns: &columns, c, k });
         });
     };
-    each_product(call, |a, b, c| {
-        if a.rows >= b.cols {
-            return tall(a, b, c);
-        }
+    if m >= n {
+        let (a, b) = (call.input("a")?, floats(call, "b")?);
+        return each_product(call, a, &b, tall);
+    }
+    let (a, b) = (floats(call, "a")?, call.input::<T>("b")?);
+    each_product(call, &a, b, |a, b, c| {
         let mut turned = vec![0.0; c.len()];
         tall(b.transposed(), a.transposed(), &mut turned);
         c.copy_from_slice(&Matrix::new(&turned, a.rows, b.cols, true).by_rows());
@@ -121,16 +135,17 @@ pub(super) fn bytes(call: &mut CpuCall<'_>) -> Result<()> {
 }
 
 /// Has each product of the batch computed, and adds the bias, the activation and the residual.
-fn each_product(
+fn each_product<A: Float, B: Float>(
     call: &mut CpuCall<'_>,
-    product: impl Fn(Matrix<'_>, Matrix<'_>, &mut [f32]) + Sync,
+    a: &[A],
+    b: &[B],
+    product: impl Fn(Matrix<'_, A>, Matrix<'_, B>, &mut [f32]) + Sync,
 ) -> Result<()> {
     /// Fewer elements than this are not worth a task of their own.
     const CHUNK: usize = 1 << 15;
 
     let [m, n, k] = sizes(call)?;
-    let (a, b, bias, residual) =
-        (floats(call, "a")?, floats(call, "b")?, floats(call, "bias")?, floats(call, "residual")?);
+    let (bias, residual) = (floats(call, "bias")?, floats(call, "residual")?);
     let (a_t, b_t, relu, gelu) =
         (flag(call, "a_t")?, flag(call, "b_t")?, flag(call, "relu")?, flag(call, "gelu")?);
     fill_floats(call, "c", |c| {
@@ -169,20 +184,22 @@ fn flag(call: &CpuCall<'_>, name: &str) -> Result<bool> {
     Ok(call.integer::<u8>(name)? == 1)
 }
 
-struct Dots<'a> {
-    rows: &'a [f32],
+struct Dots<'a, T> {
+    rows: &'a [T],
     columns: &'a [f32],
     c: &'a mut [f32],
     k: usize,
 }
 
-impl WithSimd for Dots<'_> {
+impl<T: Float> WithSimd for Dots<'_, T> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { rows, columns, c, k } = self;
+        let mut buffer = Vec::new();
         for (c, row) in c.chunks_mut(columns.len() / k).zip(rows.chunks(k)) {
+            let row = T::widened(row, &mut buffer);
             for (c, column) in c.iter_mut().zip(columns.chunks(k)) {
                 *c = dot(simd, row, column);
             }

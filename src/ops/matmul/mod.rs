@@ -19,6 +19,7 @@ pub(super) fn files() -> [KernelFile; 3] {
             &toml,
             [
                 "plain.wgsl",
+                "blocks.wgsl",
                 "thin.wgsl",
                 "cooperative.wgsl",
                 "tiled.wgsl",
@@ -26,7 +27,8 @@ pub(super) fn files() -> [KernelFile; 3] {
                 "locate.wgsl",
                 "operand.wgsl",
                 "result.wgsl",
-                "../combine.wgsl"
+                "../combine.wgsl",
+                "../elements.wgsl"
             ],
             [packed, dots]
         )

@@ -1,18 +1,19 @@
 // The sizes of a product, and the way from its sums to `c`.
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T, U]) }}
 
 struct Params { M: u32, N: u32, K: u32, BATCH: u32, SPLIT: u32, a_t: u32, b_t: u32 }
 
-@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
-@group(0) @binding(3) var<storage, read> residual: array<{{ T }}>;
-@group(0) @binding(4) var<storage, read_write> c: array<{{ "vec4<" ~ T ~ ">" if C_WIDE else T }}>;
+{{ input("bias", 2, T) }}
+{{ input("residual", 3, T) }}
+{{ output("c", 4, T, 4 if C_WIDE else 1) }}
 @group(0) @binding(5) var<uniform> p: Params;
 
 // Which product of the batch this thread works on.
 var<private> item: u32;
 
-fn complete(row: u32, col: u32, sum: f32) -> {{ T }} {
-    var v = sum{{ " + f32(bias[col])" if has_bias else "" }};
+fn complete(row: u32, col: u32, sum: f32) -> f32 {
+    var v = sum{{ " + load_bias(col)" if has_bias else "" }};
     {% if relu %}
     // Negative, and no NaN. A driver turns `v < 0` here into a `max`, which loses a NaN.
     v = select(v, 0.0, bitcast<u32>(v) - 0x80000001u < 0x7f800000u);
@@ -22,19 +23,19 @@ fn complete(row: u32, col: u32, sum: f32) -> {{ T }} {
     let e = exp(-1.5957691216 * size * (1.0 + 0.044715 * size * size));
     v *= select(1.0, e, v < 0.0) / (1.0 + e);
     {% endif %}
-    return {{ T }}(v{{ " + f32(residual[(item * p.M + row) * p.N + col])" if has_residual else "" }});
+    return v{{ " + load_residual((item * p.M + row) * p.N + col)" if has_residual else "" }};
 }
 
 {% if C_WIDE %}
 fn store(row: u32, col: u32, sums: vec4f) {
     if row < p.M && col < p.N {
-        c[((item * p.M + row) * p.N + col) / 4u] = vec4({% for at in range(4) %}complete(row, col + {{ at }}u, sums[{{ at }}]), {% endfor %});
+        store_c(((item * p.M + row) * p.N + col) / 4u, vec4({% for at in range(4) %}complete(row, col + {{ at }}u, sums[{{ at }}]), {% endfor %}));
     }
 }
 {% else %}
 fn store_one(row: u32, col: u32, sum: f32) {
     if row < p.M && col < p.N {
-        c[(item * p.M + row) * p.N + col] = complete(row, col, sum);
+        store_c((item * p.M + row) * p.N + col, complete(row, col, sum));
     }
 }
 

@@ -9,7 +9,7 @@
 alias Sum = {{ "f32" if LONG_ALONG else "vec4f" }};
 
 {{ operand("a", 0, "p.M", A_ALONG, A_WIDE, true, T, BATCHED) }}
-{{ operand("b", 1, "p.N", B_ALONG, B_WIDE, true, T, BATCHED) }}
+{{ operand("b", 1, "p.N", B_ALONG, B_WIDE, true, U, BATCHED) }}
 
 var<workgroup> slots: array<Sum, {{ LANES * TEAMS }}>;
 

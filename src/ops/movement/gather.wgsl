@@ -1,12 +1,13 @@
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, lane, output %}
+{{ enable([T]) }}
 
 struct Params { rows: u32, cols: u32, n: u32 }
 
-alias Vector = {{ "vec4<" ~ T ~ ">" if WIDTH == 4 else T }};
+alias Vector = {{ lane(T, WIDTH, moves=true) }};
 
-@group(0) @binding(0) var<storage, read> table: array<Vector>;
-@group(0) @binding(1) var<storage, read> indices: array<u32>;
-@group(0) @binding(2) var<storage, read_write> out: array<Vector>;
+{{ input("table", 0, T, WIDTH, moves=true) }}
+{{ input("indices", 1, I) }}
+{{ output("out", 2, T, WIDTH, moves=true) }}
 @group(0) @binding(3) var<uniform> p: Params;
 
 @compute @workgroup_size({{ BLOCK }})
@@ -16,10 +17,10 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) group
     if at >= p.n * vectors {
         return;
     }
-    let row = indices[at / vectors];
+    let row = u32(load_indices(at / vectors){{ ".x" if I == "i64" else "" }});
     var v = Vector();
     if row < p.rows {
-        v = table[row * vectors + at % vectors];
+        v = load_table(row * vectors + at % vectors);
     }
-    out[at] = v;
+    store_out(at, v);
 }

@@ -6,7 +6,17 @@ use crate::kernel::KernelFile;
 
 pub(super) fn files() -> [KernelFile; 2] {
     [
-        kernel_file!("transpose", include_str!("transpose.toml"), ["transpose.wgsl"], [transpose]),
-        kernel_file!("gather", include_str!("gather.toml"), ["gather.wgsl"], [gather]),
+        kernel_file!(
+            "transpose",
+            &render!(["transpose.toml"]),
+            ["transpose.wgsl", "../elements.wgsl"],
+            [transpose]
+        ),
+        kernel_file!(
+            "gather",
+            &render!(["gather.toml"]),
+            ["gather.wgsl", "../elements.wgsl"],
+            [gather]
+        ),
     ]
 }

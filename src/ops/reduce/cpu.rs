@@ -7,8 +7,8 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::kernel::CpuCall;
-use crate::ops::numbers::{for_type, rows_in_a_task, total};
+use crate::kernel::{CpuCall, DType, Element};
+use crate::ops::numbers::{dtype, for_type, rows_in_a_task, total};
 
 /// The most elements in a piece of a row. So many 32-bit integers add up exactly in an f64.
 const PIECE: usize = 1 << 16;
@@ -36,7 +36,37 @@ numbers! {
 }
 
 pub(super) fn reduce(call: &mut CpuCall<'_>) -> Result<()> {
-    for_type!(reduce_as(call))
+    match dtype(call, "x")? {
+        DType::I64 => reduce_exactly(call, i64::wrapping_add),
+        DType::Bool => reduce_exactly(call, |a: bool, b| a | b),
+        _ => for_type!(reduce_as(call)),
+    }
+}
+
+/// `sum`, `max` and `argmax`, for the types that do not go through an f64.
+fn reduce_exactly<T: Element + Ord + Default + Send + Sync>(
+    call: &mut CpuCall<'_>,
+    add: impl Fn(T, T) -> T + Copy + Send + Sync,
+) -> Result<()> {
+    let (kind, [lines, length]) =
+        (call.value("KIND")?.to_string(), [call.integer("LINES")?, call.integer("LENGTH")?]);
+    let (x, task) = (call.input::<T>("x")?, rows_in_a_task(call, lines, length)?);
+    let piece = rows_in_a_task(call, usize::MAX, 1)?;
+    let row = |index: usize| x[index * length..][..length].par_iter().copied().with_min_len(piece);
+    if kind == "argmax" {
+        let out = call.output::<u32>("out")?.par_iter_mut().enumerate().with_min_len(task);
+        out.for_each(|(index, out)| {
+            let first = row(index).enumerate().min_by_key(|&(at, value)| (Reverse(value), at));
+            *out = first.map_or(0, |(at, _)| at as u32);
+        });
+        return Ok(());
+    }
+    let out = call.output::<T>("out")?.par_iter_mut().enumerate().with_min_len(task);
+    out.for_each(|(index, out)| {
+        let result = if kind == "sum" { row(index).reduce_with(add) } else { row(index).max() };
+        *out = result.unwrap_or_default();
+    });
+    Ok(())
 }
 
 fn reduce_as<T: Number>(call: &mut CpuCall<'_>) -> Result<()> {

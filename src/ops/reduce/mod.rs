@@ -7,16 +7,17 @@ use crate::kernel::KernelFile;
 const FLOATS: &str = "'f32', 'f16'";
 const WORDS: &str = "'f32', 'f16', 'i32', 'u32'";
 
-/// The name of each reduction, the names of its inputs, and their types.
-const REDUCTIONS: [(&str, &str, &str); 8] = [
-    ("sum", "x", WORDS),
-    ("mean", "x", FLOATS),
-    ("max", "x", WORDS),
-    ("argmax", "x", WORDS),
-    ("dot", "x y", FLOATS),
-    ("correlation", "x y", FLOATS),
-    ("mse", "x y", FLOATS),
-    ("mae", "x y", FLOATS),
+/// The name of each reduction, the names of its inputs, their first types, and those that its
+/// second revision added.
+const REDUCTIONS: [(&str, &str, &str, &str); 8] = [
+    ("sum", "x", WORDS, "'bf16', 'i64'"),
+    ("mean", "x", FLOATS, "'bf16'"),
+    ("max", "x", WORDS, "'bf16', 'i64', 'bool'"),
+    ("argmax", "x", WORDS, "'bf16', 'i64'"),
+    ("dot", "x y", FLOATS, "'bf16'"),
+    ("correlation", "x y", FLOATS, "'bf16'"),
+    ("mse", "x y", FLOATS, "'bf16'"),
+    ("mae", "x y", FLOATS, "'bf16'"),
 ];
 
 /// What a reduction runs over: a whole tensor, or each row.
@@ -40,7 +41,7 @@ const FORMS: [Form; 2] = [
 ];
 
 pub(super) fn files() -> impl Iterator<Item = KernelFile> {
-    REDUCTIONS.into_iter().flat_map(|(kind, inputs, types)| {
+    REDUCTIONS.into_iter().flat_map(|(kind, inputs, types, later_types)| {
         FORMS.map(|form| {
             let magnitude = typical_magnitude(kind, form.length);
             let toml = render!(
@@ -49,6 +50,7 @@ pub(super) fn files() -> impl Iterator<Item = KernelFile> {
                 suffix = form.suffix,
                 inputs = inputs,
                 types = types,
+                later_types = later_types,
                 input_shape = form.input_shape,
                 result_type = if kind == "argmax" { "u32" } else { "T" },
                 result_shape = form.result_shape,
@@ -60,7 +62,13 @@ pub(super) fn files() -> impl Iterator<Item = KernelFile> {
             kernel_file!(
                 kind,
                 &toml,
-                ["reduce.wgsl", "states.wgsl", "../combine.wgsl", "../units.wgsl"],
+                [
+                    "reduce.wgsl",
+                    "states.wgsl",
+                    "../combine.wgsl",
+                    "../units.wgsl",
+                    "../elements.wgsl"
+                ],
                 [reduce]
             )
         })

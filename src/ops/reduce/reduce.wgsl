@@ -1,22 +1,24 @@
 // `main` reduces each part of each row. Where a row has several, `join` then reduces those.
 {% from "../combine.wgsl" import combine %}
-{% set NUMBER = "f32" if T == "f16" else T %}
+{% from "../elements.wgsl" import enable, input, lane, output %}
+{% set NUMBER, RESULT = lane(T), "u32" if KIND == "argmax" else T %}
 {% set IS_FLOAT_SUM = NUMBER == "f32" and KIND not in ["max", "argmax", "correlation"] %}
 {% set SECOND = "y" if KIND in ["dot", "correlation", "mse", "mae"] else "x" %}
-{% if T == "f16" %} enable f16; {% endif %}
+{{ enable([T]) }}
 
 struct Params { LINES: u32, LENGTH: u32, PARTS: u32 }
 
 alias Number = {{ NUMBER }};
-alias Result = {{ "u32" if KIND == "argmax" else T }};
-alias Vector = {{ "vec4<" ~ T ~ ">" if WIDTH == 4 else T }};
+alias Pair = {{ "vec4u" if T == "i64" else "vec2<Number>" }};
+alias Result = {{ lane(RESULT) }};
+alias Vector = {{ lane(T, WIDTH) }};
 
 const LANES = {{ LANES }}u;
 const TEAMS = {{ TEAMS }}u;
 
-@group(0) @binding(0) var<storage, read> x: array<Vector>;
-@group(0) @binding(1) var<storage, read> y: array<Vector>;
-@group(0) @binding(2) var<storage, read_write> out: array<Result>;
+{{ input("x", 0, T, WIDTH) }}
+{{ input("y", 1, T, WIDTH) }}
+{{ output("out", 2, RESULT) }}
 @group(0) @binding(3) var<storage, read_write> parts: array<Packed>;
 @group(0) @binding(4) var<uniform> p: Params;
 
@@ -24,8 +26,8 @@ var<workgroup> slots: array<State, LANES * TEAMS>;
 
 {% include "states.wgsl" %}
 
-fn pair(a: Vector, b: Vector, part: u32) -> vec2<Number> {
-    return vec2<Number>({{ "vec2(a[part], b[part])" if WIDTH == 4 else "vec2(a, b)" }});
+fn pair(a: Vector, b: Vector, part: u32) -> Pair {
+    return Pair({{ "a[part], b[part]" if WIDTH == 4 else "a, b" }});
 }
 
 @compute @workgroup_size(LANES * TEAMS)
@@ -41,14 +43,14 @@ fn main(
     let start = min(row, p.LINES - 1u) * vectors;
     let first = team % p.PARTS * {{ LANES * DEPTH }}u;
     let end = min(first + {{ LANES * DEPTH }}u, vectors);
-    let origin = pair(x[start], {{ SECOND }}[start], 0u);
+    let origin = pair(load_x(start), load_{{ SECOND }}(start), 0u);
 
     var state = State();
     for (var next = first + lane; next < end; next += 4u * LANES) {
         {% for turn in range(4) %}
         let at{{ turn }} = next + {{ turn * LANES }}u;
-        let a{{ turn }} = x[start + min(at{{ turn }}, end - 1u)];
-        let b{{ turn }} = {{ SECOND }}[start + min(at{{ turn }}, end - 1u)];
+        let a{{ turn }} = load_x(start + min(at{{ turn }}, end - 1u));
+        let b{{ turn }} = load_{{ SECOND }}(start + min(at{{ turn }}, end - 1u));
         {% endfor %}
         var some = State();
         {% if IS_FLOAT_SUM %}
@@ -80,7 +82,7 @@ fn main(
 
     if lane == 0u && row < p.LINES {
         if p.PARTS == 1u {
-            out[row] = result(state, row);
+            store_out(row, result(state, row));
         } else {
             parts[team] = pack(state);
         }
@@ -101,6 +103,6 @@ fn join(
     }
     {{ combine("state", "merge", "slots", LANES) }}
     if lane == 0u && row < p.LINES {
-        out[row] = result(state, row);
+        store_out(row, result(state, row));
     }
 }

@@ -2,13 +2,38 @@
 // `single` takes one element, with its row's first as `origin`. `State()` stands for none.
 {% include "../units.wgsl" %}
 
-{% if KIND in ["max", "argmax"] %}
+{% if T == "i64" %}
+// The two words of a sum. Or those of the maximum with its sign flipped, so that they order it, and
+// the complement of its index.
+alias State = vec4u;
+alias Packed = vec4u;
+
+fn single(v: Pair, origin: Pair, index: u32) -> State {
+    return State(v.x, v.y{{ "" if KIND == "sum" else " ^ 0x80000000u" }}, ~index, 0u);
+}
+
+fn merge(a: State, b: State) -> State {
+    {% if KIND == "sum" %}
+    return State(a.x + b.x, a.y + b.y + u32(a.x + b.x < a.x), 0u, 0u);
+    {% else %}
+    return select(a, b, b.y > a.y || (b.y == a.y && (b.x > a.x || (b.x == a.x && b.z > a.z))));
+    {% endif %}
+}
+
+fn pack(state: State) -> Packed { return state; }
+fn unpack(words: Packed) -> State { return words; }
+
+fn result(state: State, row: u32) -> Result {
+    return {{ { "sum": "state.xy", "max": "state.xy ^ vec2(0u, 0x80000000u)", "argmax": "~state.z" }[KIND] }};
+}
+
+{% elif KIND in ["max", "argmax"] %}
 // A key that orders the values, with NaN on top, and the complement of the index, so that the
 // larger state has the larger value, or else the earlier one.
 alias State = vec2u;
 alias Packed = vec2u;
 
-fn single(v: vec2<Number>, origin: vec2<Number>, index: u32) -> State {
+fn single(v: Pair, origin: Pair, index: u32) -> State {
     let bits = bitcast<u32>(v.x);
     {% if NUMBER == "f32" %}
     let size = bits & 0x7fffffffu;
@@ -30,7 +55,7 @@ fn result(state: State, row: u32) -> Result {
     return ~state.y;
     {% else %}
     let at = row * p.LENGTH + ~state.y;
-    return x[at / {{ WIDTH }}u]{{ "[at % 4u]" if WIDTH == 4 else "" }};
+    return load_x(at / {{ WIDTH }}u){{ "[at % 4u]" if WIDTH == 4 else "" }};
     {% endif %}
 }
 
@@ -129,7 +154,7 @@ fn result(state: State, row: u32) -> Result {
 alias State = Number;
 alias Packed = u32;
 
-fn single(v: vec2<Number>, origin: vec2<Number>, index: u32) -> State { return v.x; }
+fn single(v: Pair, origin: Pair, index: u32) -> State { return v.x; }
 fn merge(a: State, b: State) -> State { return a + b; }
 fn pack(state: State) -> Packed { return bitcast<u32>(state); }
 fn unpack(words: Packed) -> State { return bitcast<State>(words); }

@@ -139,7 +139,7 @@ impl Case {
         };
         match self.problem.operation().name() {
             "softmax" => 1e-30,
-            "matmul" | "batched_matmul" => size(&["k"]) / 3.0,
+            "matmul" | "batched_matmul" | "matmul_quantized" => size(&["k"]) / 3.0,
             "conv2d" => size(&["c", "r", "s"]) / 3.0,
             "sum" | "dot" | "sum_rows" | "dot_rows" => size(&["n", "cols"]) / 3.0,
             _ => 0.1,

@@ -63,6 +63,7 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
                 + given.or("bias", index % cols, 0.0)
         }
         "matmul" | "batched_matmul" | "matmul_i8" => product(given, index),
+        "matmul_quantized" => quantized_product(given, index),
         "conv2d" => convolution(given, index),
         "causal_attention" => attention(given, index),
         reduction => reduce(reduction, given, index),
@@ -147,6 +148,20 @@ fn product(given: &Given, index: usize) -> f64 {
             (sum, _, 1) => gelu(sum),
             (sum, ..) => sum,
         }
+}
+
+fn quantized_product(given: &Given, index: usize) -> f64 {
+    let [n, k, bits, group] = ["n", "k", "bits", "group"].map(|name| given.size(name));
+    let term = |p: usize| {
+        let at = index % n * k + p;
+        let byte = given.tensors["weights"][at * bits / 8] as u8;
+        let q = if bits == 8 { byte } else { [byte % 16, byte / 16][p % 2] };
+        let zero = given.or("zeros", at / group, if bits == 8 { 128.0 } else { 8.0 });
+        given.tensors["a"][index / n * k + p]
+            * (f64::from(q) - zero)
+            * given.at("scales", at / group)
+    };
+    (0..k).map(term).sum()
 }
 
 fn convolution(given: &Given, index: usize) -> f64 {

@@ -35,7 +35,7 @@ fn draw(
                 (_, "T") => {
                     return random.choice(&operation.tensors()[0].dtypes).copied().map(Value::from);
                 }
-                (_, "U") => {
+                (_, "U" | "I") => {
                     return random.choice(&operation.tensors()[1].dtypes).copied().map(Value::from);
                 }
                 (_, "a_t" | "b_t" | "relu" | "gelu") => return Some(random.bool().into()),
@@ -44,6 +44,9 @@ fn draw(
                 | ("conv2d", "n") => &[1, 2, 3],
                 (_, "pad_h" | "pad_w") => &[0, 1, 4],
                 (_, "heads" | "tokens") => &[1, 2, 6],
+                (_, "bits") => &[4, 8],
+                (_, "group") => &[32, 128, 3, 20],
+                ("matmul_quantized", "k") => &[6, 60, 96, 384, 4480],
                 (_, "dim") => &[1, 5, 12, 64],
                 ("conv2d", _) => &[1, 3, 8, 17, 32, 70],
                 (_, name) if !operation.dimensions().iter().any(|known| known == name) => {
@@ -146,7 +149,7 @@ enum Group {
 fn group(operation: &str) -> Group {
     match operation {
         "matmul" => Group::Matmul,
-        "batched_matmul" | "matmul_i8" | "conv2d" => Group::OtherProducts,
+        "batched_matmul" | "matmul_i8" | "matmul_quantized" | "conv2d" => Group::OtherProducts,
         _ if operation.ends_with("_rows") => Group::RowReductions,
         _ => Group::Rest,
     }
@@ -223,6 +226,7 @@ fn every_shader_compiles_with_nvrtc() {
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
     (device.limits.max_threads, device.limits.max_workgroup_bytes) = (1024, 48 << 10);
     device.backend = Backend::Cuda;
+    device.features.push(Feature::Subgroups);
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     let kernels = rt.kernels().target(Target::Gpu).list();
     assert!(kernels.len() > 50);

@@ -134,7 +134,7 @@ fn range(NumberSpec { dtype, .. }: NumberSpec, [low, high]: [f64; 2]) -> String 
 /// A few values of an input, and its minimum and maximum. The values are taken at `place`, the
 /// relative position of the wrong output element.
 fn excerpt(input: &Input<'_>, place: f64) -> String {
-    let (NumberSpec { dtype, len, .. }, values) = (input.numbers, input.values());
+    let NumberSpec { dtype, len, .. } = input.numbers;
     let first = ((place * len as f64).round() as usize).min(len.saturating_sub(SHOWN_VALUES));
     let some = input.exact_values().skip(first).take(SHOWN_VALUES);
     let some = some.map(|(value, remainder)| dtype.show_exact(value, remainder));
@@ -142,7 +142,10 @@ fn excerpt(input: &Input<'_>, place: f64) -> String {
     if len <= SHOWN_VALUES {
         return format!("`{name}`{path} = [{some}]");
     }
-    let [low, high] = [f64::min, f64::max]
-        .map(|pick| dtype.show(values.clone().reduce(pick).unwrap_or_default()));
+    let numbers = || input.exact_values().filter(|(value, _)| !value.is_nan());
+    let order = |a: &(f64, i16), b: &(f64, i16)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
+    let ends =
+        [numbers().min_by(order), numbers().max_by(order)].map(|it| it.unwrap_or((f64::NAN, 0)));
+    let [low, high] = ends.map(|(value, remainder)| dtype.show_exact(value, remainder));
     format!("`{name}`[{first}..]{path} = [{some}, ...], of {len} values from {low} to {high}")
 }

@@ -65,10 +65,17 @@ impl<'a> Call<'a> {
         let given =
             || operation.tensors.iter().zip(tensors).filter_map(|(arg, &t)| Some((arg, t?)));
         given().try_for_each(|(arg, tensor)| call.fit_type(arg, tensor))?;
+        for variable in &operation.types {
+            if matches!(call.origins[variable.slot], Origin::Nowhere) {
+                call.frame[variable.slot] = variable.default(&call.frame);
+            }
+        }
         call.cast_scalars()?;
         given().try_for_each(|(arg, tensor)| call.fit_dimensions(arg, tensor.shape))?;
         call.check_dimensions()?;
-        given().try_for_each(|(arg, tensor)| call.check_formulas(arg, tensor.shape))?;
+        let shapes = given().try_for_each(|(arg, tensor)| call.check_formulas(arg, tensor.shape));
+        // If a requirement is broken too, it is the cause: the expected shape means nothing.
+        shapes.map_err(|error| operation.check_problem(&call.frame).err().unwrap_or(error))?;
         Ok(call)
     }
 
@@ -124,8 +131,7 @@ impl<'a> Call<'a> {
                 Value::Float(size @ 0.0..) if size.fract() == 0.0 => (size as i64).into(),
                 _ => return Err(refuse("a size is a whole number from 0")),
             }
-        } else if let Some(variable) = operation.types.iter().find(|variable| variable.slot == slot)
-        {
+        } else if let Some(variable) = operation.type_at(slot) {
             let dtype = value.as_dtype().filter(|dtype| variable.choices.contains(dtype));
             dtype.ok_or_else(|| refuse(&format!("must be {}", either(&variable.choices))))?.into()
         } else if operation.scalar_slots().contains(&slot) {

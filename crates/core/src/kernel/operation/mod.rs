@@ -237,6 +237,15 @@ impl ScalarArg {
 pub(super) struct TypeVariable {
     pub slot: usize,
     pub choices: Vec<DType>,
+    /// If a revision split it off from another variable, that one's slot.
+    pub follows: Option<usize>,
+}
+
+impl TypeVariable {
+    /// Its type where a call does not determine it.
+    pub fn default(&self, frame: &[Value]) -> Value {
+        self.follows.map_or(self.choices[0].into(), |slot| frame[slot].clone())
+    }
 }
 
 /// What to compute: a name, and arguments with their access, type and symbolic shape.
@@ -308,6 +317,10 @@ impl Operation {
             format!("{:?}", (&op.flops_per_element, &op.requirements, earlier, limits, below))
         };
         self.fingerprint == other.fingerprint && rest(self) == rest(other)
+    }
+
+    fn type_at(&self, slot: usize) -> Option<&TypeVariable> {
+        self.types.iter().find(|variable| variable.slot == slot)
     }
 
     /// Each slot of a `has_NAME`.

@@ -32,7 +32,7 @@ impl Operation {
             return Err(fail(format!("`earlier` takes {MAX_ENTRIES} entries")));
         }
         let signature = |types, args, before: &[Self]| {
-            let operation =
+            let mut operation =
                 Self::signature(&table.name, types, args, before.first(), structs, file)?;
             if let Some((earlier, place)) = before.iter().zip(&table.earlier).next_back() {
                 operation.check_follows(earlier).map_err(|why| {
@@ -41,6 +41,7 @@ impl Operation {
                         format!("the next signature does not extend this one: {why}"),
                     )
                 })?;
+                operation.link_types(earlier);
             }
             Ok(operation)
         };
@@ -93,7 +94,7 @@ impl Operation {
                 return Err(fail(format!("`{name}` needs at least one type")));
             }
             let slot = scope.declare(name, Known::Early).map_err(fail)?;
-            types.push(TypeVariable { slot, choices: choices.get_ref().clone() });
+            types.push(TypeVariable { slot, choices: choices.get_ref().clone(), follows: None });
         }
         // Older kernels support only the default of a scalar that was added later. Kernels are
         // chosen by problem, so the problem gets a `has_NAME` that says whether the scalar is in

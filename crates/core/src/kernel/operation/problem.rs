@@ -83,9 +83,7 @@ impl Problem {
         }
         let mut problem =
             Self { operation: operation.clone(), frame, sizes: SmallVec::new(), constraints: None };
-        for requirement in operation.requirements.iter().filter(|r| r.known == Known::Early) {
-            requirement.require(&problem.frame).map_err(Error::call)?;
-        }
+        operation.check_problem(&problem.frame)?;
         for arg in &operation.tensors {
             let bytes =
                 problem.shape(arg).and_then(|shape| tensor_bytes(&shape, problem.dtype(arg)));
@@ -175,7 +173,9 @@ impl Problem {
         // in existing profiles still match.
         let added = Vec::from_iter(self.operation.added_since(self.operation.at_revision(1)));
         let others = self.keys().zip(self.values()).filter(|&(slot, (_, value))| {
-            !is_extent(slot) && !added.contains(&(slot, value.clone()))
+            let is_unused =
+                added.contains(&slot) && *value == self.operation.unused_value(slot, &self.frame);
+            !is_extent(slot) && !is_unused
         });
         self.operation.name().to_owned()
             + &String::from_iter(others.map(|(_, (name, value))| format!(" {name}={value}")))
@@ -271,6 +271,12 @@ impl Operation {
         })
     }
 
+    /// Checks the requirements that depend only on the problem.
+    pub(super) fn check_problem(&self, frame: &[Value]) -> Result<()> {
+        let mut early = self.requirements.iter().filter(|it| it.known == Known::Early);
+        early.try_for_each(|requirement| requirement.require(frame).map_err(Error::call))
+    }
+
     /// Checks the requirements that depend on a job's own scalars.
     pub(crate) fn check_job(&self, frame: &[Value]) -> Result<()> {
         let mut late =
@@ -323,8 +329,7 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.operation.name())?;
         for (slot, (name, value)) in self.keys().zip(self.values()) {
-            let variable = self.operation.types.iter().find(|variable| variable.slot == slot);
-            let usual = variable.map_or(Value::Bool(false), |variable| variable.choices[0].into());
+            let usual = self.operation.unused_value(slot, &self.frame);
             let default =
                 self.operation.scalar_at(slot).map_or(Some(&usual), |arg| arg.default.as_ref());
             if default != Some(value) {

@@ -74,6 +74,10 @@ impl KernelTemplate {
                 example[variable.slot] = variable.choices[choice % variable.choices.len()].into();
                 choice /= variable.choices.len();
             }
+            // These came after its revision.
+            for variable in &self.operation.types[self.types.len()..] {
+                example[variable.slot] = variable.default(&example);
+            }
             // A formula may fail at a shape that its kernel does not apply to, so several shapes
             // are tried.
             let frame = |problem: Vec<Value>, conditions| {

@@ -50,7 +50,7 @@ impl KernelTemplate {
         }
         let signature = operation.at_revision(revision);
         let mut scope = with_built_ins(&operation.scope).map_err(Error::kernel)?;
-        operation.added_since(signature).for_each(|(slot, _)| scope.hide(slot));
+        operation.added_since(signature).for_each(|slot| scope.hide(slot));
         Reader { table, operation, revision, signature, context, file, scope }.template()
     }
 }
@@ -168,13 +168,13 @@ impl Reader<'_> {
     }
 
     fn types(&self, code: &Code) -> Result<Vec<TypeVariable>> {
-        let mut types = self.operation.types.clone();
+        let mut types = self.operation.types[..self.signature.types.len()].to_vec();
         for (variable, known) in types.iter_mut().zip(&self.signature.types) {
             variable.choices.clone_from(&known.choices);
         }
         // A shader that is added to an existing operation, and ignores a type variable, is taken to
         // support only that variable's first type.
-        for TypeVariable { slot, choices } in &mut types {
+        for TypeVariable { slot, choices, .. } in &mut types {
             let name = self.scope.name(*slot);
             let takes = |pass: &Pass| match pass.call {
                 Some(_) => pass.source.defines(name) || pass.instantiates_with(name),

@@ -57,13 +57,14 @@ impl KernelTemplate {
     pub(super) fn check_support(&self, problem: &Problem, device: &DeviceInfo) -> Result<()> {
         let refuse = |why: String| Err(Error::call(why));
         let mut added = self.operation.added_since(self.signature());
-        if let Some((slot, _)) = added.find(|(slot, usual)| problem.frame()[*slot] != *usual) {
+        let unused = |slot| self.operation.unused_value(slot, problem.frame());
+        if let Some(slot) = added.find(|&slot| problem.frame()[slot] != unused(slot)) {
             let (name, value) = (self.operation.scope.name(slot), &problem.frame()[slot]);
             return refuse(format!("{name}={value} came after its `revision`, {}", self.revision));
         }
         let chosen = self.types.iter().map(|variable| problem.frame()[variable.slot].clone());
         let chosen = smallvec::SmallVec::<[Value; 2]>::from_iter(chosen);
-        for (TypeVariable { slot, choices }, value) in self.types.iter().zip(&chosen) {
+        for (TypeVariable { slot, choices, .. }, value) in self.types.iter().zip(&chosen) {
             if value.as_dtype().is_none_or(|dtype| !choices.contains(&dtype)) {
                 return refuse(format!(
                     "it takes {} as `{}`, and not {value}",

@@ -1,0 +1,33 @@
+//! `matmul_quantized`. Its kernels for many rows are `matmul`'s, with another way to fetch `b`.
+
+mod cpu;
+
+use crate::kernel::KernelFile;
+
+pub(super) fn file() -> KernelFile {
+    let toml = render!([
+        "kernels.toml",
+        "sizes.toml",
+        "../matmul/whole.toml",
+        "../matmul/split.toml",
+        "../matmul/tiles.toml"
+    ]);
+    kernel_file!(
+        "matmul_quantized",
+        &toml,
+        [
+            "plain.wgsl",
+            "vector.wgsl",
+            "tiled.wgsl",
+            "weights.wgsl",
+            "../matmul/blocks.wgsl",
+            "../matmul/tiles.wgsl",
+            "../matmul/locate.wgsl",
+            "../matmul/operand.wgsl",
+            "../matmul/result.wgsl",
+            "../combine.wgsl",
+            "../elements.wgsl"
+        ],
+        [product]
+    )
+}
