@@ -19,7 +19,9 @@ mod simulation;
 mod telemetry;
 mod thread;
 
-use kernelyard_core::{data, document, error, host, message, proof, route, scheduler, settings};
+use kernelyard_core::{
+    data, document, error, host, message, proof, route, scheduler, settings, view,
+};
 
 // Starting a runtime, and giving it work.
 pub use error::{Error, ErrorKind, Result};

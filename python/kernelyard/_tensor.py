@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _log, _native
 from ._arrays import DTYPES, packed, plain_array, type_name
+from ._indexing import Index, index
 
 
 class Tensor:
@@ -58,25 +59,49 @@ class Tensor:
         self._handle.write(packed(array.astype(self.dtype, copy=False)))
 
     def reshape(self, shape: int | Sequence[int]) -> "Tensor":
-        """A view of the same elements in another shape. One axis may be -1, for the rest."""
-        axes = tuple(map(operator.index, [shape] if isinstance(shape, SupportsIndex) else shape))
+        """A view of the same elements in another shape. One axis may be -1, for the rest.
+
+        It never copies. If no view can have that shape, reshape `contiguous()` instead.
+        """
+        axes = _integers(shape)
         if axes.count(-1) == 1 and (others := -math.prod(axes)) > 0:
             axes = tuple(math.prod(self.shape) // others if axis == -1 else axis for axis in axes)
-        if not all(0 <= axis < 2**63 for axis in axes):
-            raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
-        return Tensor(self._handle.reshape(axes), self._runtime, self._struct)
+        return self._like(self._handle.reshape(_checked_shape(axes)))
 
-    def __getitem__(self, rows: slice) -> "Tensor":
-        """A view of a range along the first axis."""
-        if not isinstance(rows, slice) or rows.step not in (None, 1):
-            raise TypeError(f"a tensor takes one slice with no step, such as [2:5], not {rows!r}")
-        start, end, _ = rows.indices(self.shape[0] if self.shape else 0)
-        return Tensor(self._handle.rows(start, max(start, end)), self._runtime, self._struct)
+    def permute(self, *axes: int | Sequence[int]) -> "Tensor":
+        """A view with the axes in this order. A negative axis counts from the last."""
+        given, rank = [axis for each in axes for axis in _integers(each)], len(self.shape)
+        if not all(-rank <= axis < rank for axis in given):
+            raise _native.CallError(f"the shape {self.shape} lacks one of the axes {given}")
+        return self._like(self._handle.permute([axis % rank for axis in given]))
+
+    def broadcast_to(self, shape: int | Sequence[int]) -> "Tensor":
+        """A view that repeats its elements to fill a shape, as `np.broadcast_to` does."""
+        return self._like(self._handle.broadcast_to(_checked_shape(_integers(shape))))
+
+    def is_contiguous(self) -> bool:
+        """Whether its elements lie in row-major order with no gaps."""
+        return self._handle.is_contiguous()
+
+    def contiguous(self) -> "Tensor":
+        """Itself if it is contiguous, and otherwise a copy that is."""
+        return self if self.is_contiguous() else self._like(self._handle.contiguous())
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> "Tensor":
+        """A view, by NumPy's basic indexing: integers, slices, `...` and `None`."""
+        return self._like(index(self._handle, key))
+
+    def _like(self, handle: _native.Tensor) -> "Tensor":
+        return Tensor(handle, self._runtime, self._struct)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a tensor cannot be read without a copy")
         return np.asarray(self.numpy(), dtype)
+
+    def __iter__(self) -> NoReturn:
+        # Python would otherwise iterate by index, and a loop would download each element alone.
+        raise TypeError("a tensor cannot be iterated; index it, or use its numpy()")
 
     def _refuse(self, other: object) -> NoReturn:
         raise TypeError(
@@ -106,6 +131,16 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, {self.shape})"
+
+
+def _integers(given: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, [given] if isinstance(given, SupportsIndex) else given))
+
+
+def _checked_shape(axes: tuple[int, ...]) -> tuple[int, ...]:
+    if not all(0 <= axis < 2**63 for axis in axes):
+        raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
+    return axes
 
 
 def copy_to_tensor(runtime: _native.Runtime, values: ArrayLike) -> Tensor:

@@ -36,8 +36,25 @@ impl Tensor {
         self.0.get()?.reshape(shape).map(Self::from).map_err(raise)
     }
 
-    fn rows(&self, start: usize, end: usize) -> PyResult<Self> {
-        self.0.get()?.rows(start..end).map(Self::from).map_err(raise)
+    fn slice(&self, axis: usize, start: usize, end: usize, step: isize) -> PyResult<Self> {
+        let range = self.0.get()?.slice(axis, start..end);
+        range.and_then(|range| range.step_by(axis, step)).map(Self::from).map_err(raise)
+    }
+
+    fn permute(&self, axes: Vec<usize>) -> PyResult<Self> {
+        self.0.get()?.permute(axes).map(Self::from).map_err(raise)
+    }
+
+    fn broadcast_to(&self, shape: Vec<usize>) -> PyResult<Self> {
+        self.0.get()?.broadcast_to(shape).map(Self::from).map_err(raise)
+    }
+
+    fn is_contiguous(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_contiguous())
+    }
+
+    fn contiguous(&self, py: Python) -> PyResult<Self> {
+        wait_if_needed(py, self.0.get()?.contiguous_async()).map(Self::from)
     }
 
     fn read(&self, py: Python) -> PyResult<Bytes> {

@@ -75,14 +75,12 @@ def test_a_view_is_a_part_of_its_tensor(rt):
 @pytest.mark.parametrize(
     ("misuse", "error", "message"),
     [
-        (lambda t: t[::2], TypeError, "no step"),
-        (lambda t: t[1], TypeError, "one slice"),
         (lambda t: t.reshape([4]), ky.CallError, "another number of elements"),
         (lambda t: t.reshape([-1, -1]), ky.CallError, "negative"),
         (lambda t: t.reshape([4, -1]), ky.CallError, "another number of elements"),
         (bool, TypeError, "no truth value"),
         (lambda t: t.reshape([2**62, 2**62]), ky.CallError, "past the limit"),
-        (lambda t: t.reshape([105])[:1].reshape([])[:], ky.CallError, "no rows"),
+        (lambda t: t.reshape([105])[:1].reshape([])[:], IndexError, "0 axes"),
         (lambda t: t.write(BLOCK.T), ky.CallError, r"values are float32 \(3, 7, 5\)"),
         (lambda t: t.write(BLOCK.astype("i4")), ky.CallError, "values are int32"),
         (lambda t: t.write(np.ma.masked_less(BLOCK, 0)), ky.CallError, "filled"),

@@ -26,11 +26,12 @@ pub(super) fn parse(
             );
         };
         // A mistake in the signature is reported as such, and not in the code made from it.
-        Operation::parse(operation, &Structs::default(), &file)?;
-        let made = elementwise::kernels(operation, &table.elementwise, &file, is_built_in)?;
+        let signature = Operation::parse(operation, &Structs::default(), &file)?;
+        let made =
+            elementwise::kernels(operation, &signature, &table.elementwise, &file, is_built_in)?;
         functions.insert(elementwise::FUNCTION.into(), made.function);
         let name = format!("the shader for {}", file.name);
-        generated = Some(Contents { name, bytes: made.shader.into() });
+        generated = Some((Contents { name, bytes: made.shader.into() }, made.contiguous_shader));
         table.kernel.extend(made.tables);
     }
     ParsedFile::new(
@@ -41,14 +42,17 @@ pub(super) fn parse(
         is_built_in,
         |file, path, may_be_template| {
             let read = |name: &str| match &generated {
-                Some(shader) if name == elementwise::SHADER => Ok(shader.clone()),
+                Some((shader, _)) if name == elementwise::SHADER => Ok(shader.clone()),
                 _ => read(name).map_err(|error| error.at(file.place(path.span()))),
             };
             if let Some(kind) = CSource::kind_of(path.get_ref()) {
                 return Ok(Arc::new(CSource::load(path.get_ref(), kind, read)?));
             }
             let mut source = ShaderSource::load(path.get_ref(), may_be_template, read)?;
-            if generated.is_some() && path.get_ref() == elementwise::SHADER {
+            if let Some((_, contiguous)) = &generated
+                && path.get_ref() == elementwise::SHADER
+            {
+                source.identify_by(contiguous);
                 source.rewrite = Some(elementwise::rewrite);
             }
             Ok(Arc::new(source))

@@ -27,6 +27,7 @@ mod norm;
 mod numbers;
 mod reduce;
 mod softmax;
+mod strided_copy;
 
 use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 
@@ -48,6 +49,7 @@ pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
         .chain(norm::files())
         .chain(reduce::files())
         .chain(movement::files())
+        .chain([strided_copy::file()])
 }
 
 /// Renders the first of `files` with these values and [`MAX_TERMS`].

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::staging::Resolved;
 use super::wait::block_on;
 use super::{Job, Runtime, Tensor};
 use crate::error::{Error, Result, suggest};
@@ -14,12 +15,27 @@ use crate::kernel::{
 use crate::mailbox::SelectorMessage;
 use crate::message::Priority;
 use crate::route::Route;
-use crate::scheduler;
+use crate::scheduler::JobSpec;
 
 /// A call's tensors, in the signature's order.
 type Tensors<'a> = SmallVec<[Option<&'a Tensor>; 4]>;
 /// A call's other arguments, by name.
 type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
+
+/// A call that fits its operation's signature.
+pub(super) struct Checked<'a> {
+    pub problem: Problem,
+    tensors: Tensors<'a>,
+    scalars: Scalars,
+}
+
+impl Checked<'_> {
+    /// Each tensor that was given, with its position and its argument.
+    pub fn given(&self) -> impl Iterator<Item = (usize, &TensorArg, &Tensor)> {
+        let all = self.problem.operation().tensors().iter().zip(&self.tensors).enumerate();
+        all.filter_map(|(position, (arg, &tensor))| Some((position, arg, tensor?)))
+    }
+}
 
 /// What [`JobBuilder::arg`] takes: a `&Tensor`, a number, a `bool` or a [`DType`](crate::DType).
 #[derive(Debug, Clone)]
@@ -101,34 +117,66 @@ impl<'a> JobBuilder<'a> {
         self.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
-    /// Checks the call, and turns it into a job for the scheduler.
-    pub(super) async fn resolve(&self) -> Result<Arc<scheduler::JobSpec>> {
-        let core = &self.runtime.core;
-        let kernels = core.index.get(self.operation)?;
-        let (mut problem, tensors, scalars) =
-            self.validate(&kernels.operation).map_err(|error| error.at(self.operation))?;
-        if let Some(constraints) = self.constraints {
-            problem = problem.constrained(constraints);
-        }
-        let route = match self.route(&problem, &kernels) {
-            Ok(route) => route,
-            // Constraints may exclude every reference. Another candidate must then be proven first.
-            Err(refusal) => {
-                Box::pin(self.runtime.prove_one(&problem, &kernels, refusal)).await?;
-                self.route(&problem, &kernels)?
+    /// Checks the call, and turns it into jobs for the scheduler.
+    pub(super) async fn resolve(&self) -> Result<Resolved> {
+        let kernels = self.runtime.core.index.get(self.operation)?;
+        match self.validate(&kernels.operation) {
+            Ok(checked) if checked.tensors.iter().flatten().all(|it| it.is_contiguous()) => {
+                let route = self.find_route(&checked.problem, &kernels).await?;
+                Ok(Resolved::Single(self.job_spec(route, &checked).into()))
             }
-        };
-        let tensors = tensors
-            .iter()
-            .map(|given| given.map_or(core.driver.empty_tensor, Tensor::part))
-            .collect();
-        Ok(Arc::new(scheduler::JobSpec { route, tensors, scalars, priority: self.priority }))
+            // Boxed, to keep the future small in the common case above.
+            Ok(checked) => Box::pin(self.resolve_views(&checked, &kernels)).await,
+            Err(_) => Box::pin(self.resolve_broadcast(&kernels)).await,
+        }
     }
 
-    fn validate(&self, operation: &Arc<Operation>) -> Result<(Problem, Tensors<'a>, Scalars)> {
+    /// Resolves a call that does not fit its signature, unless its inputs are broadcast.
+    async fn resolve_broadcast(&self, kernels: &Arc<Implementations>) -> Result<Resolved> {
+        let located = |error: Error| error.at(self.operation);
+        let inputs = self.broadcast_inputs(&kernels.operation).map_err(located)?;
+        let job = self.replacing(&inputs);
+        job.resolve_views(&job.validate(&kernels.operation).map_err(located)?, kernels).await
+    }
+
+    /// The same call, with these tensors in place of those of their names.
+    pub(super) fn replacing<'r>(&'r self, tensors: &'r [(String, Tensor)]) -> JobBuilder<'r> {
+        let mut job = self.clone();
+        for (name, argument) in &mut job.args {
+            if let Some((_, tensor)) = tensors.iter().find(|(replaced, _)| replaced == name) {
+                *argument = tensor.into();
+            }
+        }
+        job
+    }
+
+    /// A job that takes each tensor as if it were contiguous.
+    pub(super) fn job_spec(&self, route: Arc<Route>, checked: &Checked<'_>) -> JobSpec {
+        let empty = self.runtime.core.driver.empty_tensor;
+        let tensors = checked.tensors.iter().map(|given| given.map_or(empty, Tensor::part));
+        let (tensors, scalars) = (tensors.collect(), checked.scalars.clone());
+        JobSpec { route, tensors, scalars, priority: self.priority, staged: None }
+    }
+
+    pub(super) async fn find_route(
+        &self,
+        problem: &Problem,
+        kernels: &Arc<Implementations>,
+    ) -> Result<Arc<Route>> {
+        match self.route(problem, kernels) {
+            Ok(route) => Ok(route),
+            // Constraints may exclude every reference. Another candidate must then be proven first.
+            Err(refusal) => {
+                Box::pin(self.runtime.prove_one(problem, kernels, refusal)).await?;
+                self.route(problem, kernels)
+            }
+        }
+    }
+
+    pub(super) fn validate(&self, operation: &Arc<Operation>) -> Result<Checked<'a>> {
         self.require(operation, |arg| !arg.is_optional())?;
         let (call, tensors) = self.bind(operation)?;
-        let (scalars, problem) = (call.scalars()?, call.problem()?);
+        let (scalars, mut problem) = (call.scalars()?, call.problem()?);
         let all = || operation.tensors().iter().zip(tensors.iter().copied());
         for (position, (arg, tensor)) in all().enumerate() {
             let name = &arg.name;
@@ -148,11 +196,13 @@ impl<'a> JobBuilder<'a> {
             if !arg.access.writes() {
                 continue;
             }
-            let overlaps = |other: &Tensor| {
-                other.part() == tensor.part() || other.part().overlaps(&tensor.part())
-            };
+            if tensor.is_broadcast() {
+                return Err(Error::call(format!(
+                    "`{name}` is a broadcast view, whose elements overlap, so it cannot be written"
+                )));
+            }
             for (earlier, other) in all().take(position) {
-                if earlier.access.writes() && other.is_some_and(overlaps) {
+                if earlier.access.writes() && other.is_some_and(|it| it.overlaps(tensor)) {
                     return Err(Error::call(format!(
                         "the outputs `{}` and `{name}` overlap",
                         earlier.name
@@ -160,7 +210,10 @@ impl<'a> JobBuilder<'a> {
                 }
             }
         }
-        Ok((problem, tensors, scalars))
+        if let Some(constraints) = self.constraints {
+            problem = problem.constrained(constraints);
+        }
+        Ok(Checked { problem, tensors, scalars })
     }
 
     pub(super) fn has_arg(&self, name: &str) -> bool {
@@ -196,7 +249,7 @@ impl<'a> JobBuilder<'a> {
     }
 
     /// Checks every argument's name, and separates the scalars from the tensors.
-    fn split_args(&self, operation: &Operation) -> Result<(Values<'a>, Tensors<'a>)> {
+    pub(super) fn split_args(&self, operation: &Operation) -> Result<(Values<'a>, Tensors<'a>)> {
         let mut values = Values::new();
         let mut tensors: Tensors<'a> = smallvec![None; operation.tensors().len()];
         for &(name, ref argument) in &self.args {

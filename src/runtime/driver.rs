@@ -17,7 +17,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::admission::{AdmissionControl, Permit};
 use super::inbox::Inbox;
-use super::job::{Job, JobReport, JobState};
+use super::job::{Job, JobReport, JobState, Steps};
+use super::staging::Resolved;
 use crate::config::Config;
 use crate::device::ActorReport;
 use crate::error::{Error, Result};
@@ -28,6 +29,7 @@ use crate::message::{
     Activity, DeviceId, DeviceMessage, DeviceStats, Done, Part, Sample, Span, TensorId,
     TrialOutcome,
 };
+use crate::route::Chosen;
 use crate::scheduler::{self, Command, DeviceEvent, Event, MemoryUse, World};
 use crate::telemetry::{Metrics, Outcome, Trace};
 use crate::thread::background::ThreadPool;
@@ -45,6 +47,8 @@ pub(super) enum Waiter {
     /// The jobs of a sequence share one permit. Each holds a clone of the second field, and the
     /// last to end releases the permit.
     Job(Arc<JobState>, Option<Arc<()>>),
+    /// One of the jobs of a staged call, and whether it is the call's own and not a copy.
+    Step(Arc<Steps>, bool),
     Read(oneshot::Sender<Result<(HostBuffer, Range<usize>)>>),
     Write,
     Kernel(oneshot::Sender<Result<Kernel>>),
@@ -53,17 +57,27 @@ pub(super) enum Waiter {
     Fence(oneshot::Sender<()>),
 }
 
+impl Waiter {
+    fn job_state(&self) -> Option<&JobState> {
+        match self {
+            Self::Job(job_state, _) => Some(job_state),
+            Self::Step(steps, _) => Some(&steps.job_state),
+            _ => None,
+        }
+    }
+}
+
 impl scheduler::Waiter for Waiter {
     fn job_id(&self) -> u64 {
-        if let Self::Job(job_state, _) = self { job_state.id } else { 0 }
+        self.job_state().map_or(0, |job_state| job_state.id)
     }
 
     fn has_cancelled(&self) -> bool {
-        matches!(self, Self::Job(job_state, _) if job_state.is_cancelled())
+        self.job_state().is_some_and(JobState::is_cancelled)
     }
 
     fn commit(&self) -> bool {
-        !matches!(self, Self::Job(job_state, _) if !job_state.commit())
+        self.job_state().is_none_or(JobState::commit)
     }
 }
 
@@ -155,19 +169,22 @@ impl SchedulerDriver {
         (in_flight, readings.collect())
     }
 
-    pub fn submit(&self, job: Arc<scheduler::JobSpec>) -> Result<Job> {
+    pub fn submit(&self, job: Resolved) -> Result<Job> {
         Ok(self.submit_admitted(self.admission.admit()?, job))
     }
 
-    pub async fn submit_async(&self, job: Arc<scheduler::JobSpec>) -> Result<Job> {
+    pub async fn submit_async(&self, job: Resolved) -> Result<Job> {
         Ok(self.submit_admitted(self.admission.admit_async().await?, job))
     }
 
-    pub fn try_submit(&self, job: Arc<scheduler::JobSpec>) -> Result<Option<Job>> {
+    pub fn try_submit(&self, job: Resolved) -> Result<Option<Job>> {
         Ok(self.admission.try_admit()?.map(|permit| self.submit_admitted(permit, job)))
     }
 
-    fn submit_admitted(&self, _: Permit, job: Arc<scheduler::JobSpec>) -> Job {
+    fn submit_admitted(&self, permit: Permit, job: Resolved) -> Job {
+        let Resolved::Single(job) = job else {
+            return self.submit_all(permit, vec![job]).remove(0);
+        };
         let job_state =
             JobState::new(self.submitted_jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
         self.enqueue([Event::Submit(job, Waiter::Job(job_state.clone(), None))]);
@@ -175,17 +192,32 @@ impl SchedulerDriver {
     }
 
     /// Submits a non-empty sequence under one permit, with no other thread's job in between.
-    pub fn submit_all(&self, _: Permit, jobs: Vec<Arc<scheduler::JobSpec>>) -> Vec<Job> {
+    pub fn submit_all(&self, _: Permit, jobs: Vec<Resolved>) -> Vec<Job> {
         let first = self.submitted_jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
         let handles = Vec::from_iter(
-            (first..).zip(&jobs).map(|(id, job)| Job(JobState::new(id, &job.route))),
+            (first..).zip(&jobs).map(|(id, job)| Job(JobState::new(id, job.route()))),
         );
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
-        let waiters =
-            handles.iter().zip(shares).map(|(job, share)| Waiter::Job(job.0.clone(), Some(share)));
-        self.enqueue(Vec::from_iter(
-            jobs.into_iter().zip(waiters).map(|(job, waiter)| Event::Submit(job, waiter)),
-        ));
+        // The copies of staged jobs must not be released before those jobs are enqueued.
+        let (mut events, mut staged) = (Vec::with_capacity(jobs.len()), Vec::new());
+        for ((job, Job(state)), share) in jobs.into_iter().zip(&handles).zip(shares) {
+            match job {
+                Resolved::Single(job) => {
+                    events.push(Event::Submit(job, Waiter::Job(state.clone(), Some(share))))
+                }
+                Resolved::Staged(jobs) => {
+                    let steps = Arc::new(Steps::new(state.clone(), share));
+                    for (index, job) in jobs.specs().enumerate() {
+                        events.push(Event::Submit(
+                            job,
+                            Waiter::Step(steps.clone(), index == jobs.own),
+                        ));
+                    }
+                    staged.push(jobs);
+                }
+            }
+        }
+        self.enqueue(events);
         handles
     }
 
@@ -282,8 +314,9 @@ impl SchedulerDriver {
         let mut ended = commands
             .iter()
             .filter_map(|command| match command {
-                Command::Finish(Waiter::Job(job_state, _), job, chosen, result) => {
-                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result), job_state.id))
+                Command::Finish(waiter, job, chosen, result) => {
+                    let id = waiter.job_state()?.id;
+                    Some((&job.route.problem, chosen.as_deref(), Outcome::of(result), id))
                 }
                 _ => None,
             })
@@ -312,14 +345,15 @@ impl SchedulerDriver {
     fn execute(&self, command: Command<Waiter>) -> bool {
         match command {
             Command::Finish(Waiter::Job(job_state, share), _job, chosen, result) => {
-                if let (Some(chosen), Ok(())) = (&chosen, &result)
-                    && let Some((wait, duration)) = job_state.latency()
-                {
-                    self.metrics.latency(chosen, wait, duration);
-                }
-                job_state
-                    .end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
-                return share.is_none_or(|share| Arc::into_inner(share).is_some());
+                return self.end_job(&job_state, share, chosen, result);
+            }
+            Command::Finish(Waiter::Step(steps, is_own), _job, chosen, result) => {
+                steps.record(is_own, chosen, result);
+                let Some(Steps { job_state, share, outcome }) = Arc::into_inner(steps) else {
+                    return false;
+                };
+                let (chosen, result) = outcome.into_inner();
+                return self.end_job(&job_state, Some(share), chosen, result);
             }
             Command::Deliver(Waiter::Read(reply), contents) => _ = reply.send(contents),
             Command::Compiled(Waiter::Kernel(reply), kernel) => _ = reply.send(*kernel),
@@ -355,6 +389,23 @@ impl SchedulerDriver {
             Command::Discard(_memory) => return false,
         }
         true
+    }
+
+    /// Wakes a job's waiters. Returns whether it was the last to hold its permit.
+    fn end_job(
+        &self,
+        job_state: &JobState,
+        share: Option<Arc<()>>,
+        chosen: Option<Chosen>,
+        result: Result<()>,
+    ) -> bool {
+        if let (Some(chosen), Ok(())) = (&chosen, &result)
+            && let Some((wait, duration)) = job_state.latency()
+        {
+            self.metrics.latency(chosen, wait, duration);
+        }
+        job_state.end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
+        share.is_none_or(|share| Arc::into_inner(share).is_some())
     }
 
     fn forward_sample(&self, sample: Sample) {

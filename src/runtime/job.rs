@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 
 use super::wait::{block_for, block_on};
@@ -75,6 +76,31 @@ impl JobState {
         match self.status.compare_exchange(QUEUED, status, Ordering::Relaxed, Ordering::Relaxed) {
             Ok(_) => true,
             Err(current) => current == status,
+        }
+    }
+}
+
+/// What the jobs of a staged call share. The last of them to finish ends the call.
+pub(super) struct Steps {
+    pub job_state: Arc<JobState>,
+    /// Its share of a permit.
+    pub share: Arc<()>,
+    /// What served the call's own job, and that job's error or else a copy's.
+    pub outcome: Mutex<(Option<Chosen>, Result<()>)>,
+}
+
+impl Steps {
+    pub fn new(job_state: Arc<JobState>, share: Arc<()>) -> Self {
+        Self { job_state, share, outcome: Mutex::new((None, Ok(()))) }
+    }
+
+    pub fn record(&self, is_own: bool, chosen: Option<Chosen>, result: Result<()>) {
+        let outcome = &mut *self.outcome.lock();
+        if result.is_err() && (is_own || outcome.1.is_ok()) {
+            outcome.1 = result;
+        }
+        if is_own {
+            outcome.0 = chosen;
         }
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! A job's path from `submit` to a device and back:
 //!
-//! 1. [`call`] checks its arguments, and finds its problem's route.
+//! 1. [`call`] checks its arguments, and finds its problem's route. [`staging`] adds any copies that
+//!    its views need.
 //! 2. [`admission`] gives it a permit, and blocks the caller if too many calls are in flight.
 //! 3. It waits in the [`inbox`] until a thread runs the scheduler through the [`driver`].
 //! 4. The driver sends the scheduler's orders to a device's actor, which the [`supervisor`] keeps
@@ -10,6 +11,7 @@
 //! 5. The actor reports back to the driver, which wakes the [`job`]'s waiters and releases its permit.
 
 mod admission;
+mod broadcast;
 mod builder;
 mod call;
 mod check;
@@ -25,11 +27,13 @@ mod outputs;
 mod prepared;
 mod proving;
 mod seeded;
+mod staging;
 mod supervisor;
 mod tensor;
 #[cfg(test)]
 mod tests;
 mod trace;
+mod views;
 mod wait;
 
 /// The primitives that [`inbox`] uses. Its model-checking test supplies loom's instead.

@@ -60,7 +60,10 @@ impl<'a> JobBuilder<'a> {
     /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
     pub fn output(&self, name: &str) -> Result<Tensor> {
         let operation = self.runtime.operation(self.operation)?;
-        let expected = || self.bind(&operation)?.0.expected(operation.tensor(name)?.1);
+        let expected = || {
+            let inputs = self.broadcast_inputs(&operation)?;
+            self.replacing(&inputs).bind(&operation)?.0.expected(operation.tensor(name)?.1)
+        };
         let (shape, dtype) = expected().map_err(|error| error.at(self.operation))?;
         self.runtime.zeros_of(&shape, dtype)
     }
@@ -71,7 +74,14 @@ impl<'a> JobBuilder<'a> {
         let located = |error: Error| error.at(self.operation);
         self.require(&operation, |arg| arg.access.reads() && !arg.is_optional())
             .map_err(located)?;
-        let (call, given) = self.bind(&operation).map_err(located)?;
+        let inputs;
+        let (call, given) = match self.bind(&operation) {
+            Ok(bound) => bound,
+            Err(_) => {
+                inputs = self.broadcast_inputs(&operation).map_err(located)?;
+                self.replacing(&inputs).bind(&operation).map_err(located)?
+            }
+        };
 
         let mut written = Vec::new();
         for (arg, given) in operation.tensors().iter().zip(given) {

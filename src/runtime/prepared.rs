@@ -3,16 +3,15 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 
+use super::staging::Resolved;
 use super::wait::block_on;
 use super::{Argument, Job, JobBuilder, Runtime, Tensor};
 use crate::error::{Error, Result};
 use crate::kernel::{Constraints, Value};
 use crate::message::Priority;
-use crate::scheduler;
 
 /// A job that was checked once, and can be submitted many times at less cost. It keeps its tensors
 /// alive, and each submit is served by the best kernel known at the time.
@@ -22,7 +21,7 @@ use crate::scheduler;
 pub struct PreparedJob {
     call: Arc<OwnedCall>,
     /// The checked job, shared with the clones that have the same arguments. `None` after `set`.
-    resolved: Arc<Mutex<Option<Arc<scheduler::JobSpec>>>>,
+    resolved: Arc<Mutex<Option<Resolved>>>,
 }
 
 /// What a [`JobBuilder`] borrows.
@@ -91,10 +90,10 @@ impl PreparedJob {
     }
 
     /// The checked job. It is checked again after `set`, or once its route is out of date.
-    async fn resolve(&self) -> Result<Arc<scheduler::JobSpec>> {
+    async fn resolve(&self) -> Result<Resolved> {
         let cached = self.resolved.lock().clone();
         if let Some(job) = cached
-            && !job.route.is_retired.load(Ordering::Relaxed)
+            && !job.is_retired()
         {
             return Ok(job);
         }
@@ -170,7 +169,7 @@ impl Sequence {
         Ok(driver.admission.try_admit()?.map(|place| driver.submit_all(place, jobs)))
     }
 
-    async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Arc<scheduler::JobSpec>>> {
+    async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Resolved>> {
         let mut jobs = Vec::with_capacity(self.len());
         for (index, job) in self.0.iter().enumerate() {
             let resolved = if Arc::ptr_eq(&job.call.runtime.core, &runtime.core) {

@@ -1,7 +1,7 @@
-//! Tensors: creating, viewing, reading and writing them.
+//! Tensors: creating, reading and writing them.
 
 use std::fmt;
-use std::ops::{Bound, Range, RangeBounds};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -16,27 +16,32 @@ use crate::kernel::{DType, tensor_bytes};
 use crate::message::{Part, TensorId};
 use crate::scheduler::Event;
 use crate::thread::copy::copy_to_new;
+use crate::view::View;
 
 /// A typed, shaped array, or a view of one. The runtime moves it to whichever device needs it.
 /// Clones refer to the same data.
 ///
 /// Its memory is freed once its last clone and view are dropped and its last job has ended.
 #[derive(Clone)]
-pub struct Tensor(Arc<View>);
+pub struct Tensor(Arc<Elements>);
 
-struct View {
+struct Elements {
     allocation: Arc<Allocation>,
     /// In bytes.
     start: usize,
     len: usize,
     shape: Vec<usize>,
     dtype: DType,
+    /// Set unless it is contiguous.
+    strided: Option<Box<View>>,
 }
 
 /// The scheduler's tensor behind one or more views. Dropping this releases it.
 struct Allocation {
     runtime: Runtime,
     id: TensorId,
+    /// In bytes.
+    len: usize,
 }
 
 impl Runtime {
@@ -92,11 +97,10 @@ impl Runtime {
 impl Tensor {
     /// The caller must have validated the shape.
     fn new(runtime: &Runtime, id: TensorId, shape: &[usize], dtype: DType) -> Self {
-        let (allocation, len) = (
-            Arc::new(Allocation { runtime: runtime.clone(), id }),
-            shape.iter().product::<usize>() * dtype.size(),
-        );
-        Self(Arc::new(View { allocation, start: 0, len, shape: shape.into(), dtype }))
+        let len = shape.iter().product::<usize>() * dtype.size();
+        let (allocation, shape) =
+            (Arc::new(Allocation { runtime: runtime.clone(), id, len }), shape.into());
+        Self(Arc::new(Elements { allocation, start: 0, len, shape, dtype, strided: None }))
     }
 
     /// The length of each axis.
@@ -109,42 +113,9 @@ impl Tensor {
         self.0.dtype
     }
 
-    /// A view of the same elements in another shape.
-    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let shape = shape.as_ref();
-        if tensor_bytes(shape, self.dtype())? != self.0.len {
-            return Err(Error::call(format!(
-                "the shape {shape:?} holds another number of elements than {:?}",
-                self.shape()
-            )));
-        }
-        Ok(self.view(0..self.0.len, shape.into()))
-    }
-
-    /// A view of a range along the first axis.
-    pub fn rows(&self, rows: impl RangeBounds<usize>) -> Result<Self> {
-        let mut shape = self.0.shape.clone();
-        let (count, row) = shape
-            .split_first_mut()
-            .ok_or_else(|| Error::call("a tensor with no axes has no rows"))?;
-        let start = match rows.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match rows.end_bound() {
-            Bound::Included(end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => *count,
-        };
-        if start > end || end > *count {
-            return Err(Error::call(format!(
-                "the rows {start}..{end} are not among the tensor's {count}"
-            )));
-        }
-        let bytes = row.iter().product::<usize>() * self.dtype().size();
-        *count = end - start;
-        Ok(self.view(start * bytes..end * bytes, shape))
+    /// Whether its elements lie in row-major order with no gaps. Only a view's may not.
+    pub fn is_contiguous(&self) -> bool {
+        self.0.strided.is_none()
     }
 
     /// Pins the tensor to the named device: it is never evicted from there, and its jobs run there.
@@ -152,7 +123,7 @@ impl Tensor {
     /// Pinning a view pins its whole tensor. Jobs that are already placed on a device stay there.
     /// A [standby device](Runtime::standby_devices) may serve any job from then on.
     pub fn pin_to(&self, device: &str) -> Result<()> {
-        let Allocation { runtime, id } = &*self.0.allocation;
+        let Allocation { runtime, id, .. } = &*self.0.allocation;
         let device = runtime.device_id(device)?;
         runtime.activate(device)?;
         runtime.core.driver.send([Event::Pin(*id, Some(device))]);
@@ -161,7 +132,7 @@ impl Tensor {
 
     /// Undoes [`Self::pin_to`].
     pub fn unpin(&self) {
-        let Allocation { runtime, id } = &*self.0.allocation;
+        let Allocation { runtime, id, .. } = &*self.0.allocation;
         runtime.core.driver.send([Event::Pin(*id, None)]);
     }
 
@@ -187,7 +158,16 @@ impl Tensor {
     /// [`Self::write_bytes`], without blocking.
     pub async fn write_bytes_async(&self, bytes: &[u8]) -> Result<()> {
         check_length(self.shape(), self.dtype(), bytes)?;
-        let (values, driver) = (host_copy(bytes)?, &self.0.allocation.runtime.core.driver);
+        if self.is_broadcast() {
+            return Err(Error::call(
+                "a broadcast view repeats its elements, so it cannot be written",
+            ));
+        }
+        let (values, driver) = (host_copy(bytes)?, &self.runtime().core.driver);
+        if !self.is_contiguous() {
+            let values = self.runtime().tensor_from_host(values, self.shape(), self.dtype())?;
+            return self.runtime().submit_copy(&values, self).await;
+        }
         driver.send_admitted(
             driver.admission.admit_async().await?,
             Event::Write(self.part(), values, Waiter::Write),
@@ -221,7 +201,7 @@ impl Tensor {
     }
 
     async fn read_as<T: Pod>(&self) -> Result<Vec<T>> {
-        let (buffer, range) = self.contents().await?;
+        let (buffer, range) = self.contiguous_async().await?.contents().await?;
         let bytes = buffer.load()?;
         let bytes = &bytes[range];
         let len = bytemuck::try_cast_slice::<u8, T>(bytes).map_err(Error::call)?.len();
@@ -232,8 +212,8 @@ impl Tensor {
         Ok(values)
     }
 
-    /// A host buffer that contains this view's bytes, and their range in it.
-    pub(super) async fn contents(&self) -> Result<(HostBuffer, Range<usize>)> {
+    /// A host buffer that contains this contiguous view's bytes, and their range in it.
+    async fn contents(&self) -> Result<(HostBuffer, Range<usize>)> {
         let (driver, (reply, contents)) =
             (&self.0.allocation.runtime.core.driver, oneshot::channel());
         driver.send_admitted(
@@ -243,6 +223,7 @@ impl Tensor {
         contents.await.map_err(|_| Error::shut_down())?
     }
 
+    /// Its bytes, if it is contiguous.
     pub(super) fn part(&self) -> Part {
         Part { tensor: self.0.allocation.id, start: self.0.start, len: self.0.len }
     }
@@ -251,9 +232,64 @@ impl Tensor {
         Arc::ptr_eq(&self.0.allocation.runtime.core, &runtime.core)
     }
 
-    fn view(&self, bytes: Range<usize>, shape: Vec<usize>) -> Self {
-        let (allocation, start) = (self.0.allocation.clone(), self.0.start + bytes.start);
-        Self(Arc::new(View { allocation, start, len: bytes.len(), shape, dtype: self.dtype() }))
+    pub(super) fn runtime(&self) -> &Runtime {
+        &self.0.allocation.runtime
+    }
+
+    /// The size of its elements in all.
+    pub(super) fn bytes(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether writing it overwrites its whole tensor.
+    pub(super) fn is_whole(&self) -> bool {
+        self.0.len == self.0.allocation.len
+    }
+
+    /// Whether it shows some element more than once, and so cannot be written.
+    pub(super) fn is_broadcast(&self) -> bool {
+        self.0.strided.as_ref().is_some_and(|view| view.is_broadcast())
+    }
+
+    /// Whether both have some element in common. An empty view overlaps itself.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let (own, others) = (self.part(), other.part());
+        if self.is_contiguous() && other.is_contiguous() {
+            return own == others || own.overlaps(&others);
+        }
+        own.tensor == others.tensor && self.view().overlaps(&other.view())
+    }
+
+    /// Where its elements lie in its whole tensor.
+    pub(super) fn view(&self) -> View {
+        match &self.0.strided {
+            Some(view) => (**view).clone(),
+            None => View::contiguous(self.0.start / self.dtype().size(), self.shape()),
+        }
+    }
+
+    /// A part around its elements that any device can bind without a copy, and where they lie in
+    /// that part.
+    pub(super) fn in_aligned_part(&self) -> (Part, View) {
+        /// This many elements of any type are a multiple of every device's alignment.
+        const ALIGNMENT: usize = 1024;
+
+        let (mut view, size) = (self.view(), self.dtype().size());
+        let Range { start, end } = view.span();
+        let first = start - start % ALIGNMENT;
+        let end = end.next_multiple_of(ALIGNMENT).min(self.0.allocation.len / size);
+        view.offset -= first;
+        (Part { start: first * size, len: (end - first) * size, ..self.part() }, view)
+    }
+
+    /// Another view of its whole tensor, which must contain that view.
+    pub(super) fn with_view(&self, view: View, dtype: DType) -> Self {
+        let (allocation, shape) = (self.0.allocation.clone(), view.shape());
+        // An empty view's offset may be past the end.
+        let start = view.offset.saturating_mul(dtype.size()).min(allocation.len);
+        let len = view.len() * dtype.size();
+        let strided = if view.is_contiguous() { None } else { Some(view.into()) };
+        Self(Arc::new(Elements { allocation, start, len, shape, dtype, strided }))
     }
 
     fn check_type<T: Pod>(&self) -> Result<()> {

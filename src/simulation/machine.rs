@@ -183,7 +183,7 @@ impl Machine {
             self.routes.get(&problem).unwrap().clone(),
             [Value::Float(salt.into())].into_iter().collect(),
         );
-        let job = JobSpec { route, tensors: parts[..].into(), priority, scalars };
+        let job = JobSpec { route, tensors: parts[..].into(), priority, scalars, staged: None };
         self.ask(|caller| Event::Submit(job.into(), caller))
     }
 

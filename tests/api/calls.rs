@@ -44,7 +44,7 @@ fn a_wrong_call_is_named_and_the_runtime_goes_on() {
         (ab().arg("c", &foreign), "matmul: `c` is a tensor of another runtime"),
         (
             rt.job("add").arg("a", &a).arg("b", &transposed).arg("out", &a),
-            "add: `b` has the shape [3, 2] as [..n], which disagrees on `n` with `a` of shape [2, 3]",
+            "add: `b` has the shape [3, 2], which does not broadcast with `a` of shape [2, 3]",
         ),
         (
             rt.job("softmax").arg("x", &rank_zero).arg("out", &rank_zero),

@@ -33,6 +33,7 @@ mod revisions;
 mod scheduling;
 mod shaders;
 mod signatures;
+mod strides;
 mod support;
 mod templates;
 mod trace;

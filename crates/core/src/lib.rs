@@ -21,3 +21,4 @@ pub mod route;
 pub mod scheduler;
 pub mod selector;
 pub mod settings;
+pub mod view;

@@ -57,11 +57,7 @@ impl ShaderSource {
         main.check_size(ErrorKind::Kernel)?;
         let mut source = Self {
             name: main.name.clone(),
-            fingerprint: Fingerprint::default().and_bytes(match language {
-                Language::Wgsl => b"Wgsl",
-                Language::Glsl => b"Glsl",
-                Language::Spirv => b"Spirv",
-            }),
+            fingerprint: Fingerprint::default(),
             language,
             documents: IndexMap::new(),
             spirv: Vec::new(),
@@ -87,11 +83,24 @@ impl ShaderSource {
             }
         }
         let documents = source.documents.values().chain(source.glsl.headers.values());
-        let texts = documents.map(|document| document.text.as_bytes());
-        let start = source.fingerprint.and(source.engine.is_some());
-        source.fingerprint = texts.chain([&source.spirv[..]]).fold(start, Fingerprint::and_bytes);
+        source.fingerprint = source.hash(documents.map(|document| document.text.as_bytes()));
         source.find_names()?;
         Ok(source)
+    }
+
+    /// Gives a generated shader the fingerprint that it would have with this text.
+    pub fn identify_by(&mut self, text: &str) {
+        self.fingerprint = self.hash([text.as_bytes()].into_iter());
+    }
+
+    fn hash<'a>(&'a self, texts: impl Iterator<Item = &'a [u8]>) -> Fingerprint {
+        let language: &[u8] = match self.language {
+            Language::Wgsl => b"Wgsl",
+            Language::Glsl => b"Glsl",
+            Language::Spirv => b"Spirv",
+        };
+        let start = Fingerprint::default().and_bytes(language).and(self.engine.is_some());
+        texts.chain([&self.spirv[..]]).fold(start, Fingerprint::and_bytes)
     }
 
     /// Its path from the kernel file.

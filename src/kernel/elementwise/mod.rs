@@ -2,13 +2,14 @@
 //!
 //! The formulas become a WGSL function, which naga parses into a typed [`program`]. On the CPU,
 //! [`run`] interprets that on a block of elements at a time. For a GPU, [`portable`] writes it out
-//! as the function of a shader.
+//! as the function of a shader. [`views`] extends both to strided inputs.
 
 mod lanes;
 mod portable;
 mod program;
 mod run;
 mod tables;
+mod views;
 
 use std::fmt::Write;
 use std::ops::Range;
@@ -18,7 +19,7 @@ use indexmap::IndexMap;
 use toml::Spanned;
 
 use super::schema::{ArgTable, KernelTable, OperationTable};
-use super::{Access, DType, Function, source_version};
+use super::{Access, DType, Function, Operation, source_version};
 use crate::document::Document;
 use crate::error::{Error, Result};
 use program::Program;
@@ -38,6 +39,8 @@ const MAX_ENTRIES: usize = 64;
 pub(super) struct Kernels {
     pub tables: [KernelTable; 3],
     pub shader: String,
+    /// The shader without its code for views. It is this text that identifies the kernels.
+    pub contiguous_shader: String,
     pub function: Function,
 }
 
@@ -62,6 +65,7 @@ struct Arg {
 /// here, and each other one is compiled by its first job.
 pub(super) fn kernels(
     operation: &OperationTable,
+    signature: &Operation,
     table: &IndexMap<String, Spanned<String>>,
     file: &Document,
     is_built_in: bool,
@@ -76,7 +80,13 @@ pub(super) fn kernels(
         })?;
         program.get_or_init(|| Ok(compiled));
     }
-    let (tables, shader) = (formulas.tables(operation.name.span()).kernels(), formulas.shader());
+    let (mut tables, shader) =
+        (formulas.tables(operation.name.span()).kernels(), formulas.shader());
+    let (inputs, max_rank) =
+        (views::strided_inputs(signature), Spanned::new(operation.name.span(), views::MAX_RANK));
+    for table in &mut tables {
+        table.strides = inputs.iter().map(|name| (name.clone(), max_rank.clone())).collect();
+    }
     let own = [&shader, EXP_SOURCE, include_str!("run.rs")].concat();
     let version = source_version(&own, [include_str!("program.rs")]).into();
     let body = move |call: &mut super::CpuCall<'_>| {
@@ -87,9 +97,15 @@ pub(super) fn kernels(
             choice = choice * choices.len() + index.unwrap_or_default();
         }
         let compile = || formulas.compile(choice).map_err(|(_, why)| Error::kernel(why));
-        run::run(programs[choice].get_or_init(compile).as_ref().map_err(Error::clone)?, call)
+        views::run(programs[choice].get_or_init(compile).as_ref().map_err(Error::clone)?, call)
     };
-    Ok(Kernels { tables, shader, function: Function { version, body: Arc::new(body) } })
+    let function = Function { version, body: Arc::new(body) };
+    Ok(Kernels {
+        tables,
+        shader: views::shader(&shader, &inputs),
+        contiguous_shader: shader,
+        function,
+    })
 }
 
 impl Formulas {

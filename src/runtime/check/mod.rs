@@ -167,6 +167,11 @@ impl Checker<'_> {
                 let large = shapes::large(problem, |problem| accepts(problem).is_ok());
                 tests.extend(large.into_iter().map(|problem| (problem, Data::Ordinary)));
             }
+            if is_thorough {
+                let views =
+                    shapes::with_views(self.kernel.template(), &problems, &mut random, accepts);
+                tests.extend(views.into_iter().map(|problem| (problem, Data::Ordinary)));
+            }
             for (problem, data) in tests {
                 match self.compare(point, &problem, data).await? {
                     Comparison::Agreed(runs) => check.runs += runs,
@@ -264,7 +269,9 @@ impl Checker<'_> {
             }
             Err(error) => return Ok(Comparison::Wrong(error.to_string())),
         };
-        let Some(reference) = self.reference_for(point, problem).map(runner) else {
+        // The reference gets contiguous tensors, so that its own use of strides is tested too.
+        let contiguous = problem.clone().without_views();
+        let Some(reference) = self.reference_for(point, &contiguous).map(runner) else {
             return Ok(Comparison::Untested(format!("no reference can run {problem}")));
         };
         let limit =

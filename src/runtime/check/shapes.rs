@@ -6,8 +6,9 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use crate::error::{Error, Result};
-use crate::kernel::{Operation, Problem};
+use crate::kernel::{KernelTemplate, Operation, Problem};
 use crate::proof::approach;
+use crate::view::ViewKind;
 
 /// Ranges of sizes. A round draws one problem from each. They include round numbers, for kernels
 /// that accept nothing else.
@@ -76,6 +77,37 @@ pub(super) fn draw(
     } else {
         Ok(problems)
     }
+}
+
+/// Some of these problems again, with random kinds of view for the arguments whose strides a kernel
+/// reads.
+pub(super) fn with_views(
+    kernel: &KernelTemplate,
+    problems: &[Problem],
+    random: &mut Rng,
+    accepts: impl Fn(&Problem) -> Result<()>,
+) -> Vec<Problem> {
+    /// Each may need a compile. The test suite tries far more of a built-in kernel's.
+    const COUNTS: [usize; 2] = [8, 1];
+
+    if kernel.strides().next().is_none() || problems.is_empty() {
+        return Vec::new();
+    }
+    let drawn = (0..MAX_DRAWS * COUNTS[0]).map(|_| {
+        let mut problem = problems[random.usize(..problems.len())].clone();
+        for (position, max_rank) in kernel.strides() {
+            let arg = &problems[0].operation().tensors()[position];
+            if problem.has(arg) && arg.rank() > 0 && random.u8(..4) > 0 {
+                let rank =
+                    if arg.folds() { random.usize(arg.rank()..=max_rank) } else { arg.rank() };
+                let kind = ViewKind::draw(rank, arg.access.writes(), random);
+                problem = problem.with_view(position, kind);
+            }
+        }
+        problem
+    });
+    let usable = drawn.filter(|it| it.view_kinds().next().is_some() && accepts(it).is_ok());
+    usable.take(COUNTS[usize::from(kernel.is_built_in)]).collect()
 }
 
 /// The last problem of each family, which is its largest. Families keep their order.

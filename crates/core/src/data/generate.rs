@@ -26,6 +26,8 @@ pub type Piece<'a> = Box<dyn FnOnce() + Send + 'a>;
 pub type Executor<'a> = &'a dyn Fn(Vec<Piece<'_>>) -> Result<()>;
 
 /// Arguments for one job, in the signature's order. A tensor that is only written holds zeros.
+///
+/// A strided argument is here in row-major order, until it is [spread](Self::spread) for a run.
 #[derive(Clone)]
 pub struct JobData {
     pub tensors: Vec<HostBuffer>,
@@ -70,7 +72,9 @@ impl JobData {
         let tensors = problem.arguments().enumerate().map(tensor).collect::<Result<_>>()?;
         let job = if problem.needs_real_data() { job } else { None };
         adjust_scalars(problem, &mut scalars, spec, job, random)?;
-        Ok(Self { tensors, scalars })
+        let mut data = Self { tensors, scalars };
+        data.draw_views(problem, random)?;
+        Ok(data)
     }
 
     /// An [`Input`] for each field of each tensor that is read and is not empty.

@@ -12,6 +12,7 @@ mod pattern;
 mod probe;
 mod rounding;
 mod spec;
+mod views;
 mod violations;
 
 pub use agreement::Outputs;

@@ -1,6 +1,7 @@
 //! A template with its values filled in.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::source::EntryPoint;
@@ -119,15 +120,31 @@ impl ComputeKernel {
     /// Its frame, with a job's scalars filled in.
     pub(super) fn frame_with(&self, scalars: &[Value]) -> Vec<Value> {
         let mut frame = self.frame.clone();
-        frame[self.problem.operation().scalar_slots()][..scalars.len()].clone_from_slice(scalars);
+        for (first, range) in self.scalar_ranges() {
+            if let Some(values) = scalars.get(range) {
+                frame[first..][..values.len()].clone_from_slice(values);
+            }
+        }
         frame
+    }
+
+    /// The parts of a job's scalars, each with its first slot: the operation's own, and each view's.
+    fn scalar_ranges(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let views = self.problem.view_ranges().filter_map(|(position, range)| {
+            let arg = self.template.strides.iter().find(|arg| arg.position == position)?;
+            Some((arg.slots.start, range))
+        });
+        let own = self.problem.operation().scalar_slots();
+        [(own.start, 0..own.len())].into_iter().chain(views)
     }
 
     /// The value under `name`, in a job with these scalars.
     pub(super) fn value<'a>(&'a self, name: &str, scalars: &'a [Value]) -> Option<&'a Value> {
         let slot = self.template.scope.slot(name)?;
-        let scalar = slot.checked_sub(self.problem.operation().scalar_slots().start);
-        scalar.and_then(|index| scalars.get(index)).or(Some(&self.frame[slot]))
+        let mut ranges = self.scalar_ranges();
+        let given =
+            ranges.find_map(|(first, range)| scalars.get(range)?.get(slot.checked_sub(first)?));
+        given.or(Some(&self.frame[slot]))
     }
 
     /// The entry point of each pass. A CPU kernel has none.

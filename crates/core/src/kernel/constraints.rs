@@ -78,6 +78,16 @@ impl Constraints {
         self
     }
 
+    /// Only their limit on devices, if they have one for this problem. The copies that a job's
+    /// views need get that.
+    #[doc(hidden)]
+    pub fn devices_for(&self, problem: &Problem) -> Option<Self> {
+        if self.devices.is_empty() || !self.applies_to(problem) {
+            return None;
+        }
+        Some(Self::new().devices(&self.devices))
+    }
+
     pub(crate) fn applies_to(&self, problem: &Problem) -> bool {
         // As text, so that a type's name matches the type.
         let has = |(name, wanted): (&String, &Value)| {

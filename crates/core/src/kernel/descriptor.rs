@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::schema::{FileTable, KernelTable};
-use super::{CodeKind, CpuCall, Function};
+use super::{CodeKind, CpuCall, Function, Point, Problem};
 use super::{
     ComputeKernel, DType, DeviceInfo, Fingerprint, KernelTemplate, Operation, ParsedFile, Target,
 };
@@ -277,6 +277,21 @@ impl Implementations {
         let reference_identities =
             Vec::from_iter(references.iter().map(|kernel| kernel.template().default_fingerprint()));
         Ok(Self { operation, kernels, references, reference_identities })
+    }
+
+    /// Whether a problem's views can be read in place on every device that could serve it without
+    /// them. Otherwise they are copied, so that a view never sends a job to another device.
+    pub fn can_read_views(&self, problem: &Problem, devices: &[DeviceInfo]) -> bool {
+        let templates = || self.references.iter().map(KernelDescriptor::template);
+        if templates().all(|template| template.strides().next().is_none()) {
+            return false;
+        }
+        let serves = |problem: &Problem, device: &DeviceInfo| {
+            let mut accepted = templates().filter(|it| device.accepts(it.code_kind()));
+            accepted.any(|template| template.at(Point::DEFAULT, problem, device).is_ok())
+        };
+        let contiguous = problem.clone().without_views();
+        devices.iter().all(|device| serves(problem, device) || !serves(&contiguous, device))
     }
 
     /// What the first release filed a proof under: all the references of the kinds that it had.

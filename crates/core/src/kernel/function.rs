@@ -6,6 +6,7 @@ use bytemuck::Pod;
 
 use super::{ComputeKernel, DType, Value};
 use crate::error::{Error, Result, suggest};
+use crate::view::View;
 
 type Body = dyn Fn(&mut CpuCall<'_>) -> Result<()> + Send + Sync;
 
@@ -46,6 +47,9 @@ impl<'a> CpuCall<'a> {
 
     /// The elements of a `read` argument, in row-major order. It is empty if the job omitted the
     /// argument.
+    ///
+    /// If the kernel lists the argument under `strides`, this is the memory that its offset and
+    /// strides refer to. The same goes for [`Self::output`].
     pub fn input<T: Pod>(&self, name: &str) -> Result<&'a [T]> {
         match self.slots[self.slot::<T>(name)?] {
             Slot::Input(bytes) => bytemuck::try_cast_slice(bytes).map_err(Error::kernel),
@@ -94,6 +98,21 @@ impl<'a> CpuCall<'a> {
             let hint = suggest(name, self.kernel.template.scope.names());
             Error::kernel(format!("there is no dimension, scalar or parameter `{name}`{hint}"))
         })
+    }
+
+    /// The same call on other memory, such as a piece of each tensor.
+    #[doc(hidden)]
+    pub fn with_slots<'b>(&self, slots: Vec<Slot<'b>>) -> CpuCall<'b>
+    where
+        'a: 'b,
+    {
+        CpuCall { kernel: self.kernel, slots, scalars: self.scalars }
+    }
+
+    /// Where the elements of the argument at `position` lie, if it is a strided view.
+    #[doc(hidden)]
+    pub fn view(&self, position: usize) -> Option<View> {
+        self.kernel.problem().view(position, self.scalars)
     }
 
     fn slot<T: Pod>(&self, name: &str) -> Result<usize> {

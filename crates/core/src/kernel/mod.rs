@@ -37,4 +37,4 @@ pub use fingerprint::{Fingerprint, source_version};
 pub use function::{Function, Slot};
 pub use operation::{Call, Scalars, TensorSpec};
 pub use parsed_file::ParsedFile;
-pub use template::{Coordinate, Dispatch, Point, Space};
+pub use template::{Coordinate, Dispatch, Point, Space, stride_names};

@@ -91,7 +91,11 @@ impl ParsedFile {
         let FileContext { structs, file, .. } = &self.context;
         match self.table.operation.get_ref() {
             OperationKey::Existing(_) => Ok(None),
-            OperationKey::New(table) => Operation::parse(table, structs, file).map(Some),
+            OperationKey::New(table) => {
+                let mut operation = Operation::parse(table, structs, file)?;
+                operation.is_elementwise = !self.table.elementwise.is_empty();
+                Ok(Some(operation))
+            }
         }
     }
 

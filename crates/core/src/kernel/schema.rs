@@ -113,6 +113,8 @@ pub struct KernelTable {
     #[serde(default)]
     pub types: TypesTable,
     #[serde(default)]
+    pub strides: IndexMap<String, Spanned<usize>>,
+    #[serde(default)]
     pub params: IndexMap<String, Spanned<toml::Value>>,
     #[serde(default)]
     pub tune: IndexMap<String, Spanned<Vec<Value>>>,
@@ -153,6 +155,7 @@ impl KernelTable {
             features: Vec::new(),
             backends: Vec::new(),
             types: IndexMap::new(),
+            strides: IndexMap::new(),
             params: IndexMap::new(),
             tune: IndexMap::new(),
             derive: IndexMap::new(),

@@ -73,7 +73,7 @@ impl Verifier {
                 && let Some(round) = rounds.next()
             {
                 let ComparisonSpec { reference, candidate, .. } = &round.comparison;
-                let data = self.generate(reference, round.recipe, job_data);
+                let data = self.generate(candidate, round.recipe, job_data);
                 if let Ok(data) = &data {
                     runs.extend([self.reference_run(reference, data), Run::new(candidate, data)]);
                 }

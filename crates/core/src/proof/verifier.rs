@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::verdict::{OrVerdict, Verdict};
+use super::verdict::{OrVerdict, StrayWrite, Verdict};
 use crate::data::{DataSpec, JobData, Outputs};
 use crate::device::link::{isolation_seconds, trial_transfer_seconds};
 use crate::error::{Error, ErrorKind, Result};
@@ -169,8 +169,8 @@ impl Run {
     }
 
     fn step(&self) -> Result<Step> {
-        let (KernelOnDevice { device, kernel, .. }, mut data) =
-            (self.runner.clone(), self.data.clone());
+        let KernelOnDevice { device, kernel, .. } = self.runner.clone();
+        let mut data = self.data.spread(kernel.problem())?;
         if kernel.is_guarded {
             data.tensors.push(Bytes::copied(bytemuck::bytes_of(&[self.max_loops, 0]))?.into());
         }
@@ -186,6 +186,16 @@ impl Run {
 
     fn read(&self, mut outcome: StepOutcome) -> Result<RunOutput> {
         let counter = if self.runner.kernel.is_guarded { outcome.outputs.pop() } else { None };
+        if outcome.error.is_none() {
+            let problem = self.runner.kernel.problem();
+            if let Some(name) =
+                self.data.overrun_view(problem, &outcome.outputs, self.is_poisoned)?
+            {
+                let error = Error::kernel(format!("it writes outside the view `{name}`"));
+                return Err(error.with_source(StrayWrite));
+            }
+            self.data.gather_outputs(problem, &mut outcome.outputs)?;
+        }
         let output = RunOutput::of(&self.runner, &outcome)?;
         let Some(counter) = counter else { return Ok(output) };
         let loops = bytemuck::cast_slice::<u8, u32>(&counter.load()?)[1];

@@ -1,7 +1,7 @@
 //! What the scheduler is told, and what it asks its driver to do.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
@@ -21,6 +21,21 @@ pub struct JobSpec {
     pub tensors: Parts,
     pub scalars: Scalars,
     pub priority: Priority,
+    /// The call that it is a step of, if that call's views need copies.
+    pub staged: Option<Arc<StagedCall>>,
+}
+
+/// A call that takes several jobs: copies of its strided inputs, its own job, and copies into its
+/// strided outputs. They are ordered, placed and poisoned as that call would be.
+pub struct StagedCall {
+    /// Its own job's route.
+    pub route: Arc<Route>,
+    /// The caller's tensors that it reads, or writes only in part. Every step reads these too.
+    pub reads: Vec<TensorId>,
+    /// The caller's tensors that it writes.
+    pub writes: Vec<TensorId>,
+    /// Where its first step was placed.
+    pub device: OnceLock<DeviceId>,
 }
 
 /// The driver's handle on a caller. It arrives in an [`Event`] and returns in a [`Command`].

@@ -30,5 +30,5 @@ mod world;
 
 pub use components::MemoryUse;
 
-pub use event::{Command, DeviceEvent, Event, JobSpec, Waiter};
+pub use event::{Command, DeviceEvent, Event, JobSpec, StagedCall, Waiter};
 pub use world::World;

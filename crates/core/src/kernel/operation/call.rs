@@ -10,7 +10,8 @@ use crate::error::{Error, Result, suggest};
 
 use crate::kernel::{DType, Value};
 
-/// A job's scalars, in the signature's order.
+/// A job's scalars, in the signature's order. The [values](crate::view::View::values) of each view
+/// that its kernel reads in place follow them.
 pub type Scalars = SmallVec<[Value; 2]>;
 
 /// The shape and the type of a tensor in a call.

@@ -7,6 +7,7 @@ mod parse;
 mod problem;
 mod revision;
 mod signature;
+mod views;
 
 use std::fmt;
 use std::ops::Range;
@@ -250,6 +251,9 @@ pub struct Operation {
     pub(super) scope: Scope,
     requirements: Vec<Expression>,
     pub(super) flops_per_element: Expression,
+    /// Whether it is given by formulas, so that its inputs are broadcast to its outputs' shape.
+    #[doc(hidden)]
+    pub is_elementwise: bool,
     /// Identifies all that a proof depends on.
     #[doc(hidden)]
     pub fingerprint: Fingerprint,
@@ -307,7 +311,9 @@ impl Operation {
             let below = Vec::from_iter(op.tensors.iter().map(|arg| &arg.below));
             format!("{:?}", (&op.flops_per_element, &op.requirements, earlier, limits, below))
         };
-        self.fingerprint == other.fingerprint && rest(self) == rest(other)
+        self.fingerprint == other.fingerprint
+            && self.is_elementwise == other.is_elementwise
+            && rest(self) == rest(other)
     }
 
     /// Each slot of a `has_NAME`.

@@ -141,6 +141,7 @@ impl Operation {
             types,
             scope,
             requirements: Vec::new(),
+            is_elementwise: false,
             earlier: Vec::new(),
         })
     }

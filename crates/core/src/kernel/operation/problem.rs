@@ -10,6 +10,7 @@ use super::{Axis, Call, Data, Operation, Role, TensorArg};
 use crate::error::{Error, Result};
 use crate::kernel::expression::Known;
 use crate::kernel::{Constraints, DType, Value, tensor_bytes};
+use crate::view::ViewKind;
 
 /// A value for each of an operation's variables.
 pub(super) type Frame = SmallVec<[Value; 6]>;
@@ -25,6 +26,8 @@ pub struct Problem {
     /// The size of each tensor argument. One that is left out is empty.
     sizes: SmallVec<[usize; 4]>,
     constraints: Option<Arc<Constraints>>,
+    /// The position and the kind of each argument that is a strided view, if there is any.
+    pub(super) views: Option<Arc<[(usize, ViewKind)]>>,
 }
 
 impl Problem {
@@ -81,8 +84,8 @@ impl Problem {
                 frame[slot] = arg.default.clone().unwrap_or(Value::Int(1));
             }
         }
-        let mut problem =
-            Self { operation: operation.clone(), frame, sizes: SmallVec::new(), constraints: None };
+        let (sizes, constraints, views) = Default::default();
+        let mut problem = Self { operation: operation.clone(), frame, sizes, constraints, views };
         for requirement in operation.requirements.iter().filter(|r| r.known == Known::Early) {
             requirement.require(&problem.frame).map_err(Error::call)?;
         }
@@ -152,7 +155,8 @@ impl Problem {
     /// Checks a job's scalars against the operation's requirements.
     pub(crate) fn check_scalars(&self, scalars: &[Value]) -> Result<()> {
         let mut frame = self.frame.clone();
-        frame[self.operation.scalar_slots()].clone_from_slice(scalars);
+        let slots = self.operation.scalar_slots();
+        frame[slots.clone()].clone_from_slice(&scalars[..slots.len()]);
         self.operation.check_job(&frame)
     }
 
@@ -179,6 +183,7 @@ impl Problem {
         });
         self.operation.name().to_owned()
             + &String::from_iter(others.map(|(_, (name, value))| format!(" {name}={value}")))
+            + &self.describe_views()
     }
 
     /// Whether another problem of its family is so close in size that their timings are
@@ -194,6 +199,7 @@ impl Problem {
             .map(|(a, b)| ((a as f64).ln_1p() - (b as f64).ln_1p()).powi(2));
         Arc::ptr_eq(&self.operation, &other.operation)
             && self.constraints == other.constraints
+            && self.views == other.views
             && apart.sum::<f64>() <= MAX_DISTANCE * MAX_DISTANCE
     }
 
@@ -204,7 +210,7 @@ impl Problem {
         for (slot, &extent) in self.operation.extent_slots().zip(extents) {
             frame[slot] = extent.into();
         }
-        Self::validate(&self.operation, frame)
+        Ok(Self { views: self.views.clone(), ..Self::validate(&self.operation, frame)? })
     }
 
     /// A problem with sizes from `extent`, and everything else drawn at random.
@@ -305,6 +311,7 @@ impl PartialEq for Problem {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.operation, &other.operation)
             && self.constraints == other.constraints
+            && self.views == other.views
             && self.keys().all(|slot| self.frame[slot] == other.frame[slot])
     }
 }
@@ -315,6 +322,7 @@ impl Hash for Problem {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.operation.fingerprint.hash(state);
         self.frame.iter().filter_map(Value::as_i64).for_each(|number| number.hash(state));
+        self.view_kinds().for_each(|view| view.hash(state));
     }
 }
 
@@ -331,7 +339,7 @@ impl fmt::Display for Problem {
                 write!(f, " {name}={value}")?;
             }
         }
-        Ok(())
+        f.write_str(&self.describe_views())
     }
 }
 

@@ -79,8 +79,8 @@ impl KernelTemplate {
             let frame = |problem: Vec<Value>, conditions| {
                 self.frame(
                     &problem,
-                    &Limits::WEBGPU_MINIMUM,
-                    &FEATURES,
+                    |_| None,
+                    (&Limits::WEBGPU_MINIMUM, &FEATURES),
                     Point::DEFAULT,
                     &[],
                     conditions,

@@ -1,6 +1,7 @@
 //! What a kernel adds to an identity. See [`fingerprint`](crate::kernel::fingerprint).
 
 use super::{Code, KernelTemplate, Pass, Scratch};
+use crate::kernel::expression::Known;
 use crate::kernel::fingerprint::{Encoded, Fingerprint, map, record, tuple};
 use crate::kernel::operation::Typed;
 use crate::kernel::source::{Bound, CCall};
@@ -10,7 +11,13 @@ impl KernelTemplate {
     /// that later revisions do not change it.
     pub(super) fn identify(&self) -> Fingerprint {
         let scratch = Vec::from_iter(self.scratch.iter().map(|each| self.encode_scratch(each)));
-        let own = tuple("", &[&self.name, &self.scope, &self.derived, &scratch]);
+        // `strides` is no part of it, since views are separate problems with their own proofs.
+        let is_own = |&(name, _): &(&str, Known)| {
+            let slot = self.scope.slot(name).unwrap_or_default();
+            self.strides.iter().all(|arg| !arg.slots.contains(&slot))
+        };
+        let scope = tuple("Scope", &[&map(self.scope.visible().filter(is_own))]);
+        let own = tuple("", &[&self.name, &scope, &self.derived, &scratch]);
         let start = self.signature().fingerprint.and(own);
         match &self.code {
             Code::Function(function) => start.and(&function.version),

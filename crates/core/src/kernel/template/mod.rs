@@ -6,6 +6,7 @@ mod launch;
 mod parameter;
 mod parse;
 mod space;
+mod strides;
 mod support;
 
 use std::fmt;
@@ -21,12 +22,15 @@ use super::target::built_in_values;
 use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Limits, Operation};
 use super::{CodeKind, Problem, Target, Value};
 use crate::error::{Error, Result, suggest};
+use crate::view::ViewKind;
+use strides::StridedArg;
 use support::Requirements;
 
 pub use parameter::{Parameter, ParameterType};
 
 pub use launch::Dispatch;
 pub use space::{Coordinate, Point, Space};
+pub use strides::stride_names;
 
 pub(super) use parse::FileContext;
 
@@ -78,8 +82,10 @@ pub struct KernelTemplate {
     any_shape: bool,
     pub(super) is_reference: bool,
     pub(super) code: Code,
-    /// The operation's names, the built-in ones, the parameters, then what is derived.
+    /// The operation's names, the built-in ones, those of strides, the parameters, then what is
+    /// derived.
     pub(super) scope: Scope,
+    pub(super) strides: Vec<StridedArg>,
     parameters: Vec<Parameter>,
     /// The tuned parameters.
     #[doc(hidden)]
@@ -224,14 +230,17 @@ impl KernelTemplate {
         // may guard a division by zero.
         let frame = self.frame(
             problem.frame(),
-            &device.limits,
-            &device.features,
+            |position| problem.view_kind(position),
+            (&device.limits, &device.features),
             point,
             fixed,
             &self.conditions,
         )?;
-        let fingerprint =
-            self.constants.iter().fold(self.fingerprint, |all, &slot| all.and(&frame[slot]));
+        // So a kernel that learns to read strides keeps its proofs for contiguous tensors.
+        let has_views = problem.view_kinds().next().is_some();
+        let varies = |slot: &&usize| has_views || !self.is_fixed_if_contiguous(**slot);
+        let constants = self.constants.iter().filter(varies);
+        let fingerprint = constants.fold(self.fingerprint, |all, &slot| all.and(&frame[slot]));
         let kernel = ComputeKernel {
             template: self.clone(),
             problem: problem.clone(),
@@ -265,14 +274,17 @@ impl KernelTemplate {
     fn frame(
         &self,
         problem: &[Value],
-        limits: &Limits,
-        features: &[Feature],
+        view_kind: impl Fn(usize) -> Option<ViewKind>,
+        (limits, features): (&Limits, &[Feature]),
         point: Point,
         fixed: &[(&str, Value)],
         conditions: &[Expression],
     ) -> Result<Vec<Value>> {
         let mut frame = Vec::with_capacity(self.scope.names().len());
         frame.extend(problem.iter().cloned().chain(built_in_values(limits, features)));
+        for arg in &self.strides {
+            frame.extend(arg.values(&self.operation, problem, view_kind(arg.position)));
+        }
         for Parameter { name, values, .. } in
             self.parameters.iter().filter(|parameter| !parameter.tuned)
         {

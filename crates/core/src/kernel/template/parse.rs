@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::{Code, KernelTemplate, Parameter, ParameterType, Pass, Scratch, Space};
+use super::{Code, KernelTemplate, Parameter, ParameterType, Pass, Scratch, Space, StridedArg};
 use crate::document::Document;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::expression::{Expression, Known, Scope, is_name};
@@ -81,6 +81,9 @@ impl Reader<'_> {
                 "a list or a table of a kernel takes {MAX_ENTRIES} entries"
             )));
         }
+        let first_own = self.scope.names().len();
+        let strided = |entry| StridedArg::parse(entry, self.operation, &mut self.scope, self.file);
+        let strides = table.strides.iter().map(strided).collect::<Result<Vec<_>>>()?;
         let first_parameter = self.scope.names().len();
         let parameters = self.parameters()?;
         let space = Space::new(&parameters).map_err(|why| self.kernel_error(why))?;
@@ -102,7 +105,7 @@ impl Reader<'_> {
             let is_type = types.iter().any(|variable| variable.slot == slot);
             let is_compiled_in = |pass: &Pass| {
                 pass.fixes(slot, &self.scope)
-                    || ((slot >= first_parameter || self.scope.name(slot).starts_with("has_"))
+                    || ((slot >= first_own || self.scope.name(slot).starts_with("has_"))
                         && pass.source.defines(self.scope.name(slot)))
             };
             let in_shader =
@@ -120,6 +123,7 @@ impl Reader<'_> {
             any_shape: table.any_shape || self.context.is_built_in,
             code,
             scope: self.scope,
+            strides,
             parameters,
             space,
             derived,
@@ -139,7 +143,8 @@ impl Reader<'_> {
         // `definition` is never stored, so the unstable `Debug` text is good enough for it.
         let KernelTemplate { parameters, conditions, types, features, backends, .. } = &template;
         let labels = (table.reference, table.any_shape, &table.tags, table.target, table.precision);
-        let rest = format!("{:?}", (parameters, conditions, types, features, backends, labels));
+        let limits = (conditions, types, features, backends, &template.strides);
+        let rest = format!("{:?}", (parameters, limits, labels));
         template.definition = template.fingerprint.and(rest);
         if !template.is_built_in {
             template.requirements = template.read_defaults(&self.file.place(table.name.span()))?;

@@ -72,6 +72,7 @@ impl KernelTemplate {
                 ));
             }
         }
+        self.check_views(problem)?;
         self.check_device(&chosen, device)
     }
 

@@ -137,6 +137,10 @@ impl Tensors {
         self.0.remove(id)
     }
 
+    pub fn get(&self, id: TensorId) -> Option<&TensorState> {
+        self.0.get(id)
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (TensorId, &mut TensorState)> {
         self.0.iter_mut()
     }
@@ -172,9 +176,13 @@ impl Tensors {
     /// too, because the rest of the tensor must be kept.
     pub fn accesses(&self, problem: &Problem, parts: &[Part]) -> (TensorIds, TensorIds) {
         let (mut reads, mut writes) = (TensorIds::new(), TensorIds::new());
-        let args = problem.operation().tensors().iter().zip(parts);
-        for (arg, &part) in args.filter(|(arg, _)| problem.has(arg)) {
-            if arg.access.reads() || self.is_view(part) {
+        let args = problem.arguments().zip(parts);
+        for (position, ((arg, bytes), &part)) in args.enumerate() {
+            if !problem.has(arg) {
+                continue;
+            }
+            let has_gaps = bytes != part.len && problem.view_kind(position).is_some();
+            if arg.access.reads() || self.is_view(part) || has_gaps {
                 reads.push(part.tensor);
             }
             if arg.access.writes() {

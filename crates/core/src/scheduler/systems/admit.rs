@@ -15,7 +15,11 @@ use crate::scheduler::event::JobSpec;
 const MAX_CHAIN_LENGTH: u8 = 64;
 
 pub fn job_task<W>(job: Arc<JobSpec>, waiter: W, tensors: &Tensors) -> Task<W> {
-    let (reads, writes) = tensors.accesses(&job.route.problem, &job.tensors);
+    let (mut reads, writes) = tensors.accesses(&job.route.problem, &job.tensors);
+    if let Some(call) = &job.staged {
+        reads.retain(|own| !call.reads.contains(own));
+        reads.extend_from_slice(&call.reads);
+    }
     let priority = job.priority;
     let work = Work::Job { job, waiter, choice: None, sample_weight: None };
     Task { priority, ..Task::new(work, reads, writes) }

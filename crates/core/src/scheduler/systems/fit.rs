@@ -74,7 +74,9 @@ pub fn run_bytes(kernel: &ComputeKernel, parts: &[Part], tensors: &Tensors) -> u
     let may_be_staged = |&position: &usize| {
         let tensor_len = tensors[parts[position].tensor].host.len();
         let writes = |other: usize| args[other].access.writes();
-        Alignment::WHOLE_TENSOR.needs_staging(position, parts, tensor_len, writes)
+        // A strided argument's part is aligned, and shares its tensor with no output.
+        kernel.problem().view_kind(position).is_none()
+            && Alignment::WHOLE_TENSOR.needs_staging(position, parts, tensor_len, writes)
     };
     let staged = (0..parts.len()).filter(may_be_staged).map(|position| parts[position].len);
     let scratch = kernel.scratch().unwrap_or_default().into_iter().map(|(len, _)| len);

@@ -89,7 +89,10 @@ fn apply<W>(decision: Decision, task: &mut Task<W>) {
         Decision::Job(chosen) => {
             task.device = Some(chosen.device);
             task.predicted = chosen.predicted;
-            if let Work::Job { choice, .. } = &mut task.work {
+            if let Work::Job { job, choice, .. } = &mut task.work {
+                if let Some(call) = &job.staged {
+                    call.device.get_or_init(|| chosen.device);
+                }
                 *choice = Some(chosen);
             }
         }

@@ -9,7 +9,7 @@ use super::{fit, transfer};
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, DeviceKind};
 use crate::message::{DeviceId, Part, TensorId};
-use crate::route::{Choice, Chosen};
+use crate::route::{Choice, Chosen, Plan};
 use crate::scheduler::components::{Devices, Heaps, Memory, Origin, Task, Tasks, Tensors, Work};
 use crate::scheduler::event::{JobSpec, Waiter};
 
@@ -50,14 +50,35 @@ impl<W: Waiter> Policy<'_, W> {
         }
     }
 
-    /// Of the choices that pins and memory allow, the one that should finish first.
+    /// The first step of a staged call goes where that call's own job should, and the others follow.
     fn choose(&self, job: &JobSpec) -> Result<Chosen> {
-        let (plan, pin, mut refusal) = (job.route.plan(), self.pinned_device()?, None);
+        let Some(call) = &job.staged else {
+            let pin = self.pinned_device(&self.task.writes, &self.task.reads)?;
+            return self.fastest(job.route.plan(), pin, None, |choice| Some(&choice.kernel));
+        };
+        let pin = self.pinned_device(&call.writes, &call.reads)?;
+        let preferred = match call.device.get() {
+            Some(&device) => device,
+            None => self.fastest(call.route.plan(), pin, None, |_| None)?.device,
+        };
+        self.fastest(job.route.plan(), pin, Some(preferred), |choice| Some(&choice.kernel))
+    }
+
+    /// Of the choices that a pin and memory allow, the preferred one, or else the one that should
+    /// finish first. `kernel` gives what the task would run under a choice.
+    fn fastest(
+        &self,
+        plan: Plan,
+        pin: Option<DeviceId>,
+        preferred: Option<DeviceId>,
+        kernel: impl Fn(&Choice) -> Option<&Arc<ComputeKernel>>,
+    ) -> Result<Chosen> {
+        let mut refusal = None;
         let allowed = plan.iter().enumerate().filter(|(_, choice)| {
             if pin.is_some_and(|pin| pin != choice.device) {
                 return false;
             }
-            let Err(error) = self.check_fit(choice.device, Some(&choice.kernel)) else {
+            let Err(error) = self.check_fit(choice.device, kernel(choice)) else {
                 return true;
             };
             refusal = Some(error);
@@ -68,7 +89,8 @@ impl<W: Waiter> Policy<'_, W> {
             let is_useless_spill =
                 index > 0 && self.devices[choice.device].info.kind == DeviceKind::SoftwareGpu;
             let finish = if plan.len() > 1 { self.finish_time(choice) } else { Duration::ZERO };
-            (self.task.faults.avoids(choice.device), is_useless_spill, finish)
+            let is_elsewhere = preferred != Some(choice.device);
+            (self.task.faults.avoids(choice.device), is_elsewhere, is_useless_spill, finish)
         };
         match allowed.min_by_key(rank) {
             Some((index, _)) => Ok(Chosen { plan, index }),
@@ -94,11 +116,12 @@ impl<W: Waiter> Policy<'_, W> {
         start + cost(self.task, choice, self.tensors, self.devices) * 3 / 2
     }
 
-    /// The device that the task's outputs are pinned to, or else that of its first pinned input.
-    fn pinned_device(&self) -> Result<Option<DeviceId>> {
-        let pin = |tensor: &TensorId| self.tensors[*tensor].pin;
-        let mut outputs = self.task.writes.iter().filter_map(pin);
-        let Some(first) = outputs.next() else { return Ok(self.task.reads.iter().find_map(pin)) };
+    /// The device that a call's outputs are pinned to, or else that of its first pinned input.
+    fn pinned_device(&self, writes: &[TensorId], reads: &[TensorId]) -> Result<Option<DeviceId>> {
+        // An output that an earlier step of the call wrote may have been released since.
+        let pin = |tensor: &TensorId| self.tensors.get(*tensor)?.pin;
+        let mut outputs = writes.iter().filter_map(pin);
+        let Some(first) = outputs.next() else { return Ok(reads.iter().find_map(pin)) };
         match outputs.find(|&other| other != first) {
             None => Ok(Some(first)),
             Some(other) => {

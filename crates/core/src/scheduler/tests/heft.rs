@@ -150,6 +150,7 @@ fn makespan(tasks: &[Task], times: &Times, rule: Rule, tiles: Tiles) -> u64 {
             Rule::RoundRobin => choice.device.0 == index % DEVICES,
         });
         let job = JobSpec {
+            staged: None,
             route: route(kernel.problem(), allowed.cloned()),
             tensors: parts[..].into(),
             scalars: [Value::Int(kind as i64)].into_iter().collect(),

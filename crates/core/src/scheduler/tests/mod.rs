@@ -288,6 +288,7 @@ impl Harness {
 
     fn submit_parts(&mut self, route: &Arc<Route>, parts: [Part; 3], salt: u32) -> usize {
         let job = JobSpec {
+            staged: None,
             route: route.clone(),
             tensors: parts[..].into(),
             priority: self.priority,

@@ -3,6 +3,7 @@
 //! A timing ends with its first runs. A proof, an audit or a forecast may ask for further stages.
 
 use super::result::TrialResult;
+use crate::error::Result;
 use crate::kernel::DeviceInfo;
 use crate::message::{KernelOnDevice, Trial, TrialOutcome, TrialPurpose};
 use crate::proof::{Procedure, Progress, Verdict, Verifier};
@@ -24,7 +25,7 @@ pub struct StagedTrial {
 impl StagedTrial {
     /// Evaluates a trial's first runs. If `is_unseedable`, no stage will use generated data.
     pub fn start(
-        outcome: TrialOutcome,
+        mut outcome: TrialOutcome,
         devices: &[DeviceInfo],
         seed: u64,
         is_unseedable: bool,
@@ -42,6 +43,9 @@ impl StagedTrial {
                 comparison.limit
             }
         };
+        if let Err(error) = gather_views(&mut outcome) {
+            return TrialProgress::Finished(TrialResult { verdict: error.into(), ..result });
+        }
         // A built-in kernel is right on any data.
         if let Some(job) = &outcome.job
             && !candidate.kernel.template().is_built_in
@@ -84,4 +88,12 @@ impl StagedTrial {
             }
         }
     }
+}
+
+/// Puts the strided tensors of a trial's job, and of the runs on that job's data, in row-major order.
+fn gather_views(TrialOutcome { trial, steps, job, .. }: &mut TrialOutcome) -> Result<()> {
+    let (Some(job), Some(first)) = (job, trial.steps.first()) else { return Ok(()) };
+    let problem = first.kernel.problem();
+    job.gather_inputs(problem)?;
+    steps.iter_mut().try_for_each(|step| job.gather_outputs(problem, &mut step.outputs))
 }

@@ -94,6 +94,7 @@ impl<W> Builder<'_, W> {
 
         let (problem, mut parts) = (step.kernel.problem(), Parts::new());
         for (position, (arg, bytes)) in problem.arguments().enumerate() {
+            let is_strided = problem.view_kind(position).is_some();
             parts.push(match (arg.access, &step.data, attached) {
                 (Access::Read | Access::ReadWrite, Some(data), _) => {
                     self.upload(&data.tensors[position], arg.access)
@@ -103,6 +104,12 @@ impl<W> Builder<'_, W> {
                 }
                 (Access::Read | Access::ReadWrite, _, Some(AttachedJob { job, device, .. })) => {
                     self.snapshot(job.tensors[position], device)
+                }
+                (_, Some(data), _) if is_strided => {
+                    self.output(data.tensors[position].len(), step, runs_ahead)
+                }
+                (_, _, Some(AttachedJob { job, .. })) if is_strided => {
+                    self.output(job.tensors[position].len, step, runs_ahead)
                 }
                 _ => self.output(bytes, step, runs_ahead),
             });

@@ -51,8 +51,13 @@ fn step_bytes(
     tensors: &Tensors,
 ) -> u64 {
     let argument_bytes = |counts: fn(Access) -> bool| -> u64 {
-        let arguments = step.kernel.problem().arguments();
-        arguments.filter(|(arg, _)| counts(arg.access)).map(|(_, len)| footprint(len)).sum()
+        let problem = step.kernel.problem();
+        let arguments = problem.arguments().enumerate().filter(|(_, (arg, _))| counts(arg.access));
+        let lengths = arguments.map(|(position, (_, len))| match attached {
+            Some(it) if problem.view_kind(position).is_some() => it.job.tensors[position].len,
+            _ => len,
+        });
+        lengths.map(footprint).sum()
     };
     let run_bytes = |parts| fit::run_bytes(&step.kernel, parts, tensors);
     let runs_here = step.device == gpu;
