@@ -28,6 +28,7 @@ mod numbers;
 mod quantized;
 mod reduce;
 mod softmax;
+mod strided_copy;
 
 use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 
@@ -50,6 +51,7 @@ pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
         .chain(norm::files())
         .chain(reduce::files())
         .chain(movement::files())
+        .chain([strided_copy::file()])
 }
 
 /// Renders the first of `files` with these values and [`MAX_TERMS`].
