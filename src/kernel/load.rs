@@ -31,7 +31,7 @@ pub(super) fn parse(
             elementwise::kernels(operation, &signature, &table.elementwise, &file, is_built_in)?;
         functions.insert(elementwise::FUNCTION.into(), made.function);
         let name = format!("the shader for {}", file.name);
-        generated = Some((Contents { name, bytes: made.shader.into() }, made.contiguous_shader));
+        generated = Some((Contents { name, bytes: made.shader.into() }, made.shader_version));
         table.kernel.extend(made.tables);
     }
     ParsedFile::new(
@@ -49,10 +49,10 @@ pub(super) fn parse(
                 return Ok(Arc::new(CSource::load(path.get_ref(), kind, read)?));
             }
             let mut source = ShaderSource::load(path.get_ref(), may_be_template, read)?;
-            if let Some((_, contiguous)) = &generated
+            if let Some((_, version)) = &generated
                 && path.get_ref() == elementwise::SHADER
             {
-                source.identify_by(contiguous);
+                source.identify_by(version);
                 source.rewrite = Some(elementwise::rewrite);
             }
             Ok(Arc::new(source))

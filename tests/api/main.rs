@@ -7,6 +7,7 @@ mod compiling;
 mod constraints;
 mod elementwise;
 mod faults;
+mod formulas;
 mod fuzz;
 mod glsl;
 mod hard_data;

@@ -118,3 +118,30 @@ fn a_signature_that_would_break_older_jobs_is_no_revision() {
     let required = grown("{ name = 'gain', type = 'f32' }");
     assert_has(&message(frozen("gpu").register(required)), &["twice.toml:", "`gain`", "default"]);
 }
+
+#[test]
+fn a_type_variable_that_is_split_off_follows_the_old_one_and_changes_no_identity() {
+    let types = "T = ['f32', 'i32']";
+    let split = |choices: &str| {
+        let args = TENSORS.replacen("'T'", "'U'", 1);
+        let earlier = format!("[[operation.earlier]]\ntypes = {{ {types} }}\nargs = [{TENSORS}]");
+        let keys = format!("types = {{ {types}, U = [{choices}] }}\nargs = [{args}]\n{earlier}");
+        let text = shader("{{ T }}(2 * x[id.x])").replacen("{{ T }}", "{{ U }}", 1);
+        twice(&keys, "").source("plain", text)
+    };
+    let unsplit = twice(&format!("types = {{ {types} }}\nargs = [{TENSORS}]"), "2 * x[id.x]");
+    let [before, after] = [unsplit, split("'f32', 'i32', 'u32'")].map(|file| {
+        let rt = frozen("gpu");
+        rt.register(file).unwrap();
+        let kernel = rt.register(own("", "x[id.x] + x[id.x]")).unwrap().remove(0);
+        let problem = problem(&rt, Some(("T", DType::I32.into())));
+        let variant = kernel.template().instantiate(&problem, &rt.devices()[0], &[]).unwrap();
+        (rt, (problem.to_string(), problem.family(), variant.identity()))
+    });
+    assert_eq!(before.1, after.1);
+
+    let (rt, pin) = (after.0, Constraints::new().pin("own", &[]));
+    let mixed = problem(&rt, Some(("U", DType::U32.into())));
+    assert_has(&message(rt.explain(&mixed.constrained(&pin))), &["U=u32", "`revision`"]);
+    assert_has(&message(frozen("gpu").register(split("'f32', 'u32'"))), &["twice.toml:", "`U`"]);
+}

@@ -36,12 +36,15 @@ fn run<T: Element, U: Element>(rt: &Runtime, x: &[T], s: impl Into<kernelyard::V
     y.read().unwrap()
 }
 
+/// Gives the element of `y` at an index, from `x` and `s`.
+type Function<T, U> = fn(&[T], i64, usize) -> U;
+
 /// What a check says of a function, beside a reference.
 fn check<T: Element, U: Element>(
     types: [&str; 3],
-    [reference, candidate]: [fn(&[T], i64, usize) -> U; 2],
+    [reference, candidate]: [Function<T, U>; 2],
 ) -> CheckOutcome {
-    let each = |element: fn(&[T], i64, usize) -> U| {
+    let each = |element: Function<T, U>| {
         move |call: &mut CpuCall<'_>| {
             let (x, s) = (call.input::<T>("x")?, call.integer("s")?);
             call.output("y")?.iter_mut().enumerate().for_each(|(at, y)| *y = element(x, s, at));
@@ -183,7 +186,7 @@ fn cuda_and_opencl_kernels_take_the_types_and_refuse_others() {
 
 #[test]
 fn a_kernel_that_is_wrong_only_in_the_low_bits_of_an_i64_is_caught() {
-    type Kernel = fn(&[i64], i64, usize) -> i64;
+    type Kernel = Function<i64, i64>;
     let right: Kernel = |x, s, at| x[at].wrapping_add(s);
     assert_eq!(check([I64; 3], [right, |x, s, at| s.wrapping_add(x[at])]), CheckOutcome::Passed);
     let rounds_the_tensor: Kernel = |x, s, at| (x[at] as f64 as i64).wrapping_add(s);
@@ -219,7 +222,7 @@ fn bf16_may_round_another_way_but_may_not_hold_a_long_sum() {
     fn window(x: &[bf16], at: usize) -> impl DoubleEndedIterator<Item = bf16> {
         (0..1024).map(move |step| x[(at + step) % x.len()])
     }
-    type Kernel = fn(&[bf16], i64, usize) -> bf16;
+    type Kernel = Function<bf16, bf16>;
     let types = [BF16, BF16, I64];
     let square: Kernel = |x, _, at| bf16::from_f32(x[at].to_f32() * x[at].to_f32() * 0.3);
     let in_steps: Kernel = |x, _, at| bf16::from_f32((x[at] * x[at]).to_f32() * 0.3);

@@ -69,3 +69,22 @@ fn structs_may_have_titles_and_latin_1_names_but_not_other_offsets() {
         shell.fails(line, 2, found);
     }
 }
+
+#[test]
+fn int64_and_bool_have_their_own_types_and_bf16_is_raw_pairs_of_bytes() {
+    let shell = Shell::new();
+    let whole = -0x5123_4567_89ab_cdefi64;
+    for (descr, stored, saved_as, saved) in [
+        (">i8", &whole.to_be_bytes()[..], "<i8", &whole.to_le_bytes()[..]),
+        ("|b1", &[7], "|b1", &[1]),
+        ("<V2", &[0xc0, 0x3f], "|V2", &[0xc0, 0x3f]),
+    ] {
+        shell.write("x.npy", [&npy(descr, false, "(1,)", &[]), stored].concat());
+        shell.json("call copy x=x.npy --out out=y.npy --device cpu");
+        let file = std::fs::read(shell.0.path().join("y.npy")).unwrap();
+        assert!(
+            file.ends_with(saved) && String::from_utf8_lossy(&file).contains(saved_as),
+            "{descr}"
+        );
+    }
+}

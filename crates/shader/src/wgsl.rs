@@ -12,11 +12,11 @@ use super::tokens::words;
 use kernelyard_core::kernel::Feature;
 use kernelyard_core::kernel::target::FEATURES;
 
-/// Parses and validates plain WGSL, which may use no optional feature.
+/// Parses and validates plain WGSL, which may use no optional feature but 64-bit integers.
 pub fn read_wgsl(text: &str) -> Result<(Module, ModuleInfo), Fault> {
     try_with_stack_for(text.len(), || {
         let module = parse(text)?;
-        validate(&module, Capabilities::empty()).map(|info| (module, info))
+        validate(&module, Capabilities::SHADER_INT64).map(|info| (module, info))
     })
 }
 

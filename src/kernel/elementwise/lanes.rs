@@ -3,19 +3,52 @@
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{Pod, cast};
-use naga::ScalarKind::{self, Bool, Float, Sint, Uint};
-use naga::{BinaryOperator as Binary, MathFunction as Math, UnaryOperator as Unary};
+use naga::{BinaryOperator as Binary, MathFunction as Math, Scalar, UnaryOperator as Unary};
 
-pub(super) const FUNCTIONS: &str = "abs, min, max, clamp, floor, ceil, round, trunc, sqrt, inverseSqrt, exp, log, pow, sin, cos and tanh";
+use super::long;
+use Kind::{Bool, Float, Long, Sint, Uint};
+
+pub(super) const FUNCTIONS: &str = "abs, min, max, clamp, floor, ceil, round, trunc, sqrt, inverseSqrt, fma, exp, expm1, log, log1p, pow, sin, cos, tanh, erf, erfc, isnan, isinf and bitcast";
+
+/// The types that a formula computes in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Float,
+    Sint,
+    Uint,
+    Bool,
+    /// An i64, which takes two lanes.
+    Long,
+}
+
+impl Kind {
+    pub fn of(scalar: Scalar) -> Option<Self> {
+        Some(match scalar {
+            Scalar::F32 => Float,
+            Scalar::I32 => Sint,
+            Scalar::U32 => Uint,
+            Scalar::BOOL => Bool,
+            Scalar::I64 => Long,
+            _ => return None,
+        })
+    }
+
+    /// The lanes in one number.
+    pub fn lanes(self) -> usize {
+        if self == Long { 2 } else { 1 }
+    }
+}
 
 /// With the kind of its operands. A flag is 0 or 1.
 #[derive(Clone, Copy)]
 pub(super) enum Operator {
-    Unary(Unary, ScalarKind),
-    Binary(Binary, ScalarKind),
-    Math(Math, ScalarKind),
-    Select,
-    Convert(ScalarKind, ScalarKind),
+    Unary(Unary, Kind),
+    Binary(Binary, Kind),
+    Math(Math, Kind),
+    Select(Kind),
+    Convert(Kind, Kind),
+    /// To this kind, from another of 32 bits.
+    Bitcast(Kind),
 }
 
 /// The largest floats that WGSL turns into each integer type.
@@ -45,10 +78,17 @@ pub(super) fn apply(operator: Operator, operands: [&[u32]; 3], out: &mut [u32]) 
         };
     }
     match operator {
-        Operator::Select => each!(u32, |flag, a, b| if flag == 0 { b } else { a }),
+        Operator::Unary(_, Long)
+        | Operator::Binary(_, Long)
+        | Operator::Math(_, Long)
+        | Operator::Select(Long)
+        | Operator::Convert(Long, _)
+        | Operator::Convert(_, Long) => return long::apply(operator, operands, out),
+        Operator::Select(_) => each!(u32, |flag, a, b| if flag == 0 { b } else { a }),
         Operator::Unary(Unary::Negate, Float) => each!(f32, |a, _, _| -a),
         Operator::Unary(Unary::Negate, _) => each!(i32, |a, _, _| a.wrapping_neg()),
         Operator::Unary(Unary::LogicalNot, _) => each!(u32, |a, _, _| a ^ 1),
+        Operator::Unary(Unary::BitwiseNot, _) => each!(u32, |a, _, _| !a),
         Operator::Binary(operator, kind) => match (operator, kind) {
             (Binary::Add, Float) => each!(f32, |a, b, _| a + b),
             (Binary::Subtract, Float) => each!(f32, |a, b, _| a - b),
@@ -70,6 +110,10 @@ pub(super) fn apply(operator: Operator, operands: [&[u32]; 3], out: &mut [u32]) 
             (Binary::GreaterEqual, _) => for_kind!(kind, |a, b, _| u32::from(a >= b)),
             (Binary::And, _) => each!(u32, |a, b, _| a & b),
             (Binary::InclusiveOr, _) => each!(u32, |a, b, _| a | b),
+            (Binary::ExclusiveOr, _) => each!(u32, |a, b, _| a ^ b),
+            (Binary::ShiftLeft, _) => each!(u32, |a, b, _| a.wrapping_shl(b)),
+            (Binary::ShiftRight, Sint) => each!(i32, |a, b, _| a.wrapping_shr(b as u32)),
+            (Binary::ShiftRight, _) => each!(u32, |a, b, _| a.wrapping_shr(b)),
             _ => return false,
         },
         Operator::Math(function, kind) => match (function, kind) {
@@ -85,6 +129,8 @@ pub(super) fn apply(operator: Operator, operands: [&[u32]; 3], out: &mut [u32]) 
             (Math::Trunc, _) => each!(f32, |a, _, _| a.trunc()),
             (Math::Sqrt, _) => each!(f32, |a, _, _| a.sqrt()),
             (Math::InverseSqrt, _) => each!(f32, |a, _, _| a.sqrt().recip()),
+            // WGSL lets it round twice, and `mul_add` is a slow call where it is no instruction.
+            (Math::Fma, _) => each!(f32, |a, b, c| a * b + c),
             (Math::Exp, _) => each!(f32, |a, _, _| exp(a)),
             (Math::Log, _) => each!(f32, |a, _, _| a.ln()),
             (Math::Pow, _) => each!(f32, |a, b, _| a.powf(b)),
@@ -99,8 +145,7 @@ pub(super) fn apply(operator: Operator, operands: [&[u32]; 3], out: &mut [u32]) 
         Operator::Convert(Sint, Float) => each!(i32, |a, _, _| a as f32),
         Operator::Convert(Uint | Bool, Float) => each!(u32, |a, _, _| a as f32),
         Operator::Convert(_, Bool) => each!(u32, |a, _, _| a.min(1)),
-        Operator::Convert(..) => each!(u32, |a, _, _| a),
-        Operator::Unary(..) => return false,
+        Operator::Convert(..) | Operator::Bitcast(_) => each!(u32, |a, _, _| a),
     }
     true
 }

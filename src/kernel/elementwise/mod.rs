@@ -4,7 +4,9 @@
 //! [`run`] interprets that on a block of elements at a time. For a GPU, [`portable`] writes it out
 //! as the function of a shader. [`views`] extends both to strided inputs.
 
+mod first_release;
 mod lanes;
+mod long;
 mod portable;
 mod program;
 mod run;
@@ -18,8 +20,8 @@ use std::sync::{Arc, OnceLock};
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::schema::{ArgTable, KernelTable, OperationTable};
-use super::{Access, DType, Function, Operation, source_version};
+use super::schema::{ArgTable, BindEntry, KernelTable, OperationTable};
+use super::{Access, DType, Function, Operation};
 use crate::document::Document;
 use crate::error::{Error, Result};
 use program::Program;
@@ -32,15 +34,16 @@ pub(super) use tables::{FUNCTION, SHADER};
 /// The file that [`exp`] is in, for the versions of the kernels that call it.
 pub(crate) const EXP_SOURCE: &str = include_str!("lanes.rs");
 
-/// The limit on the formulas in one table, and on the combinations of types.
+/// The limits on the formulas in one table, and on the combinations of types.
 const MAX_ENTRIES: usize = 64;
+const MAX_CHOICES: usize = 128;
 
 /// The kernels that are generated from the table.
 pub(super) struct Kernels {
     pub tables: [KernelTable; 3],
     pub shader: String,
-    /// The shader without its code for views. It is this text that identifies the kernels.
-    pub contiguous_shader: String,
+    /// The text that identifies the shader.
+    pub shader_version: String,
     pub function: Function,
 }
 
@@ -72,7 +75,7 @@ pub(super) fn kernels(
 ) -> Result<Kernels> {
     let formulas = Formulas::new(operation, table, file)?;
     let programs = Vec::from_iter((0..formulas.choices()).map(|_| OnceLock::new()));
-    let compiled_now = if is_built_in { 1 } else { MAX_ENTRIES };
+    let compiled_now = if is_built_in { 1 } else { MAX_CHOICES };
     for (choice, program) in programs.iter().enumerate().take(compiled_now) {
         let compiled = formulas.compile(choice).map_err(|(line, why)| {
             let entry = line.and_then(|line| table.get_index(line));
@@ -80,15 +83,17 @@ pub(super) fn kernels(
         })?;
         program.get_or_init(|| Ok(compiled));
     }
-    let (mut tables, shader) =
-        (formulas.tables(operation.name.span()).kernels(), formulas.shader());
+    let (mut tables, shader) = (
+        formulas.tables(operation.name.span()).kernels(),
+        formulas.shader(include_str!("strided.wgsl")),
+    );
     let (inputs, max_rank) =
         (views::strided_inputs(signature), Spanned::new(operation.name.span(), views::MAX_RANK));
     for table in &mut tables {
         table.strides = inputs.iter().map(|name| (name.clone(), max_rank.clone())).collect();
     }
-    let own = [&shader, EXP_SOURCE, include_str!("run.rs")].concat();
-    let version = source_version(&own, [include_str!("program.rs")]).into();
+    let as_released = formulas.shader(first_release::STRIDED);
+    let version = first_release::function_version(&as_released).into();
     let body = move |call: &mut super::CpuCall<'_>| {
         let mut choice = 0;
         for (name, choices) in formulas.types.iter().rev() {
@@ -103,7 +108,7 @@ pub(super) fn kernels(
     Ok(Kernels {
         tables,
         shader: views::shader(&shader, &inputs),
-        contiguous_shader: shader,
+        shader_version: first_release::shader_version(&as_released),
         function,
     })
 }
@@ -134,9 +139,9 @@ impl Formulas {
             ),
         };
         let refuse = |span: Range<usize>, why: String| Err(file.error(span, why));
-        if formulas.assignments.len().max(formulas.choices()) > MAX_ENTRIES {
+        if formulas.assignments.len() > MAX_ENTRIES || formulas.choices() > MAX_CHOICES {
             let why = format!(
-                "`[elementwise]` takes {MAX_ENTRIES} formulas, and {MAX_ENTRIES} choices of types"
+                "`[elementwise]` takes {MAX_ENTRIES} formulas, and {MAX_CHOICES} choices of types"
             );
             return refuse(operation.name.span(), why);
         }
@@ -156,15 +161,7 @@ impl Formulas {
                 _ if written.optional || written.transposed_if.is_some() => {
                     "cannot be optional or transposed"
                 }
-                _ if !(0..formulas.choices()).all(has_lane_type) => {
-                    "cannot be a bf16, an i64, an f64 or a struct"
-                }
-                _ if arg.access.is_some()
-                    && (0..formulas.choices())
-                        .any(|it| formulas.dtype(arg, it) == Some(DType::Bool)) =>
-                {
-                    "cannot be a tensor of bool"
-                }
+                _ if !(0..formulas.choices()).all(has_lane_type) => "cannot be an f64 or a struct",
                 (true, false) => "is an output, and has no formula",
                 (false, true) => "is no output, and cannot have a formula",
                 (true, _) if arg.shape != formulas.shape() => "must have the first output's shape",
@@ -209,10 +206,22 @@ impl Formulas {
         DType::named(&arg.type_name)
     }
 
+    fn may_be(&self, arg: &Arg, dtype: DType) -> bool {
+        (0..self.choices()).any(|choice| self.dtype(arg, choice) == Some(dtype))
+    }
+
+    /// Whether it is a scalar that a shader is given as two numbers, since it may be an i64.
+    fn is_pair(&self, arg: &Arg) -> bool {
+        arg.access.is_none() && self.may_be(arg, DType::I64)
+    }
+
     /// Compiles the formulas for one combination of types. An error has the index of the formula at
     /// fault, if there is one.
     fn compile(&self, choice: usize) -> Result<Program, (Option<usize>, String)> {
         let text = self.function(|arg| {
+            if arg.is_flag() {
+                return DType::U32.to_string();
+            }
             // `new` has refused every argument that has no lane type.
             self.dtype(arg, choice).and_then(DType::lane_type).unwrap_or(DType::U32).to_string()
         });
@@ -252,20 +261,28 @@ impl Formulas {
         formula.split_inclusive(is_apart).map(replace).collect()
     }
 
-    fn shader(&self) -> String {
+    fn shader(&self, template: &str) -> String {
         let describe = |arg: &Arg| {
             let (name, dtype, writes) = (&arg.name, arg.type_in_template(), arg.writes());
             let (is_tensor, reads) = (arg.access.is_some(), arg.access.is_none_or(Access::reads));
             let repeats = arg.shape != self.shape();
+            let is_pair = if self.is_pair(arg) { ", 'is_pair': true" } else { "" };
             format!(
-                "{{ 'name': '{name}', 'type': {dtype}, 'is_tensor': {is_tensor}, 'reads': {reads}, 'writes': {writes}, 'repeats': {repeats} }}, "
+                "{{ 'name': '{name}', 'type': {dtype}, 'is_tensor': {is_tensor}, 'reads': {reads}, 'writes': {writes}, 'repeats': {repeats}{is_pair} }}, "
             )
         };
         format!(
             "{{% set ARGS = [{}] %}}\n{}{}",
             String::from_iter(self.args.iter().map(describe)),
-            include_str!("strided.wgsl"),
-            self.function(|arg| format!("{{{{ LANE_TYPES[{}] }}}}", arg.type_in_template())),
+            template,
+            self.function(|arg| {
+                let dtype = arg.type_in_template();
+                if self.may_be(arg, DType::Bool) && !arg.is_flag() {
+                    format!("{{{{ 'bool' if {dtype} == 'bool' else LANE_TYPES[{dtype}] }}}}")
+                } else {
+                    format!("{{{{ LANE_TYPES[{dtype}] }}}}")
+                }
+            }),
         )
     }
 
@@ -276,10 +293,21 @@ impl Formulas {
             format!("1{}", String::from_iter(factors))
         };
         let mut bindings = Vec::new();
-        for Arg { name, access, shape, .. } in &self.args {
-            bindings.push((format!("arg_{name}"), name.clone()));
+        for arg @ Arg { name, type_name, access, shape } in &self.args {
+            let word = |formula: &str, otherwise: &str| {
+                format!("{formula} % 4_294_967_296 if {type_name} == i64 else {otherwise}").into()
+            };
+            let bound = if self.is_pair(arg) {
+                BindEntry::Many(vec![
+                    word(name, name),
+                    word(&format!("{name} // 4_294_967_296"), "0"),
+                ])
+            } else {
+                BindEntry::One(name.as_str().into())
+            };
+            bindings.push((format!("arg_{name}"), bound));
             if access.is_some() && shape != self.shape() {
-                bindings.push((format!("length_{name}"), length(shape)));
+                bindings.push((format!("length_{name}"), BindEntry::One(length(shape).into())));
             }
         }
         Tables { elements: length(self.shape()), bindings, span }
@@ -289,6 +317,11 @@ impl Formulas {
 impl Arg {
     fn writes(&self) -> bool {
         self.access.is_some_and(Access::writes)
+    }
+
+    /// Whether it is a scalar of the fixed type `bool`. A formula sees that as a `u32`.
+    fn is_flag(&self) -> bool {
+        self.access.is_none() && DType::named(&self.type_name) == Some(DType::Bool)
     }
 
     fn type_in_template(&self) -> String {

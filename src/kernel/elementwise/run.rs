@@ -1,8 +1,8 @@
 //! A program over a job's tensors, on the CPU.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 use rayon::prelude::*;
 use smallvec::{SmallVec, smallvec};
 
@@ -23,7 +23,7 @@ enum Source<'a> {
     Input(DType, &'a [u8]),
     /// The output at this position, as it was.
     Output(usize),
-    Scalar(u32),
+    Scalar(u64),
     /// A step that is the same for every element, and so is taken once.
     Uniform,
     Varying,
@@ -49,8 +49,8 @@ pub(super) fn run(program: &Program, call: &mut CpuCall<'_>) -> Result<()> {
                         ),
                     },
                     None => Source::Scalar(match call.value(name)?.as_i64() {
-                        Some(whole) => whole as u32,
-                        None => (call.float(name)? as f32).to_bits(),
+                        Some(whole) => whole as u64,
+                        None => (call.float(name)? as f32).to_bits().into(),
                     }),
                 }
             }
@@ -87,35 +87,43 @@ pub(super) fn run(program: &Program, call: &mut CpuCall<'_>) -> Result<()> {
 fn blocks(program: &Program, sources: &[Source<'_>], start: usize, outputs: &mut Outputs<'_>) {
     let len = outputs[0].1.len() / outputs[0].0.size();
     let width = len.min(BLOCK);
-    let mut registers: SmallVec<[u32; 64]> = smallvec![0; width * sources.len()];
+    // Where each register starts, and then where the last ends.
+    let mut starts: SmallVec<[usize; 16]> = smallvec![0];
+    for (index, kind) in program.kinds.iter().enumerate() {
+        starts.push(starts[index] + width * kind.lanes());
+    }
+    let mut registers: SmallVec<[u32; 64]> = smallvec![0; starts[sources.len()]];
     for first in (0..len).step_by(BLOCK) {
         let count = width.min(len - first);
         for (index, (source, step)) in sources.iter().zip(&program.steps).enumerate() {
-            let (earlier, own) = registers.split_at_mut(index * width);
-            let own = &mut own[..count];
+            let (earlier, own) = registers.split_at_mut(starts[index]);
+            let size = program.kinds[index].lanes();
+            let own = &mut own[..count * size];
             match (*source, step) {
                 (Source::Scalar(_) | Source::Uniform, _) if first > 0 => {}
-                (Source::Scalar(bits), _) => own.fill(bits),
+                (Source::Scalar(bits), _) => {
+                    repeat(&[bits as u32, (bits >> 32) as u32][..size], own)
+                }
                 (Source::Input(dtype, bytes), _) => {
                     let period = bytes.len() / dtype.size();
                     let from = (start + first) % period;
-                    let (head, rest) = own.split_at_mut(count.min(period - from));
+                    let (head, rest) = own.split_at_mut(count.min(period - from) * size);
                     load(dtype, &bytes[from * dtype.size()..], head);
-                    rest.chunks_mut(period).for_each(|again| load(dtype, bytes, again));
+                    rest.chunks_mut(period * size).for_each(|again| load(dtype, bytes, again));
                 }
                 (Source::Output(at), _) => {
                     let (dtype, bytes) = &outputs[at];
                     load(*dtype, &bytes[first * dtype.size()..], own);
                 }
                 (_, &Step::Apply(operator, operands)) => {
-                    let taken = if matches!(source, Source::Uniform) { 1 } else { count };
+                    let taken = if matches!(source, Source::Uniform) { size } else { own.len() };
                     lanes::apply(
                         operator,
-                        operands.map(|at| &earlier[at * width..]),
+                        operands.map(|at| &earlier[starts[at]..]),
                         &mut own[..taken],
                     );
                     let (value, rest) = own.split_at_mut(taken);
-                    rest.fill(value[0]);
+                    repeat(value, rest);
                 }
                 _ => {}
             }
@@ -123,18 +131,34 @@ fn blocks(program: &Program, sources: &[Source<'_>], start: usize, outputs: &mut
         for ((dtype, bytes), result) in outputs.iter_mut().zip(&program.results) {
             store(
                 *dtype,
-                &registers[result * width..][..count],
+                &registers[starts[*result]..][..count * program.kinds[*result].lanes()],
                 &mut bytes[first * dtype.size()..],
             );
         }
     }
 }
 
+/// Fills the lanes with copies of the number that `value` starts with. It may take one lane or two.
+#[inline(always)]
+fn repeat(value: &[u32], lanes: &mut [u32]) {
+    match *value {
+        [low, high] => lanes.as_chunks_mut().0.fill([low, high]),
+        _ => lanes.fill(value[0]),
+    }
+}
+
 #[inline(always)]
 fn load(dtype: DType, bytes: &[u8], lanes: &mut [u32]) {
-    let bytes = &bytes[..lanes.len() * dtype.size()];
+    let bytes = &bytes[..lanes.len() * dtype.size().min(size_of::<u32>())];
     match dtype {
         DType::F16 => cast_slice::<_, f16>(bytes).convert_to_f32_slice(cast_slice_mut(lanes)),
+        DType::BF16 => {
+            let halves = lanes.iter_mut().zip(cast_slice::<_, u16>(bytes));
+            halves.for_each(|(lane, &bits)| *lane = u32::from(bits) << 16)
+        }
+        DType::Bool => {
+            lanes.iter_mut().zip(bytes).for_each(|(lane, &byte)| *lane = byte.min(1).into())
+        }
         DType::I8 => {
             lanes.iter_mut().zip(bytes).for_each(|(lane, &byte)| *lane = byte as i8 as u32)
         }
@@ -145,14 +169,15 @@ fn load(dtype: DType, bytes: &[u8], lanes: &mut [u32]) {
 
 #[inline(always)]
 fn store(dtype: DType, lanes: &[u32], bytes: &mut [u8]) {
-    let bytes = &mut bytes[..lanes.len() * dtype.size()];
+    let bytes = &mut bytes[..lanes.len() * dtype.size().min(size_of::<u32>())];
     match dtype {
         DType::F16 => cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(cast_slice(lanes)),
+        DType::BF16 => cast_slice_mut::<_, bf16>(bytes).convert_from_f32_slice(cast_slice(lanes)),
         DType::I8 => bytes
             .iter_mut()
             .zip(lanes)
             .for_each(|(byte, &lane)| *byte = (lane as i32).clamp(-128, 127) as u8),
-        DType::U8 => {
+        DType::U8 | DType::Bool => {
             bytes.iter_mut().zip(lanes).for_each(|(byte, &lane)| *byte = lane.min(255) as u8)
         }
         _ => bytes.copy_from_slice(cast_slice(lanes)),

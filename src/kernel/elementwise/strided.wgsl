@@ -1,25 +1,39 @@
 // Each thread takes PER_THREAD vectors of four elements, a workgroup's width apart, so that a warp's
 // loads touch. A tensor's padding makes its last vector whole.
-{% set LANE_TYPES = { "f16": "f32", "f32": "f32", "i8": "i32", "i32": "i32", "u8": "u32", "u32": "u32", "bool": "u32" } %}
-{% set BYTES = { "i8": "4xI8", "u8": "4xU8" } %}
+{% set LANE_TYPES = { "f16": "f32", "bf16": "f32", "f32": "f32", "i8": "i32", "i32": "i32", "u8": "u32", "u32": "u32", "i64": "i64", "bool": "u32" } %}
+{# Four elements in registers. An i64 is a pair of words, and a bool is a word that may be any byte. #}
+{% macro four(type) %}{{ "array<vec2u, 4>" if type == "i64" else "vec4<" ~ LANE_TYPES[type] ~ ">" }}{% endmacro %}
+{% set BYTES = { "i8": "4xI8", "u8": "4xU8", "bool": "4xU8" } %}
 {% set TENSORS = ARGS | selectattr("is_tensor") | list %}
 {% if TENSORS | selectattr("type", "eq", "f16") | list %} enable f16; {% endif %}
 
 struct Params {
     ELEMENTS: u32,
-    {% for arg in ARGS if not arg.is_tensor %} arg_{{ arg.name }}: {{ LANE_TYPES[arg.type] }}, {% endfor %}
+    {% for arg in ARGS if not arg.is_tensor %}
+    {% set lane = "u32" if arg.type == "i64" else LANE_TYPES[arg.type] %}
+    arg_{{ arg.name }}: {{ "vec2<" ~ lane ~ ">" if arg.is_pair is defined else lane }},
+    {% endfor %}
     {% for arg in TENSORS if arg.repeats %} length_{{ arg.name }}: u32, {% endfor %}
 }
 
 @group(0) @binding(0) var<uniform> params: Params;
 
 {% for arg in TENSORS %}
-{% set buffer, vector = "arg_" ~ arg.name, "vec4<" ~ LANE_TYPES[arg.type] ~ ">" %}
-{% set stored = "u32" if arg.type in BYTES else "vec4<" ~ arg.type ~ ">" %}
+{% set buffer, vector = "arg_" ~ arg.name, four(arg.type) %}
+{% set stored = "u32" if arg.type in BYTES else "vec2u" if arg.type == "bf16" else "vec4u" if arg.type == "i64" else "vec4<" ~ arg.type ~ ">" %}
 @group(0) @binding({{ loop.index }}) var<storage, {{ "read_write" if arg.writes else "read" }}> {{ buffer }}: array<{{ stored }}>;
 
 fn vector_{{ arg.name }}(at: u32) -> {{ vector }} {
+    {% if arg.type == "i64" %}
+    let first = {{ buffer }}[2u * at];
+    let second = {{ buffer }}[2u * at + 1u];
+    return array(first.xy, first.zw, second.xy, second.zw);
+    {% elif arg.type == "bf16" %}
+    let words = {{ buffer }}[at];
+    return bitcast<vec4f>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
+    {% else %}
     return {{ "unpack" ~ BYTES[arg.type] if arg.type in BYTES else vector }}({{ buffer }}[at]);
+    {% endif %}
 }
 
 fn load_{{ arg.name }}(at: u32) -> {{ vector }} {
@@ -37,7 +51,21 @@ fn load_{{ arg.name }}(at: u32) -> {{ vector }} {
 
 {% if arg.writes %}
 fn store_{{ arg.name }}(at: u32, v: {{ vector }}) {
+    {% if arg.type == "i64" %}
+    {{ buffer }}[2u * at] = vec4(v[0], v[1]);
+    // The padding holds only one more element.
+    if 4u * at + 2u < params.ELEMENTS {
+        {{ buffer }}[2u * at + 1u] = vec4(v[2], v[3]);
+    }
+    {% elif arg.type == "bf16" %}
+    // To nearest even, where a NaN stays one.
+    let wide = bitcast<vec4u>(v);
+    let even = wide + 0x7fffu + ((wide >> vec4(16u)) & vec4(1u));
+    let bits = select(even, wide | vec4(0x400000u), (wide & vec4(0x7fffffffu)) > vec4(0x7f800000u));
+    {{ buffer }}[at] = (bits.xz >> vec2(16u)) | (bits.yw & vec2(0xffff0000u));
+    {% else %}
     {{ buffer }}[at] = {{ "pack" ~ BYTES[arg.type] ~ "Clamp" if arg.type in BYTES else stored }}(v);
+    {% endif %}
 }
 {% endif %}
 {% endfor %}
@@ -65,10 +93,11 @@ fn main(
     {% for turn in range(PER_THREAD) %}
     if at{{ turn }} < count {
         {% for part in "xyzw" %}
-        let {{ part }} = formulas_({% for arg in ARGS if arg.reads %}{{ "v" ~ turn ~ "_" ~ arg.name ~ "." ~ part if arg.is_tensor else "params.arg_" ~ arg.name }}, {% endfor %});
+        {% set place = loop.index0 %}
+        let {{ part }} = formulas_({% for arg in ARGS if arg.reads %}{{ "v" ~ turn ~ "_" ~ arg.name ~ "[" ~ place ~ "]" if arg.is_tensor else "params.arg_" ~ arg.name ~ (".x" if arg.is_pair is defined and arg.type != "i64" else "") }}, {% endfor %});
         {% endfor %}
         {% for arg in TENSORS if arg.writes %}
-        store_{{ arg.name }}(at{{ turn }}, vec4({% for part in "xyzw" %}{{ part }}.{{ arg.name }}, {% endfor %}));
+        store_{{ arg.name }}(at{{ turn }}, {{ four(arg.type) }}({% for part in "xyzw" %}{{ part }}.{{ arg.name }}, {% endfor %}));
         {% endfor %}
     }
     {% endfor %}

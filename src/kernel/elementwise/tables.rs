@@ -15,7 +15,7 @@ pub(super) struct Tables {
     /// An expression for the elements in each output.
     pub elements: String,
     /// Each of the shader's variables, and what it is bound to.
-    pub bindings: Vec<(String, String)>,
+    pub bindings: Vec<(String, BindEntry)>,
     /// The place in the user's file that an error about these kernels names.
     pub span: Range<usize>,
 }
@@ -65,9 +65,7 @@ impl Tables {
     fn shader(&self, name: &str, derived: &[(&str, Value)]) -> KernelTable {
         let derived =
             [("ELEMENTS", self.elements.as_str().into())].into_iter().chain(derived.to_vec());
-        let bind = |(variable, to): &(String, String)| {
-            (variable.clone(), self.at(BindEntry::One(to.as_str().into())))
-        };
+        let bind = |(variable, to): &(String, BindEntry)| (variable.clone(), self.at(to.clone()));
         KernelTable {
             source: Some(self.at(SHADER)),
             derive: derived.map(|(name, value)| (name.into(), self.at(value))).collect(),

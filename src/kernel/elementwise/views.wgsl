@@ -12,7 +12,7 @@ struct Views {
 {% endif %}
 
 {% for arg in TENSORS %}
-{% set name, vector = arg.name, "vec4<" ~ LANE_TYPES[arg.type] ~ ">" %}
+{% set name, vector = arg.name, four(arg.type) %}
 {% set rank = RANKS[name] if name in RANKS else 0 %}
 {% if rank %}
 // Where an element lies. A negative stride wraps around to the right position.

@@ -26,6 +26,7 @@ pub fn numbers(problem: &Problem, seed: u64) -> HashMap<String, f64> {
         let value = match name {
             _ if numbers.contains_key(name) => continue,
             "past" => random.usize(..=(numbers["capacity"] - numbers["tokens"]) as usize) as f64,
+            "value" if problem.values().any(|it| it == ("T", &DType::Bool.into())) => 1.0,
             "step" | "b" | "value" => random.u32(2..9).into(),
             "eps" => 1.0 / 1024.0,
             _ => f64::from(random.u8(4..15)) / 16.0,

@@ -43,6 +43,15 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
         "sigmoid" => 1.0 / (1.0 + (-at("x")).exp()),
         "tanh" => at("x").tanh(),
         "gelu" => gelu(at("x")),
+        "gelu_erf" => 0.5 * at("x") * erfc(-at("x") / 2f64.sqrt()),
+        "silu" => at("x") / (1.0 + (-at("x")).exp()),
+        "where" => at(if at("condition") == 0.0 { "b" } else { "a" }),
+        "eq" => f64::from(at("a") == at("b")),
+        "ne" => f64::from(at("a") != at("b")),
+        "lt" => f64::from(at("a") < at("b")),
+        "le" => f64::from(at("a") <= at("b")),
+        "gt" => f64::from(at("a") > at("b")),
+        "ge" => f64::from(at("a") >= at("b")),
         "clip_by_value" => at("grad").clamp(-at("limit"), at("limit")),
         "clip_by_norm" => at("grad") * (at("limit") / (at("squared_norm").sqrt() + 1e-6)).min(1.0),
         "sgd" | "adam" | "adamw" | "rmsprop" | "adagrad" => step(operation, at, output),
@@ -72,6 +81,18 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
 
 fn gelu(x: f64) -> f64 {
     0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+}
+
+/// By its series of positive terms, or far from 0 by its continued fraction.
+pub fn erfc(x: f64) -> f64 {
+    let bell = (-x * x).exp() / std::f64::consts::PI.sqrt();
+    if x < 0.0 {
+        2.0 - erfc(-x)
+    } else if x < 2.0 {
+        1.0 - 2.0 * bell * x * (1..60).rfold(1.0, |sum, n| 1.0 + sum * x * x / (f64::from(n) + 0.5))
+    } else {
+        bell / (1..100).rfold(x, |rest, n| x + f64::from(n) / 2.0 / rest)
+    }
 }
 
 fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {

@@ -35,18 +35,22 @@ struct SharedInputs {
     bytes: usize,
     floats: OnceLock<Vec<f64>>,
     integers: OnceLock<Vec<f64>>,
+    flags: OnceLock<Vec<f64>>,
     tensors: Mutex<HashMap<(DType, usize), Tensor>>,
 }
 
 impl SharedInputs {
-    /// Numbers that an f16 holds exactly, or else an i8.
+    /// Numbers that an f16 holds exactly, or else an i8 or a bool.
     fn numbers(&self, dtype: DType, position: usize) -> &[f64] {
         let rising = |len: usize, number: fn(f64) -> f64| {
             let share = |at| (Rng::with_seed(at as u64).f64() + at as f64 / len as f64) / 2.0;
             (0..len + ARGUMENTS * STAGGER).into_par_iter().map(|at| number(share(at))).collect()
         };
         let all: &Vec<f64> = match dtype {
-            DType::I8 => self.integers.get_or_init(|| rising(self.bytes, |it| (99.0 * it).ceil())),
+            DType::Bool => self.flags.get_or_init(|| rising(self.bytes, f64::round)),
+            DType::I8 | DType::U8 => {
+                self.integers.get_or_init(|| rising(self.bytes, |it| (99.0 * it).ceil()))
+            }
             _ => self.floats.get_or_init(|| {
                 rising(self.bytes / 2, |it| (256.0 + 1024.0 * it).floor() / 32_768.0)
             }),
@@ -59,6 +63,8 @@ impl SharedInputs {
         let mut tensors = self.tensors.lock().unwrap();
         let tensor = tensors.entry((dtype, position)).or_insert_with(|| match dtype {
             DType::I8 => upload(&self.rt, numbers, |it| it as i8),
+            DType::U8 => upload(&self.rt, numbers, |it| it as u8),
+            DType::Bool => upload(&self.rt, numbers, |it| it != 0.0),
             DType::F16 => upload(&self.rt, numbers, f16::from_f64),
             _ => upload(&self.rt, numbers, |it| it as f32),
         });
@@ -66,7 +72,11 @@ impl SharedInputs {
     }
 }
 
-fn upload<T: bytemuck::Pod + Send>(rt: &Runtime, numbers: &[f64], cast: fn(f64) -> T) -> Tensor {
+fn upload<T: kernelyard::Element + Send>(
+    rt: &Runtime,
+    numbers: &[f64],
+    cast: fn(f64) -> T,
+) -> Tensor {
     let values: Vec<T> = numbers.par_iter().map(|&number| cast(number)).collect();
     rt.tensor([values.len()], &values).unwrap()
 }
@@ -77,6 +87,7 @@ fn zeros(rt: &Runtime, dtype: DType, shape: &[usize]) -> Tensor {
         DType::I8 => rt.zeros::<i8>(shape),
         DType::I32 => rt.zeros::<i32>(shape),
         DType::U32 => rt.zeros::<u32>(shape),
+        DType::Bool => rt.zeros::<bool>(shape),
         _ => rt.zeros::<f32>(shape),
     };
     tensor.unwrap()
@@ -97,6 +108,9 @@ impl ShapedProblem {
         short: usize,
     ) -> Option<Self> {
         let size = |name: &str| match name {
+            "k" if operation.name() == "matmul_quantized" => {
+                if long.contains(&name) { length } else { short }.next_multiple_of(32)
+            }
             _ if long.contains(&name) => length,
             "r" | "s" | "kv_heads" => 1,
             _ => short,
@@ -108,20 +122,9 @@ impl ShapedProblem {
             }
             _ => None,
         });
-        let (problem, signature) = (Problem::new(operation, named).ok()?, operation.to_string());
-        let axis = |text: &str| match text.trim_start_matches('.') {
-            "2" => 2,
-            text if text.starts_with("(h") => size("h") + 1 - size("r"),
-            text if text.starts_with("(w") => size("w") + 1 - size("s"),
-            name => size(name),
-        };
+        let problem = Problem::new(operation, named).ok()?;
         let needed = operation.tensors().iter().filter(|arg| !arg.is_optional()).map(|arg| {
-            let mentions =
-                ["(", " "].map(|before| signature.find(&format!("{before}{}:", arg.name)));
-            let text = &signature[mentions.into_iter().flatten().next().unwrap()..];
-            let axes = text.split(['[', ']']).nth(1).unwrap().split_terminator(", ");
-            let dtype = if arg.dtypes.len() > 1 { dtype } else { arg.dtypes[0] };
-            (arg.name.clone(), dtype, axes.map(axis).collect())
+            (arg.name.clone(), problem.dtype(arg), problem.shape(arg).unwrap().to_vec())
         });
         Some(Self { tensors: needed.collect(), problem })
     }
@@ -284,7 +287,7 @@ fn is_right(operation: &str, dtype: DType, got: f64, exact: f64) -> bool {
         _ if exact.is_nan() => got.is_nan(),
         DType::F32 if operation.contains("matmul") => (got - exact).abs() <= 3e-4 * size,
         DType::F32 => (got - exact).abs() <= 1e-4 * size,
-        DType::F16 => (got - exact).abs() <= 1e-2 * size + 1e-7 || exact > 65_000.0,
+        DType::F16 => (got - exact).abs() <= 1e-2 * size + 1e-7 || exact.abs() > 65_000.0,
         _ => got as i64 as u32 == exact as i64 as u32,
     }
 }
@@ -304,8 +307,9 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
         is_wanted(kernel.operation().name())
             && features.iter().all(|it| device.features.contains(it))
     });
-    let (floats, integers, tensors) = Default::default();
-    let shared = SharedInputs { rt, bytes: bytes as usize / 16 * 16, floats, integers, tensors };
+    let (floats, integers, flags, tensors) = Default::default();
+    let shared =
+        SharedInputs { rt, bytes: bytes as usize / 16 * 16, floats, integers, flags, tensors };
     let operations = kernels.chunk_by(|a, b| a.operation().name() == b.operation().name());
     let cases = Mutex::new(operations.flat_map(|kernels| {
         shapes(&kernels[0], shared.bytes, is_thorough).into_iter().map(move |it| (it, kernels))

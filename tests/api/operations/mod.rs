@@ -1,8 +1,9 @@
 //! The built-in operations against f64 loops, as they first serve.
 
 mod case;
-mod exact;
+pub mod exact;
 mod large;
+mod quantized;
 mod types;
 mod variants;
 

@@ -33,7 +33,11 @@ fn draw(
         let value = |name| {
             let sizes: &[usize] = match (operation.name(), name) {
                 (_, "T") => {
-                    return random.choice(&operation.tensors()[0].dtypes).copied().map(Value::from);
+                    let typed = usize::from(operation.name() == "where");
+                    return random
+                        .choice(&operation.tensors()[typed].dtypes)
+                        .copied()
+                        .map(Value::from);
                 }
                 (_, "U" | "I") => {
                     return random.choice(&operation.tensors()[1].dtypes).copied().map(Value::from);

@@ -133,15 +133,15 @@ impl DType {
         }
     }
 
-    /// The 32-bit type in which an `[elementwise]` formula computes with this one. `None` if no
-    /// such type holds all of its values.
+    /// The type in which an `[elementwise]` formula computes with a tensor of this one, if any.
     #[doc(hidden)]
     pub fn lane_type(self) -> Option<Self> {
         match self {
-            Self::F16 | Self::F32 => Some(Self::F32),
+            Self::F16 | Self::BF16 | Self::F32 => Some(Self::F32),
             Self::I8 | Self::I32 => Some(Self::I32),
-            Self::U8 | Self::U32 | Self::Bool => Some(Self::U32),
-            Self::BF16 | Self::I64 | Self::F64 | Self::Struct(_) => None,
+            Self::U8 | Self::U32 => Some(Self::U32),
+            Self::I64 | Self::Bool => Some(self),
+            Self::F64 | Self::Struct(_) => None,
         }
     }
 

@@ -35,13 +35,16 @@ impl Fingerprint {
 /// The first release hashed only a function's own source. To keep that release's profiles valid,
 /// each other file is left out for as long as it computes what it did in that release.
 pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str>) -> String {
-    /// The hashes of ops/numbers.rs, ops/matmul/cpu.rs, and elementwise's lanes.rs and program.rs.
-    /// Update one after an edit that changes no result and no speed.
-    const FIRST_RELEASE: [u64; 4] = [
-        0xf65e_14ca_96ce_7e24,
-        0xfbf1_a6de_214d_23de,
-        0xeea7_790a_e77e_183a,
-        0x1ddf_f6ca_d6d7_530d,
+    /// The hashes of elementwise's functions.wgsl, lanes.rs, long.rs, program.rs, run.rs and
+    /// strided.wgsl. Update one after an edit that changes no result and no speed of any formula that
+    /// was accepted before.
+    const FIRST_RELEASE: [u64; 6] = [
+        0xa269_64a4_f0d4_3333,
+        0x9658_9632_d109_08be,
+        0xfb0f_8f8b_7230_57ce,
+        0xfadd_2643_0017_b0ad,
+        0xc487_5e6a_491c_8245,
+        0x53aa_9a06_dcf1_a901,
     ];
 
     let has_changed =
