@@ -530,12 +530,20 @@ fn a_kernel_that_misreads_a_view_or_writes_between_its_elements_is_caught() {
 
 #[test]
 fn a_faster_kernel_is_proven_on_real_views_and_then_serves_them() {
-    let slow = "var v = x[at]; for (var i = 0; i < 2000 * p.rows; i++) { v = -v; } y[to] = -v;";
-    let rt = on("gpu").build().unwrap();
+    let slow = "var bits = 0u;
+        for (var i = 0; i < 500; i++) { bits |= bitcast<u32>(x[at + i * p.rows % p.rows]); }
+        y[to] = -bitcast<f32>(bits);";
+    let rt = on("gpu").budget(1.0).build().unwrap();
     rt.register(negate(&[("slow", FROM, slow), ("fast", FROM, STORE)])).unwrap();
+    let model = signed(40 * 50, 1);
+    let (x, y) = (rt.tensor([40, 50], &model).unwrap(), rt.zeros::<f32>([50, 80]).unwrap());
+    let (turned, even) = (x.permute([1, 0]).unwrap(), y.step_by(1, 2).unwrap());
+    let job = rt.job("negate").arg("x", &turned).arg("y", &even).prepare().unwrap();
     until("the fast kernel serves", || {
-        serve_negate(&rt, &Constraints::new(), 4).unwrap() == "fast"
+        job.submit().unwrap().wait().unwrap().selection().chosen.kernel == "fast"
     });
+    let exact = |at: Vec<usize>| [-model[at[1] / 2 * 50 + at[0]], 0.0][at[1] % 2];
+    assert!(y.read::<f32>().unwrap().into_iter().eq(indices(&[50, 80]).into_iter().map(exact)));
     assert!(rt.quarantines().is_empty());
 }
 
@@ -548,5 +556,30 @@ fn a_mistake_in_strides_is_named_at_its_line() {
             format!("{NEGATE}[[kernel]]\nname = 'f'\nfunction = 'f'\nstrides = {{ {strides} }}");
         let file = KernelFile::from_text("negate.toml", &toml).function("f", "1", |_| Ok(()));
         assert_has(&message(frozen("cpu").register(file)), &["negate.toml:10", part]);
+    }
+}
+
+#[test]
+fn tuned_variants_are_proven_for_views_and_are_right_at_a_large_size() {
+    // With 64 elements in a workgroup, a copy takes a second axis of workgroups.
+    let [rows, cols] = [2051, 1027];
+    let numbers = Vec::from_iter(0..(rows * cols) as u32);
+    for device in all_devices() {
+        let (kernels, parameters) = match device {
+            "cpu" => (["rows", "simd"], vec![("CHUNK", 0.into())]),
+            _ => (["plain", "strided"], vec![("BLOCK", 64.into()), ("PER_THREAD", 1.into())]),
+        };
+        let pin = |kernel| Constraints::new().pin(kernel, &parameters);
+        let copies = pin(kernels[0]).only_for("strided_copy", &[]);
+        let rt = on(device).mode(Mode::Frozen).constrain(copies).build().unwrap();
+        let (x, out) = (rt.tensor([cols, rows], &numbers), rt.zeros::<u32>([rows, cols + 1]));
+        let (x, out, pin) = (x.unwrap().permute([1, 0]).unwrap(), out.unwrap(), pin(kernels[1]));
+        let inner = out.slice(1, 1..).unwrap();
+        let job = rt.job("add_scalar").arg("a", &x).arg("b", 1).arg("out", &inner).constrain(&pin);
+        assert_eq!(job.submit().unwrap().wait().unwrap().selection().chosen.kernel, kernels[1]);
+        for (row, got) in out.read::<u32>().unwrap().chunks(cols + 1).enumerate() {
+            let exact = (0..cols).map(|col| (col * rows + row + 1) as u32);
+            assert!(got.iter().copied().eq([0].into_iter().chain(exact)), "{device}, row {row}");
+        }
     }
 }
