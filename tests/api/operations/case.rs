@@ -111,8 +111,11 @@ impl Case {
                     DType::F16 => {
                         (got - exact).abs() <= 1e-3 * size + 1e-4 || exact.abs() > 65_000.0
                     }
+                    DType::BF16 => (got - exact).abs() <= 4e-3 * size,
+                    DType::Bool => got == f64::from(exact != 0.0),
                     // A quotient by zero is its dividend.
                     _ if !exact.is_finite() => got == given.tensors["a"][index],
+                    DType::I64 => got == exact.trunc(),
                     DType::I8 => got == exact.trunc().clamp(-128.0, 127.0),
                     DType::U8 => got == exact.trunc().clamp(0.0, 255.0),
                     DType::U32 if operation.name() == "cast" => got == exact.trunc().max(0.0),
@@ -136,7 +139,7 @@ impl Case {
         };
         match self.problem.operation().name() {
             "softmax" => 1e-30,
-            "matmul" | "batched_matmul" => size(&["k"]) / 3.0,
+            "matmul" | "batched_matmul" | "matmul_quantized" => size(&["k"]) / 3.0,
             "conv2d" => size(&["c", "r", "s"]) / 3.0,
             "sum" | "dot" | "sum_rows" | "dot_rows" => size(&["n", "cols"]) / 3.0,
             _ => 0.1,

@@ -5,8 +5,8 @@ use super::pattern::{NumberSpec, Pattern, Sign};
 use super::spec::{DataSpec, PatternTarget};
 use super::{JobData, Mismatch};
 use crate::error::Result;
-use crate::kernel::Problem;
 use crate::kernel::operation::Role;
+use crate::kernel::{Problem, Value};
 
 /// How many inputs are shown, and how many values of each.
 const SHOWN_INPUTS: usize = 8;
@@ -54,8 +54,11 @@ impl DataSpec {
         let tensors = inputs.iter().take(SHOWN_INPUTS).map(|input| excerpt(input, place));
         let scalars = problem.operation().scalars().iter().zip(&data.scalars);
         let scalars = scalars.filter(|(arg, _)| arg.role == Role::Value).map(|(arg, value)| {
-            let number = value.as_f64().map(|number| arg.typed.dtype(problem.frame()).show(number));
-            format!("`{}` = {}", arg.name, number.unwrap_or_else(|| value.to_string()))
+            let shown = match *value {
+                Value::Float(number) => arg.typed.dtype(problem.frame()).show(number),
+                _ => value.to_string(),
+            };
+            format!("`{}` = {shown}", arg.name)
         });
         let shown = Vec::from_iter(tensors.chain(scalars)).join("; ");
 
@@ -131,14 +134,18 @@ fn range(NumberSpec { dtype, .. }: NumberSpec, [low, high]: [f64; 2]) -> String 
 /// A few values of an input, and its minimum and maximum. The values are taken at `place`, the
 /// relative position of the wrong output element.
 fn excerpt(input: &Input<'_>, place: f64) -> String {
-    let (NumberSpec { dtype, len, .. }, values) = (input.numbers, input.values());
+    let NumberSpec { dtype, len, .. } = input.numbers;
     let first = ((place * len as f64).round() as usize).min(len.saturating_sub(SHOWN_VALUES));
-    let some = values.clone().skip(first).take(SHOWN_VALUES).map(|value| dtype.show(value));
+    let some = input.exact_values().skip(first).take(SHOWN_VALUES);
+    let some = some.map(|(value, remainder)| dtype.show_exact(value, remainder));
     let (name, path, some) = (&input.arg.name, &input.field.path, Vec::from_iter(some).join(", "));
     if len <= SHOWN_VALUES {
         return format!("`{name}`{path} = [{some}]");
     }
-    let [low, high] = [f64::min, f64::max]
-        .map(|pick| dtype.show(values.clone().reduce(pick).unwrap_or_default()));
+    let numbers = || input.exact_values().filter(|(value, _)| !value.is_nan());
+    let order = |a: &(f64, i16), b: &(f64, i16)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
+    let ends =
+        [numbers().min_by(order), numbers().max_by(order)].map(|it| it.unwrap_or((f64::NAN, 0)));
+    let [low, high] = ends.map(|(value, remainder)| dtype.show_exact(value, remainder));
     format!("`{name}`[{first}..]{path} = [{some}, ...], of {len} values from {low} to {high}")
 }

@@ -1,7 +1,7 @@
 //! Probes: runs of the reference on slightly changed inputs. How far its results move shows how
 //! much of a difference rounding can explain.
 
-use super::generate::{Input, scalar};
+use super::generate::Input;
 use super::{JobData, Pattern, hash_to_unit};
 use crate::error::Result;
 use crate::host::{Bytes, HostBuffer};
@@ -14,6 +14,10 @@ pub(super) const REACH: f64 = 1024.0;
 /// The distance of each [`Probe::Scale`], as a fraction of the amplitude. They are unevenly spaced,
 /// so that their rounding errors are independent.
 pub(super) const STEPS: [f64; 4] = [0.2361, 0.5279, 0.7321, 0.9854];
+
+/// The number of [`Probe::Ladder`]s. For f32, each then reaches about three times as far as the
+/// last.
+pub(super) const RUNGS: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Probe {
@@ -29,6 +33,9 @@ pub enum Probe {
     /// curve, so any deviation from it is the reference's own rounding. If the reference's result
     /// moves in coarse steps, only a `wide` probe shows them.
     Scale { wide: bool, up: bool, step: usize },
+    /// Scales them by amounts that grow from the narrow probes' to the wide ones'. A result that
+    /// moves in steps then first moves by only a few of them, which shows their size.
+    Ladder { up: bool, rung: usize },
 }
 
 /// How far probes move a round's numbers, relative to their magnitudes.
@@ -45,17 +52,34 @@ impl Amplitudes {
         // Far above the reference's own noise, but small enough not to swamp data with a large
         // offset.
         let jitter = (256.0 * roundoff).min(2f64.powi(-9));
+        // A smaller move would be rounded away when it is stored.
+        let least = 4.0 * roundoff;
         Self {
             // Breaking a tie moves a result equally far at any amplitude. Sensitivity is that move
             // divided by the amplitude, so a large amplitude keeps the allowance small.
-            jitter: if pattern == Some(Pattern::Ties) { 2f64.powi(-8) } else { jitter },
+            jitter: if pattern == Some(Pattern::Ties) { 2f64.powi(-8) } else { jitter }.max(least),
             narrow: (1024.0 * roundoff).min(2f64.powi(-5)),
             wide: if pattern.is_some_and(Pattern::is_shuffled) {
-                (64.0 * roundoff).max(2f64.powi(-9))
+                (64.0 * roundoff).clamp(2f64.powi(-9), 0.125)
             } else {
                 0.125
             },
         }
+    }
+
+    /// The fraction by which a probe scales all numbers. It is negative for one that scales down.
+    pub fn scaling(self, probe: Probe) -> f64 {
+        let (up, distance) = match probe {
+            Probe::Scale { wide, up, step } => {
+                (up, STEPS[step] * if wide { self.wide } else { self.narrow })
+            }
+            Probe::Ladder { up, rung } => {
+                let span = STEPS[0] * self.wide / self.narrow;
+                (up, self.narrow * span.powf((rung + 1) as f64 / (RUNGS + 1) as f64))
+            }
+            Probe::Repeat | Probe::Jitter(_) | Probe::Reach => return 0.0,
+        };
+        if up { distance } else { -distance }
     }
 }
 
@@ -70,22 +94,29 @@ impl JobData {
         let is_rounded = |value: f64, dtype: DType| {
             dtype.is_float() || (moves_integers && value.abs() > 1.0 / DType::F32.roundoff())
         };
+        let scale = 1.0 + by.scaling(probe);
         let moved = |value: f64, place: u64| match probe {
             Probe::Jitter(draw) => {
                 let key = if draw % 2 == 1 { value.to_bits() >> 8 } else { place };
                 let share = 2.0 * hash_to_unit(key ^ (draw << 56)) - 1.0;
                 value * (1.0 + by.jitter * (share + 1f64.copysign(share)) / 2.0)
             }
-            Probe::Scale { wide, up, step } => {
-                let farthest = if wide { by.wide } else { by.narrow };
-                value * (1.0 + farthest * if up { STEPS[step] } else { -STEPS[step] })
-            }
-            Probe::Repeat | Probe::Reach => value,
+            _ => value * scale,
         };
 
         let inputs = if probe == Probe::Repeat { Vec::new() } else { self.inputs(problem)? };
+        // Scaling rounds a 16-bit input, and that would pass for the reference's own noise. So if
+        // the problem is computed in a wider type, only its wider inputs are scaled.
+        let is_short = |dtype: DType| matches!(dtype, DType::F16 | DType::BF16);
+        let is_wide = |dtype: DType| dtype.is_float() && !is_short(dtype);
+        let spares_short = matches!(probe, Probe::Scale { .. })
+            && inputs.iter().any(|input| is_wide(input.field.dtype))
+            && problem.operation().outputs().all(|arg| is_wide(problem.dtype(arg)));
         for input in &inputs {
             let Input { position, field, stride, numbers, .. } = input;
+            if spares_short && is_short(field.dtype) {
+                continue;
+            }
             let finite = input.values().filter(|value| value.is_finite());
             let greatest = finite.reduce(f64::max).unwrap_or_default();
             let mut bytes = Bytes::copied(&probed.tensors[*position].load()?)?;
@@ -115,7 +146,7 @@ impl JobData {
             if is_free && let Value::Float(value) = &self.scalars[index] {
                 let numbers = arg.numbers(problem.frame())?;
                 let changed = moved(numbers.dtype.nearest(*value), u64::MAX - index as u64);
-                probed.scalars[index] = scalar(changed, numbers.dtype);
+                probed.scalars[index] = numbers.value(changed);
                 if numbers.clamp(changed) != changed
                     || problem.check_scalars(&probed.scalars).is_err()
                 {

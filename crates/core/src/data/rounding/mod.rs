@@ -8,7 +8,7 @@ mod allowance;
 mod tests;
 
 use super::agreement::{AgreementRule, Column};
-use super::probe::{Amplitudes, Probe, STEPS};
+use super::probe::{Amplitudes, Probe, RUNGS, STEPS};
 use super::{JobData, Outputs, Pattern};
 use crate::error::Result;
 use crate::kernel::dtype::Field;
@@ -114,8 +114,9 @@ impl Discrepancy {
         let jitters = |draws: std::ops::Range<u64>| draws.map(Probe::Jitter);
         let scales = |wide| {
             let side = move |up| (0..STEPS.len()).map(move |step| Probe::Scale { wide, up, step });
-            side(true).chain(side(false)).collect()
+            side(true).chain(side(false))
         };
+        let ladder = |up| (0..RUNGS).map(move |rung| Probe::Ladder { up, rung });
         let is_rounded =
             |column: &DifferingColumn| column.rule.dtype.is_float() && column.rule.tolerance > 0.0;
         if self.columns.iter().flat_map(|column| &column.differing).any(|each| each.is_unwritten) {
@@ -124,8 +125,8 @@ impl Discrepancy {
             vec![
                 jitters(0..FIRST_JITTERS).chain([Probe::Reach]).collect(),
                 jitters(FIRST_JITTERS..JITTERS).chain([Probe::Repeat]).collect(),
-                scales(false),
-                scales(true),
+                scales(false).collect(),
+                ladder(true).chain(ladder(false)).chain(scales(true)).collect(),
             ]
         } else {
             let count = if self.input_stats.may_flip_integers() { JITTERS } else { 0 };
@@ -193,16 +194,20 @@ impl Discrepancy {
     fn describe(&self, column: &DifferingColumn, element: &Element) -> Mismatch {
         let arg = self.wanted.problem.operation().outputs().nth(column.output);
         let (name, any_order) = arg.map_or(("", false), |arg| (&*arg.name, arg.compare.any_order));
-        let show = |value, is_unwritten| {
-            if is_unwritten { "unwritten".into() } else { column.rule.dtype.show(value) }
+        let show = |value, remainder, is_unwritten| {
+            if is_unwritten {
+                "unwritten".into()
+            } else {
+                column.rule.dtype.show_exact(value, remainder)
+            }
         };
         let text = format!(
             "{}`{name}`[{}]{} is {} where the reference's is {}",
             if any_order { "in sorted order, " } else { "" },
             element.index,
             column.field.path,
-            show(element.got, element.is_unwritten),
-            show(element.wanted, element.is_unwritten_by_reference),
+            show(element.got, element.remainders[0], element.is_unwritten),
+            show(element.wanted, element.remainders[1], element.is_unwritten_by_reference),
         );
         let place = element.index as f64 / column.len as f64;
         Mismatch { text, place, is_unwritten: element.is_unwritten }
@@ -247,6 +252,7 @@ impl DifferingColumn {
             index,
             got: got.value(index),
             wanted: wanted.value(index),
+            remainders: [got.remainder(index), wanted.remainder(index)],
             is_unwritten: got.is_unwritten(index),
             is_unwritten_by_reference: wanted.is_unwritten(index),
             is_beside_nan: nan_rows[index / cols],
@@ -271,7 +277,9 @@ impl DifferingColumn {
         for element in self.differing.iter_mut().chain(&mut self.sample) {
             let value = column.value(element.index);
             let is_rounded = self.rule.dtype.is_float() && self.rule.tolerance > 0.0;
-            let is_same = value == element.wanted || (value.is_nan() && element.wanted.is_nan());
+            let exact = (value, column.remainder(element.index));
+            let is_same = exact == (element.wanted, element.remainders[1])
+                || (value.is_nan() && element.wanted.is_nan());
             self.is_repeatable &= probe != Probe::Repeat || is_same || is_rounded;
             element.observe(probe, value, self.rule.dtype, amplitudes);
         }
