@@ -197,7 +197,7 @@ impl<A: Api> Device for Gpu<A> {
     }
 
     fn free(&mut self, tensor: TensorId) {
-        self.launch_cache.clear();
+        self.launch_cache.forget(tensor);
         self.isolation.free(tensor);
         self.memory.free(tensor);
     }

@@ -6,19 +6,20 @@ use foldhash::HashMap;
 use kernelyard_core::device::Buffers;
 use kernelyard_core::error::Result;
 use kernelyard_core::kernel::{ComputeKernel, Scalars, Value};
-use kernelyard_core::message::Part;
+use kernelyard_core::message::{Part, TensorId};
 use smallvec::SmallVec;
 
 use super::compiled::{CompiledKernels, ShaderCompiler};
 use super::encode::{Commands, EncodedRun, Encoder, Run};
 
+/// The cache starts again once this many runs have been added.
 const MAX_RUNS: usize = 4096;
 
 /// A run with more commands than this is not cached.
 const MAX_COMMANDS: usize = 8;
 
 /// A kernel's address, and its tensors.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Key(usize, SmallVec<[Part; 4]>);
 
 struct CachedRun<C> {
@@ -29,12 +30,18 @@ struct CachedRun<C> {
     work: Arc<[C]>,
 }
 
-/// Cached commands keep their buffers and pipelines alive, so clear this whenever one is freed.
-pub struct LaunchCache<C>(HashMap<Key, CachedRun<C>>);
+/// Cached commands keep their buffers and pipelines alive, so it must be told when one is freed.
+pub struct LaunchCache<C> {
+    runs: HashMap<Key, CachedRun<C>>,
+    /// The runs that have used each tensor. Trials free tensors all the time, and that must not
+    /// make the jobs bind theirs again.
+    users: HashMap<TensorId, Vec<Key>>,
+    added: usize,
+}
 
 impl<C> Default for LaunchCache<C> {
     fn default() -> Self {
-        Self(HashMap::default())
+        Self { runs: HashMap::default(), users: HashMap::default(), added: 0 }
     }
 }
 
@@ -48,7 +55,7 @@ impl<C> LaunchCache<C> {
     ) -> Result<EncodedRun<C>> {
         let Run { kernel, tensors, scalars, .. } = run;
         let key = Key(Arc::as_ptr(kernel).addr(), tensors.iter().map(|it| it.part).collect());
-        if let Some(cached) = self.0.get(&key)
+        if let Some(cached) = self.runs.get(&key)
             && are_identical(&cached.scalars, scalars)
         {
             let (before, work, after) = (Commands::new(), cached.work.clone(), Commands::new());
@@ -58,7 +65,7 @@ impl<C> LaunchCache<C> {
         let encoded = run.encode(&compiled, memory).map_err(|error| error.at(kernel))?;
         // A run that uses temporaries cannot be cached, since later orders reuse those buffers.
         if !memory.has_temporaries() && encoded.work.len() <= MAX_COMMANDS {
-            if self.0.len() == MAX_RUNS {
+            if self.added == MAX_RUNS {
                 self.clear();
             }
             let cached = CachedRun {
@@ -67,13 +74,25 @@ impl<C> LaunchCache<C> {
                 scalars: scalars.clone(),
                 work: encoded.work.clone(),
             };
-            self.0.insert(key, cached);
+            if self.runs.insert(key.clone(), cached).is_none() {
+                self.added += 1;
+                for part in &key.1 {
+                    self.users.entry(part.tensor).or_default().push(key.clone());
+                }
+            }
         }
         Ok(encoded)
     }
 
+    /// Drops the runs that use a tensor.
+    pub fn forget(&mut self, tensor: TensorId) {
+        for key in self.users.remove(&tensor).unwrap_or_default() {
+            self.runs.remove(&key);
+        }
+    }
+
     pub fn clear(&mut self) {
-        self.0.clear();
+        *self = Self::default();
     }
 }
 

@@ -243,7 +243,7 @@ impl Device for Gpu {
 
     fn free(&mut self, tensor: TensorId) {
         self.memory.free(tensor);
-        self.launch_cache.clear();
+        self.launch_cache.forget(tensor);
     }
 
     fn pooled_bytes(&self) -> u64 {
