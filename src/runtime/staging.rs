@@ -152,7 +152,8 @@ impl JobBuilder<'_> {
             let is_shared = checked.given().any(|(other, arg, it)| {
                 other != position && arg.access.writes() && it.part().tensor == tensor.part().tensor
             });
-            if !tensor.is_contiguous() && !is_shared {
+            let mut strides = kernels.references.iter().flat_map(|it| it.template().strides());
+            if !tensor.is_contiguous() && !is_shared && strides.any(|(own, _)| own == position) {
                 let view = arg.as_seen(tensor.in_aligned_part().1);
                 kinds.push((position, ViewKind::of(&view, tensor.dtype())));
             }
@@ -161,6 +162,7 @@ impl JobBuilder<'_> {
             problem.with_view(position, kind)
         };
         let all = kinds.iter().fold(checked.problem.clone(), add);
+        // Only a problem whose views can be read has a route, so this saves checking again.
         if self.runtime.core.routes.contains_key(&all) {
             return all;
         }

@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use kernelyard::{
-    CheckOutcome, Constraints, CpuCall, DType, ErrorKind, KernelFile, Mode, Result, Runtime,
-    Sequence, Tensor, f16,
+    CheckOutcome, Constraints, CpuCall, DType, ErrorKind, KernelFile, Mode, Problem, Result,
+    Runtime, Sequence, Tensor, Value, f16,
 };
+use kernelyard_core::view::ViewKind;
+use kernelyard_native::cuda::Nvrtc;
+use kernelyard_shader::{Dialect, Options, shaders, translate};
 use parking_lot::Mutex;
 
+use crate::c_sources::prelude;
 use crate::support::{
-    all_devices, assert_has, frozen, frozen_on_each, gpus, message, on, outcome, signed, until,
-    values,
+    all_devices, assert_has, frozen, frozen_on_each, gpus, message, native_devices, on, outcome,
+    signed, until, values,
 };
 
 /// A view, and where each of its elements lies in its whole tensor.
@@ -581,5 +585,51 @@ fn tuned_variants_are_proven_for_views_and_are_right_at_a_large_size() {
             let exact = (0..cols).map(|col| (col * rows + row + 1) as u32);
             assert!(got.iter().copied().eq([0].into_iter().chain(exact)), "{device}, row {row}");
         }
+    }
+}
+
+#[test]
+fn a_function_in_c_takes_strides_as_arguments_and_is_proven_on_views() {
+    let code = "KERNEL negate(GLOBAL const float* x, GLOBAL float* y, int rows, int cols,
+        int x0, int x1, int x2, int y0, int y1, int y2) {
+        int row = INDEX / cols, col = INDEX % cols;
+        if (row < rows) y[y0 + row * y1 + col * y2] = -x[x0 + row * x1 + col * x2];
+    }";
+    for device in native_devices() {
+        let source = if device.starts_with("cuda") { "k.cu" } else { "k.cl" };
+        let toml = format!(
+            "operation = 'negate'\n[[kernel]]\nname = 'c'\nsource = '{source}'\nentry = 'negate'
+            strides = {{ x = 2, y = 2 }}
+            arguments = ['x', 'y', 'rows', 'cols', 'x_offset', 'x_stride_1', 'x_stride_0',
+                'y_offset', 'y_stride_1', 'y_stride_0']
+            workgroup_size = [64]\nworkgroups = ['ceil_div(rows * cols, 64)']"
+        );
+        let rt = without_copies(device);
+        rt.register(negate(&[("right", FROM, STORE)])).unwrap();
+        let file = KernelFile::from_text("c.toml", &toml);
+        rt.register(file.source(source, [prelude(device), code].concat())).unwrap();
+        assert_eq!(serve_negate(&rt, &Constraints::new().pin("c", &[]), 4).unwrap(), "c");
+    }
+}
+
+/// NVRTC needs no card, so this runs everywhere.
+#[test]
+fn the_built_in_shaders_for_views_compile_with_nvrtc() {
+    let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");
+    let nvrtc = Nvrtc::find(90, 13, &[environment.into()]).expect("scripts/test installs it");
+    let rt = frozen("opencl0");
+    for (name, position) in
+        [("strided_copy/plain", 0), ("strided_copy/plain", 1), ("copy/plain", 0)]
+    {
+        let all = rt.kernels().named(name).list();
+        let kernel = all.iter().find(|it| it.template().to_string() == name).unwrap();
+        let values = [("n", Value::from(60)), ("T", DType::U8.into())];
+        let problem = Problem::new(kernel.operation(), values).unwrap();
+        let problem = problem.with_view(position, ViewKind::draw(3, true, &mut Rng::with_seed(0)));
+        let variant = kernel.template().instantiate(&problem, &rt.devices()[0], &[]).unwrap();
+        let options = Options { dialect: Dialect::Cuda, is_built_in: true };
+        let source = translate(&shaders(&variant).unwrap()[0], options).unwrap();
+        let cubin = nvrtc.compile(&source, Dialect::Cuda.compiler_options()).unwrap();
+        assert!(cubin.starts_with(b"\x7fELF"), "{variant:?}");
     }
 }

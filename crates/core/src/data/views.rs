@@ -80,8 +80,14 @@ impl JobData {
         for strided in self.strided(problem) {
             let Some(index) = strided.among_outputs(problem, outputs) else { continue };
             let elements = strided.gather(&outputs[index])?;
-            let expected = strided.spread(&elements, is_poisoned || strided.arg.access.reads())?;
-            if **outputs[index].load()? != *expected {
+            let mut expected =
+                strided.spread(&elements, is_poisoned || strided.arg.access.reads())?;
+            // A CPU kernel's flags are made 0 or 1 before it runs, and those in the gaps with them.
+            let mut actual = Bytes::copied(&outputs[index].load()?)?;
+            for bytes in [&mut actual, &mut expected] {
+                problem.dtype(strided.arg).normalize(bytes);
+            }
+            if *actual != *expected {
                 return Ok(Some(&strided.arg.name));
             }
         }

@@ -283,9 +283,6 @@ impl Implementations {
     /// them. Otherwise they are copied, so that a view never sends a job to another device.
     pub fn can_read_views(&self, problem: &Problem, devices: &[DeviceInfo]) -> bool {
         let templates = || self.references.iter().map(KernelDescriptor::template);
-        if templates().all(|template| template.strides().next().is_none()) {
-            return false;
-        }
         let serves = |problem: &Problem, device: &DeviceInfo| {
             let mut accepted = templates().filter(|it| device.accepts(it.code_kind()));
             accepted.any(|template| template.at(Point::DEFAULT, problem, device).is_ok())
