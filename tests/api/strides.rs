@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use kernelyard::{
-    CheckOutcome, Constraints, CpuCall, DType, ErrorKind, KernelFile, Mode, Result, Runtime,
-    Sequence, Tensor, f16,
+    CheckOutcome, Constraints, CpuCall, DType, ErrorKind, KernelFile, Mode, Problem, Result,
+    Runtime, Sequence, Tensor, Value, f16,
 };
+use kernelyard_core::view::ViewKind;
+use kernelyard_native::cuda::Nvrtc;
+use kernelyard_shader::{Dialect, Options, shaders, translate};
 use parking_lot::Mutex;
 
+use crate::c_sources::prelude;
 use crate::support::{
-    all_devices, assert_has, frozen, frozen_on_each, gpus, message, on, outcome, signed, until,
-    values,
+    all_devices, assert_has, frozen, frozen_on_each, gpus, message, native_devices, on, outcome,
+    signed, until, values,
 };
 
 /// A view, and where each of its elements lies in its whole tensor.
@@ -530,12 +534,20 @@ fn a_kernel_that_misreads_a_view_or_writes_between_its_elements_is_caught() {
 
 #[test]
 fn a_faster_kernel_is_proven_on_real_views_and_then_serves_them() {
-    let slow = "var v = x[at]; for (var i = 0; i < 2000 * p.rows; i++) { v = -v; } y[to] = -v;";
-    let rt = on("gpu").build().unwrap();
+    let slow = "var bits = 0u;
+        for (var i = 0; i < 500; i++) { bits |= bitcast<u32>(x[at + i * p.rows % p.rows]); }
+        y[to] = -bitcast<f32>(bits);";
+    let rt = on("gpu").budget(1.0).build().unwrap();
     rt.register(negate(&[("slow", FROM, slow), ("fast", FROM, STORE)])).unwrap();
+    let model = signed(40 * 50, 1);
+    let (x, y) = (rt.tensor([40, 50], &model).unwrap(), rt.zeros::<f32>([50, 80]).unwrap());
+    let (turned, even) = (x.permute([1, 0]).unwrap(), y.step_by(1, 2).unwrap());
+    let job = rt.job("negate").arg("x", &turned).arg("y", &even).prepare().unwrap();
     until("the fast kernel serves", || {
-        serve_negate(&rt, &Constraints::new(), 4).unwrap() == "fast"
+        job.submit().unwrap().wait().unwrap().selection().chosen.kernel == "fast"
     });
+    let exact = |at: Vec<usize>| [-model[at[1] / 2 * 50 + at[0]], 0.0][at[1] % 2];
+    assert!(y.read::<f32>().unwrap().into_iter().eq(indices(&[50, 80]).into_iter().map(exact)));
     assert!(rt.quarantines().is_empty());
 }
 
@@ -548,5 +560,76 @@ fn a_mistake_in_strides_is_named_at_its_line() {
             format!("{NEGATE}[[kernel]]\nname = 'f'\nfunction = 'f'\nstrides = {{ {strides} }}");
         let file = KernelFile::from_text("negate.toml", &toml).function("f", "1", |_| Ok(()));
         assert_has(&message(frozen("cpu").register(file)), &["negate.toml:10", part]);
+    }
+}
+
+#[test]
+fn tuned_variants_are_proven_for_views_and_are_right_at_a_large_size() {
+    // With 64 elements in a workgroup, a copy takes a second axis of workgroups.
+    let [rows, cols] = [2051, 1027];
+    let numbers = Vec::from_iter(0..(rows * cols) as u32);
+    for device in all_devices() {
+        let (kernels, parameters) = match device {
+            "cpu" => (["rows", "simd"], vec![("CHUNK", 0.into())]),
+            _ => (["plain", "strided"], vec![("BLOCK", 64.into()), ("PER_THREAD", 1.into())]),
+        };
+        let pin = |kernel| Constraints::new().pin(kernel, &parameters);
+        let copies = pin(kernels[0]).only_for("strided_copy", &[]);
+        let rt = on(device).mode(Mode::Frozen).constrain(copies).build().unwrap();
+        let (x, out) = (rt.tensor([cols, rows], &numbers), rt.zeros::<u32>([rows, cols + 1]));
+        let (x, out, pin) = (x.unwrap().permute([1, 0]).unwrap(), out.unwrap(), pin(kernels[1]));
+        let inner = out.slice(1, 1..).unwrap();
+        let job = rt.job("add_scalar").arg("a", &x).arg("b", 1).arg("out", &inner).constrain(&pin);
+        assert_eq!(job.submit().unwrap().wait().unwrap().selection().chosen.kernel, kernels[1]);
+        for (row, got) in out.read::<u32>().unwrap().chunks(cols + 1).enumerate() {
+            let exact = (0..cols).map(|col| (col * rows + row + 1) as u32);
+            assert!(got.iter().copied().eq([0].into_iter().chain(exact)), "{device}, row {row}");
+        }
+    }
+}
+
+#[test]
+fn a_function_in_c_takes_strides_as_arguments_and_is_proven_on_views() {
+    let code = "KERNEL negate(GLOBAL const float* x, GLOBAL float* y, int rows, int cols,
+        int x0, int x1, int x2, int y0, int y1, int y2) {
+        int row = INDEX / cols, col = INDEX % cols;
+        if (row < rows) y[y0 + row * y1 + col * y2] = -x[x0 + row * x1 + col * x2];
+    }";
+    for device in native_devices() {
+        let source = if device.starts_with("cuda") { "k.cu" } else { "k.cl" };
+        let toml = format!(
+            "operation = 'negate'\n[[kernel]]\nname = 'c'\nsource = '{source}'\nentry = 'negate'
+            strides = {{ x = 2, y = 2 }}
+            arguments = ['x', 'y', 'rows', 'cols', 'x_offset', 'x_stride_1', 'x_stride_0',
+                'y_offset', 'y_stride_1', 'y_stride_0']
+            workgroup_size = [64]\nworkgroups = ['ceil_div(rows * cols, 64)']"
+        );
+        let rt = without_copies(device);
+        rt.register(negate(&[("right", FROM, STORE)])).unwrap();
+        let file = KernelFile::from_text("c.toml", &toml);
+        rt.register(file.source(source, [prelude(device), code].concat())).unwrap();
+        assert_eq!(serve_negate(&rt, &Constraints::new().pin("c", &[]), 4).unwrap(), "c");
+    }
+}
+
+/// NVRTC needs no card, so this runs everywhere.
+#[test]
+fn the_built_in_shaders_for_views_compile_with_nvrtc() {
+    let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");
+    let nvrtc = Nvrtc::find(90, 13, &[environment.into()]).expect("scripts/test installs it");
+    let rt = frozen("opencl0");
+    for (name, position) in
+        [("strided_copy/plain", 0), ("strided_copy/plain", 1), ("copy/plain", 0)]
+    {
+        let all = rt.kernels().named(name).list();
+        let kernel = all.iter().find(|it| it.template().to_string() == name).unwrap();
+        let values = [("n", Value::from(60)), ("T", DType::U8.into())];
+        let problem = Problem::new(kernel.operation(), values).unwrap();
+        let problem = problem.with_view(position, ViewKind::draw(3, true, &mut Rng::with_seed(0)));
+        let variant = kernel.template().instantiate(&problem, &rt.devices()[0], &[]).unwrap();
+        let options = Options { dialect: Dialect::Cuda, is_built_in: true };
+        let source = translate(&shaders(&variant).unwrap()[0], options).unwrap();
+        let cubin = nvrtc.compile(&source, Dialect::Cuda.compiler_options()).unwrap();
+        assert!(cubin.starts_with(b"\x7fELF"), "{variant:?}");
     }
 }
