@@ -1,41 +1,30 @@
 //! What a small job costs on a GPU, beside hand-written wgpu with one pass and a cached bind group.
 
+mod count;
+
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use kernelyard::{KernelFile, Runtime};
+use count::{CASES, Counter, LEN, SHADER};
+use kernelyard::Runtime;
 use wgpu::BufferUsages;
 
 const ROUNDS: usize = 9;
-const STREAM: u32 = 20_000;
-const TRIPS: u32 = 1000;
 
 /// The dispatches in one of the baseline's submits.
 const BATCH: u32 = 500;
-const LEN: usize = 64;
-
-const SHADER: &str = "@group(0) @binding(0) var<storage, read_write> x: array<f32>;
-@compute @workgroup_size(64) fn main(@builtin(local_invocation_index) i: u32) { x[i] += 1.0; }";
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn main() -> Result<()> {
     let (raw, rt) = (Raw::new()?, Runtime::builder().devices(["gpu0"]).without_profile().build()?);
-    let toml = "[operation]\nname = 'count'
-        args = [{ name = 'x', access = 'read_write', type = 'f32', shape = [64] }]
-        [[kernel]]\nname = 'k'\nsource = 's'\nreference = true\nworkgroups = [1]";
-    rt.register(KernelFile::from_text("count.toml", toml).source("s", SHADER))?;
-    let x = rt.zeros::<f32>([LEN])?;
-    let job = rt.job("count").arg("x", &x).prepare()?;
-    let ours = |jobs| -> Result<f32> {
-        (0..jobs).try_for_each(|_| job.submit().map(drop))?;
-        Ok(x.read::<f32>()?[0])
-    };
+    let counter = Counter::new(&rt)?;
+    let ours = |jobs| Ok(counter.run(jobs)?);
 
     println!("{} beside {}", rt.devices()[0].model, raw.device.adapter_info().name);
-    for (name, jobs, repeats) in [("in a stream", STREAM, 1), ("submit, wait and read", 1, TRIPS)] {
+    for (name, jobs, repeats) in CASES {
         let sides: [&dyn Fn(u32) -> Result<f32>; 2] = [&|jobs| raw.run(jobs), &ours];
         let (mut times, mut counts) = ([Vec::new(), Vec::new()], [0.0; 2]);
         for side in [0, 1].repeat(ROUNDS) {

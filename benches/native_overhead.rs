@@ -2,23 +2,20 @@
 //!
 //! With a device's name as its argument, such as `opencl0`, it measures that device by itself.
 
+mod count;
+
 use std::error::Error;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 use std::time::Instant;
 
-use kernelyard::{KernelFile, Mode, Runtime, Tensor};
+use count::{CASES, Counter, LEN};
+use kernelyard::{Mode, Runtime, Tensor};
 
 const ROUNDS: usize = 9;
-const STREAM: u32 = 20_000;
-const TRIPS: u32 = 1000;
-const LEN: usize = 64;
 const TRANSFER_LEN: usize = 64 << 20;
 
-const SHADER: &str = "@group(0) @binding(0) var<storage, read_write> x: array<f32>;
-@compute @workgroup_size(64) fn main(@builtin(local_invocation_index) i: u32) { x[i] += 1.0; }";
-
-/// The same kernel, which the driver compiles.
+/// The same kernel as [`count::SHADER`], which the driver compiles.
 const PTX: &std::ffi::CStr = c".version 7.0
 .target sm_50
 .address_size 64
@@ -47,17 +44,9 @@ fn main() -> Result<()> {
     let raw = if device == "cuda0" { Some(Raw::new()?) } else { None };
     println!("{}, {}", rt.devices()[0].model, rt.devices()[0].driver);
 
-    let toml = "[operation]\nname = 'count'
-        args = [{ name = 'x', access = 'read_write', type = 'f32', shape = [64] }]
-        [[kernel]]\nname = 'k'\nsource = 's'\nreference = true\nworkgroups = [1]";
-    rt.register(KernelFile::from_text("count.toml", toml).source("s", SHADER))?;
-    let x = rt.zeros::<f32>([LEN])?;
-    let job = rt.job("count").arg("x", &x).prepare()?;
-    for (name, jobs, repeats) in [("in a stream", STREAM, 1), ("submit, wait and read", 1, TRIPS)] {
-        let ours = || {
-            (0..jobs).try_for_each(|_| job.submit().map(drop))?;
-            Ok(x.read::<f32>()?[0])
-        };
+    let counter = Counter::new(&rt)?;
+    for (name, jobs, repeats) in CASES {
+        let ours = || Ok(counter.run(jobs)?);
         let times = measure(repeats, &ours, raw.as_ref().map(|raw| move || raw.run(jobs)))?;
         report(name, "µs", times, |seconds| 1e6 * seconds / f64::from(jobs));
     }

@@ -4,7 +4,7 @@ use kernelyard_core::error::{Result, suggest};
 use kernelyard_core::kernel::CodeKind;
 use kernelyard_core::kernel::Fingerprint;
 use kernelyard_core::kernel::dtype::Layout;
-use kernelyard_core::kernel::source::{BindingContext, EntryPoint, Interface, Source};
+use kernelyard_core::kernel::source::{BindingContext, EntryPoint, Interface, Source, Use};
 use naga::valid::Capabilities;
 use naga::{Module, ResourceBinding, ShaderStage, Span};
 
@@ -101,6 +101,18 @@ fn read(
     read_spirv(code, expansion, entry, links)
 }
 
+/// [`reflect`] fills in its `text`.
+fn interface(
+    expansion: &Expansion<'_>,
+    name: String,
+    local_size: [u32; 3],
+    uses: Vec<Use>,
+    keys: Vec<String>,
+) -> Interface {
+    let place = expansion.place(expansion.entry_span(&name));
+    Interface { name, text: String::new(), local_size, place, uses, keys }
+}
+
 fn read_wgsl(
     expansion: &Expansion<'_>,
     entry: Option<&str>,
@@ -140,14 +152,8 @@ fn read_wgsl(
     let entry = expansion.entry_span(&entry_point);
     let (local_size, memory) =
         wgsl::sizes(&module, &info, &overrides).map_err(|why| (entry, why))?;
-    let interface = Interface {
-        name: entry_point,
-        text: String::new(),
-        local_size,
-        place: expansion.place(entry),
-        uses: access::uses(&module, &bindings, effects, links, |span| expansion.place(span)),
-        keys,
-    };
+    let uses = access::uses(&module, &bindings, effects, links, |span| expansion.place(span));
+    let interface = interface(expansion, entry_point, local_size, uses, keys);
     Ok(Shader {
         interface,
         source_bytes: expansion.bytes().len(),
@@ -202,14 +208,8 @@ fn read_spirv(
     let (local_size, memory) =
         (code.resolve_local_size(&unset).map_err(fault)?, code.memory().map_err(fault)?);
     code.clamp_indices().and_then(|()| code.zero_variables(local_size)).map_err(fault)?;
-    let interface = Interface {
-        name: entry_point,
-        text: String::new(),
-        local_size,
-        place: expansion.place(entry),
-        uses: access::uses(&module, &bindings, effects, links, |span| expansion.place(span)),
-        keys: bind::keys(&declared),
-    };
+    let uses = access::uses(&module, &bindings, effects, links, |span| expansion.place(span));
+    let interface = interface(expansion, entry_point, local_size, uses, bind::keys(&declared));
     Ok(Shader {
         interface,
         source_bytes: expansion.bytes().len(),

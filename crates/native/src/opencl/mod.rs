@@ -1,7 +1,9 @@
 //! OpenCL's devices, numbered through every platform in the loader's order.
 
+mod compiler;
 mod context;
 mod loader;
+mod object;
 mod signature;
 
 use std::ptr::null_mut;
