@@ -25,12 +25,17 @@ impl Token<'_> {
 /// The text without its spaces and comments, with continued lines joined.
 pub(super) fn tokens(language: Language, text: &str) -> impl Iterator<Item = Token<'_>> {
     let in_word = |character: char| character.is_alphanumeric() || character == '_';
-    let mut at = 0;
+    let (mut at, mut quote_end) = (0, 0);
     std::iter::from_fn(move || {
         loop {
             let rest = &text[at..];
             let first = rest.chars().next()?;
             let (length, kept) = match rest.as_bytes() {
+                [b'/', ..] if at < quote_end => (1, true),
+                [b'"' | b'\'', ..] if at >= quote_end && language != Language::Wgsl => {
+                    quote_end = at + quoted(rest.as_bytes());
+                    (1, true)
+                }
                 [b'/', b'/', ..] => (rest.find('\n').unwrap_or(rest.len()), false),
                 [b'/', b'*', ..] => (block_comment(language, rest.as_bytes()), false),
                 [b'\\', b'\n', ..] => (2, false),
@@ -48,6 +53,22 @@ pub(super) fn tokens(language: Language, text: &str) -> impl Iterator<Item = Tok
 
 pub(super) fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty())
+}
+
+/// The length of the string or the character that the text starts with. No comment starts in one.
+fn quoted(text: &[u8]) -> usize {
+    match text {
+        [b'\'', b'\\', _, b'\'', ..] => return 4,
+        [b'\'', _, b'\'', ..] => return 3,
+        // It may only part the digits of a number.
+        [b'\'', ..] => return 1,
+        _ => {}
+    }
+    let mut at = 1;
+    while at < text.len() && !matches!(text[at], b'"' | b'\n') {
+        at += if text[at] == b'\\' { 2 } else { 1 };
+    }
+    at + 1
 }
 
 /// The length of the comment that the text starts with. Block comments nest only in WGSL.

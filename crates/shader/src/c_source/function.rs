@@ -6,7 +6,7 @@ use kernelyard_core::kernel::source::{BindingContext, Bound, EntryPoint, Interfa
 use kernelyard_core::kernel::{Backend, CodeKind, DType, Feature, Value};
 use naga::{AddressSpace, StorageAccess};
 
-use super::CSource;
+use super::{CSource, inline};
 use crate::bind::{Binding, Extent, Resource, Values};
 use crate::guard::WRITABLE;
 use crate::tokens::words;
@@ -79,7 +79,7 @@ impl CFunction {
         };
         let interface = Interface {
             name: instance(source, entry, links)?,
-            text: definitions(source, links)? + &source.inlined,
+            text: definitions(source, links)? + &code(source, links),
             local_size: call.local_size(links.frame).unwrap_or([1; 3]),
             place: source.name().into(),
             uses: bindings.iter().filter_map(used).collect(),
@@ -87,6 +87,23 @@ impl CFunction {
         };
         Ok(Self { interface, options: call.options.clone(), arguments, constants, bindings })
     }
+
+    /// Whether its compiler may read files of the user's that are no part of its text.
+    pub fn may_read_other_files(&self) -> bool {
+        let names_path = |option: &str| {
+            ["-I", "-i", "--include", "--pre-include"].iter().any(|it| option.starts_with(it))
+        };
+        self.options.iter().flat_map(|option| option.split_whitespace()).any(names_path)
+            || inline::has_quoted_include(&self.interface.text)
+    }
+}
+
+/// The source without its own values for the constants. A compiler would let those win with a mere
+/// warning, while the launch was sized by the kernel file's.
+fn code(source: &CSource, links: &BindingContext<'_>) -> String {
+    let constants = links.constants();
+    let is_set = |name: &str| source.defines(name) && constants.iter().any(|it| it.0 == name);
+    inline::without_macros(&source.inlined, is_set)
 }
 
 fn numbers(values: Values) -> Binding {

@@ -17,6 +17,8 @@ const MAX_INLINED_BYTES: usize = 4 * MAX_BYTES;
 enum Directive<'a> {
     Include(&'a str),
     PragmaOnce,
+    /// A `#define` or an `#undef` of a macro that takes no arguments.
+    Macro(&'a str),
     /// It may end skipped text, in which a `#line` has no effect.
     EndOfBranch,
 }
@@ -33,6 +35,11 @@ fn directives(text: &str) -> Vec<(Range<usize>, Directive<'_>)> {
         let directive = match line[..] {
             [(_, "#"), (_, "include"), (at, "\"" | "<"), ..] => {
                 text[at + 1..end].split(['"', '>']).next().map(Directive::Include)
+            }
+            [(_, "#"), (_, "define" | "undef"), (at, name), ..]
+                if !text[at + name.len()..].starts_with('(') =>
+            {
+                Some(Directive::Macro(name))
             }
             [(_, "#"), (_, "pragma"), (_, "once")] => Some(Directive::PragmaOnce),
             [(_, "#"), (_, "else" | "elif" | "endif"), ..] => Some(Directive::EndOfBranch),
@@ -51,6 +58,26 @@ pub(super) fn includes(text: &str, path: &str) -> Vec<String> {
         _ => None,
     };
     directives(text).into_iter().filter_map(included).collect()
+}
+
+/// The text without its own definitions of these macros. Every line keeps its number.
+pub(super) fn without_macros(text: &str, is_dropped: impl Fn(&str) -> bool) -> String {
+    let (mut kept, mut written) = (String::new(), 0);
+    for (bytes, directive) in directives(text) {
+        if matches!(directive, Directive::Macro(name) if is_dropped(name)) {
+            kept += &text[written..bytes.start];
+            kept.extend(text[bytes.clone()].matches('\n'));
+            written = bytes.end;
+        }
+    }
+    kept + &text[written..]
+}
+
+/// Whether the text has an `#include "..."`, which a compiler also seeks in the working folder.
+pub(super) fn has_quoted_include(text: &str) -> bool {
+    directives(text).into_iter().any(|(bytes, directive)| {
+        matches!(directive, Directive::Include(_)) && text[bytes].contains('"')
+    })
 }
 
 /// The first file's text. An `#include` of a file that is not among these is left to the compiler.
@@ -90,6 +117,7 @@ impl Inliner<'_> {
         let (mut written, mut line) = (0, 1);
         for (bytes, directive) in directives {
             let included = match directive {
+                Directive::Macro(_) => continue,
                 Directive::Include(name) => documents.get_index_of(&join(name, path)),
                 _ => None,
             };
