@@ -204,3 +204,24 @@ fn cooperative_matrices_multiply_in_every_layout() {
     Program { x, needs: Some(Feature::CooperativeMatrices), ..Program::new(source) }
         .check(&expected);
 }
+
+/// `x` has 40 of the matrix's 256 elements, and `out` has room for more than those, or for fewer.
+#[test]
+fn a_cooperative_matrix_reads_zeros_and_writes_nothing_past_the_end_of_a_buffer() {
+    let source = "enable wgpu_cooperative_matrix;
+        struct Floats { mark: u32, all: array<f32> }
+        @group(0) @binding(0) var<storage, read> x: Floats;
+        @group(0) @binding(1) var<storage, read_write> out: Floats;
+        @compute @workgroup_size(32) fn main() {
+            let matrix = coopLoadT<coop_mat16x16<f32, C>>(&x.all[0], 16u);
+            let slot = &out.all[0];
+            coopStoreT(matrix, slot, 16u);
+        }";
+    let x = Vec::from_iter((0..=40u8).map(|at| f32::from(at).to_bits()));
+    for room in [100, 30] {
+        let copied = x[1..].iter().copied().chain(std::iter::repeat(0)).take(room);
+        let needs = Some(Feature::CooperativeMatrices);
+        Program { x: x.clone(), needs, ..Program::new(source.into()) }
+            .check(&Vec::from_iter([UNTOUCHED].into_iter().chain(copied)));
+    }
+}

@@ -86,10 +86,11 @@ impl FunctionWriter<'_, '_> {
         let length = self.types.length(size)?;
         let last = length.map_or(pointer.last, |length| format!("{}u", length - 1));
         let tile = format!(
-            "Tile{{(u32){index} * {width}, (u32){} * {width}, {last} * {width} + {}, {}}}",
+            "Tile{{(u32){index} * {width}, (u32){} * {width}, {last} * {width} + {}, {}, {}}}",
             self.value(data.stride)?,
             width - 1,
             data.row_major != (role == CooperativeRole::B),
+            length.is_none() && !self.program.options.is_built_in,
         );
         let is_shared = self.ty(array).pointer_space() == Some(AddressSpace::WorkGroup)
             && matches!(self.function.expressions[array], Expression::GlobalVariable(_));

@@ -2,25 +2,33 @@
 // them. Each pair lies along the minor axis: along a row of A or C, and down a column of B.
 template <typename T> struct Fragment { T c[8]; };
 
-// Where a matrix lies in an array, counted in scalars.
-struct Tile { u32 first, stride, last; bool is_along_minor; };
+// Where a matrix lies in an array, counted in scalars. Past `last`, a robust array reads as zeros
+// and takes no writes, and in any other the index is clamped.
+struct Tile { u32 first, stride, last; bool is_along_minor, is_robust; };
 
 FUNCTION u32 tile_index(Tile tile, u32 lane, u32 at) {
     u32 major = lane / 4 + at / 2 % 2 * 8, minor = lane % 4 * 2 + at / 4 * 8 + at % 2;
     u32 offset = tile.is_along_minor ? major * tile.stride + minor : minor * tile.stride + major;
-    return clamp_index(tile.first + offset, tile.last);
+    return tile.first + offset;
 }
 
 template <typename T> FUNCTION Fragment<T> load_fragment(const T* array, Tile tile, u32 lane) {
     Fragment<T> fragment;
 #pragma unroll
-    for (u32 at = 0; at < 8; at++) fragment.c[at] = array[tile_index(tile, lane, at)];
+    for (u32 at = 0; at < 8; at++) {
+        u32 index = tile_index(tile, lane, at);
+        fragment.c[at] = array[clamp_index(index, tile.last)];
+        if (tile.is_robust && index > tile.last) fragment.c[at] = 0;
+    }
     return fragment;
 }
 
 template <typename T> FUNCTION void store_fragment(T* array, Tile tile, u32 lane, Fragment<T> fragment) {
 #pragma unroll
-    for (u32 at = 0; at < 8; at++) array[tile_index(tile, lane, at)] = fragment.c[at];
+    for (u32 at = 0; at < 8; at++) {
+        u32 index = tile_index(tile, lane, at);
+        if (!tile.is_robust || index <= tile.last) array[clamp_index(index, tile.last)] = fragment.c[at];
+    }
 }
 
 // For a workgroup array whose address and size are multiples of 16 bytes. Each lane gives
