@@ -74,7 +74,7 @@ impl Nvrtc {
             Some(nvrtc)
         });
         let with_headers = |nvrtc| Self { headers: find_headers(roots), ..nvrtc };
-        loaded.chain(found).next().map(with_headers).ok_or_else(|| {
+        loaded.chain(found).find(Self::can_compile).map(with_headers).ok_or_else(|| {
             // CUDA 13 dropped the cards before Turing.
             let is_old = driver_major < 13 || architecture < 75;
             let package = if is_old { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };
@@ -101,6 +101,13 @@ impl Nvrtc {
             return None;
         }
         Some(Self { functions, version: [major, minor], architecture, headers: None })
+    }
+
+    /// A copy that cannot find its library of built-ins loads, and then fails every compile. The
+    /// card would be preferred through CUDA, and run nothing.
+    fn can_compile(&self) -> bool {
+        Library::open(builtins_name(self.version)).is_some()
+            || self.compile("__global__ void empty() {}", &[]).is_ok()
     }
 
     /// Compiles to a cubin, since an older driver cannot load a newer NVRTC's PTX.

@@ -137,6 +137,10 @@ impl Helper {
 
     /// The process, once it has opened its device.
     fn ready(&mut self) -> io::Result<&mut Process> {
+        // One that was killed between runs, say for its memory, is no sign that none can start.
+        if self.is_ready {
+            self.process.take_if(|process| process.has_ended());
+        }
         self.process()?.set_timeout(PATIENCE)?;
         let was_ready = std::mem::replace(&mut self.is_ready, true);
         let process = self.process()?;
@@ -162,4 +166,21 @@ fn unavailable(cause: &io::Error) -> Error {
         format!(".cu and .cl variants are not tried, since no helper process starts: {cause}");
     WARNING.call_once(|| tracing::warn!("{message}"));
     Error::config(message)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+    use crate::{opencl, tests::settings};
+
+    #[test]
+    fn a_helper_that_is_killed_between_runs_is_replaced() {
+        let card = opencl::cards(opencl::LOADER, &settings()).remove(0).unwrap();
+        let mut helper = Helper::new(&card.info);
+        let nothing = Run { options: Vec::new(), tensors: Vec::new(), dispatches: Vec::new() };
+        for _ in 0..2 {
+            assert!(helper.run(&nothing, &[], PATIENCE).unwrap().0.is_empty());
+            helper.process.as_mut().unwrap().end();
+        }
+    }
 }

@@ -21,6 +21,10 @@ impl Process {
         Ok(())
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        true
+    }
+
     pub fn end(&mut self) -> Option<String> {
         None
     }

@@ -122,6 +122,10 @@ impl Process {
         self.socket.set_write_timeout(Some(timeout))
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
     /// Kills it. If it had already ended by a fault of its own, says how.
     pub fn end(&mut self) -> Option<String> {
         let _ = self.child.kill();
