@@ -137,6 +137,26 @@ fn variables_that_would_overflow_the_stack_of_opencl_on_a_cpu_are_refused() {
 }
 
 #[test]
+fn copies_of_an_array_that_would_overflow_that_stack_are_refused_too() {
+    let shader = "var<workgroup> table: array<f32, 8000>;
+        @group(0) @binding(0) var<storage, read_write> y: array<f32>;
+        @compute @workgroup_size(512) fn main(@builtin(local_invocation_index) i: u32) {
+            table[i] = y[i];
+            workgroupBarrier();
+            let copy = table;
+            workgroupBarrier();
+            table[i] = 0;
+            workgroupBarrier();
+            y[i] = copy[u32(y[i])];
+        }";
+    let rt = frozen("opencl0");
+    if rt.devices()[0].kind == DeviceKind::SoftwareGpu {
+        rt.register(saxpy_reference("k.wgsl", shader, "workgroups = [1]")).unwrap();
+        assert_has(&message(three_values(&rt)), &["k.wgsl:", "16384000 bytes"]);
+    }
+}
+
+#[test]
 fn a_shader_is_not_offered_past_the_reach_of_its_indices() {
     for rt in native_devices().into_iter().map(frozen) {
         let mut device = rt.devices()[0].clone();

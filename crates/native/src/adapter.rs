@@ -13,7 +13,7 @@ use super::binary_cache::BinaryCache;
 use super::gpu::Gpu;
 
 /// Change it whenever the translator changes what a shader becomes.
-const VERSION: &str = "translator 1";
+const VERSION: &str = "translator 2";
 
 /// The limit of a grid's second and third axes on NVIDIA's cards. OpenCL has no way to ask for it.
 const MAX_WORKGROUPS: u32 = 65_535;

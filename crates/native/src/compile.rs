@@ -6,7 +6,8 @@ use std::sync::Arc;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::DeviceKind;
 use kernelyard_core::kernel::source::Interface;
-use kernelyard_shader::{CFunction, ENTRY, Options, Pass, Shader, ShaderCompiler, translate};
+use kernelyard_shader::{CFunction, ENTRY, Options, Pass, Shader, ShaderCompiler};
+use kernelyard_shader::{has_barriers, translate};
 
 use super::api::{Api, Build};
 use super::binary_cache::{BinaryCache, Key};
@@ -35,12 +36,18 @@ impl<A: Api> ShaderCompiler for Compiler<A> {
     type Pipeline = Pipeline<A>;
 
     fn compile(&self, shader: Shader, is_built_in: bool) -> Result<Pass<Pipeline<A>>> {
+        let mut options = A::DIALECT.compiler_options().to_vec();
         if self.kind == DeviceKind::SoftwareGpu {
             check_stack(&shader)?;
+            // Once PoCL's optimiser has merged some blocks, its loops between barriers can send
+            // every thread the first one's way. A user's reference has no proof to catch that.
+            if !is_built_in && has_barriers(&shader) {
+                options.push("-cl-opt-disable");
+            }
         }
         let source = translate(&shader, Options { dialect: A::DIALECT, is_built_in })?;
         let function = self
-            .function(&source, A::DIALECT.compiler_options(), ENTRY)
+            .function(&source, &options, ENTRY)
             .map_err(|error| error.at(&shader.interface.place))?;
         let (function, local_size) = (Arc::new(function), shader.interface.local_size);
         Ok(Pass {
@@ -60,7 +67,11 @@ impl<A: Api> ShaderCompiler for Compiler<A> {
 impl<A: Api> Compiler<A> {
     /// A user's function. It is compiled only if the cache lacks it.
     fn module(&self, function: &CFunction) -> Result<Module> {
-        let Some(cache) = &self.cache else { return self.api.compile_c(function) };
+        let cache = match &self.cache {
+            // The key could not tell that such a file has been edited.
+            Some(cache) if !function.may_read_other_files() => cache,
+            _ => return self.api.compile_c(function),
+        };
         let Interface { name, text, .. } = &function.interface;
         // Only as many parameters are described as it takes to check this many arguments.
         let count = function.arguments.len().to_string();
@@ -93,7 +104,8 @@ impl<A: Api> Compiler<A> {
 
 fn check_stack(shader: &Shader) -> Result<()> {
     let threads: u64 = shader.interface.local_size.into_iter().map(u64::from).product();
-    let bytes = threads * u64::from(shader.memory.private_bytes);
+    let bytes =
+        threads * (u64::from(shader.memory.private_bytes) + u64::from(shader.memory.value_bytes));
     if bytes <= MAX_SOFTWARE_STACK_BYTES {
         return Ok(());
     }

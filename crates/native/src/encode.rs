@@ -59,10 +59,11 @@ impl<A: Api> Gpu<A> {
         })
     }
 
-    /// Zeroes the buffers that tensors have just been given.
+    /// Zeroes the buffers that tensors have just been given. One stays listed until that succeeds.
     pub(crate) fn clear_new_buffers(&mut self) -> Result<()> {
-        while let Some((buffer, size)) = self.memory.needs_clearing.pop() {
-            self.send(&[fill(Slice { buffer, bytes: 0..size as usize }, 0)], &mut Timer::Off)?;
+        while let Some((buffer, size)) = self.memory.needs_clearing.last() {
+            self.send(&[fill(Slice::new(buffer, 0..*size as usize), 0)], &mut Timer::Off)?;
+            self.memory.needs_clearing.pop();
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kernelyard_core::device::{ActorLoop, Compiler, Device, Reopener};
-use kernelyard_core::error::{ErrorKind, Result};
+use kernelyard_core::error::{Error, ErrorKind, Result};
 use kernelyard_core::kernel::{DeviceInfo, Fingerprint};
 use kernelyard_core::message::{Done, Order, TensorId};
 use kernelyard_core::profile;
@@ -147,14 +147,17 @@ impl<A: Api> Device for Gpu<A> {
     }
 
     fn start(&mut self, order: Order) -> Result<Option<Done>> {
+        // These failures lose the device even if memory ran out. The actor would take that kind of
+        // error to mean that the order had no effect, and would run it again.
+        let lost = Error::device;
         // Orders that share a fence are reported together, so a long one gets its own.
         if order.is_long() {
-            self.stream.fence()?;
+            self.stream.fence().map_err(lost)?;
         }
         let started = if order.timed { Some(Instant::now()) } else { None };
         let encoded = self.encode(&order);
         // These tensors keep their buffers even if the order fails.
-        self.clear_new_buffers()?;
+        self.clear_new_buffers().map_err(lost)?;
         let lacks_memory = encoded.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutOfMemory);
         let mut timer = self.timer(&order);
         let result = encoded.and_then(|encoded| self.enqueue(encoded, &mut timer));
@@ -176,7 +179,7 @@ impl<A: Api> Device for Gpu<A> {
         };
         self.stream.push(Step::Report(done, interval));
         if order.is_long() {
-            self.stream.fence()?;
+            self.stream.fence().map_err(lost)?;
         }
         Ok(None)
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use kernelyard::{ErrorKind, Mode, Runtime, Tensor};
+use kernelyard::{ErrorKind, KernelFile, Mode, Runtime, Tensor};
 use kernelyard_core::data::POISON;
 use kernelyard_core::device::Device;
 use kernelyard_core::error::{Error, Result};
@@ -30,6 +30,9 @@ struct Script {
     failing_allocations: AtomicUsize,
     failing_launches: AtomicUsize,
     failing_fences: AtomicUsize,
+    /// These two fail for lack of memory.
+    failing_fills: AtomicUsize,
+    failing_records: AtomicUsize,
     /// This many compiles give a kernel that traps.
     traps: AtomicUsize,
 }
@@ -50,6 +53,9 @@ impl<A: Api> Scripted<A> {
         let slice = |slice: &Slice<Self>| Slice::new(&slice.buffer, slice.bytes.clone());
         let unwrap = |command: &Command<Self>| {
             Ok(match command {
+                Command::Fill(..) if take(&self.script.failing_fills) => {
+                    return Err(Error::out_of_memory("there is no memory for a fill"));
+                }
                 Command::Launch(_) if take(&self.script.failing_launches) => {
                     return Err(Error::kernel("the launch is refused"));
                 }
@@ -123,6 +129,9 @@ impl<A: Api> Api for Scripted<A> {
 
     fn record(&self) -> Result<A::Event> {
         self.script.fences.fetch_add(1, Relaxed);
+        if take(&self.script.failing_records) {
+            return Err(Error::out_of_memory("there is no memory for an event"));
+        }
         self.api.record()
     }
 
@@ -143,7 +152,7 @@ impl<A: Api> Api for Scripted<A> {
     }
 }
 
-fn settings() -> Settings {
+pub(crate) fn settings() -> Settings {
     Settings {
         timestamps: true,
         memory_limit: None,
@@ -316,6 +325,45 @@ fn untimed_orders_share_one_fence_and_a_long_order_has_its_own() {
     let times = [LONG_ORDER / 2, LONG_ORDER / 2, LONG_ORDER, LONG_ORDER / 2];
     run(&mut *device, times.map(|time| Order { expected: Some(time), ..order(poison.clone()) }));
     assert_eq!(script.fences.load(Relaxed), 3);
+}
+
+#[test]
+fn an_order_that_runs_out_of_memory_once_it_has_had_an_effect_loses_the_device() {
+    let faults: [fn(&Script) -> &AtomicUsize; 2] =
+        [|it| &it.failing_fills, |it| &it.failing_records];
+    for fault in faults {
+        let (mut device, script) = open(&settings());
+        fault(&script).store(1, Relaxed);
+        let poison = order(Action::Poison(tensor(&mut Default::default(), 64)));
+        let error = device.start(Order { expected: Some(LONG_ORDER), ..poison }).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::Device, "{error}");
+    }
+}
+
+#[test]
+fn a_users_function_is_kept_on_disk_unless_its_compiler_may_read_other_files() {
+    let [folder, headers] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let cache = BinaryCache { folder: folder.path().into(), max_bytes: 1 << 30 };
+    let serve = |first_line: &str, option: String| {
+        let (device, _) = open(&Settings { binary_cache: Some(cache.clone()), ..settings() });
+        let rt = start(device);
+        let file = format!(
+            "[operation]\nname = 'set'\nargs = [{{ name = 'x', access = 'write', type = 'i32', shape = [1] }}]
+            [[kernel]]\nname = 'k'\nsource = 'k.cl'\nreference = true\nentry = 'set'\narguments = ['x']
+            workgroup_size = [1]\nworkgroups = [1]\noptions = ['{option}']"
+        );
+        let code = format!("{first_line}\n__kernel void set(__global int* x) {{ *x = VALUE; }}");
+        rt.register(KernelFile::from_text("set.toml", &file).source("k.cl", code)).unwrap();
+        let x = rt.job("set").call().unwrap().tensor("x").unwrap();
+        let value = x.read::<i32>().unwrap()[0];
+        (value, std::fs::read_dir(folder.path()).unwrap().count())
+    };
+    for value in [1, 2] {
+        std::fs::write(headers.path().join("value.h"), format!("#define VALUE {value}")).unwrap();
+        let option = format!("-I{}", headers.path().display());
+        assert_eq!(serve("#include <value.h>", option), (value, 0));
+    }
+    assert_eq!(serve("", "-DVALUE=3".into()), (3, 1));
 }
 
 #[test]

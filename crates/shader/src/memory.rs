@@ -6,6 +6,8 @@ pub struct Memory {
     pub workgroup_bytes: u32,
     /// All the variables that are private to a thread.
     pub private_bytes: u32,
+    /// All the large arrays and structs that a thread holds as values, as after `let copy = table`.
+    pub value_bytes: u32,
     /// The largest variable that is private to a thread.
     pub(super) largest_private_bytes: u32,
 }
@@ -17,6 +19,15 @@ impl Memory {
 
     pub(super) fn add_shared(&mut self, bytes: u32) {
         self.workgroup_bytes = self.workgroup_bytes.saturating_add(bytes);
+    }
+
+    pub(super) fn add_value(&mut self, bytes: u32) {
+        /// A compiler breaks smaller ones up, and keeps only the parts that are used.
+        const MIN_BYTES: u32 = 512;
+
+        if bytes >= MIN_BYTES {
+            self.value_bytes = self.value_bytes.saturating_add(bytes);
+        }
     }
 
     pub(super) fn add_private(&mut self, bytes: u32) {

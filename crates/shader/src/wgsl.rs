@@ -2,7 +2,7 @@
 
 use naga::back::PipelineConstants;
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use naga::{AddressSpace, Function, Module, ShaderStage, Span};
+use naga::{AddressSpace, Expression, Function, Module, ShaderStage, Span};
 
 use super::complexity;
 use super::fault::{Fault, with_suggestion};
@@ -95,7 +95,7 @@ pub(super) fn sizes(
 ) -> Result<([u32; 3], Memory), String> {
     let values: PipelineConstants = overrides.iter().cloned().collect();
     let entry = Some((ShaderStage::Compute, module.entry_points[0].name.as_str()));
-    let (resolved, _) =
+    let (resolved, info) =
         naga::back::pipeline_constants::process_overrides(module, info, entry, &values)
             .map_err(|error| causes(&error))?;
     let bytes = |ty| resolved.types[ty].inner.try_size(resolved.to_ctx()).unwrap_or(u32::MAX);
@@ -107,9 +107,17 @@ pub(super) fn sizes(
             _ => {}
         }
     }
-    let functions = resolved.functions.iter().map(|(_, function)| function);
-    for function in functions.chain([&resolved.entry_points[0].function]) {
+    let functions = resolved.functions.iter().map(|(handle, function)| (function, &info[handle]));
+    let entry = (&resolved.entry_points[0].function, info.get_entry_point(0));
+    for (function, info) in functions.chain([entry]) {
         function.local_variables.iter().for_each(|(_, it)| memory.add_private(bytes(it.ty)));
+        for (handle, expression) in function.expressions.iter() {
+            if !matches!(expression, Expression::Constant(_) | Expression::ZeroValue(_))
+                && let Some(ty) = info[handle].ty.handle()
+            {
+                memory.add_value(bytes(ty));
+            }
+        }
     }
     Ok((resolved.entry_points[0].workgroup_size, memory))
 }

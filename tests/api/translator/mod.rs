@@ -3,6 +3,7 @@
 //! Each test runs on every native device, and reports all of its mismatches at once.
 
 mod arithmetic;
+mod barriers;
 mod flow;
 mod generator;
 mod memory;

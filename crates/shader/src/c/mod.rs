@@ -25,7 +25,7 @@ mod variables;
 use kernelyard_core::error::{Error, Result};
 use naga::back::pipeline_constants::process_overrides;
 use naga::valid::Capabilities;
-use naga::{Module, ShaderStage};
+use naga::{Module, ShaderStage, Statement};
 
 use super::bind::Binding;
 use super::shader::{Code, Shader};
@@ -77,6 +77,21 @@ pub fn translate(shader: &Shader, options: Options) -> Result<String> {
         let message = format!("{what} cannot be translated to {dialect}; use a wgpu device");
         Error::kernel(message).at(&shader.interface.place)
     })
+}
+
+/// Whether the shader's own code has a barrier.
+pub fn has_barriers(shader: &Shader) -> bool {
+    let Code::Naga(module, _) = &shader.code else { return false };
+    let functions = module.functions.iter().map(|(_, function)| function);
+    let functions = functions.chain(module.entry_points.iter().map(|entry| &entry.function));
+    let mut statements = Vec::from_iter(functions.flat_map(|function| &function.body));
+    while let Some(statement) = statements.pop() {
+        if let Statement::ControlBarrier(_) | Statement::WorkGroupUniformLoad { .. } = statement {
+            return true;
+        }
+        statements.extend(flow::blocks(statement).into_iter().flatten());
+    }
+    false
 }
 
 fn translate_module(
