@@ -52,7 +52,7 @@ pub(crate) struct Kernels {
     pub paths: Vec<PathBuf>,
     pub watch: bool,
     pub cache: usize,
-    pub disk_cache: u64,
+    pub disk_cache_limit: u64,
     pub params: HashMap<String, Value>,
 }
 
@@ -96,7 +96,7 @@ impl Default for Kernels {
             paths: Vec::new(),
             watch: false,
             cache: 512,
-            disk_cache: 256_000_000,
+            disk_cache_limit: 256_000_000,
             params: HashMap::new(),
         }
     }

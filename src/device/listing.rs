@@ -83,7 +83,7 @@ fn wgpu_devices(config: &Config) -> Vec<Result<Selected>> {
 fn native_devices(api: &str, config: &Config) -> Vec<Result<Selected>> {
     use kernelyard_native::{Adapter, BinaryCache, Settings, cuda, opencl};
 
-    let max_bytes = config.kernels.disk_cache;
+    let max_bytes = config.kernels.disk_cache_limit;
     let folder = if max_bytes > 0 { crate::config::cache_folder() } else { None };
     let settings = Settings {
         timestamps: config.devices.timestamps,

@@ -86,9 +86,9 @@ impl RuntimeBuilder {
         self
     }
 
-    /// `kernels.disk_cache`: the bytes of compiled CUDA and OpenCL kernels that are kept on disk.
-    pub fn disk_cache(mut self, bytes: u64) -> Self {
-        self.config.kernels.disk_cache = bytes;
+    /// `kernels.disk_cache_limit`: the bytes of compiled CUDA and OpenCL kernels to keep on disk.
+    pub fn disk_cache_limit(mut self, bytes: u64) -> Self {
+        self.config.kernels.disk_cache_limit = bytes;
         self
     }
 

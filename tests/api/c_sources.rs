@@ -100,6 +100,34 @@ fn parameters_includes_options_and_passes_all_reach_the_code() {
 }
 
 #[test]
+fn a_parameter_wins_over_the_codes_own_value_and_is_seen_behind_any_string() {
+    let code = r#"#ifndef some_tuner
+        #undef GAIN
+        #define GAIN \
+            0
+        #endif
+        #define QUOTE '"' /* "
+        */
+        #define PATTERN "\"/*"
+        #if IS_ON
+        #define SCALE (GAIN * a)
+        #else
+        #define SCALE 0
+        #endif
+        typedef char lines_keep_their_numbers[__LINE__ == 17 ? 1 : -1];
+        typedef char both_are_set[GAIN == 1 && IS_ON ? 1 : -1];
+        "#;
+    let code = format!("{code}{}", function(PARAMETERS, "y[i] += SCALE * x[i];"));
+    let keys = keys(ARGUMENTS) + "params = { GAIN = 1, IS_ON = true }";
+    compile("cuda", reference("cuda", &code, &keys)).unwrap();
+    for device in native_devices() {
+        let rt = frozen(device);
+        rt.register(reference(device, &code, &keys)).unwrap();
+        assert_eq!(three_values(&rt).unwrap(), RIGHT);
+    }
+}
+
+#[test]
 fn a_compile_error_names_the_users_file_and_line() {
     for (api, [in_main, in_header]) in
         [("cuda", ["k.cu(9)", "bad.h(2)"]), ("opencl", ["k.cl:9:", "bad.h:2:"])]
@@ -263,7 +291,12 @@ fn a_variant_is_proven_against_a_shader_and_then_serves() {
 
 #[test]
 fn an_opencl_kernel_opens_a_standby_device() {
-    let rt = Runtime::builder().without_profile().disk_cache(0).mode(Mode::Frozen).build().unwrap();
+    let rt = Runtime::builder()
+        .without_profile()
+        .disk_cache_limit(0)
+        .mode(Mode::Frozen)
+        .build()
+        .unwrap();
     assert!(rt.standby_devices().iter().any(|device| device.name == "opencl0"));
     rt.register(reference("opencl", &function(PARAMETERS, "y[i] += a * x[i];"), &keys(ARGUMENTS)))
         .unwrap();

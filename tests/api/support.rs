@@ -49,7 +49,7 @@ pub fn frozen_on_each() -> impl Iterator<Item = Runtime> {
 }
 
 pub fn on(device: &str) -> RuntimeBuilder {
-    Runtime::builder().devices([device]).without_profile().disk_cache(0)
+    Runtime::builder().devices([device]).without_profile().disk_cache_limit(0)
 }
 
 pub fn frozen(device: &str) -> Runtime {
