@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use kernelyard::{
     CheckOutcome, Constraints, CpuCall, DType, ErrorKind, KernelFile, Mode, Problem, Result,
-    Runtime, Sequence, Tensor, Value, f16,
+    Runtime, Sequence, Tensor, Value, bf16, f16,
 };
 use kernelyard_core::view::ViewKind;
 use kernelyard_native::cuda::Nvrtc;
@@ -254,12 +254,20 @@ fn interleaved_views_are_updated_in_place_each_time_that_a_prepared_job_runs() {
 fn formulas_read_broadcast_and_permuted_inputs_of_every_width_with_no_copy() {
     for rt in all_devices().into_iter().map(without_copies) {
         let mut random = Rng::with_seed(3);
-        let numbers = Vec::from_iter((0..200_000).map(|_| random.i8(..)));
+        let numbers = Vec::from_iter((0..70_000).map(|_| random.i8(..)));
         let halves = Vec::from_iter(numbers.iter().map(|&number| f16::from(number)));
-        let inputs = [rt.tensor([numbers.len()], &numbers), rt.tensor([numbers.len()], &halves)];
+        let brains = Vec::from_iter(numbers.iter().map(|&number| bf16::from(number)));
+        let longs = Vec::from_iter(numbers.iter().map(|&number| i64::from(number)));
+        let len = [numbers.len()];
+        let inputs = [
+            rt.tensor(len, &numbers),
+            rt.tensor(len, &halves),
+            rt.tensor(len, &brains),
+            rt.tensor(len, &longs),
+        ];
         for (input, shape) in inputs
+            .map(Result::unwrap)
             .iter()
-            .flatten()
             .flat_map(|it| [[8, 12], [5, 7], [257, 131]].map(|shape| (it, shape)))
         {
             let rows = input.rows(32..32 + 2 * shape[0] * shape[1]).unwrap();
@@ -294,6 +302,11 @@ fn formulas_read_broadcast_and_permuted_inputs_of_every_width_with_no_copy() {
             let sums = job.call().unwrap().tensor("out").unwrap();
             assert_eq!(sums.read::<i32>().unwrap(), [14, 12, 24, 22, 34, 32]);
         }
+        let mask = rt.tensor([2, 3], &[true, false, false, true, true, false]).unwrap();
+        let mask = mask.permute([1, 0]).unwrap();
+        let job = rt.job("where").arg("condition", &mask).arg("a", &column).arg("b", &row);
+        let picked = job.call().unwrap().tensor("out").unwrap();
+        assert_eq!(picked.read::<i32>().unwrap(), [10, 10, 4, 20, 4, 2]);
     }
 }
 
