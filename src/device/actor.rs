@@ -127,6 +127,7 @@ impl DeviceActor {
                 match message {
                     DeviceMessage::Order(order) => self.start(device, order)?,
                     DeviceMessage::Free(tensor) => device.free(tensor),
+                    DeviceMessage::StopPooling => device.stop_pooling(),
                     DeviceMessage::Compile(kernel, urgency) => {
                         self.compile(device, kernel, urgency)
                     }

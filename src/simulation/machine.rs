@@ -295,6 +295,7 @@ impl Machine {
             Some(DeviceMessage::Order(order)) if !life.is_refusing => self.carry_out(device, order),
             Some(DeviceMessage::Order(_) | DeviceMessage::OnTrial(_)) => {}
             Some(DeviceMessage::Resume) => life.is_refusing = false,
+            Some(DeviceMessage::StopPooling) => life.sim.stop_pooling(),
             Some(DeviceMessage::Free(tensor)) => life.sim.free(tensor),
             Some(DeviceMessage::Compile(kernel, _)) => {
                 self.compiling.push((device, life.losses, kernel))

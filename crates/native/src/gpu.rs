@@ -205,6 +205,10 @@ impl<A: Api> Device for Gpu<A> {
         self.memory.free(tensor);
     }
 
+    fn stop_pooling(&mut self) {
+        self.memory.stop_pooling();
+    }
+
     fn pooled_bytes(&self) -> u64 {
         self.memory.pooled_bytes()
     }

@@ -246,6 +246,10 @@ impl Device for Gpu {
         self.launch_cache.forget(tensor);
     }
 
+    fn stop_pooling(&mut self) {
+        self.memory.stop_pooling();
+    }
+
     fn pooled_bytes(&self) -> u64 {
         self.memory.pooled_bytes()
     }

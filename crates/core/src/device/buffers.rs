@@ -30,6 +30,7 @@ pub struct Buffers<A: Allocator> {
     /// The scheduler keeps `used_bytes` under this limit, and the pool may hold the remainder.
     pub limit: u64,
     used_bytes: u64,
+    max_pooled_bytes: u64,
     pool: Pool<A::Buffer>,
     /// Each buffer is kept with its size.
     tensors: HashMap<TensorId, (A::Buffer, u64)>,
@@ -42,7 +43,16 @@ impl<A: Allocator> Buffers<A> {
     pub fn new(allocator: A, limit: Option<u64>) -> Self {
         let (pool, tensors, temporaries, needs_clearing) = Default::default();
         let limit = limit.unwrap_or(u64::MAX);
-        Self { allocator, limit, used_bytes: 0, pool, tensors, temporaries, needs_clearing }
+        Self {
+            allocator,
+            limit,
+            used_bytes: 0,
+            max_pooled_bytes: MAX_POOLED_BYTES,
+            pool,
+            tensors,
+            temporaries,
+            needs_clearing,
+        }
     }
 
     /// A tensor's buffer, which is zero on first use.
@@ -85,6 +95,11 @@ impl<A: Allocator> Buffers<A> {
         }
     }
 
+    pub fn stop_pooling(&mut self) {
+        self.max_pooled_bytes = 0;
+        self.trim(0);
+    }
+
     pub fn pooled_bytes(&self) -> u64 {
         self.pool.bytes
     }
@@ -111,8 +126,8 @@ impl<A: Allocator> Buffers<A> {
     fn release(&mut self, buffer: A::Buffer, size: u64) {
         self.used_bytes -= size;
         self.pool.put(buffer, size);
-        if self.pool.bytes > MAX_POOLED_BYTES {
-            self.trim(MAX_POOLED_BYTES / 2);
+        if self.pool.bytes > self.max_pooled_bytes {
+            self.trim(self.max_pooled_bytes / 2);
         }
     }
 

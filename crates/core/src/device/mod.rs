@@ -66,6 +66,9 @@ pub trait Device: Send {
 
     fn free(&mut self, _tensor: TensorId) {}
 
+    /// Drops its free buffers, now and from now on.
+    fn stop_pooling(&mut self) {}
+
     /// The bytes in free buffers that it keeps for reuse.
     fn pooled_bytes(&self) -> u64 {
         0

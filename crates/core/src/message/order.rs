@@ -206,6 +206,8 @@ impl Done {
 pub enum DeviceMessage {
     Order(Order),
     Free(TensorId),
+    /// Drops its free buffers, now and from now on.
+    StopPooling,
     /// Compiles on another thread, so that no order waits for it.
     Compile(Arc<ComputeKernel>, CompilePriority),
     /// Drops a compiled kernel.

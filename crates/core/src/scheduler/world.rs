@@ -221,7 +221,8 @@ impl<W: Waiter> World<W> {
     }
 
     fn send(&mut self, id: TaskId, device: DeviceId) {
-        let Self { tasks, tensors, devices, caches, messages, .. } = self;
+        let Self { tasks, tensors, devices, heaps, caches, messages, .. } = self;
+        buffers::limit_pools(device, heaps, messages);
         let order = dispatch::order(id, &tasks[id], self.tracer.is_on, tensors);
         dispatch::send(order, self.now, tasks, &mut devices[device], &mut caches[device], messages);
     }

@@ -65,6 +65,8 @@ pub struct Heap {
     pub pending_free: u64,
     /// The used bytes that are reserved for the running trial.
     reserved: u64,
+    /// Whether the device may keep free buffers, which this account does not count.
+    pub is_pooling: bool,
     /// Whether the device ran out of memory, and every idle tensor is being evicted.
     is_flushing: bool,
     /// The tensors that could be evicted, by when they were last used. This is kept up only under
@@ -86,6 +88,7 @@ impl Heap {
             pinned: 0,
             pending_free: 0,
             reserved: 0,
+            is_pooling: true,
             is_flushing: false,
             idle: BTreeMap::new(),
             clock: 0,
@@ -155,6 +158,8 @@ impl Heap {
         self.waiting.clear();
         self.idle.clear();
         self.pending_free = 0;
+        // It may be opened anew.
+        self.is_pooling = true;
         self.is_flushing = must_flush;
     }
 

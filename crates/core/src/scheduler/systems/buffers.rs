@@ -31,6 +31,21 @@ pub fn vacate<W>(task: &Task<W>, tensors: &mut Tensors, heap: &mut Heap) {
     }
 }
 
+/// Stops a card's pools once it has used two APIs under a limit. A pool keeps within what its own API
+/// leaves of the limit, so two could exceed it.
+pub fn limit_pools(device: DeviceId, heaps: &mut Heaps, messages: &mut Messages) {
+    if heaps[device].limit.is_none() || !heaps[device].is_pooling {
+        return;
+    }
+    let in_use = || heaps.of_card(device).filter(|heap| heap.used.peak_bytes > 0);
+    if in_use().count() > 1 {
+        for id in Vec::from_iter(in_use().map(|heap| heap.device)) {
+            heaps[id].is_pooling = false;
+            messages.push((id, DeviceMessage::StopPooling));
+        }
+    }
+}
+
 /// Pins a tensor to a device, or unpins it.
 pub fn pin(id: TensorId, device: Option<DeviceId>, tensor: &mut TensorState, heaps: &mut Heaps) {
     let earlier = std::mem::replace(&mut tensor.pin, device);

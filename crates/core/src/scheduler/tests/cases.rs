@@ -301,6 +301,21 @@ fn the_tensor_used_longest_ago_is_evicted_and_a_pinned_one_never() {
 }
 
 #[test]
+fn a_card_keeps_no_pools_once_it_has_used_two_apis_under_a_limit() {
+    for (limit, unpooled) in [(Some(1 << 20), &[1, 2][..]), (None, &[])] {
+        let mut harness = Harness::limited(0, LENGTH, false, limit);
+        harness.share_card();
+        for (device, wanted) in [(1, &[][..]), (1, &[]), (2, unpooled), (1, unpooled)] {
+            let (route, tensors) = (harness.route(&[(device, 10)]), harness.fresh());
+            let job = harness.submit(&route, tensors, 1);
+            harness.result(job).unwrap();
+            harness.counts.unpooled.sort_unstable();
+            assert_eq!(harness.counts.unpooled, wanted);
+        }
+    }
+}
+
+#[test]
 fn a_job_too_large_for_one_device_goes_to_another_or_is_told_both_sizes() {
     let mut harness = Harness::limited(0, LENGTH, false, Some(64));
     let jobs = [harness.route(&[(1, 10), (0, 5000)]), harness.route(&[(1, 10)])].map(|route| {

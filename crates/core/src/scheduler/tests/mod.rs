@@ -155,6 +155,8 @@ impl Waiter for Caller {
 struct Counts {
     /// The jobs, in the order that they ended.
     ended: Vec<usize>,
+    /// The devices that were told to keep no pool.
+    unpooled: Vec<usize>,
     skipped_trials: usize,
     uploads: usize,
     downloads: usize,
@@ -397,6 +399,7 @@ impl Harness {
             DeviceMessage::Free(tensor) => self.devices[device].free(tensor),
             DeviceMessage::Compile(kernel, _) => self.compiling.push((DeviceId(device), kernel)),
             DeviceMessage::Evict(kernel) => assert!(self.compiled[device].remove(&kernel)),
+            DeviceMessage::StopPooling => self.counts.unpooled.push(device),
             DeviceMessage::OnTrial(_) | DeviceMessage::Resume => {}
         }
         true
