@@ -37,7 +37,7 @@ def test_submit_all_submits_nothing_if_one_job_is_wrong(cpu, rt):
     x, other = cpu.tensor(ROWS), rt.tensor(ROWS)
     good, bad = (cpu.prepare("add", a=x, b=x, out=x) for _ in range(2))
     with pytest.raises(ky.CallError, match="job 1 of the sequence: add: `b`"):
-        ky.submit_all([good, bad.set(b=x[:1])])
+        ky.submit_all([good, bad.set(b=x[:2])])
     with pytest.raises(ky.CallError, match="job 1 .* another runtime"):
         ky.submit_all([good, rt.prepare("relu", x=other, out=other)])
     with pytest.raises(TypeError, match="prepared jobs, not Tensor"):

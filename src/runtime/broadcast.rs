@@ -43,18 +43,25 @@ impl JobBuilder<'_> {
         }
 
         let mut replacements = Vec::new();
-        for (arg, tensor) in given {
+        for &(arg, tensor) in &given {
+            let own = tensor.shape();
+            let is_wider = |(_, other): &&(&TensorArg, &Tensor)| {
+                broadcast_shapes(own, other.shape()).is_some_and(|both| both != own)
+            };
+            if arg.access.writes()
+                && let Some((wider, other)) = given.iter().find(is_wider)
+            {
+                return Err(Error::call(format!(
+                    "`{}` is written, so it cannot be broadcast from {own:?} to fit `{}` of shape {:?}",
+                    arg.name,
+                    wider.name,
+                    other.shape()
+                )));
+            }
             // An input such as a bias has only the last axes.
             let first = if arg.folds() { 0 } else { shape.len().saturating_sub(arg.rank()) };
-            if tensor.shape() == &shape[first..] {
+            if own == &shape[first..] {
                 continue;
-            }
-            if arg.access.writes() {
-                return Err(Error::call(format!(
-                    "`{}` is written, so it cannot be broadcast from {:?} to {shape:?}",
-                    arg.name,
-                    tensor.shape()
-                )));
             }
             let view = tensor.broadcast_to(&shape[first..]);
             let view = view.map_err(|error| error.at(format!("`{}`", arg.name)))?;
