@@ -23,56 +23,92 @@ macro_rules! for_type {
 }
 pub(super) use for_type;
 
+/// The sums that a dot product keeps apart, so that one addition need not wait for the last.
+pub(super) const LANES: usize = 32;
+
 /// A type of float that is computed as f32.
 pub(super) trait Float: Element + Send + Sync {
-    /// These numbers as f32. Unless they are that already, they are written to `buffer`.
-    fn widened<'a>(numbers: &'a [Self], buffer: &'a mut Vec<f32>) -> &'a [f32];
+    fn widened(self) -> f32;
+
+    /// A dot product that widens its terms in registers, so that it runs at the speed of memory.
+    #[inline(always)]
+    fn dot<S: Simd>(_: S, a: &[Self], b: &[f32]) -> f32 {
+        dot_in_lanes(a, b, |block| std::array::from_fn(|lane| block[lane].widened()))
+    }
 }
 
 impl Float for f32 {
     #[inline(always)]
-    fn widened<'a>(numbers: &'a [Self], _: &'a mut Vec<f32>) -> &'a [f32] {
-        numbers
+    fn widened(self) -> f32 {
+        self
+    }
+
+    #[inline(always)]
+    fn dot<S: Simd>(simd: S, a: &[Self], b: &[f32]) -> f32 {
+        dot(simd, a, b)
     }
 }
 
 impl Float for bf16 {
+    /// `to_f32` also tests for NaN, and this is a shift alone.
     #[inline(always)]
-    fn widened<'a>(numbers: &'a [Self], buffer: &'a mut Vec<f32>) -> &'a [f32] {
-        buffer.resize(numbers.len(), 0.0);
-        // `to_f32` tests for NaN, which keeps the loop from being a shift alone.
-        for (wide, number) in buffer.iter_mut().zip(numbers) {
-            *wide = f32::from_bits(u32::from(number.to_bits()) << 16);
-        }
-        buffer
+    fn widened(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 }
 
 impl Float for f16 {
     #[inline(always)]
-    fn widened<'a>(numbers: &'a [Self], buffer: &'a mut Vec<f32>) -> &'a [f32] {
-        buffer.resize(numbers.len(), 0.0);
+    fn widened(self) -> f32 {
+        self.to_f32()
+    }
+
+    #[inline(always)]
+    fn dot<S: Simd>(_: S, a: &[Self], b: &[f32]) -> f32 {
         #[cfg(target_arch = "x86_64")]
         if std::arch::is_x86_feature_detected!("f16c") {
             // SAFETY: the processor has just been found to have these instructions.
-            unsafe { widen_with_f16c(numbers, buffer) };
-            return buffer;
+            return unsafe { dot_with_f16c(a, b) };
         }
-        numbers.convert_to_f32_slice(buffer);
-        buffer
+        dot_in_lanes(a, b, |block| {
+            let mut wide = [0.0; LANES];
+            block.convert_to_f32_slice(&mut wide);
+            wide
+        })
     }
 }
 
-/// `half` makes a call for each vector, which costs more than the conversion.
+/// On x86, `half` makes a call for each vector, which costs more than the conversion.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "f16c")]
-fn widen_with_f16c(numbers: &[f16], wide: &mut [f32]) {
-    let ((vectors, rest), (wide, wide_rest)) =
-        (numbers.as_chunks::<8>(), wide.as_chunks_mut::<8>());
-    for (wide, &vector) in wide.iter_mut().zip(vectors) {
-        *wide = bytemuck::cast(std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(vector)));
+fn dot_with_f16c(a: &[f16], b: &[f32]) -> f32 {
+    use std::arch::x86_64::{__m128i, _mm256_cvtph_ps};
+
+    dot_in_lanes(a, b, |&block| {
+        let [w, x, y, z]: [__m128i; 4] = bytemuck::cast(block);
+        bytemuck::cast([
+            _mm256_cvtph_ps(w),
+            _mm256_cvtph_ps(x),
+            _mm256_cvtph_ps(y),
+            _mm256_cvtph_ps(z),
+        ])
+    })
+}
+
+#[inline(always)]
+fn dot_in_lanes<T: Float>(a: &[T], b: &[f32], widen: impl Fn(&[T; LANES]) -> [f32; LANES]) -> f32 {
+    let ((a, a_rest), (b, b_rest), mut sums) = (a.as_chunks(), b.as_chunks(), [0.0; LANES]);
+    for (a, b) in a.iter().zip(b) {
+        add_products(&mut sums, &widen(a), b);
     }
-    rest.convert_to_f32_slice(wide_rest);
+    a_rest.iter().zip(b_rest).map(|(a, b)| a.widened() * b).chain(sums).sum()
+}
+
+#[inline(always)]
+pub(super) fn add_products(sums: &mut [f32; LANES], a: &[f32; LANES], b: &[f32; LANES]) {
+    for lane in 0..LANES {
+        sums[lane] += a[lane] * b[lane];
+    }
 }
 
 /// A tensor of any float type, as f32.
@@ -86,14 +122,12 @@ pub(super) fn first_floats<'a>(
     name: &str,
     count: usize,
 ) -> Result<Cow<'a, [f32]>> {
-    fn first<T: Float>(all: &[T], count: usize) -> Vec<f32> {
-        let mut wide = Vec::new();
-        T::widened(all.get(..count).unwrap_or(all), &mut wide);
-        wide
+    fn first<T>(all: &[T], count: usize) -> &[T] {
+        all.get(..count).unwrap_or(all)
     }
     Ok(match dtype(call, name)? {
-        DType::F16 => first(call.input::<f16>(name)?, count).into(),
-        DType::BF16 => first(call.input::<bf16>(name)?, count).into(),
+        DType::F16 => first(call.input::<f16>(name)?, count).to_f32_vec().into(),
+        DType::BF16 => first(call.input::<bf16>(name)?, count).to_f32_vec().into(),
         _ => Cow::Borrowed(call.input(name)?),
     })
 }
@@ -154,12 +188,12 @@ pub(super) fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
 /// The sum of a term for each pair of elements, in lanes of f64 that the compiler vectorises.
 #[inline(always)]
 pub(super) fn total<T: Copy>(x: &[T], y: &[T], term: impl Fn(T, T) -> f64) -> f64 {
-    const LANES: usize = 16;
+    const SUMS: usize = 16;
 
     let ((x, x_rest), (y, y_rest), mut sums) =
-        (x.as_chunks::<LANES>(), y.as_chunks::<LANES>(), [0.0; LANES]);
+        (x.as_chunks::<SUMS>(), y.as_chunks::<SUMS>(), [0.0; SUMS]);
     for (x, y) in x.iter().zip(y) {
-        for lane in 0..LANES {
+        for lane in 0..SUMS {
             sums[lane] += term(x[lane], y[lane]);
         }
     }

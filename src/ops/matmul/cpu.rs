@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::error::Result;
 use crate::kernel::{CpuCall, DType, exp};
-use crate::ops::numbers::{Float, dot, dtype, fill_floats, floats, rows_in_a_task};
+use crate::ops::numbers::{Float, dtype, fill_floats, floats, rows_in_a_task};
 
 /// A matrix in a slice, with the distance between its rows and between its columns.
 #[derive(Clone, Copy)]
@@ -90,7 +90,7 @@ pub(super) fn dots(call: &mut CpuCall<'_>) -> Result<()> {
     }
 }
 
-/// `T` is the type of the longer operand, which is widened a line at a time, in the cache.
+/// `T` is the type of the longer operand, which is read as it is stored.
 fn dots_of<T: Float>(call: &mut CpuCall<'_>) -> Result<()> {
     let ([m, n, _], task) = (sizes(call)?, call.integer("ROWS")?);
     let tall = |a: Matrix<'_, T>, b: Matrix<'_>, c: &mut [f32]| {
@@ -197,11 +197,9 @@ impl<T: Float> WithSimd for Dots<'_, T> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { rows, columns, c, k } = self;
-        let mut buffer = Vec::new();
         for (c, row) in c.chunks_mut(columns.len() / k).zip(rows.chunks(k)) {
-            let row = T::widened(row, &mut buffer);
             for (c, column) in c.iter_mut().zip(columns.chunks(k)) {
-                *c = dot(simd, row, column);
+                *c = T::dot(simd, row, column);
             }
         }
     }

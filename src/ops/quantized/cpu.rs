@@ -8,10 +8,10 @@ use rayon::prelude::*;
 use crate::error::Result;
 use crate::kernel::{CpuCall, DType};
 use crate::ops::matmul::{Matrix, multiply};
-use crate::ops::numbers::{Float, dot, dtype, fill_floats, floats};
+use crate::ops::numbers::{Float, LANES, add_products, dot, dtype, fill_floats, floats};
 
-/// The bytes that are decoded together. A group of the usual size has a whole number of them.
-const BLOCK: usize = 16;
+/// The bytes in a block of 4-bit weights.
+const HALF: usize = LANES / 2;
 
 pub(super) fn product(call: &mut CpuCall<'_>) -> Result<()> {
     match dtype(call, "scales")? {
@@ -36,11 +36,10 @@ fn product_of<T: Float>(call: &mut CpuCall<'_>) -> Result<()> {
     if k == 0 {
         return fill_floats(call, "c", |c| c.fill(0.0));
     }
-    if weights.is_in_halves() {
-        for block in a.to_mut().chunks_exact_mut(2 * BLOCK) {
-            let own: [f32; 2 * BLOCK] =
-                std::array::from_fn(|at| block[2 * (at % BLOCK) + at / BLOCK]);
-            block.copy_from_slice(&own);
+    if weights.is_in_blocks() && weights.bits == 4 {
+        // Its terms must be in the order that the weights are decoded in.
+        for block in a.to_mut().as_chunks_mut::<LANES>().0 {
+            *block = std::array::from_fn(|lane| block[2 * (lane % HALF) + lane / HALF]);
         }
     }
 
@@ -68,43 +67,60 @@ struct Weights<'a, T> {
 }
 
 impl<T: Float> Weights<'_, T> {
-    /// Whether each [`BLOCK`] is decoded as its low halves and then its high halves, which needs no
-    /// shuffle. The terms of `a` must then be put in that order too.
-    fn is_in_halves(&self) -> bool {
-        self.bits == 4 && self.group.is_multiple_of(2 * BLOCK)
+    /// Whether its rows are decoded in vectors, [`LANES`] weights at a time.
+    fn is_in_blocks(&self) -> bool {
+        self.group.is_multiple_of(LANES)
     }
 
-    /// Fills `out` with a row's weights. `buffers` are for its scales and its zeros.
+    /// The zero and the scale of a group. The groups of all rows are counted together.
     #[inline(always)]
-    fn decode(&self, row: usize, out: &mut [f32], buffers: &mut [Vec<f32>; 2]) {
-        let (&Self { bits, group, k, .. }, [scales, zeros]) = (self, buffers);
-        let (bytes, groups) = (&self.bytes[row * k * bits / 8..][..k * bits / 8], k / group);
-        let scales = T::widened(&self.scales[row * groups..][..groups], scales);
-        let zeros =
-            T::widened(self.zeros.get(row * groups..(row + 1) * groups).unwrap_or(&[]), zeros);
-        let (middle, is_in_halves) = (f32::from(1u8 << (bits - 1)), self.is_in_halves());
-        for (index, (out, &scale)) in out.chunks_exact_mut(group).zip(scales).enumerate() {
-            let (zero, first) = (zeros.get(index).copied().unwrap_or(middle), index * group);
-            let weight = |q: u8| (f32::from(q) - zero) * scale;
-            if is_in_halves {
-                let blocks = bytes[first / 2..].as_chunks::<BLOCK>().0;
-                for (out, &block) in out.as_chunks_mut::<{ 2 * BLOCK }>().0.iter_mut().zip(blocks) {
-                    for at in 0..BLOCK {
-                        out[at] = weight(block[at] & 15);
-                        out[BLOCK + at] = weight(block[at] >> 4);
+    fn zero_and_scale(&self, group: usize) -> (f32, f32) {
+        let middle = f32::from(1u8 << (self.bits - 1));
+        (self.zeros.get(group).map_or(middle, |zero| zero.widened()), self.scales[group].widened())
+    }
+
+    /// Calls `take` with the index and the weights of each block of a row. At 4 bits the even
+    /// columns come first, which needs no shuffle.
+    #[inline(always)]
+    fn for_each_block(&self, row: usize, mut take: impl FnMut(usize, &[f32; LANES])) {
+        let (groups, blocks) = (self.k / self.group, self.group / LANES);
+        let bytes = &self.bytes[row * self.k * self.bits / 8..];
+        for group in 0..groups {
+            let ((zero, scale), mut weights) =
+                (self.zero_and_scale(row * groups + group), [0.0; LANES]);
+            for index in group * blocks..(group + 1) * blocks {
+                if self.bits == 4 {
+                    for (lane, &byte) in bytes.as_chunks::<HALF>().0[index].iter().enumerate() {
+                        weights[lane] = ((i32::from(byte) & 15) as f32 - zero) * scale;
+                        weights[HALF + lane] = ((i32::from(byte) >> 4) as f32 - zero) * scale;
+                    }
+                } else {
+                    for (lane, &byte) in bytes.as_chunks::<LANES>().0[index].iter().enumerate() {
+                        weights[lane] = (f32::from(byte) - zero) * scale;
                     }
                 }
-            } else if bits == 8 && group.is_multiple_of(BLOCK) {
-                let blocks = bytes[first..].as_chunks::<BLOCK>().0;
-                for (out, &block) in out.as_chunks_mut::<BLOCK>().0.iter_mut().zip(blocks) {
-                    for at in 0..BLOCK {
-                        out[at] = weight(block[at]);
-                    }
-                }
-            } else {
-                for (out, bit) in out.iter_mut().zip((first * bits..).step_by(bits)) {
-                    *out = weight((bytes[bit / 8] >> (bit % 8)) & (u8::MAX >> (8 - bits)));
-                }
+                take(index, &weights);
+            }
+        }
+    }
+
+    /// Fills `out` with a row's weights.
+    #[inline(always)]
+    fn decode(&self, row: usize, out: &mut [f32]) {
+        if self.is_in_blocks() {
+            let out = out.as_chunks_mut().0;
+            return self.for_each_block(
+                row,
+                #[inline(always)]
+                |index, weights| out[index] = *weights,
+            );
+        }
+        let Self { bytes, bits, group, k, .. } = *self;
+        for (index, out) in (row * k / group..).zip(out.chunks_mut(group)) {
+            let (zero, scale) = self.zero_and_scale(index);
+            for (out, bit) in out.iter_mut().zip((index * group * bits..).step_by(bits)) {
+                let q = (bytes[bit / 8] >> (bit % 8)) & (u8::MAX >> (8 - bits));
+                *out = (f32::from(q) - zero) * scale;
             }
         }
     }
@@ -125,20 +141,33 @@ impl<T: Float> WithSimd for Band<'_, T> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { weights, a, first, results, is_packed } = self;
-        let (k, mut buffers) = (weights.k, [Vec::new(), Vec::new()]);
-        let (m, rows) = (a.len() / k, results.len() / (a.len() / k));
-        let mut decoded = vec![0.0; if is_packed { rows * k } else { k }];
+        let (k, m) = (weights.k, a.len() / weights.k);
         if is_packed {
+            let mut decoded = vec![0.0; results.len() / m * k];
             for (row, out) in (first..).zip(decoded.chunks_mut(k)) {
-                weights.decode(row, out, &mut buffers);
+                weights.decode(row, out);
             }
-            let (left, right) = (Matrix::new(&decoded, rows, k, false), Matrix::new(a, k, m, true));
-            return multiply(left, right, 0, results, Parallelism::None);
-        }
-        for (row, results) in (first..).zip(results.chunks_mut(m)) {
-            weights.decode(row, &mut decoded, &mut buffers);
-            for (result, a) in results.iter_mut().zip(a.chunks(k)) {
-                *result = dot(simd, &decoded, a);
+            let left = Matrix::new(&decoded, results.len() / m, k, false);
+            multiply(left, Matrix::new(a, k, m, true), 0, results, Parallelism::None);
+        } else if m == 1 && weights.is_in_blocks() {
+            // Each weight is used once, so it never leaves the registers.
+            let a = a.as_chunks().0;
+            for (row, result) in (first..).zip(results) {
+                let mut sums = [0.0; LANES];
+                weights.for_each_block(
+                    row,
+                    #[inline(always)]
+                    |index, block| add_products(&mut sums, block, &a[index]),
+                );
+                *result = sums.iter().sum();
+            }
+        } else {
+            let mut decoded = vec![0.0; k];
+            for (row, results) in (first..).zip(results.chunks_mut(m)) {
+                weights.decode(row, &mut decoded);
+                for (result, a) in results.iter_mut().zip(a.chunks(k)) {
+                    *result = dot(simd, &decoded, a);
+                }
             }
         }
     }

@@ -145,7 +145,7 @@ fn a_cast_between_integers_gives_the_nearest_value_that_fits() {
 #[test]
 fn functions_hold_far_from_zero_and_very_near_it() {
     for rt in frozen_on_each() {
-        for operation in ["sigmoid", "tanh", "gelu"] {
+        for operation in ["sigmoid", "tanh", "gelu", "gelu_erf", "silu"] {
             Case::of(&rt, operation, &[("n", 999)])
                 .with("x", |index, x| x * [1e-6, 0.2, 10.0, 200.0, 1e9][index % 5])
                 .check();

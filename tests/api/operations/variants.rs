@@ -117,6 +117,10 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         if !is_wanted(kernel.operation().name()) {
             continue;
         }
+        // These differ from `eq` and `lt` in one operator, and have a test of their own.
+        if ["ne", "le", "gt", "ge"].contains(&kernel.operation().name()) {
+            continue;
+        }
         if let Some(missing) = template.features().iter().find(|it| !info.features.contains(it)) {
             assert_eq!(kernel.name(), OPTIONAL_KERNEL, "{template} needs {missing}");
             println!("skipping {template}, since {} lacks {missing}", info.name);
@@ -128,6 +132,9 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         } else if info.backend == Backend::OpenCl && info.kind == DeviceKind::SoftwareGpu {
             // PoCL takes many seconds over a large kernel.
             1
+        } else if kernel.operation().name() == "matmul_quantized" {
+            // Its tiles are matmul's, which are sampled there, and it has tests of its own.
+            2
         } else {
             1 + template.variants().ilog2().pow(2) / 16
         };
