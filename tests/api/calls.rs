@@ -37,7 +37,7 @@ fn a_wrong_call_is_named_and_the_runtime_goes_on() {
             ab().arg("c", &c).arg("a_t", true),
             "matmul: `b` has the shape [3, 4] as [k, n], which disagrees on `k` with `a` of shape [2, 3]",
         ),
-        (ab().arg("c", &whole), "matmul: `c` holds i32, but must hold f32 or f16"),
+        (ab().arg("c", &whole), "matmul: `c` holds i32, but must hold f32 or f16 or bf16"),
         (ab().arg("c", 1.5), "matmul: `c` must be a tensor, not the scalar 1.5"),
         (ab().arg("c", &c).arg("a_t", &c), "matmul: `a_t` must be a scalar, not a tensor"),
         (ab().arg("c", &c).arg("a_t", 2), "matmul: `a_t`: 2 is not a valid bool"),

@@ -33,7 +33,7 @@ fn eight(at: u32) -> array<vec4f, 2> {
     {% else %}
     let words = a[at];
     {% if T == "f16" %}
-    return array(vec4f(bitcast<vec4<f16>>(words.xy)), vec4f(bitcast<vec4<f16>>(words.zw)));
+    return array(vec4(unpack2x16float(words.x), unpack2x16float(words.y)), vec4(unpack2x16float(words.z), unpack2x16float(words.w)));
     {% else %}
     let even = bitcast<vec4f>(words << vec4(16u));
     let odd = bitcast<vec4f>(words & vec4(0xffff0000u));
