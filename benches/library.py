@@ -1,10 +1,12 @@
 """Measures tuned built-in operations beside torch on CUDA. docs/performance.md has the method.
 
     python3 benches/library.py large
-    python3 benches/library.py matmul deepbench-gemm.csv
+    python3 benches/library.py matmul deepbench-gemm.csv --type bf16 --device-clock
+    python3 benches/library.py matmul deepbench-gemm.csv --untuned --device-clock
+    python3 benches/library.py llm --type bf16 --device-clock
     python3 benches/library.py conv2d deepbench-conv.csv --sets inference
 
-It needs the package installed.
+It needs the package installed, and ml_dtypes.
 """
 
 import argparse
@@ -19,9 +21,11 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.profiler import ProfilerActivity
 
 import kernelyard as ky
 
@@ -33,6 +37,13 @@ ROWS, COLS = 16384, 4096
 # The elements of the largest input, and of the largest output that is quick to prove.
 LARGEST = 2**29 - 64
 PROVABLE = 2**26
+
+DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+# Llama-3.2-1B's weights, as outputs by inputs: the queries, keys and values together, the attention's
+# output, the gate and the way up together, the way down, and the vocabulary.
+LLM_WEIGHTS = [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192), (128256, 2048)]
+LLM_ROWS = [1, 4, 16, 64, 256, 1024, 4096]
 
 # What one might hard-code for every product.
 SINGLE_VARIANTS = [
@@ -48,6 +59,8 @@ class Effort:
     """To time one case."""
     compared: int
     """The elements that are checked at each end of its output."""
+    device_clock: bool = False
+    """Whether only the time that the device spends in kernels counts."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +88,7 @@ class Case:
 
     @property
     def dtype(self) -> str:
-        return "float16" if self.problem.get("T") == "f16" else "float32"
+        return DTYPES[self.problem.get("T", "f32")]
 
     def speed(self, seconds: float) -> str:
         if self.flops:
@@ -95,7 +108,7 @@ def matmul(m: int, n: int, k: int, a_t: int = 0, b_t: int = 0, **types: str) -> 
     )
 
 
-def conv2d(**problem: int) -> Case:
+def conv2d(**problem: Any) -> Case:
     n, c, h, w, k, r, s = (problem[name] for name in "nchwkrs")
     stride, pad = ([problem[f"{name}_h"], problem[f"{name}_w"]] for name in ("stride", "pad"))
     pixels = ((h + 2 * pad[0] - r) // stride[0] + 1) * ((w + 2 * pad[1] - s) // stride[1] + 1)
@@ -158,7 +171,10 @@ def numbers(argument: int, dtype: str) -> tuple[Any, Any]:
     values = 2 * torch.rand(LARGEST, generator=seeded, device="cuda") - 1
     # Only Adam has a fourth, which is a sum of squares.
     values = (values.abs() if argument == 3 else values).to(getattr(torch, dtype))
-    return values, values.cpu().numpy()
+    if dtype != "bfloat16":
+        return values, values.cpu().numpy()
+    bits = values.view(torch.int16).cpu().numpy()
+    return values, bits.view(ml_dtypes.bfloat16)
 
 
 def seconds_each(call: Call, finish: Call, time_each: float) -> float:
@@ -176,6 +192,23 @@ def seconds_each(call: Call, finish: Call, time_each: float) -> float:
     while (seconds := min(stream(calls), stream(calls))) * calls < time_each / 32:
         calls *= 4
     return median(stream(math.ceil(time_each / 3 / seconds)) for _ in range(3))
+
+
+def device_seconds_each(call: Call, finish: Call) -> float:
+    """The time in kernels for each call of a stream. torch's profiler sees the whole process's."""
+    calls = 16
+    call()
+    finish()
+    with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            call()
+        finish()
+    events = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    # `finish` may read a result back.
+    times = [event.time_range.elapsed_us() for event in events if "DtoH" not in event.name]
+    if len(times) < calls:
+        raise SystemExit("the profiler missed some kernels; --device-clock needs a CUDA device")
+    return float(sum(times)) / calls / 1e6
 
 
 class Ours:
@@ -205,28 +238,34 @@ class Ours:
         ends = np.concatenate([flat[: effort.compared].numpy(), flat[-effort.compared :].numpy()])
 
         submit = partial(self.rt.submit, case.op, **arguments)
-        seconds = seconds_each(submit, flat[:1].numpy, effort.seconds)
-        return Outcome(ends, seconds, str(submit().selection().chosen))
+        if effort.device_clock:
+            seconds = device_seconds_each(submit, flat[:1].numpy)
+        else:
+            seconds = seconds_each(submit, flat[:1].numpy, effort.seconds)
+        return Outcome(ends.astype(np.float32), seconds, str(submit().selection().chosen))
 
 
 def check(case: Case, got: Any, wanted: Any) -> float:
     """The relative error, which must be no more than rounding."""
     got, wanted = (torch.from_numpy(each).to("cuda").double() for each in (got, wanted))
     error = float((got - wanted).norm() / wanted.norm())
-    if not error < (1e-2 if case.dtype == "float16" else 5e-4):
+    if not error < (5e-4 if case.dtype == "float32" else 1e-2):
         raise SystemExit(f"{case}: the result is off by {error:.0e}")
     return error
 
 
 def run_torch(case: Case, effort: Effort) -> tuple[Any, float, float]:
-    """The ends of the first result, and each call's seconds: from Python, and in a CUDA graph."""
+    """The ends of the first result, and each call's seconds: from Python, and at its best."""
     inputs = {
         name: numbers(argument, case.dtype)[0][: math.prod(shape)].view(shape)
         for argument, (name, shape) in enumerate(case.inputs.items())
     }
     call = case.peer(**inputs)
     flat = call().flatten()
-    ends = torch.cat([flat[: effort.compared], flat[-effort.compared :]]).cpu().numpy()
+    ends = torch.cat([flat[: effort.compared], flat[-effort.compared :]]).float().cpu().numpy()
+    if effort.device_clock:
+        seconds = device_seconds_each(call, torch.cuda.synchronize)
+        return ends, seconds, seconds
     eager = seconds_each(call, torch.cuda.synchronize, effort.seconds)
     if eager > 200e-6:
         return ends, eager, eager
@@ -267,6 +306,8 @@ def compare(cases: list[Case], device: str, profile: Path, effort: Effort) -> di
         print(f"| {' | '.join(cells)} |", flush=True)
     best, eager = (geometric_mean(each) for each in zip(*ratios, strict=True))
     print(f"The geometric mean of {len(cases)} ratios is {best:.3f}; from Python, {eager:.3f}.")
+    worst, case = min(zip((ratio for ratio, _ in ratios), map(str, outcomes), strict=True))
+    print(f"The worst is {worst:.2f}, for {case}.")
     return outcomes
 
 
@@ -302,31 +343,43 @@ def compare_single(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", choices=["large", "matmul", "conv2d"])
+    parser.add_argument("cases", choices=["large", "llm", "matmul", "conv2d"])
     parser.add_argument("table", type=Path, nargs="?", help="DeepBench's shapes, as CSV")
     parser.add_argument("--sets", default="", help="only the rows whose `set` starts with this")
     parser.add_argument("--seconds", type=float, default=120, help="to tune, in all")
+    parser.add_argument("--untuned", action="store_true", help="serve as from an empty profile")
+    parser.add_argument("--type", choices=DTYPES, default="f32", help="for all but `large`")
+    parser.add_argument("--device-clock", action="store_true", help="time kernels, not calls")
     parser.add_argument("--device", default="gpu", help="such as cuda0 or gpu0")
     parser.add_argument("--profile", type=Path, default=Path("target/library.json"))
     args = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
 
+    effort = Effort(0.02, 2**18, args.device_clock)
     if args.cases == "large":
-        cases, effort = large_cases(), Effort(0.6, ROWS * COLS // 2)
+        cases, effort = large_cases(), Effort(0.6, ROWS * COLS // 2, args.device_clock)
+    elif args.cases == "llm":
+        cases = [matmul(m, n, k, b_t=1, T=args.type) for n, k in LLM_WEIGHTS for m in LLM_ROWS]
     elif args.table is None:
         parser.error(f"{args.cases} needs a table")
     else:
         with args.table.open(newline="") as file:
             rows = [row for row in csv.DictReader(file) if row.pop("set").startswith(args.sets)]
         make: Callable[..., Case] = matmul if args.cases == "matmul" else conv2d
-        cases = [make(**{name: int(value) for name, value in row.items()}) for row in rows]
-        effort = Effort(0.02, 2**18)
+        sizes = [{name: int(value) for name, value in row.items()} for row in rows]
+        cases = [make(**each, T=args.type) for each in sizes]
 
+    if args.untuned:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(cases, args.device, Path(folder, "empty.json"), effort)
+        return
     if args.seconds:
         tune(cases, args.device, args.profile, args.seconds)
     learned = compare(cases, args.device, args.profile, effort)
-    for kernel, values in SINGLE_VARIANTS if args.cases == "matmul" else []:
+    for kernel, values in (
+        SINGLE_VARIANTS if args.cases == "matmul" and not args.device_clock else []
+    ):
         compare_single(learned, args.device, args.profile, kernel, values, effort)
 
 

@@ -21,12 +21,15 @@ macro_rules! kernel_file {
 mod attention;
 mod conv2d;
 mod elementwise;
+mod libraries;
 mod matmul;
 mod movement;
 mod norm;
 mod numbers;
 mod reduce;
 mod softmax;
+
+pub(crate) use libraries::files as library_files;
 
 use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 

@@ -62,7 +62,10 @@ pub(super) fn with_file(
 
     let names: HashSet<&str> = parsed.kernel_names().collect();
     let is_superseded = |kernel: &KernelDescriptor| match change {
-        Change::Replace => parsed.defines_operation() && kernel.origin().0.defines_operation(),
+        Change::Replace => {
+            parsed.defines_operation()
+                && (kernel.origin().0.defines_operation() || is_built_in(kernel))
+        }
         Change::Register | Change::Edit => kernel.file() == parsed.name(),
     };
     if change != Change::Register {

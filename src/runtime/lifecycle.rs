@@ -79,7 +79,7 @@ impl RuntimeCore {
         let registry_actor = with_stack_for(MAX_BYTES, || {
             registry::Actor::new(
                 &config.kernels,
-                ops::files(),
+                ops::files().chain(ops::library_files(&infos)),
                 infos.clone(),
                 index.clone(),
                 routes.clone(),

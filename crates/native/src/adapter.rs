@@ -70,7 +70,7 @@ pub(crate) fn describe(
     device.target = Target::Gpu;
     device.backend = backend;
     device.accepted_code = if backend == Backend::Cuda {
-        &[CodeKind::Shader, CodeKind::Cuda]
+        &[CodeKind::Shader, CodeKind::Cuda, CodeKind::Library]
     } else {
         &[CodeKind::Shader, CodeKind::OpenCl]
     };

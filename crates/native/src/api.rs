@@ -10,6 +10,7 @@ use kernelyard_shader::{CFunction, Dialect};
 use serde::{Deserialize, Serialize};
 
 use super::c_type::Module;
+use super::library::Handle;
 
 /// One device of an API, with one stream that runs its commands in order.
 ///
@@ -100,6 +101,8 @@ impl<A: Api> Slice<A> {
 
 pub(crate) enum Command<A: Api> {
     Launch(Launch<A>),
+    /// Has a vendor's library enqueue its work on the stream with this handle.
+    Library(Arc<dyn Fn(Handle) -> Result<()> + Send + Sync>),
     Fill(Slice<A>, Pattern),
     /// The two have the same length, and do not overlap.
     Copy {
@@ -111,6 +114,11 @@ pub(crate) enum Command<A: Api> {
     /// Copies to the start of pinned memory.
     Download(Slice<A>, Arc<A::Pinned>),
 }
+
+/// Makes the command for a library's prepared call, given each argument and scratch tensor.
+pub(crate) struct Launcher<A: Api>(pub Box<MakeCommand<A>>);
+
+type MakeCommand<A> = dyn Fn(Vec<Slice<A>>) -> Result<Command<A>> + Send + Sync;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Pattern {
@@ -166,6 +174,7 @@ impl<A: Api> Command<A> {
     pub fn is_empty(&self) -> bool {
         match self {
             Self::Launch(launch) => launch.call.workgroups.contains(&0),
+            Self::Library(_) => false,
             Self::Fill(slice, _)
             | Self::Copy { to: slice, .. }
             | Self::Upload(_, slice)

@@ -89,6 +89,25 @@ pub(crate) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim().into()
 }
 
+/// Each copy of one of NVIDIA's libraries, with its folder if that is known. Each is loaded only as
+/// it is taken. One that the process has already loaded comes first, so that it is shared. Then come
+/// those under `roots`, the system's, and those in the usual places.
+pub(crate) fn copies<'a>(
+    names: &'a [String],
+    component: &'a str,
+    roots: &'a [PathBuf],
+) -> impl Iterator<Item = (Library, Option<PathBuf>)> + 'a {
+    let under = move |root: PathBuf| {
+        let folders = folders(&root, component).into_iter();
+        let places = folders.flat_map(move |it| names.iter().map(move |name| (it.clone(), name)));
+        places.filter_map(|(folder, name)| Some((Library::open(folder.join(name))?, Some(folder))))
+    };
+    (names.iter().filter_map(|name| Some((Library::loaded(name)?, None))))
+        .chain(roots.iter().cloned().flat_map(under))
+        .chain(names.iter().filter_map(|name| Some((Library::open(name)?, None))))
+        .chain(usual_roots().into_iter().flat_map(under))
+}
+
 /// Where Python environments and CUDA's toolkit are installed.
 pub(crate) fn usual_roots() -> Vec<PathBuf> {
     let named = ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"].map(std::env::var_os);

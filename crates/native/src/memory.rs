@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use kernelyard_core::device::{Allocator, Buffers};
-use kernelyard_core::error::Result;
+use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::library::PreparedCall;
 use kernelyard_shader::{Argument, Arguments, Encoder, FlagWords};
 
-use super::api::{Api, Call, Command, Launch, Parameter, Pattern, Slice};
+use super::api::{Api, Call, Command, Launch, Launcher, Parameter, Pattern, Slice};
 use super::c_pipeline::CPipeline;
 use super::compile::Pipeline;
 
@@ -83,6 +84,17 @@ impl<A: Api> Encoder for Binder<A> {
     ) -> Result<Command<A>> {
         let from = Slice::new(from, start..start + bytes.len());
         Ok(Command::Copy { from, to: Slice::new(to, bytes) })
+    }
+
+    fn call(
+        &mut self,
+        call: &PreparedCall,
+        tensors: impl Iterator<Item = (Self::Buffer, Range<usize>)>,
+    ) -> Result<Command<A>> {
+        let Some(Launcher::<A>(launch)) = call.launcher.downcast_ref() else {
+            return Err(Error::kernel("its call was prepared for another API"));
+        };
+        launch(tensors.map(|(buffer, bytes)| Slice { buffer, bytes }).collect())
     }
 
     /// A translated shader takes each buffer as a pointer, and then the last index that it may use.

@@ -57,6 +57,7 @@ impl<A: Api> Scripted<A> {
                     function: launch.function.clone(),
                     call: launch.call.map(slice),
                 }),
+                Command::Library(call) => Command::Library(call.clone()),
                 Command::Fill(to, pattern) => Command::Fill(slice(to), *pattern),
                 Command::Copy { from, to } => Command::Copy { from: slice(from), to: slice(to) },
                 Command::Upload(from, to) => Command::Upload(from.clone(), slice(to)),
@@ -143,7 +144,7 @@ impl<A: Api> Api for Scripted<A> {
     }
 }
 
-fn settings() -> Settings {
+pub(crate) fn settings() -> Settings {
     Settings {
         timestamps: true,
         memory_limit: None,

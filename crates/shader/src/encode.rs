@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use kernelyard_core::data::POISON;
 use kernelyard_core::device::{Alignment, Allocator, Buffers};
-use kernelyard_core::error::Result;
+use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::library::PreparedCall;
 use kernelyard_core::kernel::{ComputeKernel, Scalars};
 use kernelyard_core::message::Operand;
 use smallvec::{SmallVec, smallvec};
@@ -43,6 +44,15 @@ pub trait Encoder: Allocator {
         arguments: Arguments<Self::Buffer>,
         workgroups: [u32; 3],
     ) -> Result<Self::Command>;
+
+    /// Calls one of the device's libraries, given the memory of each argument and scratch tensor.
+    fn call(
+        &mut self,
+        _: &PreparedCall,
+        _: impl Iterator<Item = (Self::Buffer, Range<usize>)>,
+    ) -> Result<Self::Command> {
+        Err(Error::kernel("this device has no libraries"))
+    }
 }
 
 /// What one of a shader's variables is given.
@@ -92,7 +102,10 @@ impl Run<'_> {
         let alignment = Alignment { start: memory.allocator.alignment(), len: PADDING };
         for (position, operand @ Operand { part, host }) in self.tensors.iter().enumerate() {
             let buffer = memory.tensor(operand)?;
-            let is_writable = |other| is_writable(passes, other);
+            let is_writable = |other: usize| {
+                is_writable(passes, other)
+                    || (self.kernel.library_call.is_some() && args[other].access.writes())
+            };
             if !alignment.needs_staging(position, self.tensors, host.len(), is_writable) {
                 bound.push(BoundTensor { buffer, start: part.start, len: part.len, bound_len: 0 });
                 continue;
@@ -130,6 +143,10 @@ impl Run<'_> {
                 work.push(memory.allocator.dispatch(&check.pipeline, arguments, workgroups)?);
                 may_set_flags = true;
             }
+        }
+        if let Some(call) = &self.kernel.library_call {
+            let tensors = bound.iter().map(|it| (it.buffer.clone(), it.start..it.start + it.len));
+            work.push(memory.allocator.call(call, tensors)?);
         }
         self.kernel.for_each_dispatch(self.scalars, |dispatch| {
             let Pass { pipeline, bindings } = &passes[dispatch.pass];

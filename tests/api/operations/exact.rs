@@ -143,7 +143,7 @@ fn product(given: &Given, index: usize) -> f64 {
     }
     given.or("residual", index, 0.0)
         + match (sum + given.or("bias", j, 0.0), given.size("relu"), given.size("gelu")) {
-            (sum, 1, _) => sum.max(0.0),
+            (sum, 1, _) if sum < 0.0 => 0.0,
             (sum, _, 1) => gelu(sum),
             (sum, ..) => sum,
         }

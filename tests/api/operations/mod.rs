@@ -3,6 +3,7 @@
 mod case;
 mod exact;
 mod large;
+mod libraries;
 mod variants;
 
 use kernelyard::{Constraints, DType, Problem, Runtime, Value};

@@ -107,7 +107,8 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
     let mut checked = 0;
     for kernel in rt.kernels().target(info.target).list() {
         let template = kernel.template();
-        if !is_wanted(kernel.operation().name()) {
+        // A library may not be installed, and has tests of its own.
+        if !is_wanted(kernel.operation().name()) || template.library().is_some() {
             continue;
         }
         if let Some(missing) = template.features().iter().find(|it| !info.features.contains(it)) {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::library::PreparedCall;
 use super::source::EntryPoint;
 use super::template::Code;
 use super::{CpuCall, DeviceInfo, Fingerprint, KernelTemplate, Point, Problem, Slot, Value};
@@ -23,6 +24,11 @@ pub struct ComputeKernel {
     /// Whether its loops have an iteration limit. It then takes one extra tensor, for the counter.
     #[doc(hidden)]
     pub is_guarded: bool,
+    /// Identifies its code: its template, and the version of any library that it calls.
+    pub(super) origin: Fingerprint,
+    /// What runs before its passes.
+    #[doc(hidden)]
+    pub library_call: Option<PreparedCall>,
 }
 
 /// One shader of a [`ComputeKernel`], and how it is launched.
@@ -86,7 +92,7 @@ impl ComputeKernel {
     /// separately.
     #[doc(hidden)]
     pub fn identity(&self) -> Fingerprint {
-        self.template.fingerprint.and(Vec::from_iter(self.parameters().map(|(_, value)| value)))
+        self.origin.and(Vec::from_iter(self.parameters().map(|(_, value)| value)))
     }
 
     /// Whether it needs no proof to be trusted: it is built in, or is a reference's default
@@ -113,7 +119,7 @@ impl ComputeKernel {
 
     /// The value of each tuned parameter.
     pub(crate) fn tuned(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.template.space.values(self.point)
+        self.parameters().skip(self.template.parameters().iter().filter(|it| !it.tuned).count())
     }
 
     /// Its frame, with a job's scalars filled in.

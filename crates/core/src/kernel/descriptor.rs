@@ -284,7 +284,7 @@ impl Implementations {
         let identities = self.references.iter().zip(&self.reference_identities);
         let hashes = identities.map(|(kernel, identity)| match kernel.template().code_kind() {
             CodeKind::Function | CodeKind::Shader => identity.0,
-            CodeKind::Cuda | CodeKind::OpenCl => 0,
+            CodeKind::Cuda | CodeKind::OpenCl | CodeKind::Library => 0,
         });
         Fingerprint(hashes.fold(0, |all, hash| all ^ hash))
     }

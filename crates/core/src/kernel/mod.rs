@@ -12,6 +12,7 @@ pub mod dtype;
 pub mod expression;
 mod fingerprint;
 mod function;
+pub mod library;
 pub(crate) mod operation;
 mod parsed_file;
 pub mod schema;

@@ -96,6 +96,7 @@ pub struct KernelTable {
     pub name: Spanned<String>,
     pub source: Option<Spanned<String>>,
     pub function: Option<String>,
+    pub call: Option<CallTable>,
     pub template: Option<bool>,
     #[serde(default)]
     pub reference: bool,
@@ -143,6 +144,7 @@ impl KernelTable {
             name,
             source: None,
             function: None,
+            call: None,
             template: None,
             reference: false,
             any_shape: false,
@@ -168,6 +170,15 @@ impl KernelTable {
             pass: Vec::new(),
         }
     }
+}
+
+/// For built-in kernels only, since nothing checks what a library does with its arguments.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CallTable {
+    pub library: String,
+    pub function: String,
+    pub bind: BindTable,
 }
 
 /// An entry of `params` that is written as a table.

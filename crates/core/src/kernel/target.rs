@@ -1,11 +1,14 @@
 //! Where kernels run, as far as a kernel needs to know.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Value;
 use super::expression::{Known, Scope};
+use super::library::Library;
+use crate::error::Error;
 
 /// The variable that holds a repeated pass's iteration number, counted from 0.
 pub(super) const PASS_INDEX: &str = "pass_index";
@@ -36,6 +39,8 @@ pub enum CodeKind {
     Cuda,
     /// OpenCL C.
     OpenCl,
+    /// A call of a vendor's library, which shaders may follow.
+    Library,
 }
 
 impl CodeKind {
@@ -166,6 +171,10 @@ pub struct DeviceInfo {
     #[serde(skip)]
     #[doc(hidden)]
     pub accepted_code: &'static [CodeKind],
+    /// Those that kernels may call here, whether or not they are installed.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub vendor_libraries: Vec<Arc<dyn Library>>,
     /// The most elements that a shader may be given in one tensor. A struct counts as its words.
     #[serde(skip)]
     #[doc(hidden)]
@@ -195,9 +204,17 @@ impl DeviceInfo {
             has_reset_timer: false,
             backend_version: "host 1",
             accepted_code: &[CodeKind::Function],
+            vendor_libraries: Vec::new(),
             max_shader_elements: u64::MAX,
             is_standby: false,
         }
+    }
+
+    /// Each vendor's library that built-in kernels can call on it: the name and the version, or else
+    /// what is missing and how to get it. This loads them, which otherwise waits until one is needed.
+    pub fn libraries(&self) -> Vec<Result<String, Error>> {
+        let describe = |it: &Arc<dyn Library>| Ok(format!("{} {}", it.name(), it.version()?));
+        self.vendor_libraries.iter().map(describe).collect()
     }
 
     /// Whether it runs this kind of code. A kernel may still need features that it lacks.

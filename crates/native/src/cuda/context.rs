@@ -145,6 +145,16 @@ impl Cuda {
         Ok(Self { stream: Arc::new(stream), nvrtc })
     }
 
+    /// Runs code with the context current, as a library needs it to be.
+    pub(super) fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut outcome = None;
+        self.stream.call("a call", |_| {
+            outcome = Some(work());
+            SUCCESS
+        })?;
+        outcome.expect("the work runs unless the context cannot be entered")
+    }
+
     fn nvrtc(&self) -> Result<&Nvrtc> {
         self.nvrtc.as_deref().ok_or_else(|| Error::device("NVRTC is not loaded"))
     }
@@ -173,11 +183,12 @@ impl Cuda {
     /// # Safety
     ///
     /// As for [`Api::enqueue`], and the context must be current.
-    unsafe fn submit(&self, driver: &Driver, command: &Command<Self>) -> Status {
+    unsafe fn submit(&self, driver: &Driver, command: &Command<Self>) -> Result<()> {
         let stream = self.stream.handle;
         // SAFETY: the caller vouches for the ranges and the parameters.
-        unsafe {
+        let status = unsafe {
             match command {
+                Command::Library(call) => return call(stream),
                 Command::Launch(launch) => self.launch(driver, launch),
                 Command::Fill(to, Pattern::Byte(byte)) => {
                     driver.cuMemsetD8Async(start(to), *byte, to.bytes.len(), stream)
@@ -197,7 +208,8 @@ impl Cuda {
                     driver.cuMemcpyDtoHAsync_v2(to, start(from), from.bytes.len(), stream)
                 }
             }
-        }
+        };
+        driver.check("a launch or a copy", status)
     }
 
     /// # Safety
@@ -287,7 +299,7 @@ impl Cuda {
     }
 }
 
-fn start(slice: &Slice<Cuda>) -> Address {
+pub(super) fn start(slice: &Slice<Cuda>) -> Address {
     slice.buffer.address + slice.bytes.start as Address
 }
 
@@ -362,12 +374,9 @@ impl Api for Cuda {
     }
 
     unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()> {
-        self.stream.call("a launch or a copy", |driver| {
-            let commands = commands.iter().filter(|command| !command.is_empty());
-            // SAFETY: the context is current, and the caller vouches for the rest.
-            let mut statuses = commands.map(|command| unsafe { self.submit(driver, command) });
-            statuses.find(|&status| status != SUCCESS).unwrap_or(SUCCESS)
-        })
+        let mut commands = commands.iter().filter(|command| !command.is_empty());
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        self.enter(|| commands.try_for_each(|it| unsafe { self.submit(&self.stream.driver, it) }))
     }
 
     unsafe fn enqueue_timed(&self, commands: &[Command<Self>]) -> Result<Option<Interval<Self>>> {

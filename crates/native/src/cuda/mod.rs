@@ -1,9 +1,13 @@
 //! CUDA's devices, in the driver's own numbering.
 
+mod algorithm;
 mod context;
+mod cublaslt;
+mod cudnn;
 pub(crate) mod driver;
 mod nvrtc;
 mod signature;
+mod vendor;
 
 use std::ffi::{c_char, c_int};
 use std::sync::Arc;
@@ -132,6 +136,14 @@ impl Card {
         info.limits.max_threads = number(Attribute::MaxThreadsPerBlock)? as u32;
         info.limits.max_workgroup_bytes = number(Attribute::MaxSharedMemoryPerBlock)? as u32;
         info.limits.max_tensor_bytes = info.limits.max_tensor_bytes.min(memory as u64);
+        let site = vendor::Site {
+            driver: driver.clone(),
+            device,
+            newest_cuda: nvrtc_major as u32,
+            roots: settings.library_paths.clone(),
+        };
+        info.vendor_libraries =
+            vec![site.library::<cublaslt::CublasLt>(), site.library::<cudnn::Cudnn>()];
         Ok(Self { info, driver: driver.clone(), nvrtc: Arc::new(nvrtc), device })
     }
 

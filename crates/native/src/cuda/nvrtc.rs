@@ -54,27 +54,19 @@ pub struct Nvrtc {
 
 impl Nvrtc {
     /// The first copy that compiles for this compute capability, and whose binaries a driver for
-    /// CUDA `driver_major` can load. One that the process has already loaded comes first, so that
-    /// it is shared. Then come those under `roots`, the system's, and those in the usual places.
+    /// CUDA `driver_major` can load.
     pub fn find(architecture: c_int, driver_major: u32, roots: &[PathBuf]) -> Result<Self> {
-        let names = || VERSIONS.into_iter().filter(|&major| major <= driver_major).map(file_name);
-        let under = |root: PathBuf| {
-            let folders = library::folders(&root, "cuda_nvrtc").into_iter();
-            folders.flat_map(move |folder| names().map(move |name| (Some(folder.clone()), name)))
-        };
-        let loaded = names().filter_map(|name| Self::new(Library::loaded(&name)?, architecture));
-        let places = (roots.iter().cloned().flat_map(under))
-            .chain(names().map(|name| (None, name)))
-            .chain(library::usual_roots().into_iter().flat_map(under));
-        let found = places.filter_map(|(folder, name)| {
-            let Some(folder) = folder else { return Self::new(Library::open(name)?, architecture) };
-            let nvrtc = Self::new(Library::open(folder.join(name))?, architecture)?;
-            // NVRTC loads this by its bare name, and not every release looks beside itself.
-            Library::open(folder.join(builtins_name(nvrtc.version)));
+        let majors = VERSIONS.into_iter().filter(|&major| major <= driver_major);
+        let names = Vec::from_iter(majors.map(file_name));
+        let found = library::copies(&names, "cuda_nvrtc", roots).find_map(|(library, folder)| {
+            let nvrtc = Self::new(library, architecture)?;
+            if let Some(folder) = folder {
+                // NVRTC loads this by its bare name, and not every release looks beside itself.
+                Library::open(folder.join(builtins_name(nvrtc.version)));
+            }
             Some(nvrtc)
         });
-        let with_headers = |nvrtc| Self { headers: find_headers(roots), ..nvrtc };
-        loaded.chain(found).next().map(with_headers).ok_or_else(|| {
+        found.map(|nvrtc| Self { headers: find_headers(roots), ..nvrtc }).ok_or_else(|| {
             // CUDA 13 dropped the cards before Turing.
             let is_old = driver_major < 13 || architecture < 75;
             let package = if is_old { "nvidia-cuda-nvrtc-cu12" } else { "nvidia-cuda-nvrtc" };

@@ -270,6 +270,7 @@ impl OpenCl {
         let status = unsafe {
             match command {
                 Command::Launch(launch) => return self.launch(launch, event),
+                Command::Library(_) => return Err(Error::kernel("OpenCL has no libraries")),
                 Command::Fill(to, pattern) => {
                     let (to, start, len) = place(to);
                     let (pattern, size) = match pattern {

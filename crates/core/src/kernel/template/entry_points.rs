@@ -53,7 +53,8 @@ impl KernelTemplate {
         });
         let entries: Vec<_> = entries.collect::<Result<_>>()?;
         for (position, arg) in self.operation.tensors().iter().enumerate() {
-            check_access(position, arg, frame, &entries)?;
+            let is_written = self.call.as_ref().is_some_and(|call| call.binds(position));
+            check_access(position, arg, frame, &entries, is_written)?;
         }
         Ok(entries)
     }
@@ -116,7 +117,7 @@ impl KernelTemplate {
 
     /// A warning for each parameter or argument that no shader or formula uses. It may be misspelt.
     pub(crate) fn warnings(&self) -> Vec<String> {
-        if self.passes().is_empty() {
+        if self.passes().is_empty() || self.call.is_some() {
             return Vec::new();
         }
         let bound = || self.passes().iter().flat_map(Pass::bound);
@@ -184,8 +185,9 @@ fn check_access(
     arg: &TensorArg,
     frame: &[Value],
     entries: &[Box<dyn EntryPoint>],
+    mut written: bool,
 ) -> Result<()> {
-    let (name, mut written) = (&arg.name, false);
+    let name = &arg.name;
     for entry in entries {
         let Interface { uses, .. } = entry.interface();
         let uses = || uses.iter().filter(|used| used.position == position);

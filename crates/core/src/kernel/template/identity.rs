@@ -1,6 +1,6 @@
 //! What a kernel adds to an identity. See [`fingerprint`](crate::kernel::fingerprint).
 
-use super::{Code, KernelTemplate, Pass, Scratch};
+use super::{Code, KernelTemplate, LibraryCall, Pass, Scratch};
 use crate::kernel::fingerprint::{Encoded, Fingerprint, map, record, tuple};
 use crate::kernel::operation::Typed;
 use crate::kernel::source::{Bound, CCall};
@@ -11,7 +11,11 @@ impl KernelTemplate {
     pub(super) fn identify(&self) -> Fingerprint {
         let scratch = Vec::from_iter(self.scratch.iter().map(|each| self.encode_scratch(each)));
         let own = tuple("", &[&self.name, &self.scope, &self.derived, &scratch]);
-        let start = self.signature().fingerprint.and(own);
+        let mut start = self.signature().fingerprint.and(own);
+        if let Some(LibraryCall { library, function, bind }) = &self.call {
+            let bind = map(bind.iter().map(|(key, it)| (key.as_str(), self.encode_bound(it))));
+            start = start.and(tuple("", &[library, function, &bind]));
+        }
         match &self.code {
             Code::Function(function) => start.and(&function.version),
             Code::Passes(passes) => {
@@ -31,16 +35,20 @@ impl KernelTemplate {
         ))
     }
 
-    fn encode_pass(&self, pass: &Pass) -> Encoded {
-        let Pass { source, entry, workgroups, repeat, bind, call } = pass;
-        let bound = |bound: &Bound| match bound {
+    fn encode_bound(&self, bound: &Bound) -> Encoded {
+        match bound {
             Bound::Values(values) => tuple("Values", &[values]),
             &Bound::Buffer(position) => {
                 let before = self.operation.tensors().iter().take(position);
                 let added = before.filter(|arg| !self.signature().has_argument(&arg.name));
                 tuple("Buffer", &[&(position - added.count())])
             }
-        };
+        }
+    }
+
+    fn encode_pass(&self, pass: &Pass) -> Encoded {
+        let Pass { source, entry, workgroups, repeat, bind, call } = pass;
+        let bound = |bound| self.encode_bound(bound);
         let bind = map(bind.iter().map(|(key, entry)| (key.as_str(), bound(entry))));
         let common = tuple("", &[&source.fingerprint(), entry, workgroups, repeat, &bind]);
         let Some(CCall { arguments, workgroup_size: [x, y, z], shared_bytes, options }) = call

@@ -43,7 +43,9 @@ impl ComputeKernel {
                 tensor_bytes(&axes.collect::<Result<Vec<_>>>()?, scratch.typed.dtype(&self.frame));
             Ok((bytes.map_err(|error| error.at(format!("`{}`", scratch.name)))?, scratch.zeroed))
         };
-        self.template.scratch.iter().map(describe).collect()
+        let workspace = self.library_call.iter().map(|call| (call.workspace_bytes, false));
+        let workspace = workspace.filter(|&(bytes, _)| bytes > 0).map(Ok);
+        self.template.scratch.iter().map(describe).chain(workspace).collect()
     }
 
     /// The name of the buffer at a position. The tensor arguments come first, then the scratch

@@ -3,6 +3,7 @@
 mod entry_points;
 mod identity;
 mod launch;
+mod library_call;
 mod parameter;
 mod parse;
 mod space;
@@ -21,6 +22,7 @@ use super::target::built_in_values;
 use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Limits, Operation};
 use super::{CodeKind, Problem, Target, Value};
 use crate::error::{Error, Result, suggest};
+use library_call::LibraryCall;
 use support::Requirements;
 
 pub use parameter::{Parameter, ParameterType};
@@ -77,6 +79,7 @@ pub struct KernelTemplate {
     revision: usize,
     any_shape: bool,
     pub(super) is_reference: bool,
+    call: Option<LibraryCall>,
     pub(super) code: Code,
     /// The operation's names, the built-in ones, the parameters, then what is derived.
     pub(super) scope: Scope,
@@ -119,13 +122,16 @@ impl KernelTemplate {
     /// The devices that run it: [`Target::Gpu`] for device code, [`Target::Cpu`] for a function.
     pub fn target(&self) -> Target {
         match self.code_kind() {
-            CodeKind::Shader | CodeKind::Cuda | CodeKind::OpenCl => Target::Gpu,
+            CodeKind::Shader | CodeKind::Cuda | CodeKind::OpenCl | CodeKind::Library => Target::Gpu,
             CodeKind::Function => Target::Cpu,
         }
     }
 
     #[doc(hidden)]
     pub fn code_kind(&self) -> CodeKind {
+        if self.call.is_some() {
+            return CodeKind::Library;
+        }
         self.passes().first().map_or(CodeKind::Function, |pass| pass.source.kind())
     }
 
@@ -232,13 +238,15 @@ impl KernelTemplate {
         )?;
         let fingerprint =
             self.constants.iter().fold(self.fingerprint, |all, &slot| all.and(&frame[slot]));
-        let kernel = ComputeKernel {
+        let mut kernel = ComputeKernel {
             template: self.clone(),
             problem: problem.clone(),
             point,
             frame,
             fingerprint,
             is_guarded: false,
+            origin: self.fingerprint,
+            library_call: None,
         };
 
         let tensors = problem.arguments().map(|(arg, bytes)| (&arg.name, &arg.typed, bytes));
@@ -258,6 +266,7 @@ impl KernelTemplate {
         if !self.passes().iter().any(|pass| pass.depends_on_job(&self.scope)) {
             kernel.for_each_dispatch(&[], |_| Ok(()))?;
         }
+        self.prepare_call(&mut kernel, device)?;
         Ok(kernel)
     }
 
@@ -281,7 +290,7 @@ impl KernelTemplate {
                 Error::call(format!("the parameter `{name}` is required; give it in `kernels.params`, or with --param"))
             })?);
         }
-        frame.extend(self.space.values(point).map(|(_, value)| value.clone()));
+        frame.extend(self.space.values(point).map(|(_, value)| value));
 
         let (mut waiting, mut derived) = (Vec::from_iter(conditions), self.derived.iter());
         loop {
@@ -342,6 +351,8 @@ impl KernelTemplate {
         };
         // Shaders run on the devices of CUDA and OpenCL too.
         let share_devices = match [self.code_kind(), other.code_kind()] {
+            // No candidate is compared with a library, so it stands beside any other reference.
+            [CodeKind::Library, _] | [_, CodeKind::Library] => false,
             [CodeKind::Shader, kind] | [kind, CodeKind::Shader] => kind != CodeKind::Function,
             [own, others] => own == others,
         };

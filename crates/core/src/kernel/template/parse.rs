@@ -6,13 +6,14 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::{Code, KernelTemplate, Parameter, ParameterType, Pass, Scratch, Space};
+use super::{Code, KernelTemplate, LibraryCall, Parameter, ParameterType, Pass, Scratch, Space};
 use crate::document::Document;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::expression::{Expression, Known, Scope, is_name};
 use crate::kernel::function::Function;
+use crate::kernel::library::{ALGORITHM, DEFAULT_ALGORITHM};
 use crate::kernel::operation::{TypeVariable, Typed, either};
-use crate::kernel::schema::{BindEntry, Formula, KernelTable, PassTable};
+use crate::kernel::schema::{BindEntry, CallTable, Formula, KernelTable, PassTable};
 use crate::kernel::source::{Bound, CCall, Source, Structs};
 use crate::kernel::target::with_built_ins;
 use crate::kernel::{CodeKind, Fingerprint, Operation, Value};
@@ -83,7 +84,10 @@ impl Reader<'_> {
         }
         let first_parameter = self.scope.names().len();
         let parameters = self.parameters()?;
-        let space = Space::new(&parameters).map_err(|why| self.kernel_error(why))?;
+        let mut space = Space::new(&parameters).map_err(|why| self.kernel_error(why))?;
+        if table.call.is_some() {
+            space = space.with_any_name(DEFAULT_ALGORITHM);
+        }
         let mut derived = Vec::new();
         for (name, formula) in &table.derive {
             derived.push(self.scope.read(formula, self.file, Known::Early)?);
@@ -93,6 +97,7 @@ impl Reader<'_> {
         }
         let conditions = self.formulas(&table.when, Known::Early)?;
         let scratch = self.scratch(&parameters)?;
+        let call = table.call.as_ref().map(|call| self.library_call(call, &scratch)).transpose()?;
         let code = self.code(&scratch)?;
         let types = self.types(&code)?;
 
@@ -118,6 +123,7 @@ impl Reader<'_> {
             revision: self.revision,
             is_reference: table.reference,
             any_shape: table.any_shape || self.context.is_built_in,
+            call,
             code,
             scope: self.scope,
             parameters,
@@ -159,12 +165,15 @@ impl Reader<'_> {
             .tune
             .iter()
             .map(|(name, list)| (list.span(), Parameter::tuned(name, list.get_ref())));
+        let algorithm = self.table.call.as_ref().map(|_| {
+            (self.table.name.span(), Parameter::tuned(ALGORITHM, &[DEFAULT_ALGORITHM.into()]))
+        });
         let declare = |(span, parameter): (_, Result<Parameter, String>)| {
             let declared =
                 parameter.and_then(|p| self.scope.declare(&p.name, Known::Early).map(|_| p));
             declared.map_err(|why| self.file.error(span, why))
         };
-        fixed.chain(tuned).map(declare).collect()
+        fixed.chain(tuned).chain(algorithm).map(declare).collect()
     }
 
     fn types(&self, code: &Code) -> Result<Vec<TypeVariable>> {
@@ -181,7 +190,8 @@ impl Reader<'_> {
                 None => pass.source.fixes(name),
             };
             let ignores = matches!(code, Code::Passes(passes) if !passes.iter().any(takes));
-            if self.context.extends && ignores && !self.table.types.contains_key(name) {
+            let is_listed = self.table.types.contains_key(name) || self.table.call.is_some();
+            if self.context.extends && ignores && !is_listed {
                 choices.truncate(1);
             }
         }
@@ -237,6 +247,28 @@ impl Reader<'_> {
         Ok(all)
     }
 
+    fn library_call(&self, call: &CallTable, scratch: &[Scratch]) -> Result<LibraryCall> {
+        if !self.context.is_built_in || !self.table.tune.is_empty() {
+            return Err(self.kernel_error("`call` is for built-in kernels, which have no `tune`"));
+        }
+        let (buffers, mut bind) = (self.buffers(scratch), IndexMap::new());
+        for (key, entry) in &call.bind {
+            let bound = self.bound(entry, &buffers)?;
+            let is_late = |slot| self.scope.known(slot) != Known::Early;
+            if bound.values().iter().flat_map(Expression::slots).any(is_late) {
+                return Err(self.file.error(entry.span(), "a library takes no value of one job"));
+            }
+            bind.insert(key.clone(), bound);
+        }
+        Ok(LibraryCall { library: call.library.clone(), function: call.function.clone(), bind })
+    }
+
+    /// The names of the operation's tensors, and then of the scratch tensors.
+    fn buffers<'s>(&'s self, scratch: &'s [Scratch]) -> Vec<&'s str> {
+        let tensors = self.operation.tensors().iter().map(|arg| arg.name_in(self.signature));
+        tensors.chain(scratch.iter().map(|scratch| scratch.name.as_str())).collect()
+    }
+
     fn code(&self, scratch: &[Scratch]) -> Result<Code> {
         let KernelTable { source, function, entry, workgroups, bind, pass, .. } = self.table;
         if let Some(name) = function {
@@ -252,6 +284,9 @@ impl Reader<'_> {
                     "its function `{name}` must come from Rust, with `KernelFile::function`{hint}"
                 ))
             });
+        }
+        if self.table.call.is_some() && source.is_none() && pass.is_empty() {
+            return Ok(Code::Passes(Vec::new()));
         }
         if !pass.is_empty() && (entry.is_some() || !workgroups.is_empty()) {
             return Err(self.kernel_error(
@@ -285,9 +320,7 @@ impl Reader<'_> {
         if !(1..=3).contains(&workgroups.len()) {
             return Err(fail("a shader needs one to three `workgroups`"));
         }
-        let tensors = self.operation.tensors().iter().map(|arg| arg.name_in(self.signature));
-        let buffers =
-            Vec::from_iter(tensors.chain(scratch.iter().map(|scratch| scratch.name.as_str())));
+        let buffers = self.buffers(scratch);
         let bind = self
             .table
             .bind

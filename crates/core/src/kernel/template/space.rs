@@ -1,5 +1,10 @@
 //! The search space of a template's tuned parameters. It may be too large to enumerate.
 
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use parking_lot::Mutex;
+
 use super::Parameter;
 use crate::kernel::Value;
 
@@ -42,12 +47,15 @@ impl Axis {
 pub struct Space {
     axes: Vec<Axis>,
     len: u64,
+    /// Set if its one parameter takes any name, as a library's algorithm does. A point is then a
+    /// position among the names seen so far, and only the first counts towards `len`.
+    names: Option<Mutex<IndexSet<Arc<str>>>>,
 }
 
 impl Space {
     /// The space of those of `parameters` that are tuned.
     pub fn new(parameters: &[Parameter]) -> Result<Self, String> {
-        let mut space = Self { axes: Vec::new(), len: 1 };
+        let mut space = Self { axes: Vec::new(), len: 1, names: None };
         for Parameter { name, values, .. } in parameters.iter().filter(|parameter| parameter.tuned)
         {
             let distinct =
@@ -67,17 +75,29 @@ impl Space {
         Ok(space)
     }
 
+    /// Lets a space of one point, whose one value is `default`, take any other name too.
+    pub(super) fn with_any_name(self, default: &str) -> Self {
+        Self { names: Some(Mutex::new([default.into()].into())), ..self }
+    }
+
     pub fn len(&self) -> u64 {
         self.len
     }
 
-    pub fn values(&self, point: Point) -> impl Iterator<Item = (&str, &Value)> {
-        self.axes.iter().map(move |axis| (axis.name.as_str(), &axis.values[axis.digit(point)]))
+    pub fn values(&self, point: Point) -> impl Iterator<Item = (&str, Value)> {
+        let value = move |axis: &Axis| match &self.names {
+            Some(names) => Value::Text(names.lock()[point.0 as usize].clone()),
+            None => axis.values[axis.digit(point)].clone(),
+        };
+        self.axes.iter().map(move |axis| (axis.name.as_str(), value(axis)))
     }
 
     /// `point` with one parameter changed, if the space has that parameter and value.
     pub fn with(&self, point: Point, name: &str, value: &Value) -> Option<Point> {
         let axis = self.axes.iter().find(|axis| axis.name == name)?;
+        if let (Some(names), Value::Text(name)) = (&self.names, value) {
+            return Some(Point(names.lock().insert_full(name.clone()).0 as u64));
+        }
         let digit = axis.values.iter().position(|listed| {
             listed == value || value.as_dtype().is_some_and(|dtype| *listed == dtype.into())
         })?;

@@ -29,7 +29,7 @@ impl KernelTemplate {
     /// it. Only those of the same card count, if it has any. With no `problem`, any one will do.
     ///
     /// Every built-in operation can run on the CPU, so a built-in kernel never brings in a card
-    /// that would otherwise go unused.
+    /// that would otherwise go unused. Nor does a library bring in an API, since shaders do its work.
     pub(crate) fn needs(
         &self,
         standby: &DeviceInfo,
@@ -38,7 +38,7 @@ impl KernelTemplate {
     ) -> bool {
         let earlier = || devices.iter().take_while(|device| device.name != standby.name);
         let is_shared = earlier().any(|device| device.shares_card_with(standby));
-        if self.is_built_in && !is_shared {
+        if self.is_built_in && (!is_shared || self.call.is_some()) {
             return false;
         }
         let rivals = || earlier().filter(|device| !is_shared || device.shares_card_with(standby));

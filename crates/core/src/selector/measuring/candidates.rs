@@ -51,8 +51,10 @@ impl Candidates {
         self.serving.map(|index| &self[index])
     }
 
+    /// The reference that candidates are compared with. It is never a library's, so no library is
+    /// proven against itself, and proofs outlast its upgrades.
     pub fn reference(&self) -> Option<&CandidateRecord> {
-        self.records.iter().find(|record| record.standing == Standing::Reference)
+        self.records.iter().find(|it| it.standing == Standing::Reference && !it.calls_library())
     }
 
     /// A job's time on this device: measured, or else predicted, or else the roofline's.

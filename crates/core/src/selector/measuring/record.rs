@@ -112,6 +112,10 @@ impl CandidateRecord {
         if self.is_rejected() { f64::INFINITY } else { self.time().unwrap_or(f64::MAX) }
     }
 
+    pub fn calls_library(&self) -> bool {
+        self.kernel.library_call.is_some()
+    }
+
     pub fn is_trusted(&self) -> bool {
         matches!(self.standing, Standing::Reference | Standing::Proven)
     }

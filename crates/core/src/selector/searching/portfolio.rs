@@ -5,6 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use super::search::{Domain, Search};
+use crate::kernel::library::ALGORITHM;
 use crate::kernel::{ComputeKernel, DeviceKind, KernelDescriptor};
 use crate::profile::ShapeEntry;
 use crate::selector::measuring::{CandidateRecord, Candidates};
@@ -122,6 +123,7 @@ fn most_neglected<'a>(
 
 /// A search for each kernel that is allowed. Its hints are each device's winners in the profile, at
 /// the nearest shape. This device's own winner is a useful hint after its kernel has been edited.
+/// A library's algorithms cannot be drawn at random, so those that it suggests are hints too.
 fn start_searches(source: CandidateSource<'_>) -> Vec<Search> {
     if source.context.is_pinned(source.problem) {
         return Vec::new();
@@ -136,6 +138,12 @@ fn start_searches(source: CandidateSource<'_>) -> Vec<Search> {
         Vec::from_iter(nearest_shapes.flat_map(|shape| &shape.candidates).filter(|it| it.serving));
     let start = |kernel: &KernelDescriptor| {
         let mut search = Search::new(Arc::clone(kernel.template()));
+        let algorithms = kernel.template().algorithms(source.problem, source.info());
+        for name in algorithms.into_iter().rev() {
+            if let Some(point) = kernel.template().space.point_of([(ALGORITHM, &name.into())]) {
+                search.add_hint(point);
+            }
+        }
         for winner in winners.iter().filter(|saved| saved.kernel == kernel.name()) {
             if let Some(point) = kernel.template().space.point_of(winner.values()) {
                 search.add_hint(point);

@@ -67,11 +67,12 @@ impl ProblemTuner {
                         && Arc::ptr_eq(record.kernel.template(), kernel.template())
                 });
                 if !is_listed {
+                    let defaults = kernel.template().space.values(Point::DEFAULT);
                     selection.alternatives.push(Candidate {
                         device: context.devices[device.id.0].name.clone(),
                         kernel: kernel.name().into(),
                         version: kernel.version(),
-                        parameters: owned(kernel.template().space.values(Point::DEFAULT)),
+                        parameters: defaults.map(|(name, value)| (name.into(), value)).collect(),
                         time: None,
                         predicted: None,
                         samples: 0,

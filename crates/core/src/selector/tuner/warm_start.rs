@@ -1,13 +1,19 @@
 //! The candidates that a problem starts with: references, saved ones, and other shapes' winners.
 
-use crate::kernel::Point;
+use crate::kernel::{KernelDescriptor, Point};
 use crate::message::Standing;
 use crate::profile::Saved;
 use crate::selector::measuring::{CandidateRecord, Candidates};
 use crate::selector::source::CandidateSource;
 
+/// A library's reference comes first, so it serves until more is known. Nothing is compared with it,
+/// so the library is not even loaded if constraints rule it out.
 pub(super) fn add_references(candidates: &mut Candidates, source: CandidateSource<'_>) {
-    for kernel in source.implementations.references.iter().filter(|it| source.accepts(it)) {
+    let references = source.implementations.references.iter().filter(|it| source.accepts(it));
+    let (mut libraries, own): (Vec<&KernelDescriptor>, Vec<_>) =
+        references.partition(|kernel| kernel.template().library().is_some());
+    libraries.retain(|kernel| source.kernel_exclusion(kernel).is_none());
+    for kernel in libraries.into_iter().chain(own) {
         if let Ok(variant) = source.variant(kernel, Point::DEFAULT) {
             candidates.push(source.record(kernel, variant));
         }
@@ -106,12 +112,22 @@ pub(super) fn predict(candidates: &mut Candidates, source: CandidateSource<'_>) 
         candidates[index].predicted = Some(candidates.roofline * ratio);
         deviations[index] = prediction.deviation;
     }
+    // Beside a library's reference, the plain one is no gamble worth a job. It must win by trials.
+    let is_reference = |record: &CandidateRecord| record.standing == Standing::Reference;
+    let has_library = candidates
+        .records
+        .iter()
+        .any(|it| is_reference(it) && it.calls_library() && it.may_serve());
+    let is_eligible = |record: &CandidateRecord| {
+        let is_outclassed = has_library && is_reference(record) && !record.calls_library();
+        record.may_serve() && !(is_outclassed && record.time().is_none())
+    };
     let choose = |optimism: f64| {
         let time = |index: usize| {
             let (record, bonus) = (&candidates[index], (optimism * deviations[index]).exp());
             record.time().or(record.predicted.map(|time| time / bonus)).unwrap_or(f64::MAX)
         };
-        candidates.indices(CandidateRecord::may_serve).min_by(|&a, &b| time(a).total_cmp(&time(b)))
+        candidates.indices(is_eligible).min_by(|&a, &b| time(a).total_cmp(&time(b)))
     };
     FirstChoice { greedy: choose(0.0), optimistic: choose(OPTIMISM) }
 }

@@ -1,0 +1,28 @@
+//! Kernels that call vendors' libraries. Each file adds them to one built-in operation.
+
+use crate::kernel::{DeviceInfo, KernelFile};
+
+/// The files for the libraries that these devices can call, whether or not those are installed.
+pub(crate) fn files(devices: &[DeviceInfo]) -> Vec<KernelFile> {
+    let can_call = |name: &str| {
+        devices.iter().flat_map(|device| &device.vendor_libraries).any(|it| it.name() == name)
+    };
+    let file = |name: &str, toml: &str| KernelFile::built_in(&format!("(built-in {name})"), toml);
+    let mut files = Vec::new();
+    if can_call("cuBLASLt") {
+        for (name, batch) in [("matmul", "1"), ("batched_matmul", "batch")] {
+            let toml = render!(["matmul.toml"], name = name, batch = batch);
+            files.push(
+                file(&format!("{name} on cuBLASLt"), &toml)
+                    .source("activate.wgsl", include_str!("activate.wgsl"))
+                    .source("../matmul/result.wgsl", include_str!("../matmul/result.wgsl")),
+            );
+        }
+        files.push(file("matmul_i8 on cuBLASLt", include_str!("matmul_i8.toml")));
+    }
+    if can_call("cuDNN") {
+        let conv2d = file("conv2d on cuDNN", &render!(["conv2d.toml"]));
+        files.push(conv2d.source("bias.wgsl", include_str!("bias.wgsl")));
+    }
+    files
+}
