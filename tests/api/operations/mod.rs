@@ -4,6 +4,7 @@ mod case;
 mod exact;
 mod large;
 mod libraries;
+mod types;
 mod variants;
 
 use kernelyard::{Constraints, DType, Problem, Runtime, Value};
