@@ -27,6 +27,7 @@ mod norm;
 mod numbers;
 mod reduce;
 mod softmax;
+mod window;
 
 use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 
@@ -35,7 +36,8 @@ use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 const MAX_TERMS: [(&str, &str); 2] = [("row_terms", "131_072"), ("product_terms", "2_097_152")];
 
 /// The files that CPU kernels share. Each is paired with a string that any code using it contains.
-const SHARED_FILES: [(&str, &str); 3] = [
+const SHARED_FILES: [(&str, &str); 4] = [
+    ("crate::ops::window", include_str!("window.rs")),
     ("crate::ops::matmul", include_str!("matmul/cpu.rs")),
     ("crate::ops::numbers", include_str!("numbers.rs")),
     ("exp(", EXP_SOURCE),
@@ -80,8 +82,8 @@ mod tests {
 
     #[test]
     fn a_cpu_kernels_version_follows_each_file_that_it_runs() {
-        let [matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
-        assert_eq!(shared_files_used_by(include_str!("conv2d/cpu.rs")), [matmul, numbers, exp]);
+        let [window, matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
+        assert_eq!(shared_files_used_by(include_str!("conv2d/cpu.rs")), [window, matmul, numbers, exp]);
         assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [numbers]);
         let edited = format!("{numbers}\n");
         assert_ne!(source_version("own", [numbers]), source_version("own", [&*edited]));

@@ -1,8 +1,9 @@
 {% if T == "f16" %} enable f16; {% endif %}
 
 struct Params {
-    N: u32, K: u32, k: u32, c: u32, h: u32, w: u32, r: u32, s: u32,
+    M: u32, N: u32, K: u32, CHANNELS: u32, k: u32, c: u32, h: u32, w: u32, r: u32, s: u32,
     OUT_H: u32, OUT_W: u32, stride_h: u32, stride_w: u32, pad_h: u32, pad_w: u32,
+    dilation_h: u32, dilation_w: u32,
 }
 
 @group(0) @binding(0) var<storage, read> x: array<{{ T }}>;
@@ -20,7 +21,11 @@ fn main(
     let blocks = (p.N + {{ BLOCK - 1 }}u) / {{ BLOCK }}u;
     let index = group.y * groups.x + group.x;
     let pixel = index % blocks * {{ BLOCK }}u + thread;
-    let first = index / blocks * {{ FILTERS }}u;
+    // Which group, and the first and the end of this thread's filters in it.
+    let turns = (p.M + {{ FILTERS - 1 }}u) / {{ FILTERS }}u;
+    let item = index / blocks / turns;
+    let first = item * p.M + index / blocks % turns * {{ FILTERS }}u;
+    let end = (item + 1u) * p.M;
     if pixel >= p.N || first >= p.k {
         return;
     }
@@ -34,12 +39,12 @@ fn main(
     for (var i = 0u; i < p.r; i++) {
         for (var j = 0u; j < p.s; j++) {
             // Before the image's start, these wrap to past its end.
-            let row = pixel % area / p.OUT_W * p.stride_h + i - p.pad_h;
-            let col = pixel % p.OUT_W * p.stride_w + j - p.pad_w;
-            for (var channel = 0u; channel < p.c; channel++) {
+            let row = pixel % area / p.OUT_W * p.stride_h + i * p.dilation_h - p.pad_h;
+            let col = pixel % p.OUT_W * p.stride_w + j * p.dilation_w - p.pad_w;
+            for (var channel = 0u; channel < p.CHANNELS; channel++) {
                 var v = 0.0;
                 if row < p.h && col < p.w {
-                    v = f32(x[((image * p.c + channel) * p.h + row) * p.w + col]);
+                    v = f32(x[((image * p.c + item * p.CHANNELS + channel) * p.h + row) * p.w + col]);
                 }
                 {% for at in range(FILTERS) %}
                 sum{{ at }} += v * f32(weight[weights{{ at }} + (channel * p.r + i) * p.s + j]);
@@ -48,7 +53,7 @@ fn main(
         }
     }
     {% for at in range(FILTERS) %}
-    if first + {{ at }}u < p.k {
+    if first + {{ at }}u < end {
         out[(image * p.k + first + {{ at }}u) * area + pixel % area] = {{ T }}(sum{{ at }}{{ " + f32(bias[first + " ~ at ~ "u])" if has_bias else "" }});
     }
     {% endfor %}

@@ -5,7 +5,7 @@
 {% if T == "f16" %} enable f16; {% endif %}
 
 struct Params {
-    M: u32, N: u32, K: u32, BATCH: u32, SPLIT: u32, c: u32, h: u32, w: u32,
+    M: u32, N: u32, K: u32, BATCH: u32, SPLIT: u32, CHANNELS: u32, k: u32, c: u32, h: u32, w: u32,
     OUT_H: u32, OUT_W: u32, stride_h: u32, stride_w: u32, pad_h: u32, pad_w: u32,
 }
 
@@ -17,9 +17,11 @@ alias Sums = vec4f;
 @group(0) @binding(3) var<storage, read_write> out: array<{{ T }}>;
 @group(0) @binding(4) var<uniform> p: Params;
 
+// The group that this thread works on.
 var<private> item: u32;
+{% set GROUP = "item" if groups > 1 else "0u" %}
 
-{{ operand("a", 0, "p.M", true, A_WIDE, RAGGED_K, T, false) }}
+{{ operand("a", 0, "p.M", true, A_WIDE, RAGGED_K, T, groups > 1) }}
 
 fn fetch_b(line: u32, term: u32) -> Terms {
     let area = p.OUT_H * p.OUT_W;
@@ -27,10 +29,10 @@ fn fetch_b(line: u32, term: u32) -> Terms {
     // Before the image's start, these wrap to past its end.
     let top = pixels % area / p.OUT_W * p.stride_h - p.pad_h;
     let left = pixels % p.OUT_W * p.stride_w - p.pad_w;
-    let corner = (pixels / area * p.c * p.h + top) * p.w + left;
+    let corner = ((pixels / area * p.c + {{ GROUP }} * p.CHANNELS) * p.h + top) * p.w + left;
 
-    let i = term / {{ s }}u % {{ r }}u;
-    let j = term % {{ s }}u;
+    let i = term / {{ s }}u % {{ r }}u * {{ dilation_h }}u;
+    let j = term % {{ s }}u * {{ dilation_w }}u;
     let inside = vec4({{ "term < p.K" if RAGGED_K else "true" }}){{ " & (top + i < vec4u(p.h)) & (left + j < vec4u(p.w))" if PADDED else "" }};
     let at = select(vec4u(), corner + (term / {{ r * s }}u * p.h + i) * p.w + j, inside);
     return select(Terms(), Terms(vec4(x[at.x], x[at.y], x[at.z], x[at.w])), inside);
@@ -39,10 +41,11 @@ fn fetch_b(line: u32, term: u32) -> Terms {
 fn store(row: u32, col: u32, sums: Sums) {
     let area = p.OUT_H * p.OUT_W;
     let pixels = col + vec4u(0u, 1u, 2u, 3u);
-    let at = (pixels / area * p.M + row) * area + pixels % area;
+    let channel = {{ GROUP }} * p.M + row;
+    let at = (pixels / area * p.k + channel) * area + pixels % area;
     {% for part in "xyzw" %}
     if row < p.M && pixels.{{ part }} < p.N {
-        out[at.{{ part }}] = {{ T }}(sums.{{ part }}{{ " + f32(bias[row])" if has_bias else "" }});
+        out[at.{{ part }}] = {{ T }}(sums.{{ part }}{{ " + f32(bias[channel])" if has_bias else "" }});
     }
     {% endfor %}
 }

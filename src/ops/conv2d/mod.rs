@@ -18,6 +18,7 @@ pub(super) fn file() -> KernelFile {
         [
             "direct.wgsl",
             "implicit.wgsl",
+            "depthwise.wgsl",
             "../matmul/tiles.wgsl",
             "../matmul/locate.wgsl",
             "../matmul/operand.wgsl"

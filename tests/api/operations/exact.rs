@@ -153,15 +153,21 @@ fn convolution(given: &Given, index: usize) -> f64 {
     let [c, h, w, k, r, s] = ["c", "h", "w", "k", "r", "s"].map(|name| given.size(name));
     let [stride_h, stride_w, pad_h, pad_w] =
         ["stride_h", "stride_w", "pad_h", "pad_w"].map(|name| given.size(name));
-    let (high, wide) = ((h + 2 * pad_h - r) / stride_h + 1, (w + 2 * pad_w - s) / stride_w + 1);
+    let [groups, dilation_h, dilation_w] =
+        ["groups", "dilation_h", "dilation_w"].map(|name| given.size(name));
+    let high = (h + 2 * pad_h - dilation_h * (r - 1)).div_ceil(stride_h);
+    let wide = (w + 2 * pad_w - dilation_w * (s - 1)).div_ceil(stride_w);
     let (image, filter) = (index / (high * wide) / k, index / (high * wide) % k);
     let (x, weight, mut sum) =
         (&given.tensors["x"], &given.tensors["weight"], given.or("bias", filter, 0.0));
-    for (channel, i, j) in (0..c * r * s).map(|term| (term / (r * s), term / s % r, term % s)) {
-        let (row, col) = (index / wide % high * stride_h + i, index % wide * stride_w + j);
+    let terms = c / groups * r * s;
+    for term in 0..terms {
+        let channel = filter * groups / k * c / groups + term / (r * s);
+        let row = index / wide % high * stride_h + term / s % r * dilation_h;
+        let col = index % wide * stride_w + term % s * dilation_w;
         if (pad_h..pad_h + h).contains(&row) && (pad_w..pad_w + w).contains(&col) {
             sum += x[((image * c + channel) * h + row - pad_h) * w + col - pad_w]
-                * weight[((filter * c + channel) * r + i) * s + j];
+                * weight[filter * terms + term];
         }
     }
     sum

@@ -43,6 +43,8 @@ fn draw(
                 (_, "batch" | "r" | "s" | "stride_h" | "stride_w" | "kv_heads")
                 | ("conv2d", "n") => &[1, 2, 3],
                 (_, "pad_h" | "pad_w") => &[0, 1, 4],
+                (_, "dilation_h" | "dilation_w") => &[1, 1, 3],
+                (_, "groups") => &[1, 2, 3, 8, 17],
                 (_, "heads" | "tokens") => &[1, 2, 6],
                 (_, "dim") => &[1, 5, 12, 64],
                 ("conv2d", _) => &[1, 3, 8, 17, 32, 70],
