@@ -40,8 +40,8 @@ PROVABLE = 2**26
 
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
-# Llama-3.2-1B's weights, as outputs by inputs: the queries, keys and values together, the attention's
-# output, the gate and the way up together, the way down, and the vocabulary.
+# Llama-3.2-1B's weights, as outputs by inputs: the fused q, k and v projections, the output
+# projection, the fused gate and up projections, the down projection, and the head.
 LLM_WEIGHTS = [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192), (128256, 2048)]
 LLM_ROWS = [1, 4, 16, 64, 256, 1024, 4096]
 

@@ -86,7 +86,10 @@ mod tests {
     #[test]
     fn a_cpu_kernels_version_follows_each_file_that_it_runs() {
         let [window, matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
-        assert_eq!(shared_files_used_by(include_str!("conv2d/cpu.rs")), [window, matmul, numbers, exp]);
+        assert_eq!(
+            shared_files_used_by(include_str!("conv2d/cpu.rs")),
+            [window, matmul, numbers, exp]
+        );
         assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [numbers]);
         let edited = format!("{numbers}\n");
         assert_ne!(source_version("own", [numbers]), source_version("own", [&*edited]));

@@ -1,5 +1,8 @@
 //! Kernels that call vendors' libraries. Each file adds them to one built-in operation.
 
+#[cfg(test)]
+mod tests;
+
 use crate::kernel::{DeviceInfo, KernelFile};
 
 /// The files for the libraries that these devices can call, whether or not those are installed.
@@ -7,7 +10,10 @@ pub(crate) fn files(devices: &[DeviceInfo]) -> Vec<KernelFile> {
     let can_call = |name: &str| {
         devices.iter().flat_map(|device| &device.vendor_libraries).any(|it| it.name() == name)
     };
-    let file = |name: &str, toml: &str| KernelFile::built_in(&format!("(built-in {name})"), toml);
+    let file = |name: &str, toml: &str| {
+        KernelFile::built_in(&format!("(built-in {name})"), toml)
+            .source("../elements.wgsl", include_str!("../elements.wgsl"))
+    };
     let mut files = Vec::new();
     if can_call("cuBLASLt") {
         for (name, batch) in [("matmul", "1"), ("batched_matmul", "batch")] {

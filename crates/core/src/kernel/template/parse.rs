@@ -43,8 +43,9 @@ impl KernelTemplate {
         context: &FileContext,
     ) -> Result<Self> {
         let (file, latest) = (&context.file, operation.revision());
-        // A file that only adds kernels may be older than the signature.
-        let revision = table.revision.unwrap_or(if context.extends { 1 } else { latest });
+        // A user's file that only adds kernels may be older than the signature.
+        let may_be_older = context.extends && !context.is_built_in;
+        let revision = table.revision.unwrap_or(if may_be_older { 1 } else { latest });
         if !(1..=latest).contains(&revision) {
             let why = format!("`revision` is {revision}, and the operation's latest is {latest}");
             return Err(file.error(table.name.span(), format!("`{}`: {why}", table.name)));

@@ -94,7 +94,7 @@ fn kind(dtype: DType) -> Result<Type> {
         DType::F16 => Ok(Type::F16),
         DType::I8 => Ok(Type::I8),
         DType::I32 => Ok(Type::I32),
-        other if other.to_string() == "bf16" => Ok(Type::Bf16),
+        DType::BF16 => Ok(Type::Bf16),
         other => Err(Error::call(format!("it takes no {other}"))),
     }
 }

@@ -84,7 +84,7 @@ fn kind(dtype: DType) -> Result<c_int> {
     match dtype {
         DType::F32 => Ok(FLOAT),
         DType::F16 => Ok(HALF),
-        other if other.to_string() == "bf16" => Ok(BFLOAT16),
+        DType::BF16 => Ok(BFLOAT16),
         other => Err(Error::call(format!("it takes no {other}"))),
     }
 }
