@@ -21,7 +21,8 @@ pub(super) fn file() -> KernelFile {
             "depthwise.wgsl",
             "../matmul/tiles.wgsl",
             "../matmul/locate.wgsl",
-            "../matmul/operand.wgsl"
+            "../matmul/operand.wgsl",
+            "../elements.wgsl"
         ],
         [unfolded]
     )
