@@ -377,10 +377,9 @@ def main() -> None:
     if args.seconds:
         tune(cases, args.device, args.profile, args.seconds)
     learned = compare(cases, args.device, args.profile, effort)
-    for kernel, values in (
-        SINGLE_VARIANTS if args.cases == "matmul" and not args.device_clock else []
-    ):
-        compare_single(learned, args.device, args.profile, kernel, values, effort)
+    if args.cases == "matmul" and not args.device_clock:
+        for kernel, values in SINGLE_VARIANTS:
+            compare_single(learned, args.device, args.profile, kernel, values, effort)
 
 
 if __name__ == "__main__":
