@@ -29,6 +29,7 @@ mod numbers;
 mod quantized;
 mod reduce;
 mod softmax;
+mod strided_copy;
 mod window;
 
 pub(crate) use libraries::files as library_files;
@@ -55,6 +56,7 @@ pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
         .chain(norm::files())
         .chain(reduce::files())
         .chain(movement::files())
+        .chain([strided_copy::file()])
 }
 
 /// Renders the first of `files` with these values and [`MAX_TERMS`].

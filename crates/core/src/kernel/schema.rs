@@ -114,6 +114,8 @@ pub struct KernelTable {
     #[serde(default)]
     pub types: TypesTable,
     #[serde(default)]
+    pub strides: IndexMap<String, Spanned<usize>>,
+    #[serde(default)]
     pub params: IndexMap<String, Spanned<toml::Value>>,
     #[serde(default)]
     pub tune: IndexMap<String, Spanned<Vec<Value>>>,
@@ -155,6 +157,7 @@ impl KernelTable {
             features: Vec::new(),
             backends: Vec::new(),
             types: IndexMap::new(),
+            strides: IndexMap::new(),
             params: IndexMap::new(),
             tune: IndexMap::new(),
             derive: IndexMap::new(),

@@ -45,9 +45,8 @@ impl KernelTemplate {
         let conditions = Vec::from_iter(self.conditions.iter().filter(is_about_problem).cloned());
         let ask = || {
             self.check_support(problem, device)?;
-            let DeviceInfo { limits, features, .. } = device;
-            let frame =
-                self.frame(problem.frame(), limits, features, Point::DEFAULT, &[], &conditions)?;
+            let (views, on) = (|at| problem.view_kind(at), (&device.limits, &*device.features));
+            let frame = self.frame(problem.frame(), views, on, Point::DEFAULT, &[], &conditions)?;
             call.library_on(device)?.algorithms(&self.request(call, problem, &frame)?)
         };
         ask().unwrap_or_default()

@@ -73,6 +73,7 @@ impl KernelTemplate {
                 ));
             }
         }
+        self.check_views(problem)?;
         self.check_device(&chosen, device)
     }
 
