@@ -6,7 +6,7 @@
    An i64 has only the width 1. With `moves`, an f16 stays one, since a conversion may flush it. #}
 
 {% macro lane(type, width=1, moves=false) -%}
-    {%- set one = { "f16": "f16" if moves else "f32", "bf16": "f32", "bool": "u32", "i64": "vec2u" }[type] or type -%}
+    {%- set one = { "f16": "f16" if moves else "f32", "bf16": "f32", "bool": "u32", "i64": "vec2u" }[type] | default(type) -%}
     {{ "vec4<" ~ one ~ ">" if width == 4 else one }}
 {%- endmacro %}
 

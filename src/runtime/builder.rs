@@ -61,8 +61,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// `devices.library_paths`: adds a place to look for NVRTC, before the usual ones. It may be the
-    /// library's own folder, a CUDA toolkit, a Python environment or its `site-packages`.
+    /// `devices.library_paths`: adds a place to look for NVIDIA's libraries, before the usual ones. It
+    /// may be a library's own folder, a CUDA toolkit, a Python environment or its `site-packages`.
     pub fn library_path(mut self, path: impl Into<PathBuf>) -> Self {
         self.config.devices.library_paths.push(path.into());
         self

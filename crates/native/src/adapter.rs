@@ -30,7 +30,7 @@ pub struct Settings {
     /// Whether kernels are timed by the device's clock.
     pub timestamps: bool,
     pub memory_limit: Option<u64>,
-    /// Where to look for NVRTC, before the usual places.
+    /// Where to look for NVIDIA's libraries, before the usual places.
     pub library_paths: Vec<PathBuf>,
     pub binary_cache: Option<BinaryCache>,
     /// Copies each chunk of a transfer to or from pinned memory.

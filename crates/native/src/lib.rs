@@ -2,7 +2,7 @@
 //!
 //! One device, `gpu`, serves both APIs through the trait in `api`. It runs WGSL, which
 //! `kernelyard_shader` translates, and users' own .cu and .cl files. Those are tried in a `helper`
-//! process.
+//! process. On CUDA it also calls cuBLASLt and cuDNN.
 //!
 //! This crate is a part of `kernelyard`, and has no stable API of its own.
 

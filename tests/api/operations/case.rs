@@ -104,8 +104,13 @@ impl Case {
                 indices.map(|index| (index, element(operation.name(), &given, name, index))),
             );
             let floor = self.floor();
+            // A library may round a sum to 16 bits before it adds a bias and a residual, each up to 1.
+            let by = &report.selection().chosen.kernel;
+            let rounds_twice =
+                dtype.size() == 2 && (by.starts_with("cublaslt") || by.starts_with("cudnn"));
             for (index, exact) in exact {
                 let (got, size) = (got[index], exact.abs().max(floor));
+                let size = if rounds_twice { 2.0 * size + 2.0 } else { size };
                 let is_right = match dtype {
                     DType::F32 => (got - exact).abs() <= 3e-5 * size,
                     DType::F16 => {

@@ -265,8 +265,12 @@ fn pins(
             (parameter.name.as_str(), parameter.values[index].clone())
         }))
     });
+    let algorithms = template.algorithms(problem, device).into_iter();
+    let algorithms = algorithms.map(|name| vec![("algorithm", name.into())]).rev().take(1);
+    let variants = algorithms.chain(variants);
     let valid = variants.filter(|values| template.instantiate(problem, device, values).is_ok());
-    let pins = valid.take(template.variants().min(2) as usize);
+    let pins =
+        valid.take(if template.variants() > 1 || template.library().is_some() { 2 } else { 1 });
     let pin =
         |values: Vec<_>| Constraints::new().devices([&*device.name]).pin(kernel.name(), &values);
     Vec::from_iter(pins.map(pin)).into_iter()
@@ -323,6 +327,8 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
         Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
     assert_eq!(results.iter().filter(|(_, is_right)| !is_right).count(), 0);
+    // A library may not be installed.
+    kernels.retain(|kernel| kernel.template().library().is_none());
     for kernel in kernels.iter().map(|it| it.template().to_string()) {
         assert!(results.iter().any(|(ran, _)| *ran == kernel), "{kernel} took no shape");
     }

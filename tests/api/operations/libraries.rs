@@ -1,8 +1,9 @@
 //! Vendors' libraries against f64 loops. These need a CUDA device that has them installed. The logic
 //! around the libraries is tested without one, in crates/native.
 
+use std::collections::BTreeSet;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kernelyard::{Constraints, DType, KernelDescriptor, Problem, Runtime, Standing, Value};
@@ -86,6 +87,7 @@ fn check_first_job(rt: &Runtime, problem: &Problem) -> bool {
     let chosen = rt.explain(problem).unwrap().chosen;
     println!("{problem}: {chosen}");
     Case::new(rt, problem.clone(), 1).check();
+    check_with_nan(rt, problem.clone());
     let is_library = library_kernels(rt, problem).iter().any(|it| it.name() == chosen.kernel);
     is_library && chosen.standing == Standing::Reference
 }
@@ -94,24 +96,36 @@ fn check_first_job(rt: &Runtime, problem: &Problem) -> bool {
 fn check_algorithms(rt: &Runtime, problem: &Problem, most: usize) -> usize {
     let mut proven = 0;
     for kernel in library_kernels(rt, problem) {
-        for name in kernel.template().algorithms(problem, &rt.devices()[0]).into_iter().take(most) {
-            let pin = Constraints::new().pin(kernel.name(), &[("algorithm", name.as_str().into())]);
-            let (pinned, started) = (problem.clone().constrained(&pin), std::time::Instant::now());
-            match rt.explain(&pinned) {
-                Ok(_) => {
-                    println!(
-                        "{problem}: {} {name} is proven in {:.0?}",
-                        kernel.name(),
-                        started.elapsed()
-                    );
-                    Case::new(rt, pinned, 2).check();
-                    proven += 1;
-                }
-                Err(error) => println!("{problem}: {} {name}: {error}", kernel.name()),
-            }
+        for name in kernel.template().algorithms(problem, &rt.devices()[0]).iter().take(most) {
+            proven += usize::from(check_pinned(rt, problem, kernel.name(), name));
         }
     }
     proven
+}
+
+/// Checks one algorithm, unless it does not apply or fails its proof. Returns whether it ran.
+fn check_pinned(rt: &Runtime, problem: &Problem, kernel: &str, algorithm: &str) -> bool {
+    let pin = Constraints::new().pin(kernel, &[("algorithm", algorithm.into())]);
+    let pinned = problem.clone().constrained(&pin);
+    if let Err(error) = rt.explain(&pinned) {
+        let message = error.to_string();
+        let why = message.lines().find(|line| line.contains(&format!("`{kernel}` on")));
+        println!("{problem}: {algorithm}: {}", why.unwrap_or(&message));
+        return false;
+    }
+    check_with_nan(rt, pinned);
+    true
+}
+
+/// Checks a job whose first operand starts with a NaN, or with -1 if it is of integers.
+fn check_with_nan(rt: &Runtime, problem: Problem) {
+    let name = problem.operation().tensors()[0].name.clone();
+    let case = Case::new(rt, problem, 2);
+    let tensor = case.data.tensor(&name).unwrap();
+    let mut bytes = tensor.read_bytes().unwrap();
+    bytes[..tensor.dtype().size()].fill(0xff);
+    tensor.write_bytes(&bytes).unwrap();
+    case.check();
 }
 
 #[test]
@@ -170,30 +184,52 @@ fn cudnns_other_algorithms_are_proven_by_name_and_match_f64() {
     }
 }
 
-/// Gives a tensor of any float type one NaN.
-fn plant_nan(case: &Case, name: &str, index: usize) {
-    let tensor = case.data.tensor(name).unwrap();
-    let (mut bytes, size) = (tensor.read_bytes().unwrap(), tensor.dtype().size());
-    bytes[index * size..][..size].fill(0xff);
-    tensor.write_bytes(&bytes).unwrap();
-}
-
+/// A winner goes on to serve other shapes, for which the library never suggested it.
 #[test]
-fn a_nan_reaches_the_results_that_depend_on_it_and_no_others() {
-    for rt in devices_with("cuDNN").into_iter().map(frozen) {
-        for (dtype, turn) in
-            types(&rt, "matmul").into_iter().flat_map(|it| (0..8).map(move |n| (it, n)))
-        {
-            let case = Case::new(&rt, product(&rt, "matmul", dtype, turn), 3);
-            plant_nan(&case, "a", 0);
-            case.check();
+fn an_algorithm_is_right_at_each_other_shape_that_the_library_lets_it_take() {
+    const PRODUCTS: [[usize; 3]; 9] = [
+        [1, 512, 2048],
+        [16, 64, 16_384],
+        [1024, 1024, 256],
+        [129, 127, 37],
+        [3, 1, 1],
+        [1_000_000, 8, 8],
+        [8, 1_000_000, 8],
+        [700_001, 3, 5],
+        [3, 700_001, 5],
+    ];
+    /// Images, channels, a side, and filters.
+    const CONVOLUTIONS: [[usize; 4]; 5] =
+        [[2, 64, 14, 64], [1, 3, 57, 17], [1, 1, 3, 1], [70_000, 8, 4, 8], [1, 8, 1100, 8]];
+
+    let check = |rt: &Runtime, kernel: &str, problems: &[Problem]| {
+        let all = library_kernels(rt, &problems[0]);
+        let template = all.iter().find(|it| it.name() == kernel).unwrap().template();
+        let suggested = problems[..3].iter().map(|it| template.algorithms(it, &rt.devices()[0]));
+        let names = BTreeSet::from_iter(suggested.flat_map(|names| names.into_iter().take(2)));
+        let pairs = names.iter().flat_map(|name| problems.iter().map(move |it| (name, it)));
+        let ran = pairs.filter(|(name, problem)| check_pinned(rt, problem, kernel, name)).count();
+        assert!(ran > names.len(), "only {ran} ran");
+    };
+    for dtype in [DType::F32, DType::F16] {
+        for rt in devices_with("cuBLASLt").into_iter().map(frozen) {
+            let product = |[m, n, k]: [usize; 3]| {
+                problem(
+                    &rt,
+                    "matmul",
+                    dtype,
+                    &[("m", m), ("n", n), ("k", k), ("b_t", 1), ("has_bias", 1)],
+                )
+            };
+            check(&rt, "cublaslt", &PRODUCTS.map(product));
         }
-        for (dtype, turn) in
-            types(&rt, "conv2d").into_iter().flat_map(|it| (0..16).map(move |n| (it, n)))
-        {
-            let case = Case::new(&rt, convolution(&rt, dtype, turn), 3);
-            plant_nan(&case, "x", 0);
-            case.check();
+        for rt in devices_with("cuDNN").into_iter().map(frozen) {
+            let convolution = |[n, c, side, k]: [usize; 4]| {
+                let sizes =
+                    [("n", n), ("c", c), ("h", side), ("w", side), ("k", k), ("r", 3), ("s", 3)];
+                problem(&rt, "conv2d", dtype, &sizes)
+            };
+            check(&rt, "cudnn", &CONVOLUTIONS.map(convolution));
         }
     }
 }
@@ -232,10 +268,9 @@ fn tuning_times_several_of_a_librarys_algorithms() {
         {
             let only = Constraints::new().kernels([kernel]);
             let problem = problem(&rt, operation, DType::F16, sizes).constrained(&only);
-            let started = std::time::Instant::now();
+            let started = Instant::now();
             let selection =
                 rt.tune(&problem, |_| started.elapsed() < Duration::from_secs(15)).unwrap();
-            println!("tuned in {:?}", started.elapsed());
             println!("{selection}");
             let timed =
                 selection.alternatives.iter().filter(|it| it.kernel == kernel && it.samples > 0);

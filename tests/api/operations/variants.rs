@@ -189,7 +189,8 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     device.limits.max_workgroup_bytes = 48 << 10;
-    for kernel in rt.kernels().target(Target::Gpu).list() {
+    let kernels = rt.kernels().target(Target::Gpu).list();
+    for kernel in kernels.into_iter().filter(|it| it.template().library().is_none()) {
         let variants =
             [true, false, false].map(|is_default| draw(&kernel, &device, is_default, &mut random));
         let passes = Vec::from_iter(variants.iter().flat_map(|variant| variant.passes().unwrap()));

@@ -141,6 +141,7 @@ impl Card {
             device,
             newest_cuda: nvrtc_major as u32,
             roots: settings.library_paths.clone(),
+            memory_limit: settings.memory_limit.unwrap_or(u64::MAX),
         };
         info.vendor_libraries =
             vec![site.library::<cublaslt::CublasLt>(), site.library::<cudnn::Cudnn>()];

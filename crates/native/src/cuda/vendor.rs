@@ -43,6 +43,7 @@ pub(super) struct Site {
     /// The newest major version of CUDA that is known to suit both the card and its driver.
     pub newest_cuda: u32,
     pub roots: Vec<PathBuf>,
+    pub memory_limit: u64,
 }
 
 impl Site {
@@ -77,6 +78,16 @@ impl<V: Vendor> OnDemand<V> {
         };
         self.loaded.get_or_init(load).as_ref().map_err(Error::clone)
     }
+
+    fn ask(&self, request: &Request<'_>, algorithm: &str) -> Result<PreparedCall> {
+        let call = self.get()?.prepare(request, algorithm).map_err(|error| error.at(V::NAME))?;
+        let tensors: usize = request.tensors.iter().map(|(_, tensor)| tensor.bytes).sum();
+        // The job would fail for want of memory, where a shader might not.
+        if (tensors + call.workspace_bytes) as u64 > self.site.memory_limit {
+            return Err(Error::call("its tensors and its workspace exceed `memory_limit`"));
+        }
+        Ok(call)
+    }
 }
 
 impl<V: Vendor> Library for OnDemand<V> {
@@ -97,7 +108,7 @@ impl<V: Vendor> Library for OnDemand<V> {
         if let Some(answer) = self.answers.lock().get(&key) {
             return answer.clone();
         }
-        let answer = self.get()?.prepare(request, algorithm).map_err(|error| error.at(V::NAME));
+        let answer = self.ask(request, algorithm);
         let mut answers = self.answers.lock();
         if answers.len() == MAX_ANSWERS {
             answers.clear();

@@ -47,23 +47,23 @@ pub(super) struct Notes {
     pub behavior: Vec<c_int>,
 }
 
-pub(super) const TENSOR_CORES: c_int = 0;
-pub(super) const NARROWS_INPUTS: c_int = 1;
-pub(super) const NARROWS_SUMS: c_int = 2;
-pub(super) const FFT: c_int = 3;
-pub(super) const NONDETERMINISTIC: c_int = 4;
-pub(super) const WINOGRAD: c_int = 5;
+const TENSOR_CORES: c_int = 0;
+const NARROWS_INPUTS: c_int = 1;
+const NARROWS_SUMS: c_int = 2;
+const FFT: c_int = 3;
+const NONDETERMINISTIC: c_int = 4;
+const WINOGRAD: c_int = 5;
 
-pub(super) const COMPILES_AT_RUN_TIME: c_int = 0;
+const COMPILES_AT_RUN_TIME: c_int = 0;
 
 impl Notes {
-    /// Fails if the engine may not run. Unless it will be proven, it must also sum plain products.
-    pub fn check(&self, is_f32: bool, will_be_proven: bool) -> Result<()> {
+    /// Fails if the engine may not run.
+    pub fn check(&self, is_f32: bool) -> Result<()> {
         let has = |note| self.numerical.contains(&note);
         let why = if has(NARROWS_INPUTS) || has(NARROWS_SUMS) || (is_f32 && has(TENSOR_CORES)) {
             "computes with less precision than f32"
-        } else if has(FFT) || (has(WINOGRAD) && !will_be_proven) {
-            "spreads one value's error to other results"
+        } else if has(FFT) || has(WINOGRAD) {
+            "spreads a NaN to results that do not depend on it"
         } else if has(NONDETERMINISTIC) {
             "gives results that vary from run to run"
         } else if self.behavior.contains(&COMPILES_AT_RUN_TIME) {
@@ -91,14 +91,11 @@ mod tests {
     }
 
     #[test]
-    fn no_engine_may_round_an_f32_and_winograd_runs_only_once_it_is_proven() {
-        let allows = |note, is_f32, will_be_proven| {
-            Notes { numerical: vec![note], behavior: Vec::new() }
-                .check(is_f32, will_be_proven)
-                .is_ok()
+    fn no_engine_may_round_an_f32_or_transform_its_images() {
+        let allows = |note, is_f32| {
+            Notes { numerical: vec![note], behavior: Vec::new() }.check(is_f32).is_ok()
         };
-        assert!(allows(TENSOR_CORES, false, false) && !allows(TENSOR_CORES, true, true));
-        assert!(allows(WINOGRAD, true, true) && !allows(WINOGRAD, true, false));
-        assert!(!allows(NARROWS_INPUTS, false, true) && !allows(NARROWS_SUMS, false, true));
+        assert!(allows(TENSOR_CORES, false) && !allows(TENSOR_CORES, true));
+        assert!([NARROWS_INPUTS, NARROWS_SUMS, FFT, WINOGRAD].iter().all(|&it| !allows(it, false)));
     }
 }

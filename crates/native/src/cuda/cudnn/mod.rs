@@ -81,7 +81,7 @@ impl Vendor for Cudnn {
     fn algorithms(self: &Arc<Self>, request: &Request<'_>) -> Result<Vec<String>> {
         self.with_graph(request, |graph| {
             let mut names = Vec::new();
-            for configuration in graph.suggestions(true) {
+            for configuration in graph.suggestions() {
                 let name = configuration.to_string();
                 if !names.contains(&name) {
                     names.push(name);
@@ -99,7 +99,7 @@ impl Vendor for Cudnn {
             if algorithm != DEFAULT_ALGORITHM {
                 return graph.plan(&algorithm.parse()?);
             }
-            let first = graph.suggestions(false).find_map(|it| graph.plan(&it).ok());
+            let first = graph.suggestions().find_map(|it| graph.plan(&it).ok());
             first.ok_or_else(|| Error::call("it has no algorithm for this at full precision"))
         })?;
         let ids = request.tensors.iter().map(|(_, tensor)| tensor.position as i64).collect();
@@ -156,7 +156,7 @@ struct Graph<'a> {
 
 impl Graph<'_> {
     /// The library's best guesses that may run, in order. It may still refuse to plan some.
-    fn suggestions(&self, will_be_proven: bool) -> impl Iterator<Item = Configuration> {
+    fn suggestions(&self) -> impl Iterator<Item = Configuration> {
         let ask = |mode| {
             let heuristics = Descriptor::new(self.cudnn, Kind::Heuristics)?
                 .with_parts(HEURISTICS_GRAPH, &self.descriptor)?
@@ -169,27 +169,12 @@ impl Graph<'_> {
             let engine = config.parts(CONFIG_ENGINE, Kind::Engine, 1)?.pop();
             let engine = engine.ok_or_else(|| Error::kernel("a suggestion has no engine"))?;
             let index = engine.get(ENGINE_INDEX)?;
-            if std::env::var_os("KY_DEBUG").is_some() {
-                eprint!(
-                    "[e{index} {:?} {:?}] ",
-                    notes(&engine)?.numerical,
-                    notes(&engine)?.behavior
-                );
-            }
-            notes(&engine)?.check(self.is_f32, will_be_proven)?;
+            notes(&engine)?.check(self.is_f32)?;
             let knobs = config.parts(CONFIG_KNOBS, Kind::KnobChoice, MAX_ELEMENTS)?;
             let knobs = knobs.iter().map(|it| Ok((it.get(KNOB_TYPE)?, it.get(KNOB_VALUE)?)));
             let mut knobs = knobs.collect::<Result<Vec<_>>>()?;
             knobs.sort_unstable();
             Ok::<_, Error>(Configuration { engine: index, knobs })
-        };
-        let ask = move |mode| ask(mode).inspect_err(|e| eprintln!("KY_DEBUG ask {e}"));
-        let read = move |it| {
-            read(it).inspect_err(|e| {
-                if !e.to_string().starts_with("the algo") {
-                    eprintln!("KY_DEBUG read {e}")
-                }
-            })
         };
         HEURISTICS_MODES.into_iter().flat_map(ask).flatten().flat_map(read)
     }
@@ -200,7 +185,7 @@ impl Graph<'_> {
             .with_parts(ENGINE_GRAPH, &self.descriptor)?
             .with(ENGINE_INDEX, &[configuration.engine])?
             .finish()?;
-        notes(&engine)?.check(self.is_f32, true)?;
+        notes(&engine)?.check(self.is_f32)?;
         let knobs = configuration.knobs.iter().map(|&(knob, value)| {
             let choice = Descriptor::new(self.cudnn, Kind::KnobChoice)?;
             choice.with(KNOB_TYPE, &[knob])?.with(KNOB_VALUE, &[value])?.finish()
