@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use kernelyard::{Constraints, DType, KernelDescriptor, Problem, Runtime, Standing, Value};
+use rayon::prelude::*;
 
 use super::case::Case;
 use crate::support::{frozen, native_devices, on};
@@ -208,6 +209,7 @@ fn an_algorithm_is_right_at_each_other_shape_that_the_library_lets_it_take() {
         let suggested = problems[..3].iter().map(|it| template.algorithms(it, &rt.devices()[0]));
         let names = BTreeSet::from_iter(suggested.flat_map(|names| names.into_iter().take(2)));
         let pairs = names.iter().flat_map(|name| problems.iter().map(move |it| (name, it)));
+        let pairs = Vec::from_iter(pairs).into_par_iter();
         let ran = pairs.filter(|(name, problem)| check_pinned(rt, problem, kernel, name)).count();
         assert!(ran > names.len(), "only {ran} ran");
     };
