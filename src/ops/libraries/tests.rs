@@ -54,9 +54,15 @@ fn kernels() -> Vec<KernelDescriptor> {
 
 /// These kernels are for the latest revision, so one that ignored a new argument would be wrong.
 #[test]
-fn each_kernel_heeds_every_scalar_of_its_operation_and_its_shaders_translate_in_every_type() {
+fn each_kernel_heeds_every_argument_of_its_operation_and_its_shaders_translate_in_every_type() {
     for kernel in kernels() {
         let operation = kernel.operation();
+        let heeded: &[&str] = match operation.name() {
+            "conv2d" => &["x", "weight", "bias", "out"],
+            "matmul_i8" => &["a", "b", "c"],
+            _ => &["a", "b", "bias", "residual", "c"],
+        };
+        assert_eq!(Vec::from_iter(operation.tensors().iter().map(|arg| &arg.name)), heeded);
         for &dtype in &operation.tensors()[0].dtypes {
             let fill_in = |flag: Option<&str>| {
                 let sizes = operation.dimensions().iter().map(|name| (name.as_str(), 6.into()));
@@ -70,9 +76,10 @@ fn each_kernel_heeds_every_scalar_of_its_operation_and_its_shaders_translate_in_
             let variant = variant.unwrap_or_else(|| panic!("{kernel:?} takes no {dtype}"));
             let passed = &variant.library_call.as_ref().unwrap().launcher;
             let passed: &Vec<String> = passed.downcast_ref().unwrap();
-            // The activations decide which kernel applies.
+            // A product's activations decide which kernel applies.
+            let is_activation = |name: &str| name.ends_with("elu") && operation.name() != "conv2d";
             let mut scalars = operation.scalars().iter().map(|arg| &arg.name);
-            assert!(scalars.all(|it| passed.contains(it) || it.ends_with("elu")), "{kernel:?}");
+            assert!(scalars.all(|it| passed.contains(it) || is_activation(it)), "{kernel:?}");
             for shader in shaders(&variant).unwrap() {
                 translate(&shader, Options { dialect: Dialect::Cuda, is_built_in: true }).unwrap();
             }

@@ -1,9 +1,10 @@
 //! The built-in operations against f64 loops, as they first serve.
 
 mod case;
-mod exact;
+pub mod exact;
 mod large;
 mod libraries;
+mod quantized;
 mod types;
 mod variants;
 

@@ -64,7 +64,7 @@ impl Nvrtc {
                 // NVRTC loads this by its bare name, and not every release looks beside itself.
                 Library::open(folder.join(builtins_name(nvrtc.version)));
             }
-            Some(nvrtc)
+            Some(nvrtc).filter(Self::can_compile)
         });
         found.map(|nvrtc| Self { headers: find_headers(roots), ..nvrtc }).ok_or_else(|| {
             // CUDA 13 dropped the cards before Turing.
@@ -93,6 +93,13 @@ impl Nvrtc {
             return None;
         }
         Some(Self { functions, version: [major, minor], architecture, headers: None })
+    }
+
+    /// A copy that cannot find its library of built-ins loads, and then fails every compile. The
+    /// card would be preferred through CUDA, and run nothing.
+    fn can_compile(&self) -> bool {
+        Library::open(builtins_name(self.version)).is_some()
+            || self.compile("__global__ void empty() {}", &[]).is_ok()
     }
 
     /// Compiles to a cubin, since an older driver cannot load a newer NVRTC's PTX.
