@@ -21,6 +21,7 @@ macro_rules! kernel_file {
 mod attention;
 mod conv2d;
 mod elementwise;
+mod libraries;
 mod matmul;
 mod movement;
 mod norm;
@@ -29,6 +30,9 @@ mod quantized;
 mod reduce;
 mod softmax;
 mod strided_copy;
+mod window;
+
+pub(crate) use libraries::files as library_files;
 
 use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 
@@ -37,7 +41,8 @@ use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 const MAX_TERMS: [(&str, &str); 2] = [("row_terms", "131_072"), ("product_terms", "2_097_152")];
 
 /// The files that CPU kernels share. Each is paired with a string that any code using it contains.
-const SHARED_FILES: [(&str, &str); 3] = [
+const SHARED_FILES: [(&str, &str); 4] = [
+    ("crate::ops::window", include_str!("window.rs")),
     ("crate::ops::matmul", include_str!("matmul/cpu.rs")),
     ("crate::ops::numbers", include_str!("numbers.rs")),
     ("exp(", EXP_SOURCE),
@@ -84,8 +89,11 @@ mod tests {
 
     #[test]
     fn a_cpu_kernels_version_follows_each_file_that_it_runs() {
-        let [matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
-        assert_eq!(shared_files_used_by(include_str!("conv2d/cpu.rs")), [matmul, numbers, exp]);
+        let [window, matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
+        assert_eq!(
+            shared_files_used_by(include_str!("conv2d/cpu.rs")),
+            [window, matmul, numbers, exp]
+        );
         assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [numbers]);
         let edited = format!("{numbers}\n");
         assert_ne!(source_version("own", [numbers]), source_version("own", [&*edited]));

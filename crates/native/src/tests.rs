@@ -63,6 +63,7 @@ impl<A: Api> Scripted<A> {
                     function: launch.function.clone(),
                     call: launch.call.map(slice),
                 }),
+                Command::Library(call) => Command::Library(call.clone()),
                 Command::Fill(to, pattern) => Command::Fill(slice(to), *pattern),
                 Command::Copy { from, to } => Command::Copy { from: slice(from), to: slice(to) },
                 Command::Upload(from, to) => Command::Upload(from.clone(), slice(to)),

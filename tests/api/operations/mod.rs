@@ -3,6 +3,7 @@
 mod case;
 pub mod exact;
 mod large;
+mod libraries;
 mod quantized;
 mod types;
 mod variants;

@@ -47,6 +47,8 @@ fn draw(
                 (_, "batch" | "r" | "s" | "stride_h" | "stride_w" | "kv_heads")
                 | ("conv2d", "n") => &[1, 2, 3],
                 (_, "pad_h" | "pad_w") => &[0, 1, 4],
+                (_, "dilation_h" | "dilation_w") => &[1, 1, 3],
+                (_, "groups") => &[1, 2, 3, 8, 17],
                 (_, "heads" | "tokens") => &[1, 2, 6],
                 (_, "bits") => &[4, 8],
                 (_, "group") => &[32, 128, 3, 20],
@@ -114,7 +116,8 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
     let mut checked = 0;
     for kernel in rt.kernels().target(info.target).list() {
         let template = kernel.template();
-        if !is_wanted(kernel.operation().name()) {
+        // A library may not be installed, and has tests of its own.
+        if !is_wanted(kernel.operation().name()) || template.library().is_some() {
             continue;
         }
         // These differ from `eq` and `lt` in one operator, and have a test of their own.
@@ -197,7 +200,8 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     device.limits.max_workgroup_bytes = 48 << 10;
-    for kernel in rt.kernels().target(Target::Gpu).list() {
+    let kernels = rt.kernels().target(Target::Gpu).list();
+    for kernel in kernels.into_iter().filter(|it| it.template().library().is_none()) {
         let variants =
             [true, false, false].map(|is_default| draw(&kernel, &device, is_default, &mut random));
         let passes = Vec::from_iter(variants.iter().flat_map(|variant| variant.passes().unwrap()));
