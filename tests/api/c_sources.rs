@@ -179,6 +179,26 @@ fn arguments_that_differ_from_the_parameters_are_refused() {
 }
 
 #[test]
+fn a_pointer_to_one_of_cudas_16_bit_floats_takes_no_tensor_of_the_other() {
+    let compile = |pointee: &str, dtype: &str| {
+        let file = format!(
+            "[operation]\nname = 'saxpy'\nargs = [{{ name = 'y', access = 'write', type = '{dtype}', shape = ['n'] }}]
+            [[kernel]]\nname = 'k'\nsource = 'k.cu'\nreference = true\n{}",
+            keys("'y'")
+        );
+        let code = format!(
+            "struct __half {{ short bits; }};\nstruct __nv_bfloat16 {{ short bits; }};
+            struct __half2 {{ __half x, y; }};\n__global__ void saxpy({pointee}* y) {{}}"
+        );
+        compile("cuda", KernelFile::from_text("k.toml", &file).source("k.cu", code))
+    };
+    compile("__half2", "f16").unwrap();
+    compile("__nv_bfloat16", "bf16").unwrap();
+    assert_has(&message(compile("__half2", "bf16")), &["a pointer to f16 vectors, but"]);
+    assert_has(&message(compile("__nv_bfloat16", "f16")), &["a pointer to bf16, but"]);
+}
+
+#[test]
 fn a_number_that_its_parameter_cannot_hold_fails_the_job() {
     for device in native_devices() {
         let (rt, code) =

@@ -47,6 +47,7 @@ pub(crate) enum Class {
     Signed,
     Unsigned,
     Float,
+    BFloat,
 }
 
 impl Module {
@@ -105,9 +106,9 @@ impl CType {
         let classes: &[Class] = match dtype {
             _ if self.bytes == 0 => return true,
             DType::Struct(bytes) => return bytes == self.bytes,
-            // CUDA's `half` is a struct, and code without its header holds the bits in a short.
+            // Code without CUDA's headers holds the bits in a short, or in a struct of its own.
             DType::F16 => &[Class::Float, Class::Other, Class::Unsigned],
-            DType::BF16 => &[Class::Other, Class::Unsigned],
+            DType::BF16 => &[Class::BFloat, Class::Other, Class::Unsigned],
             DType::Bool => &[Class::Bool, Class::Unsigned, Class::Signed],
             DType::F32 | DType::F64 => &[Class::Float],
             DType::I8 | DType::I32 | DType::I64 => &[Class::Signed],
@@ -123,7 +124,7 @@ impl CType {
         let range = match (self.class, self.bytes) {
             (Class::Float, 4) => return Some((number as f32).to_le_bytes().into()),
             (Class::Float, 8) => return Some(number.to_le_bytes().into()),
-            (Class::Float | Class::Other, _) => return None,
+            (Class::Float | Class::BFloat | Class::Other, _) => return None,
             (Class::Bool, _) => 0..2,
             (Class::Signed, _) => -(1i128 << bits) / 2..(1 << bits) / 2,
             (Class::Unsigned, _) => 0..1 << bits,
@@ -155,6 +156,7 @@ impl fmt::Display for CType {
             Class::Signed => write!(f, "i{bits}")?,
             Class::Unsigned => write!(f, "u{bits}")?,
             Class::Float => write!(f, "f{bits}")?,
+            Class::BFloat => write!(f, "bf{bits}")?,
         }
         if self.bytes != self.part_bytes { f.write_str(" vectors") } else { Ok(()) }
     }

@@ -9,7 +9,14 @@ pub(super) use cpu::{Matrix, multiply};
 pub(super) fn files() -> [KernelFile; 3] {
     let floats = |name: &str, leading: &str, batch: &str| {
         let toml = render!(
-            ["kernels.toml", "sizes.toml", "whole.toml", "split.toml", "tiles.toml"],
+            [
+                "kernels.toml",
+                "sizes.toml",
+                "whole.toml",
+                "split.toml",
+                "tiles.toml",
+                "../tensor_cores/keys.toml"
+            ],
             name = name,
             leading = leading,
             batch = batch
@@ -27,6 +34,10 @@ pub(super) fn files() -> [KernelFile; 3] {
                 "locate.wgsl",
                 "operand.wgsl",
                 "result.wgsl",
+                "tensor_cores.cu",
+                "../tensor_cores/tiles.cuh",
+                "../tensor_cores/mma.cuh",
+                "../tensor_cores/wgmma.cuh",
                 "../combine.wgsl",
                 "../elements.wgsl"
             ],

@@ -309,6 +309,7 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
     kernels.retain(|kernel| {
         let features = kernel.template().features();
         is_wanted(kernel.operation().name())
+            && device.accepts(kernel.template().code_kind())
             && features.iter().all(|it| device.features.contains(it))
     });
     let (floats, integers, flags, tensors) = Default::default();

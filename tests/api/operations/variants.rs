@@ -7,16 +7,17 @@ use kernelyard::{
     Backend, ComputeKernel, Constraints, DeviceInfo, DeviceKind, Feature, KernelDescriptor,
     Problem, Runtime, Target, Value,
 };
+use kernelyard_core::kernel::CodeKind;
 use kernelyard_native::cuda::Nvrtc;
-use kernelyard_shader::{Dialect, Options, shaders, translate};
+use kernelyard_shader::{Dialect, Options, c_functions, shaders, translate};
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::case::Case;
 use crate::support::{frozen, gpus};
 
-/// The only kernel that may go unchecked: it needs Vulkan and matrix hardware.
-const OPTIONAL_KERNEL: &str = "cooperative";
+/// The only kernels that may go unchecked: they need matrix hardware.
+const OPTIONAL_KERNELS: [&str; 3] = ["cooperative", "mma", "wgmma"];
 
 /// Few drawn problems have a result of only zeros, so this many in a row mean a fault.
 const MAX_DRAWS: usize = 20;
@@ -117,7 +118,10 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
     for kernel in rt.kernels().target(info.target).list() {
         let template = kernel.template();
         // A library may not be installed, and has tests of its own.
-        if !is_wanted(kernel.operation().name()) || template.library().is_some() {
+        if !is_wanted(kernel.operation().name())
+            || template.library().is_some()
+            || !info.accepts(template.code_kind())
+        {
             continue;
         }
         // These differ from `eq` and `lt` in one operator, and have a test of their own.
@@ -125,7 +129,7 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
             continue;
         }
         if let Some(missing) = template.features().iter().find(|it| !info.features.contains(it)) {
-            assert_eq!(kernel.name(), OPTIONAL_KERNEL, "{template} needs {missing}");
+            assert!(OPTIONAL_KERNELS.contains(&kernel.name()), "{template} needs {missing}");
             println!("skipping {template}, since {} lacks {missing}", info.name);
             continue;
         }
@@ -135,6 +139,9 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         } else if info.backend == Backend::OpenCl && info.kind == DeviceKind::SoftwareGpu {
             // PoCL takes many seconds over a large kernel.
             1
+        } else if template.code_kind() == CodeKind::Cuda {
+            // Its layouts and types are compiled in, and no other device tests them.
+            12
         } else if kernel.operation().name() == "matmul_quantized" {
             // Its tiles are matmul's, which are sampled there, and it has tests of its own.
             2
@@ -201,7 +208,7 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     device.limits.max_workgroup_bytes = 48 << 10;
     let kernels = rt.kernels().target(Target::Gpu).list();
-    for kernel in kernels.into_iter().filter(|it| it.template().library().is_none()) {
+    for kernel in kernels.into_iter().filter(|it| it.template().code_kind() == CodeKind::Shader) {
         let variants =
             [true, false, false].map(|is_default| draw(&kernel, &device, is_default, &mut random));
         let passes = Vec::from_iter(variants.iter().flat_map(|variant| variant.passes().unwrap()));
@@ -231,7 +238,7 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
 
 /// NVRTC needs no card, so this runs everywhere.
 #[test]
-fn every_shader_compiles_with_nvrtc() {
+fn every_kernel_compiles_with_nvrtc() {
     const ARCHITECTURE: i32 = 90;
 
     let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");
@@ -241,12 +248,19 @@ fn every_shader_compiles_with_nvrtc() {
     let (mut device, mut random) = (rt.devices()[0].clone(), Rng::with_seed(0));
     (device.limits.max_threads, device.limits.max_workgroup_bytes) = (1024, 48 << 10);
     device.backend = Backend::Cuda;
-    device.features.push(Feature::Subgroups);
+    device.accepted_code = &[CodeKind::Shader, CodeKind::Cuda];
+    device.features.extend([Feature::Subgroups, Feature::WarpgroupMatrices]);
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     let kernels = rt.kernels().target(Target::Gpu).list();
     assert!(kernels.len() > 50);
-    for kernel in kernels {
+    for kernel in kernels.into_iter().filter(|it| device.accepts(it.template().code_kind())) {
         let variant = draw(&kernel, &device, false, &mut random);
+        if kernel.template().code_kind() == CodeKind::Cuda {
+            let [function] = &c_functions(&variant).unwrap()[..] else { panic!("{variant:?}") };
+            let checked = nvrtc.compile_c(function).and_then(|module| module.check(function));
+            checked.unwrap_or_else(|error| panic!("{variant:?}: {error}"));
+            continue;
+        }
         for shader in shaders(&variant).unwrap() {
             let options = Options { dialect: Dialect::Cuda, is_built_in: true };
             let cubin = translate(&shader, options)

@@ -106,7 +106,7 @@ impl ComputeKernel {
     /// Whether its trials run in a helper process, because a bug in it could crash this one.
     #[doc(hidden)]
     pub fn is_isolated(&self) -> bool {
-        self.template.code_kind().is_c()
+        self.template.code_kind().is_c() && !self.template.is_built_in
     }
 
     /// This kernel, sized for another problem. `None` if it does not apply to that problem, or

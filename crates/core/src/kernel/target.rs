@@ -94,6 +94,8 @@ pub enum Feature {
     /// Subgroups that always have 32 threads.
     #[serde(rename = "subgroups_of_32")]
     SubgroupsOf32,
+    /// CUDA's `wgmma`: matrix products by four warps together, which only Hopper has.
+    WarpgroupMatrices,
 }
 
 macro_rules! displayed_as_in_files {

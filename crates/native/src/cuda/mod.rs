@@ -29,6 +29,9 @@ const MIN_SUBGROUP_ARCHITECTURE: c_int = 70;
 /// Ampere, the first with the `mma` that cooperative matrices are translated to.
 const MIN_MATRIX_ARCHITECTURE: c_int = 80;
 
+/// The only one with `wgmma`.
+const HOPPER: c_int = 90;
+
 /// Each card, or why it cannot be used. If there is none, the one entry says why.
 pub fn adapters(settings: &Settings) -> Vec<Result<Adapter>> {
     let adapter = |card: Card| Adapter::new(card.info.clone(), settings, move || card.connect());
@@ -127,6 +130,9 @@ impl Card {
         }
         if architecture >= MIN_MATRIX_ARCHITECTURE {
             info.features.push(Feature::CooperativeMatrices);
+        }
+        if architecture == HOPPER {
+            info.features.push(Feature::WarpgroupMatrices);
         }
         info.model = text(Driver::cuDeviceGetName)?;
         let [nvrtc_major, nvrtc_minor] = nvrtc.version;

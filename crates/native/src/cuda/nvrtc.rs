@@ -125,7 +125,9 @@ impl Nvrtc {
     ) -> Result<(Vec<u8>, Vec<CString>)> {
         let expressions = expressions.iter().map(|text| CString::new(&**text));
         let expressions: Vec<_> = expressions.collect::<Result<_, _>>().map_err(Error::kernel)?;
-        let architecture = format!("--gpu-architecture=sm_{}", self.architecture);
+        // The suffix allows the instructions that later cards lack.
+        let suffix = if self.architecture == super::HOPPER { "a" } else { "" };
+        let architecture = format!("--gpu-architecture=sm_{}{suffix}", self.architecture);
         let options = options.iter().copied().chain([&*architecture]).map(CString::new);
         let options: Vec<_> = options.collect::<Result<_, _>>().map_err(Error::kernel)?;
         let pointers = Vec::from_iter(options.iter().map(|option| option.as_ptr()));

@@ -1,12 +1,15 @@
 // Describes a function's parameters as numbers, which signature.rs reads from mangled names.
 // Its names are in mixed case, so that a macro from the user's options is unlikely to be one.
+struct __half;
+struct __nv_bfloat16;
+
 namespace kernelyard_signature {
 
 typedef unsigned long long Code;
 
 template <class Type> __device__ Type& Some();
 
-// The cases of `Class`, in order: other, bool, signed, unsigned, float.
+// The cases of `Class`, in order: other, bool, signed, unsigned, float, bfloat.
 template <class Type> struct Class { static const Code Bits = __is_enum(Type) ? 2 : 0; };
 template <class Type> struct Class<const Type> : Class<Type> {};
 template <class Type> struct Class<volatile Type> : Class<Type> {};
@@ -27,6 +30,8 @@ KERNELYARD_CLASS(unsigned long, 3)
 KERNELYARD_CLASS(unsigned long long, 3)
 KERNELYARD_CLASS(float, 4)
 KERNELYARD_CLASS(double, 4)
+KERNELYARD_CLASS(__half, 4)
+KERNELYARD_CLASS(__nv_bfloat16, 5)
 
 // The bits from 4 hold the class, from 8 the size of a part, and from 32 the whole size.
 template <class Type, class = void> struct Part {

@@ -33,7 +33,14 @@ pub(super) fn read(binary: Vec<u8>, names: &[CString]) -> Option<Module> {
     let numbers: Vec<u64> = numbers.iter().map(number).collect::<Option<_>>()?;
     let (&count, codes) = numbers.split_first()?;
     let decode = |&code: &u64| {
-        let classes = [Class::Other, Class::Bool, Class::Signed, Class::Unsigned, Class::Float];
+        let classes = [
+            Class::Other,
+            Class::Bool,
+            Class::Signed,
+            Class::Unsigned,
+            Class::Float,
+            Class::BFloat,
+        ];
         Some(CType {
             passing: if code & 1 == 1 { Passing::Pointer } else { Passing::Value },
             bytes: (code >> 32) as usize,

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use super::KernelTemplate;
 use crate::error::{Error, Result};
 use crate::kernel::operation::{TypeVariable, either};
-use crate::kernel::{Backend, DType, DeviceInfo, Feature, Problem, Value};
+use crate::kernel::{Backend, CodeKind, DType, DeviceInfo, Feature, Problem, Value};
 
 /// What a template's shaders turn out to need, with one choice of types.
 pub(super) struct Requirements {
@@ -29,7 +29,8 @@ impl KernelTemplate {
     /// it. Only those of the same card count, if it has any. With no `problem`, any one will do.
     ///
     /// Every built-in operation can run on the CPU, so a built-in kernel never brings in a card
-    /// that would otherwise go unused. Nor does a library bring in an API, since shaders do its work.
+    /// that would otherwise go unused. Nor does a library or a .cu file bring in an API, since shaders
+    /// can do its work.
     pub(crate) fn needs(
         &self,
         standby: &DeviceInfo,
@@ -38,7 +39,7 @@ impl KernelTemplate {
     ) -> bool {
         let earlier = || devices.iter().take_while(|device| device.name != standby.name);
         let is_shared = earlier().any(|device| device.shares_card_with(standby));
-        if self.is_built_in && (!is_shared || self.call.is_some()) {
+        if self.is_built_in && (!is_shared || self.code_kind() != CodeKind::Shader) {
             return false;
         }
         let rivals = || earlier().filter(|device| !is_shared || device.shares_card_with(standby));
