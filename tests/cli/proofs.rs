@@ -33,6 +33,15 @@ fn with_old_profile() -> (Shell, String) {
 const SHIPPED: &str = "--config shipped.toml --frozen --device gpu0 --kernels kernels.toml";
 
 #[test]
+fn a_built_in_kernels_old_proof_stands() {
+    let (shell, _) = with_old_profile();
+    let ran = shell.run(&format!("explain matmul_i8 m=40 n=24 k=512 {SHIPPED} --json"));
+    let chosen = &serde_json::from_str::<Value>(&ran.stdout).unwrap()["chosen"];
+    assert!(chosen["parameters"]["BM"] == 32 && chosen["samples"] == 63, "{chosen}");
+    assert!(!ran.stderr.contains("earlier release"), "{}", ran.stderr);
+}
+
+#[test]
 fn a_revised_built_in_kernels_old_proof_does_not_count_and_needs_no_warning() {
     let (shell, _) = with_old_profile();
     let ran = shell.run(&format!("explain softmax rows=512 cols=24 {SHIPPED} --json"));
