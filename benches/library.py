@@ -307,8 +307,8 @@ def compare(cases: list[Case], device: str, profile: Path, effort: Effort) -> di
     best, eager = (geometric_mean(each) for each in zip(*ratios, strict=True))
     aside = "" if effort.device_clock else f"; from Python, {eager:.3f}"
     print(f"The geometric mean of {len(cases)} ratios is {best:.3f}{aside}.")
-    worst, case = min(zip((ratio for ratio, _ in ratios), map(str, outcomes), strict=True))
-    print(f"The worst is {worst:.2f}, for {case}.")
+    worst, name = min(zip((ratio for ratio, _ in ratios), map(str, outcomes), strict=True))
+    print(f"The worst is {worst:.2f}, for {name}.")
     return outcomes
 
 
