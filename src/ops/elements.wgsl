@@ -79,3 +79,20 @@ fn store_{{ name }}(at: u32, value: {{ lane(type, width, moves) }}) {
     {% endif %}
 }
 {% endmacro %}
+
+{# Declares a tensor of numbers that is updated in place, with both `load_NAME` and `store_NAME`. #}
+{% macro updated(name, binding, type, width=1) %}
+{{ output(name, binding, type, width) }}
+
+fn load_{{ name }}(at: u32) -> {{ lane(type, width) }} {
+    {% if type != "bf16" %}
+    return {{ lane(type, width) }}({{ name }}[at]);
+    {% elif width == 4 %}
+    return bitcast<vec4f>(({{ name }}[at].xxyy >> vec4(0u, 16u, 0u, 16u)) << vec4(16u));
+    {% elif supports_f16 %}
+    return bitcast<f32>(u32({{ name }}[at]) << 16u);
+    {% else %}
+    return bitcast<f32>((atomicLoad(&{{ name }}[at / 2u]) >> (at % 2u * 16u)) << 16u);
+    {% endif %}
+}
+{% endmacro %}

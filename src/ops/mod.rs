@@ -19,17 +19,24 @@ macro_rules! kernel_file {
 }
 
 mod attention;
+mod concat;
 mod conv2d;
+mod cumsum;
 mod elementwise;
+mod exponentials;
 mod libraries;
 mod matmul;
 mod movement;
 mod norm;
 mod numbers;
+mod pool;
 mod quantized;
 mod reduce;
+mod rope;
+mod scatter_add;
 mod softmax;
 mod strided_copy;
+mod top_k;
 mod window;
 
 pub(crate) use libraries::files as library_files;
@@ -41,7 +48,8 @@ use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 const MAX_TERMS: [(&str, &str); 2] = [("row_terms", "131_072"), ("product_terms", "2_097_152")];
 
 /// The files that CPU kernels share. Each is paired with a string that any code using it contains.
-const SHARED_FILES: [(&str, &str); 4] = [
+const SHARED_FILES: [(&str, &str); 5] = [
+    ("crate::ops::exponentials", include_str!("exponentials.rs")),
     ("crate::ops::window", include_str!("window.rs")),
     ("crate::ops::matmul", include_str!("matmul/cpu.rs")),
     ("crate::ops::numbers", include_str!("numbers.rs")),
@@ -51,8 +59,12 @@ const SHARED_FILES: [(&str, &str); 4] = [
 pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
     (matmul::files().into_iter())
         .chain(elementwise::files())
-        .chain([softmax::file(), attention::file(), conv2d::file()])
+        .chain(softmax::files())
+        .chain(attention::files())
+        .chain([conv2d::file()])
         .chain([quantized::file()])
+        .chain(pool::files())
+        .chain([rope::file(), cumsum::file(), top_k::file(), scatter_add::file(), concat::file()])
         .chain(norm::files())
         .chain(reduce::files())
         .chain(movement::files())
@@ -89,7 +101,7 @@ mod tests {
 
     #[test]
     fn a_cpu_kernels_version_follows_each_file_that_it_runs() {
-        let [window, matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
+        let [_, window, matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
         assert_eq!(
             shared_files_used_by(include_str!("conv2d/cpu.rs")),
             [window, matmul, numbers, exp]

@@ -113,21 +113,9 @@ pub(super) fn add_products(sums: &mut [f32; LANES], a: &[f32; LANES], b: &[f32; 
 
 /// A tensor of any float type, as f32.
 pub(super) fn floats<'a>(call: &CpuCall<'a>, name: &str) -> Result<Cow<'a, [f32]>> {
-    first_floats(call, name, usize::MAX)
-}
-
-/// The same, of which only this many are needed.
-pub(super) fn first_floats<'a>(
-    call: &CpuCall<'a>,
-    name: &str,
-    count: usize,
-) -> Result<Cow<'a, [f32]>> {
-    fn first<T>(all: &[T], count: usize) -> &[T] {
-        all.get(..count).unwrap_or(all)
-    }
     Ok(match dtype(call, name)? {
-        DType::F16 => first(call.input::<f16>(name)?, count).to_f32_vec().into(),
-        DType::BF16 => first(call.input::<bf16>(name)?, count).to_f32_vec().into(),
+        DType::F16 => call.input::<f16>(name)?.to_f32_vec().into(),
+        DType::BF16 => call.input::<bf16>(name)?.to_f32_vec().into(),
         _ => Cow::Borrowed(call.input(name)?),
     })
 }

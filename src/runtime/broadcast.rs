@@ -1,4 +1,4 @@
-//! Broadcasting the inputs of an elementwise operation, by NumPy's rule.
+//! Broadcasting, by NumPy's rule, the inputs of an elementwise operation and those marked `broadcast`.
 
 use std::sync::Arc;
 
@@ -12,11 +12,34 @@ pub(super) type Replacements = Vec<(String, Tensor)>;
 
 impl JobBuilder<'_> {
     /// A broadcast view for each input that needs one. There is none if the call fits its signature
-    /// as it is, or if it is not elementwise.
+    /// as it is.
     pub(super) fn broadcast_inputs(&self, operation: &Arc<Operation>) -> Result<Replacements> {
-        if !operation.is_elementwise || self.bind(operation).is_ok() {
-            return Ok(Vec::new());
+        if self.bind(operation).is_ok() {
+            Ok(Vec::new())
+        } else if operation.is_elementwise {
+            self.broadcast_together(operation)
+        } else {
+            self.broadcast_marked(operation)
         }
+    }
+
+    /// Broadcasts each marked input to the shape that the other arguments give it.
+    fn broadcast_marked(&self, operation: &Arc<Operation>) -> Result<Replacements> {
+        let (_, tensors) = self.split_args(operation)?;
+        let mut replacements = Vec::new();
+        for (arg, tensor) in operation.tensors().iter().zip(tensors) {
+            let (true, Some(tensor)) = (arg.broadcasts, tensor) else { continue };
+            let mut others = self.clone();
+            others.args.retain(|(name, _)| !operation.tensor(name).is_ok_and(|it| it.1.broadcasts));
+            let (shape, _) = others.bind(operation)?.0.expected(arg)?;
+            let view = tensor.broadcast_to(&shape);
+            let view = view.map_err(|error| error.at(format!("`{}`", arg.name)))?;
+            replacements.push((arg.name.clone(), view));
+        }
+        Ok(replacements)
+    }
+
+    fn broadcast_together(&self, operation: &Arc<Operation>) -> Result<Replacements> {
         let (_, tensors) = self.split_args(operation)?;
         let given =
             operation.tensors().iter().zip(tensors).filter_map(|(arg, it)| Some((arg, it?)));

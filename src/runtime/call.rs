@@ -26,7 +26,7 @@ type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
 pub(super) struct Checked<'a> {
     pub problem: Problem,
     tensors: Tensors<'a>,
-    scalars: Scalars,
+    pub scalars: Scalars,
 }
 
 impl Checked<'_> {
@@ -122,7 +122,7 @@ impl<'a> JobBuilder<'a> {
         let kernels = self.runtime.core.index.get(self.operation)?;
         match self.validate(&kernels.operation) {
             Ok(checked) if checked.tensors.iter().flatten().all(|it| it.is_contiguous()) => {
-                let route = self.find_route(&checked.problem, &kernels).await?;
+                let route = self.find_route(&checked.problem, &checked.scalars, &kernels).await?;
                 Ok(Resolved::Single(self.job_spec(route, &checked).into()))
             }
             // Boxed, to keep the future small in the common case above.
@@ -161,14 +161,15 @@ impl<'a> JobBuilder<'a> {
     pub(super) async fn find_route(
         &self,
         problem: &Problem,
+        scalars: &[Value],
         kernels: &Arc<Implementations>,
     ) -> Result<Arc<Route>> {
-        match self.route(problem, kernels) {
+        match self.route(problem, scalars, kernels) {
             Ok(route) => Ok(route),
             // Constraints may exclude every reference. Another candidate must then be proven first.
             Err(refusal) => {
                 Box::pin(self.runtime.prove_one(problem, kernels, refusal)).await?;
-                self.route(problem, kernels)
+                self.route(problem, scalars, kernels)
             }
         }
     }
@@ -281,8 +282,24 @@ impl<'a> JobBuilder<'a> {
         Ok((values, tensors))
     }
 
+    /// A route that follows the job's bucket if it can, and otherwise the problem's own.
+    fn route(
+        &self,
+        problem: &Problem,
+        scalars: &[Value],
+        kernels: &Arc<Implementations>,
+    ) -> Result<Arc<Route>> {
+        if let Some(bucket) = self.runtime.core.context.bucket(problem, Some(scalars), kernels)
+            && let Ok(route) = self.own_route(&bucket, kernels)
+            && let Some(shared) = route.share(problem)
+        {
+            return Ok(shared.into());
+        }
+        self.own_route(problem, kernels)
+    }
+
     /// The problem's cached route, or a first one if the problem is new.
-    fn route(&self, problem: &Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
+    fn own_route(&self, problem: &Problem, kernels: &Arc<Implementations>) -> Result<Arc<Route>> {
         let core = &self.runtime.core;
         if let Some(route) = core.routes.get(problem) {
             return Ok(route.clone());

@@ -32,6 +32,17 @@ impl Runtime {
 
     /// [`Self::explain`], without blocking.
     pub async fn explain_async(&self, problem: &Problem) -> Result<KernelSelection> {
+        if let Some(kernels) = self.core.index.find(problem.operation().name())
+            && let Some(bucket) = self.core.context.bucket(problem, None, &kernels)
+            && !self.core.routes.get(&bucket).is_some_and(|route| route.is_closed())
+            && let Ok(selection) = self.explain_exactly(&bucket).await
+        {
+            return Ok(selection);
+        }
+        self.explain_exactly(problem).await
+    }
+
+    async fn explain_exactly(&self, problem: &Problem) -> Result<KernelSelection> {
         let explain = || {
             self.request(|reply| {
                 self.send_to_selector(SelectorMessage::Explain(problem.clone(), reply))
@@ -74,10 +85,13 @@ impl Runtime {
         let data = self.seeded_job(problem, self.core.context.settings.seed)?;
         let (job, jobs) = (data.job().prepare_async().await?, AtomicU32::new(0));
         let serve = async {
-            let mut tuning = None;
+            let mut tuning: Option<TuningGuard<'_>> = None;
             loop {
                 job.submit_async().await?.wait_async().await?;
-                tuning.get_or_insert_with(|| TuningGuard::begin(self, problem));
+                let tuned = job.tuned_problem().await?;
+                if tuning.as_ref().is_none_or(|guard| guard.1 != tuned) {
+                    tuning = Some(TuningGuard::begin(self, tuned));
+                }
                 jobs.fetch_add(1, Ordering::Relaxed);
             }
         };
@@ -94,7 +108,7 @@ impl Runtime {
                 if seen < 2 && started.elapsed() < WARM_UP_TIMEOUT {
                     continue;
                 }
-                let selection = self.explain_async(problem).await?;
+                let selection = self.explain_exactly(&job.tuned_problem().await?).await?;
                 let is_stuck = selection.chosen.samples == 0 && seen > MAX_UNTIMED_JOBS;
                 let has_ended = seen > before.max(1) && (!selection.searching || is_stuck);
                 if has_ended || !keep_going(&selection) {
@@ -158,10 +172,10 @@ impl Runtime {
 }
 
 /// Exempts a problem's trials from the budget, until it is dropped.
-struct TuningGuard<'a>(&'a Runtime, &'a Problem);
+struct TuningGuard<'a>(&'a Runtime, Problem);
 
 impl<'a> TuningGuard<'a> {
-    fn begin(runtime: &'a Runtime, problem: &'a Problem) -> Self {
+    fn begin(runtime: &'a Runtime, problem: Problem) -> Self {
         runtime.send_to_selector(SelectorMessage::Tuning(problem.clone(), true));
         Self(runtime, problem)
     }

@@ -10,7 +10,7 @@ use super::staging::Resolved;
 use super::wait::block_on;
 use super::{Argument, Job, JobBuilder, Runtime, Tensor};
 use crate::error::{Error, Result};
-use crate::kernel::{Constraints, Value};
+use crate::kernel::{Constraints, Problem, Value};
 use crate::message::Priority;
 
 /// A job that was checked once, and can be submitted many times at less cost. It keeps its tensors
@@ -87,6 +87,11 @@ impl PreparedJob {
     /// As [`JobBuilder::try_submit`].
     pub fn try_submit(&self) -> Result<Option<Job>> {
         self.call.runtime.core.driver.try_submit(block_on(self.resolve())?)
+    }
+
+    /// The problem that its times count for.
+    pub(super) async fn tuned_problem(&self) -> Result<Problem> {
+        Ok(self.resolve().await?.route().tuned().problem.clone())
     }
 
     /// The checked job. It is checked again after `set`, or once its route is out of date.

@@ -3,7 +3,6 @@
 //!
 //! The copies are jobs of the built-in operation `strided_copy`, before and after the call's own.
 
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use super::broadcast::Replacements;
@@ -45,7 +44,7 @@ impl Resolved {
 
     /// Whether the selector has stopped updating one of its routes.
     pub fn is_retired(&self) -> bool {
-        let is_retired = |job: &JobSpec| job.route.is_retired.load(Ordering::Relaxed);
+        let is_retired = |job: &JobSpec| !job.route.is_current();
         match self {
             Self::Single(job) => is_retired(job),
             Self::Staged(jobs) => jobs.steps.iter().any(is_retired),
@@ -96,10 +95,10 @@ impl JobBuilder<'_> {
         kernels: &Arc<Implementations>,
     ) -> Result<Resolved> {
         let problem = self.with_readable_views(checked, kernels);
-        let route = match self.find_route(&problem, kernels).await {
+        let route = match self.find_route(&problem, &checked.scalars, kernels).await {
             // Constraints may allow only kernels that do not read strides.
             Err(_) if problem != checked.problem => {
-                self.find_route(&checked.problem, kernels).await?
+                self.find_route(&checked.problem, &checked.scalars, kernels).await?
             }
             route => route?,
         };
@@ -163,7 +162,8 @@ impl JobBuilder<'_> {
         };
         let all = kinds.iter().fold(checked.problem.clone(), add);
         // Only a problem whose views can be read has a route, so this saves checking again.
-        if self.runtime.core.routes.contains_key(&all) {
+        let bucket = self.runtime.core.context.bucket(&all, Some(&checked.scalars), kernels);
+        if bucket.iter().chain([&all]).any(|it| self.runtime.core.routes.contains_key(it)) {
             return all;
         }
         kinds.iter().fold(checked.problem.clone(), |problem, kind| {
@@ -237,7 +237,8 @@ impl Runtime {
         let checked = job.validate(&kernels.operation).map_err(|error| error.at(job.operation))?;
         let (part, view) = strided.in_aligned_part();
         let problem = checked.problem.clone().with_view(position, ViewKind::of(&view, dtype));
-        let mut spec = job.job_spec(job.find_route(&problem, &kernels).await?, &checked);
+        let mut spec =
+            job.job_spec(job.find_route(&problem, &checked.scalars, &kernels).await?, &checked);
         spec.tensors[position] = part;
         spec.scalars.extend(view.values());
         Ok(spec)

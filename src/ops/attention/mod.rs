@@ -1,14 +1,40 @@
-//! Causal attention over a cache of keys and values.
+//! `attention`, and `causal_attention` over a cache. They differ only in their layouts.
 
 mod cpu;
 
 use crate::kernel::KernelFile;
 
-pub(super) fn file() -> KernelFile {
-    kernel_file!(
-        "causal_attention",
-        &render!(["kernels.toml"]),
-        ["online.wgsl", "../combine.wgsl"],
-        [attend]
-    )
+pub(super) fn files() -> [KernelFile; 2] {
+    let file = |name: &str, [operation, layout]: [&str; 2], function: &str, bind: &str| {
+        let toml = render!(
+            [
+                "kernels.toml",
+                "sizes.toml",
+                "bucket.toml",
+                "attention.toml",
+                "attention_layout.toml",
+                "causal.toml",
+                "causal_layout.toml"
+            ],
+            operation = operation,
+            layout = layout,
+            function = function,
+            bind = bind
+        );
+        kernel_file!(
+            name,
+            &toml,
+            ["online.wgsl", "tiled.wgsl", "tensors.wgsl", "../combine.wgsl", "../elements.wgsl"],
+            [attend, attend_to_cache]
+        )
+    };
+    [
+        file("attention", ["attention.toml", "attention_layout.toml"], "attend", ""),
+        file(
+            "causal_attention",
+            ["causal.toml", "causal_layout.toml"],
+            "attend_to_cache",
+            "k = 'kv', v = 'kv', scale = 'pow(max(dim, 1), -0.5)'",
+        ),
+    ]
 }

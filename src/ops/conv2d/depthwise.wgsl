@@ -1,21 +1,22 @@
 // Each filter sees one channel. Neighbouring threads take neighbouring columns, and a thread reads
 // each row that its pixels cover only once.
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T]) }}
 
 struct Params {
     M: u32, BANDS: u32, n: u32, k: u32, h: u32, w: u32,
     OUT_H: u32, OUT_W: u32, stride_w: u32, pad_h: u32, pad_w: u32, dilation_w: u32,
 }
 
-@group(0) @binding(0) var<storage, read> x: array<{{ T }}>;
-@group(0) @binding(1) var<storage, read> weight: array<{{ T }}>;
-@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
-@group(0) @binding(3) var<storage, read_write> out: array<{{ T }}>;
+{{ input("x", 0, T) }}
+{{ input("weight", 1, T) }}
+{{ input("bias", 2, T) }}
+{{ output("out", 3, T) }}
 @group(0) @binding(4) var<uniform> p: Params;
 
 fn fetch(plane: u32, row: u32, col: u32) -> f32 {
     let inside = row < p.h && col < p.w;
-    return select(0.0, f32(x[select(0u, (plane * p.h + row) * p.w + col, inside)]), inside);
+    return select(0.0, load_x(select(0u, (plane * p.h + row) * p.w + col, inside)), inside);
 }
 
 @compute @workgroup_size({{ BLOCK }})
@@ -40,7 +41,7 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) launc
     {
         {% set fetched = namespace(rows=[]) %}
         {% for i in range(r) %}
-        let tap{{ i }} = f32(weight[channel * {{ r * s }}u + {{ i * s + j }}u]);
+        let tap{{ i }} = load_weight(channel * {{ r * s }}u + {{ i * s + j }}u);
         {% for row in range(ROWS) %}
         {% set down = (row * stride_h + i * dilation_h) % 4294967296 %}
         {% if down not in fetched.rows %}
@@ -54,7 +55,7 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) launc
     {% endfor %}
     {% for row in range(ROWS) %}
     if first + {{ row }}u < p.OUT_H {
-        out[(plane * p.OUT_H + first + {{ row }}u) * p.OUT_W + col] = {{ T }}(sum{{ row }}{{ " + f32(bias[channel])" if has_bias else "" }});
+        store_out((plane * p.OUT_H + first + {{ row }}u) * p.OUT_W + col, sum{{ row }}{{ " + load_bias(channel)" if has_bias else "" }});
     }
     {% endfor %}
 }

@@ -1,4 +1,5 @@
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T]) }}
 
 struct Params {
     M: u32, N: u32, K: u32, CHANNELS: u32, k: u32, c: u32, h: u32, w: u32, r: u32, s: u32,
@@ -6,10 +7,10 @@ struct Params {
     dilation_h: u32, dilation_w: u32,
 }
 
-@group(0) @binding(0) var<storage, read> x: array<{{ T }}>;
-@group(0) @binding(1) var<storage, read> weight: array<{{ T }}>;
-@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
-@group(0) @binding(3) var<storage, read_write> out: array<{{ T }}>;
+{{ input("x", 0, T) }}
+{{ input("weight", 1, T) }}
+{{ input("bias", 2, T) }}
+{{ output("out", 3, T) }}
 @group(0) @binding(4) var<uniform> p: Params;
 
 @compute @workgroup_size({{ BLOCK }})
@@ -44,17 +45,17 @@ fn main(
             for (var channel = 0u; channel < p.CHANNELS; channel++) {
                 var v = 0.0;
                 if row < p.h && col < p.w {
-                    v = f32(x[((image * p.c + item * p.CHANNELS + channel) * p.h + row) * p.w + col]);
+                    v = load_x(((image * p.c + item * p.CHANNELS + channel) * p.h + row) * p.w + col);
                 }
                 {% for at in range(FILTERS) %}
-                sum{{ at }} += v * f32(weight[weights{{ at }} + (channel * p.r + i) * p.s + j]);
+                sum{{ at }} += v * load_weight(weights{{ at }} + (channel * p.r + i) * p.s + j);
                 {% endfor %}
             }
         }
     }
     {% for at in range(FILTERS) %}
     if first + {{ at }}u < end {
-        out[(image * p.k + first + {{ at }}u) * area + pixel % area] = {{ T }}(sum{{ at }}{{ " + f32(bias[first + " ~ at ~ "u])" if has_bias else "" }});
+        store_out((image * p.k + first + {{ at }}u) * area + pixel % area, sum{{ at }}{{ " + load_bias(first + " ~ at ~ "u)" if has_bias else "" }});
     }
     {% endfor %}
 }

@@ -2,7 +2,8 @@
 // filter covers.
 {% from "../matmul/operand.wgsl" import operand %}
 {% macro product(left, right) %}{{ left }} * {{ right }}{% endmacro %}
-{% if T == "f16" %} enable f16; {% endif %}
+{% from "../elements.wgsl" import enable, input, output %}
+{{ enable([T]) }}
 
 struct Params {
     M: u32, N: u32, K: u32, BATCH: u32, SPLIT: u32, CHANNELS: u32, k: u32, c: u32, h: u32, w: u32,
@@ -12,9 +13,9 @@ struct Params {
 alias Terms = vec4f;
 alias Sums = vec4f;
 
-@group(0) @binding(1) var<storage, read> x: array<{{ T }}>;
-@group(0) @binding(2) var<storage, read> bias: array<{{ T }}>;
-@group(0) @binding(3) var<storage, read_write> out: array<{{ T }}>;
+{{ input("x", 1, T) }}
+{{ input("bias", 2, T) }}
+{{ output("out", 3, T) }}
 @group(0) @binding(4) var<uniform> p: Params;
 
 // The group that this thread works on.
@@ -35,7 +36,7 @@ fn fetch_b(line: u32, term: u32) -> Terms {
     let j = term % {{ s }}u * {{ dilation_w }}u;
     let inside = vec4({{ "term < p.K" if RAGGED_K else "true" }}){{ " & (top + i < vec4u(p.h)) & (left + j < vec4u(p.w))" if PADDED else "" }};
     let at = select(vec4u(), corner + (term / {{ r * s }}u * p.h + i) * p.w + j, inside);
-    return select(Terms(), Terms(vec4(x[at.x], x[at.y], x[at.z], x[at.w])), inside);
+    return select(Terms(), Terms(load_x(at.x), load_x(at.y), load_x(at.z), load_x(at.w)), inside);
 }
 
 fn store(row: u32, col: u32, sums: Sums) {
@@ -45,7 +46,7 @@ fn store(row: u32, col: u32, sums: Sums) {
     let at = (pixels / area * p.k + channel) * area + pixels % area;
     {% for part in "xyzw" %}
     if row < p.M && pixels.{{ part }} < p.N {
-        out[at.{{ part }}] = {{ T }}(sums.{{ part }}{{ " + f32(bias[channel])" if has_bias else "" }});
+        store_out(at.{{ part }}, sums.{{ part }}{{ " + load_bias(channel)" if has_bias else "" }});
     }
     {% endfor %}
 }

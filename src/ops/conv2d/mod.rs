@@ -19,11 +19,12 @@ pub(super) fn file() -> KernelFile {
             "direct.wgsl",
             "implicit.wgsl",
             "depthwise.wgsl",
+            "../elements.wgsl",
             "../matmul/tiles.wgsl",
             "../matmul/locate.wgsl",
             "../matmul/operand.wgsl",
             "../elements.wgsl"
         ],
-        [unfolded]
+        [unfolded, shifted]
     )
 }

@@ -28,7 +28,13 @@ impl<'a, T: Copy> Matrix<'a, T> {
         Self { values, rows, cols, row, col }
     }
 
-    fn transposed(self) -> Self {
+    /// Rows that start `stride` elements apart.
+    pub fn with_stride(values: &'a [T], rows: usize, cols: usize, stride: usize) -> Self {
+        let len = if rows == 0 { 0 } else { (rows - 1) * stride + cols };
+        Self { values: &values[..len], rows, cols, row: stride, col: 1 }
+    }
+
+    pub fn transposed(self) -> Self {
         Self { rows: self.cols, cols: self.rows, row: self.col, col: self.row, ..self }
     }
 
@@ -55,7 +61,7 @@ pub(in crate::ops) fn multiply(
     if k == 0 {
         return c.fill(0.0);
     }
-    // SAFETY: `c` is borrowed here alone and holds `m` whole rows of `n`. `Matrix::new` checked
+    // SAFETY: `c` is borrowed here alone and holds `m` whole rows of `n`. Their constructors checked
     // that `a` and `b` hold all their elements, and the assertion that these rows are among `a`'s.
     unsafe {
         #[rustfmt::skip]

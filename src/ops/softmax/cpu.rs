@@ -1,17 +1,15 @@
-//! `softmax` on the CPU.
+//! `softmax` and `log_softmax` on the CPU.
 
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::kernel::{CpuCall, exp};
+use crate::kernel::CpuCall;
+use crate::ops::exponentials::{exponentiate, peak};
 use crate::ops::numbers::{fill_floats, floats};
 
 /// Fewer elements than this are not worth a task of their own.
 const SCALAR_CHUNK: usize = 8192;
-
-/// Elements summed in f32 before the sum moves to an f64, which keeps a long row accurate.
-const SUM_BLOCK: usize = 1024;
 
 pub(super) fn scalar(call: &mut CpuCall<'_>) -> Result<()> {
     each_row(call, SCALAR_CHUNK, |x, out| {
@@ -23,12 +21,12 @@ pub(super) fn scalar(call: &mut CpuCall<'_>) -> Result<()> {
 }
 
 pub(super) fn simd(call: &mut CpuCall<'_>) -> Result<()> {
-    let arch = pulp::Arch::new();
+    let (arch, is_log) = (pulp::Arch::new(), call.integer::<u8>("LOG")? == 1);
     let chunk = match call.integer("CHUNK")? {
         0 => usize::MAX,
         elements => elements,
     };
-    each_row(call, chunk, |x, out| arch.dispatch(Row { x, out }))
+    each_row(call, chunk, |x, out| arch.dispatch(Row { x, out, is_log }))
 }
 
 /// Gives each task whole rows, of about `chunk` elements in all.
@@ -49,37 +47,28 @@ fn each_row(
 struct Row<'a> {
     x: &'a [f32],
     out: &'a mut [f32],
+    is_log: bool,
 }
 
 impl WithSimd for Row<'_> {
     type Output = ();
 
-    /// The compiler vectorises the loops over elements, but may not reorder a reduction.
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { x, out } = self;
-        let (vectors, rest) = S::as_simd_f32s(x);
-        let mut peaks = simd.splat_f32s(f32::MIN);
-        for &vector in vectors {
-            peaks = simd.max_f32s(peaks, vector);
-        }
-        let peak = rest.iter().copied().fold(simd.reduce_max_f32s(peaks), f32::max);
-
-        let mut sum = 0.0;
-        for (out, x) in out.chunks_mut(SUM_BLOCK).zip(x.chunks(SUM_BLOCK)) {
+        let Self { x, out, is_log } = self;
+        let peak = peak(simd, x);
+        out.copy_from_slice(x);
+        let sum = exponentiate(simd, out, peak);
+        if is_log {
+            let log = sum.ln() as f32;
             for (out, x) in out.iter_mut().zip(x) {
-                *out = exp(x - peak);
+                *out = x - peak - log;
             }
-            let (vectors, rest) = S::as_simd_f32s(out);
-            let mut sums = simd.splat_f32s(0.0);
-            for &vector in vectors {
-                sums = simd.add_f32s(sums, vector);
+        } else {
+            let scale = (1.0 / sum) as f32;
+            for out in out {
+                *out *= scale;
             }
-            sum += f64::from(simd.reduce_sum_f32s(sums) + rest.iter().sum::<f32>());
-        }
-        let scale = (1.0 / sum) as f32;
-        for out in out {
-            *out *= scale;
         }
     }
 }

@@ -59,8 +59,8 @@ fn main(
     mine.peak = max(mine.peak, largest(v{{ step }}));
     {% endfor %}
     {% for step in range(KEPT) %}
-    v{{ step }} = exp(v{{ step }} - mine.peak);
-    mine.sum += select(0.0, total(v{{ step }}), i{{ step }} < end);
+    let e{{ step }} = exp(v{{ step }} - mine.peak);
+    mine.sum += select(0.0, total(e{{ step }}), i{{ step }} < end);
     {% endfor %}
     {% else %}
     for (var i = first; i < end; i += LANES) {
@@ -84,13 +84,13 @@ fn main(
     let scale = exp(mine.peak - whole.peak) / whole.sum;
     {% for step in range(KEPT) %}
     if i{{ step }} < end {
-        store_out(i{{ step }}, v{{ step }} * scale);
+        store_out(i{{ step }}, {{ "v" ~ step ~ " - whole.peak - log(whole.sum)" if LOG else "e" ~ step ~ " * scale" }});
     }
     {% endfor %}
     {% else %}
     let scale = 1.0 / whole.sum;
     for (var i = first; i < end; i += LANES) {
-        store_out(i, exp(load_x(i) - whole.peak) * scale);
+        store_out(i, {{ "load_x(i) - whole.peak - log(whole.sum)" if LOG else "exp(load_x(i) - whole.peak) * scale" }});
     }
     {% endif %}
 }

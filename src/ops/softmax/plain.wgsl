@@ -54,6 +54,6 @@ fn main(
     sum = workgroupUniformLoad(&sums[0]);
 
     for (var i = first; i < end; i += THREADS) {
-        store_out(i, exp(load_x(i) - peak) / sum);
+        store_out(i, {{ "load_x(i) - peak - log(sum)" if LOG else "exp(load_x(i) - peak) / sum" }});
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use kernelyard::{DType, Problem, Runtime, SeededJob, Value};
+use kernelyard::{Constraints, DType, Problem, Runtime, SeededJob, Value};
 
 use super::exact::{Given, element};
 use crate::support::values;
@@ -25,6 +25,7 @@ pub fn numbers(problem: &Problem, seed: u64) -> HashMap<String, f64> {
     for name in problem.operation().scalars().iter().map(|arg| arg.name.as_str()) {
         let value = match name {
             _ if numbers.contains_key(name) => continue,
+            "past" if problem.operation().name() == "rope" => random.u32(99_000..131_072).into(),
             "past" => random.usize(..=(numbers["capacity"] - numbers["tokens"]) as usize) as f64,
             "value" if problem.values().any(|it| it == ("T", &DType::Bool.into())) => 1.0,
             "step" | "b" | "value" => random.u32(2..9).into(),
@@ -33,6 +34,8 @@ pub fn numbers(problem: &Problem, seed: u64) -> HashMap<String, f64> {
         };
         numbers.insert(name.into(), value);
     }
+    let is_boolean = problem.values().any(|it| it == ("M", &DType::Bool.into()));
+    numbers.insert("has_boolean_mask".into(), u8::from(is_boolean).into());
     numbers
 }
 
@@ -60,6 +63,17 @@ impl Case {
             data = data.scalar(name, value).unwrap();
         }
         Self { problem, data, numbers }
+    }
+
+    /// The same under a pin, with values of any kind.
+    pub fn pinned(
+        rt: &Runtime,
+        operation: &str,
+        values: &[(&str, Value)],
+        pin: &Constraints,
+    ) -> Self {
+        let problem = Problem::new(&rt.operation(operation).unwrap(), values.iter().cloned());
+        Self::new(rt, problem.unwrap().constrained(pin), 1)
     }
 
     /// Changes an input of f32, given each element's index and value.
@@ -147,6 +161,8 @@ impl Case {
             "softmax" => 1e-30,
             "matmul" | "batched_matmul" | "matmul_quantized" => size(&["k"]) / 3.0,
             "conv2d" => size(&["c", "r", "s"]) / 3.0,
+            "cumsum" => size(&["cols"]) / 3.0,
+            "scatter_add" => size(&["n"]) / size(&["rows"]) / 3.0 + 0.1,
             "sum" | "dot" | "sum_rows" | "dot_rows" => size(&["n", "cols"]) / 3.0,
             _ => 0.1,
         }

@@ -9,7 +9,7 @@ pub struct Given<'a> {
 }
 
 impl Given<'_> {
-    fn size(&self, name: &str) -> usize {
+    pub fn size(&self, name: &str) -> usize {
         self.numbers.get(name).map_or(1, |&number| number as usize)
     }
 
@@ -28,6 +28,9 @@ impl Given<'_> {
 
 /// The element at an index of the output of this name.
 pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f64 {
+    if let Some(element) = super::exact_layers::element(operation, given, output, index) {
+        return element;
+    }
     let at = |name| given.at(name, index);
     let cols = given.size("cols");
     let row = |index: usize| &given.tensors["x"][index / cols * cols..][..cols];

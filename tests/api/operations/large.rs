@@ -16,6 +16,7 @@ use rayon::prelude::*;
 
 use super::case::{numbers, scalars};
 use super::exact::{Given, element};
+use super::variants::is_picked;
 use crate::support::{gpus, on, values};
 
 /// Past the whole numbers of an f32, and past 65,535 workgroups of 256.
@@ -85,6 +86,7 @@ fn zeros(rt: &Runtime, dtype: DType, shape: &[usize]) -> Tensor {
     let tensor = match dtype {
         DType::F16 => rt.zeros::<f16>(shape),
         DType::I8 => rt.zeros::<i8>(shape),
+        DType::I64 => rt.zeros::<i64>(shape),
         DType::I32 => rt.zeros::<i32>(shape),
         DType::U32 => rt.zeros::<u32>(shape),
         DType::Bool => rt.zeros::<bool>(shape),
@@ -112,11 +114,12 @@ impl ShapedProblem {
                 if long.contains(&name) { length } else { short }.next_multiple_of(32)
             }
             _ if long.contains(&name) => length,
-            "r" | "s" | "kv_heads" => 1,
+            "r" | "s" | "kv_heads" | "pairs" => 1,
             _ => short,
         };
         let named = operation.variables().filter_map(|name| match name {
             "T" | "U" => Some((name, Value::from(dtype))),
+            "kernel_h" | "kernel_w" => Some((name, short.min(2).into())),
             _ if operation.dimensions().iter().any(|it| it == name) => {
                 Some((name, size(name).into()))
             }
@@ -180,13 +183,18 @@ fn run(
     let size = |name: &str| numbers.get(name).copied().unwrap_or(1.0);
     let terms = match operation.name() {
         "conv2d" => size("c") * size("r") * size("s"),
+        "attention" => 4.0 * size("keys") * size("dim"),
+        "cumsum" | "top_k" => 4.0 * size("cols"),
+        "scatter_add" => size("n"),
         name if name.contains("norm") || name.ends_with("max") || name.ends_with("_rows") => {
             size("cols")
         }
         _ => size("k") * size("capacity") * size("dim").powi(2),
     };
     let (rows, past) = (size("rows") as usize, size("capacity") - size("tokens"));
-    numbers.entry("past".into()).and_modify(|number| *number = past);
+    if operation.name() == "causal_attention" {
+        numbers.insert("past".into(), past);
+    }
 
     let len = |shape: &[usize]| shape.iter().product::<usize>();
     let indices = tensors.iter().find(|(name, ..)| name == "indices");
@@ -284,6 +292,7 @@ fn is_right(operation: &str, dtype: DType, got: f64, exact: f64) -> bool {
     let size = exact.abs().max(match operation {
         "layer_norm" | "correlation" | "correlation_rows" => 0.5,
         "sgd" | "adam" | "adamw" | "rmsprop" | "adagrad" => 0.5,
+        "rope" | "log_softmax" => 0.01,
         _ => 0.0,
     });
     match dtype {
@@ -344,7 +353,7 @@ fn the_cpus_sums_are_right_past_the_whole_numbers_of_an_f32() {
     test(&["cpu"], false, |name| {
         ["sum", "argmax", "correlation", "softmax", "layer_norm", "matmul", "conv2d"]
             .contains(&name)
-            || name == "causal_attention"
+            || ["causal_attention", "cumsum"].contains(&name)
     });
 }
 
@@ -352,8 +361,6 @@ fn the_cpus_sums_are_right_past_the_whole_numbers_of_an_f32() {
 #[ignore = "it needs a real GPU with 64 GiB, and as much on the host"]
 fn each_shader_is_right_at_the_largest_sizes() {
     for gpu in gpus() {
-        test(&["cpu", gpu], true, |name| {
-            std::env::var("OPERATIONS").map_or(true, |names| names.split(',').any(|it| it == name))
-        });
+        test(&["cpu", gpu], true, is_picked);
     }
 }

@@ -1,8 +1,11 @@
 //! The built-in operations against f64 loops, as they first serve.
 
+mod attention;
 mod case;
 pub mod exact;
+mod exact_layers;
 mod large;
+mod layers;
 mod libraries;
 mod quantized;
 mod types;

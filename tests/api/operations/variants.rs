@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use fastrand::Rng;
 use kernelyard::{
-    Backend, ComputeKernel, Constraints, DeviceInfo, DeviceKind, Feature, KernelDescriptor,
-    Problem, Runtime, Target, Value,
+    Backend, CheckOutcome, ComputeKernel, Constraints, DeviceInfo, DeviceKind, Feature,
+    KernelCheck, KernelDescriptor, Mode, Problem, Runtime, Target, Value,
 };
 use kernelyard_core::kernel::CodeKind;
 use kernelyard_native::cuda::Nvrtc;
@@ -14,7 +14,7 @@ use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::case::Case;
-use crate::support::{frozen, gpus};
+use crate::support::{frozen, gpus, on};
 
 /// The only kernels that may go unchecked: they need matrix hardware.
 const OPTIONAL_KERNELS: [&str; 3] = ["cooperative", "mma", "wgmma"];
@@ -43,6 +43,21 @@ fn draw(
                 (_, "U" | "I") => {
                     return random.choice(&operation.tensors()[1].dtypes).copied().map(Value::from);
                 }
+                ("attention", "M") => {
+                    return random.choice(&operation.tensors()[3].dtypes).copied().map(Value::from);
+                }
+                (_, "causal" | "interleaved" | "ceil_mode" | "count_include_pad") => {
+                    return Some(random.bool().into());
+                }
+                (_, "kernel_h" | "kernel_w") => &[1, 2, 3, 8],
+                ("max_pool2d" | "avg_pool2d", "planes" | "h" | "w") => &[1, 3, 8, 17, 70],
+                ("top_k", "k") => &[1, 3, 8, 13, 130],
+                ("top_k", "cols") => &[3, 64, 129, 1000, 9001],
+                (_, "pairs") => &[1, 2, 6, 32],
+                (_, "queries") => &[1, 3, 33, 70],
+                (_, "keys") => &[1, 3, 64, 129, 600],
+                ("cumsum" | "log_softmax", "cols") => &[1, 3, 128, 129, 1000, 9001],
+                ("scatter_add", "n") => &[1, 3, 129, 1000],
                 (_, "a_t" | "b_t" | "relu" | "gelu") => return Some(random.bool().into()),
                 (_, name) if name.starts_with("has_") => return Some(random.bool().into()),
                 (_, "batch" | "r" | "s" | "stride_h" | "stride_w" | "kv_heads")
@@ -107,6 +122,11 @@ fn draw_provable(
     panic!("{} could not be proven on any of {MAX_DRAWS} problems", kernel.template())
 }
 
+/// Whether `OPERATIONS`, a list with commas, is unset or has this one.
+pub fn is_picked(operation: &str) -> bool {
+    std::env::var("OPERATIONS").map_or(true, |names| names.split(',').any(|it| it == operation))
+}
+
 /// Checks every kernel of the wanted operations, and more variants of a kernel that has more.
 /// `KERNELYARD_VARIANTS` multiplies their number.
 fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
@@ -119,6 +139,7 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         let template = kernel.template();
         // A library may not be installed, and has tests of its own.
         if !is_wanted(kernel.operation().name())
+            || !is_picked(kernel.operation().name())
             || template.library().is_some()
             || !info.accepts(template.code_kind())
         {
@@ -133,6 +154,12 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
             println!("skipping {template}, since {} lacks {missing}", info.name);
             continue;
         }
+        // Their proofs are slow in software, and both operations have the same shaders.
+        let is_attention = group(kernel.operation().name()) == Group::Attention;
+        let is_repeat = kernel.operation().name() == "causal_attention" && !kernel.is_reference();
+        if info.kind == DeviceKind::SoftwareGpu && is_repeat {
+            continue;
+        }
         let mut random = Rng::with_seed(kernel.id().to_string().parse().unwrap());
         let count = if info.target == Target::Cpu {
             12
@@ -142,6 +169,8 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         } else if template.code_kind() == CodeKind::Cuda {
             // Its layouts and types are compiled in, and no other device tests them.
             12
+        } else if info.kind == DeviceKind::SoftwareGpu && is_attention {
+            2
         } else if kernel.operation().name() == "matmul_quantized" {
             // Its tiles are matmul's, which are sampled there, and it has tests of its own.
             2
@@ -155,7 +184,7 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
         }
     }
     println!("checked {checked} variants");
-    assert!(checked > 0, "no kernel is in this group");
+    assert!(checked > 0 || std::env::var("OPERATIONS").is_ok(), "no kernel is in this group");
 }
 
 /// Shaders are checked in groups, which run in parallel. Every operation is in exactly one.
@@ -163,6 +192,7 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
 enum Group {
     Matmul,
     OtherProducts,
+    Attention,
     RowReductions,
     Rest,
 }
@@ -171,6 +201,7 @@ fn group(operation: &str) -> Group {
     match operation {
         "matmul" => Group::Matmul,
         "batched_matmul" | "matmul_i8" | "matmul_quantized" | "conv2d" => Group::OtherProducts,
+        "attention" | "causal_attention" => Group::Attention,
         _ if operation.ends_with("_rows") => Group::RowReductions,
         _ => Group::Rest,
     }
@@ -192,6 +223,11 @@ fn the_shaders_of_other_products_match_f64() {
 }
 
 #[test]
+fn the_shaders_of_attention_match_f64() {
+    gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::Attention));
+}
+
+#[test]
 fn the_shaders_of_reductions_by_row_match_f64() {
     gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::RowReductions));
 }
@@ -201,6 +237,23 @@ fn all_other_shaders_match_f64() {
     gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::Rest));
 }
 
+/// Unlike a proof, this also holds the CPU's reference and a GPU's against each other on hard data.
+#[test]
+#[ignore = "it compiles a hundred shaders for each kernel; OPERATIONS picks some"]
+fn every_kernel_passes_its_check() {
+    let mut failures = 0;
+    for gpu in gpus() {
+        let rt = on("cpu").devices(["cpu", gpu]).mode(Mode::Frozen).build().unwrap();
+        for kernel in rt.kernels().list().iter().filter(|it| is_picked(it.operation().name())) {
+            for KernelCheck { device, runs, outcome, .. } in rt.check(kernel).unwrap() {
+                println!("{} on {device}, in {runs} runs: {outcome:?}", kernel.template());
+                failures += usize::from(matches!(outcome, CheckOutcome::Failed { .. }));
+            }
+        }
+    }
+    assert_eq!(failures, 0);
+}
+
 #[test]
 fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
     let rt: Runtime = frozen("gpu");
@@ -208,7 +261,8 @@ fn every_shader_translates_to_metal_and_direct3d_unless_it_is_for_other_apis() {
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     device.limits.max_workgroup_bytes = 48 << 10;
     let kernels = rt.kernels().target(Target::Gpu).list();
-    for kernel in kernels.into_iter().filter(|it| it.template().code_kind() == CodeKind::Shader) {
+    let picked = kernels.into_iter().filter(|it| is_picked(it.operation().name()));
+    for kernel in picked.filter(|it| it.template().code_kind() == CodeKind::Shader) {
         let variants =
             [true, false, false].map(|is_default| draw(&kernel, &device, is_default, &mut random));
         let passes = Vec::from_iter(variants.iter().flat_map(|variant| variant.passes().unwrap()));
@@ -253,7 +307,8 @@ fn every_kernel_compiles_with_nvrtc() {
     device.features.extend([Feature::CooperativeMatrices, Feature::SubgroupsOf32]);
     let kernels = rt.kernels().target(Target::Gpu).list();
     assert!(kernels.len() > 50);
-    for kernel in kernels.into_iter().filter(|it| device.accepts(it.template().code_kind())) {
+    let picked = kernels.into_iter().filter(|it| is_picked(it.operation().name()));
+    for kernel in picked.filter(|it| device.accepts(it.template().code_kind())) {
         let variant = draw(&kernel, &device, false, &mut random);
         if kernel.template().code_kind() == CodeKind::Cuda {
             let [function] = &c_functions(&variant).unwrap()[..] else { panic!("{variant:?}") };

@@ -45,6 +45,8 @@ pub struct OperationTable {
     #[serde(default)]
     pub require: Vec<Formula>,
     #[serde(default)]
+    pub buckets: IndexMap<String, Formula>,
+    #[serde(default)]
     pub earlier: Vec<Spanned<SignatureTable>>,
 }
 
@@ -67,6 +69,8 @@ pub struct ArgTable {
     pub shape: Option<Vec<Formula>>,
     #[serde(default)]
     pub optional: bool,
+    #[serde(default)]
+    pub broadcast: bool,
     pub transposed_if: Option<String>,
     pub compare: Option<CompareTable>,
     pub range: Option<[Formula; 2]>,

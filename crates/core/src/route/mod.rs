@@ -2,6 +2,7 @@
 //! problem, and which jobs each kernel has served. It is under locks, so that no job waits for an
 //! actor.
 
+mod bucket;
 mod usage;
 
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::kernel::{ComputeKernel, DeviceInfo, Problem};
 use crate::message::{DeviceId, KernelSelection, LONG_ORDER, Trial};
+use bucket::{Bucket, Sharing};
 
 pub use usage::{Quarantine, QuarantineRecord, VariantUsage};
 
@@ -25,6 +27,10 @@ pub type Routes = DashMap<Problem, Arc<Route>>;
 pub struct Choice {
     pub device: DeviceId,
     pub kernel: Arc<ComputeKernel>,
+    /// If `kernel` was resized from a bucket's, that one, to which its times are credited.
+    pub tuned_kernel: Option<Arc<ComputeKernel>>,
+    /// Whether the same compile may serve every shape that it accepts.
+    pub serves_any_shape: bool,
     /// How long a job should occupy the device.
     pub predicted: Duration,
     /// One job in this many is timed.
@@ -65,7 +71,7 @@ pub struct Route {
     plan: Mutex<Plan>,
     trial: Mutex<Option<Trial>>,
     pub family_slot: Arc<FamilyTrialSlot>,
-    /// Whether the selector has stopped updating it, so that a prepared job must find another.
+    /// Whether the selector has stopped updating it.
     pub is_retired: CachePadded<AtomicBool>,
     /// One job in this many has its latency measured.
     latency_sample_every: CachePadded<AtomicU32>,
@@ -76,6 +82,8 @@ pub struct Route {
     forced_samples: AtomicU32,
     /// For each device, the jobs dispatched since the last one that was timed.
     untimed: Mutex<Vec<u32>>,
+    bucket: Option<Bucket>,
+    sharing: Sharing,
 }
 
 impl Route {
@@ -90,11 +98,22 @@ impl Route {
             is_retired: CachePadded::default(),
             forced_samples: AtomicU32::new(0),
             untimed: Mutex::default(),
+            bucket: None,
+            sharing: Sharing::default(),
         }
     }
 
     pub fn plan(&self) -> Plan {
+        if let Some(bucket) = &self.bucket {
+            self.follow(bucket);
+        }
         self.plan.lock().clone()
+    }
+
+    /// Whether it still gets the selector's plans. If not, a prepared job must find another.
+    pub fn is_current(&self) -> bool {
+        !self.tuned().is_retired.load(Ordering::Relaxed)
+            && self.bucket.as_ref().is_none_or(|bucket| !bucket.route.is_closed())
     }
 
     /// Whether to measure the latency of the job with this id. Ids are hashed, because otherwise a
@@ -122,7 +141,7 @@ impl Route {
 
     /// Whether a trial is waiting for its next job, or for any job of its family.
     pub fn has_trial(&self) -> bool {
-        self.trial.lock().is_some() || self.family_slot.trial.lock().is_some()
+        self.tuned().trial().is_some() || self.family_slot.trial.lock().is_some()
     }
 
     pub fn time_next(&self, jobs: u32) {
@@ -178,7 +197,12 @@ impl FamilyTrialSlot {
         if !trial.problem.is_near(problem) || !can_start(trial) {
             return None;
         }
-        let resized: Vec<_> = (trial.steps.iter())
+        self.take_resized(&mut offered, problem)
+    }
+
+    /// Takes a trial, if each of its kernels can be resized for this problem.
+    fn take_resized(&self, offered: &mut Option<Trial>, problem: &Problem) -> Option<Trial> {
+        let resized: Vec<_> = (offered.as_ref()?.steps.iter())
             .map(|step| step.kernel.resized(problem, &self.devices[step.device.0]))
             .collect::<Option<_>>()?;
         let mut trial = offered.take()?;

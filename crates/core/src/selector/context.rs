@@ -11,7 +11,7 @@ use indexmap::IndexSet;
 
 use super::family::Family;
 use super::proving::{QuarantineTable, StagedTrial, TrialProgress};
-use crate::kernel::{Constraints, DeviceInfo, Implementations, Point, Problem};
+use crate::kernel::{Constraints, DeviceInfo, Implementations, Point, Problem, Value};
 use crate::message::{DeviceId, TrialOutcome};
 use crate::profile::ProfileData;
 use crate::route::Quarantine;
@@ -107,6 +107,23 @@ impl Context {
     ) -> impl Iterator<Item = &'a Constraints> {
         let configured = self.settings.constraints.iter().chain(&self.settings.pins);
         configured.chain(problem.constraints()).filter(|rule| rule.applies_to(problem))
+    }
+
+    /// A job's [bucket](Problem::bucket), unless its exact shape matters: to a kernel's proof, or to
+    /// which constraints apply.
+    pub fn bucket(
+        &self,
+        problem: &Problem,
+        scalars: Option<&[Value]>,
+        implementations: &Implementations,
+    ) -> Option<Problem> {
+        let bucket = problem.bucket(scalars)?;
+        let mut rules = (self.settings.constraints.iter().chain(&self.settings.pins))
+            .chain(problem.constraints());
+        let is_interchangeable = !self.settings.is_strict()
+            && implementations.kernels.values().all(|kernel| kernel.template().any_shape())
+            && rules.all(|rule| rule.applies_to(problem) == rule.applies_to(&bucket));
+        is_interchangeable.then_some(bucket)
     }
 
     /// Whether a device may serve a problem. One on standby may if it has been named, by a call or

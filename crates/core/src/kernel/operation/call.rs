@@ -74,6 +74,7 @@ impl<'a> Call<'a> {
         call.cast_scalars()?;
         given().try_for_each(|(arg, tensor)| call.fit_dimensions(arg, tensor.shape))?;
         call.check_dimensions()?;
+        call.compute_defaults()?;
         let shapes = given().try_for_each(|(arg, tensor)| call.check_formulas(arg, tensor.shape));
         // If a requirement is broken too, it is the cause: the expected shape means nothing.
         shapes.map_err(|error| operation.check_problem(&call.frame).err().unwrap_or(error))?;
@@ -183,10 +184,24 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// Evaluates, in order, the default of each scalar that has an expression for it and was not
+    /// given.
+    fn compute_defaults(&mut self) -> Result<()> {
+        for (slot, arg) in self.operation.scalar_slots().zip(&self.operation.scalars) {
+            if let (Some(formula), Origin::Nowhere) = (&arg.default_formula, self.origins[slot]) {
+                let value = formula.value(&self.frame).map_err(Error::call)?;
+                let cast = value.cast(arg.typed.dtype(&self.frame));
+                self.frame[slot] = cast.map_err(|error| error.at(format!("`{}`", arg.name)))?;
+            }
+        }
+        Ok(())
+    }
+
     fn check_scalars_given(&self, needed: impl Fn(Role) -> bool) -> Result<()> {
         for (slot, arg) in self.operation.scalar_slots().zip(&self.operation.scalars) {
             if needed(arg.role)
                 && arg.default.is_none()
+                && arg.default_formula.is_none()
                 && matches!(self.origins[slot], Origin::Nowhere)
             {
                 return Err(Error::call(format!("the argument `{}` is missing", arg.name)));

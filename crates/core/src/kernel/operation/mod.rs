@@ -1,5 +1,6 @@
 //! An operation: a name and a signature.
 
+mod bucket;
 mod call;
 mod identity;
 mod indices;
@@ -136,6 +137,9 @@ pub struct TensorArg {
     pub typed: Typed,
     /// If it is optional, the slot that says whether a call has it.
     pub(super) presence: Option<usize>,
+    /// Whether it is broadcast to the shape that the other arguments give it.
+    #[doc(hidden)]
+    pub broadcasts: bool,
     axes: Vec<Axis>,
     /// Whether the first dimension stands for any number of leading axes.
     folds: bool,
@@ -203,6 +207,8 @@ pub struct ScalarArg {
     pub name: String,
     /// Its value where a job gives none.
     pub default: Option<Value>,
+    /// In place of `default`, an expression that gives it from the job's other arguments.
+    default_formula: Option<Expression>,
     #[doc(hidden)]
     pub typed: Typed,
     #[doc(hidden)]
@@ -222,6 +228,10 @@ impl ScalarArg {
     #[doc(hidden)]
     pub fn is_present(&self, frame: &[Value]) -> bool {
         self.presence.is_none_or(|slot| frame[slot] == Value::Bool(true))
+    }
+
+    fn default_formula_text(&self) -> Option<&str> {
+        self.default_formula.as_ref().map(|formula| formula.text.as_str())
     }
 
     fn is_default(&self, value: &Value) -> bool {
@@ -259,6 +269,8 @@ pub struct Operation {
     /// The dimensions, the scalars, the types, then each `has_NAME`.
     pub(super) scope: Scope,
     requirements: Vec<Expression>,
+    /// The slots of some dimensions, each with the size that a job is tuned at.
+    buckets: Vec<(usize, Expression)>,
     pub(super) flops_per_element: Expression,
     /// Whether it is given by formulas, so that its inputs are broadcast to its outputs' shape.
     #[doc(hidden)]
@@ -317,8 +329,10 @@ impl Operation {
             let earlier = Vec::from_iter(op.earlier.iter().map(|earlier| earlier.fingerprint));
             let tensors = op.tensors.iter().map(|arg| &arg.limits);
             let limits = Vec::from_iter(tensors.chain(op.scalars.iter().map(|arg| &arg.limits)));
-            let below = Vec::from_iter(op.tensors.iter().map(|arg| &arg.below));
-            format!("{:?}", (&op.flops_per_element, &op.requirements, earlier, limits, below))
+            let below = Vec::from_iter(op.tensors.iter().map(|arg| (&arg.below, arg.broadcasts)));
+            let defaults = Vec::from_iter(op.scalars.iter().map(ScalarArg::default_formula_text));
+            let rules = (&op.flops_per_element, &op.requirements, &op.buckets);
+            format!("{:?}", (rules, earlier, limits, below, defaults))
         };
         self.fingerprint == other.fingerprint
             && self.is_elementwise == other.is_elementwise

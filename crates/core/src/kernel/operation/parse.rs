@@ -53,6 +53,14 @@ impl Operation {
         for text in &table.require {
             operation.requirements.push(operation.scope.read(text, file, Known::PerJob)?);
         }
+        for (name, size) in &table.buckets {
+            let dimensions = || operation.dimensions.iter().map(String::as_str);
+            let slot = dimensions().position(|known| known == name).ok_or_else(|| {
+                let hint = suggest(name, dimensions());
+                file.error(size.span(), format!("`buckets`: there is no dimension `{name}`{hint}"))
+            })?;
+            operation.buckets.push((slot, operation.scope.read(size, file, Known::PerJob)?));
+        }
         if let Some(text) = &table.flops_per_element {
             operation.flops_per_element = operation.scope.read(text, file, Known::Early)?;
         }
@@ -142,6 +150,7 @@ impl Operation {
             types,
             scope,
             requirements: Vec::new(),
+            buckets: Vec::new(),
             is_elementwise: false,
             earlier: Vec::new(),
         })
@@ -222,13 +231,22 @@ impl Reader<'_> {
         if arg.below.is_some() {
             return fail("only a tensor has `below`; bound a scalar with `require`");
         }
+        if arg.broadcast {
+            return fail("only a tensor can be `broadcast`");
+        }
         if arg.optional {
             return fail("a scalar is optional when it has a `default`");
         }
         if role(arg) != Role::Value && !is_integer(arg) {
             return fail("only an integer or a `bool` can be a `mode` or a `size`");
         }
-        let default = arg.default.as_ref().map(|value| match typed {
+        let (default, default_formula) = match &arg.default {
+            Some(text @ Value::Text(_)) => {
+                (None, Some(self.formula(&Spanned::new(arg.name.span(), text.clone()))?))
+            }
+            constant => (constant.as_ref(), None),
+        };
+        let default = default.map(|value| match typed {
             Typed::Fixed(_) => value.cast(dtypes[0]),
             Typed::Variable(_) => value.cast(dtypes[0]).map(|_| value.clone()),
         });
@@ -236,6 +254,7 @@ impl Reader<'_> {
         Ok(ScalarArg {
             name: arg.name.to_string(),
             default,
+            default_formula,
             typed,
             role: role(arg),
             range: self.range(&arg.range)?,
@@ -255,6 +274,9 @@ impl Reader<'_> {
         }
         if arg.compare.is_some() && !access.writes() {
             return Err(fail("only an output has a `compare`"));
+        }
+        if arg.broadcast && access.writes() {
+            return Err(fail("a tensor that is written cannot be `broadcast`"));
         }
         if arg.data.is_some() && !access.reads() {
             return Err(fail("only a tensor that is read has `data`"));
@@ -310,6 +332,7 @@ impl Reader<'_> {
             typed,
             presence: self.presence(arg, arg.optional),
             transposed_if: arg.transposed_if.as_ref().map(flag).transpose()?,
+            broadcasts: arg.broadcast,
             axes,
             folds,
             compare: arg

@@ -110,7 +110,10 @@ impl Operation {
         let tensors = self.tensors.iter().map(|arg| (&arg.name, fits(arg)));
         let scalars = self.scalars.iter().map(|now| {
             let fits = match earlier.scalars.iter().find(|then| then.name == now.name) {
-                Some(then) => (now.role, &now.default) == (then.role, &then.default),
+                Some(then) => {
+                    (now.role, &now.default, now.default_formula_text())
+                        == (then.role, &then.default, then.default_formula_text())
+                }
                 None => now.default.is_some() && now.role != Role::Size,
             };
             (&now.name, fits)

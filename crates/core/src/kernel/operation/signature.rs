@@ -49,6 +49,7 @@ impl fmt::Display for Operation {
                 }
                 _ => format!(" = {value}"),
             });
+            let default = default.or(arg.default_formula_text().map(|text| format!(" = {text}")));
             format!("{}: {}{}", arg.name, type_name(&arg.typed), default.unwrap_or_default())
         });
         f.write_str(&self.name)?;

@@ -100,7 +100,7 @@ pub fn commit<W: Waiter>(task: &mut Task<W>) -> Option<&Arc<JobSpec>> {
     if task.failure.is_some() {
         return None;
     }
-    *sample_weight = job.route.count_job(choice.as_ref()?);
+    *sample_weight = job.route.tuned().count_job(choice.as_ref()?);
     Some(job)
 }
 

@@ -56,10 +56,10 @@ pub fn reply<W>(work: Work<W>, done: Done, tensors: &Tensors, commands: &mut Com
             if let (Ok(()), Some(choice), Some(jobs)) = (&result, &choice, sample_weight) {
                 let device = choice.device;
                 if let Some(time) = device_time {
-                    let kernel = choice.kernel.clone();
+                    let kernel = choice.tuned_kernel.as_ref().unwrap_or(&choice.kernel).clone();
                     commands.push(Command::Sample(Sample { device, kernel, time, jobs }));
                 } else {
-                    job.route.restore_untimed(device, jobs);
+                    job.route.tuned().restore_untimed(device, jobs);
                 }
             }
             commands.push(Command::Finish(waiter, job, choice, result));

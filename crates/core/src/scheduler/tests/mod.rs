@@ -107,6 +107,8 @@ fn choice(device: usize, kernel: Arc<ComputeKernel>, micros: u64) -> Choice {
     Choice {
         device: DeviceId(device),
         kernel,
+        tuned_kernel: None,
+        serves_any_shape: false,
         predicted: Duration::from_micros(micros),
         sample_every: 1,
         selection: selection.into(),

@@ -40,6 +40,9 @@ impl ProblemTuner {
             Choice {
                 device: device.id,
                 kernel: record.kernel.clone(),
+                tuned_kernel: None,
+                serves_any_shape: record.standing == Standing::Reference
+                    || (record.kernel.template().any_shape() && record.has_passed_small),
                 predicted: duration(device.time()),
                 sample_every,
                 selection: Arc::new(self.selection(device, record, device.id == fastest, context)),

@@ -27,7 +27,7 @@ pub fn take_offer<W>(
         let is_funded = trials.has_budget || trial.funding != TrialFunding::Budget;
         is_compiled && is_funded && trials.running.is_none() && trials.standalone.is_empty()
     };
-    let own = route.trial().take_if(|trial| can_start(trial));
+    let own = route.take_trial(&mut can_start);
     let trial = own.or_else(|| route.family_slot.take(&route.problem, can_start))?;
     if trial.funding == TrialFunding::Budget {
         trials.has_budget = false;

@@ -1,0 +1,53 @@
+//! The pools on the CPU. Each tap of the window is applied to a whole plane in turn.
+
+use rayon::prelude::*;
+
+use crate::error::Result;
+use crate::kernel::CpuCall;
+use crate::ops::numbers::{fill_floats, floats, rows_in_a_task};
+use crate::ops::window::{Axis, Window};
+
+pub(super) fn max(call: &mut CpuCall<'_>) -> Result<()> {
+    each_plane(call, |window, x, out| {
+        out.fill(f32::NEG_INFINITY);
+        for tap in window.taps() {
+            window.apply(x, tap, 0, out, |max, x| {
+                *max = if x > *max || x.is_nan() { x } else { *max };
+            });
+        }
+    })
+}
+
+pub(super) fn average(call: &mut CpuCall<'_>) -> Result<()> {
+    let counts_padding = call.integer::<u8>("count_include_pad")? == 1;
+    let counted = |axis: &Axis, output: usize| {
+        let (first, margin) = (output * axis.stride, if counts_padding { 0 } else { axis.pad });
+        ((first + axis.taps).min(axis.input + 2 * axis.pad - margin) - first.max(margin)) as f64
+    };
+    each_plane(call, |window, x, out| {
+        let mut sums = vec![0.0; out.len()];
+        for tap in window.taps() {
+            window.apply(x, tap, 0, &mut sums, |sum, x| *sum += f64::from(x));
+        }
+        let width = window.across.output;
+        for (row, (out, sums)) in out.chunks_mut(width).zip(sums.chunks(width)).enumerate() {
+            let height = counted(&window.down, row);
+            for (col, (out, sum)) in out.iter_mut().zip(sums).enumerate() {
+                *out = (sum / (height * counted(&window.across, col))) as f32;
+            }
+        }
+    })
+}
+
+fn each_plane(
+    call: &mut CpuCall<'_>,
+    pool: impl Fn(&Window, &[f32], &mut [f32]) + Sync,
+) -> Result<()> {
+    let (x, window) = (floats(call, "x")?, Window::new(call, ["kernel_h", "kernel_w"])?);
+    let task = rows_in_a_task(call, call.integer("planes")?, window.input_area())?;
+    fill_floats(call, "out", |out| {
+        let planes = out.par_chunks_mut(window.output_area());
+        let planes = planes.zip(x.par_chunks(window.input_area())).with_min_len(task);
+        planes.for_each(|(out, x)| pool(&window, x, out));
+    })
+}
