@@ -5,7 +5,7 @@ mod cpu;
 use crate::kernel::KernelFile;
 
 pub(super) fn files() -> [KernelFile; 2] {
-    let file = |name: &str, [operation, layout]: [&str; 2], function: &str, bind: &str| {
+    let file = |name: &str, [operation, layout]: [&str; 2], function: &str| {
         let toml = render!(
             [
                 "kernels.toml",
@@ -14,27 +14,32 @@ pub(super) fn files() -> [KernelFile; 2] {
                 "attention.toml",
                 "attention_layout.toml",
                 "causal.toml",
-                "causal_layout.toml"
+                "causal_layout.toml",
+                "../tensor_cores/keys.toml"
             ],
             operation = operation,
             layout = layout,
-            function = function,
-            bind = bind
+            function = function
         );
         kernel_file!(
             name,
             &toml,
-            ["online.wgsl", "tiled.wgsl", "tensors.wgsl", "../combine.wgsl", "../elements.wgsl"],
+            [
+                "online.wgsl",
+                "tiled.wgsl",
+                "tensors.wgsl",
+                "tensor_cores.cu",
+                "../tensor_cores/tiles.cuh",
+                "../tensor_cores/mma.cuh",
+                "../tensor_cores/wgmma.cuh",
+                "../combine.wgsl",
+                "../elements.wgsl"
+            ],
             [attend, attend_to_cache]
         )
     };
     [
-        file("attention", ["attention.toml", "attention_layout.toml"], "attend", ""),
-        file(
-            "causal_attention",
-            ["causal.toml", "causal_layout.toml"],
-            "attend_to_cache",
-            "k = 'kv', v = 'kv', scale = 'pow(max(dim, 1), -0.5)'",
-        ),
+        file("attention", ["attention.toml", "attention_layout.toml"], "attend"),
+        file("causal_attention", ["causal.toml", "causal_layout.toml"], "attend_to_cache"),
     ]
 }

@@ -12,6 +12,7 @@ use kernelyard::{
     Constraints, DType, DeviceKind, KernelDescriptor, Mode, Operation, Problem, Runtime, Tensor,
     Value, f16,
 };
+use kernelyard_core::kernel::CodeKind;
 use rayon::prelude::*;
 
 use super::case::{numbers, scalars};
@@ -140,8 +141,12 @@ impl ShapedProblem {
 }
 
 /// Each axis at [`LONG`]. With `is_thorough`, also each axis and each pair as long as they can be.
-fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<ShapedProblem> {
-    let operation = kernel.operation();
+fn shapes(kernels: &[KernelDescriptor], bytes: usize, is_thorough: bool) -> Vec<ShapedProblem> {
+    /// The kernels for tensor cores take only multiples of this.
+    const ALIGNED: usize = 8;
+
+    let operation = kernels[0].operation();
+    let has_cuda_kernels = kernels.iter().any(|it| it.template().code_kind() == CodeKind::Cuda);
     let names = Vec::from_iter(operation.dimensions().iter().map(String::as_str));
     let dtypes = &operation.tensors()[0].dtypes;
     let narrowest = [DType::I8, DType::F16].into_iter().find(|it| dtypes[1..].contains(it));
@@ -154,7 +159,8 @@ fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<Sha
             let grow = |length: usize, bit: usize| {
                 length + (usize::from(at(long, length + (1 << bit), short).is_some()) << bit)
             };
-            at(long, (0..32).rev().fold(0, grow), short)
+            let lowest_bit = if short == ALIGNED { ALIGNED.ilog2() as usize } else { 0 };
+            at(long, (lowest_bit..32).rev().fold(0, grow), short)
         };
         for (index, &name) in names.iter().enumerate() {
             shapes.extend([3, 1].into_iter().find_map(|short| at(&[name], LONG, short)));
@@ -165,6 +171,11 @@ fn shapes(kernel: &KernelDescriptor, bytes: usize, is_thorough: bool) -> Vec<Sha
                     shapes.extend(longest(&[name], 1));
                 }
                 shapes.extend(names[..index].iter().flat_map(|&other| longest(&[name, other], 3)));
+                if dtype == DType::F16 && has_cuda_kernels {
+                    shapes.extend(longest(&[name], ALIGNED));
+                    let others = names[..index].iter();
+                    shapes.extend(others.flat_map(|&other| longest(&[name, other], ALIGNED)));
+                }
             }
         }
     }
@@ -326,7 +337,7 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
         SharedInputs { rt, bytes: bytes as usize / 16 * 16, floats, integers, flags, tensors };
     let operations = kernels.chunk_by(|a, b| a.operation().name() == b.operation().name());
     let cases = Mutex::new(operations.flat_map(|kernels| {
-        shapes(&kernels[0], shared.bytes, is_thorough).into_iter().map(move |it| (it, kernels))
+        shapes(kernels, shared.bytes, is_thorough).into_iter().map(move |it| (it, kernels))
     }));
     let work = || {
         let mut results = Vec::new();

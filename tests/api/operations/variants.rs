@@ -69,6 +69,7 @@ fn draw(
                 (_, "bits") => &[4, 8],
                 (_, "group") => &[32, 128, 3, 20],
                 ("matmul_quantized", "k") => &[6, 60, 96, 384, 4480],
+                (_, "dim") if kernel.template().code_kind() == CodeKind::Cuda => &[8, 64, 104, 256],
                 (_, "dim") => &[1, 5, 12, 64],
                 ("conv2d", _) => &[1, 3, 8, 17, 32, 70],
                 (_, name) if !operation.dimensions().iter().any(|known| known == name) => {
