@@ -90,10 +90,10 @@ def test_a_runtimes_constraints_apply_to_every_job():
 
 
 def test_tune_searches_within_the_constraints(cpu):
-    limited = cpu.with_options(constraints=ky.Constraints(kernels="scalar"))
+    limited = cpu.with_options(constraints=ky.Constraints(kernels="simd"))
     selection = limited.tune("softmax", rows=3, cols=50)
     timed = [each for each in (selection.chosen, *selection.alternatives) if each.samples]
-    assert {each.kernel for each in timed} == {"scalar"}
+    assert {each.kernel for each in timed} == {"simd"}
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ use kernelyard::{CheckOutcome, KernelDescriptor, KernelFile, Runtime, Target};
 use rayon::prelude::*;
 
 use crate::learning::{FAST, shaders};
-use crate::support::{assert_has, frozen, outcome, saxpy, saxpy_shader};
+use crate::support::{assert_has, frozen, is_picked, outcome, saxpy, saxpy_shader};
 
 #[test]
 fn each_kind_of_fault_is_found_at_its_smallest_shape() {
@@ -86,7 +86,8 @@ fn a_compare_table_forgives_what_it_names_and_nothing_else() {
     }
 }
 
-fn assert_all_pass(rt: &Runtime, kernels: Vec<KernelDescriptor>) {
+fn assert_all_pass(rt: &Runtime, mut kernels: Vec<KernelDescriptor>) {
+    kernels.retain(|kernel| is_picked(kernel.operation().name()));
     let fails = |kernel: &&KernelDescriptor| {
         let outcome = outcome(rt, kernel);
         println!("{}: {outcome:?}", kernel.template());

@@ -1,5 +1,6 @@
 //! The library, through its public API.
 
+mod buckets;
 mod c_sources;
 mod calls;
 mod check;

@@ -48,6 +48,11 @@ pub fn frozen_on_each() -> impl Iterator<Item = Runtime> {
     all_devices().into_iter().map(frozen)
 }
 
+/// Whether `OPERATIONS`, a list with commas, is unset or has this one.
+pub fn is_picked(operation: &str) -> bool {
+    std::env::var("OPERATIONS").map_or(true, |names| names.split(',').any(|it| it == operation))
+}
+
 pub fn on(device: &str) -> RuntimeBuilder {
     Runtime::builder().devices([device]).without_profile().disk_cache_limit(0)
 }

@@ -126,7 +126,7 @@ fn replay_finds_the_best_row_however_the_table_was_saved() {
 #[test]
 fn explain_proves_a_pinned_kernel_and_refuses_a_misspelt_pin() {
     let (shell, explain) = (Shell::new(), "explain softmax rows=64 cols=1000 --device cpu --pin");
-    assert_eq!(shell.json(&format!("{explain} softmax/simd"))["chosen"]["kernel"], "simd");
+    assert_eq!(shell.json(&format!("{explain} softmax/scalar"))["chosen"]["kernel"], "scalar");
     shell.fails(&format!("{explain} softmx/simd"), 2, "softmx");
 }
 

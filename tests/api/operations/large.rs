@@ -16,8 +16,7 @@ use rayon::prelude::*;
 
 use super::case::{numbers, scalars};
 use super::exact::{Given, element};
-use super::variants::is_picked;
-use crate::support::{gpus, on, values};
+use crate::support::{gpus, is_picked, on, values};
 
 /// Past the whole numbers of an f32, and past 65,535 workgroups of 256.
 const LONG: usize = (1 << 24) + 3;

@@ -4,8 +4,8 @@ use std::num::NonZeroU32;
 
 use fastrand::Rng;
 use kernelyard::{
-    Backend, CheckOutcome, ComputeKernel, Constraints, DeviceInfo, DeviceKind, Feature,
-    KernelCheck, KernelDescriptor, Mode, Problem, Runtime, Target, Value,
+    Backend, ComputeKernel, Constraints, DeviceInfo, DeviceKind, Feature, KernelDescriptor,
+    Problem, Runtime, Target, Value,
 };
 use kernelyard_core::kernel::CodeKind;
 use kernelyard_native::cuda::Nvrtc;
@@ -14,7 +14,7 @@ use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
 use super::case::Case;
-use crate::support::{frozen, gpus, on};
+use crate::support::{frozen, gpus, is_picked};
 
 /// The only kernels that may go unchecked: they need matrix hardware.
 const OPTIONAL_KERNELS: [&str; 3] = ["cooperative", "mma", "wgmma"];
@@ -120,11 +120,6 @@ fn draw_provable(
         }
     }
     panic!("{} could not be proven on any of {MAX_DRAWS} problems", kernel.template())
-}
-
-/// Whether `OPERATIONS`, a list with commas, is unset or has this one.
-pub fn is_picked(operation: &str) -> bool {
-    std::env::var("OPERATIONS").map_or(true, |names| names.split(',').any(|it| it == operation))
 }
 
 /// Checks every kernel of the wanted operations, and more variants of a kernel that has more.
@@ -235,23 +230,6 @@ fn the_shaders_of_reductions_by_row_match_f64() {
 #[test]
 fn all_other_shaders_match_f64() {
     gpus().into_iter().for_each(|gpu| sample(gpu, |name| group(name) == Group::Rest));
-}
-
-/// Unlike a proof, this also holds the CPU's reference and a GPU's against each other on hard data.
-#[test]
-#[ignore = "it compiles a hundred shaders for each kernel; OPERATIONS picks some"]
-fn every_kernel_passes_its_check() {
-    let mut failures = 0;
-    for gpu in gpus() {
-        let rt = on("cpu").devices(["cpu", gpu]).mode(Mode::Frozen).build().unwrap();
-        for kernel in rt.kernels().list().iter().filter(|it| is_picked(it.operation().name())) {
-            for KernelCheck { device, runs, outcome, .. } in rt.check(kernel).unwrap() {
-                println!("{} on {device}, in {runs} runs: {outcome:?}", kernel.template());
-                failures += usize::from(matches!(outcome, CheckOutcome::Failed { .. }));
-            }
-        }
-    }
-    assert_eq!(failures, 0);
 }
 
 #[test]
