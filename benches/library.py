@@ -4,6 +4,7 @@
     python3 benches/library.py matmul deepbench-gemm.csv --type bf16 --device-clock
     python3 benches/library.py matmul deepbench-gemm.csv --untuned --device-clock
     python3 benches/library.py llm --type bf16 --device-clock
+    python3 benches/library.py tensor-cores --type bf16 --device-clock
     python3 benches/library.py conv2d deepbench-conv.csv --sets inference
 
 It needs the package installed, and ml_dtypes.
@@ -25,12 +26,14 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity
 
 import kernelyard as ky
 
 Shape = tuple[int, ...]
 Call = Callable[[], Any]
+Settings = dict[str, Any]
 
 ROWS, COLS = 16384, 4096
 
@@ -44,6 +47,17 @@ DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # projection, the fused gate and up projections, the down projection, and the head.
 LLM_WEIGHTS = [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192), (128256, 2048)]
 LLM_ROWS = [1, 4, 16, 64, 256, 1024, 4096]
+
+# Batch, heads, queries, keys and the size of a head: a long prompt, two short ones, and decoding.
+ATTENTION_SHAPES = [
+    (4, 32, 4096, 4096, 128),
+    (8, 12, 512, 512, 64),
+    (64, 12, 77, 77, 64),
+    (1, 32, 1, 8192, 128),
+]
+
+# Those of kernelyard's own that may serve them, and a large product.
+OWN_KERNELS = ["wgmma", "mma", "split", "online", "plain"]
 
 # What one might hard-code for every product.
 SINGLE_VARIANTS = [
@@ -82,9 +96,11 @@ class Case:
     flops: int = 0
     passes: int = 0
     """How often `ROWS` by `COLS` floats are read or written."""
+    note: str = ""
 
     def __str__(self) -> str:
-        return " ".join([self.op, *(f"{name}={value}" for name, value in self.problem.items())])
+        values = (f"{name}={value}" for name, value in self.problem.items())
+        return " ".join([self.op, *values]) + self.note
 
     @property
     def dtype(self) -> str:
@@ -119,6 +135,26 @@ def conv2d(**problem: Any) -> Case:
         lambda x, weight: partial(functional.conv2d, x, weight, None, stride, pad),
         scalars={name: value for name, value in problem.items() if name.endswith(("_h", "_w"))},
         flops=2 * n * k * pixels * c * r * s,
+    )
+
+
+def attention(shape: Shape, backend: SDPBackend, **types: str) -> Case:
+    batch, heads, queries, keys, dim = shape
+    causal, cache = queries == keys, (batch, heads, keys, dim)
+
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    sizes = dict(zip(["batch", "heads", "queries", "keys", "dim"], shape, strict=True))
+    return Case(
+        "attention",
+        sizes | {"kv_heads": heads, "causal": causal, **types},
+        {"q": (batch, heads, queries, dim), "k": cache, "v": cache},
+        lambda q, k, v: partial(attend, q, k, v),
+        scalars={"causal": causal},
+        flops=(2 if causal else 4) * math.prod(shape),
+        note=f", beside {backend.name}",
     )
 
 
@@ -214,10 +250,8 @@ def device_seconds_each(call: Call, finish: Call) -> float:
 class Ours:
     """A runtime that serves with what a profile has, and tries nothing new."""
 
-    def __init__(self, device: str, profile: Path, config: Path | None = None) -> None:
-        self.rt = ky.Runtime(
-            config, devices=device, profile=profile, mode="frozen", read_only_profile=True
-        )
+    def __init__(self, settings: Settings, config: Path | None = None) -> None:
+        self.rt = ky.Runtime(config, mode="frozen", read_only_profile=True, **settings)
         self.wholes: dict[tuple[int, str], ky.Tensor] = {}
 
     def input(self, argument: int, shape: Shape, dtype: str) -> ky.Tensor:
@@ -279,9 +313,9 @@ def run_torch(case: Case, effort: Effort) -> tuple[Any, float, float]:
     return ends, eager, seconds_each(graph.replay, torch.cuda.synchronize, effort.seconds) / calls
 
 
-def tune(cases: list[Case], device: str, profile: Path, seconds: float) -> None:
+def tune(cases: list[Case], settings: Settings, seconds: float) -> None:
     """Twice over, as `kernelyard tune` does, so that each case meets the later ones' winners."""
-    with ky.Runtime(devices=device, profile=profile) as rt:
+    with ky.Runtime(**settings) as rt:
         started = time.perf_counter()
         for end in started + 0.7 * seconds, started + seconds:
             for done, case in enumerate(cases):
@@ -289,10 +323,10 @@ def tune(cases: list[Case], device: str, profile: Path, seconds: float) -> None:
                 rt.tune(case.op, seconds=share, **case.problem)
 
 
-def compare(cases: list[Case], device: str, profile: Path, effort: Effort) -> dict[Case, Outcome]:
+def compare(cases: list[Case], settings: Settings, effort: Effort) -> dict[Case, Outcome]:
     """Prints each case beside torch."""
     # All of ours come first, since a stream that follows one of torch's searches can stall.
-    ours, ratios = Ours(device, profile), []
+    ours, ratios = Ours(settings), []
     with ours.rt:
         outcomes = {case: ours.run(case, effort) for case in cases}
     print("| case | kernelyard | torch | ratio | to torch from Python | error | variant |")
@@ -314,8 +348,7 @@ def compare(cases: list[Case], device: str, profile: Path, effort: Effort) -> di
 
 def compare_single(
     learned: dict[Case, Outcome],
-    device: str,
-    profile: Path,
+    settings: Settings,
     kernel: str,
     values: str,
     effort: Effort,
@@ -325,7 +358,7 @@ def compare_single(
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.toml")
         config.write_text(f"[selector]\npins = [{pin}]")
-        ours, gains, refused = Ours(device, profile, config), [], 0
+        ours, gains, refused = Ours(settings, config), [], 0
 
     def turn(case: Case) -> tuple[bool, int]:
         """Large ones come first, so that their proofs cover the rest."""
@@ -344,7 +377,7 @@ def compare_single(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", choices=["large", "llm", "matmul", "conv2d"])
+    parser.add_argument("cases", choices=["large", "llm", "tensor-cores", "matmul", "conv2d"])
     parser.add_argument("table", type=Path, nargs="?", help="DeepBench's shapes, as CSV")
     parser.add_argument("--sets", default="", help="only the rows whose `set` starts with this")
     parser.add_argument("--seconds", type=float, default=120, help="to tune, in all")
@@ -358,10 +391,16 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
 
     effort = Effort(0.02, 2**18, args.device_clock)
+    settings: Settings = {"devices": args.device, "profile": args.profile}
     if args.cases == "large":
         cases, effort = large_cases(), Effort(0.6, ROWS * COLS // 2, args.device_clock)
     elif args.cases == "llm":
         cases = [matmul(m, n, k, b_t=1, T=args.type) for n, k in LLM_WEIGHTS for m in LLM_ROWS]
+    elif args.cases == "tensor-cores":
+        peers = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+        cases = [matmul(4096, 4096, 4096, T=args.type)]
+        cases += [attention(each, peer, T=args.type) for peer in peers for each in ATTENTION_SHAPES]
+        settings["constraints"] = ky.Constraints(kernels=OWN_KERNELS)
     elif args.table is None:
         parser.error(f"{args.cases} needs a table")
     else:
@@ -373,14 +412,14 @@ def main() -> None:
 
     if args.untuned:
         with tempfile.TemporaryDirectory() as folder:
-            compare(cases, args.device, Path(folder, "empty.json"), effort)
+            compare(cases, settings | {"profile": Path(folder, "empty.json")}, effort)
         return
     if args.seconds:
-        tune(cases, args.device, args.profile, args.seconds)
-    learned = compare(cases, args.device, args.profile, effort)
+        tune(cases, settings, args.seconds)
+    learned = compare(cases, settings, effort)
     if args.cases == "matmul" and not args.device_clock:
         for kernel, values in SINGLE_VARIANTS:
-            compare_single(learned, args.device, args.profile, kernel, values, effort)
+            compare_single(learned, settings, kernel, values, effort)
 
 
 if __name__ == "__main__":
