@@ -31,7 +31,8 @@ def numpy_type(name: str, size: int) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise CallError("NumPy has no bfloat16 of its own; pip install ml_dtypes") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def type_name(dtype: DTypeLike) -> str | None:

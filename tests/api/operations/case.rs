@@ -123,9 +123,12 @@ impl Case {
             let by = &report.selection().chosen.kernel;
             let rounds_twice =
                 dtype.size() == 2 && (by.starts_with("cublaslt") || by.starts_with("cudnn"));
+            // Tensor cores take attention's weights in 16 bits, and each value is up to 1.
+            let rounds_weights = by.ends_with("mma") && operation.name().ends_with("attention");
             for (index, exact) in exact {
                 let (got, size) = (got[index], exact.abs().max(floor));
                 let size = if rounds_twice { 2.0 * size + 2.0 } else { size };
+                let size = if rounds_weights { size + 1.0 } else { size };
                 let is_right = match dtype {
                     DType::F32 => (got - exact).abs() <= 3e-5 * size,
                     DType::F16 => {
