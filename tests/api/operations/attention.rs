@@ -28,7 +28,7 @@ fn assert_near(got: &[f32], wanted: &[f32]) {
 #[test]
 fn a_hidden_key_has_no_effect_and_a_row_with_none_in_sight_is_zeros() {
     const KEYS: usize = 150;
-    const DIM: usize = 12;
+    const DIM: usize = 24;
 
     let sizes = [("batch", 1), ("heads", 2), ("kv_heads", 1), ("queries", 140), ("keys", KEYS)];
     let others = [("dim", DIM), ("has_mask", 1), ("causal", 1)];
@@ -44,6 +44,14 @@ fn a_hidden_key_has_no_effect_and_a_row_with_none_in_sight_is_zeros() {
     for rt in runtimes() {
         let kernels = rt.kernels().target(rt.devices()[0].target).list();
         for kernel in kernels.iter().filter(|it| it.operation().name() == "attention") {
+            let (template, device) = (kernel.template(), &rt.devices()[0]);
+            if !device.accepts(template.code_kind())
+                || template.features().iter().any(|it| !device.features.contains(it))
+            {
+                continue;
+            }
+            let dtype = if kernel.name().ends_with("mma") { DType::F16 } else { DType::F32 };
+            let values = [&values[..], &[("T", dtype.into())]].concat();
             let pin = Constraints::new().pin(kernel.name(), &[]);
             let case = Case::pinned(&rt, "attention", &values, &pin).with("v", spoil);
             case.with("k", |index, k| if is_masked(index / DIM % KEYS) { f32::NAN } else { k })

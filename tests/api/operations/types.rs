@@ -75,7 +75,8 @@ fn a_gpu_without_f16_still_takes_bf16() {
     device.features.clear();
     for operation in ["softmax", "transpose", "add_row"] {
         let problem = problem(&rt, operation, &[("rows", 3), ("cols", 5)], &[("T", DType::BF16)]);
-        for kernel in rt.kernels().named(&format!("{operation}/")).target(Target::Gpu).list() {
+        let kernels = rt.kernels().target(Target::Gpu).list();
+        for kernel in kernels.iter().filter(|it| it.operation().name() == operation) {
             let Ok(variant) = kernel.template().instantiate(&problem, &device, &[]) else {
                 assert!(kernel.name() == "online", "{kernel:?}");
                 continue;

@@ -26,7 +26,9 @@ pub enum Probe {
     /// Moves each number a little at random, to measure how sensitive the problem is. In odd draws
     /// the move depends on the number's value, so equal numbers move together, as their rounding
     /// errors do. In even draws it depends on the number's position.
-    Jitter(u64),
+    /// A `mirrored` draw moves each number the other way, so one of the two is likely to tip a near
+    /// tie.
+    Jitter { draw: u64, mirrored: bool },
     /// Changes a few numbers by a lot. If an output element does not change, it has few terms.
     Reach,
     /// Scales all numbers up or down by one of [`STEPS`]. Exact results would lie on a smooth
@@ -77,7 +79,7 @@ impl Amplitudes {
                 let span = STEPS[0] * self.wide / self.narrow;
                 (up, self.narrow * span.powf((rung + 1) as f64 / (RUNGS + 1) as f64))
             }
-            Probe::Repeat | Probe::Jitter(_) | Probe::Reach => return 0.0,
+            Probe::Repeat | Probe::Jitter { .. } | Probe::Reach => return 0.0,
         };
         if up { distance } else { -distance }
     }
@@ -90,15 +92,16 @@ impl JobData {
         // jittered too. It is never scaled: it may hold packed bits, whose results lie on no smooth
         // curve.
         let writes_floats = problem.operation().outputs().all(|arg| problem.dtype(arg).is_float());
-        let moves_integers = writes_floats && matches!(probe, Probe::Jitter(_));
+        let moves_integers = writes_floats && matches!(probe, Probe::Jitter { .. });
         let is_rounded = |value: f64, dtype: DType| {
             dtype.is_float() || (moves_integers && value.abs() > 1.0 / DType::F32.roundoff())
         };
         let scale = 1.0 + by.scaling(probe);
         let moved = |value: f64, place: u64| match probe {
-            Probe::Jitter(draw) => {
+            Probe::Jitter { draw, mirrored } => {
                 let key = if draw % 2 == 1 { value.to_bits() >> 8 } else { place };
                 let share = 2.0 * hash_to_unit(key ^ (draw << 56)) - 1.0;
+                let share = if mirrored { -share } else { share };
                 value * (1.0 + by.jitter * (share + 1f64.copysign(share)) / 2.0)
             }
             _ => value * scale,
@@ -109,7 +112,7 @@ impl JobData {
         // the problem is computed in a wider type, only its wider inputs are scaled.
         let is_short = |dtype: DType| matches!(dtype, DType::F16 | DType::BF16);
         let is_wide = |dtype: DType| dtype.is_float() && !is_short(dtype);
-        let spares_short = matches!(probe, Probe::Scale { .. })
+        let spares_short = by.scaling(probe) != 0.0
             && inputs.iter().any(|input| is_wide(input.field.dtype))
             && problem.operation().outputs().all(|arg| is_wide(problem.dtype(arg)));
         for input in &inputs {

@@ -73,6 +73,8 @@ pub(super) struct Element {
     pub is_beside_nan: bool,
     /// Its change, divided by the relative change of the inputs.
     pub sensitivity: f64,
+    /// How near the candidate's value the reference's has come when its inputs were jittered.
+    pub nearest_miss: Option<f64>,
     pub has_many_terms: bool,
     pub scatter: Scatter,
     /// Its value at each of [`STEPS`], in the direction that is being probed.
@@ -110,7 +112,9 @@ impl Element {
         match probe {
             Probe::Repeat => self.scatter[0] = self.scatter[0].map(|it| it.max(distance)),
             Probe::Reach => self.has_many_terms = distance > 0.0,
-            Probe::Jitter(_) => {
+            Probe::Jitter { .. } => {
+                let miss = (value - self.got).abs();
+                self.nearest_miss = Some(self.nearest_miss.map_or(miss, |least| least.min(miss)));
                 // A change of one unit in the last place does not count as movement.
                 let beyond = distance - 2.0 * dtype.roundoff() * self.wanted.abs().min(f64::MAX);
                 self.sensitivity = self.sensitivity.max(beyond / by.jitter);
@@ -227,10 +231,10 @@ impl InputStats {
         })
     }
 
-    /// Whether an integer output may differ because rounding has flipped a near tie. Hard data
-    /// makes near ties by accident, and they prove nothing. With exact ties, ordinary data or a
-    /// real job's data, every integer must match.
-    pub fn may_flip_integers(&self) -> bool {
+    /// Whether an output may jump because rounding has flipped a near tie. Hard data makes near
+    /// ties by accident, and they prove nothing. With exact ties, ordinary data or a real job's
+    /// data, no jump is allowed.
+    pub fn may_flip_ties(&self) -> bool {
         self.pattern.is_some_and(|pattern| !matches!(pattern, Pattern::Ordinary | Pattern::Ties))
     }
 
@@ -250,7 +254,7 @@ impl InputStats {
         // as the probes moved it.
         let propagated = element.sensitivity * self.amplitudes.jitter;
         let is_flipped = !rule.dtype.is_float()
-            && self.may_flip_integers()
+            && self.may_flip_ties()
             && propagated > 0.0
             && (element.got - element.wanted).abs() <= (SCATTERS * propagated).max(self.indices);
         if !is_repeatable || is_flipped || self.is_undefined(element, typical) {
@@ -259,7 +263,14 @@ impl InputStats {
         if !rule.dtype.is_float() || rule.tolerance == 0.0 {
             return None;
         }
-        if self.is_sentinel_for_sentinel(element) {
+        // A float may jump only to a value that the reference gives on nearly the same inputs, as
+        // when a softmax of huge scores picks the runner-up.
+        let is_runner_up = self.may_flip_ties()
+            && element.wanted.is_finite()
+            && element
+                .nearest_miss
+                .is_some_and(|it| it <= rule.tolerance * rule.size(element.wanted));
+        if is_runner_up || self.is_sentinel_for_sentinel(element) {
             return Some(Explanation::Undefined);
         }
         let Allowance { propagated, floor, scatter } = self.allowance(element, rule, typical);

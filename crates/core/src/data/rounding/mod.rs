@@ -111,7 +111,9 @@ impl Discrepancy {
     /// The probes that might explain it, in groups. A caller may ask for the verdict after each
     /// group.
     pub fn probes(&self) -> Vec<Vec<Probe>> {
-        let jitters = |draws: std::ops::Range<u64>| draws.map(Probe::Jitter);
+        let jitters =
+            |draws: std::ops::Range<u64>| draws.map(|draw| Probe::Jitter { draw, mirrored: false });
+        let flips = if self.input_stats.may_flip_ties() { JITTERS } else { 0 };
         let scales = |wide| {
             let side = move |up| (0..STEPS.len()).map(move |step| Probe::Scale { wide, up, step });
             side(true).chain(side(false))
@@ -127,10 +129,10 @@ impl Discrepancy {
                 jitters(FIRST_JITTERS..JITTERS).chain([Probe::Repeat]).collect(),
                 scales(false).collect(),
                 ladder(true).chain(ladder(false)).chain(scales(true)).collect(),
+                (0..flips).map(|draw| Probe::Jitter { draw, mirrored: true }).collect(),
             ]
         } else {
-            let count = if self.input_stats.may_flip_integers() { JITTERS } else { 0 };
-            vec![jitters(0..count).chain([Probe::Repeat]).collect()]
+            vec![jitters(0..flips).chain([Probe::Repeat]).collect()]
         }
     }
 

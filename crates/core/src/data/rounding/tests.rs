@@ -5,7 +5,8 @@ use std::sync::Arc;
 use half::f16;
 
 use super::{Discrepancy, RoundingVerdict};
-use crate::data::{DataSpec, JobData, Outputs, POISON};
+use crate::data::pattern::Sign;
+use crate::data::{DataSpec, JobData, Outputs, POISON, Pattern};
 use crate::host::{Bytes, HostBuffer};
 use crate::kernel::{DType, Implementations, Operation, Problem};
 
@@ -31,6 +32,17 @@ fn rule<T: bytemuck::Pod>(
     reference: impl Fn(&[f32]) -> Vec<T>,
     compare: &str,
 ) -> RoundingVerdict {
+    rule_on(None, x, got, reference, compare)
+}
+
+/// The same, as if `x` had been generated in a pattern.
+fn rule_on<T: bytemuck::Pod>(
+    pattern: Option<Pattern>,
+    x: &[f32],
+    got: &[T],
+    reference: impl Fn(&[f32]) -> Vec<T>,
+    compare: &str,
+) -> RoundingVerdict {
     let sizes = [("n", x.len()), ("m", got.len())];
     let problem = Problem::new(&operation(DType::of::<T>(), compare), sizes).unwrap();
     let mut data = JobData::new(&problem, DataSpec::ORDINARY, None, 0).unwrap();
@@ -39,7 +51,7 @@ fn rule<T: bytemuck::Pod>(
     let run = |data: &JobData| {
         outputs(&reference(bytemuck::cast_slice(&data.tensors[0].load().unwrap())))
     };
-    let Some(mut found) = Discrepancy::find(&outputs(got), &run(&data), &data, None).unwrap()
+    let Some(mut found) = Discrepancy::find(&outputs(got), &run(&data), &data, pattern).unwrap()
     else {
         return RoundingVerdict::Rounding { rough: false };
     };
@@ -193,6 +205,19 @@ fn a_result_is_not_wrong_for_being_more_precise_than_a_reference_that_moves_in_s
         assert!(logit < -17.0 || !is_wrong(&[logit, 3000.0], on_a_gpu, rough), "{logit}");
     }
     assert!(is_wrong(&[-2.0, 3000.0], 1.01 * rough(&[-2.0, 3000.0]), rough));
+}
+
+#[test]
+fn on_hard_data_a_near_tie_may_go_to_the_runner_up_and_to_no_other() {
+    let offset = Some(Pattern::Offset(Sign::Positive));
+    let pick = |x: &[f32]| vec![if x[0] > x[1] { 100.0f32 } else { 101.0 }];
+    let is_wrong = |pattern, x: [f32; 2], got: f32| {
+        matches!(rule_on(pattern, &x, &[got], pick, ""), RoundingVerdict::Wrong(_))
+    };
+    let near_tie = [1000.0, 1000.0001];
+    assert!(!is_wrong(offset, near_tie, 100.0));
+    assert!(is_wrong(offset, near_tie, 100.5) && is_wrong(offset, [1000.0, 1001.0], 100.0));
+    assert!(is_wrong(None, near_tie, 100.0) && is_wrong(Some(Pattern::Ties), near_tie, 100.0));
 }
 
 #[test]
