@@ -1,7 +1,7 @@
 //! Calls with strided views. Each view is passed to the kernel as it is, if the operation's
 //! references can read it. Otherwise the kernel gets a contiguous copy.
 //!
-//! The copies are jobs of the built-in operation `strided_copy`, before and after the call's own.
+//! The copies are jobs of the built-in operation `kernelyard.strided_copy`, before and after the call's own.
 
 use std::sync::{Arc, OnceLock};
 
@@ -231,7 +231,8 @@ impl Runtime {
             (&strided, &contiguous, 0)
         };
 
-        let mut job = self.job("strided_copy").arg("x", x).arg("out", out).priority(priority);
+        let mut job =
+            self.job("kernelyard.strided_copy").arg("x", x).arg("out", out).priority(priority);
         job.constraints = constraints;
         let kernels = self.core.index.get(job.operation)?;
         let checked = job.validate(&kernels.operation).map_err(|error| error.at(job.operation))?;

@@ -38,6 +38,19 @@ fn a_bucket_is_one_problem_only_if_its_kernels_take_any_shape() {
 }
 
 #[test]
+fn an_operation_that_needs_real_data_is_planned_at_each_size() {
+    let toml = "[operation]\nname = 'clear'\nbuckets = { n = 8 }
+        args = [{ name = 'x', access = 'read_write', type = 'u32', shape = ['n'], data = 'real' }]
+        [[kernel]]\nname = 'k'\nfunction = 'f'\nreference = true\nany_shape = true";
+    let rt = frozen("cpu");
+    rt.register(KernelFile::from_text("clear.toml", toml).function("f", "1", |_| Ok(()))).unwrap();
+    for n in 1..=3 {
+        rt.job("clear").arg("x", &rt.zeros::<u32>([n]).unwrap()).submit().unwrap().wait().unwrap();
+    }
+    assert_eq!(rt.statistics().unwrap().problems, 3);
+}
+
+#[test]
 fn a_kernels_conditions_apply_to_the_job_and_not_to_its_bucket() {
     let rt = with_buckets_of_eight("any_shape = true\nwhen = ['n != 5 and n != 16']");
     assert_has(&message(run(&rt, 5)), &["n = 5"]);

@@ -120,7 +120,11 @@ fn a_template_can_be_filled_in_read_and_compiled() {
     assert_eq!((descriptor.operation().name(), descriptor.version()), ("add", 1));
     assert_eq!(
         (descriptor.precisions(), descriptor.targets(), descriptor.is_reference()),
-        (&[DType::F32, DType::F16, DType::I32, DType::U32][..], &[Target::Gpu][..], false)
+        (
+            &[DType::F32, DType::F16, DType::I32, DType::U32, DType::BF16, DType::I64][..],
+            &[Target::Gpu][..],
+            false
+        )
     );
 
     let (problem, device) =

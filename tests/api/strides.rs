@@ -136,8 +136,11 @@ fn shuffled(len: usize, random: &mut Rng) -> Vec<usize> {
 /// A runtime in which any job that needs a copy fails.
 fn without_copies(device: &str) -> Runtime {
     let rt = frozen(device);
-    let copies =
-        rt.kernels().list().into_iter().filter(|it| it.operation().name() == "strided_copy");
+    let copies = rt
+        .kernels()
+        .list()
+        .into_iter()
+        .filter(|it| it.operation().name() == "kernelyard.strided_copy");
     copies.for_each(|kernel| _ = rt.remove(kernel.id()).unwrap());
     rt
 }
@@ -326,7 +329,7 @@ fn a_product_takes_transposed_views_with_no_copy() {
         }
         let gaps = stored_a.slice(1, 1..).unwrap();
         let job = rt.job("batched_matmul").arg("a", &gaps).arg("b", &stored_b).arg("b_t", true);
-        assert_has(&message(job.call()), &["batched_matmul: `a`", "strided_copy"]);
+        assert_has(&message(job.call()), &["batched_matmul: `a`", "kernelyard.strided_copy"]);
     }
 }
 
@@ -577,6 +580,14 @@ fn a_mistake_in_strides_is_named_at_its_line() {
 }
 
 #[test]
+fn no_operation_of_a_users_can_take_the_place_of_the_copy() {
+    let toml = format!("{NEGATE}[[kernel]]\nname = 'f'\nfunction = 'f'\nreference = true");
+    let toml = toml.replace("negate", "kernelyard.strided_copy");
+    let file = KernelFile::from_text("copy.toml", &toml).function("f", "1", |_| Ok(()));
+    assert_has(&message(frozen("cpu").replace(file)), &["copy.toml:", "the runtime's own"]);
+}
+
+#[test]
 fn tuned_variants_are_proven_for_views_and_are_right_at_a_large_size() {
     // With 64 elements in a workgroup, a copy takes a second axis of workgroups.
     let [rows, cols] = [2051, 1027];
@@ -587,7 +598,7 @@ fn tuned_variants_are_proven_for_views_and_are_right_at_a_large_size() {
             _ => (["plain", "strided"], vec![("BLOCK", 64.into()), ("PER_THREAD", 1.into())]),
         };
         let pin = |kernel| Constraints::new().pin(kernel, &parameters);
-        let copies = pin(kernels[0]).only_for("strided_copy", &[]);
+        let copies = pin(kernels[0]).only_for("kernelyard.strided_copy", &[]);
         let rt = on(device).mode(Mode::Frozen).constrain(copies).build().unwrap();
         let (x, out) = (rt.tensor([cols, rows], &numbers), rt.zeros::<u32>([rows, cols + 1]));
         let (x, out, pin) = (x.unwrap().permute([1, 0]).unwrap(), out.unwrap(), pin(kernels[1]));
@@ -631,9 +642,11 @@ fn the_built_in_shaders_for_views_compile_with_nvrtc() {
     let environment = concat!(env!("CARGO_MANIFEST_DIR"), "/target/python");
     let nvrtc = Nvrtc::find(90, 13, &[environment.into()]).expect("scripts/test installs it");
     let rt = frozen("opencl0");
-    for (name, position) in
-        [("strided_copy/plain", 0), ("strided_copy/plain", 1), ("copy/plain", 0)]
-    {
+    for (name, position) in [
+        ("kernelyard.strided_copy/plain", 0),
+        ("kernelyard.strided_copy/plain", 1),
+        ("copy/plain", 0),
+    ] {
         let all = rt.kernels().named(name).list();
         let kernel = all.iter().find(|it| it.template().to_string() == name).unwrap();
         let values = [("n", Value::from(60)), ("T", DType::U8.into())];

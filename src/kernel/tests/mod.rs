@@ -122,4 +122,8 @@ fn built_in_operations_keep_their_first_signatures() {
     for line in include_str!("signatures.txt").lines() {
         assert!(signatures.iter().any(|it| it == line), "{line}: add an `[[operation.earlier]]`");
     }
+    for signature in signatures {
+        let is_listed = include_str!("signatures.txt").lines().any(|line| line == signature);
+        assert!(is_listed, "add this line to signatures.txt: {signature}");
+    }
 }

@@ -5,5 +5,5 @@ mod cpu;
 use crate::kernel::KernelFile;
 
 pub(super) fn file() -> KernelFile {
-    kernel_file!("strided_copy", include_str!("kernels.toml"), ["copy.wgsl"], [rows])
+    kernel_file!("kernelyard.strided_copy", include_str!("kernels.toml"), ["copy.wgsl"], [rows])
 }

@@ -40,7 +40,7 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
         "mul" => at("a") * at("b"),
         "div" => at("a") / at("b"),
         "scale" => at("factor") * at("x"),
-        "copy" | "strided_copy" | "cast" => at("x"),
+        "copy" | "kernelyard.strided_copy" | "cast" => at("x"),
         "fill" => at("value"),
         "relu" => at("x").max(0.0),
         "sigmoid" => 1.0 / (1.0 + (-at("x")).exp()),

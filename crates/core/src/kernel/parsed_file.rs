@@ -88,9 +88,18 @@ impl ParsedFile {
     }
 
     pub fn operation(&self) -> Result<Option<Operation>> {
-        let FileContext { structs, file, .. } = &self.context;
+        /// It marks the operations that the runtime itself submits, which nothing may shadow.
+        const RESERVED: &str = "kernelyard.";
+
+        let FileContext { structs, file, is_built_in, .. } = &self.context;
         match self.table.operation.get_ref() {
             OperationKey::Existing(_) => Ok(None),
+            OperationKey::New(table)
+                if table.name.get_ref().starts_with(RESERVED) && !is_built_in =>
+            {
+                let why = format!("names that start with `{RESERVED}` are the runtime's own");
+                Err(file.error(table.name.span(), why))
+            }
             OperationKey::New(table) => {
                 let mut operation = Operation::parse(table, structs, file)?;
                 operation.is_elementwise = !self.table.elementwise.is_empty();

@@ -121,6 +121,7 @@ impl Context {
         let mut rules = (self.settings.constraints.iter().chain(&self.settings.pins))
             .chain(problem.constraints());
         let is_interchangeable = !self.settings.is_strict()
+            && !problem.needs_real_data()
             && implementations.kernels.values().all(|kernel| kernel.template().any_shape())
             && rules.all(|rule| rule.applies_to(problem) == rule.applies_to(&bucket));
         is_interchangeable.then_some(bucket)
