@@ -99,8 +99,14 @@ fn assert_all_pass(rt: &Runtime, mut kernels: Vec<KernelDescriptor>) {
 #[test]
 fn the_built_in_functions_pass_and_so_do_the_shaders_that_are_quick_to_compile() {
     let rt = Runtime::builder().without_profile().build().unwrap();
-    let shaders = ["add/", "softmax/", "gather/"].map(|name| rt.kernels().named(name).list());
-    assert_all_pass(&rt, [rt.kernels().target(Target::Cpu).list(), shaders.concat()].concat());
+    let mut kernels = rt.kernels().list();
+    kernels.retain(|kernel| match kernel.operation().name() {
+        "add" | "softmax" | "gather" => true,
+        // It has attention's code.
+        "causal_attention" => false,
+        _ => kernel.template().target() == Target::Cpu,
+    });
+    assert_all_pass(&rt, kernels);
 }
 
 #[test]

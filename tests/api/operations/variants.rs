@@ -150,10 +150,9 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
             println!("skipping {template}, since {} lacks {missing}", info.name);
             continue;
         }
-        // Their proofs are slow in software, and both operations have the same shaders.
+        // Their proofs are slow in software, and attention.rs has each kernel's default variant.
         let is_attention = group(kernel.operation().name()) == Group::Attention;
-        let is_repeat = kernel.operation().name() == "causal_attention" && !kernel.is_reference();
-        if info.kind == DeviceKind::SoftwareGpu && is_repeat {
+        if info.kind == DeviceKind::SoftwareGpu && is_attention && !kernel.is_reference() {
             continue;
         }
         let mut random = Rng::with_seed(kernel.id().to_string().parse().unwrap());
@@ -166,7 +165,7 @@ fn sample(device: &str, is_wanted: impl Fn(&str) -> bool) {
             // Its layouts and types are compiled in, and no other device tests them.
             12
         } else if info.kind == DeviceKind::SoftwareGpu && is_attention {
-            2
+            1
         } else if kernel.operation().name() == "matmul_quantized" {
             // Its tiles are matmul's, which are sampled there, and it has tests of its own.
             2
