@@ -188,6 +188,7 @@ fn a_hosts_operation_takes_the_place_of_a_built_in_one_of_its_name() {
     rt.register(file.clone()).unwrap();
     rt.job("add").arg("x", &x).submit().unwrap();
     assert_eq!(x.read::<f32>().unwrap(), [3.0, 11.0]);
-    assert!(rt.kernels().named("add/").list().iter().all(|kernel| kernel.file() == "own.toml"));
+    let mut own = rt.kernels().list().into_iter().filter(|it| it.operation().name() == "add");
+    assert!(own.all(|kernel| kernel.file() == "own.toml"));
     assert!(rt.register(file).unwrap_err().to_string().contains("already registered"));
 }

@@ -27,6 +27,8 @@ pub(super) fn add_saved(
     source: CandidateSource<'_>,
     all_saved: &[Saved],
 ) -> Vec<usize> {
+    // So far there are only references. What agreed with one that is quarantined has shown nothing.
+    let is_sound = !candidates.records.iter().any(CandidateRecord::is_rejected);
     let mut winners = Vec::new();
     for saved in all_saved {
         let index = match candidates.find(saved.identity) {
@@ -43,12 +45,30 @@ pub(super) fn add_saved(
         {
             record.fail(why.clone());
         }
+        if is_sound && saved.serving && saved.trusted && record.standing == Standing::Unproven {
+            keep_past_a_release(record, source);
+        }
         if saved.serving && (record.may_serve() || record.needs_proof_upgrade()) {
             winners.push(index);
         }
     }
     winners.sort_by(|&a, &b| candidates[a].ranking_time().total_cmp(&candidates[b].ranking_time()));
     winners
+}
+
+/// A release that edits a built-in reference voids the proofs of a winner that has not changed. A
+/// built-in winner keeps its place, since the project's tests vouch for it. A user's is proven again.
+fn keep_past_a_release(record: &mut CandidateRecord, source: CandidateSource<'_>) {
+    let references = &source.implementations.references;
+    if source.context.settings.is_strict() || references.iter().any(|it| !it.template().is_built_in)
+    {
+        return;
+    }
+    if record.kernel.template().is_built_in {
+        record.standing = Standing::Proven;
+    } else {
+        record.has_outdated_proof = true;
+    }
 }
 
 /// Adds the variants that serve the nearest shapes. Returns whether they are enough to shorten the
