@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
-use kernelyard::{Constraints, DType, Problem, Runtime, SeededJob, Value};
+use kernelyard::{Constraints, DType, Problem, Runtime, SeededJob, Value, f16};
 
 use super::exact::{Given, element};
 use crate::support::values;
@@ -76,11 +76,15 @@ impl Case {
         Self::new(rt, problem.unwrap().constrained(pin), 1)
     }
 
-    /// Changes an input of f32, given each element's index and value.
+    /// Changes an input of f32 or f16, given each element's index and value.
     pub fn with(self, name: &str, change: impl Fn(usize, f32) -> f32) -> Self {
         let tensor = self.data.tensor(name).unwrap();
-        let values = tensor.read::<f32>().unwrap().into_iter().enumerate();
-        tensor.write(&Vec::from_iter(values.map(|(index, value)| change(index, value)))).unwrap();
+        let numbers = values(tensor).into_iter().enumerate();
+        let changed = numbers.map(|(index, number)| change(index, number as f32));
+        match tensor.dtype() {
+            DType::F16 => tensor.write(&Vec::from_iter(changed.map(f16::from_f32))).unwrap(),
+            _ => tensor.write(&Vec::from_iter(changed)).unwrap(),
+        }
         self
     }
 

@@ -253,6 +253,9 @@ fn run(
         for (name, value) in scalars(problem, &given.numbers) {
             job = job.arg(name, value);
         }
+        for (name, value) in problem.values().filter(|(name, _)| name.starts_with("kernel_")) {
+            job = job.arg(name, value.clone());
+        }
         let fault = match job.submit().and_then(|job| job.wait()) {
             Err(error) => Some(error.to_string()),
             Ok(report) => {
@@ -363,7 +366,7 @@ fn the_cpus_sums_are_right_past_the_whole_numbers_of_an_f32() {
     test(&["cpu"], false, |name| {
         ["sum", "argmax", "correlation", "softmax", "layer_norm", "matmul", "conv2d"]
             .contains(&name)
-            || ["causal_attention", "cumsum"].contains(&name)
+            || ["causal_attention", "cumsum", "avg_pool2d"].contains(&name)
     });
 }
 
