@@ -32,6 +32,7 @@ pub use runtime::{
     Argument, Job, JobBuilder, JobReport, Outputs, PreparedJob, Runtime, RuntimeBuilder, SeededJob,
     Sequence, Tensor,
 };
+pub use runtime::{Graph, GraphStep, Recording, ReplayBuilder, Symbol};
 pub use settings::{Mode, Verify};
 
 // Asking what it has, and what it chose.

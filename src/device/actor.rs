@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
+use kernelyard_core::device::OpenReplays;
+
 use super::status::ActorStatus;
 use super::{ActorLoop, Device};
 use crate::error::{Error, ErrorKind, Result};
@@ -62,6 +64,7 @@ pub(crate) struct DeviceActor {
     /// Orders that have started and not yet finished.
     unfinished: usize,
     finished: Vec<Done>,
+    replays: OpenReplays,
     is_polling_inbox: bool,
     /// Whether orders are being dropped, because memory ran out.
     is_refusing: bool,
@@ -87,6 +90,7 @@ impl DeviceActor {
             journal,
             unfinished: 0,
             finished: Vec::new(),
+            replays: OpenReplays::default(),
             is_polling_inbox: false,
             is_refusing: false,
             refusal: None,
@@ -126,6 +130,7 @@ impl DeviceActor {
             for message in first.into_iter().chain(mailbox.try_iter().take(MAX_BURST)) {
                 match message {
                     DeviceMessage::Order(order) => self.start(device, order)?,
+                    DeviceMessage::Replay(orders) => self.start_replay(device, orders)?,
                     DeviceMessage::Free(tensor) => device.free(tensor),
                     DeviceMessage::StopPooling => device.stop_pooling(),
                     DeviceMessage::Compile(kernel, urgency) => {
@@ -143,7 +148,10 @@ impl DeviceActor {
                     device.is_quick(None) && (has_activity || last_activity.elapsed() < spin),
                 );
                 let done = device.poll()?;
-                self.finish(done);
+                has_activity |= !done.is_empty();
+                let whole =
+                    Vec::from_iter(done.into_iter().filter_map(|it| self.replays.gather(it)));
+                self.finish(whole);
             }
             has_activity |= !self.finished.is_empty();
             if self.is_polling_inbox || !self.finished.is_empty() {
@@ -166,26 +174,39 @@ impl DeviceActor {
     }
 
     fn start(&mut self, device: &mut dyn Device, order: Order) -> Result<()> {
+        self.begin(device.is_quick(Some(&order)), |_| Ok((device.start(order)?, None)))
+    }
+
+    fn start_replay(&mut self, device: &mut dyn Device, orders: Vec<Order>) -> Result<()> {
+        self.begin(false, |replays| replays.start(device, orders))
+    }
+
+    /// Begins one task. `start` gives its report if it has ended, and the error if memory ran out
+    /// partway.
+    fn begin(
+        &mut self,
+        is_quick: bool,
+        start: impl FnOnce(&mut OpenReplays) -> Result<(Option<Done>, Option<Error>)>,
+    ) -> Result<()> {
         if self.is_refusing {
             return Ok(());
         }
         self.set_busy(true);
-        let is_quick = device.is_quick(Some(&order));
         self.set_polling(is_quick);
         // Quick orders are reported together, at the end of their burst.
         if !is_quick && !self.finished.is_empty() {
             self.report_finished();
         }
-        match device.start(order) {
-            Ok(done) => {
+        self.refusal = match start(&mut self.replays) {
+            Ok((done, refusal)) => {
                 self.unfinished += 1;
                 self.finish(done);
+                refusal
             }
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                (self.is_refusing, self.refusal) = (true, Some(error))
-            }
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => Some(error),
             Err(error) => return Err(error),
-        }
+        };
+        self.is_refusing = self.refusal.is_some();
         Ok(())
     }
 

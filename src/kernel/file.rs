@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{CpuCall, Function, ParsedFile, Value, load};
+use super::{CpuCall, Fingerprint, Function, Implementations, ParsedFile, Value, load};
 use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result, suggest};
 
@@ -18,6 +18,7 @@ pub struct KernelFile {
     origin: Origin,
     sources: HashMap<String, Vec<u8>>,
     functions: HashMap<String, Function>,
+    operations: HashMap<String, Arc<Implementations>>,
     parameters: HashMap<String, Value>,
     is_built_in: bool,
 }
@@ -98,6 +99,24 @@ impl KernelFile {
         Self { is_built_in: true, ..Self::from_text(name, toml) }
     }
 
+    /// Another kernel file with the same sources.
+    pub(crate) fn with_text(self, name: &str, toml: &str) -> Self {
+        Self { origin: Self::from_text(name, toml).origin, ..self }
+    }
+
+    /// Identifies the sources that it was given.
+    pub(crate) fn sources_fingerprint(&self) -> Fingerprint {
+        let mut sources = Vec::from_iter(&self.sources);
+        sources.sort();
+        sources.into_iter().fold(Fingerprint::default(), |all, (_, bytes)| all.and_bytes(bytes))
+    }
+
+    /// Supplies an operation that its kernels' `jobs` name.
+    pub(crate) fn operation(mut self, kernels: &Arc<Implementations>) -> Self {
+        self.operations.insert(kernels.operation.name().into(), kernels.clone());
+        self
+    }
+
     /// Each `*.toml` in a folder, whatever it holds.
     pub(crate) fn tomls_in(folder: &Path) -> Result<Vec<Self>> {
         let listed =
@@ -145,6 +164,7 @@ impl KernelFile {
         };
         let parameters = shared.clone().into_iter().chain(self.parameters.clone()).collect();
         let parsed = load::parse(file, self.functions.clone(), parameters, self.is_built_in, read)?;
+        let parsed = parsed.with_operations(self.operations.clone());
         match self
             .parameters
             .keys()
@@ -163,12 +183,13 @@ impl KernelFile {
             origin,
             sources: HashMap::new(),
             functions: HashMap::new(),
+            operations: HashMap::new(),
             parameters: HashMap::new(),
             is_built_in: false,
         }
     }
 
-    fn keys(&self) -> Result<toml::Table> {
+    pub(crate) fn keys(&self) -> Result<toml::Table> {
         self.document(&mut FileStamps::default())?.parse_toml()
     }
 

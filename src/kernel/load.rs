@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::schema::{FileTable, OperationKey};
+use super::schema::{FileTable, KernelTable, OperationKey};
 use super::shader::{CSource, ShaderSource};
 use super::source::Structs;
 use super::{Function, Operation, ParsedFile, Value, elementwise};
@@ -32,7 +32,12 @@ pub(super) fn parse(
         functions.insert(elementwise::FUNCTION.into(), made.function);
         let name = format!("the shader for {}", file.name);
         generated = Some((Contents { name, bytes: made.shader.into() }, made.shader_version));
-        table.kernel.extend(made.tables);
+        // A group's reference is its jobs, so its formulas must be proven like any other kernel.
+        let is_group = table.kernel.iter().any(|kernel| !kernel.jobs.is_empty());
+        let tables = made.tables.into_iter();
+        table
+            .kernel
+            .extend(tables.map(|it| KernelTable { reference: it.reference && !is_group, ..it }));
     }
     ParsedFile::new(
         file,

@@ -9,6 +9,8 @@ mod tests;
 pub use file::KernelFile;
 pub use kernelyard_core::kernel::*;
 
-pub(crate) use elementwise::{EXP_SOURCE, exp};
+pub(crate) use elementwise::{
+    EXP_SOURCE, MAX_FORMULAS, MAX_STRIDED_RANK, exp, formula_function, formula_library,
+};
 pub(crate) use file::FileStamps;
 pub(crate) use kernelyard_shader as shader;

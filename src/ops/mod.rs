@@ -24,6 +24,7 @@ mod conv2d;
 mod cumsum;
 mod elementwise;
 mod exponentials;
+pub(crate) mod fused;
 mod libraries;
 mod matmul;
 mod movement;

@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::graph::Recorder;
 use super::staging::Resolved;
 use super::wait::block_on;
-use super::{Job, Runtime, Tensor};
+use super::{Job, Runtime, Symbol, Tensor};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{
     Call, Constraints, Implementations, Operation, Problem, Scalars, TensorArg, TensorSpec, Value,
@@ -37,7 +38,8 @@ impl Checked<'_> {
     }
 }
 
-/// What [`JobBuilder::arg`] takes: a `&Tensor`, a number, a `bool` or a [`DType`](crate::DType).
+/// What [`JobBuilder::arg`] takes: a `&Tensor`, a number, a `bool`, a [`DType`](crate::DType) or a
+/// [`Symbol`].
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Argument<'a> {
@@ -45,6 +47,20 @@ pub enum Argument<'a> {
     Tensor(&'a Tensor),
     /// For an argument without a shape, a dimension or a type variable.
     Scalar(Value),
+    /// A scalar that may change from one call of a graph to the next.
+    Symbol(Symbol),
+}
+
+impl From<Symbol> for Argument<'_> {
+    fn from(symbol: Symbol) -> Self {
+        Self::Symbol(symbol)
+    }
+}
+
+impl From<&Symbol> for Argument<'_> {
+    fn from(symbol: &Symbol) -> Self {
+        Self::Symbol(symbol.clone())
+    }
 }
 
 impl<'a> From<&'a Tensor> for Argument<'a> {
@@ -103,18 +119,43 @@ impl<'a> JobBuilder<'a> {
     }
 
     /// Queues the job behind those that it depends on. Blocks only at the admission limit.
+    ///
+    /// While this thread [records a graph](Runtime::record), it only adds the job to that.
     pub fn submit(&self) -> Result<Job> {
+        if let Some(recorded) = self.record() {
+            return recorded;
+        }
         self.runtime.core.driver.submit(block_on(self.resolve())?)
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
+        if let Some(recorded) = self.record() {
+            return recorded;
+        }
         self.runtime.core.driver.submit_async(self.resolve().await?).await
     }
 
     /// [`Self::submit`], but at the admission limit it submits nothing and returns `None`.
     pub fn try_submit(&self) -> Result<Option<Job>> {
+        if let Some(recorded) = self.record() {
+            return recorded.map(Some);
+        }
         self.runtime.core.driver.try_submit(block_on(self.resolve())?)
+    }
+
+    /// Adds the job to this thread's recording, if there is one.
+    pub(super) fn record(&self) -> Option<Result<Job>> {
+        Some(Recorder::of(self.runtime)?.submit(self).map(|()| Job::recorded()))
+    }
+
+    /// Checks the call against its operation, and finds no kernel for it.
+    pub(super) fn check(&self) -> Result<(Arc<Implementations>, Problem)> {
+        let kernels = self.runtime.core.index.get(self.operation)?;
+        let problem = self
+            .broadcast_inputs(&kernels.operation)
+            .and_then(|inputs| Ok(self.replacing(&inputs).validate(&kernels.operation)?.problem));
+        Ok((kernels, problem.map_err(|error| error.at(self.operation))?))
     }
 
     /// Checks the call, and turns it into jobs for the scheduler.
@@ -257,6 +298,11 @@ impl<'a> JobBuilder<'a> {
             let position = operation.tensors().iter().position(|arg| arg.name == name);
             let kernel_error = match (position, argument) {
                 (Some(position), Argument::Tensor(tensor)) => {
+                    if tensor.trace().is_some() {
+                        tensor
+                            .check_usable(self.runtime)
+                            .map_err(|it| it.at(format!("`{name}`")))?;
+                    }
                     match tensors[position].replace(tensor) {
                         None => continue,
                         Some(_) => format!("`{name}` is given twice"),
@@ -264,6 +310,9 @@ impl<'a> JobBuilder<'a> {
                 }
                 (Some(_), Argument::Scalar(value)) => {
                     format!("`{name}` must be a tensor, not the scalar {value}")
+                }
+                (Some(_), Argument::Symbol(_)) => {
+                    format!("`{name}` must be a tensor, not a symbol")
                 }
                 (None, _) if operation.variables().all(|known| known != name) => {
                     let tensors = operation.tensors().iter().map(|arg| arg.name.as_str());
@@ -274,6 +323,13 @@ impl<'a> JobBuilder<'a> {
                 (None, Argument::Tensor(_)) => format!("`{name}` must be a scalar, not a tensor"),
                 (None, Argument::Scalar(value)) => {
                     values.push((name, value.clone()));
+                    continue;
+                }
+                (None, Argument::Symbol(symbol)) => {
+                    values.push((
+                        name,
+                        symbol.example(None).map_err(|it| it.at(format!("`{name}`")))?,
+                    ));
                     continue;
                 }
             };

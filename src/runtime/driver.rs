@@ -30,7 +30,7 @@ use crate::message::{
     TrialOutcome,
 };
 use crate::route::Chosen;
-use crate::scheduler::{self, Command, DeviceEvent, Event, MemoryUse, World};
+use crate::scheduler::{self, Command, DeviceEvent, Event, JobSpec, MemoryUse, Replay, World};
 use crate::telemetry::{Metrics, Outcome, Trace};
 use crate::thread::background::ThreadPool;
 
@@ -47,7 +47,7 @@ pub(super) enum Waiter {
     /// The jobs of a sequence share one permit. Each holds a clone of the second field, and the
     /// last to end releases the permit.
     Job(Arc<JobState>, Option<Arc<()>>),
-    /// One of the jobs of a staged call, and whether it is the call's own and not a copy.
+    /// A part of a staged call or of a replay, and whether it is the call's own and not a copy.
     Step(Arc<Steps>, bool),
     Read(oneshot::Sender<Result<(HostBuffer, Range<usize>)>>),
     Write,
@@ -78,6 +78,11 @@ impl scheduler::Waiter for Waiter {
 
     fn commit(&self) -> bool {
         self.job_state().is_none_or(JobState::commit)
+    }
+
+    fn share(&self) -> Self {
+        let Self::Step(steps, is_own) = self else { unreachable!("only a replay is shared") };
+        Self::Step(steps.clone(), *is_own)
     }
 }
 
@@ -185,8 +190,10 @@ impl SchedulerDriver {
         let Resolved::Single(job) = job else {
             return self.submit_all(permit, vec![job]).remove(0);
         };
-        let job_state =
-            JobState::new(self.submitted_jobs.fetch_add(1, Ordering::Relaxed) + 1, &job.route);
+        let job_state = JobState::new(
+            self.submitted_jobs.fetch_add(1, Ordering::Relaxed) + 1,
+            Some(&job.route),
+        );
         self.enqueue([Event::Submit(job, Waiter::Job(job_state.clone(), None))]);
         Job(job_state)
     }
@@ -195,7 +202,7 @@ impl SchedulerDriver {
     pub fn submit_all(&self, _: Permit, jobs: Vec<Resolved>) -> Vec<Job> {
         let first = self.submitted_jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
         let handles = Vec::from_iter(
-            (first..).zip(&jobs).map(|(id, job)| Job(JobState::new(id, job.route()))),
+            (first..).zip(&jobs).map(|(id, job)| Job(JobState::new(id, Some(job.route())))),
         );
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
         // The copies of staged jobs must not be released before those jobs are enqueued.
@@ -219,6 +226,13 @@ impl SchedulerDriver {
         }
         self.enqueue(events);
         handles
+    }
+
+    pub fn submit_replay(&self, _: Permit, replay: Arc<Replay>) -> Job {
+        let state = JobState::new(self.submitted_jobs.fetch_add(1, Ordering::Relaxed) + 1, None);
+        let steps = Arc::new(Steps::new(state.clone(), Arc::new(())));
+        self.enqueue([Event::Replay(replay, Waiter::Step(steps, true))]);
+        Job(state)
     }
 
     /// Sends a read, a write, a compile or a trial. Its permit is released when it ends.
@@ -335,6 +349,30 @@ impl SchedulerDriver {
         }
     }
 
+    /// Records the jobs of a replay, each choice as one batch.
+    fn record_replayed_jobs(
+        &self,
+        jobs: &[Arc<JobSpec>],
+        choices: &[Chosen],
+        outcome: Outcome,
+        id: u64,
+    ) {
+        if choices.is_empty() {
+            return jobs
+                .iter()
+                .for_each(|job| self.metrics.jobs(&job.route.problem, None, outcome, 1));
+        }
+        let mut all = Vec::from_iter(choices.iter().map(|chosen| &**chosen));
+        all.sort_unstable_by_key(|&choice| std::ptr::from_ref(choice));
+        for batch in all.chunk_by(|&a, &b| std::ptr::eq(a, b)) {
+            let choice = batch[0];
+            self.metrics.jobs(choice.kernel.problem(), Some(choice), outcome, batch.len() as u64);
+            if outcome == Outcome::Done {
+                choice.variant_usage.record_jobs(&mut [id]);
+            }
+        }
+    }
+
     fn add_to_trace(&self, span: Span) {
         if let Some(trace) = &mut *self.trace.lock() {
             trace.add(span);
@@ -345,15 +383,18 @@ impl SchedulerDriver {
     fn execute(&self, command: Command<Waiter>) -> bool {
         match command {
             Command::Finish(Waiter::Job(job_state, share), _job, chosen, result) => {
-                return self.end_job(&job_state, share, chosen, result);
+                return self.end_job(&job_state, share, chosen.map(JobReport::new), result);
             }
             Command::Finish(Waiter::Step(steps, is_own), _job, chosen, result) => {
                 steps.record(is_own, chosen, result);
-                let Some(Steps { job_state, share, outcome }) = Arc::into_inner(steps) else {
-                    return false;
-                };
-                let (chosen, result) = outcome.into_inner();
-                return self.end_job(&job_state, Some(share), chosen, result);
+                return self.end_step(steps);
+            }
+            Command::Replayed(Waiter::Step(steps, _), ended, result) => {
+                let (replay, range, choices) = *ended;
+                let (outcome, id) = (Outcome::of(&result), steps.job_state.id);
+                self.record_replayed_jobs(&replay.jobs[range], &choices, outcome, id);
+                steps.record(true, choices, result);
+                return self.end_step(steps);
             }
             Command::Deliver(Waiter::Read(reply), contents) => _ = reply.send(contents),
             Command::Compiled(Waiter::Kernel(reply), kernel) => _ = reply.send(*kernel),
@@ -364,6 +405,7 @@ impl SchedulerDriver {
                 return false;
             }
             Command::Finish(..)
+            | Command::Replayed(..)
             | Command::Deliver(..)
             | Command::Compiled(..)
             | Command::Trial(_, Some(_))
@@ -391,20 +433,29 @@ impl SchedulerDriver {
         true
     }
 
+    /// Ends a call of several steps, if this was the last. Returns as [`Self::end_job`] does.
+    fn end_step(&self, steps: Arc<Steps>) -> bool {
+        let Some(Steps { job_state, share, outcome }) = Arc::into_inner(steps) else {
+            return false;
+        };
+        let (chosen, result) = outcome.into_inner();
+        self.end_job(&job_state, Some(share), JobReport::of_all(chosen), result)
+    }
+
     /// Wakes a job's waiters. Returns whether it was the last to hold its permit.
     fn end_job(
         &self,
         job_state: &JobState,
         share: Option<Arc<()>>,
-        chosen: Option<Chosen>,
+        report: Option<JobReport>,
         result: Result<()>,
     ) -> bool {
-        if let (Some(chosen), Ok(())) = (&chosen, &result)
+        if let (Some(report), Ok(())) = (&report, &result)
             && let Some((wait, duration)) = job_state.latency()
         {
-            self.metrics.latency(chosen, wait, duration);
+            self.metrics.latency(report.chosen(), wait, duration);
         }
-        job_state.end(result.and_then(|()| chosen.map(JobReport).ok_or_else(Error::cancelled)));
+        job_state.end(result.and_then(|()| report.ok_or_else(Error::cancelled)));
         share.is_none_or(|share| Arc::into_inner(share).is_some())
     }
 

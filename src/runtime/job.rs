@@ -35,8 +35,9 @@ struct Timestamps {
 }
 
 impl JobState {
-    pub fn new(id: u64, route: &Route) -> Arc<Self> {
-        let timestamps = if route.samples_latency(id) {
+    /// A replay has no one route, and its latency is not measured.
+    pub fn new(id: u64, route: Option<&Route>) -> Arc<Self> {
+        let timestamps = if route.is_some_and(|route| route.samples_latency(id)) {
             Some(Box::new(Timestamps { submitted: Instant::now(), dispatched: OnceLock::new() }))
         } else {
             None
@@ -80,27 +81,32 @@ impl JobState {
     }
 }
 
-/// What the jobs of a staged call share. The last of them to finish ends the call.
+/// What the jobs of a staged call or of a replay share. The last of them to finish ends the call.
 pub(super) struct Steps {
     pub job_state: Arc<JobState>,
     /// Its share of a permit.
     pub share: Arc<()>,
-    /// What served the call's own job, and that job's error or else a copy's.
-    pub outcome: Mutex<(Option<Chosen>, Result<()>)>,
+    /// What served the call's own jobs, and their error or else a copy's.
+    pub outcome: Mutex<(Vec<Chosen>, Result<()>)>,
 }
 
 impl Steps {
     pub fn new(job_state: Arc<JobState>, share: Arc<()>) -> Self {
-        Self { job_state, share, outcome: Mutex::new((None, Ok(()))) }
+        Self { job_state, share, outcome: Mutex::new((Vec::new(), Ok(()))) }
     }
 
-    pub fn record(&self, is_own: bool, chosen: Option<Chosen>, result: Result<()>) {
+    pub fn record(
+        &self,
+        is_own: bool,
+        chosen: impl IntoIterator<Item = Chosen>,
+        result: Result<()>,
+    ) {
         let outcome = &mut *self.outcome.lock();
         if result.is_err() && (is_own || outcome.1.is_ok()) {
             outcome.1 = result;
         }
         if is_own {
-            outcome.0 = chosen;
+            outcome.0.extend(chosen);
         }
     }
 }
@@ -110,6 +116,15 @@ impl Steps {
 pub struct Job(pub(super) Arc<JobState>);
 
 impl Job {
+    /// What a submit gives while a graph is recorded.
+    pub(super) fn recorded() -> Self {
+        let state = JobState::new(0, None);
+        state.end(Err(Error::call(
+            "a job that is recorded does not run, so it cannot be waited for",
+        )));
+        Self(state)
+    }
+
     /// Its number. A runtime counts its jobs from 1, and a [`Quarantine`](crate::Quarantine) lists them.
     pub fn id(&self) -> u64 {
         self.0.id
@@ -147,17 +162,34 @@ impl Job {
 
 /// How a job was served.
 #[derive(Clone)]
-pub struct JobReport(pub(super) Chosen);
+pub struct JobReport(Chosen, Option<Arc<Vec<Chosen>>>);
 
 impl JobReport {
-    /// Which candidate ran and why, as things stood when the job was dispatched.
+    pub(super) fn new(chosen: Chosen) -> Self {
+        Self(chosen, None)
+    }
+
+    /// The report of a call that ran these, if it ran any.
+    pub(super) fn of_all(all: Vec<Chosen>) -> Option<Self> {
+        let longest = all.iter().max_by_key(|chosen| chosen.predicted)?.clone();
+        Some(Self(longest, Some(all.into())))
+    }
+
+    pub(super) fn chosen(&self) -> &Chosen {
+        &self.0
+    }
+
+    /// Which candidate ran and why, as things stood when the job was dispatched. For a graph's
+    /// replay, that of its longest job.
     pub fn selection(&self) -> &KernelSelection {
         &self.0.selection
     }
 
-    /// Whether that candidate has since been found to disagree with a reference, on any job.
+    /// Whether that candidate has since been found to disagree with a reference, on any job. For a
+    /// replay, whether any of its candidates has.
     pub fn is_suspect(&self) -> bool {
-        self.0.variant_usage.is_suspect()
+        let mut all = self.1.iter().flat_map(|all| all.iter()).chain([&self.0]);
+        all.any(|chosen| chosen.variant_usage.is_suspect())
     }
 }
 

@@ -77,6 +77,7 @@ impl Runtime {
         problem: &Problem,
         mut keep_going: impl FnMut(&KernelSelection) -> bool,
     ) -> Result<KernelSelection> {
+        self.refuse_while_recording("a problem cannot be tuned")?;
         if self.core.context.is_frozen() {
             return Err(Error::call("a runtime in `frozen` mode cannot tune"));
         }

@@ -9,6 +9,8 @@
 //! 4. The driver sends the scheduler's orders to a device's actor, which the [`supervisor`] keeps
 //!    alive.
 //! 5. The actor reports back to the driver, which wakes the [`job`]'s waiters and releases its permit.
+//!
+//! A [`graph`] records jobs in place of step 1, and later takes them all down this path as one.
 
 mod admission;
 mod broadcast;
@@ -16,6 +18,7 @@ mod builder;
 mod call;
 mod check;
 mod driver;
+mod graph;
 mod handle;
 mod inbox;
 mod job;
@@ -46,6 +49,7 @@ mod sync {
 pub use builder::RuntimeBuilder;
 pub use call::{Argument, JobBuilder};
 pub use check::{CheckOutcome, KernelCheck};
+pub use graph::{Graph, GraphStep, Recording, ReplayBuilder, Symbol};
 pub use handle::Runtime;
 pub use job::{Job, JobReport};
 pub use outputs::Outputs;

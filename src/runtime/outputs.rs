@@ -1,9 +1,10 @@
 //! Making a job's outputs from its operation's signature.
 
-use super::{Job, JobBuilder, Tensor};
+use super::graph::Recorder;
+use super::{Argument, Job, JobBuilder, Tensor};
 use crate::error::{Error, Result, suggest};
 
-/// The tensors that a job writes, from [`JobBuilder::call`]. Reading one waits for the job.
+/// The tensors that a job writes, from [`JobBuilder::call`], or that a graph returns. Reading one waits for the job.
 #[derive(Debug, Clone)]
 pub struct Outputs {
     job: Job,
@@ -11,6 +12,10 @@ pub struct Outputs {
 }
 
 impl Outputs {
+    pub(super) fn new(job: Job, tensors: Vec<(String, Tensor)>) -> Self {
+        Self { job, tensors }
+    }
+
     /// The output of this name.
     pub fn tensor(&self, name: &str) -> Result<Tensor> {
         match self.iter().find(|(output, _)| *output == name) {
@@ -59,6 +64,13 @@ impl<'a> JobBuilder<'a> {
 
     /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
     pub fn output(&self, name: &str) -> Result<Tensor> {
+        let Some(recorder) = Recorder::of(self.runtime) else { return self.new_output(name) };
+        let mut made =
+            recorder.outputs(self, |job| Ok(vec![(name.into(), job.new_output(name)?)]))?;
+        Ok(made.remove(0).1)
+    }
+
+    pub(super) fn new_output(&self, name: &str) -> Result<Tensor> {
         let operation = self.runtime.operation(self.operation)?;
         let expected = || {
             let inputs = self.broadcast_inputs(&operation)?;
@@ -70,6 +82,22 @@ impl<'a> JobBuilder<'a> {
 
     /// Each tensor that the job will write: the one that was given, or else a new one.
     fn written_tensors(&self) -> Result<Vec<(String, Tensor)>> {
+        let Some(recorder) = Recorder::of(self.runtime) else { return self.given_or_new_outputs() };
+        let mut names = Vec::new();
+        let new = recorder.outputs(self, |job| {
+            let all = job.given_or_new_outputs()?;
+            names.extend(all.iter().map(|(name, _)| name.clone()));
+            Ok(all.into_iter().filter(|(name, _)| !job.has_arg(name)).collect())
+        })?;
+        let job = self.with_outputs(&new);
+        let tensor = |name: String| match job.args.iter().find(|(own, _)| *own == name)? {
+            (_, Argument::Tensor(tensor)) => Some((name, (*tensor).clone())),
+            _ => None,
+        };
+        Ok(names.into_iter().filter_map(tensor).collect())
+    }
+
+    fn given_or_new_outputs(&self) -> Result<Vec<(String, Tensor)>> {
         let operation = self.runtime.operation(self.operation)?;
         let located = |error: Error| error.at(self.operation);
         self.require(&operation, |arg| arg.access.reads() && !arg.is_optional())

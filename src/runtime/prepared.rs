@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::graph::Recorder;
 use super::staging::Resolved;
 use super::wait::block_on;
-use super::{Argument, Job, JobBuilder, Runtime, Tensor};
+use super::{Argument, Job, JobBuilder, Runtime, Symbol, Tensor};
 use crate::error::{Error, Result};
 use crate::kernel::{Constraints, Problem, Value};
 use crate::message::Priority;
@@ -38,6 +39,7 @@ struct OwnedCall {
 enum OwnedArgument {
     Tensor(Tensor),
     Scalar(Value),
+    Symbol(Symbol),
 }
 
 impl JobBuilder<'_> {
@@ -48,7 +50,11 @@ impl JobBuilder<'_> {
 
     /// [`Self::prepare`], without blocking.
     pub async fn prepare_async(&self) -> Result<PreparedJob> {
-        let resolved = Arc::new(Mutex::new(Some(self.resolve().await?)));
+        let resolved = match Recorder::of(self.runtime) {
+            Some(recorder) => recorder.check(self).map(|()| None)?,
+            None => Some(self.resolve().await?),
+        };
+        let resolved = Arc::new(Mutex::new(resolved));
         let args = self.args.iter().map(|(name, value)| ((*name).into(), value.clone().into()));
         let call = OwnedCall {
             runtime: self.runtime.clone(),
@@ -76,16 +82,25 @@ impl PreparedJob {
 
     /// As [`JobBuilder::submit`].
     pub fn submit(&self) -> Result<Job> {
+        if let Some(recorded) = self.record() {
+            return recorded;
+        }
         self.call.runtime.core.driver.submit(block_on(self.resolve())?)
     }
 
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Job> {
+        if let Some(recorded) = self.record() {
+            return recorded;
+        }
         self.call.runtime.core.driver.submit_async(self.resolve().await?).await
     }
 
     /// As [`JobBuilder::try_submit`].
     pub fn try_submit(&self) -> Result<Option<Job>> {
+        if let Some(recorded) = self.record() {
+            return recorded.map(Some);
+        }
         self.call.runtime.core.driver.try_submit(block_on(self.resolve())?)
     }
 
@@ -94,8 +109,12 @@ impl PreparedJob {
         Ok(self.resolve().await?.route().tuned().problem.clone())
     }
 
+    fn record(&self) -> Option<Result<Job>> {
+        if self.call.runtime.is_recording() { self.call.builder().record() } else { None }
+    }
+
     /// The checked job. It is checked again after `set`, or once its route is out of date.
-    async fn resolve(&self) -> Result<Resolved> {
+    pub(super) async fn resolve(&self) -> Result<Resolved> {
         let cached = self.resolved.lock().clone();
         if let Some(job) = cached
             && !job.is_retired()
@@ -115,6 +134,7 @@ impl OwnedCall {
         self.args.iter().fold(job, |job, (name, argument)| match argument {
             OwnedArgument::Tensor(tensor) => job.arg(name, tensor),
             OwnedArgument::Scalar(value) => job.arg(name, value.clone()),
+            OwnedArgument::Symbol(symbol) => job.arg(name, symbol),
         })
     }
 }
@@ -124,6 +144,7 @@ impl From<Argument<'_>> for OwnedArgument {
         match argument {
             Argument::Tensor(tensor) => Self::Tensor(tensor.clone()),
             Argument::Scalar(value) => Self::Scalar(value),
+            Argument::Symbol(symbol) => Self::Symbol(symbol),
         }
     }
 }
@@ -153,6 +174,9 @@ impl Sequence {
     /// Submits every job, or none if one has a mistake. Blocks only at the admission limit.
     pub fn submit(&self) -> Result<Vec<Job>> {
         let Some(first) = self.0.first() else { return Ok(Vec::new()) };
+        if let Some(recorder) = Recorder::of(&first.call.runtime) {
+            return self.record(&recorder);
+        }
         let (jobs, driver) =
             (block_on(self.resolve(&first.call.runtime))?, &first.call.runtime.core.driver);
         Ok(driver.submit_all(driver.admission.admit()?, jobs))
@@ -161,6 +185,9 @@ impl Sequence {
     /// [`Self::submit`], without blocking.
     pub async fn submit_async(&self) -> Result<Vec<Job>> {
         let Some(first) = self.0.first() else { return Ok(Vec::new()) };
+        if let Some(recorder) = Recorder::of(&first.call.runtime) {
+            return self.record(&recorder);
+        }
         let (jobs, driver) =
             (self.resolve(&first.call.runtime).await?, &first.call.runtime.core.driver);
         Ok(driver.submit_all(driver.admission.admit_async().await?, jobs))
@@ -169,9 +196,20 @@ impl Sequence {
     /// [`Self::submit`], but at the admission limit it submits nothing and returns `None`.
     pub fn try_submit(&self) -> Result<Option<Vec<Job>>> {
         let Some(first) = self.0.first() else { return Ok(Some(Vec::new())) };
+        if let Some(recorder) = Recorder::of(&first.call.runtime) {
+            return self.record(&recorder).map(Some);
+        }
         let (jobs, driver) =
             (block_on(self.resolve(&first.call.runtime))?, &first.call.runtime.core.driver);
         Ok(driver.admission.try_admit()?.map(|place| driver.submit_all(place, jobs)))
+    }
+
+    fn record(&self, recorder: &Recorder) -> Result<Vec<Job>> {
+        for (index, job) in self.0.iter().enumerate() {
+            let checked = recorder.check(&job.call.builder());
+            checked.map_err(|error| error.at(format!("job {index} of the sequence")))?;
+        }
+        self.0.iter().filter_map(PreparedJob::record).collect()
     }
 
     async fn resolve(&self, runtime: &Runtime) -> Result<Vec<Resolved>> {

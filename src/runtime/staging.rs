@@ -25,7 +25,7 @@ pub(super) enum Resolved {
 
 /// A call's own job, among the copies that its views need.
 pub(super) struct StagedJobs {
-    steps: Vec<JobSpec>,
+    pub steps: Vec<JobSpec>,
     /// The index of its own job.
     pub own: usize,
     reads: Vec<TensorId>,
@@ -262,9 +262,14 @@ impl Tensor {
 
     /// [`Self::contiguous`], without blocking.
     pub async fn contiguous_async(&self) -> Result<Self> {
-        if self.is_contiguous() {
+        // A view may be contiguous at one length and not at another.
+        if self.is_contiguous() && self.has_fixed_shape() {
             return Ok(self.clone());
         }
+        if self.runtime().is_recording() {
+            return self.runtime().job("copy").arg("x", self).call_async().await?.tensor("out");
+        }
+        self.check_usable(self.runtime())?;
         let copy = self.runtime().zeros_of(self.shape(), self.dtype())?;
         self.runtime().submit_copy(self, &copy).await?;
         Ok(copy)

@@ -9,6 +9,7 @@ use bytemuck::checked;
 use tokio::sync::oneshot;
 
 use super::driver::Waiter;
+use super::graph::{Recorder, Symbol, Trace};
 use super::handle::Runtime;
 use super::wait::block_on;
 use crate::error::{Error, Result};
@@ -35,6 +36,8 @@ struct Elements {
     dtype: DType,
     /// Set unless it is contiguous.
     strided: Option<Box<View>>,
+    /// Set if it stands for a tensor of a graph, while that is recorded.
+    trace: Option<Box<Trace>>,
 }
 
 /// The scheduler's tensor behind one or more views. Dropping this releases it.
@@ -62,12 +65,15 @@ impl Runtime {
         bytes: &[u8],
     ) -> Result<Tensor> {
         check_length(shape.as_ref(), dtype, bytes)?;
-        self.tensor_from_host(host_copy(bytes, dtype)?, shape.as_ref(), dtype)
+        let host = host_copy(bytes, dtype)?;
+        let tensor = self.tensor_from_host(host.clone(), shape.as_ref(), dtype)?;
+        Recorder::of(self).map_or(Ok(tensor.clone()), |it| it.created(tensor, Some(host)))
     }
 
     /// Creates a tensor of zeros. It takes no memory until a job uses it.
     pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Tensor> {
-        self.zeros_of(shape.as_ref(), DType::of::<T>())
+        let tensor = self.zeros_of(shape.as_ref(), DType::of::<T>())?;
+        Recorder::of(self).map_or(Ok(tensor.clone()), |it| it.created(tensor, None))
     }
 
     pub(super) fn tensor_from_host(
@@ -101,12 +107,34 @@ impl Tensor {
         let len = shape.iter().product::<usize>() * dtype.size();
         let (allocation, shape) =
             (Arc::new(Allocation { runtime: runtime.clone(), id, len }), shape.into());
-        Self(Arc::new(Elements { allocation, start: 0, len, shape, dtype, strided: None }))
+        Self(Arc::new(Elements {
+            allocation,
+            start: 0,
+            len,
+            shape,
+            dtype,
+            strided: None,
+            trace: None,
+        }))
     }
 
     /// The length of each axis.
+    ///
+    /// While a graph is recorded, use [`Self::sizes`] for a tensor whose shape follows a [`Symbol`].
+    /// Otherwise the recording fails, since it would keep one call's lengths.
     pub fn shape(&self) -> &[usize] {
+        if let Some(trace) = &self.0.trace {
+            trace.note_shape_read();
+        }
         &self.0.shape
+    }
+
+    /// The length of each axis, as a symbol. It is a constant unless it varies between a graph's calls.
+    pub fn sizes(&self) -> Vec<Symbol> {
+        let size = |(axis, &len): (usize, &usize)| {
+            self.trace().map_or(len.into(), |it| it.size(axis, len))
+        };
+        self.0.shape.iter().enumerate().map(size).collect()
     }
 
     /// The type of its elements.
@@ -125,6 +153,7 @@ impl Tensor {
     /// A [standby device](Runtime::standby_devices) may serve any job from then on.
     pub fn pin_to(&self, device: &str) -> Result<()> {
         let Allocation { runtime, id, .. } = &*self.0.allocation;
+        self.check_usable(runtime)?;
         let device = runtime.device_id(device)?;
         runtime.activate(device)?;
         runtime.core.driver.send([Event::Pin(*id, Some(device))]);
@@ -164,6 +193,12 @@ impl Tensor {
                 "a broadcast view repeats its elements, so it cannot be written",
             ));
         }
+        if self.runtime().is_recording() {
+            let values = self.runtime().tensor_from_bytes(self.shape(), self.dtype(), bytes)?;
+            let copy = self.runtime().job("copy").arg("x", &values).arg("out", self);
+            return copy.submit_async().await.map(drop);
+        }
+        self.check_usable(self.runtime())?;
         let (values, driver) = (host_copy(bytes, self.dtype())?, &self.runtime().core.driver);
         if !self.is_contiguous() {
             let values = self.runtime().tensor_from_host(values, self.shape(), self.dtype())?;
@@ -202,6 +237,8 @@ impl Tensor {
     }
 
     async fn read_as<T: Element>(&self) -> Result<Vec<T>> {
+        self.runtime().refuse_while_recording("a tensor's values cannot be read")?;
+        self.check_usable(self.runtime())?;
         let (buffer, range) = self.contiguous_async().await?.contents().await?;
         let bytes = buffer.load()?;
         let bytes = &bytes[range];
@@ -236,6 +273,47 @@ impl Tensor {
 
     pub(super) fn is_in(&self, runtime: &Runtime) -> bool {
         Arc::ptr_eq(&self.0.allocation.runtime.core, &runtime.core)
+    }
+
+    /// Fails unless it is an ordinary tensor of this runtime.
+    pub(super) fn check_usable(&self, runtime: &Runtime) -> Result<()> {
+        if !self.is_in(runtime) {
+            return Err(Error::call("it is a tensor of another runtime"));
+        }
+        if self.0.trace.is_some() {
+            return Err(Error::call(
+                "a tensor that was made for a graph has no values, and serves only in that graph's recording",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn trace(&self) -> Option<&Trace> {
+        self.0.trace.as_deref()
+    }
+
+    pub(super) fn with_trace(&self, trace: Trace) -> Self {
+        let Elements { allocation, start, len, shape, dtype, strided, .. } = &*self.0;
+        let (allocation, shape, strided) = (allocation.clone(), shape.clone(), strided.clone());
+        let trace = Some(trace.into());
+        Self(Arc::new(Elements {
+            allocation,
+            start: *start,
+            len: *len,
+            shape,
+            dtype: *dtype,
+            strided,
+            trace,
+        }))
+    }
+
+    pub(super) fn has_fixed_shape(&self) -> bool {
+        self.trace().is_none() || self.sizes().iter().all(|size| size.constant().is_some())
+    }
+
+    /// The same for all its clones, and for no other tensor that is alive.
+    pub(super) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     pub(super) fn runtime(&self) -> &Runtime {
@@ -295,7 +373,7 @@ impl Tensor {
         let start = view.offset.saturating_mul(dtype.size()).min(allocation.len);
         let len = view.len() * dtype.size();
         let strided = if view.is_contiguous() { None } else { Some(view.into()) };
-        Self(Arc::new(Elements { allocation, start, len, shape, dtype, strided }))
+        Self(Arc::new(Elements { allocation, start, len, shape, dtype, strided, trace: None }))
     }
 
     fn check_type<T: Element>(&self) -> Result<()> {
@@ -330,6 +408,6 @@ impl Drop for Allocation {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Tensor({}, {:?})", self.dtype(), self.shape())
+        write!(f, "Tensor({}, {:?})", self.dtype(), self.0.shape)
     }
 }

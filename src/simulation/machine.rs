@@ -18,7 +18,8 @@ use crate::kernel::{
 };
 use crate::message::{DeviceId, DeviceLoss, DeviceMessage, Done, Order, Part, Priority, Standing};
 use crate::route::Routes;
-use crate::scheduler::{Command, DeviceEvent, Event, JobSpec, Waiter, World};
+use crate::scheduler::{Command, DeviceEvent, Event, JobSpec, Replay, Waiter, World};
+use kernelyard_core::device::OpenReplays;
 use kernelyard_core::device::sim::Sim;
 use kernelyard_core::selector::{Context, Effect, Learner};
 
@@ -33,9 +34,10 @@ pub enum Faults {
     Any,
 }
 
-/// A caller's number, and whether it is cancelled, once that is settled.
+/// A caller's number, and whether it is cancelled, once that is settled. The last field is shared by
+/// the segments of a replay.
 #[derive(Clone)]
-pub struct Caller(usize, Rc<Cell<Option<bool>>>);
+pub struct Caller(usize, Rc<Cell<Option<bool>>>, Rc<()>);
 
 impl Waiter for Caller {
     fn job_id(&self) -> u64 {
@@ -49,6 +51,10 @@ impl Waiter for Caller {
     fn commit(&self) -> bool {
         self.1.set(self.1.get().or(Some(false)));
         !self.has_cancelled()
+    }
+
+    fn share(&self) -> Self {
+        self.clone()
     }
 }
 
@@ -120,21 +126,41 @@ impl Life {
         }
     }
 
-    fn take(&mut self, device: DeviceId, order: Order) {
+    /// Carries out a task. Returns whether memory ran out partway through it.
+    fn take(&mut self, device: DeviceId, message: DeviceMessage) -> bool {
         let is_compiled = |kernel: &Arc<ComputeKernel>| self.compiled.contains(&kernel.fingerprint);
-        assert!(
-            device.0 == 0 || order.action.kernel().is_none_or(is_compiled),
-            "a kernel is not compiled"
-        );
+        assert!(device.0 == 0 || kernels_of(&message).all(is_compiled), "a kernel is not compiled");
         self.begun += 1;
-        self.reports.push_back(match self.sim.start(order) {
-            Ok(done) => Event::Done(done.unwrap()),
-            Err(error) => {
-                self.is_refusing = true;
-                Event::Device(device, self.losses, DeviceEvent::Refused(error).into())
-            }
-        });
+        let (done, refusal) = self.start(message).unwrap_or_else(|error| (None, Some(error)));
+        let is_partial = done.is_some() && refusal.is_some();
+        self.reports.extend(done.map(Event::Done));
+        if let Some(error) = refusal {
+            self.is_refusing = true;
+            self.reports.push_back(Event::Device(
+                device,
+                self.losses,
+                DeviceEvent::Refused(error).into(),
+            ));
+        }
+        is_partial
     }
+
+    fn start(&mut self, message: DeviceMessage) -> Result<(Option<Done>, Option<Error>)> {
+        match message {
+            DeviceMessage::Order(order) => Ok((self.sim.start(order)?, None)),
+            DeviceMessage::Replay(orders) => OpenReplays::default().start(&mut self.sim, orders),
+            _ => Ok((None, None)),
+        }
+    }
+}
+
+fn kernels_of(message: &DeviceMessage) -> impl Iterator<Item = &Arc<ComputeKernel>> {
+    let orders = match message {
+        DeviceMessage::Order(order) => std::slice::from_ref(order),
+        DeviceMessage::Replay(orders) => orders,
+        _ => &[],
+    };
+    orders.iter().filter_map(|order| order.action.kernel())
 }
 
 impl Machine {
@@ -150,7 +176,7 @@ impl Machine {
         learner.set_kernels(all.clone());
         let (routes, for_selector, given_up, compiling, callers, answers, tally) =
             Default::default();
-        let world = World::new(&context.devices, 3, memory_limit);
+        let world = World::new(&context.devices, 3 + seed as usize % 2 * 5, memory_limit);
         Self {
             world,
             learner,
@@ -170,7 +196,20 @@ impl Machine {
         }
     }
 
-    pub fn submit(&mut self, parts: [Part; 3], salt: u32, priority: Priority) -> usize {
+    /// Submits one job, or a replay of several.
+    pub fn submit(&mut self, jobs: &[([Part; 3], u32)], priority: Priority) -> usize {
+        let mut jobs =
+            Vec::from_iter(jobs.iter().map(|&(parts, salt)| self.job(parts, salt, priority)));
+        if jobs.len() == 1 {
+            return self.ask(|caller| Event::Submit(jobs.remove(0), caller));
+        }
+        let (numbers, (groups, device, failure)) = ((1..=jobs.len()).collect(), Default::default());
+        let replay =
+            Replay { name: "random".into(), jobs, numbers, groups, priority, device, failure };
+        self.ask(|caller| Event::Replay(replay.into(), caller))
+    }
+
+    fn job(&mut self, parts: [Part; 3], salt: u32, priority: Priority) -> Arc<JobSpec> {
         let problem = Problem::new(&self.all.operation, [("n", parts[0].len / 4)]).unwrap();
         if !self.routes.contains_key(&problem) {
             self.routes.insert(
@@ -183,8 +222,7 @@ impl Machine {
             self.routes.get(&problem).unwrap().clone(),
             [Value::Float(salt.into())].into_iter().collect(),
         );
-        let job = JobSpec { route, tensors: parts[..].into(), priority, scalars, staged: None };
-        self.ask(|caller| Event::Submit(job.into(), caller))
+        JobSpec { route, tensors: parts[..].into(), priority, scalars, staged: None }.into()
     }
 
     pub fn cancel(&mut self, caller: usize) {
@@ -193,9 +231,9 @@ impl Machine {
     }
 
     pub fn ask(&mut self, event: impl FnOnce(Caller) -> Event<Caller>) -> usize {
-        let caller = Caller(self.answers.len(), Rc::default());
+        let caller = Caller(self.answers.len(), Rc::default(), Rc::default());
         self.answers.push(None);
-        self.callers.push(caller.clone());
+        self.callers.push(Caller(caller.0, caller.1.clone(), Rc::default()));
         self.tell(event(caller));
         self.answers.len() - 1
     }
@@ -206,7 +244,8 @@ impl Machine {
         for (device, message) in std::mem::take(&mut self.world.messages) {
             let life = &mut self.lives[device.0];
             assert!(
-                life.is_open || !matches!(message, DeviceMessage::Order(_)),
+                life.is_open
+                    || !matches!(message, DeviceMessage::Order(_) | DeviceMessage::Replay(_)),
                 "a lost device got an order"
             );
             life.mailbox.push_back(message);
@@ -222,6 +261,18 @@ impl Machine {
                         self.count("served by a learned variant");
                     }
                     self.count(if result.is_ok() { "job done" } else { "job failed" });
+                    (caller, result.map(|()| Vec::new()))
+                }
+                Command::Replayed(caller, ended, result) => {
+                    let (replay, range, _) = *ended;
+                    if Rc::strong_count(&caller.2) > 1 {
+                        continue;
+                    }
+                    self.count(if range.len() == replay.jobs.len() {
+                        "whole replay"
+                    } else {
+                        "cut replay"
+                    });
                     (caller, result.map(|()| Vec::new()))
                 }
                 Command::Deliver(caller, contents) => (
@@ -292,8 +343,12 @@ impl Machine {
         }
         match life.mailbox.pop_front() {
             None => return false,
-            Some(DeviceMessage::Order(order)) if !life.is_refusing => self.carry_out(device, order),
-            Some(DeviceMessage::Order(_) | DeviceMessage::OnTrial(_)) => {}
+            Some(task @ (DeviceMessage::Order(_) | DeviceMessage::Replay(_))) => {
+                if !life.is_refusing {
+                    self.carry_out(device, task)
+                }
+            }
+            Some(DeviceMessage::OnTrial(_)) => {}
             Some(DeviceMessage::Resume) => life.is_refusing = false,
             Some(DeviceMessage::StopPooling) => life.sim.stop_pooling(),
             Some(DeviceMessage::Free(tensor)) => life.sim.free(tensor),
@@ -305,9 +360,9 @@ impl Machine {
         true
     }
 
-    fn carry_out(&mut self, device: DeviceId, order: Order) {
-        let is_endless = self.faults == Faults::Any
-            && order.action.kernel().is_some_and(|kernel| kernel.point == ENDLESS);
+    fn carry_out(&mut self, device: DeviceId, task: DeviceMessage) {
+        let is_endless =
+            self.faults == Faults::Any && kernels_of(&task).any(|kernel| kernel.point == ENDLESS);
         let is_lost = match self.faults {
             Faults::OneGpuLoss => {
                 device.0 > 0 && !self.tally.contains_key("loss") && self.random.u32(..60) == 0
@@ -317,16 +372,16 @@ impl Machine {
         };
         let life = &mut self.lives[device.0];
         if is_endless || is_lost {
-            life.mailbox.push_front(DeviceMessage::Order(order));
+            life.mailbox.push_front(task);
             return self.lose(device, is_endless);
         }
-        life.take(device, order);
+        let is_partial = life.take(device, task);
         assert!(
             self.memory_limit.is_none_or(|limit| life.sim.bytes() <= limit),
             "the memory limit is passed"
         );
         if life.is_refusing {
-            self.count("refusal");
+            self.count(if is_partial { "refusal in a replay" } else { "refusal" });
         }
     }
 
@@ -360,10 +415,8 @@ impl Machine {
             self.count("late report");
             self.tell(report);
         } else if let Some(message) = life.mailbox.pop_front() {
-            if let DeviceMessage::Order(order) = message {
-                let done: Option<Done> = life.sim.start(order).ok().flatten();
-                life.reports.extend(done.map(Event::Done));
-            }
+            let done = life.start(message).ok().and_then(|(done, _)| done);
+            life.reports.extend(done.map(Event::Done));
         } else {
             self.given_up.pop();
         }

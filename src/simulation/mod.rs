@@ -33,6 +33,17 @@ fn values(count: usize, random: &mut Rng) -> Vec<u32> {
     (0..count).map(|_| random.u32(..)).collect()
 }
 
+/// The arguments of one job.
+fn windows(random: &mut Rng) -> [Window; 3] {
+    let len = LENGTHS[random.usize(..LENGTHS.len())];
+    [(); 3].map(|()| {
+        let tensor = std::iter::repeat_with(|| random.usize(..TENSORS))
+            .find(|&tensor| length(tensor) == len || tensor % 3 == 2)
+            .unwrap();
+        Window { tensor, start: random.usize(..=length(tensor) - len), len }
+    })
+}
+
 fn buffer(values: &[u32]) -> HostBuffer {
     Bytes::copied(bytemuck::cast_slice(values)).unwrap().into()
 }
@@ -74,13 +85,7 @@ fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
     let mut calls = Vec::new();
     let mut tensors = new_tensors(&mut machine, &mut calls, &mut random);
     for _ in 0..STEPS {
-        let len = LENGTHS[random.usize(..LENGTHS.len())];
-        let windows @ [a, y, out] = [(); 3].map(|()| {
-            let tensor = std::iter::repeat_with(|| random.usize(..TENSORS))
-                .find(|&tensor| length(tensor) == len || tensor % 3 == 2)
-                .unwrap();
-            Window { tensor, start: random.usize(..=length(tensor) - len), len }
-        });
+        let [a @ Window { len, .. }, ..] = windows(&mut random);
         let part = |Window { tensor, start, len }| Part {
             tensor: tensors[tensor],
             start: 4 * start,
@@ -98,16 +103,20 @@ fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
                 calls.push(Call::Write(a, values));
             }
             3..=8 => (0..random.u32(..24)).for_each(|_| _ = machine.step()),
-            _ if part(y).overlaps(&part(out)) => {}
             _ => {
                 let priority =
                     [Priority::Low, Priority::Normal, Priority::Critical][random.usize(..3)];
-                let salt = random.u32(..1000);
-                let caller = machine.submit(windows.map(part), salt, priority);
+                let count = if random.u32(..6) == 0 { random.usize(2..6) } else { 1 };
+                let all = std::iter::repeat_with(|| (windows(&mut random), random.u32(..1000)));
+                let valid = all.filter(|&([_, y, out], _)| !part(y).overlaps(&part(out)));
+                let jobs = Vec::from_iter(valid.take(count));
+                let parts =
+                    Vec::from_iter(jobs.iter().map(|&(windows, salt)| (windows.map(part), salt)));
+                let caller = machine.submit(&parts, priority);
                 if random.u32(..300) == 0 {
                     machine.cancel(caller);
                 }
-                calls.push(Call::Mix(windows, salt, caller));
+                calls.push(Call::Mix(jobs, caller));
             }
         }
     }
@@ -135,6 +144,9 @@ fn no_seed_gives_a_wrong_value_a_hang_or_a_leak() {
         "loss",
         "hang",
         "refusal",
+        "refusal in a replay",
+        "whole replay",
+        "cut replay",
         "late report",
         "failed to open",
     ] {

@@ -23,7 +23,8 @@ pub enum Call {
     Create(usize, Vec<u32>),
     Read(Window, usize),
     Write(Window, Vec<u32>),
-    Mix([Window; 3], u32, usize),
+    /// One job, or a replay of several, each with its salt.
+    Mix(Vec<([Window; 3], u32)>, usize),
 }
 
 /// Reads `a`, updates `y` and overwrites `out`, so that a change of order shows, and a second run.
@@ -41,6 +42,18 @@ impl Model {
 
     fn can_write(&self, window: Window) -> bool {
         self.0[window.tensor].is_some() || window.len == super::length(window.tensor)
+    }
+
+    /// Runs one job, unless it would fail.
+    fn mix(&mut self, [a, y, out]: [Window; 3], salt: u32) -> Option<()> {
+        if !self.can_write(out) || salt == FATAL {
+            return None;
+        }
+        let inputs = self.get(a)?.into_iter().zip(self.get(y)?);
+        let (new_y, new_out) = inputs.map(|(a, y)| mix(a, y, salt)).unzip();
+        self.set(y, Some(new_y));
+        self.set(out, Some(new_out));
+        Some(())
     }
 
     fn set(&mut self, window: Window, values: Option<Vec<u32>>) {
@@ -83,18 +96,12 @@ pub fn check(calls: &[Call], answers: &[Answer], faults: Faults) {
             Call::Write(window, ref values) => {
                 model.set(window, Some(values.clone()).filter(|_| model.can_write(window)))
             }
-            Call::Mix([a, y, out], salt, caller) => {
-                let inputs = model
-                    .get(a)
-                    .zip(model.get(y))
-                    .filter(|_| model.can_write(out) && salt != FATAL);
-                let has_run = succeeded(caller, inputs.is_some());
-                let mixed = inputs
-                    .filter(|_| has_run)
-                    .map(|(a, y)| a.into_iter().zip(y).map(|(a, y)| mix(a, y, salt)).unzip());
-                let (new_y, new_out) = mixed.unzip();
-                model.set(y, new_y);
-                model.set(out, new_out);
+            Call::Mix(ref jobs, caller) => {
+                let could = jobs.iter().all(|&(windows, salt)| model.mix(windows, salt).is_some());
+                if !succeeded(caller, could) {
+                    let written = jobs.iter().flat_map(|&([_, y, out], _)| [y, out]);
+                    written.for_each(|window| model.set(window, None));
+                }
             }
         }
     }

@@ -38,6 +38,8 @@ pub struct Compiled<P> {
     pub passes: Vec<Pass<P>>,
     /// Set if an argument holds indices that must be checked.
     pub index_check: Option<Arc<Pass<P>>>,
+    /// One for each of the kernel's members.
+    pub members: Vec<Arc<Compiled<P>>>,
 }
 
 /// A compiled kernel, or why there is none.
@@ -87,7 +89,7 @@ impl<C: ShaderCompiler> CompiledKernels<C> {
                 passes.push(self.compiler.compile_c(function)?);
             }
             // C would not survive a bad index, so the device checks them before it launches.
-            return Ok(Arc::new(Compiled { passes, index_check: None }));
+            return Ok(Arc::new(Compiled { passes, index_check: None, members: Vec::new() }));
         }
         for mut shader in shaders(kernel)? {
             report.source_bytes += shader.source_bytes;
@@ -97,7 +99,8 @@ impl<C: ShaderCompiler> CompiledKernels<C> {
         }
         let has_indices = kernel.problem().operation().has_indices();
         let index_check = if has_indices { Some(self.index_check()?) } else { None };
-        Ok(Arc::new(Compiled { passes, index_check }))
+        let members = kernel.members.iter().map(|it| self.compile_passes(&it.kernel, report));
+        Ok(Arc::new(Compiled { passes, index_check, members: members.collect::<Result<_>>()? }))
     }
 
     fn compile_pass(&self, shader: Shader, is_built_in: bool) -> Result<Pass<C::Pipeline>> {

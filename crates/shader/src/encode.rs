@@ -7,7 +7,7 @@ use kernelyard_core::data::POISON;
 use kernelyard_core::device::{Alignment, Allocator, Buffers};
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::library::PreparedCall;
-use kernelyard_core::kernel::{ComputeKernel, Scalars};
+use kernelyard_core::kernel::{ComputeKernel, Member, Scalars};
 use kernelyard_core::message::Operand;
 use smallvec::{SmallVec, smallvec};
 
@@ -81,6 +81,7 @@ pub struct Run<'a> {
 }
 
 /// An argument or a scratch tensor, as it is bound.
+#[derive(Clone)]
 struct BoundTensor<B> {
     buffer: B,
     start: usize,
@@ -92,7 +93,7 @@ struct BoundTensor<B> {
 impl Run<'_> {
     pub(super) fn encode<E: Encoder>(
         &self,
-        Compiled { passes, index_check }: &Compiled<E::Pipeline>,
+        compiled: &Compiled<E::Pipeline>,
         memory: &mut Buffers<E>,
     ) -> Result<EncodedRun<E::Command>> {
         let [mut before, mut work, mut after] = [(); 3].map(|()| Commands::new());
@@ -103,8 +104,8 @@ impl Run<'_> {
         for (position, operand @ Operand { part, host }) in self.tensors.iter().enumerate() {
             let buffer = memory.tensor(operand)?;
             let is_writable = |other: usize| {
-                is_writable(passes, other)
-                    || (self.kernel.library_call.is_some() && args[other].access.writes())
+                let is_opaque = self.kernel.library_call.is_some() || !compiled.members.is_empty();
+                is_writable(&compiled.passes, other) || (is_opaque && args[other].access.writes())
             };
             if !alignment.needs_staging(position, self.tensors, host.len(), is_writable) {
                 bound.push(BoundTensor { buffer, start: part.start, len: part.len, bound_len: 0 });
@@ -130,11 +131,44 @@ impl Run<'_> {
             bound.push(BoundTensor { buffer, start: 0, len, bound_len: 0 });
         }
 
-        let mut may_set_flags = false;
+        let mut launches = Launches { memory, before, work, may_set_flags: false };
+        launches.add(self.kernel, compiled, self.scalars, &mut bound)?;
+        let Launches { before, work, may_set_flags, .. } = launches;
+        Ok(EncodedRun { before, work: work.into_iter().collect(), after, may_set_flags })
+    }
+}
+
+/// The commands of a run, once its buffers are bound.
+struct Launches<'a, E: Encoder> {
+    memory: &'a mut Buffers<E>,
+    before: Commands<E::Command>,
+    work: Commands<E::Command>,
+    may_set_flags: bool,
+}
+
+impl<E: Encoder> Launches<'_, E> {
+    fn add(
+        &mut self,
+        kernel: &ComputeKernel,
+        Compiled { passes, index_check, members }: &Compiled<E::Pipeline>,
+        scalars: &Scalars,
+        bound: &mut [BoundTensor<E::Buffer>],
+    ) -> Result<()> {
+        for (member, compiled) in kernel.members_with(scalars).zip(members) {
+            let (Member { kernel, buffers, scratch }, scalars) = member?;
+            let positions = buffers.iter().copied().chain(scratch.clone().map(Some));
+            let mut own = Vec::from_iter(positions.map(|position| match position {
+                Some(position) => bound[position].clone(),
+                None => BoundTensor { len: 0, ..bound[0].clone() },
+            }));
+            self.add(kernel, compiled, &scalars, &mut own)?;
+        }
+
+        let Self { memory, before, work, may_set_flags } = self;
+        let args = kernel.problem().operation().tensors();
         if let Some(check) = index_check {
-            for (position, limit) in self.kernel.problem().index_limits()? {
-                let (indices, dtype) =
-                    (&bound[position], self.kernel.problem().dtype(&args[position]));
+            for (position, limit) in kernel.problem().index_limits()? {
+                let (indices, dtype) = (&bound[position], kernel.problem().dtype(&args[position]));
                 let arguments = smallvec![
                     Argument::ErrorFlags,
                     Argument::Values(error_flags::rule(position, limit, dtype)),
@@ -142,24 +176,24 @@ impl Run<'_> {
                 ];
                 let workgroups = error_flags::workgroups(indices.len);
                 work.push(memory.allocator.dispatch(&check.pipeline, arguments, workgroups)?);
-                may_set_flags = true;
+                *may_set_flags = true;
             }
         }
-        if let Some(call) = &self.kernel.library_call {
+        if let Some(call) = &kernel.library_call {
             let tensors = bound.iter().map(|it| (it.buffer.clone(), it.start..it.start + it.len));
             work.push(memory.allocator.call(call, tensors)?);
         }
-        self.kernel.for_each_dispatch(self.scalars, |dispatch| {
+        kernel.for_each_dispatch(scalars, |dispatch| {
             let Pass { pipeline, bindings } = &passes[dispatch.pass];
             let arguments = bindings.iter().map(|binding| match &binding.resource {
                 Resource::Values(values) => values.pack(dispatch.frame).map(Argument::Values),
                 Resource::ErrorFlags => {
-                    may_set_flags = true;
+                    *may_set_flags = true;
                     Ok(Argument::ErrorFlags)
                 }
                 &Resource::Buffer { position, extent } => bound[position]
-                    .bind(extent, memory, &mut before)
-                    .map_err(|error| error.at(format!("`{}`", self.kernel.buffer_name(position)))),
+                    .bind(extent, memory, before)
+                    .map_err(|error| error.at(format!("`{}`", kernel.buffer_name(position)))),
             });
             let arguments = arguments.collect::<Result<_>>()?;
             work.push(memory.allocator.dispatch(pipeline, arguments, dispatch.workgroups)?);
@@ -168,12 +202,12 @@ impl Run<'_> {
 
         // Zero any padding that the kernel could have written. Kernels that read whole vectors rely
         // on it.
-        for (arg, BoundTensor { buffer, start, len, bound_len }) in args.iter().zip(&bound) {
+        for (arg, BoundTensor { buffer, start, len, bound_len }) in args.iter().zip(&*bound) {
             if arg.access.writes() && bound_len > len {
                 work.push(memory.allocator.fill(buffer, start + len..start + bound_len, 0)?);
             }
         }
-        Ok(EncodedRun { before, work: work.into_iter().collect(), after, may_set_flags })
+        Ok(())
     }
 }
 

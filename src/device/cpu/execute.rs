@@ -22,7 +22,7 @@ pub(super) fn run_order(order: &Order, alone: bool) -> Done {
     let host_time = started.map_or(Duration::ZERO, |started| {
         started.elapsed().saturating_sub(device_time.unwrap_or_default())
     });
-    Done { task: order.task, result: outcome.map(drop), device_time, host_time, started }
+    Done { device_time, host_time, started, ..Done::untimed(order.task, outcome.map(drop)) }
 }
 
 /// Executes an action. Returns the time spent in its kernel if it is `timed`, and otherwise zero.

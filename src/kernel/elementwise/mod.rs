@@ -28,14 +28,16 @@ use program::Program;
 use tables::Tables;
 
 pub(crate) use lanes::exp;
+pub(crate) use portable::library as formula_library;
 pub(super) use portable::rewrite;
 pub(super) use tables::{FUNCTION, SHADER};
+pub(crate) use views::MAX_RANK as MAX_STRIDED_RANK;
 
 /// The file that [`exp`] is in, for the versions of the kernels that call it.
 pub(crate) const EXP_SOURCE: &str = include_str!("lanes.rs");
 
 /// The limits on the formulas in one table, and on the combinations of types.
-const MAX_ENTRIES: usize = 64;
+pub(crate) const MAX_FORMULAS: usize = 64;
 const MAX_CHOICES: usize = 128;
 
 /// The kernels that are generated from the table.
@@ -113,6 +115,33 @@ pub(super) fn kernels(
     })
 }
 
+/// Formulas as a WGSL function `name` for another shader, which must have [`formula_library`]. It
+/// returns a struct with an f32 for each of `outputs`.
+pub(crate) fn formula_function(
+    name: &str,
+    inputs: &[(&str, DType)],
+    outputs: &[&str],
+    formulas: &[(String, String)],
+) -> Result<String> {
+    let arg = |name: &str, dtype: DType, access| Arg {
+        name: name.into(),
+        type_name: dtype.to_string(),
+        access,
+        shape: Vec::new(),
+    };
+    let inputs = inputs.iter().map(|&(name, dtype)| arg(name, dtype, None));
+    let outputs = outputs.iter().map(|name| arg(name, DType::F32, Some(Access::Write)));
+    let assignments = formulas
+        .iter()
+        .map(|(name, text)| (name.clone(), text.replace(['\n', '\r'], " ")))
+        .collect();
+    let formulas =
+        Formulas { args: inputs.chain(outputs).collect(), assignments, types: Vec::new() };
+    let (text, _) =
+        portable::translate(&formulas.text(0)).map_err(|(_, why)| Error::kernel(why))?;
+    Ok(text.replace("formulas_", name).replace("Results_", &format!("Results_{name}")))
+}
+
 impl Formulas {
     fn new(
         operation: &OperationTable,
@@ -139,9 +168,9 @@ impl Formulas {
             ),
         };
         let refuse = |span: Range<usize>, why: String| Err(file.error(span, why));
-        if formulas.assignments.len() > MAX_ENTRIES || formulas.choices() > MAX_CHOICES {
+        if formulas.assignments.len() > MAX_FORMULAS || formulas.choices() > MAX_CHOICES {
             let why = format!(
-                "`[elementwise]` takes {MAX_ENTRIES} formulas, and {MAX_CHOICES} choices of types"
+                "`[elementwise]` takes {MAX_FORMULAS} formulas, and {MAX_CHOICES} choices of types"
             );
             return refuse(operation.name.span(), why);
         }
@@ -218,16 +247,21 @@ impl Formulas {
     /// Compiles the formulas for one combination of types. An error has the index of the formula at
     /// fault, if there is one.
     fn compile(&self, choice: usize) -> Result<Program, (Option<usize>, String)> {
-        let text = self.function(|arg| {
+        let text = self.text(choice);
+        Program::compile(&text).map_err(|(span, why)| {
+            let before = span.to_range().and_then(|range| text.get(..range.start));
+            (before.and_then(|text| text.matches('\n').count().checked_sub(1)), why)
+        })
+    }
+
+    /// [`Self::function`], for one combination of types.
+    fn text(&self, choice: usize) -> String {
+        self.function(|arg| {
             if arg.is_flag() {
                 return DType::U32.to_string();
             }
             // `new` has refused every argument that has no lane type.
             self.dtype(arg, choice).and_then(DType::lane_type).unwrap_or(DType::U32).to_string()
-        });
-        Program::compile(&text).map_err(|(span, why)| {
-            let before = span.to_range().and_then(|range| text.get(..range.start));
-            (before.and_then(|text| text.matches('\n').count().checked_sub(1)), why)
         })
     }
 

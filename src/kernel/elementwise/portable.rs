@@ -14,14 +14,31 @@ use crate::kernel::shader::Fault;
 /// `shader` must end with the formulas' function, which has already been validated with these
 /// types.
 pub(in crate::kernel) fn rewrite(shader: &str) -> Result<String, Fault> {
-    let lost = || (Span::UNDEFINED, "its formulas cannot be written out".to_owned());
     let (before, formulas) = shader.split_at(shader.rfind("struct Results_").ok_or_else(lost)?);
+    let (function, has_longs) = translate(formulas)?;
+    let longs = if has_longs { include_str!("long.wgsl") } else { "" };
+    Ok([before, include_str!("portable.wgsl"), longs, &function].concat())
+}
+
+/// All that a translated function may call, for a shader in which `uniform` is a u32 that is never
+/// the largest.
+pub(crate) fn library(uniform: &str) -> String {
+    [include_str!("portable.wgsl"), include_str!("long.wgsl")]
+        .concat()
+        .replace("params.ELEMENTS", uniform)
+}
+
+/// The formulas' function with the struct that it returns, and whether it computes with an i64.
+pub(super) fn translate(formulas: &str) -> Result<(String, bool), Fault> {
     let (results, _) = formulas.split_once("fn formulas_").ok_or_else(lost)?;
     let program = Program::compile(formulas)?;
     let function = function(&program).ok_or_else(lost)?;
     let results = results.replace(": bool,", ": u32,").replace(": i64,", ": vec2u,");
-    let longs = if program.kinds.contains(&Kind::Long) { include_str!("long.wgsl") } else { "" };
-    Ok([before, include_str!("portable.wgsl"), longs, &results, &function].concat())
+    Ok((results + &function, program.kinds.contains(&Kind::Long)))
+}
+
+fn lost() -> Fault {
+    (Span::UNDEFINED, "its formulas cannot be written out".to_owned())
 }
 
 /// Arguments are renamed, since one may hide a function that is called here, such as `select`.

@@ -11,7 +11,7 @@ use crate::kernel::{Access, CpuCall, Operation, Slot, stride_names};
 use crate::view::{Axis, View};
 
 /// The most axes in an input, once those that can be are merged.
-pub(super) const MAX_RANK: usize = 6;
+pub(crate) const MAX_RANK: usize = 6;
 
 /// The elements that the CPU gathers at a time. They stay in its first cache.
 const PIECE: usize = 4096;

@@ -40,6 +40,13 @@ const FORMS: [Form; 2] = [
     },
 ];
 
+/// Whether this is the name of one of them.
+pub(super) fn has(operation: &str) -> bool {
+    REDUCTIONS
+        .iter()
+        .any(|(kind, ..)| FORMS.iter().any(|it| operation.strip_suffix(it.suffix) == Some(kind)))
+}
+
 pub(super) fn files() -> impl Iterator<Item = KernelFile> {
     REDUCTIONS.into_iter().flat_map(|(kind, inputs, types, later_types)| {
         FORMS.map(|form| {
@@ -60,7 +67,7 @@ pub(super) fn files() -> impl Iterator<Item = KernelFile> {
                 magnitude = magnitude.as_str(),
             );
             kernel_file!(
-                kind,
+                [kind, form.suffix].concat(),
                 &toml,
                 [
                     "reduce.wgsl",

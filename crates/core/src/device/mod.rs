@@ -4,6 +4,7 @@ mod buffers;
 pub(crate) mod link;
 mod pool;
 mod progress;
+mod replay;
 pub mod sim;
 mod staging;
 
@@ -16,6 +17,7 @@ use crate::message::{Done, Order, TensorId};
 pub use buffers::{Allocator, Buffers};
 pub use pool::Pool;
 pub use progress::Progress;
+pub use replay::OpenReplays;
 pub use staging::Alignment;
 
 /// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.

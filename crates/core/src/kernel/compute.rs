@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::library::PreparedCall;
 use super::source::EntryPoint;
-use super::template::Code;
+use super::template::{Code, Member};
 use super::{CpuCall, DeviceInfo, Fingerprint, KernelTemplate, Point, Problem, Slot, Value};
 use crate::error::{Error, Result};
 
@@ -30,6 +30,9 @@ pub struct ComputeKernel {
     /// What runs before its passes.
     #[doc(hidden)]
     pub library_call: Option<PreparedCall>,
+    /// If it runs a group's jobs one by one, those.
+    #[doc(hidden)]
+    pub members: Vec<Member>,
 }
 
 /// One shader of a [`ComputeKernel`], and how it is launched.
@@ -167,10 +170,13 @@ impl ComputeKernel {
     /// Calls a CPU kernel, with a slot for each tensor argument.
     #[doc(hidden)]
     pub fn call(&self, slots: Vec<Slot<'_>>, scalars: &[Value]) -> Result<()> {
-        let Code::Function(function) = &self.template.code else {
-            return Err(Error::call(format!("{} is a shader, and has no function", self.template)));
-        };
-        (function.body)(&mut CpuCall::new(self, slots, scalars))
+        match &self.template.code {
+            Code::Function(function) => (function.body)(&mut CpuCall::new(self, slots, scalars)),
+            Code::Jobs(..) => self.call_members(slots, scalars),
+            Code::Passes(_) => {
+                Err(Error::call(format!("{} is a shader, and has no function", self.template)))
+            }
+        }
     }
 }
 

@@ -88,7 +88,8 @@ impl Constraints {
         Some(Self::new().devices(&self.devices))
     }
 
-    pub(crate) fn applies_to(&self, problem: &Problem) -> bool {
+    #[doc(hidden)]
+    pub fn applies_to(&self, problem: &Problem) -> bool {
         // As text, so that a type's name matches the type.
         let has = |(name, wanted): (&String, &Value)| {
             problem

@@ -110,7 +110,8 @@ impl DType {
         }
     }
 
-    pub(crate) fn is_float(self) -> bool {
+    #[doc(hidden)]
+    pub fn is_float(self) -> bool {
         self.significant_bits().is_some()
     }
 

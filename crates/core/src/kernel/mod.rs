@@ -36,6 +36,6 @@ pub use descriptor::Implementations;
 pub use dtype::tensor_bytes;
 pub use fingerprint::{Fingerprint, source_version};
 pub use function::{Function, Slot};
-pub use operation::{Call, Scalars, TensorSpec};
+pub use operation::{Call, Role, Scalars, TensorSpec};
 pub use parsed_file::ParsedFile;
-pub use template::{Coordinate, Dispatch, Point, Space, stride_names};
+pub use template::{Coordinate, Dispatch, Member, Point, Space, stride_names};

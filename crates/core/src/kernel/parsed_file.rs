@@ -11,7 +11,7 @@ use super::function::Function;
 use super::schema::{FileTable, OperationKey};
 use super::source::{Source, Structs};
 use super::template::FileContext;
-use super::{Operation, Value};
+use super::{Implementations, Operation, Value};
 use crate::document::Document;
 use crate::error::{Error, Result};
 
@@ -55,6 +55,7 @@ impl ParsedFile {
                 sources,
                 structs: Structs(in_order),
                 functions,
+                operations: HashMap::new(),
                 parameters,
                 extends,
                 is_built_in,
@@ -69,6 +70,17 @@ impl ParsedFile {
             }
             None => Ok(parsed),
         }
+    }
+
+    /// Supplies the operations that its kernels' `jobs` name.
+    pub fn with_operations(mut self, operations: HashMap<String, Arc<Implementations>>) -> Self {
+        self.context.operations = operations;
+        self
+    }
+
+    /// Its TOML, as it is written.
+    pub fn table(&self) -> &FileTable {
+        &self.table
     }
 
     pub fn name(&self) -> &str {

@@ -101,6 +101,8 @@ pub struct KernelTable {
     pub source: Option<Spanned<String>>,
     pub function: Option<String>,
     pub call: Option<CallTable>,
+    #[serde(default)]
+    pub jobs: Vec<JobTable>,
     pub template: Option<bool>,
     #[serde(default)]
     pub reference: bool,
@@ -151,6 +153,7 @@ impl KernelTable {
             source: None,
             function: None,
             call: None,
+            jobs: Vec::new(),
             template: None,
             reference: false,
             any_shape: false,
@@ -185,6 +188,14 @@ impl KernelTable {
 pub struct CallTable {
     pub library: String,
     pub function: String,
+    pub bind: BindTable,
+}
+
+/// For the operations that the runtime makes from groups of a graph's jobs.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct JobTable {
+    pub operation: String,
     pub bind: BindTable,
 }
 

@@ -194,17 +194,30 @@ pub struct Done {
     pub host_time: Duration,
     /// When it began, if it was timed by the host's clock.
     pub started: Option<Instant>,
+    /// Set if it answers a [`DeviceMessage::Replay`], whose outcome it then holds.
+    pub replay: Option<Box<ReplayReport>>,
+}
+
+#[derive(Default)]
+pub struct ReplayReport {
+    /// How many of its orders ran. That is all of them, unless memory ran out.
+    pub ran: usize,
+    /// The index and the report of each order that failed or was timed.
+    pub notable: Vec<(usize, Done)>,
 }
 
 impl Done {
     pub fn untimed(task: TaskId, result: Result<()>) -> Self {
-        Self { task, result, device_time: None, host_time: Duration::ZERO, started: None }
+        let (device_time, host_time, started, replay) = Default::default();
+        Self { task, result, device_time, host_time, started, replay }
     }
 }
 
 #[expect(clippy::large_enum_variant, reason = "nearly all are orders, and a box would cost each")]
 pub enum DeviceMessage {
     Order(Order),
+    /// The orders of one task, which are reported as one. There is at least one.
+    Replay(Vec<Order>),
     Free(TensorId),
     /// Drops its free buffers, now and from now on.
     StopPooling,

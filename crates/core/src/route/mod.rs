@@ -14,7 +14,7 @@ use dashmap::DashMap;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::kernel::{ComputeKernel, DeviceInfo, Problem};
-use crate::message::{DeviceId, KernelSelection, LONG_ORDER, Trial};
+use crate::message::{DeviceId, KernelSelection, LONG_ORDER, Sample, Trial};
 use bucket::{Bucket, Sharing};
 
 pub use usage::{Quarantine, QuarantineRecord, VariantUsage};
@@ -39,14 +39,30 @@ pub struct Choice {
     pub variant_usage: Arc<VariantUsage>,
 }
 
+impl Choice {
+    /// The sample of a job that it served, which stands for this many.
+    pub fn sample(&self, time: Duration, jobs: u32) -> Sample {
+        let kernel = self.tuned_kernel.as_ref().unwrap_or(&self.kernel).clone();
+        Sample { device: self.device, kernel, time, jobs }
+    }
+}
+
 /// How one problem can be served: a choice for each device, the fastest first. Never empty.
-pub(crate) type Plan = Arc<[Choice]>;
+pub type Plan = Arc<[Choice]>;
 
 /// A handle to one choice of a plan. It is cheaper to clone than the choice.
 #[derive(Clone)]
 pub struct Chosen {
     pub plan: Plan,
     pub index: usize,
+}
+
+impl Chosen {
+    /// A plan's choice for a device, if it has one.
+    pub fn on(device: DeviceId, plan: &Plan) -> Option<Self> {
+        let index = plan.iter().position(|choice| choice.device == device)?;
+        Some(Self { plan: plan.clone(), index })
+    }
 }
 
 impl std::ops::Deref for Chosen {

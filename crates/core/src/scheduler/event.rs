@@ -38,6 +38,28 @@ pub struct StagedCall {
     pub device: OnceLock<DeviceId>,
 }
 
+/// One call of a graph.
+pub struct Replay {
+    pub name: Arc<str>,
+    /// In order. There is at least one.
+    pub jobs: Vec<Arc<JobSpec>>,
+    /// For each job, which of the recorded ones it stands for, counting from 1.
+    pub numbers: Vec<usize>,
+    pub groups: Vec<Group>,
+    pub priority: Priority,
+    /// Where its first task was placed.
+    pub device: OnceLock<DeviceId>,
+    /// The error of the first of its tasks to fail.
+    pub failure: OnceLock<Error>,
+}
+
+/// Some of a replay's jobs that run one by one, though a fused kernel might do them at once.
+pub struct Group {
+    /// The same work as one job. It is not run, but its route is given their time and their inputs.
+    pub spec: Arc<JobSpec>,
+    pub jobs: Range<usize>,
+}
+
 /// The driver's handle on a caller. It arrives in an [`Event`] and returns in a [`Command`].
 pub trait Waiter {
     fn job_id(&self) -> u64;
@@ -46,10 +68,14 @@ pub trait Waiter {
 
     /// Prevents any later cancellation. Returns false if the job is already cancelled.
     fn commit(&self) -> bool;
+
+    /// Another handle on the caller of a replay, whose call ends when all of them have returned.
+    fn share(&self) -> Self;
 }
 
 pub enum Event<W> {
     Submit(Arc<JobSpec>, W),
+    Replay(Arc<Replay>, W),
     /// Runs a trial that has its own data and so needs no job. A caller may wait for it.
     Stage(Box<Trial>, Option<W>),
     /// Answers when the device has finished every order that it already has.
@@ -89,6 +115,8 @@ pub enum DeviceEvent {
 pub enum Command<W> {
     /// A job has ended. It has a choice if it was placed. The driver drops it outside the lock.
     Finish(W, Arc<JobSpec>, Option<Chosen>, Result<()>),
+    /// These of a replay's jobs have ended. They have a choice each if they were placed.
+    Replayed(W, Box<(Arc<Replay>, Range<usize>, Vec<Chosen>)>, Result<()>),
     /// A read has ended: its bytes are this range of the buffer.
     Deliver(W, Result<(HostBuffer, Range<usize>)>),
     /// A write has ended. The driver drops its values outside the lock.

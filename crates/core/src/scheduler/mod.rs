@@ -14,6 +14,8 @@
 //! admit → place (policy, evict, transfer) → (compile →) dispatch (trial) → retire
 //! ```
 //!
+//! A graph's replay passes through them as one task, and `systems::replay` has what differs for it.
+//!
 //! Everything relies on two invariants:
 //! - A task is dispatched after its predecessors on the same device are dispatched, and after
 //!   those on other devices have finished. Devices finish tasks in order, so tasks that share a
@@ -30,5 +32,5 @@ mod world;
 
 pub use components::MemoryUse;
 
-pub use event::{Command, DeviceEvent, Event, JobSpec, StagedCall, Waiter};
+pub use event::{Command, DeviceEvent, Event, Group, JobSpec, Replay, StagedCall, Waiter};
 pub use world::World;

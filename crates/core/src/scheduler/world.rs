@@ -2,15 +2,16 @@
 //!
 //! Only this file can reach every store. It lends each system the stores that it needs.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::components::{Cache, Caches, Device, Devices, Fault, Heap, Heaps, MemoryUse, Origin};
 use super::components::{Stage, Task, Tasks, TensorState, Tensors, Trials};
-use super::event::{Commands, DeviceEvent, Event, Messages, Waiter};
+use super::event::{Commands, DeviceEvent, Event, Messages, Replay, Waiter};
 use super::systems::observe::Tracer;
 use super::systems::trial::AttachedJob;
 use super::systems::{admit, buffers, compile, dispatch, evict, observe, place, recover, retire};
-use super::systems::{transfer, trial};
+use super::systems::{replay, transfer, trial};
 use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, KernelCache};
 use crate::message::{
@@ -118,13 +119,21 @@ impl<W: Waiter> World<W> {
         let Self { tasks, tensors, devices, heaps, caches, trials, messages, commands, .. } = self;
         match event {
             Event::Submit(job, waiter) => self.admit(admit::job_task(job, waiter, &self.tensors)),
+            Event::Replay(replay, waiter) => self.admit_replay(replay, waiter),
             Event::Fence(device, waiter) => self.admit(admit::fence_task(device, waiter)),
             Event::Read(part, waiter) => self.admit(admit::read_task(part, Some(waiter))),
             Event::Write(part, values, waiter) => {
                 self.admit(admit::write_task(part, values, waiter, &self.tensors))
             }
             Event::Done(done) => {
-                if retire::is_expected(done.task, tasks, devices) {
+                if let Some(device) = retire::expected_on(done.task, tasks, devices)
+                    && !replay::retire::commit_if_partial(
+                        &mut tasks[done.task],
+                        &done,
+                        tensors,
+                        &devices[device],
+                    )
+                {
                     self.retire(done);
                 }
             }
@@ -166,6 +175,16 @@ impl<W: Waiter> World<W> {
         admit::admit(task, &mut self.tasks, &mut self.tensors, &mut self.devices);
     }
 
+    fn admit_replay(&mut self, replay: Arc<Replay>, waiter: W) {
+        let Self { tensors, devices, heaps, caches, trials, messages, .. } = self;
+        let trial = replay::cut::trial_start(&replay, waiter.job_id(), |route, time| {
+            trial::has_offer(route, time, devices, caches, trials, messages)
+        });
+        for task in replay::cut::tasks(replay, waiter, trial, tensors, devices, heaps, caches) {
+            self.admit(task);
+        }
+    }
+
     /// Moves each unblocked task on to its next stage, and then retries those that wait for memory.
     fn advance_unblocked(&mut self) {
         while let Some(id) = self.tasks.unblocked.pop_front() {
@@ -203,18 +222,20 @@ impl<W: Waiter> World<W> {
 
     fn dispatch_task(&mut self, id: TaskId, device: DeviceId) {
         let Self { tasks, tensors, devices, heaps, caches, trials, messages, .. } = self;
-        dispatch::refresh_choice(&mut tasks[id], device, tensors, heaps);
+        dispatch::refresh_choices(&mut tasks[id], device, tensors, heaps);
         let cache = &mut caches[device];
         if compile::hold_if_needed(id, tasks, trials, &devices[device], cache, messages) {
             return;
         }
         let time = tasks[id].predicted;
-        if let Some(job) = dispatch::commit(&mut tasks[id])
-            && job.route.has_trial()
-            && let Some(trial) =
-                trial::take_offer(&job.route, time, devices, caches, trials, messages)
-        {
-            let job = job.clone();
+        dispatch::commit(&mut tasks[id], device);
+        let mut jobs = dispatch::first_jobs(&tasks[id]).filter(|job| job.route.has_trial());
+        let offer = jobs.find_map(|job| {
+            let trial = trial::take_offer(&job.route, time, devices, caches, trials, messages)?;
+            Some((trial, job.clone()))
+        });
+        drop(jobs);
+        if let Some((trial, job)) = offer {
             self.start_trial(trial, None, Some(AttachedJob { task: id, job: &job, device }));
         }
         self.send(id, device);
@@ -223,8 +244,16 @@ impl<W: Waiter> World<W> {
     fn send(&mut self, id: TaskId, device: DeviceId) {
         let Self { tasks, tensors, devices, heaps, caches, messages, .. } = self;
         buffers::limit_pools(device, heaps, messages);
-        let order = dispatch::order(id, &tasks[id], self.tracer.is_on, tensors);
-        dispatch::send(order, self.now, tasks, &mut devices[device], &mut caches[device], messages);
+        let message = dispatch::message(id, &tasks[id], self.tracer.is_on, tensors);
+        dispatch::send(
+            id,
+            message,
+            self.now,
+            tasks,
+            &mut devices[device],
+            &mut caches[device],
+            messages,
+        );
     }
 
     fn start_trial(&mut self, trial: Trial, waiter: Option<W>, attached: Option<AttachedJob<'_>>) {
@@ -253,6 +282,9 @@ impl<W: Waiter> World<W> {
     fn retire(&mut self, mut done: Done) {
         let Self { tasks, tensors, devices, heaps, trials, tracer, messages, commands, .. } = self;
         let Some(task) = tasks.remove(done.task) else { return };
+        if let Some(error) = task.segment().and_then(|it| replay::retire::failure(it, &done)) {
+            done.result = Err(error);
+        }
         let inherited = retire::inherited_error(&task, tensors);
         let is_inherited = inherited.is_some();
         if let Some(error) = inherited {

@@ -112,6 +112,35 @@ impl<'a> Call<'a> {
         Ok((shape, arg.typed.dtype(&self.frame)))
     }
 
+    /// For each axis of [`Self::expected`], whether it follows from one that `varies`. That is asked
+    /// of an argument's name and an axis of its tensor.
+    pub fn varying_axes(&self, arg: &TensorArg, varies: impl Fn(&str, usize) -> bool) -> Vec<bool> {
+        let of_slot = |slot: usize| match self.origins[slot] {
+            Origin::Tensor { axes, arg, shape } if !axes.is_empty() => {
+                let first = (axes.as_ptr().addr() - shape.as_ptr().addr()) / size_of::<usize>();
+                Vec::from_iter((first..first + axes.len()).map(|axis| varies(arg, axis)))
+            }
+            _ => Vec::new(),
+        };
+        let mut all = Vec::new();
+        for axis in arg.stored_axes(&self.frame) {
+            match axis {
+                Axis::Dimension(slot)
+                    if arg.folds
+                        && std::ptr::eq(axis, &arg.axes[0])
+                        && matches!(self.origins[*slot], Origin::Tensor { .. }) =>
+                {
+                    all.extend(of_slot(*slot))
+                }
+                Axis::Dimension(slot) => all.push(of_slot(*slot).contains(&true)),
+                Axis::Formula(formula) => {
+                    all.push(formula.slots().any(|it| of_slot(it).contains(&true)))
+                }
+            }
+        }
+        all
+    }
+
     fn name(&mut self, name: &str, value: &Value) -> Result<()> {
         let operation = self.operation;
         let slot = operation.scope.slot(name).ok_or_else(|| {

@@ -25,6 +25,17 @@ impl KernelTemplate {
         }
         match &self.code {
             Code::Function(function) => start.and(&function.version),
+            Code::Jobs(_, jobs) => jobs.iter().fold(start, |all, job| {
+                let bind =
+                    map(job.bind.iter().map(|(key, it)| (key.as_str(), self.encode_bound(it))));
+                let references =
+                    job.kernels.references.iter().zip(&job.kernels.reference_identities);
+                let used =
+                    references.filter(|(it, _)| it.template().code_kind() == self.code_kind());
+                used.fold(all.and(bind), |all, (_, identity)| {
+                    all.and_bytes(&identity.0.to_le_bytes())
+                })
+            }),
             Code::Passes(passes) => {
                 passes.iter().fold(start, |all, pass| all.and(self.encode_pass(pass)))
             }

@@ -45,7 +45,12 @@ impl ComputeKernel {
         };
         let workspace = self.library_call.iter().map(|call| (call.workspace_bytes, false));
         let workspace = workspace.filter(|&(bytes, _)| bytes > 0).map(Ok);
-        self.template.scratch.iter().map(describe).chain(workspace).collect()
+        let mut all: Vec<_> =
+            self.template.scratch.iter().map(describe).chain(workspace).collect::<Result<_>>()?;
+        for member in &self.members {
+            all.extend(member.kernel.scratch()?);
+        }
+        Ok(all)
     }
 
     /// The name of the buffer at a position. The tensor arguments come first, then the scratch

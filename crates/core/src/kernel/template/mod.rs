@@ -2,6 +2,7 @@
 
 mod entry_points;
 mod identity;
+mod jobs;
 mod launch;
 mod library_call;
 mod parameter;
@@ -30,6 +31,7 @@ use support::Requirements;
 
 pub use parameter::{Parameter, ParameterType};
 
+pub use jobs::Member;
 pub use launch::Dispatch;
 pub use space::{Coordinate, Point, Space};
 pub use strides::stride_names;
@@ -39,6 +41,8 @@ pub(super) use parse::FileContext;
 pub enum Code {
     Passes(Vec<Pass>),
     Function(Function),
+    /// Other operations' references of this kind, one by one.
+    Jobs(CodeKind, Vec<jobs::Job>),
 }
 
 pub(super) struct Pass {
@@ -137,6 +141,9 @@ impl KernelTemplate {
     pub fn code_kind(&self) -> CodeKind {
         if self.call.is_some() {
             return CodeKind::Library;
+        }
+        if let Code::Jobs(kind, _) = self.code {
+            return kind;
         }
         self.passes().first().map_or(CodeKind::Function, |pass| pass.source.kind())
     }
@@ -256,6 +263,7 @@ impl KernelTemplate {
             is_guarded: false,
             origin: self.fingerprint,
             library_call: None,
+            members: Vec::new(),
         };
 
         let tensors = problem.arguments().map(|(arg, bytes)| (&arg.name, &arg.typed, bytes));
@@ -276,6 +284,7 @@ impl KernelTemplate {
             kernel.for_each_dispatch(&[], |_| Ok(()))?;
         }
         self.prepare_call(&mut kernel, device)?;
+        self.fill_members(&mut kernel, device)?;
         Ok(kernel)
     }
 
@@ -324,7 +333,7 @@ impl KernelTemplate {
     pub(super) fn passes(&self) -> &[Pass] {
         match &self.code {
             Code::Passes(passes) => passes,
-            Code::Function(_) => &[],
+            Code::Function(_) | Code::Jobs(..) => &[],
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use toml::Spanned;
 
+use super::jobs::Job;
 use super::{Code, KernelTemplate, LibraryCall, Parameter, ParameterType};
 use super::{Pass, Scratch, Space, StridedArg};
 use crate::document::Document;
@@ -14,10 +15,10 @@ use crate::kernel::expression::{Expression, Known, Scope, is_name};
 use crate::kernel::function::Function;
 use crate::kernel::library::{ALGORITHM, DEFAULT_ALGORITHM};
 use crate::kernel::operation::{TypeVariable, Typed, either};
-use crate::kernel::schema::{BindEntry, CallTable, Formula, KernelTable, PassTable};
+use crate::kernel::schema::{BindEntry, CallTable, Formula, JobTable, KernelTable, PassTable};
 use crate::kernel::source::{Bound, CCall, Source, Structs};
 use crate::kernel::target::with_built_ins;
-use crate::kernel::{CodeKind, Fingerprint, Operation, Value};
+use crate::kernel::{CodeKind, Fingerprint, Implementations, Operation, Target, Value};
 
 /// One kernel's limit on each of: passes, parameters, derived values, conditions and scratch
 /// tensors.
@@ -30,6 +31,8 @@ pub(crate) struct FileContext {
     pub sources: HashMap<(String, bool), Arc<dyn Source>>,
     pub structs: Structs,
     pub functions: HashMap<String, Function>,
+    /// The operations that its kernels' `jobs` name.
+    pub operations: HashMap<String, Arc<Implementations>>,
     /// The application's values for fixed parameters.
     pub parameters: HashMap<String, Value>,
     /// Whether the file only adds kernels to an operation.
@@ -270,6 +273,21 @@ impl Reader<'_> {
         Ok(LibraryCall { library: call.library.clone(), function: call.function.clone(), bind })
     }
 
+    fn jobs(&self, scratch: &[Scratch]) -> Result<Code> {
+        let buffers = self.buffers(scratch);
+        let job = |table: &JobTable| {
+            let kernels = self.context.operations.get(&table.operation).cloned();
+            let kernels =
+                kernels.ok_or_else(|| self.kernel_error("`jobs` is the runtime's own key"))?;
+            let bind =
+                table.bind.iter().map(|(key, it)| Ok((key.clone(), self.bound(it, &buffers)?)));
+            Ok(Job { kernels, bind: bind.collect::<Result<_>>()? })
+        };
+        let is_on_cpu = self.table.target == Some(Target::Cpu);
+        let kind = if is_on_cpu { CodeKind::Function } else { CodeKind::Shader };
+        Ok(Code::Jobs(kind, self.table.jobs.iter().map(job).collect::<Result<_>>()?))
+    }
+
     /// The names of the operation's tensors, and then of the scratch tensors.
     fn buffers<'s>(&'s self, scratch: &'s [Scratch]) -> Vec<&'s str> {
         let tensors = self.operation.tensors().iter().map(|arg| arg.name_in(self.signature));
@@ -278,6 +296,9 @@ impl Reader<'_> {
 
     fn code(&self, scratch: &[Scratch]) -> Result<Code> {
         let KernelTable { source, function, entry, workgroups, bind, pass, .. } = self.table;
+        if !self.table.jobs.is_empty() {
+            return self.jobs(scratch);
+        }
         if let Some(name) = function {
             self.refuse_c_keys(&PassTable::default())?;
             let has_launch = entry.is_some() || !workgroups.is_empty() || !pass.is_empty();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
+use super::replay::Segment;
 use super::tensor::{Memory, TensorIds};
 use crate::error::Error;
 use crate::host::HostBuffer;
@@ -66,16 +67,27 @@ impl<W> Task<W> {
         }
     }
 
-    /// The kernel that it will run.
+    /// The kernels that it will run.
+    pub fn kernels(&self) -> impl Iterator<Item = &Arc<ComputeKernel>> {
+        let (choices, scratch) = match &self.work {
+            _ if self.failure.is_some() => (&[][..], None),
+            Work::Job { choice, .. } => (choice.as_slice(), None),
+            Work::Replay(segment) => (&segment.choices[..], None),
+            Work::Scratch { action, .. } => (&[][..], action.kernel()),
+            _ => (&[][..], None),
+        };
+        choices.iter().map(|choice| &choice.kernel).chain(scratch)
+    }
+
+    /// The kernel that it will run, if that is just one.
     pub fn kernel(&self) -> Option<&Arc<ComputeKernel>> {
-        if self.failure.is_some() {
-            return None;
-        }
-        match &self.work {
-            Work::Job { choice, .. } => choice.as_ref().map(|choice| &choice.kernel),
-            Work::Scratch { action, .. } => action.kernel(),
-            _ => None,
-        }
+        let mut kernels = self.kernels();
+        let first = kernels.next();
+        if kernels.next().is_none() { first } else { None }
+    }
+
+    pub fn segment(&self) -> Option<&Segment<W>> {
+        if let Work::Replay(segment) = &self.work { Some(segment) } else { None }
     }
 
     /// The index of the trial step that it runs.
@@ -99,6 +111,7 @@ pub enum Work<W> {
         /// If the job is timed, the number of jobs that its sample represents.
         sample_weight: Option<u32>,
     },
+    Replay(Box<Segment<W>>),
     /// Brings a part to the host, for a waiter or for the running trial.
     Read {
         part: Part,
@@ -172,7 +185,7 @@ pub struct Edges {
 }
 
 /// The device faults that have interrupted a task.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct FaultHistory {
     pub count: u8,
     /// A device to avoid, and the latest error. Boxed, since nearly every task has none.

@@ -107,6 +107,12 @@ impl TensorState {
         self.committed.push(memory);
     }
 
+    /// Records that a writer has finished in this memory.
+    pub fn commit(&mut self, memory: Memory) {
+        self.committed.clear();
+        self.committed.push(memory);
+    }
+
     pub fn buffer(&self, device: DeviceId) -> Option<&Buffer> {
         self.buffers.iter().find(|buffer| buffer.device == device)
     }

@@ -48,10 +48,10 @@ pub fn admit<W>(task: Task<W>, tasks: &mut Tasks<W>, tensors: &mut Tensors, devi
     for &predecessor in &predecessors {
         tasks.wait_for_dispatch(id, predecessor);
     }
-    if let Work::Job { job, .. } = &tasks[id].work {
-        if job.route.is_long() {
-            lengthen_chains(&predecessors, tasks);
-        }
+    if matches!(&tasks[id].work, Work::Job { job, .. } if job.route.is_long()) {
+        lengthen_chains(&predecessors, tasks);
+    }
+    if matches!(tasks[id].work, Work::Job { .. } | Work::Replay(_)) {
         inherit_priority(&predecessors, tasks[id].priority, tasks, devices);
     }
     tasks[id].edges.predecessors = predecessors;
@@ -75,7 +75,7 @@ fn record_accesses<W>(id: TaskId, tasks: &Tasks<W>, tensors: &mut Tensors) -> Ta
         }
     };
     let Task { reads, writes, .. } = &tasks[id];
-    for &read in reads.iter().filter(|read| !writes.contains(read)) {
+    for &read in reads {
         let tensor = &mut tensors[read];
         if let Some(writer) = tensor.writer {
             add(writer);
@@ -84,6 +84,7 @@ fn record_accesses<W>(id: TaskId, tasks: &Tasks<W>, tensors: &mut Tensors) -> Ta
         while tensor.readers.front().is_some_and(|&reader| !tasks.contains(reader)) {
             tensor.readers.pop_front();
         }
+        // If it writes the tensor too, the loop below takes it out again.
         tensor.readers.push_back(id);
     }
     for &written in writes {

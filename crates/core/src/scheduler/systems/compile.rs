@@ -15,7 +15,7 @@ pub fn is_needed<W>(kernel: &ComputeKernel, device: &Device, cache: &Cache<W>) -
     !device.is_host() && !cache.contains(kernel.fingerprint) && kernel.problem().output_bytes() > 0
 }
 
-/// Holds a runnable task back if its kernel has yet to be compiled. Returns whether it did.
+/// Holds a runnable task back if one of its kernels has yet to be compiled. Returns whether it did.
 pub fn hold_if_needed<W>(
     id: TaskId,
     tasks: &mut Tasks<W>,
@@ -25,17 +25,24 @@ pub fn hold_if_needed<W>(
     messages: &mut Messages,
 ) -> bool {
     let task = &mut tasks[id];
-    let Some(kernel) = task.kernel() else { return false };
-    if !is_needed(kernel, device, cache) {
-        return false;
-    }
     let urgency = match (task.origin, &trials.running) {
         (Origin::BackgroundTrial, Some(running)) => trial_urgency(&running.outcome.trial),
         _ => CompilePriority::Now,
     };
-    start(kernel, urgency, device.id, cache, messages).tasks.push(id);
-    task.stage = Stage::Placed;
-    true
+    let mut is_held = false;
+    for kernel in task.kernels() {
+        if is_needed(kernel, device, cache) {
+            let pending = start(kernel, urgency, device.id, cache, messages);
+            // It waits for the first. Its next turn then finds any that has yet to end.
+            if !std::mem::replace(&mut is_held, true) {
+                pending.tasks.push(id);
+            }
+        }
+    }
+    if is_held {
+        task.stage = Stage::Placed;
+    }
+    is_held
 }
 
 /// Compiles a kernel ahead of a trial, unless more compiles are under way than the trial looks

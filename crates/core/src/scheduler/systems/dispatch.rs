@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::fit;
+use super::{fit, replay};
 use crate::device::link::MIN_TIMED_BYTES;
 use crate::error::Error;
 use crate::message::{Action, DeviceId, DeviceMessage, Order, TaskId};
@@ -62,50 +62,72 @@ fn has_room(device: &Device) -> bool {
     queue.in_flight.len() < if is_window_full { min } else { max }
 }
 
-/// Switches a job to the selector's latest kernel for its device, if there is memory for that
-/// kernel's scratch. A kernel that has been found wrong is replaced even if there is not.
-pub fn refresh_choice<W>(
+/// Switches each of a task's jobs to the selector's latest kernel for its device, if there is memory
+/// for that kernel's scratch. A kernel that has been found wrong is replaced even if there is not.
+pub fn refresh_choices<W>(
     task: &mut Task<W>,
     device: DeviceId,
     tensors: &Tensors,
     heaps: &mut Heaps,
 ) {
-    let Work::Job { job, choice: Some(current), .. } = &task.work else { return };
-    let plan = job.route.plan();
-    if Arc::ptr_eq(&plan, &current.plan) {
-        return;
-    }
-    let Some(index) = plan.iter().position(|choice| choice.device == device) else { return };
-    let latest = Chosen { plan, index };
-    if heaps[device].limit.is_some() {
-        let needed = fit::temporary_bytes(task, Some(&latest.kernel), tensors);
-        let extra = needed.saturating_sub(task.temporary_bytes);
-        if !heaps.has_room(device, extra) && !current.variant_usage.is_suspect() {
-            return;
+    let (jobs, choices) = match &mut task.work {
+        Work::Job { job, choice, .. } => (std::slice::from_ref(&*job), choice.as_mut_slice()),
+        Work::Replay(segment) => {
+            (&segment.replay.jobs[segment.range.clone()], &mut segment.choices[..])
         }
-        heaps[device].allocate_temporary(extra);
-        task.temporary_bytes += extra;
-    }
-    if let Work::Job { choice, .. } = &mut task.work {
-        *choice = Some(latest);
+        _ => return,
+    };
+    for (job, current) in jobs.iter().zip(choices) {
+        let plan = job.route.plan();
+        if Arc::ptr_eq(&plan, &current.plan) {
+            continue;
+        }
+        let Some(latest) = Chosen::on(device, &plan) else { continue };
+        if heaps[device].limit.is_some() {
+            let needed = fit::run_bytes(&latest.kernel, &job.tensors, tensors);
+            let extra = needed.saturating_sub(task.temporary_bytes);
+            if !heaps.has_room(device, extra) && !current.variant_usage.is_suspect() {
+                continue;
+            }
+            heaps[device].allocate_temporary(extra);
+            task.temporary_bytes += extra;
+        }
+        *current = latest;
     }
 }
 
-/// Makes it too late to cancel a job, and decides whether to time it. Returns the job if it will run.
-pub fn commit<W: Waiter>(task: &mut Task<W>) -> Option<&Arc<JobSpec>> {
-    let Work::Job { job, waiter, choice, sample_weight } = &mut task.work else { return None };
+/// Makes it too late to cancel a task, and decides which of its jobs to time.
+pub fn commit<W: Waiter>(task: &mut Task<W>, device: DeviceId) {
+    let waiter = match &task.work {
+        Work::Job { waiter, .. } => waiter,
+        Work::Replay(segment) => &segment.waiter,
+        _ => return,
+    };
     if !waiter.commit() {
         task.failure = Some(Error::cancelled());
     }
-    if task.failure.is_some() {
-        return None;
+    match &mut task.work {
+        _ if task.failure.is_some() => {}
+        Work::Job { job, choice: Some(choice), sample_weight, .. } => {
+            *sample_weight = job.route.tuned().count_job(choice);
+        }
+        Work::Replay(segment) => replay::dispatch::count_jobs(segment, device),
+        _ => {}
     }
-    *sample_weight = job.route.tuned().count_job(choice.as_ref()?);
-    Some(job)
+}
+
+/// The jobs that a trial can be attached to, just ahead of this task.
+pub fn first_jobs<W>(task: &Task<W>) -> impl Iterator<Item = &Arc<JobSpec>> {
+    let (job, segment) = match &task.work {
+        _ if task.failure.is_some() => (None, None),
+        Work::Job { job, .. } => (Some(job), None),
+        _ => (None, task.segment()),
+    };
+    job.into_iter().chain(segment.into_iter().flat_map(replay::dispatch::first_jobs))
 }
 
 /// What a task's device is to do. While a trace is recorded, every order is timed.
-pub fn order<W>(id: TaskId, task: &Task<W>, is_traced: bool, tensors: &Tensors) -> Order {
+pub fn message<W>(id: TaskId, task: &Task<W>, is_traced: bool, tensors: &Tensors) -> DeviceMessage {
     let trial = task.origin.is_trial();
     let (mut timed, mut expected) = (trial || is_traced, None);
     let action = match &task.work {
@@ -114,6 +136,11 @@ pub fn order<W>(id: TaskId, task: &Task<W>, is_traced: bool, tensors: &Tensors) 
             timed |= sample_weight.is_some();
             expected = choice.selection.chosen.time;
             tensors.run_action(&choice.kernel, &job.tensors, &job.scalars)
+        }
+        Work::Replay(segment) if !segment.range.is_empty() => {
+            return DeviceMessage::Replay(replay::dispatch::orders(
+                id, segment, is_traced, tensors,
+            ));
         }
         Work::Read { part, view_buffer: Some(buffer), .. } => {
             Action::Download { from: tensors.operand(*part), to: buffer.clone() }
@@ -126,28 +153,29 @@ pub fn order<W>(id: TaskId, task: &Task<W>, is_traced: bool, tensors: &Tensors) 
             (**action).clone()
         }
         Work::Scratch { action, .. } => (**action).clone(),
-        Work::Fence(_) => Action::Skip,
+        Work::Replay(_) | Work::Fence(_) => Action::Skip,
         Work::Job { .. } | Work::Read { .. } => unreachable!("it was placed on no device"),
     };
-    Order { task: id, action, timed, expected, trial }
+    DeviceMessage::Order(Order { task: id, action, timed, expected, trial })
 }
 
-/// Sends an order, and wakes the tasks that waited for its dispatch.
+/// Sends a task's message, and wakes the tasks that waited for its dispatch.
 pub fn send<W>(
-    order: Order,
+    id: TaskId,
+    message: DeviceMessage,
     now: Duration,
     tasks: &mut Tasks<W>,
     device: &mut Device,
     cache: &mut Cache<W>,
     messages: &mut Messages,
 ) {
-    if let Some(kernel) = order.action.kernel() {
+    let task = &mut tasks[id];
+    for kernel in task.kernels() {
         cache.touch(kernel.fingerprint);
     }
-    let task = &mut tasks[order.task];
     task.stage = Stage::Dispatched;
-    task.predicted_end = device.queue.record_dispatch(order.task, task.predicted, now);
+    task.predicted_end = device.queue.record_dispatch(id, task.predicted, now);
     let waiting = std::mem::take(&mut task.edges.woken_by_dispatch);
     tasks.wake(waiting);
-    messages.push((device.id, DeviceMessage::Order(order)));
+    messages.push((device.id, message));
 }

@@ -6,12 +6,15 @@ use crate::device::Alignment;
 use crate::error::{Error, Result};
 use crate::kernel::ComputeKernel;
 use crate::message::{Part, footprint};
+use crate::route::Chosen;
 use crate::scheduler::components::{Device, Heaps, Task, TensorIds, TensorState, Tensors, Work};
+use crate::scheduler::event::JobSpec;
 
 /// Fails if the device is lost, or could not hold the task even with only pinned tensors beside it.
+/// `temporary` gives the bytes that it needs besides its tensors.
 pub fn check<W>(
     task: &Task<W>,
-    kernel: Option<&Arc<ComputeKernel>>,
+    temporary: impl FnOnce() -> u64,
     tensors: &Tensors,
     device: &Device,
     heaps: &Heaps,
@@ -27,8 +30,7 @@ pub fn check<W>(
         )));
     }
     let Some(limit) = heaps[device.id].limit else { return Ok(()) };
-    let needed = tensor_bytes(task, tensors, |tensor| tensor.pin != Some(device.id))
-        + temporary_bytes(task, kernel, tensors);
+    let needed = tensor_bytes(task, tensors, |tensor| tensor.pin != Some(device.id)) + temporary();
     match heaps.of_card(device.id).map(|heap| heap.pinned).sum::<u64>() {
         pinned if needed + pinned <= limit => Ok(()),
         0 => Err(Error::out_of_memory(format!(
@@ -59,6 +61,7 @@ pub fn temporary_bytes<W>(
     tensors: &Tensors,
 ) -> u64 {
     match (&task.work, kernel) {
+        (Work::Replay(segment), _) => segment_bytes(segment.jobs(), &segment.choices, tensors),
         (Work::Job { job, .. }, Some(kernel)) => run_bytes(kernel, &job.tensors, tensors),
         (_, Some(kernel)) => run_bytes(kernel, &[], tensors),
         (&Work::Write { part, .. }, None) if tensors.is_view(part) && !part.is_whole_words() => {
@@ -66,6 +69,12 @@ pub fn temporary_bytes<W>(
         }
         _ => 0,
     }
+}
+
+/// The most that any one of these jobs needs besides its tensors, under its choice.
+pub fn segment_bytes(jobs: &[Arc<JobSpec>], choices: &[Chosen], tensors: &Tensors) -> u64 {
+    let bytes = |(job, it): (&Arc<JobSpec>, &Chosen)| run_bytes(&it.kernel, &job.tensors, tensors);
+    jobs.iter().zip(choices).map(bytes).max().unwrap_or(0)
 }
 
 /// The most that a run needs besides its tensors: the kernel's scratch, and the staged arguments.

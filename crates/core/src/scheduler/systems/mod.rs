@@ -12,6 +12,7 @@ pub mod observe;
 pub mod place;
 mod policy;
 pub mod recover;
+pub mod replay;
 pub mod retire;
 pub mod transfer;
 pub mod trial;

@@ -43,7 +43,7 @@ pub fn count_traffic<W>(task: &Task<W>, done: &Done, tensors: &Tensors, device: 
     }
 }
 
-/// Records a span for a retiring task, if tracing is on and the task ran.
+/// Records a span for a retiring task, or for each job of a segment, if tracing is on and it ran.
 pub fn trace<W: Waiter>(
     task: &Task<W>,
     done: &Done,
@@ -55,40 +55,56 @@ pub fn trace<W: Waiter>(
     if !tracer.is_on || task.failure.is_some() {
         return;
     }
+    let copies = |ids: &[TensorId], memory: Memory| {
+        ids.iter().map(|&tensor| (tensor, memory.device())).collect()
+    };
+    let mut record = |activity, done: &Done, (reads, writes)| {
+        let mut time = done.device_time.unwrap_or_default();
+        if done.started.is_some() {
+            time += done.host_time;
+        }
+        tracer.spans += 1;
+        commands.push(Command::Traced(Box::new(Span {
+            turn: tracer.spans,
+            device: device.id,
+            activity,
+            started: done.started,
+            time,
+            reads,
+            writes,
+            error: done.result.clone().err(),
+        })));
+    };
     let activity = match (&task.work, copied(task, tensors)) {
         (_, Some((Direction::Upload, bytes))) => Activity::Upload(bytes),
         (_, Some((Direction::Download, bytes))) => Activity::Download(bytes),
         (Work::Job { choice: Some(choice), waiter, .. }, None) => {
             Activity::Job(choice.kernel.clone(), waiter.job_id())
         }
+        (Work::Replay(segment), None) => {
+            for (index, done) in done.replay.iter().flat_map(|report| &report.notable) {
+                let (job, choice) = (&segment.jobs()[*index], &segment.choices[*index]);
+                let (reads, writes) = tensors.accesses(&job.route.problem, &job.tensors);
+                let activity = Activity::Job(choice.kernel.clone(), segment.waiter.job_id());
+                record(
+                    activity,
+                    done,
+                    (copies(&reads, device.memory), copies(&writes, device.memory)),
+                );
+            }
+            return;
+        }
         (Work::Fence(_), None) => return,
         (_, None) => task.kernel().cloned().map_or(Activity::Scratch, Activity::Trial),
     };
-    let copies = |ids: &[TensorId], memory: Memory| {
-        ids.iter().map(|&tensor| (tensor, memory.device())).collect()
-    };
-    let (reads, writes) = match task.work {
+    let accesses = match task.work {
         Work::Transfer { to, .. } => {
             let from = if to == Memory::Host { device.memory } else { Memory::Host };
             (copies(&task.reads, from), copies(&task.reads, to))
         }
         _ => (copies(&task.reads, device.memory), copies(&task.writes, device.memory)),
     };
-    let mut time = done.device_time.unwrap_or_default();
-    if done.started.is_some() {
-        time += done.host_time;
-    }
-    tracer.spans += 1;
-    commands.push(Command::Traced(Box::new(Span {
-        turn: tracer.spans,
-        device: device.id,
-        activity,
-        started: done.started,
-        time,
-        reads,
-        writes,
-        error: done.result.clone().err(),
-    })));
+    record(activity, done, accesses);
 }
 
 /// The bytes that a task copies between its device and the host.
@@ -97,6 +113,6 @@ fn copied<W>(task: &Task<W>, tensors: &Tensors) -> Option<(Direction, usize)> {
         Work::Read { part, .. } => Some((Direction::Download, part.len)),
         Work::Write { part, .. } => Some((Direction::Upload, part.len)),
         Work::Transfer { tensor, to, .. } => Some((to.inbound(), tensors[tensor].host.len())),
-        Work::Job { .. } | Work::Fence(_) | Work::Scratch { .. } => None,
+        Work::Job { .. } | Work::Replay(_) | Work::Fence(_) | Work::Scratch { .. } => None,
     }
 }

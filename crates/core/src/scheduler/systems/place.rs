@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::assign::assign;
 use super::policy::{self, Decision, Policy};
-use super::{evict, transfer};
+use super::{evict, replay, transfer};
 use crate::host::HostBuffer;
 use crate::message::{DeviceId, TaskId};
 use crate::scheduler::components::{Devices, Health, Heaps, Memory, Task, Tasks};
@@ -53,8 +53,11 @@ pub fn place<W: Waiter>(
         }
         add_regret(&tasks[id], tensors, devices);
         let memory = device.map_or(Memory::Host, |device| devices[device].memory);
-        for tensor in tasks[id].reads.clone() {
-            transfer::require(tensor, memory, id, tasks, tensors, devices, heaps);
+        // An empty segment reads only its tensors' poison.
+        if tasks[id].segment().is_none_or(|segment| !segment.range.is_empty()) {
+            for tensor in tasks[id].reads.clone() {
+                transfer::require(tensor, memory, id, tasks, tensors, devices, heaps);
+            }
         }
     }
 
@@ -96,6 +99,14 @@ fn apply<W>(decision: Decision, task: &mut Task<W>) {
                 *choice = Some(chosen);
             }
         }
+        Decision::Replay(choices, rivalry) => {
+            let device = choices[0].device;
+            (task.device, task.predicted) = (Some(device), replay::place::predicted(&choices));
+            if let Work::Replay(segment) = &mut task.work {
+                segment.replay.device.get_or_init(|| device);
+                (segment.choices, segment.rivalry) = (choices, rivalry);
+            }
+        }
         Decision::Device(device) => {
             task.device = device;
             if let Work::Read { part, view_buffer, .. } = &mut task.work {
@@ -124,13 +135,22 @@ fn order_after_predecessors<W>(id: TaskId, tasks: &mut Tasks<W>, tensors: &Tenso
 /// ski-rental rule: a long chain of small jobs moves in the end, and has then paid at most twice
 /// as much as if it had moved at once.
 fn add_regret<W>(task: &Task<W>, tensors: &mut Tensors, devices: &Devices) {
-    let Work::Job { choice: Some(chosen), .. } = &task.work else { return };
+    let (reads, rivalry) = match &task.work {
+        Work::Job { choice: Some(chosen), .. } => {
+            let other = chosen.plan.iter().find(|other| other.device != chosen.device);
+            (&task.reads[..], other.map(|other| (chosen.predicted, other.device, other.predicted)))
+        }
+        Work::Replay(segment) => {
+            (segment.all_reads.as_deref().unwrap_or(&task.reads), segment.rivalry)
+        }
+        _ => return,
+    };
     let mut inherited = Duration::ZERO;
-    if let Some(other) = chosen.plan.iter().find(|other| other.device != chosen.device) {
-        let loss = policy::cost(task, chosen, tensors, devices).saturating_sub(other.predicted);
+    if let (Some(device), Some((time, other, other_time))) = (task.device, rivalry) {
+        let loss = policy::cost(reads, device, time, tensors, devices).saturating_sub(other_time);
         if !loss.is_zero() {
-            let memory = devices[other.device].memory;
-            let missing = TensorIds::from_iter(policy::missing_inputs(task, memory, tensors));
+            let memory = devices[other].memory;
+            let missing = TensorIds::from_iter(policy::missing_inputs(reads, memory, tensors));
             for &tensor in &missing {
                 tensors[tensor].regret += loss / missing.len() as u32;
                 inherited = inherited.max(tensors[tensor].regret);

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{fit, transfer};
+use super::{fit, replay, transfer};
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, DeviceKind};
 use crate::message::{DeviceId, Part, TensorId};
@@ -15,6 +15,8 @@ use crate::scheduler::event::{JobSpec, Waiter};
 
 pub enum Decision {
     Job(Chosen),
+    /// A segment's choices, and its [rivalry](crate::scheduler::components::Segment::rivalry).
+    Replay(Vec<Chosen>, Option<(Duration, DeviceId, Duration)>),
     /// For a task that is not a job. It may need no device.
     Device(Option<DeviceId>),
 }
@@ -37,6 +39,8 @@ impl<W: Waiter> Policy<'_, W> {
             Work::Job { job, .. } => {
                 self.choose(job).map(Decision::Job).map_err(|error| error.at(&job.route.problem))
             }
+            Work::Replay(segment) if segment.waiter.has_cancelled() => Err(Error::cancelled()),
+            Work::Replay(segment) => replay::place::decide(self, segment),
             Work::Write { part, .. } => Ok(Decision::Device(Some(self.write_device(part.tensor)?))),
             Work::Read { part, .. } => Ok(Decision::Device(self.read_device(*part))),
             Work::Transfer { .. } | Work::Fence(_) | Work::Scratch { .. } => {
@@ -88,36 +92,49 @@ impl<W: Waiter> Policy<'_, W> {
             // A software GPU shares the CPU's cores, so spilling work onto it gains nothing.
             let is_useless_spill =
                 index > 0 && self.devices[choice.device].info.kind == DeviceKind::SoftwareGpu;
-            let finish = if plan.len() > 1 { self.finish_time(choice) } else { Duration::ZERO };
+            let finish = match plan.len() {
+                1 => Duration::ZERO,
+                _ => self.finish_time(&self.task.reads, choice.device, choice.predicted),
+            };
             let is_elsewhere = preferred != Some(choice.device);
             (self.task.faults.avoids(choice.device), is_elsewhere, is_useless_spill, finish)
         };
         match allowed.min_by_key(rank) {
             Some((index, _)) => Ok(Chosen { plan, index }),
-            None => Err(refusal.unwrap_or_else(|| {
-                let name = pin.map_or("", |pin| &self.devices[pin].info.name);
-                Error::call(format!("a tensor is pinned to {name}, where no kernel may serve it"))
-            })),
+            None => Err(refusal.unwrap_or_else(|| self.unservable(pin))),
         }
     }
 
-    /// How long from now the job would end under `choice`. Its own cost is weighted by 1.5, since
-    /// it delays the jobs behind it too. That keeps a slow device from winning by a narrow margin.
-    fn finish_time(&self, choice: &Choice) -> Duration {
+    /// Why a task has no device, though none has refused it.
+    pub fn unservable(&self, pin: Option<DeviceId>) -> Error {
+        Error::call(match pin.map(|pin| &self.devices[pin].info.name) {
+            Some(name) => format!("a tensor is pinned to {name}, where no kernel may serve it"),
+            None => "its kernels have changed, and no one device has them all".into(),
+        })
+    }
+
+    /// How long from now the task would end on a device, if it takes `time` there. Its own cost is
+    /// weighted by 1.5, since it delays the jobs behind it too. That keeps a slow device from
+    /// winning by a narrow margin.
+    pub fn finish_time(&self, reads: &[TensorId], device: DeviceId, time: Duration) -> Duration {
         let predecessors_end = self.task.edges.predecessors.iter().filter_map(|&id| {
             let predecessor = self.tasks.get(id)?;
             let progress = self.devices[predecessor.device?].queue.progress(self.now);
             Some(predecessor.predicted_end.saturating_sub(progress))
         });
         // A card's APIs take turns on it, so the work of all of them lies ahead.
-        let queues = self.heaps[choice.device].card.iter().map(|&id| &self.devices[id].queue);
+        let queues = self.heaps[device].card.iter().map(|&id| &self.devices[id].queue);
         let card_is_idle = queues.map(|queue| queue.time_until_idle(self.now)).sum();
         let start = predecessors_end.fold(card_is_idle, Duration::max);
-        start + cost(self.task, choice, self.tensors, self.devices) * 3 / 2
+        start + cost(reads, device, time, self.tensors, self.devices) * 3 / 2
     }
 
     /// The device that a call's outputs are pinned to, or else that of its first pinned input.
-    fn pinned_device(&self, writes: &[TensorId], reads: &[TensorId]) -> Result<Option<DeviceId>> {
+    pub fn pinned_device(
+        &self,
+        writes: &[TensorId],
+        reads: &[TensorId],
+    ) -> Result<Option<DeviceId>> {
         // An output that an earlier step of the call wrote may have been released since.
         let pin = |tensor: &TensorId| self.tensors.get(*tensor)?.pin;
         let mut outputs = writes.iter().filter_map(pin);
@@ -155,24 +172,33 @@ impl<W: Waiter> Policy<'_, W> {
     }
 
     fn check_fit(&self, device: DeviceId, kernel: Option<&Arc<ComputeKernel>>) -> Result<()> {
-        fit::check(self.task, kernel, self.tensors, &self.devices[device], self.heaps)
+        let temporary = || fit::temporary_bytes(self.task, kernel, self.tensors);
+        fit::check(self.task, temporary, self.tensors, &self.devices[device], self.heaps)
     }
 }
 
-/// A job's time under `choice`, with the transfers that it needs. Each tensor's regret is taken off
+/// A task's `time` on a device, with the transfers that it needs. Each tensor's regret is taken off
 /// the time of its transfer.
-pub fn cost<W>(task: &Task<W>, choice: &Choice, tensors: &Tensors, devices: &Devices) -> Duration {
-    let memory = devices[choice.device].memory;
-    let transfers = missing_inputs(task, memory, tensors).map(|id| {
+pub fn cost(
+    reads: &[TensorId],
+    device: DeviceId,
+    time: Duration,
+    tensors: &Tensors,
+    devices: &Devices,
+) -> Duration {
+    let memory = devices[device].memory;
+    let transfers = missing_inputs(reads, memory, tensors).map(|id| {
         transfer::predict(&tensors[id], memory, devices).saturating_sub(tensors[id].regret)
     });
-    transfers.sum::<Duration>() + choice.predicted
+    transfers.sum::<Duration>() + time
 }
 
-pub fn missing_inputs<W>(
-    task: &Task<W>,
+pub fn missing_inputs(
+    reads: &[TensorId],
     memory: Memory,
     tensors: &Tensors,
 ) -> impl Iterator<Item = TensorId> {
-    task.reads.iter().copied().filter(move |&id| tensors[id].replica(memory).is_none())
+    let is_missing =
+        move |&id: &TensorId| tensors.get(id).is_some_and(|it| it.replica(memory).is_none());
+    reads.iter().copied().filter(is_missing)
 }

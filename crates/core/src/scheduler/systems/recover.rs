@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::{admit, buffers, trial};
+use super::{admit, buffers, replay, trial};
 use crate::error::Error;
 use crate::host::HostBuffer;
 use crate::kernel::ComputeKernel;
@@ -17,8 +17,8 @@ use crate::message::{DeviceId, DeviceLoss, TaskId, TensorId};
 use crate::scheduler::components::{
     Caches, Device, Devices, Fault, Health, Heaps, Memory, Replica,
 };
-use crate::scheduler::components::{Task, Tasks, TensorState, Tensors, Trials, Work};
-use crate::scheduler::event::{Command, Commands, Messages};
+use crate::scheduler::components::{Segment, Task, Tasks, TensorState, Tensors, Trials, Work};
+use crate::scheduler::event::{Command, Commands, Messages, Waiter};
 
 /// A task that is interrupted by this many faults is taken to be their cause. So is a kernel that
 /// is running at this many losses in a row.
@@ -208,8 +208,9 @@ fn drop_lost_copy(
 }
 
 /// Admits the callers' tasks again. A trial's tasks are dropped, and so are transfers, which
-/// placement adds again where they are needed.
-pub fn readmit<W>(
+/// placement adds again where they are needed. A replay's jobs come back one by one, so that each
+/// needs little memory, may move, and can be blamed by itself.
+pub fn readmit<W: Waiter>(
     unfinished: Vec<Task<W>>,
     tasks: &mut Tasks<W>,
     tensors: &mut Tensors,
@@ -221,7 +222,9 @@ pub fn readmit<W>(
     for task in unfinished {
         let old_references = Vec::from_iter(task.tensors());
         if !task.origin.is_trial() && !matches!(task.work, Work::Transfer { .. }) {
-            admit::admit(restarted(task), tasks, tensors, devices);
+            for task in replay::cut::one_by_one(restarted(task), tensors) {
+                admit::admit(task, tasks, tensors, devices);
+            }
         }
         for tensor in old_references {
             buffers::release(tensor, tensors, heaps, messages, commands);
@@ -229,10 +232,14 @@ pub fn readmit<W>(
     }
 }
 
-fn restarted<W>(Task { mut work, reads, writes, priority, faults, .. }: Task<W>) -> Task<W> {
-    if let Work::Job { sample_weight, .. } = &mut work {
-        *sample_weight = None;
-    }
+fn restarted<W>(Task { work, reads, writes, priority, faults, .. }: Task<W>) -> Task<W> {
+    let work = match work {
+        Work::Job { job, waiter, choice, .. } => {
+            Work::Job { job, waiter, choice, sample_weight: None }
+        }
+        Work::Replay(it) => Work::Replay(Segment::new(it.replay, it.range, it.waiter).into()),
+        work => work,
+    };
     let failure = if faults.count >= MAX_FAULTS { faults.latest_error() } else { None };
     Task { priority, failure, faults, ..Task::new(work, reads, writes) }
 }

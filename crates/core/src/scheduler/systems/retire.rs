@@ -2,21 +2,28 @@
 
 use std::time::Duration;
 
+use super::replay;
 use crate::error::{Error, Result};
-use crate::message::{Done, Sample, TaskId};
+use crate::message::{DeviceId, Done, TaskId};
 use crate::scheduler::components::{Device, Devices, Origin, Task, Tasks, Tensors, Work};
 use crate::scheduler::event::{Command, Commands};
 
-/// Whether this is the task that its device should report next. A lost device has none in flight,
-/// so its late reports are ignored.
-pub fn is_expected<W>(id: TaskId, tasks: &Tasks<W>, devices: &Devices) -> bool {
+/// A task's device, if this is the task that it should report next. A lost device has none in
+/// flight, so its late reports are ignored.
+pub fn expected_on<W>(id: TaskId, tasks: &Tasks<W>, devices: &Devices) -> Option<DeviceId> {
     let device = tasks.get(id).and_then(|task| task.device);
-    device.is_some_and(|device| devices[device].queue.in_flight.front() == Some(&id))
+    device.filter(|&device| devices[device].queue.in_flight.front() == Some(&id))
 }
 
 /// An earlier error that replaces a task's own result: an input's poison, or the reason that the
 /// task was skipped. The first cause is the one that a caller can act on.
 pub fn inherited_error<W>(task: &Task<W>, tensors: &Tensors) -> Option<Error> {
+    if let Some(segment) = task.segment()
+        && segment.range.is_empty()
+        && let Some(error) = segment.replay.failure.get()
+    {
+        return Some(error.clone());
+    }
     // An eviction makes room for an unrelated job, which must not fail with this tensor's poison.
     if task.origin != Origin::Eviction
         && let Some(poison) = task.reads.iter().find_map(|&tensor| tensors[tensor].poison.as_ref())
@@ -42,30 +49,26 @@ pub fn commit<W>(task: &Task<W>, now: Duration, tensors: &mut Tensors, device: &
         device.losses_by_kernel.remove(&kernel.fingerprint);
     }
     for &tensor in &task.writes {
-        let committed = &mut tensors[tensor].committed;
-        committed.clear();
-        committed.push(device.memory);
+        tensors[tensor].commit(device.memory);
     }
 }
 
 /// Answers a task's waiter. If it is a timed job, also sends its sample to the selector.
 pub fn reply<W>(work: Work<W>, done: Done, tensors: &Tensors, commands: &mut Commands<W>) {
-    let Done { result, device_time, .. } = done;
     match work {
         Work::Job { job, waiter, choice, sample_weight } => {
+            let Done { result, device_time, .. } = done;
             if let (Ok(()), Some(choice), Some(jobs)) = (&result, &choice, sample_weight) {
-                let device = choice.device;
-                if let Some(time) = device_time {
-                    let kernel = choice.tuned_kernel.as_ref().unwrap_or(&choice.kernel).clone();
-                    commands.push(Command::Sample(Sample { device, kernel, time, jobs }));
-                } else {
-                    job.route.tuned().restore_untimed(device, jobs);
+                match device_time {
+                    Some(time) => commands.push(Command::Sample(choice.sample(time, jobs))),
+                    None => job.route.tuned().restore_untimed(choice.device, jobs),
                 }
             }
             commands.push(Command::Finish(waiter, job, choice, result));
         }
+        Work::Replay(segment) => replay::retire::reply(*segment, done, commands),
         Work::Read { part, waiter: Some(waiter), view_buffer } => {
-            let contents = result.map(|()| match view_buffer {
+            let contents = done.result.map(|()| match view_buffer {
                 Some(buffer) => (buffer, 0..part.len),
                 None => (tensors[part.tensor].host.snapshot(), part.range()),
             });

@@ -151,6 +151,10 @@ impl Waiter for Caller {
     fn commit(&self) -> bool {
         self.decide(false)
     }
+
+    fn share(&self) -> Self {
+        self.clone()
+    }
 }
 
 #[derive(Default)]
@@ -322,6 +326,7 @@ impl Harness {
         for command in std::mem::take(&mut self.world.commands) {
             let (waiter, result) = match command {
                 Command::Written(waiter, _) => (waiter, Ok(Vec::new())),
+                Command::Replayed(..) => unreachable!("the simulation covers replays"),
                 Command::Finish(waiter, _, choice, result) => {
                     self.counts.ended.push(waiter.0);
                     (waiter, result.map(|()| vec![choice.unwrap().device.0 as u32]))
@@ -399,6 +404,7 @@ impl Harness {
                 assert!(self.card_limit.is_none_or(|limit| card[0] + card[1] <= limit));
                 self.send(Event::Done(done));
             }
+            DeviceMessage::Replay(_) => unreachable!("the simulation covers replays"),
             DeviceMessage::Free(tensor) => self.devices[device].free(tensor),
             DeviceMessage::Compile(kernel, _) => self.compiling.push((DeviceId(device), kernel)),
             DeviceMessage::Evict(kernel) => assert!(self.compiled[device].remove(&kernel)),

@@ -10,6 +10,6 @@ mod outcome;
 mod reserve;
 
 pub use expand::{AttachedJob, expand};
-pub use offer::take_offer;
+pub use offer::{has_offer, take_offer};
 pub use outcome::{abandon, announce, blame, finish_if_done, record, rejection};
 pub use reserve::reserve;

@@ -20,12 +20,9 @@ pub fn take_offer<W>(
     messages: &mut Messages,
 ) -> Option<Trial> {
     let mut can_start = |trial: &Trial| {
-        if trials.is_paused && trial.funding != TrialFunding::Caller {
-            return false;
-        }
-        let is_compiled = prefetch_kernels(trial, job, devices, caches, messages);
-        let is_funded = trials.has_budget || trial.funding != TrialFunding::Budget;
-        is_compiled && is_funded && trials.running.is_none() && trials.standalone.is_empty()
+        is_ready(trial, job, devices, caches, trials, messages)
+            && trials.running.is_none()
+            && trials.standalone.is_empty()
     };
     let own = route.take_trial(&mut can_start);
     let trial = own.or_else(|| route.family_slot.take(&route.problem, can_start))?;
@@ -33,6 +30,40 @@ pub fn take_offer<W>(
         trials.has_budget = false;
     }
     Some(trial)
+}
+
+/// Whether [`take_offer`] would give a trial if no other were running. It starts the same compiles.
+pub fn has_offer<W>(
+    route: &Route,
+    job: Duration,
+    devices: &Devices,
+    caches: &mut Caches<W>,
+    trials: &Trials<W>,
+    messages: &mut Messages,
+) -> bool {
+    let mut has_offer = false;
+    let mut look = |trial: &Trial| {
+        has_offer |= is_ready(trial, job, devices, caches, trials, messages);
+        false
+    };
+    route.take_trial(&mut look);
+    route.family_slot.take(&route.problem, look);
+    has_offer
+}
+
+fn is_ready<W>(
+    trial: &Trial,
+    job: Duration,
+    devices: &Devices,
+    caches: &mut Caches<W>,
+    trials: &Trials<W>,
+    messages: &mut Messages,
+) -> bool {
+    if trials.is_paused && trial.funding != TrialFunding::Caller {
+        return false;
+    }
+    let is_compiled = prefetch_kernels(trial, job, devices, caches, messages);
+    is_compiled && (trials.has_budget || trial.funding != TrialFunding::Budget)
 }
 
 /// Asks for a trial's first missing kernel to be compiled, and those of the trials after it. Returns

@@ -1,0 +1,77 @@
+//! Runs a replay's orders on any device, and turns their reports into one.
+
+use std::collections::VecDeque;
+
+use super::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::{Done, Order, ReplayReport, TaskId};
+
+/// The replays that a device has begun and not yet finished, the oldest first.
+#[derive(Default)]
+pub struct OpenReplays(VecDeque<OpenReplay>);
+
+struct OpenReplay {
+    task: TaskId,
+    /// How many of its orders the device has taken.
+    started: usize,
+    report: ReplayReport,
+}
+
+impl OpenReplays {
+    /// Gives a device the orders of one task, as [`Device::start`] does with one.
+    ///
+    /// If memory runs out after the first, the rest are dropped. The error is then returned beside
+    /// the report, which says how far the replay got.
+    pub fn start(
+        &mut self,
+        device: &mut dyn Device,
+        orders: Vec<Order>,
+    ) -> Result<(Option<Done>, Option<Error>)> {
+        let task = orders[0].task;
+        let mut open = OpenReplay { task, started: 0, report: ReplayReport::default() };
+        let mut refusal = None;
+        for order in orders {
+            match device.start(order) {
+                Ok(done) => done.into_iter().for_each(|done| open.add(done)),
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && open.started > 0 => {
+                    refusal = Some(error);
+                    break;
+                }
+                Err(error) => return Err(error),
+            }
+            open.started += 1;
+        }
+        if open.is_finished() {
+            return Ok((Some(open.into_done()), refusal));
+        }
+        self.0.push_back(open);
+        Ok((None, refusal))
+    }
+
+    /// Takes a device's report of one order. Returns it if it is no part of a replay, and otherwise
+    /// the replay's report once that is whole.
+    pub fn gather(&mut self, done: Done) -> Option<Done> {
+        let Some(open) = self.0.front_mut().filter(|open| open.task == done.task) else {
+            return Some(done);
+        };
+        open.add(done);
+        if open.is_finished() { self.0.pop_front().map(OpenReplay::into_done) } else { None }
+    }
+}
+
+impl OpenReplay {
+    fn add(&mut self, done: Done) {
+        if done.result.is_err() || done.device_time.is_some() || done.started.is_some() {
+            self.report.notable.push((self.report.ran, done));
+        }
+        self.report.ran += 1;
+    }
+
+    fn is_finished(&self) -> bool {
+        self.report.ran == self.started
+    }
+
+    fn into_done(self) -> Done {
+        Done { replay: Some(self.report.into()), ..Done::untimed(self.task, Ok(())) }
+    }
+}

@@ -1,0 +1,73 @@
+//! A segment becomes orders.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::message::{DeviceId, Order, TaskId};
+use crate::route::Chosen;
+use crate::scheduler::components::{PendingSample, Segment, Tensors};
+use crate::scheduler::event::{Group, JobSpec, Waiter};
+
+/// Counts each job on its route, and notes which are to be timed.
+///
+/// In half of the replays, a group is counted in place of its jobs. So both learn, and the same time
+/// does not earn twice for trials.
+pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: DeviceId) {
+    let (first, mut samples) = (segment.range.start, Vec::new());
+    let mut is_counted = vec![false; segment.range.len()];
+    let mut count = |spec: &Arc<JobSpec>, choice: &Chosen, jobs: Range<usize>| {
+        if std::mem::replace(&mut is_counted[jobs.start], true) {
+            return;
+        }
+        is_counted[jobs.clone()].fill(true);
+        if let Some(weight) = spec.route.tuned().count_job(choice) {
+            samples.push(PendingSample {
+                spec: spec.clone(),
+                choice: choice.clone(),
+                jobs,
+                weight,
+            });
+        }
+    };
+    // Ids are hashed, since a caller's might all be even.
+    if segment.waiter.job_id().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 63 == 0 {
+        for Group { spec, jobs } in segment.groups() {
+            if let Some(choice) = Chosen::on(device, &spec.route.plan())
+                && choice.kernel.template().is_unfused()
+            {
+                count(spec, &choice, jobs.start - first..jobs.end - first);
+            }
+        }
+    }
+    for (index, (spec, choice)) in segment.jobs().iter().zip(&segment.choices).enumerate() {
+        count(spec, choice, index..index + 1);
+    }
+    segment.samples = samples;
+}
+
+/// The jobs whose inputs are ready when a segment begins, so that a trial can run on them.
+pub fn first_jobs<W>(segment: &Segment<W>) -> impl Iterator<Item = &Arc<JobSpec>> {
+    let groups = segment.groups().filter(|group| group.jobs.start == segment.range.start);
+    groups.map(|group| &group.spec).chain(segment.jobs().first())
+}
+
+/// An order for each job. While a trace is recorded, all are timed.
+pub fn orders<W>(
+    task: TaskId,
+    segment: &Segment<W>,
+    is_traced: bool,
+    tensors: &Tensors,
+) -> Vec<Order> {
+    let order = |(job, choice): (&Arc<JobSpec>, &Chosen)| Order {
+        task,
+        action: tensors.run_action(&choice.kernel, &job.tensors, &job.scalars),
+        timed: is_traced,
+        expected: choice.selection.chosen.time,
+        trial: false,
+    };
+    let mut orders = Vec::from_iter(segment.jobs().iter().zip(&segment.choices).map(order));
+    for index in segment.samples.iter().flat_map(|sample| sample.jobs.clone()) {
+        orders[index].timed = true;
+    }
+    orders
+}

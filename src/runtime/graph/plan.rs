@@ -1,0 +1,139 @@
+//! A program made ready to replay: its steps in order, with their memory.
+
+use std::sync::Arc;
+
+use super::dataflow::Dataflow;
+use super::fusion::{self, FusedJob};
+use super::memory::Memory;
+use super::program::{Bindings, Program, RecordedJob};
+use crate::error::{Error, Result};
+use crate::kernel::{Implementations, Problem};
+use crate::runtime::staging::Resolved;
+use crate::runtime::{PreparedJob, Runtime};
+use crate::scheduler::JobSpec;
+
+pub(super) struct Plan {
+    pub memory: Memory,
+    pub steps: Vec<Step>,
+    /// Each operation that it uses, as it was when the plan was made.
+    operations: Vec<Arc<Implementations>>,
+}
+
+/// One recorded job, or a group of them that a fused kernel may serve.
+pub(super) struct Step {
+    pub jobs: Vec<PlannedJob>,
+    pub fused: Option<Fused>,
+}
+
+pub(super) struct PlannedJob {
+    /// Its index among the recorded jobs.
+    pub index: usize,
+    /// Set if its arguments never change. Otherwise each call checks it.
+    prepared: Option<PreparedJob>,
+}
+
+pub(super) struct Fused {
+    job: FusedJob,
+    prepared: Option<PreparedJob>,
+}
+
+impl Plan {
+    pub async fn new(runtime: &Runtime, program: &Program) -> Result<Self> {
+        let flow = Dataflow::of(runtime, program)?;
+        let groups = fusion::group(runtime, &flow).await;
+        let order = Vec::from_iter(groups.iter().map(|(jobs, _)| jobs.clone()));
+        let memory = Memory::plan(runtime, &flow, &order)?;
+
+        let mut steps = Vec::new();
+        for (indices, fused) in groups {
+            let mut step = Step { jobs: Vec::new(), fused: None };
+            for index in indices {
+                let prepared = prepare(runtime, &program.jobs[index], &memory).await;
+                step.jobs.push(PlannedJob {
+                    index,
+                    prepared: prepared.map_err(|error| located(error, index))?,
+                });
+            }
+            // If a group cannot be served as one, its jobs still can.
+            if let Some(job) = fused
+                && let Ok(views) = job.views(&memory.bindings)
+                && let Ok(builder) = job.builder(runtime, &memory.bindings, &views)
+                && let Ok((_, problem)) = builder.check()
+                && step
+                    .jobs
+                    .iter()
+                    .all(|it| is_constrained_alike(runtime, &flow.jobs[it.index].problem, &problem))
+                && let Ok(prepared) = builder.prepare_async().await
+            {
+                let prepared = job.is_fixed(&memory.is_fixed).then_some(prepared);
+                step.fused = Some(Fused { job, prepared });
+            }
+            steps.push(step);
+        }
+        let mut operations = Vec::from_iter(flow.jobs.into_iter().map(|job| job.kernels));
+        operations.sort_by_key(Arc::as_ptr);
+        operations.dedup_by_key(|kernels| Arc::as_ptr(kernels));
+        Ok(Self { memory, steps, operations })
+    }
+
+    /// Whether its operations still have the signatures and the references that it was made for.
+    pub fn is_current(&self, runtime: &Runtime) -> bool {
+        self.operations.iter().all(|then| {
+            runtime.core.index.find(then.operation.name()).is_some_and(|now| {
+                Arc::ptr_eq(&now.operation, &then.operation)
+                    && now.reference_identities == then.reference_identities
+            })
+        })
+    }
+}
+
+impl PlannedJob {
+    pub async fn resolve(
+        &self,
+        runtime: &Runtime,
+        program: &Program,
+        bindings: &Bindings,
+    ) -> Result<Resolved> {
+        let resolve = async {
+            match &self.prepared {
+                Some(prepared) => prepared.resolve().await,
+                None => program.jobs[self.index].builder(runtime, bindings)?.resolve().await,
+            }
+        };
+        resolve.await.map_err(|error| located(error, self.index))
+    }
+}
+
+impl Fused {
+    /// The group as one job, unless this call's views would need copies for that.
+    pub async fn resolve(&self, runtime: &Runtime, bindings: &Bindings) -> Option<Arc<JobSpec>> {
+        let resolved = match &self.prepared {
+            Some(prepared) => prepared.resolve().await,
+            None => {
+                let views = self.job.views(bindings).ok()?;
+                self.job.builder(runtime, bindings, &views).ok()?.resolve().await
+            }
+        };
+        if let Ok(Resolved::Single(job)) = resolved { Some(job) } else { None }
+    }
+}
+
+async fn prepare(
+    runtime: &Runtime,
+    job: &RecordedJob,
+    memory: &Memory,
+) -> Result<Option<PreparedJob>> {
+    if !job.is_fixed(&memory.is_fixed) {
+        return Ok(None);
+    }
+    job.builder(runtime, &memory.bindings)?.prepare_async().await.map(Some)
+}
+
+/// Whether each of the runtime's constraints and pins on a job applies to its group too.
+fn is_constrained_alike(runtime: &Runtime, job: &Problem, group: &Problem) -> bool {
+    runtime.core.context.constraints(job).all(|rule| rule.applies_to(group))
+}
+
+fn located(error: Error, index: usize) -> Error {
+    error.at(format!("job {}", index + 1))
+}

@@ -1,0 +1,187 @@
+//! One call of a graph: checking its arguments, and submitting its jobs as one.
+
+use std::sync::{Arc, OnceLock};
+
+use super::Graph;
+use super::plan::Plan;
+use super::program::{Bindings, Input};
+use crate::error::{Error, Result, suggest};
+use crate::kernel::Value;
+use crate::message::{DeviceId, Priority};
+use crate::route::Chosen;
+use crate::runtime::staging::Resolved;
+use crate::runtime::wait::block_on;
+use crate::runtime::{Argument, Outputs};
+use crate::scheduler::{Group, JobSpec, Replay};
+
+/// A call of a [`Graph`] that has not been submitted.
+#[derive(Debug, Clone)]
+#[must_use = "a replay does nothing until it is called"]
+pub struct ReplayBuilder<'a> {
+    graph: &'a Graph,
+    args: Vec<(&'a str, Argument<'a>)>,
+    priority: Priority,
+}
+
+/// What the latest calls leave for the next.
+#[derive(Default)]
+pub(super) struct Latest {
+    /// Where a replay last ran. Whether a group is fused follows that device's choice.
+    device: Option<DeviceId>,
+    /// A replay whose device was not known when it was submitted.
+    unplaced: Option<Arc<Replay>>,
+    pub scalars: Vec<Value>,
+}
+
+impl Latest {
+    pub fn device(&mut self) -> Option<DeviceId> {
+        if let Some(placed) =
+            self.unplaced.take_if(|it| it.device.get().is_some() || Arc::strong_count(it) == 1)
+        {
+            self.device = placed.device.get().copied().or(self.device);
+        }
+        self.device
+    }
+}
+
+impl Graph {
+    /// Begins a call. Any mistake in it is reported when it is submitted.
+    pub fn replay(&self) -> ReplayBuilder<'_> {
+        ReplayBuilder { graph: self, args: Vec::new(), priority: Priority::Normal }
+    }
+}
+
+impl<'a> ReplayBuilder<'a> {
+    /// Gives one of the graph's inputs. Every input must be given.
+    pub fn arg(mut self, name: &'a str, value: impl Into<Argument<'a>>) -> Self {
+        self.args.push((name, value.into()));
+        self
+    }
+
+    /// Sets the priority of all its jobs.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = priority;
+        self
+    }
+
+    /// Submits the graph's jobs as one [`Job`](crate::Job), and returns its outputs. It submits
+    /// nothing if any job has a mistake, and blocks only at the admission limit.
+    ///
+    /// An output that the graph makes is new at each call. If a job fails, everything that the graph
+    /// writes is poisoned.
+    pub fn call(&self) -> Result<Outputs> {
+        block_on(self.call_async())
+    }
+
+    /// [`Self::call`], without blocking.
+    pub async fn call_async(&self) -> Result<Outputs> {
+        self.submit().await.map_err(|error| error.at(format!("the graph `{}`", self.graph.name())))
+    }
+
+    async fn submit(&self) -> Result<Outputs> {
+        let shared = &*self.graph.0;
+        let (runtime, program) = (&shared.runtime, &shared.program);
+        runtime.refuse_while_recording("it cannot be called")?;
+        let plan = self.graph.plan().await?;
+        let mut bindings = self.bind(&plan)?;
+        plan.memory.complete(runtime, program, &mut bindings)?;
+
+        let device = shared.latest.lock().device();
+        let mut replay = Replay {
+            name: shared.name.clone(),
+            jobs: Vec::with_capacity(program.jobs.len()),
+            numbers: Vec::with_capacity(program.jobs.len()),
+            groups: Vec::new(),
+            priority: self.priority,
+            device: OnceLock::new(),
+            failure: OnceLock::new(),
+        };
+        // The copies of staged jobs must not be released before the replay is enqueued.
+        let mut staged = Vec::new();
+        for step in &plan.steps {
+            let (start, mut group) = (replay.jobs.len(), None);
+            if let Some(fused) = &step.fused {
+                group = fused.resolve(runtime, &bindings).await;
+            }
+            if let Some(spec) = group.take_if(|spec| is_fused(spec, device)) {
+                replay.jobs.push(spec);
+                replay.numbers.push(step.jobs[0].index + 1);
+                continue;
+            }
+            for job in &step.jobs {
+                match job.resolve(runtime, program, &bindings).await? {
+                    Resolved::Single(spec) => replay.jobs.push(spec),
+                    Resolved::Staged(jobs) => {
+                        replay.jobs.extend(jobs.steps.iter().cloned().map(Arc::new));
+                        staged.push(jobs);
+                    }
+                }
+                replay.numbers.resize(replay.jobs.len(), job.index + 1);
+            }
+            replay.groups.extend(group.map(|spec| Group { spec, jobs: start..replay.jobs.len() }));
+        }
+
+        let (replay, driver) = (Arc::new(replay), &runtime.core.driver);
+        let job = driver.submit_replay(driver.admission.admit_async().await?, replay.clone());
+        let mut latest = shared.latest.lock();
+        latest.unplaced.get_or_insert(replay);
+        latest.scalars.clone_from(&bindings.scalars);
+        drop(latest);
+        let outputs =
+            program.outputs.iter().map(|(name, id)| (name.clone(), bindings.tensors[*id].clone()));
+        Ok(Outputs::new(job, outputs.collect()))
+    }
+
+    /// The plan's bindings, with this call's inputs.
+    fn bind(&self, plan: &Plan) -> Result<Bindings> {
+        let (runtime, inputs) = (&self.graph.0.runtime, &self.graph.0.program.inputs);
+        let (mut bindings, mut is_given) =
+            (plan.memory.bindings.clone(), vec![false; inputs.len()]);
+        for (order, &(name, ref argument)) in self.args.iter().enumerate() {
+            let is_named =
+                |&position: &usize| inputs.get(position).is_some_and(|(own, _)| own == name);
+            // They usually come in the order that they were added.
+            let Some(position) = [order].into_iter().chain(0..inputs.len()).find(is_named) else {
+                let hint = suggest(name, inputs.iter().map(|(known, _)| known.as_str()));
+                return Err(Error::call(format!("there is no input `{name}`{hint}")));
+            };
+            let refuse = |why: String| Err(Error::call(format!("`{name}` {why}")));
+            let located = |error: Error| error.at(format!("`{name}`"));
+            match (inputs[position].1, argument) {
+                _ if std::mem::replace(&mut is_given[position], true) => {
+                    return refuse("is given twice".into());
+                }
+                (Input::Tensor(id), Argument::Tensor(tensor)) => {
+                    tensor.check_usable(runtime).map_err(located)?;
+                    let recorded = std::mem::replace(&mut bindings.tensors[id], (*tensor).clone());
+                    if (recorded.shape(), recorded.dtype()) != (tensor.shape(), tensor.dtype()) {
+                        return refuse(format!(
+                            "is a {tensor:?}, but the graph was recorded with a {recorded:?}"
+                        ));
+                    }
+                }
+                (Input::Scalar(index), Argument::Scalar(value)) => {
+                    bindings.scalars[index] = value.clone()
+                }
+                (Input::Scalar(index), Argument::Symbol(symbol)) => {
+                    bindings.scalars[index] = symbol.example(None).map_err(located)?;
+                }
+                (Input::Tensor(_), _) => return refuse("must be a tensor, not a scalar".into()),
+                (Input::Scalar(_), _) => return refuse("must be a scalar, not a tensor".into()),
+            }
+        }
+        match is_given.iter().position(|is_given| !is_given) {
+            Some(position) => {
+                Err(Error::call(format!("the input `{}` is missing", inputs[position].0)))
+            }
+            None => Ok(bindings),
+        }
+    }
+}
+
+/// Whether the selector has a fused kernel serve a group, on this device or else on its fastest.
+pub(super) fn is_fused(group: &JobSpec, device: Option<DeviceId>) -> bool {
+    let plan = group.route.plan();
+    Chosen::on(device.unwrap_or(plan[0].device), &plan)
+        .is_some_and(|it| !it.kernel.template().is_unfused())
+}
