@@ -9,24 +9,26 @@ import argparse
 import os
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+from generation import (
+    ROOT,
+    TOKENS,
+    Generate,
+    check,
+    run_example,
+    speed,
+    with_steps,
+    with_transformers,
+)
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.nn import functional
 from transformers import GPT2Config, GPT2LMHeadModel
-
-ROOT = Path(__file__).resolve().parent.parent
-TOKENS = 128
-
-Generate = Callable[[], list[int]]
-"""Gives the tokens that follow token 0."""
 
 
 def save(model: Any, folder: Path) -> None:
@@ -37,46 +39,22 @@ def save(model: Any, folder: Path) -> None:
 
 
 def ours(binary: Path, folder: Path, device: str, rounds: int, wanted: list[int]) -> list[float]:
-    """Each round's tokens a second. The prompt is one token, so that every step has a head."""
-    flags = ["--prompt=0", f"--tokens={TOKENS}", f"--repeat={rounds}", f"--device={device}"]
-    run = subprocess.run([binary, "--model", folder, *flags], check=True, capture_output=True)
-    check("kernelyard", [int(word) for word in run.stdout.split()[1:]], wanted)
-    if b"differ" in run.stderr:
+    """Each round's tokens a second."""
+    run = run_example([binary, "--model", folder], device, rounds, folder)
+    check("kernelyard", run.tokens, wanted)
+    if not run.are_alike:
         raise SystemExit("kernelyard's rounds gave different tokens")
-    return [float(line.split()[0]) for line in run.stderr.splitlines() if b"tokens/s" in line]
-
-
-def check(name: str, tokens: list[int], wanted: list[int]) -> None:
-    if tokens != wanted:
-        raise SystemExit(f"{name} gave {tokens}, and transformers {wanted}")
-
-
-def speed(generate: Generate) -> float:
-    """The median of three rounds."""
-    speeds = []
-    for _ in range(3):
-        started = time.perf_counter()
-        generate()
-        speeds.append(TOKENS / (time.perf_counter() - started))
-    return median(speeds)
-
-
-def with_transformers(model: Any) -> Generate:
-    prompt = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    settings = {"do_sample": False, "pad_token_id": 1, "max_new_tokens": TOKENS}
-    return lambda: list(model.generate(prompt, **settings)[0, 1:].tolist())
+    return run.speeds
 
 
 def with_graph(model: Any) -> Generate:
     """Replays one token's step, whose cache is no longer than the sequence."""
     body, heads = model.transformer, model.config.n_head
-    token, position = (torch.zeros(1, dtype=torch.long, device=model.device) for _ in range(2))
     shape = (len(body.h), 2, heads, TOKENS, model.config.n_embd // heads)
     caches = torch.zeros(shape, device=model.device)
     places = torch.arange(TOKENS, device=model.device)
-    tokens = torch.zeros_like(places)
 
-    def step() -> None:
+    def predict(token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         x, seen = body.wte(token) + body.wpe(position), (places <= position)[None]
         for block, cache in zip(body.h, caches, strict=True):
             qkv = block.attn.c_attn(block.ln_1(x)).view(3, heads, 1, -1)
@@ -85,23 +63,9 @@ def with_graph(model: Any) -> Generate:
             x = x + block.attn.c_proj(attended.reshape(1, -1))
             wide = functional.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
             x = x + block.mlp.c_proj(wide)
-        token.copy_(model.lm_head(body.ln_f(x)).argmax(-1))
-        tokens.index_copy_(0, position, token)
-        position.add_(1)
+        return torch.argmax(model.lm_head(body.ln_f(x)), -1)
 
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-
-    def generate() -> list[int]:
-        token.zero_()
-        position.zero_()
-        for _ in range(TOKENS):
-            graph.replay()
-        return list(tokens.tolist())
-
-    return generate
+    return with_steps(predict, 0, model.device)
 
 
 def main() -> None:
@@ -119,7 +83,7 @@ def main() -> None:
     # With the usual small weights, it would repeat one token.
     model = GPT2LMHeadModel(GPT2Config(initializer_range=0.08, eos_token_id=None)).eval()
     model.to("cpu" if args.device == "cpu" else "cuda")
-    wanted = with_transformers(model)()
+    wanted = with_transformers(model, 0)()
     print(f"Every output must be these {len(wanted)} tokens, of which {len(set(wanted))} differ.")
 
     with tempfile.TemporaryDirectory() as folder:
@@ -132,7 +96,7 @@ def main() -> None:
         subprocess.run(tune, check=True, capture_output=True)
         print(f"kernelyard, after `tune`: {median(serve()):.1f} tokens/s")
 
-    print(f"transformers: {speed(with_transformers(model)):.1f} tokens/s")
+    print(f"transformers: {speed(with_transformers(model, 0)):.1f} tokens/s")
     if args.device != "cpu":
         generate = with_graph(model)
         check("the graph", generate(), wanted)

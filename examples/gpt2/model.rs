@@ -2,7 +2,7 @@
 
 use kernelyard::{JobBuilder, Runtime, Sequence, Tensor};
 
-use crate::Result;
+use crate::language::{Result, check_length};
 use crate::weights::{Affine, Weights};
 
 /// Tokens that are submitted before any is read, so that the device never waits for the host.
@@ -91,14 +91,7 @@ impl Model {
         count: usize,
         mut show: impl FnMut(&[u32]) -> Result<()>,
     ) -> Result<Vec<u32>> {
-        let (most, length) = (self.positions.shape()[0], prompt.len().saturating_add(count));
-        if prompt.is_empty() || length > most {
-            return Err(format!(
-                "the prompt needs a token, and with --tokens at most {most}; it has {}",
-                prompt.len()
-            )
-            .into());
-        }
+        let length = check_length(prompt, count, self.positions.shape()[0])?;
         let mut tokens = prompt.to_vec();
         let token = |at: usize| self.rt.tensor([1], &[prompt.get(at).copied().unwrap_or(0)]);
         let on_device = (0..length).map(token).collect::<kernelyard::Result<Vec<_>>>()?;

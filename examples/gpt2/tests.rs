@@ -1,7 +1,8 @@
 use kernelyard::Runtime;
 use serde::Deserialize;
 
-use crate::files;
+use crate::MODEL;
+use crate::language::Files;
 use crate::model::Model;
 use crate::weights::{Config, Weights};
 
@@ -22,13 +23,13 @@ fn on(device: &str) -> Runtime {
 #[test]
 fn the_greedy_tokens_and_the_logits_are_those_of_transformers() {
     let record: Record = serde_json::from_str(include_str!("recorded.json")).unwrap();
-    let (rt, folder) = (on("cpu"), files::download().unwrap());
+    let (rt, files) = (on("cpu"), Files::new(MODEL).unwrap());
     assert_eq!(
-        files::tokenizer(&folder).unwrap().encode(record.text, false).unwrap().get_ids(),
+        files.tokenizer().unwrap().encode(record.text, false).unwrap().get_ids(),
         record.prompt
     );
 
-    let mut model = Model::new(&rt, &Weights::load(&rt, &folder).unwrap()).unwrap();
+    let mut model = Model::new(&rt, &Weights::load(&rt, &files).unwrap()).unwrap();
     let tokens = model.generate(&record.prompt, record.tokens.len(), |_| Ok(())).unwrap();
     assert_eq!(tokens[record.prompt.len()..], record.tokens);
     for (position, recorded) in (record.prompt.len() - 1..).zip(&record.logits) {

@@ -1,12 +1,9 @@
 //! GPT-2's parameters as tensors.
 
-use std::path::Path;
-
 use kernelyard::{DType, Runtime, Tensor};
-use safetensors::SafeTensors;
 use serde::Deserialize;
 
-use crate::{Result, files};
+use crate::language::{Checkpoint, Files, Result};
 
 #[derive(Clone, Copy, Deserialize)]
 pub struct Config {
@@ -47,23 +44,12 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub fn load(rt: &Runtime, folder: &Path) -> Result<Self> {
-        let config = serde_json::from_slice(&files::read(folder, "config.json")?)
-            .map_err(|error| format!("config.json: {error}"))?;
-        let bytes = files::read(folder, "model.safetensors")?;
-        let all = SafeTensors::deserialize(&bytes)
-            .map_err(|error| format!("model.safetensors: {error}"))?;
+    pub fn load(rt: &Runtime, files: &Files) -> Result<Self> {
+        let (config, checkpoint) = (files.json("config.json")?, Checkpoint::open(files)?);
+        // transformers saves them under this prefix.
+        let prefix = if checkpoint.has("transformer.wte.weight") { "transformer." } else { "" };
         Self::new(rt, config, |name, shape| {
-            // transformers saves them under this prefix.
-            let stored =
-                all.tensor(name).or_else(|_| all.tensor(&format!("transformer.{name}")))?;
-            if (stored.dtype(), stored.shape()) != (safetensors::Dtype::F32, shape) {
-                return Err(format!(
-                    "model.safetensors: `{name}` is not F32 of the shape {shape:?}"
-                )
-                .into());
-            }
-            Ok(rt.tensor_from_bytes(shape, DType::F32, stored.data())?)
+            checkpoint.read(&format!("{prefix}{name}"), shape)?.upload(rt, DType::F32)
         })
     }
 
