@@ -88,9 +88,7 @@ def main() -> None:
     model = seeded_model(json.loads((args.model / "config.json").read_text()), SEED)
     model.to("cpu" if args.device == "cpu" else "cuda")
     wanted = with_transformers(model, FIRST)()
-    print(
-        f"In f32, every output must be these tokens, of which {len(set(wanted))} differ."
-    )
+    print(f"In f32, every output must be these tokens, of which {len(set(wanted))} differ.")
     check("torch's step", with_torch(model, is_compiled=False)(), wanted)
 
     programs = {"Rust": [args.example], "Python": [args.python, EXAMPLE / "main.py"]}

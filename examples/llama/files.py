@@ -75,7 +75,7 @@ class Checkpoint:
         self.entries: dict[str, tuple[Path, Any]] = {}
         for path in shards(files):
             with errors_at(path):
-                shard = safe_open(path, "numpy")
+                shard: Any = safe_open(path, "numpy")
             self.entries |= dict.fromkeys(shard.keys(), (path, shard))
 
     def read(self, name: str, shape: tuple[int, ...]) -> NDArray[Any]:

@@ -1,6 +1,6 @@
 """Llama's forward pass, and the loop that generates with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -86,11 +86,10 @@ class Model:
         into: ky.Tensor | None = None,
     ) -> ky.Tensor:
         """`x × matrixᵀ + bias + residual`, in `into` or else in a new tensor."""
-        call, matrix, bias = self.rt.call, layer.matrix, layer.bias
-        result: ky.Tensor
+        matrix, bias = layer.matrix, layer.bias
+        call: Callable[..., ky.Tensor] = self.rt.call
         if not isinstance(matrix, Quantized):
-            result = call("matmul", a=x, b=matrix, b_t=True, bias=bias, residual=residual, c=into)
-            return result
+            return call("matmul", a=x, b=matrix, b_t=True, bias=bias, residual=residual, c=into)
         # This product adds nothing itself. The last job is the one that writes `into`.
         terms = [term for term in (bias, residual) if term is not None]
         result = call(

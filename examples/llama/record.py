@@ -91,12 +91,14 @@ def main() -> None:
     torch.set_grad_enabled(False)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    real = run(model, tokenizer.encode(PROMPT), 4, 1009)
+    real = run(model, tokenizer.encode(PROMPT), 3, 1009)
+    round_to_4_bits(model)
     record = {
         "transformers": transformers.__version__,
         "text": PROMPT,
         "continued": tokenizer.decode(real["prompt"] + real["tokens"]),
         "real": real,
+        "real_quantized": run(model, real["prompt"], 1, 1009),
         "seed": SEED,
         "tiny": [tiny(dtype, shards, BASE | config) for dtype, shards, config in TINY],
     }

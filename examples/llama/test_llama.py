@@ -36,7 +36,8 @@ def rt() -> Iterator[ky.Runtime]:
 
 def save(tiny: dict[str, Any], folder: Path) -> Files:
     dtype = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16}[tiny["dtype"]]
-    shapes, shards, index = tiny["shapes"], tiny["shards"], {}
+    shapes, shards = tiny["shapes"], tiny["shards"]
+    index: dict[str, str] = {}
     for shard in range(shards):
         file = "model.safetensors" if shards == 1 else f"model-{shard}.safetensors"
         names = list(shapes)[shard::shards]

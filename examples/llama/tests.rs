@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use clap::Parser;
-use kernelyard::{Runtime, bf16, f16};
+use kernelyard::{Constraints, Runtime, bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde::Deserialize;
@@ -17,6 +17,10 @@ use crate::{Command, MODEL, seeded};
 
 const F32: Precision = Precision { f32: true, q4: false };
 const BF16: Precision = Precision { f32: false, q4: false };
+const Q4: Precision = Precision { f32: false, q4: true };
+
+/// The relative error that bf16 may add to the logits. Each of its many roundings is up to 0.004.
+const CLOSE: f32 = 0.05;
 
 /// What record.py wrote.
 #[derive(Deserialize)]
@@ -24,6 +28,8 @@ struct Record {
     text: String,
     seed: u64,
     real: Run,
+    /// With the weights rounded to 4 bits.
+    real_quantized: Run,
     tiny: Vec<Tiny>,
 }
 
@@ -120,22 +126,35 @@ impl Run {
         assert!(error < 1e-4, "{error} with {precision:?}");
     }
 
-    fn assert_close(&self, rt: &Runtime, files: &Files, precision: Precision, limit: f32) {
+    fn assert_close(&self, rt: &Runtime, files: &Files, precision: Precision) {
         let error = self.error(rt, &self.load(rt, files, precision), 0);
-        assert!(error < limit, "{error} with {precision:?}");
+        assert!(error < CLOSE, "{error} with {precision:?}");
     }
 }
 
 #[test]
 fn smollm2_gives_the_tokens_of_transformers_in_f32_and_close_logits_in_fewer_bits() {
-    let (Record { text, real, .. }, files) = (record(), Files::new(MODEL).unwrap());
+    let (Record { text, real, real_quantized, .. }, files) = (record(), Files::new(MODEL).unwrap());
     assert_eq!(Prompt::new(&text, Some(files.tokenizer().unwrap())).unwrap().tokens, real.prompt);
     assert_eq!(end_tokens(&files).unwrap(), [2]);
-    real.assert_equal(&on("gpu"), &files, F32);
     let rt = on("cpu");
     real.assert_equal(&rt, &files, F32);
-    real.assert_close(&rt, &files, BF16, 0.05);
-    real.assert_close(&rt, &files, Precision { q4: true, ..BF16 }, 0.5);
+    real.assert_close(&rt, &files, BF16);
+
+    // The rounding itself moves so small a model's logits a long way, in transformers too. Unrelated
+    // logits would have an error of 1 or more.
+    let model = real.load(&rt, &files, Q4);
+    let errors = [&real_quantized, &real].map(|run| run.error(&rt, &model, 0));
+    assert!(errors[0] < CLOSE && errors[1] < 0.5, "{errors:?}");
+}
+
+#[test]
+fn smollm2_gives_the_tokens_of_transformers_on_a_gpu() {
+    // The reference product, which serves first, takes a software driver many seconds a token.
+    let parameters = [("LANES", 8.into()), ("TEAMS", 8.into()), ("UNROLL", 1.into())];
+    let thin = Constraints::new().pin("thin", &parameters).only_for("matmul", &[]);
+    let rt = Runtime::builder().devices(["gpu"]).constrain(thin).without_profile().build().unwrap();
+    record().real.assert_equal(&rt, &Files::new(MODEL).unwrap(), F32);
 }
 
 #[test]
@@ -144,9 +163,9 @@ fn every_variant_of_the_architecture_agrees_with_transformers() {
     for tiny in &record.tiny {
         let (_folder, files) = tiny.save(record.seed);
         tiny.exact.assert_equal(&rt, &files, F32);
-        tiny.exact.assert_close(&rt, &files, BF16, 0.05);
+        tiny.exact.assert_close(&rt, &files, BF16);
         tiny.quantized.assert_equal(&rt, &files, Precision { q4: true, ..F32 });
-        tiny.quantized.assert_close(&rt, &files, Precision { q4: true, ..BF16 }, 0.05);
+        tiny.quantized.assert_close(&rt, &files, Q4);
     }
 }
 
@@ -154,8 +173,8 @@ fn every_variant_of_the_architecture_agrees_with_transformers() {
 fn a_gpu_agrees_with_transformers_in_fewer_bits() {
     let (record, rt) = (record(), on("gpu"));
     let (tiny, (_folder, files)) = (&record.tiny[1], record.tiny[1].save(record.seed));
-    tiny.exact.assert_close(&rt, &files, BF16, 0.05);
-    tiny.quantized.assert_close(&rt, &files, Precision { q4: true, ..BF16 }, 0.05);
+    tiny.exact.assert_close(&rt, &files, BF16);
+    tiny.quantized.assert_close(&rt, &files, Q4);
 }
 
 #[test]
