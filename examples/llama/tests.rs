@@ -19,7 +19,7 @@ const F32: Precision = Precision { f32: true, q4: false };
 const BF16: Precision = Precision { f32: false, q4: false };
 const Q4: Precision = Precision { f32: false, q4: true };
 
-/// The relative error that bf16 may add to the logits. Each of its many roundings is up to 0.004.
+/// The relative error that bf16 may add to a tiny model's logits. Each rounding is up to 0.004.
 const CLOSE: f32 = 0.05;
 
 /// What record.py wrote.
@@ -139,13 +139,16 @@ fn smollm2_gives_the_tokens_of_transformers_in_f32_and_close_logits_in_fewer_bit
     assert_eq!(end_tokens(&files).unwrap(), [2]);
     let rt = on("cpu");
     real.assert_equal(&rt, &files, F32);
-    real.assert_close(&rt, &files, BF16);
+
+    // Thirty layers add up far more rounding than two, and each kernel rounds in its own way.
+    let error = real.error(&rt, &real.load(&rt, &files, BF16), 0);
+    assert!(error < 3.0 * CLOSE, "{error}");
 
     // The rounding itself moves so small a model's logits a long way, in transformers too. Unrelated
     // logits would have an error of 1 or more.
-    let model = real.load(&rt, &files, Q4);
+    let model = real.load(&rt, &files, Precision { q4: true, ..F32 });
     let errors = [&real_quantized, &real].map(|run| run.error(&rt, &model, 0));
-    assert!(errors[0] < CLOSE && errors[1] < 0.5, "{errors:?}");
+    assert!(errors[0] < 1e-4 && errors[1] < 0.5, "{errors:?}");
 }
 
 #[test]
