@@ -21,10 +21,10 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 fn main() -> Result<()> {
     let (raw, rt) = (Raw::new()?, Runtime::builder().devices(["gpu0"]).without_profile().build()?);
     let counter = Counter::new(&rt)?;
-    let ours = |jobs| Ok(counter.run(jobs)?);
 
     println!("{} beside {}", rt.devices()[0].model, raw.device.adapter_info().name);
-    for (name, jobs, repeats) in CASES {
+    for (name, jobs, repeats, is_replayed) in CASES {
+        let ours = |jobs| Ok(counter.run(jobs, is_replayed)?);
         let sides: [&dyn Fn(u32) -> Result<f32>; 2] = [&|jobs| raw.run(jobs), &ours];
         let (mut times, mut counts) = ([Vec::new(), Vec::new()], [0.0; 2]);
         for side in [0, 1].repeat(ROUNDS) {

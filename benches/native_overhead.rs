@@ -45,8 +45,8 @@ fn main() -> Result<()> {
     println!("{}, {}", rt.devices()[0].model, rt.devices()[0].driver);
 
     let counter = Counter::new(&rt)?;
-    for (name, jobs, repeats) in CASES {
-        let ours = || Ok(counter.run(jobs)?);
+    for (name, jobs, repeats, is_replayed) in CASES {
+        let ours = || Ok(counter.run(jobs, is_replayed)?);
         let times = measure(repeats, &ours, raw.as_ref().map(|raw| move || raw.run(jobs)))?;
         report(name, "µs", times, |seconds| 1e6 * seconds / f64::from(jobs));
     }

@@ -11,8 +11,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use language::{Options, Result};
-use model::Model;
+use language::{Decoder, Options, Result, check_length};
+use model::Gpt2;
 use weights::{Config, Weights};
 
 const MODEL: &str = "openai-community/gpt2";
@@ -36,6 +36,6 @@ fn run(options: &Options) -> Result<()> {
         (Some(seed), Some(_)) => Weights::random(&rt, files.json("config.json")?, seed)?,
         (None, _) => Weights::load(&rt, &files)?,
     };
-    let mut model = Model::new(&rt, &weights)?;
-    prompt.print_rounds(options.repeat, |show| model.generate(&prompt.tokens, options.tokens, show))
+    let length = check_length(&prompt.tokens, options.tokens, weights.config.n_positions)?;
+    options.run(&prompt, &Decoder::new(&rt, Gpt2::new(&rt, weights, length)?, length)?, &[])
 }

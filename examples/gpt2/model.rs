@@ -1,152 +1,61 @@
-//! One token's way through GPT-2, recorded once as a sequence.
+//! GPT-2's forward pass.
 
-use kernelyard::{JobBuilder, Runtime, Sequence, Tensor};
+use kernelyard::{JobBuilder, Result, Runtime, Symbol, Tensor};
 
-use crate::language::{Result, check_length};
+use crate::language::{Model, out};
 use crate::weights::{Affine, Weights};
 
-/// Tokens that are submitted before any is read, so that the device never waits for the host.
-const AHEAD: usize = 16;
-
-pub struct Model {
+pub struct Gpt2 {
     rt: Runtime,
-    /// From a token to the blocks' output, and from that to the next token.
-    body: Sequence,
-    head: Sequence,
-    positions: Tensor,
-    /// For each block: its cache, with a row for each position, and the job that fills that row.
-    /// The job after it attends.
-    caches: Vec<(Tensor, usize)>,
-    #[cfg_attr(not(test), expect(dead_code, reason = "only the tests look"))]
-    pub logits: Tensor,
+    weights: Weights,
+    /// Each block's keys and values, with a row for each position.
+    caches: Vec<Tensor>,
 }
 
-impl Model {
-    pub fn new(rt: &Runtime, weights: &Weights) -> Result<Self> {
-        let config = weights.config;
-        let (width, heads, length) = (config.n_embd, config.n_head, config.n_positions);
-        let row = |cols| rt.zeros::<f32>([1, cols]);
-        let (x, y, normed, query, attended) =
-            (row(width)?, row(width)?, row(width)?, row(width)?, row(width)?);
-        let (wide, logits, token) =
-            (row(4 * width)?, row(config.vocab_size)?, rt.zeros::<u32>([1])?);
-        let dim = width.checked_div(heads).ok_or("config.json: `n_head` is 0")?;
-        let (by_head, attended_by_head) =
-            (query.reshape([1, heads, dim])?, attended.reshape([1, heads, dim])?);
-
-        let mut body = Sequence::new();
-        body.push(
-            rt.job("gather")
-                .arg("table", &weights.tokens)
-                .arg("indices", &token)
-                .arg("out", &y)
-                .prepare()?,
-        );
-        body.push(rt.job("add").arg("a", &y).arg("b", &normed).arg("out", &x).prepare()?);
-        let mut caches = Vec::new();
-        for block in &weights.blocks {
-            let cache = rt.zeros::<f32>([length, 2 * width])?;
-            let (first, kv) = (cache.rows(..1)?, cache.reshape([length, 2, heads, dim])?);
-            caches.push((cache, body.len() + 2));
-            for job in [
-                norm(rt, &x, &block.attention_norm, &normed),
-                linear(rt, &normed, &block.query, &query),
-                linear(rt, &normed, &block.key_value, &first),
-                rt.job("causal_attention")
-                    .arg("q", &by_head)
-                    .arg("kv", &kv)
-                    .arg("out", &attended_by_head),
-                linear(rt, &attended, &block.merge, &y).arg("residual", &x),
-                norm(rt, &y, &block.mlp_norm, &normed),
-                linear(rt, &normed, &block.expand, &wide).arg("gelu", true),
-                linear(rt, &wide, &block.contract, &x).arg("residual", &y),
-            ] {
-                body.push(job.prepare()?);
-            }
-        }
-        let head = [
-            norm(rt, &x, &weights.last_norm, &normed),
-            rt.job("matmul")
-                .arg("a", &normed)
-                .arg("b", &weights.tokens)
-                .arg("b_t", true)
-                .arg("c", &logits),
-            rt.job("argmax_rows").arg("x", &logits).arg("out", &token),
-        ];
-        let head = head.iter().map(JobBuilder::prepare).collect::<kernelyard::Result<_>>()?;
-        Ok(Self {
-            rt: rt.clone(),
-            body,
-            head,
-            positions: weights.positions.clone(),
-            caches,
-            logits,
-        })
+impl Gpt2 {
+    /// A model for texts of up to `length` tokens.
+    pub fn new(rt: &Runtime, weights: Weights, length: usize) -> crate::language::Result<Self> {
+        let heads = weights.config.n_head;
+        let dim = weights.config.n_embd.checked_div(heads).ok_or("config.json: `n_head` is 0")?;
+        let caches = weights.blocks.iter().map(|_| rt.zeros::<f32>([length, 2, heads, dim]));
+        Ok(Self { rt: rt.clone(), caches: caches.collect::<Result<_>>()?, weights })
     }
 
-    /// The prompt and `count` tokens more. `show` hears of all so far, every few.
-    pub fn generate(
-        &mut self,
-        prompt: &[u32],
-        count: usize,
-        mut show: impl FnMut(&[u32]) -> Result<()>,
-    ) -> Result<Vec<u32>> {
-        let length = check_length(prompt, count, self.positions.shape()[0])?;
-        let mut tokens = prompt.to_vec();
-        let token = |at: usize| self.rt.tensor([1], &[prompt.get(at).copied().unwrap_or(0)]);
-        let on_device = (0..length).map(token).collect::<kernelyard::Result<Vec<_>>>()?;
-        show(&tokens)?;
-        for position in 0..length - 1 {
-            self.step(
-                position,
-                &on_device[position],
-                Some(&on_device[position + 1]).filter(|_| position + 1 >= prompt.len()),
-            )?;
-            if position + 2 == length.min(tokens.len() + AHEAD) {
-                for token in &on_device[tokens.len()..position + 2] {
-                    tokens.extend(token.read::<u32>()?);
-                }
-                show(&tokens)?;
-            }
-        }
-        Ok(tokens)
+    fn norm(&self, x: &Tensor, layer: &Affine) -> Result<Tensor> {
+        let job = self.rt.job("layer_norm").arg("x", x);
+        out(job.arg("weight", &layer.weight).arg("bias", &layer.bias))
     }
 
-    /// Takes in the token at a position, and perhaps chooses the `next`.
-    pub fn step(&mut self, position: usize, token: &Tensor, next: Option<&Tensor>) -> Result<()> {
-        self.body[0].set("indices", token);
-        self.body[1].set("b", &self.positions.rows(position..=position)?);
-        for (cache, job) in &self.caches {
-            self.body[*job].set("c", &cache.rows(position..=position)?);
-            self.body[job + 1].set("past", position);
-        }
-        self.body.submit()?;
-        if let Some(next) = next {
-            self.head[2].set("out", next);
-            self.head.submit()?;
-        }
-        Ok(())
+    fn linear<'a>(&'a self, x: &'a Tensor, layer: &'a Affine) -> JobBuilder<'a> {
+        let job = self.rt.job("matmul").arg("a", x).arg("b", &layer.weight);
+        job.arg("b_t", true).arg("bias", &layer.bias)
     }
 }
 
-fn norm<'a>(rt: &'a Runtime, x: &'a Tensor, layer: &'a Affine, out: &'a Tensor) -> JobBuilder<'a> {
-    rt.job("layer_norm")
-        .arg("x", x)
-        .arg("weight", &layer.weight)
-        .arg("bias", &layer.bias)
-        .arg("out", out)
-}
+impl Model for Gpt2 {
+    fn forward(&self, tokens: &Tensor, past: &Symbol) -> Result<Tensor> {
+        let (rt, weights, count) = (&self.rt, &self.weights, tokens.shape()[0]);
+        let (width, heads) = (weights.config.n_embd, weights.config.n_head);
+        let product = |job: JobBuilder<'_>| job.call()?.tensor("c");
 
-fn linear<'a>(
-    rt: &'a Runtime,
-    x: &'a Tensor,
-    layer: &'a Affine,
-    out: &'a Tensor,
-) -> JobBuilder<'a> {
-    rt.job("matmul")
-        .arg("a", x)
-        .arg("b", &layer.weight)
-        .arg("b_t", true)
-        .arg("bias", &layer.bias)
-        .arg("c", out)
+        let x = out(rt.job("gather").arg("table", &weights.tokens).arg("indices", tokens))?;
+        let positions = weights.positions.narrow(0, past, count)?;
+        let mut x = out(rt.job("add").arg("a", &x).arg("b", &positions))?;
+        for (block, cache) in weights.blocks.iter().zip(&self.caches) {
+            let rows = cache.narrow(0, past, count)?.reshape([count, 2 * width])?;
+            let normed = self.norm(&x, &block.attention_norm)?;
+            let query = product(self.linear(&normed, &block.query))?;
+            self.linear(&normed, &block.key_value).arg("c", &rows).submit()?;
+            let query = query.reshape([count, heads, width / heads])?;
+            let attention = rt.job("causal_attention").arg("q", &query).arg("kv", cache);
+            let attended = out(attention.arg("past", past))?.reshape([count, width])?;
+            x = product(self.linear(&attended, &block.merge).arg("residual", &x))?;
+
+            let normed = self.norm(&x, &block.mlp_norm)?;
+            let wide = product(self.linear(&normed, &block.expand).arg("gelu", true))?;
+            x = product(self.linear(&wide, &block.contract).arg("residual", &x))?;
+        }
+        let last = self.norm(&x.rows(count - 1..)?, &weights.last_norm)?;
+        product(rt.job("matmul").arg("a", &last).arg("b", &weights.tokens).arg("b_t", true))
+    }
 }

@@ -1,6 +1,7 @@
 //! What the language models share: their options, their files, and the way from a prompt to text.
 
 pub mod checkpoint;
+mod decoder;
 mod files;
 mod options;
 mod text;
@@ -8,6 +9,7 @@ mod text;
 use std::process::ExitCode;
 
 pub use checkpoint::Checkpoint;
+pub use decoder::{Decoder, Model, out};
 pub use files::Files;
 pub use options::Options;
 pub use text::{Prompt, check_length};

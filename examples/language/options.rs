@@ -2,7 +2,7 @@
 
 use kernelyard::Runtime;
 
-use super::{Files, Prompt, Result};
+use super::{Decoder, Files, Model, Prompt, Result};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -21,7 +21,10 @@ pub struct Options {
     pub random_weights: Option<u64>,
     /// Generate this many times over, to see the speed rise as kernels are learned
     #[arg(long, default_value_t = 1)]
-    pub repeat: usize,
+    repeat: usize,
+    /// At the end, show what serves each job of a decoding step, and what fusion saves
+    #[arg(long)]
+    explain: bool,
     /// `cpu`, `gpu` or a device's name (repeatable) [default: every device]
     #[arg(long)]
     device: Vec<String>,
@@ -39,5 +42,16 @@ impl Options {
     pub fn prompt(&self, files: &Files) -> Result<Prompt> {
         let tokenizer = if self.random_weights.is_some() { None } else { Some(files.tokenizer()?) };
         Prompt::new(&self.prompt, tokenizer)
+    }
+
+    /// Prints the prompt's continuation, up to the first of `ends`.
+    pub fn run(&self, prompt: &Prompt, decoder: &Decoder<impl Model>, ends: &[u32]) -> Result<()> {
+        prompt.print_rounds(self.repeat, |show| {
+            decoder.generate(&prompt.tokens, self.tokens, ends, show)
+        })?;
+        if self.explain {
+            eprint!("{}", decoder.explain()?);
+        }
+        Ok(())
     }
 }

@@ -16,8 +16,8 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use config::Config;
-use language::{Options, Result};
-use model::Model;
+use language::{Decoder, Options, Result};
+use model::Llama;
 use weights::{Precision, Weights};
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -50,8 +50,6 @@ fn run(Command { options, precision }: &Command) -> Result<()> {
         Some(seed) => (Weights::random(&rt, &config, *precision, seed)?, Vec::new()),
         None => (Weights::load(&rt, &config, *precision, &files)?, config::end_tokens(&files)?),
     };
-    let model = Model::new(&rt, &config, weights, length)?;
-    prompt.print_rounds(options.repeat, |show| {
-        model.generate(&prompt.tokens, options.tokens, &ends, show)
-    })
+    let model = Llama::new(&rt, &config, weights, length)?;
+    options.run(&prompt, &Decoder::new(&rt, model, length)?, &ends)
 }

@@ -1,15 +1,12 @@
-//! Llama's forward pass, and the loop that generates with it.
+//! Llama's forward pass.
 
-use kernelyard::{DType, JobBuilder, Runtime, Tensor, bf16};
+use kernelyard::{DType, JobBuilder, Runtime, Symbol, Tensor, bf16};
 
 use crate::config::Config;
-use crate::language::Result;
+use crate::language::{Model, Result, out};
 use crate::weights::{Linear, Matrix, Weights};
 
-/// The most tokens that are submitted before any is read, so that the device seldom waits for the host.
-const AHEAD: usize = 16;
-
-pub struct Model {
+pub struct Llama {
     rt: Runtime,
     config: Config,
     weights: Weights,
@@ -39,7 +36,7 @@ impl Cache {
     }
 }
 
-impl Model {
+impl Llama {
     /// A model for texts of up to `length` tokens.
     pub fn new(rt: &Runtime, config: &Config, weights: Weights, length: usize) -> Result<Self> {
         let caches = (0..config.layers).map(|_| Cache::new(rt, config, weights.dtype, length));
@@ -50,77 +47,6 @@ impl Model {
             caches: caches.collect::<Result<_>>()?,
             weights,
         })
-    }
-
-    /// The prompt and `count` tokens more, or those before the first of `ends`. `show` hears of all
-    /// so far, every few.
-    pub fn generate(
-        &self,
-        prompt: &[u32],
-        count: usize,
-        ends: &[u32],
-        mut show: impl FnMut(&[u32]) -> Result<()>,
-    ) -> Result<Vec<u32>> {
-        let (mut tokens, mut made) = (prompt.to_vec(), 0);
-        let (mut input, mut past) = (self.rt.tensor([prompt.len()], prompt)?, 0);
-        while made < count {
-            // Few at first, so that the text starts at once, and a short one wastes few steps.
-            let mut queued = Vec::new();
-            for _ in 0..made.clamp(1, AHEAD).min(count - made) {
-                let logits = self.forward(&input, past)?;
-                past += input.shape()[0];
-                input = out(self.rt.job("argmax_rows").arg("x", &logits))?;
-                queued.push(input.clone());
-            }
-            made += queued.len();
-            for token in queued {
-                let token = token.read::<u32>()?[0];
-                if ends.contains(&token) {
-                    return Ok(tokens);
-                }
-                tokens.push(token);
-            }
-            show(&tokens)?;
-        }
-        Ok(tokens)
-    }
-
-    /// Takes in the tokens that follow the first `past`, and gives the logits of the one after them.
-    /// It only submits jobs, and waits for none.
-    pub fn forward(&self, tokens: &Tensor, past: usize) -> kernelyard::Result<Tensor> {
-        let (rt, weights, count) = (&self.rt, &self.weights, tokens.shape()[0]);
-        let Config { heads, kv_heads, head_dim, .. } = self.config;
-        let rope = || rt.job("rope").arg("frequencies", &self.frequencies).arg("past", past);
-
-        let mut x = out(rt.job("gather").arg("table", &weights.embedding).arg("indices", tokens))?;
-        if x.dtype() != weights.dtype {
-            x = out(rt.job("cast").arg("x", &x).arg("U", weights.dtype))?;
-        }
-        for (layer, cache) in weights.layers.iter().zip(&self.caches) {
-            let keys = cache.keys.rows(past..past + count)?;
-            let values = cache.values.rows(past..past + count)?;
-            let normed = self.norm(&x, &layer.attention_norm)?;
-            let query = self.linear(&normed, &layer.query, None, None)?;
-            let key = self.linear(&normed, &layer.key, None, None)?;
-            self.linear(&normed, &layer.value, None, Some(&values))?;
-            let query = out(rope().arg("x", &query.reshape([count, heads, head_dim])?))?;
-            rope()
-                .arg("x", &key.reshape([count, kv_heads, head_dim])?)
-                .arg("out", &keys)
-                .submit()?;
-            let attention = rt.job("causal_attention").arg("q", &query).arg("kv", &cache.both);
-            let attended = out(attention.arg("past", past))?.reshape([count, heads * head_dim])?;
-            x = self.linear(&attended, &layer.output, Some(&x), None)?;
-
-            let normed = self.norm(&x, &layer.mlp_norm)?;
-            let gate = self.linear(&normed, &layer.gate, None, None)?;
-            let up = self.linear(&normed, &layer.up, None, None)?;
-            let gate = out(rt.job("silu").arg("x", &gate))?;
-            let gated = out(rt.job("mul").arg("a", &gate).arg("b", &up))?;
-            x = self.linear(&gated, &layer.down, Some(&x), None)?;
-        }
-        let last = self.norm(&x.rows(count - 1..)?, &weights.last_norm)?;
-        self.linear(&last, &weights.head, None, None)
     }
 
     fn norm(&self, x: &Tensor, weight: &Tensor) -> kernelyard::Result<Tensor> {
@@ -161,9 +87,42 @@ impl Model {
     }
 }
 
-/// Submits a job, and returns its output.
-fn out(job: JobBuilder<'_>) -> kernelyard::Result<Tensor> {
-    job.call()?.tensor("out")
+impl Model for Llama {
+    fn forward(&self, tokens: &Tensor, past: &Symbol) -> kernelyard::Result<Tensor> {
+        let (rt, weights, count) = (&self.rt, &self.weights, tokens.shape()[0]);
+        let Config { heads, kv_heads, head_dim, .. } = self.config;
+        let rope = || rt.job("rope").arg("frequencies", &self.frequencies).arg("past", past);
+
+        let mut x = out(rt.job("gather").arg("table", &weights.embedding).arg("indices", tokens))?;
+        if x.dtype() != weights.dtype {
+            x = out(rt.job("cast").arg("x", &x).arg("U", weights.dtype))?;
+        }
+        for (layer, cache) in weights.layers.iter().zip(&self.caches) {
+            let keys = cache.keys.narrow(0, past, count)?;
+            let values = cache.values.narrow(0, past, count)?;
+            let normed = self.norm(&x, &layer.attention_norm)?;
+            let query = self.linear(&normed, &layer.query, None, None)?;
+            let key = self.linear(&normed, &layer.key, None, None)?;
+            self.linear(&normed, &layer.value, None, Some(&values))?;
+            let query = out(rope().arg("x", &query.reshape([count, heads, head_dim])?))?;
+            rope()
+                .arg("x", &key.reshape([count, kv_heads, head_dim])?)
+                .arg("out", &keys)
+                .submit()?;
+            let attention = rt.job("causal_attention").arg("q", &query).arg("kv", &cache.both);
+            let attended = out(attention.arg("past", past))?.reshape([count, heads * head_dim])?;
+            x = self.linear(&attended, &layer.output, Some(&x), None)?;
+
+            let normed = self.norm(&x, &layer.mlp_norm)?;
+            let gate = self.linear(&normed, &layer.gate, None, None)?;
+            let up = self.linear(&normed, &layer.up, None, None)?;
+            let gate = out(rt.job("silu").arg("x", &gate))?;
+            let gated = out(rt.job("mul").arg("a", &gate).arg("b", &up))?;
+            x = self.linear(&gated, &layer.down, Some(&x), None)?;
+        }
+        let last = self.norm(&x.rows(count - 1..)?, &weights.last_norm)?;
+        self.linear(&last, &weights.head, None, None)
+    }
 }
 
 /// The job with those of these arguments that are given.

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::config::{Config, end_tokens};
-use crate::language::{Files, Prompt};
-use crate::model::Model;
+use crate::language::{Decoder, Files, Model, Prompt};
+use crate::model::Llama;
 use crate::weights::{Precision, Weights};
 use crate::{Command, MODEL, seeded};
 
@@ -97,21 +97,23 @@ impl Tiny {
 }
 
 impl Run {
-    fn load(&self, rt: &Runtime, files: &Files, precision: Precision) -> Model {
+    fn load(&self, rt: &Runtime, files: &Files, precision: Precision) -> Decoder<Llama> {
         let config = Config::parse(&files.json("config.json").unwrap()).unwrap();
         let weights = Weights::load(rt, &config, precision, files).unwrap();
-        Model::new(rt, &config, weights, self.prompt.len() + self.tokens.len()).unwrap()
+        let length = self.prompt.len() + self.tokens.len();
+        Decoder::new(rt, Llama::new(rt, &config, weights, length).unwrap(), length).unwrap()
     }
 
-    fn generate(&self, model: &Model, ends: &[u32]) -> Vec<u32> {
-        let tokens = model.generate(&self.prompt, self.tokens.len(), ends, |_| Ok(()));
+    fn generate(&self, decoder: &Decoder<Llama>, ends: &[u32]) -> Vec<u32> {
+        let tokens = decoder.generate(&self.prompt, self.tokens.len(), ends, |_| Ok(()));
         tokens.unwrap().split_off(self.prompt.len())
     }
 
     /// The relative error of the last logits, with the text from `past` on taken in as one batch.
-    fn error(&self, rt: &Runtime, model: &Model, past: usize) -> f32 {
+    fn error(&self, rt: &Runtime, decoder: &Decoder<Llama>, past: usize) -> f32 {
         let text = [&self.prompt, &self.tokens[..self.tokens.len() - 1]].concat().split_off(past);
-        let logits = model.forward(&rt.tensor([text.len()], &text).unwrap(), past).unwrap();
+        let text = rt.tensor([text.len()], &text).unwrap();
+        let logits = decoder.model.forward(&text, &past.into()).unwrap();
         let logits = rt.job("cast").arg("x", &logits).arg("U", "f32").call().unwrap();
         let logits = logits.tensor("out").unwrap().read::<f32>().unwrap();
         let pairs = logits.iter().step_by(self.stride).zip(&self.logits);

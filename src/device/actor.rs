@@ -13,7 +13,7 @@ use super::status::ActorStatus;
 use super::{ActorLoop, Device};
 use crate::error::{Error, ErrorKind, Result};
 use crate::kernel::{ComputeKernel, Kernel};
-use crate::message::{CompilePriority, DeviceMessage, Done, Order};
+use crate::message::{CompilePriority, DeviceMessage, Done, Order, ReplayOrders};
 use crate::profile::{CrashJournal, JournalEntry};
 use crate::thread::background::ThreadPool;
 
@@ -177,7 +177,7 @@ impl DeviceActor {
         self.begin(device.is_quick(Some(&order)), |_| Ok((device.start(order)?, None)))
     }
 
-    fn start_replay(&mut self, device: &mut dyn Device, orders: Vec<Order>) -> Result<()> {
+    fn start_replay(&mut self, device: &mut dyn Device, orders: ReplayOrders) -> Result<()> {
         self.begin(false, |replays| replays.start(device, orders))
     }
 

@@ -157,7 +157,7 @@ impl Life {
 fn kernels_of(message: &DeviceMessage) -> impl Iterator<Item = &Arc<ComputeKernel>> {
     let orders = match message {
         DeviceMessage::Order(order) => std::slice::from_ref(order),
-        DeviceMessage::Replay(orders) => orders,
+        DeviceMessage::Replay(replay) => &replay.orders,
         _ => &[],
     };
     orders.iter().filter_map(|order| order.action.kernel())

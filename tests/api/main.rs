@@ -11,6 +11,7 @@ mod faults;
 mod formulas;
 mod fuzz;
 mod glsl;
+mod graphs;
 mod hard_data;
 mod isolation;
 mod kernel_files;

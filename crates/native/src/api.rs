@@ -26,8 +26,9 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
     /// A point in the stream.
     type Event: Send;
 
-    /// A kernel can be given a buffer's bytes from any multiple of this.
-    fn alignment(&self) -> usize;
+    /// A kernel can be given a buffer's bytes from any multiple of this. A translated shader may
+    /// need less than others.
+    fn alignment(&self, is_translated: bool) -> usize;
 
     /// A buffer whose contents are undefined.
     fn allocate(&self, size: usize) -> Result<Self::Buffer>;
@@ -57,6 +58,16 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
     /// command has run. A launch's parameters must match its function's, which must stay within
     /// them.
     unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()>;
+
+    /// Enqueues as one launch commands that are much like those of an earlier call with this `place`.
+    /// If it returns `false`, it has enqueued none.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::enqueue`].
+    unsafe fn enqueue_again(&self, _place: usize, _commands: &[&Command<Self>]) -> bool {
+        false
+    }
 
     /// Enqueues commands, and returns the events for [`Self::elapsed`], if there is work to time.
     ///
@@ -101,8 +112,7 @@ impl<A: Api> Slice<A> {
 
 pub(crate) enum Command<A: Api> {
     Launch(Launch<A>),
-    /// Has a vendor's library enqueue its work on the stream with this handle.
-    Library(Arc<dyn Fn(Handle) -> Result<()> + Send + Sync>),
+    Library(LibraryCall),
     Fill(Slice<A>, Pattern),
     /// The two have the same length, and do not overlap.
     Copy {
@@ -113,6 +123,14 @@ pub(crate) enum Command<A: Api> {
     Upload(Arc<A::Pinned>, Slice<A>),
     /// Copies to the start of pinned memory.
     Download(Slice<A>, Arc<A::Pinned>),
+}
+
+#[derive(Clone)]
+pub(crate) struct LibraryCall {
+    /// Has a vendor's library enqueue its work on the stream with this handle.
+    pub enqueue: Arc<dyn Fn(Handle) -> Result<()> + Send + Sync>,
+    /// Equal for two calls if they do the same work on the same memory.
+    pub identity: Vec<u64>,
 }
 
 /// Makes the command for a library's prepared call, given each argument and scratch tensor.
@@ -142,6 +160,8 @@ pub(crate) struct Call<P> {
     pub shared_bytes: u32,
     /// What is first copied to each of CUDA's `__constant__` arrays, which must have room for it.
     pub constants: Vec<(CString, P)>,
+    /// Whether the function is a shader that the translator wrote.
+    pub is_translated: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -157,7 +177,7 @@ pub(crate) enum Parameter<P> {
 impl<P> Call<P> {
     /// The same call on other memory.
     pub fn map<Q>(&self, locate: impl Fn(&P) -> Q) -> Call<Q> {
-        let Self { workgroups, local_size, shared_bytes, .. } = *self;
+        let Self { workgroups, local_size, shared_bytes, is_translated, .. } = *self;
         let parameters = self.parameters.iter().map(|parameter| match parameter {
             Parameter::Pointer(memory) => Parameter::Pointer(locate(memory)),
             Parameter::Value(bytes) => Parameter::Value(bytes.clone()),
@@ -165,7 +185,7 @@ impl<P> Call<P> {
         });
         let constants = self.constants.iter().map(|(name, memory)| (name.clone(), locate(memory)));
         let (parameters, constants) = (parameters.collect(), constants.collect());
-        Call { parameters, workgroups, local_size, shared_bytes, constants }
+        Call { parameters, workgroups, local_size, shared_bytes, constants, is_translated }
     }
 }
 

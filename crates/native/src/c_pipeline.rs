@@ -97,7 +97,14 @@ impl<A: Api> CPipeline<A> {
             constants
                 .push((name.clone(), (buffer, bytes.start..bytes.end.min(bytes.start + room))));
         }
-        Ok(Call { parameters, workgroups, local_size, shared_bytes, constants })
+        Ok(Call {
+            parameters,
+            workgroups,
+            local_size,
+            shared_bytes,
+            constants,
+            is_translated: false,
+        })
     }
 }
 

@@ -40,6 +40,10 @@ impl<A: Api> Gpu<A> {
             Action::Run { kernel, tensors, scalars } => {
                 let run = Run { kernel, tensors, scalars, trial: order.trial };
                 if kernel.is_isolated() {
+                    // A run that is held back may be what writes its indices.
+                    if kernel.problem().operation().has_indices() {
+                        self.release(0);
+                    }
                     self.check_indices(kernel, tensors)?;
                     if order.trial {
                         return Ok(Encoded::Isolated(run));

@@ -12,6 +12,7 @@ use kernelyard_shader::{CompiledKernels, LaunchCache};
 
 use super::adapter::Settings;
 use super::api::{Api, Command, Interval};
+use super::batch::Batch;
 use super::blocking::BlockingTransfers;
 use super::compile;
 use super::isolate::Isolation;
@@ -21,15 +22,16 @@ use super::stream::{Step, Stream};
 type Connect<A> = Arc<dyn Fn() -> Result<A> + Send + Sync>;
 
 pub(crate) struct Gpu<A: Api> {
-    info: DeviceInfo,
+    pub info: DeviceInfo,
     reopener: Reopener,
-    api: Arc<A>,
+    pub api: Arc<A>,
     pub stream: Stream<A>,
     pub memory: Memory<A>,
     pub launch_cache: LaunchCache<Command<A>>,
     pub kernels: Arc<CompiledKernels<compile::Compiler<A>>>,
     pub transfers: BlockingTransfers<A>,
     pub isolation: Isolation,
+    pub batch: Option<Batch<A>>,
     is_learning: bool,
 }
 
@@ -65,6 +67,7 @@ impl<A: Api> Gpu<A> {
             kernels: Arc::new(CompiledKernels::new(compiler, info.clone())),
             transfers: BlockingTransfers::new(api.clone()),
             isolation: Isolation::new(info, settings),
+            batch: None,
             is_learning: settings.is_learning,
             api,
         })
@@ -156,6 +159,10 @@ impl<A: Api> Device for Gpu<A> {
         }
         let started = if order.timed { Some(Instant::now()) } else { None };
         let encoded = self.encode(&order);
+        if self.hold(&order, encoded.as_ref().ok()) {
+            self.memory.end_order();
+            return Ok(None);
+        }
         // These tensors keep their buffers even if the order fails.
         self.clear_new_buffers().map_err(lost)?;
         let lacks_memory = encoded.as_ref().is_err_and(|it| it.kind() == ErrorKind::OutOfMemory);
@@ -182,6 +189,15 @@ impl<A: Api> Device for Gpu<A> {
             self.stream.fence().map_err(lost)?;
         }
         Ok(None)
+    }
+
+    fn begin_batch(&mut self, place: usize) {
+        self.batch = Some(Batch::new(place));
+    }
+
+    fn end_batch(&mut self) {
+        self.release(0);
+        self.batch = None;
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {

@@ -10,6 +10,7 @@
 
 mod adapter;
 mod api;
+mod batch;
 mod binary_cache;
 mod blocking;
 mod c_pipeline;

@@ -69,8 +69,8 @@ impl<A: Api> Encoder for Binder<A> {
     type Pipeline = Pipeline<A>;
     type Command = Command<A>;
 
-    fn alignment(&self) -> usize {
-        self.api.alignment()
+    fn alignment(&self, pipeline: Option<&Pipeline<A>>) -> usize {
+        self.api.alignment(matches!(pipeline, Some(Pipeline::Translated { .. })))
     }
 
     fn fill(&mut self, to: &Self::Buffer, bytes: Range<usize>, word: u32) -> Result<Command<A>> {
@@ -123,8 +123,14 @@ impl<A: Api> Encoder for Binder<A> {
             parameters.push(Parameter::Pointer(slice));
             parameters.push(Parameter::Value(last_index.to_ne_bytes().into()));
         }
-        let call =
-            Call { parameters, workgroups, local_size, shared_bytes: 0, constants: Vec::new() };
+        let call = Call {
+            parameters,
+            workgroups,
+            local_size,
+            shared_bytes: 0,
+            constants: Vec::new(),
+            is_translated: true,
+        };
         Ok(Command::Launch(Launch { function, call }))
     }
 }

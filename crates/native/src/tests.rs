@@ -82,8 +82,8 @@ impl<A: Api> Api for Scripted<A> {
     type Function = A::Function;
     type Event = A::Event;
 
-    fn alignment(&self) -> usize {
-        self.api.alignment()
+    fn alignment(&self, is_translated: bool) -> usize {
+        self.api.alignment(is_translated)
     }
 
     fn allocate(&self, size: usize) -> Result<A::Buffer> {

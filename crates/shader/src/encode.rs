@@ -20,8 +20,9 @@ pub trait Encoder: Allocator {
     type Pipeline;
     type Command;
 
-    /// A shader can be given a buffer's bytes from any multiple of this.
-    fn alignment(&self) -> usize;
+    /// A kernel can be given a buffer's bytes from any multiple of this. It is given the kernel's
+    /// pipeline, or none for a library's call.
+    fn alignment(&self, pipeline: Option<&Self::Pipeline>) -> usize;
 
     /// Fills `bytes` with a repeating word. Unless that is 0, they are whole words.
     fn fill(
@@ -99,12 +100,13 @@ impl Run<'_> {
         let [mut before, mut work, mut after] = [(); 3].map(|()| Commands::new());
         let args = self.kernel.problem().operation().tensors();
         let mut bound = SmallVec::<[BoundTensor<E::Buffer>; 4]>::new();
+        let is_opaque = self.kernel.library_call.is_some() || !compiled.members.is_empty();
+        let pipeline = compiled.passes.first().filter(|_| !is_opaque).map(|pass| &pass.pipeline);
         // A view has no padding of its own.
-        let alignment = Alignment { start: memory.allocator.alignment(), len: PADDING };
+        let alignment = Alignment { start: memory.allocator.alignment(pipeline), len: PADDING };
         for (position, operand @ Operand { part, host }) in self.tensors.iter().enumerate() {
             let buffer = memory.tensor(operand)?;
             let is_writable = |other: usize| {
-                let is_opaque = self.kernel.library_call.is_some() || !compiled.members.is_empty();
                 is_writable(&compiled.passes, other) || (is_opaque && args[other].access.writes())
             };
             if !alignment.needs_staging(position, self.tensors, host.len(), is_writable) {

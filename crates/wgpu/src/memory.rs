@@ -88,7 +88,7 @@ impl Encoder for Binder {
     type Pipeline = Pipeline;
     type Command = Launch;
 
-    fn alignment(&self) -> usize {
+    fn alignment(&self, _: Option<&Self::Pipeline>) -> usize {
         ALIGNMENT
     }
 

@@ -4,8 +4,7 @@
    PROLOGUE, EPILOGUE  Each is none, or a chain of formulas: its `function`, the `tensor` that it hooks,
                        its `inputs` and `outputs`, and the number of its first `binding`. An input has a
                        `name`, a `type` and a `kind`, which says how it is indexed.
-   TYPES               The types of their tensors.
-   SOURCE              Their functions, with all that those call. #}
+   TYPES               The types of their tensors. #}
 
 {% macro enable(types) %}
 {{ plain_enable(types + TYPES) }}
@@ -19,7 +18,9 @@ struct FusedParams {
     {% endfor %}
 }
 @group(0) @binding(31) var<uniform> fused_params: FusedParams;
-{{ SOURCE }}
+{% raw %}
+$FUNCTIONS
+{% endraw %}
 {% endmacro %}
 
 {% macro tensors(chain, width) %}

@@ -56,16 +56,18 @@ pub(crate) fn thin_file(header: &str, lines: &str) -> KernelFile {
     KernelFile::built_in("(built-in thin)", &render!(["thin.toml"], lines = lines))
         .source("thin.wgsl", [header, include_str!("thin.wgsl")].concat())
         .source("../combine.wgsl", include_str!("../combine.wgsl"))
+        .source("../team.wgsl", include_str!("../team.wgsl"))
 }
 
 /// Has a file's shaders run formulas as they load and store. `header` sets the variables that
-/// hooks.wgsl describes.
-pub(crate) fn with_hooks(file: KernelFile, header: &str) -> KernelFile {
+/// hooks.wgsl describes, and `functions` has those of the formulas.
+pub(crate) fn with_hooks(file: KernelFile, header: &str, functions: &str) -> KernelFile {
     let rename = |text: String, name| {
         text.replace(&format!("macro {name}("), &format!("macro plain_{name}("))
     };
     let plain = ["enable", "input", "output"]
         .into_iter()
         .fold(include_str!("../elements.wgsl").into(), rename);
-    file.source(ELEMENTS, [header, &plain, include_str!("hooks.wgsl")].concat())
+    let hooks = include_str!("hooks.wgsl").replace("$FUNCTIONS", functions);
+    file.source(ELEMENTS, [header, &plain, &hooks].concat())
 }

@@ -78,6 +78,7 @@ impl Runtime {
 
     /// [`Self::check`], without blocking.
     pub async fn check_async(&self, kernel: &KernelDescriptor) -> Result<Vec<KernelCheck>> {
+        self.refuse_while_recording("a kernel cannot be checked")?;
         let kernels = self.core.index.get(kernel.operation().name())?;
         if !Arc::ptr_eq(&kernels.operation, kernel.operation()) {
             return Err(Error::call(format!(

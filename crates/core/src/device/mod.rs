@@ -56,6 +56,12 @@ pub trait Device: Send {
     /// An `Err` for want of memory is no loss: the order had no effect, and may be given again.
     fn start(&mut self, order: Order) -> Result<Option<Done>>;
 
+    /// Says that the orders up to [`Self::end_batch`] are likely to come again with few changes, so a
+    /// device may keep them as one launch. `place` tells the batch from others with the same kernels.
+    fn begin_batch(&mut self, _place: usize) {}
+
+    fn end_batch(&mut self) {}
+
     /// Submits what is queued, and returns what has finished. Does not wait.
     fn poll(&mut self) -> Result<Vec<Done>> {
         Ok(Vec::new())

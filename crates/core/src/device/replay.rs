@@ -4,7 +4,11 @@ use std::collections::VecDeque;
 
 use super::Device;
 use crate::error::{Error, ErrorKind, Result};
-use crate::message::{Done, Order, ReplayReport, TaskId};
+use crate::message::{Done, Order, ReplayOrders, ReplayReport, TaskId};
+
+/// The orders in a batch. A timed job or a trial spoils only its own batch, and a new winner changes
+/// only those that it is in.
+const BATCH: usize = 64;
 
 /// The replays that a device has begun and not yet finished, the oldest first.
 #[derive(Default)]
@@ -25,21 +29,28 @@ impl OpenReplays {
     pub fn start(
         &mut self,
         device: &mut dyn Device,
-        orders: Vec<Order>,
+        ReplayOrders { orders, first, total }: ReplayOrders,
     ) -> Result<(Option<Done>, Option<Error>)> {
         let task = orders[0].task;
         let mut open = OpenReplay { task, started: 0, report: ReplayReport::default() };
-        let mut refusal = None;
-        for order in orders {
-            match device.start(order) {
-                Ok(done) => done.into_iter().for_each(|done| open.add(done)),
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && open.started > 0 => {
-                    refusal = Some(error);
-                    break;
-                }
-                Err(error) => return Err(error),
+        let (mut orders, mut refusal) = (orders.into_iter(), None);
+        while orders.len() > 0 && refusal.is_none() {
+            let place = first + open.started;
+            let count = orders.len().min(BATCH - place % BATCH);
+            let is_whole =
+                place.is_multiple_of(BATCH) && (count == BATCH || place + count == total);
+            if is_whole && orders.as_slice()[..count].iter().all(|order| !order.timed) {
+                device.begin_batch(place);
             }
-            open.started += 1;
+            let started =
+                orders.by_ref().take(count).try_for_each(|order| open.start(device, order));
+            device.end_batch();
+            match started {
+                Err(error) if error.kind() != ErrorKind::OutOfMemory || open.started == 0 => {
+                    return Err(error);
+                }
+                _ => refusal = started.err(),
+            }
         }
         if open.is_finished() {
             return Ok((Some(open.into_done()), refusal));
@@ -60,6 +71,12 @@ impl OpenReplays {
 }
 
 impl OpenReplay {
+    fn start(&mut self, device: &mut dyn Device, order: Order) -> Result<()> {
+        device.start(order)?.into_iter().for_each(|done| self.add(done));
+        self.started += 1;
+        Ok(())
+    }
+
     fn add(&mut self, done: Done) {
         if done.result.is_err() || done.device_time.is_some() || done.started.is_some() {
             self.report.notable.push((self.report.ran, done));

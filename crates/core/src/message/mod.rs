@@ -13,7 +13,7 @@ pub use statistics::{ChoiceCount, Statistics};
 
 pub use order::{
     Action, CompilePriority, DeviceId, DeviceLoss, DeviceMessage, Done, LONG_ORDER, Operand, Order,
-    Part, ReplayReport, TaskId, TensorId, footprint,
+    Part, ReplayOrders, ReplayReport, TaskId, TensorId, footprint,
 };
 pub use sample::Sample;
 pub use selection::{each_in_seconds, optional_seconds};

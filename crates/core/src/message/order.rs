@@ -198,6 +198,15 @@ pub struct Done {
     pub replay: Option<Box<ReplayReport>>,
 }
 
+/// The orders of one task, which are reported as one.
+pub struct ReplayOrders {
+    /// There is at least one.
+    pub orders: Vec<Order>,
+    /// The first one's index among the jobs of the whole replay, and the number of those.
+    pub first: usize,
+    pub total: usize,
+}
+
 #[derive(Default)]
 pub struct ReplayReport {
     /// How many of its orders ran. That is all of them, unless memory ran out.
@@ -216,8 +225,7 @@ impl Done {
 #[expect(clippy::large_enum_variant, reason = "nearly all are orders, and a box would cost each")]
 pub enum DeviceMessage {
     Order(Order),
-    /// The orders of one task, which are reported as one. There is at least one.
-    Replay(Vec<Order>),
+    Replay(ReplayOrders),
     Free(TensorId),
     /// Drops its free buffers, now and from now on.
     StopPooling,

@@ -1,6 +1,6 @@
 //! A stream in a card's primary context, which the host and its other libraries may share.
 
-use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,36 +8,56 @@ use std::time::Duration;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_shader::{CFunction, Dialect};
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
-use super::driver::{self, Address, Driver, FATAL_ERROR, NOT_READY, SUCCESS, Status};
+use super::driver::{self, Address, Attribute, Driver, FATAL_ERROR, NOT_READY, SUCCESS, Status};
+use super::graph::Graphs;
+use super::launch::Target;
 use super::nvrtc::Nvrtc;
-use crate::api::{Api, Build, Call, Command, Interval, Keep, Launch, Parameter, Pattern, Slice};
+use crate::api::{Api, Build, Command, Interval, Keep, Slice};
 use crate::c_type::Module;
 use crate::library::Handle;
 
 /// What `cuMemAlloc` gives, and so what a kernel may assume of any pointer.
 const ALIGNMENT: usize = 256;
 
+/// What a translated shader needs: that of a cooperative matrix.
+const SHADER_ALIGNMENT: usize = 32;
+
+/// The first driver whose graphs let kernels overlap, and the first cards.
+const OVERLAP_DRIVER: c_int = 12_030;
+const OVERLAP_MAJOR: c_int = 9;
+
 pub(crate) struct Cuda {
+    graphs: Mutex<Graphs>,
     stream: Arc<Stream>,
     /// A helper process has none, since it is sent binaries.
     nvrtc: Option<Arc<Nvrtc>>,
 }
 
-struct Stream {
-    driver: Arc<Driver>,
+pub(super) struct Stream {
+    pub driver: Arc<Driver>,
     /// Retained and never released, since the last release would reset it.
     context: Handle,
-    handle: Handle,
+    pub handle: Handle,
     /// Events that are not in use, with their flags.
     spare_events: Mutex<Vec<(Handle, c_uint)>>,
 }
 
 impl Stream {
+    fn new(driver: &Arc<Driver>, context: Handle) -> Result<Self> {
+        let (driver, mut handle) = (driver.clone(), Handle::NULL);
+        let mut stream = Self { driver, context, handle, spare_events: Mutex::default() };
+        // SAFETY: the context is current.
+        stream.call("making a stream", |driver| unsafe {
+            driver.cuStreamCreate(&mut handle, driver::STREAM_NON_BLOCKING)
+        })?;
+        stream.handle = handle;
+        Ok(stream)
+    }
+
     /// Makes a call with the context current. Any thread may get here, the host's too, so that
     /// thread's own context is put back afterwards.
-    fn call(&self, action: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
+    pub fn call(&self, action: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
         let (driver, mut popped) = (&*self.driver, Handle::NULL);
         // SAFETY: the context is never released.
         let entered = unsafe { driver.cuCtxPushCurrent_v2(self.context) };
@@ -99,8 +119,8 @@ impl Drop for Pinned {
 }
 
 pub(crate) struct Function {
-    handle: Handle,
-    module: Handle,
+    pub(super) handle: Handle,
+    pub(super) module: Handle,
     stream: Arc<Stream>,
 }
 
@@ -132,17 +152,19 @@ impl Cuda {
         if let Some(error) = FATAL_ERROR.get() {
             return Err(error.clone());
         }
-        let (mut context, mut handle) = (Handle::NULL, Handle::NULL);
+        let (mut context, mut version, mut major) = (Handle::NULL, 0, 0);
         // SAFETY: the device is the driver's.
-        let status = unsafe { driver.cuDevicePrimaryCtxRetain(&mut context, device) };
+        let status = unsafe {
+            driver.cuDriverGetVersion(&mut version);
+            driver.cuDeviceGetAttribute(&mut major, Attribute::ComputeCapabilityMajor, device);
+            driver.cuDevicePrimaryCtxRetain(&mut context, device)
+        };
         driver.check("making a context", status)?;
-        let mut stream = Stream { driver, context, handle, spare_events: Mutex::default() };
-        // SAFETY: the context is current.
-        stream.call("making a stream", |driver| unsafe {
-            driver.cuStreamCreate(&mut handle, driver::STREAM_NON_BLOCKING)
-        })?;
-        stream.handle = handle;
-        Ok(Self { stream: Arc::new(stream), nvrtc })
+        let overlaps = version >= OVERLAP_DRIVER
+            && major >= OVERLAP_MAJOR
+            && std::env::var("KY_PLAIN").is_err();
+        let graphs = Graphs::new(Stream::new(&driver, context)?, overlaps).into();
+        Ok(Self { graphs, stream: Stream::new(&driver, context)?.into(), nvrtc })
     }
 
     /// Runs code with the context current, as a library needs it to be.
@@ -179,124 +201,6 @@ impl Cuda {
             driver.cuEventRecord(event.handle, self.stream.handle)
         })
     }
-
-    /// # Safety
-    ///
-    /// As for [`Api::enqueue`], and the context must be current.
-    unsafe fn submit(&self, driver: &Driver, command: &Command<Self>) -> Result<()> {
-        let stream = self.stream.handle;
-        // SAFETY: the caller vouches for the ranges and the parameters.
-        let status = unsafe {
-            match command {
-                Command::Library(call) => return call(stream),
-                Command::Launch(launch) => self.launch(driver, launch),
-                Command::Fill(to, Pattern::Byte(byte)) => {
-                    driver.cuMemsetD8Async(start(to), *byte, to.bytes.len(), stream)
-                }
-                Command::Fill(to, Pattern::Word(word)) => {
-                    driver.cuMemsetD32Async(start(to), *word, to.bytes.len() / 4, stream)
-                }
-                Command::Copy { from, to } => {
-                    driver.cuMemcpyDtoDAsync_v2(start(to), start(from), to.bytes.len(), stream)
-                }
-                Command::Upload(from, to) => {
-                    let from = Self::address(from).cast();
-                    driver.cuMemcpyHtoDAsync_v2(start(to), from, to.bytes.len(), stream)
-                }
-                Command::Download(from, to) => {
-                    let to = Self::address(to).cast();
-                    driver.cuMemcpyDtoHAsync_v2(to, start(from), from.bytes.len(), stream)
-                }
-            }
-        };
-        driver.check("a launch or a copy", status)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::submit`].
-    unsafe fn launch(&self, driver: &Driver, launch: &Launch<Self>) -> Status {
-        let Launch { function, call } = launch;
-        let Call { parameters, workgroups: [x, y, z], local_size: [i, j, k], .. } = call;
-        // SAFETY: the caller vouches for the launch.
-        let status = unsafe { self.prepare(driver, launch) };
-        if status != SUCCESS {
-            return status;
-        }
-        let addresses =
-            SmallVec::<[Address; 16]>::from_iter(parameters.iter().map(|it| match it {
-                Parameter::Pointer(slice) => start(slice),
-                Parameter::Value(_) | Parameter::Local(_) => 0,
-            }));
-        let locate = |(parameter, address): (&Parameter<_>, &Address)| match parameter {
-            Parameter::Pointer(_) | Parameter::Local(_) => {
-                std::ptr::from_ref(address).cast_mut().cast()
-            }
-            Parameter::Value(bytes) => bytes.as_ptr().cast_mut().cast(),
-        };
-        let mut values =
-            SmallVec::<[*mut c_void; 16]>::from_iter(parameters.iter().zip(&addresses).map(locate));
-        let (stream, values) = (self.stream.handle, values.as_mut_ptr());
-        // SAFETY: each entry of `values` points to a parameter's value, which the driver copies
-        // before it returns and does not change.
-        unsafe {
-            driver.cuLaunchKernel(
-                function.handle,
-                *x,
-                *y,
-                *z,
-                *i,
-                *j,
-                *k,
-                call.shared_bytes,
-                stream,
-                values,
-                null_mut(),
-            )
-        }
-    }
-
-    /// Fills a launch's `__constant__` arrays, and allows its dynamic shared memory.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Self::submit`].
-    unsafe fn prepare(&self, driver: &Driver, Launch { function, call }: &Launch<Self>) -> Status {
-        for (name, from) in call.constants.iter().filter(|(_, from)| !from.bytes.is_empty()) {
-            let (mut to, mut room, len) = (0, 0, from.bytes.len());
-            // SAFETY: the module is of the current context, and the copy fits the array.
-            let status = unsafe {
-                match driver.cuModuleGetGlobal_v2(
-                    &mut to,
-                    &mut room,
-                    function.module,
-                    name.as_ptr(),
-                ) {
-                    SUCCESS if len > room => driver::INVALID_VALUE,
-                    SUCCESS => {
-                        driver.cuMemcpyDtoDAsync_v2(to, start(from), len, self.stream.handle)
-                    }
-                    failure => failure,
-                }
-            };
-            if status != SUCCESS {
-                return status;
-            }
-        }
-        if call.shared_bytes == 0 {
-            return SUCCESS;
-        }
-        // Without this, a workgroup gets at most 48 KiB.
-        let (attribute, bytes) = (driver::FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES, call.shared_bytes);
-        // SAFETY: the function is of the current context, and the driver checks the size.
-        unsafe {
-            driver.cuFuncSetAttribute(
-                function.handle,
-                attribute,
-                bytes.try_into().unwrap_or(c_int::MAX),
-            )
-        }
-    }
 }
 
 pub(super) fn start(slice: &Slice<Cuda>) -> Address {
@@ -311,8 +215,8 @@ impl Api for Cuda {
     type Function = Function;
     type Event = Event;
 
-    fn alignment(&self) -> usize {
-        ALIGNMENT
+    fn alignment(&self, is_translated: bool) -> usize {
+        if is_translated { SHADER_ALIGNMENT } else { ALIGNMENT }
     }
 
     fn allocate(&self, size: usize) -> Result<Buffer> {
@@ -375,8 +279,17 @@ impl Api for Cuda {
 
     unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()> {
         let mut commands = commands.iter().filter(|command| !command.is_empty());
+        let Stream { driver, handle, .. } = &*self.stream;
+        let target = Target { driver, stream: *handle, overlaps: false };
         // SAFETY: the context is current, and the caller vouches for the rest.
-        self.enter(|| commands.try_for_each(|it| unsafe { self.submit(&self.stream.driver, it) }))
+        self.enter(|| commands.try_for_each(|it| unsafe { target.submit(it) }))
+    }
+
+    unsafe fn enqueue_again(&self, place: usize, commands: &[&Command<Self>]) -> bool {
+        let commands = Vec::from_iter(commands.iter().copied().filter(|it| !it.is_empty()));
+        // SAFETY: the context is current, and the caller vouches for the rest.
+        let launch = || unsafe { self.graphs.lock().launch(place, &commands, self.stream.handle) };
+        self.enter(|| Ok(launch())).unwrap_or(false)
     }
 
     unsafe fn enqueue_timed(&self, commands: &[Command<Self>]) -> Result<Option<Interval<Self>>> {

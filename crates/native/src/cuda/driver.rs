@@ -23,6 +23,8 @@ pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(crate) const EVENT_DEFAULT: c_uint = 0;
 pub(crate) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(crate) const FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
+pub(crate) const STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
+pub(crate) const PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
 
 /// How the message of a fatal error ends.
 pub(crate) const RESTART_ADVICE: &str = ", which it cannot recover from; restart the process";
@@ -36,6 +38,42 @@ pub(crate) enum Attribute {
     Integrated = 18,
     ComputeCapabilityMajor = 75,
     ComputeCapabilityMinor = 76,
+}
+
+/// The first members of both structs below.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Geometry {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub(crate) struct LaunchConfig<'a> {
+    pub geometry: Geometry,
+    pub stream: Handle,
+    pub attributes: &'a LaunchAttribute,
+    pub count: c_uint,
+}
+
+/// `CUlaunchAttribute`, whose value is a union of 64 bytes.
+#[repr(C, align(8))]
+pub(crate) struct LaunchAttribute {
+    pub id: c_int,
+    pub padding: c_int,
+    pub value: [c_int; 16],
+}
+
+/// `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub(crate) struct KernelNode {
+    pub function: Handle,
+    pub geometry: Geometry,
+    pub parameters: *mut *mut c_void,
+    /// `extra`, `kern` and `ctx`.
+    pub unused: [Handle; 3],
 }
 
 // The header's `cuEventElapsedTime` is `_v2` from 12.8 on, but earlier drivers have only the first.
@@ -71,19 +109,24 @@ functions!(Driver {
     ) -> Status;
     fn cuFuncSetAttribute(function: Handle, attribute: c_int, value: c_int) -> Status;
     fn cuModuleUnload(module: Handle) -> Status;
-    fn cuLaunchKernel(
-        function: Handle,
-        grid_x: c_uint,
-        grid_y: c_uint,
-        grid_z: c_uint,
-        block_x: c_uint,
-        block_y: c_uint,
-        block_z: c_uint,
-        shared_bytes: c_uint,
-        stream: Handle,
-        parameters: *mut *mut c_void,
-        extra: *mut *mut c_void,
+    fn cuLaunchKernelEx(
+        config: &LaunchConfig, function: Handle, parameters: *mut *mut c_void, extra: *mut *mut c_void,
     ) -> Status;
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: c_int) -> Status;
+    fn cuStreamGetCaptureInfo_v2(
+        stream: Handle,
+        status: &mut c_int,
+        id: *mut u64,
+        graph: *mut Handle,
+        last_nodes: &mut *const Handle,
+        count: &mut usize,
+    ) -> Status;
+    fn cuStreamEndCapture(stream: Handle, graph: &mut Handle) -> Status;
+    fn cuGraphInstantiateWithFlags(executable: &mut Handle, graph: Handle, flags: u64) -> Status;
+    fn cuGraphExecKernelNodeSetParams_v2(executable: Handle, node: Handle, to: &KernelNode) -> Status;
+    fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status;
+    fn cuGraphExecDestroy(executable: Handle) -> Status;
+    fn cuGraphDestroy(graph: Handle) -> Status;
     fn cuEventCreate(event: &mut Handle, flags: c_uint) -> Status;
     fn cuEventRecord(event: Handle, stream: Handle) -> Status;
     fn cuEventQuery(event: Handle) -> Status;

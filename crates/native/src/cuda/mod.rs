@@ -5,6 +5,8 @@ mod context;
 mod cublaslt;
 mod cudnn;
 pub(crate) mod driver;
+mod graph;
+mod launch;
 mod nvrtc;
 mod signature;
 mod vendor;

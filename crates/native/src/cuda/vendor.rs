@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_int;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use kernelyard_core::error::{Error, Result};
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::context::{Cuda, start};
 use super::driver::{Address, Driver};
-use crate::api::{Command, Launcher, Slice};
+use crate::api::{Command, Launcher, LibraryCall, Slice};
 use crate::library::Handle;
 
 /// The answers that are remembered. The thread that submits, the selector and a proof all ask for
@@ -137,14 +138,19 @@ pub(super) fn prepared<Enqueue: Fn(Handle) -> Result<()> + Send + Sync + 'static
     workspace_bytes: usize,
     bind: impl Fn(Addresses) -> Result<Enqueue> + Send + Sync + 'static,
 ) -> PreparedCall {
+    static LAST_ID: AtomicU64 = AtomicU64::new(0);
+
+    let id = LAST_ID.fetch_add(1, Ordering::Relaxed);
     let launch = move |slices: Vec<Slice<Cuda>>| {
         let tensors = Vec::from_iter(slices.iter().map(start));
         let workspace = if workspace_bytes > 0 { tensors[tensors.len() - 1] } else { 0 };
+        let identity = [&[id], &tensors[..]].concat();
         let enqueue = bind(Addresses { tensors, workspace })?;
-        Ok(Command::Library(Arc::new(move |stream| {
+        let enqueue = Arc::new(move |stream| {
             let _kept_alive = &slices;
             enqueue(stream)
-        })))
+        });
+        Ok(Command::Library(LibraryCall { enqueue, identity }))
     };
     PreparedCall { workspace_bytes, launcher: Arc::new(Launcher::<Cuda>(Box::new(launch))) }
 }

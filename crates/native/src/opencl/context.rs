@@ -222,7 +222,7 @@ impl Api for OpenCl {
     type Function = Mutex<Object>;
     type Event = Object;
 
-    fn alignment(&self) -> usize {
+    fn alignment(&self, _: bool) -> usize {
         self.alignment
     }
 

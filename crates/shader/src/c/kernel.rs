@@ -9,8 +9,8 @@ use super::subgroups::WARP_SIZE;
 use super::text::{Text, emit, join};
 use super::types::Types;
 use super::variables::Variables;
-use super::{Options, Translated, function, unsupported, unsupported_case};
-use crate::bind::Binding;
+use super::{Dialect, Options, Translated, function, unsupported, unsupported_case};
+use crate::bind::{Binding, Resource};
 
 /// The name of every translated kernel.
 pub const ENTRY: &str = "kernelyard_main";
@@ -49,6 +49,9 @@ impl Program<'_> {
             emit!(text, "u32 id{axis} = {id}; ASSUME(id{axis} < {size}u);");
         }
         emit!(text, "u32 thread = id0 + {x}u * (id1 + {y}u * id2);");
+        if self.options.dialect == Dialect::Cuda {
+            self.write_overlap(text);
+        }
         variables.statements.iter().for_each(|statement| text.line(statement));
         let mut arguments = vec!["&globals".to_owned()];
         if self.uses_subgroups(&self.entry().body) {
@@ -65,6 +68,21 @@ impl Program<'_> {
         emit!(text, "entry({});", join(arguments, ", "));
         emit!(text, "}}");
         Ok(())
+    }
+
+    /// What a kernel does before the one ahead of it has ended. See overlap.cuh.
+    fn write_overlap(&self, text: &mut Text) {
+        emit!(text, "if (thread == 0 && most_prefetched >= 16) {{");
+        for (at, binding) in self.bindings.iter().enumerate() {
+            if let Resource::Buffer { extent, .. } = binding.resource
+                && !binding.is_writable()
+            {
+                let stride = extent.stride;
+                emit!(text, "prefetch(p{at}, (last{at} + 1ull) * {stride}, most_prefetched);");
+            }
+        }
+        emit!(text, "}}");
+        emit!(text, "follow(most_prefetched);");
     }
 
     /// The initializer of an entry point's argument: a built-in value, or a struct of them.

@@ -65,6 +65,9 @@ fn unsupported_case<T>(kind: &str, case: &impl std::fmt::Debug) -> Translated<T>
 /// packed bytes. A buffer is two: a pointer aligned to 16 bytes, and its
 /// [`last_index`](crate::Extent::last_index) as a `u32`. Nothing may write to a buffer that is not
 /// [writable](Binding::is_writable) while the kernel runs.
+///
+/// On CUDA a last `u32` gives the most bytes of each input that a workgroup prefetches. The kernel
+/// touches no memory before the one ahead of it has ended, so it may be launched to overlap.
 pub fn translate(shader: &Shader, options: Options) -> Result<String> {
     let translated = match &shader.code {
         Code::Naga(module, overrides) => with_stack_for(shader.source_bytes, || {

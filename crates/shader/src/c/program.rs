@@ -101,6 +101,9 @@ impl<'a> Program<'a> {
     /// Fails if the shader needs a prelude that the dialect lacks.
     pub fn preludes(&self) -> Translated<Vec<&'static str>> {
         let mut preludes = vec![self.options.dialect.prelude(), include_str!("prelude/shared.h")];
+        if self.options.dialect == Dialect::Cuda {
+            preludes.push(include_str!("prelude/overlap.cuh"));
+        }
         if self.uses_subgroups(&self.entry().body) {
             self.require_cuda("subgroups")?;
             preludes.push(subgroups::PRELUDE);

@@ -9,7 +9,7 @@ use super::constants::{self, Initializers};
 use super::program::Program;
 use super::text::{Text, emit};
 use super::types::Types;
-use super::{Translated, unsupported, unsupported_case};
+use super::{Dialect, Translated, unsupported, unsupported_case};
 use crate::bind::Resource;
 
 /// CUDA's limit for all of a kernel's parameters.
@@ -97,6 +97,10 @@ fn parameters(program: &Program<'_>) -> Translated<Vec<String>> {
         };
         parameters.push(parameter);
         bytes = bytes.saturating_add(size);
+    }
+    if program.options.dialect == Dialect::Cuda {
+        parameters.push("u32 most_prefetched".into());
+        bytes = bytes.saturating_add(size_of::<u32>());
     }
     if bytes > MAX_PARAMETER_BYTES {
         return unsupported(format!(

@@ -92,13 +92,8 @@ impl Hooks {
         );
         source += &formula_library(&format!("fused_params.{COLS}"));
         let [prologue, epilogue] = described;
-        let values = [
-            ("PROLOGUE", prologue),
-            ("EPILOGUE", epilogue),
-            ("TYPES", types.into()),
-            ("SOURCE", source.into()),
-        ];
-        Ok(with_hooks(file, &header(values)))
+        let values = [("PROLOGUE", prologue), ("EPILOGUE", epilogue), ("TYPES", types.into())];
+        Ok(with_hooks(file, &header(values), &source))
     }
 
     fn chains(&self) -> impl Iterator<Item = &Chain> {

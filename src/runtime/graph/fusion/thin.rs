@@ -116,7 +116,7 @@ pub(super) fn generate<'a>(group: &Group, mut signature: Signature<'a>) -> Optio
         if let Some(Toml::Table(derived)) = keys["kernel"][0].get_mut("derive") {
             derived.insert(COLS.into(), cols.as_str().into());
         }
-        let flops = format!("2 * k * ({sum}) / max({cols}, 1)");
+        let flops = format!("2 * k * ({sum}) // max({cols}, 1)");
         keys.insert("operation".into(), table([("flops_per_element", flops.into())]).into());
         hooks.apply(file.with_text("(thin)", &keys.to_string()))
     };

@@ -89,8 +89,14 @@ impl Library for StandIn {
             let numbers = numbers.into_iter().chain(rest);
             let values = numbers.map(|it| Parameter::Value((it as i32).to_ne_bytes().into()));
             let (parameters, constants) = (pointers.chain(values).collect(), Vec::new());
-            let call =
-                Call { parameters, workgroups, local_size: [1; 3], shared_bytes: 0, constants };
+            let call = Call {
+                parameters,
+                workgroups,
+                local_size: [1; 3],
+                shared_bytes: 0,
+                constants,
+                is_translated: false,
+            };
             Ok(Command::Launch(Launch { function: function.clone(), call }))
         };
         Ok(PreparedCall {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::message::{DeviceId, Order, TaskId};
+use crate::message::{DeviceId, Order, ReplayOrders, TaskId};
 use crate::route::Chosen;
 use crate::scheduler::components::{PendingSample, Segment, Tensors};
 use crate::scheduler::event::{Group, JobSpec, Waiter};
@@ -57,7 +57,7 @@ pub fn orders<W>(
     segment: &Segment<W>,
     is_traced: bool,
     tensors: &Tensors,
-) -> Vec<Order> {
+) -> ReplayOrders {
     let order = |(job, choice): (&Arc<JobSpec>, &Chosen)| Order {
         task,
         action: tensors.run_action(&choice.kernel, &job.tensors, &job.scalars),
@@ -69,5 +69,5 @@ pub fn orders<W>(
     for index in segment.samples.iter().flat_map(|sample| sample.jobs.clone()) {
         orders[index].timed = true;
     }
-    orders
+    ReplayOrders { orders, first: segment.range.start, total: segment.replay.jobs.len() }
 }

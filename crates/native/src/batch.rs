@@ -1,0 +1,54 @@
+//! Holds back the runs of a batch, so that the API can enqueue them as one launch.
+
+use std::sync::Arc;
+
+use kernelyard_core::message::{Done, Order, TaskId};
+
+use super::api::{Api, Command};
+use super::encode::Encoded;
+use super::gpu::{Gpu, Timer};
+use super::stream::Step;
+
+pub(crate) struct Batch<A: Api> {
+    /// The place of the first run that is held, or of the next order if none is.
+    place: usize,
+    runs: Vec<(TaskId, Arc<[Command<A>]>)>,
+}
+
+impl<A: Api> Batch<A> {
+    pub fn new(place: usize) -> Self {
+        Self { place, runs: Vec::new() }
+    }
+}
+
+impl<A: Api> Gpu<A> {
+    /// Holds an order back, if it is in a batch and is nothing but its kernel's work. Otherwise it
+    /// enqueues all that is held, so that the order can follow.
+    pub(crate) fn hold(&mut self, order: &Order, encoded: Option<&Encoded<'_, A>>) -> bool {
+        let Some(batch) = &mut self.batch else { return false };
+        if let Some(Encoded::Run(run, _)) = encoded
+            && (run.before.is_empty() && run.after.is_empty() && !run.may_set_flags)
+            && (self.memory.needs_clearing.is_empty() && !order.is_long())
+        {
+            batch.runs.push((order.task, run.work.clone()));
+            return true;
+        }
+        self.release(1);
+        false
+    }
+
+    /// Enqueues the runs that are held. `skipped` orders lie between those and the next.
+    pub(crate) fn release(&mut self, skipped: usize) {
+        let Some(batch) = &mut self.batch else { return };
+        let next = Batch::new(batch.place + batch.runs.len() + skipped);
+        let Batch { place, runs } = std::mem::replace(batch, next);
+        let commands = Vec::from_iter(runs.iter().flat_map(|(_, work)| work.iter()));
+        // SAFETY: as in `send`, since these are the commands of runs.
+        let is_enqueued = unsafe { self.api.enqueue_again(place, &commands) };
+        for (task, work) in &runs {
+            let result = if is_enqueued { Ok(()) } else { self.send(work, &mut Timer::Off) };
+            let result = result.map_err(|error| error.at(&self.info.name));
+            self.stream.push(Step::Report(Done::untimed(*task, result), None));
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! Graphs: recording, replay and what goes wrong.
+
+mod fusion;
+mod random;
+
+use kernelyard::{Graph, JobBuilder, Mode, Result, Runtime, Symbol, Tensor};
+
+use crate::learning::{FAST, N, SLOW, shaders};
+use crate::support::{
+    all_devices, assert_has, frozen, frozen_on_each, message, on, saxpy_reference, saxpy_shader,
+    signed, until,
+};
+
+fn out(job: JobBuilder<'_>) -> Result<Tensor> {
+    job.call()?.tensor("out")
+}
+
+/// Records a function of the tensor `x` and the scalar `n`, which returns `y`.
+fn record(
+    rt: &Runtime,
+    like: &Tensor,
+    body: impl FnOnce(&Tensor, &Symbol) -> Result<Tensor>,
+) -> Result<Graph> {
+    let recording = rt.record("block")?;
+    let y = body(&recording.tensor("x", like)?, &recording.scalar("n", 1)?)?;
+    recording.finish(&[("y", &y)])
+}
+
+fn call(graph: &Graph, x: &Tensor, n: i64) -> Result<Tensor> {
+    graph.replay().arg("x", x).arg("n", n).call()?.tensor("y")
+}
+
+/// `x + x`, and then `y += n * x` on that.
+fn saxpy_graph(rt: &Runtime, x: &Tensor) -> Graph {
+    let body = |x: &Tensor, n: &Symbol| {
+        let y = out(rt.job("add").arg("a", x).arg("b", x))?;
+        rt.job("saxpy").arg("x", x).arg("y", &y).arg("a", n).submit()?;
+        Ok(y)
+    };
+    record(rt, x, body).unwrap()
+}
+
+#[test]
+fn a_cache_grows_without_recording_again_and_no_result_is_overwritten() {
+    for rt in frozen_on_each() {
+        let (cache, row) = (rt.zeros::<f32>([9, 3]).unwrap(), rt.zeros::<f32>([1, 3]).unwrap());
+        let graph = record(&rt, &row, |x, past| {
+            let slot = cache.narrow(0, past, 1)?;
+            rt.job("scale").arg("x", x).arg("factor", past + 0.5).arg("out", &slot).submit()?;
+            out(rt.job("sum_rows").arg("x", &cache.narrow(0, 0, past + 1)?.permute([1, 0])?))
+        })
+        .unwrap();
+        assert_eq!(cache.read::<f32>().unwrap(), [0.0; 27], "recording runs nothing");
+
+        let row = |past: i64| [1.0, past as f32, -3.0];
+        let results = Vec::from_iter(
+            (0..9).map(|past| call(&graph, &rt.tensor([1, 3], &row(past)).unwrap(), past).unwrap()),
+        );
+        let mut sums = [0.0; 3];
+        for (past, result) in (0..).zip(results) {
+            sums = std::array::from_fn(|at| sums[at] + row(past)[at] * (past as f32 + 0.5));
+            assert_eq!(result.read::<f32>().unwrap(), sums);
+        }
+    }
+}
+
+#[test]
+fn temporaries_share_their_memory() {
+    let rt = frozen("gpu");
+    let x = rt.tensor([64, 1024], &signed(64 << 10, 1)).unwrap();
+    let graph = record(&rt, &x, |x, _| {
+        (0..40).try_fold(x.clone(), |x, _| out(rt.job("transpose").arg("x", &x)))
+    });
+    let y = call(graph.as_ref().unwrap(), &x, 0).unwrap();
+    assert_eq!(y.read::<f32>().unwrap(), x.read::<f32>().unwrap());
+    let used = rt.memory_use("gpu0").unwrap();
+    assert!(used.peak_bytes < 6 * (256 << 10), "{used:?}");
+}
+
+#[test]
+fn a_mistake_while_recording_is_named() {
+    let (rt, other) = (frozen("cpu"), frozen("cpu"));
+    let (x, foreign) = (rt.zeros::<f32>([4, 3]).unwrap(), other.zeros::<f32>([4, 3]).unwrap());
+    let relu = |x: &Tensor| out(rt.job("relu").arg("x", x));
+    let refused = |body: &dyn Fn(&Tensor, &Symbol) -> Result<Tensor>, parts: &[&str]| {
+        assert_has(&message(record(&rt, &x, body)), parts);
+        assert!(!rt.is_recording());
+    };
+    refused(&|x, _| relu(x)?.read::<f32>().and(relu(x)), &["while a graph is recorded"]);
+    refused(&|_, _| x.read::<f32>().and(relu(&x)), &["while a graph is recorded"]);
+    refused(&|_, _| relu(&foreign), &["`x`", "another runtime"]);
+    refused(&|x, _| Ok(x.clone()), &["the graph `block`", "no job was recorded"]);
+    refused(&|x, _| rt.record("inner").and(relu(x)), &["already recording"]);
+    refused(&|x, n| relu(&x.narrow(0, n / 0, 1)?), &["divides by zero"]);
+    refused(&|x, n| relu(&x.reshape([x.narrow(0, 0, n)?.shape()[0], 12])?), &["use its `sizes`"]);
+
+    let mut leaked = None;
+    record(&rt, &x, |x, n| relu(&leaked.insert((relu(x)?, n.clone())).0)).unwrap();
+    let (tensor, symbol) = leaked.unwrap();
+    assert_has(&message(tensor.read::<f32>()), &["record"]);
+    assert_has(&message(relu(&tensor)), &["record"]);
+    assert_has(&message(x.narrow(0, symbol, 1)), &["only in the recording that made it"]);
+}
+
+#[test]
+fn a_call_that_does_not_fit_is_refused_and_runs_nothing() {
+    let (rt, other) = (frozen("cpu"), frozen("cpu"));
+    let (x, counts) = (rt.tensor([3], &[1.0f32, 2.0, 4.0]).unwrap(), rt.zeros::<f32>([3]).unwrap());
+    let graph = record(&rt, &x, |x, n| {
+        rt.job("fill").arg("out", &counts).arg("value", n).submit()?;
+        out(rt.job("relu").arg("x", &x.narrow(0, n, 2)?))
+    })
+    .unwrap();
+    let (long, ints) = (rt.zeros::<f32>([4]).unwrap(), rt.zeros::<i32>([3]).unwrap());
+    let replay = || graph.replay().arg("x", &x);
+    for (result, part) in [
+        (call(&graph, &long, 1).map(drop), "but the graph was recorded with"),
+        (call(&graph, &ints, 1).map(drop), "but the graph was recorded with"),
+        (call(&graph, &other.zeros::<f32>([3]).unwrap(), 1).map(drop), "another runtime"),
+        (call(&graph, &x, 2).map(drop), "2..4"),
+        (call(&graph, &x, -1).map(drop), "not -1"),
+        (replay().call().map(drop), "the input `n` is missing"),
+        (replay().arg("n", &x).call().map(drop), "`n` must be a scalar"),
+        (replay().arg("x", &x).call().map(drop), "`x` is given twice"),
+        (replay().arg("m", 1).call().map(drop), "there is no input `m`"),
+    ] {
+        assert_has(&message(result), &["the graph `block`", part]);
+    }
+    assert_eq!(counts.read::<f32>().unwrap(), [0.0; 3]);
+    assert_eq!(call(&graph, &x, 1).unwrap().read::<f32>().unwrap(), [2.0, 4.0]);
+}
+
+#[test]
+fn a_job_that_fails_is_named_and_poisons_all_that_the_graph_writes() {
+    for rt in frozen_on_each() {
+        let table = rt.tensor([2, 2], &[1.0f32, -2.0, -3.0, 4.0]).unwrap();
+        let (before, index) = (rt.zeros::<f32>([5]).unwrap(), |at: u32| rt.tensor([1], &[at]));
+        let graph = record(&rt, &index(0).unwrap(), |x, n| {
+            rt.job("fill").arg("out", &before).arg("value", n).submit()?;
+            let row = out(rt.job("gather").arg("table", &table).arg("indices", x))?;
+            out(rt.job("transpose").arg("x", &out(rt.job("relu").arg("x", &row))?))
+        })
+        .unwrap();
+        let outputs = graph.replay().arg("x", &index(2).unwrap()).arg("n", 7).call().unwrap();
+        let named = ["job 2 of the graph `block`", "gather", "`indices`"];
+        assert_has(&message(outputs.job().wait()), &named);
+        assert_has(&message(outputs.tensor("y").unwrap().read::<f32>()), &named);
+        assert_has(&message(before.read::<f32>()), &named);
+
+        let y = call(&graph, &index(1).unwrap(), 8).unwrap();
+        assert_eq!(y.read::<f32>().unwrap(), [0.0, 4.0]);
+        assert_eq!(before.read::<f32>().unwrap(), [8.0; 5]);
+    }
+}
+
+#[test]
+fn a_graph_follows_a_new_winner_and_never_a_wrong_kernel() {
+    let rt = on("gpu").budget(1.0).build().unwrap();
+    let all = "ceil_div(n, 64)";
+    rt.register(shaders(SLOW, &[("wrong", "y[i] = x[i];", all), ("fast", FAST, all)])).unwrap();
+    let values = signed(N, 1);
+    let x = rt.tensor([N], &values).unwrap();
+    let graph = saxpy_graph(&rt, &x);
+    until("`fast` serves the graph's second job", || {
+        let y = call(&graph, &x, 2).unwrap().read::<f32>().unwrap();
+        assert!(y.iter().zip(&values).all(|(y, x)| *y == 4.0 * x));
+        graph.explain().unwrap()[1].selection.chosen.kernel == "fast"
+    });
+}
+
+#[test]
+fn a_graph_runs_the_kernel_that_has_been_reloaded() {
+    let rt = frozen("gpu");
+    let file = |body| saxpy_reference("s", saxpy_shader(body), "workgroups = ['ceil_div(n, 64)']");
+    rt.register(file("y[i] += p.a * x[i];")).unwrap();
+    let x = rt.tensor([2], &[1.0f32, 10.0]).unwrap();
+    let graph = saxpy_graph(&rt, &x);
+    assert_eq!(call(&graph, &x, 3).unwrap().read::<f32>().unwrap(), [5.0, 50.0]);
+    rt.replace(file("y[i] -= p.a * x[i];")).unwrap();
+    assert_eq!(call(&graph, &x, 3).unwrap().read::<f32>().unwrap(), [-1.0, -10.0]);
+}
+
+#[test]
+fn a_graph_may_use_more_than_its_device_holds() {
+    const LEN: usize = 1 << 16;
+    for device in all_devices().into_iter().filter(|&it| it != "cpu") {
+        let rt = on(device).mode(Mode::Frozen).memory_limit(6 * 4 * LEN as u64).build().unwrap();
+        let terms = Vec::from_iter((1..=12).map(|term| rt.tensor([LEN], &[term as f32; LEN])));
+        let x = rt.tensor([LEN], &Vec::from_iter((0..LEN).map(|at| at as f32))).unwrap();
+        let graph = record(&rt, &x, |x, _| {
+            let add = |sum, term: &Result<Tensor>| {
+                out(rt.job("add").arg("a", &sum).arg("b", &term.clone()?))
+            };
+            terms.iter().try_fold(x.clone(), add)
+        })
+        .unwrap();
+        for _ in 0..2 {
+            let y = call(&graph, &x, 0).unwrap().read::<f32>().unwrap();
+            assert!(y.iter().enumerate().all(|(at, &y)| y == at as f32 + 78.0), "{device}");
+        }
+    }
+}
