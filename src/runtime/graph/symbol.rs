@@ -48,6 +48,7 @@ enum Operator {
     Divide,
     Remainder,
     Power,
+    FloorDivide,
 }
 
 impl Symbol {
@@ -55,6 +56,12 @@ impl Symbol {
     #[must_use]
     pub fn pow(&self, exponent: impl Into<Self>) -> Self {
         Self::apply(Operator::Power, self.clone(), exponent.into())
+    }
+
+    /// Divides it and rounds down, even if either is a float.
+    #[must_use]
+    pub fn div_floor(&self, divisor: impl Into<Self>) -> Self {
+        Self::apply(Operator::FloorDivide, self.clone(), divisor.into())
     }
 
     /// Its value, if that is the same at every call.
@@ -166,10 +173,12 @@ impl Symbol {
 
 impl Operator {
     fn apply(self, a: &Value, b: &Value) -> Result<Value> {
-        let sign = ["+", "-", "*", "/", "%", "**"][self as usize];
+        let sign = ["+", "-", "*", "/", "%", "**", "//"][self as usize];
         let refuse = |why: &str| Error::call(format!("{a} {sign} {b} {why}"));
         let float = |value: &Value| value.as_f64().or(value.as_i64().map(|whole| whole as f64));
-        if matches!(self, Self::Divide | Self::Remainder) && float(b) == Some(0.0) {
+        if matches!(self, Self::Divide | Self::FloorDivide | Self::Remainder)
+            && float(b) == Some(0.0)
+        {
             return Err(refuse("divides by zero"));
         }
         match (a.as_i64(), b.as_i64(), float(a), float(b)) {
@@ -194,7 +203,7 @@ impl Operator {
             Self::Add => a.checked_add(b),
             Self::Subtract => a.checked_sub(b),
             Self::Multiply => a.checked_mul(b),
-            Self::Divide => a.checked_sub(remainder()?)?.checked_div(b),
+            Self::Divide | Self::FloorDivide => a.checked_sub(remainder()?)?.checked_div(b),
             Self::Remainder => remainder(),
             Self::Power => a.checked_pow(b.try_into().ok()?),
         }
@@ -209,6 +218,8 @@ impl Operator {
             Self::Remainder if a % b != 0.0 && (a < 0.0) != (b < 0.0) => a % b + b,
             Self::Remainder => a % b,
             Self::Power => a.powf(b),
+            // Not `(a / b).floor()`, whose quotient may round up to a whole number.
+            Self::FloorDivide => ((a - Self::Remainder.on_floats(a, b)) / b).round(),
         }
     }
 }
