@@ -262,8 +262,7 @@ impl Tensor {
 
     /// [`Self::contiguous`], without blocking.
     pub async fn contiguous_async(&self) -> Result<Self> {
-        // A view may be contiguous at one length and not at another.
-        if self.is_contiguous() && self.has_fixed_shape() {
+        if self.is_contiguous() {
             return Ok(self.clone());
         }
         if self.runtime().is_recording() {

@@ -143,8 +143,10 @@ impl Tensor {
     }
 
     /// Whether its elements lie in row-major order with no gaps. Only a view's may not.
+    ///
+    /// While a graph is recorded, it is `false` for a view whose layout may change between calls.
     pub fn is_contiguous(&self) -> bool {
-        self.0.strided.is_none()
+        self.0.strided.is_none() && !self.trace().is_some_and(|trace| trace.may_be_strided)
     }
 
     /// Pins the tensor to the named device: it is never evicted from there, and its jobs run there.
@@ -305,10 +307,6 @@ impl Tensor {
             strided,
             trace,
         }))
-    }
-
-    pub(super) fn has_fixed_shape(&self) -> bool {
-        self.trace().is_none() || self.sizes().iter().all(|size| size.constant().is_some())
     }
 
     /// The same for all its clones, and for no other tensor that is alive.

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 
 use super::Symbol;
@@ -38,6 +38,8 @@ struct State {
     program: Program,
     /// The variable of each tensor from outside, by [`Tensor::address`].
     captured: HashMap<usize, VariableId>,
+    /// The variables that may not be contiguous at some call, even if their examples are.
+    may_be_strided: HashSet<VariableId>,
     /// Whether the shape of a tensor was read, though it varies.
     has_leaked_shape: bool,
 }
@@ -47,6 +49,7 @@ pub(in crate::runtime) struct Trace {
     recorder: Arc<Recorder>,
     id: VariableId,
     varies: Vec<bool>,
+    pub may_be_strided: bool,
 }
 
 impl Trace {
@@ -127,6 +130,9 @@ impl Recorder {
             let example = self.runtime.zeros_of(like.shape(), like.dtype())?;
             let id = state.program.variables.len();
             state.add_input(name, Input::Tensor(id))?;
+            if !like.is_contiguous() {
+                state.may_be_strided.insert(id);
+            }
             self.traced(Definition::Input, example, None, state)
         })
     }
@@ -155,6 +161,13 @@ impl Recorder {
             let Program { variables, examples, .. } = &state.program;
             let view = operation.apply(&examples.tensors[of], |it| it.example(Some(self.id)))?;
             let varies = operation.varies(variables[of].varies.clone());
+            // A view may be contiguous at one length and not at another.
+            if state.may_be_strided.contains(&of)
+                || varies.contains(&true)
+                || !state.program.has_fixed_shape(of)
+            {
+                state.may_be_strided.insert(state.program.variables.len());
+            }
             self.traced(Definition::View(of, operation), view, Some(varies), state)
         })
     }
@@ -283,7 +296,8 @@ impl Recorder {
     ) -> Result<Tensor> {
         let id = state.add_variable(definition, example.clone(), varies)?;
         let varies = state.program.variables[id].varies.clone();
-        Ok(example.with_trace(Trace { recorder: self.clone(), id, varies }))
+        let may_be_strided = state.may_be_strided.contains(&id);
+        Ok(example.with_trace(Trace { recorder: self.clone(), id, varies, may_be_strided }))
     }
 }
 
