@@ -3,6 +3,8 @@
 from . import _helper
 from ._constraints import Constraints
 from ._device import DeviceInfo, Limits
+from ._explanation import Explanation, GraphStep
+from ._graph import Graph
 from ._job import Job
 from ._log import QuarantineWarning
 from ._native import (
@@ -22,6 +24,7 @@ from ._runtime import Runtime
 from ._selection import Candidate, Selection
 from ._statistics import ChoiceCount, Statistics
 from ._submitter import Priority, Submitter
+from ._symbol import Symbol
 from ._tensor import Tensor
 
 __all__ = [
@@ -34,6 +37,9 @@ __all__ = [
     "DeviceError",
     "DeviceInfo",
     "Error",
+    "Explanation",
+    "Graph",
+    "GraphStep",
     "Job",
     "KernelError",
     "Limits",
@@ -49,6 +55,7 @@ __all__ = [
     "ShutDownError",
     "Statistics",
     "Submitter",
+    "Symbol",
     "Tensor",
     "submit_all",
 ]

@@ -7,7 +7,8 @@ import numpy as np
 
 from . import _native
 from ._arrays import numbers_in, type_name
-from ._tensor import Tensor
+from ._symbol import Symbol
+from ._tensor import WRITTEN_ARRAY, ArrayCopy, Tensor
 
 Scalar = bool | int | float | str | np.generic | np.dtype[Any] | type[np.generic]
 
@@ -18,10 +19,14 @@ def native_arguments(
     """Converts tensors and scalars, and drops each argument that is `None`."""
     native: dict[str, Any] = {}
     for name, value in arguments.items():
-        if type(value) is Tensor:
+        if isinstance(value, Tensor):
+            if type(value) is ArrayCopy and name in runtime.output_names(operation):
+                raise _native.CallError(f"{operation}: `{name}`: {WRITTEN_ARRAY}")
             # The runtime knows only a struct's size. Raw bytes have no fields to check.
             if value._struct is not None and value._struct.names:
                 _check_fields(runtime, operation, name, value._struct)
+            native[name] = value._handle
+        elif type(value) is Symbol:
             native[name] = value._handle
         elif value is not None:
             native[name] = native_scalar(name, value)

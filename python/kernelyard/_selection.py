@@ -43,10 +43,7 @@ class Selection:
     searching: bool
 
     def __repr__(self) -> str:
-        rows = [_COLUMNS, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([self._title(), *lines])
+        return f"{self._title()}\n{table([_COLUMNS, *self._rows()])}"
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: tuple[str, ...]) -> str:
@@ -68,7 +65,7 @@ class Selection:
             (
                 str(each),
                 each.device,
-                "-" if each.seconds is None else f"{each.seconds * 1e6:,.2f} µs",
+                microseconds(each.seconds),
                 str(each.samples),
                 each.standing + (f": {each.rejection}" if each.rejection else ""),
             )
@@ -76,8 +73,20 @@ class Selection:
         ]
 
 
+def table(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def microseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e6:,.2f} µs"
+
+
 def read_selection(text: str) -> Selection:
-    report, why = json.loads(text)
+    return to_selection(*json.loads(text))
+
+
+def to_selection(report: dict[str, Any], why: str) -> Selection:
     return Selection(
         chosen=_candidate(report["chosen"]),
         alternatives=tuple(map(_candidate, report["alternatives"])),

@@ -1,5 +1,6 @@
 """Submitting jobs and asking what serves them, under a priority and constraints."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -8,10 +9,11 @@ from numpy.typing import NDArray
 from . import _log, _native
 from ._arguments import Scalar, native_arguments, native_scalars
 from ._constraints import Constraints, native_constraints
+from ._graph import Graph, P, Result
 from ._job import Job
 from ._prepared import PreparedJob
 from ._selection import Selection, read_selection
-from ._tensor import Tensor, copy_to_tensor
+from ._tensor import WRITTEN_ARRAY, Tensor, copy_to_tensor
 
 Priority = Literal["low", "normal", "high", "critical"]
 
@@ -77,6 +79,17 @@ class Submitter:
         handle = self._handle.prepare(operation, native, self._options)
         return PreparedJob(handle, self._handle, operation)
 
+    def graph(self, function: Callable[P, Result]) -> Graph[P, Result]:
+        """A decorator: the function's jobs are recorded at its first call, and replayed at each.
+
+        Tensors, arrays and numbers among its arguments may change from call to call.
+        """
+        if self._constraints is not None:
+            raise _native.ConfigError(
+                "a graph has no constraints of its own; give them to the jobs in its function"
+            )
+        return Graph(function, self._handle, self._options)
+
     def explain(self, operation: str, /, **problem: Scalar) -> Selection:
         """Which candidate serves these dimensions now, why, and what else was considered."""
         values = native_scalars(problem)
@@ -91,7 +104,7 @@ class Submitter:
         is_written = name in self._handle.output_names(operation)
         try:
             if is_written:
-                raise _native.CallError("it is written, so it must be a tensor, not an array")
+                raise _native.CallError(WRITTEN_ARRAY)
             return copy_to_tensor(self._handle, array)
         except _native.CallError as error:
             raise _native.CallError(f"{operation}: `{name}`: {error}") from None

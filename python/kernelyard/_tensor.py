@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from . import _log, _native
 from ._arrays import numpy_type, packed, plain_array, type_name
 from ._indexing import Index, index
+from ._symbol import Symbol, from_native, to_native
+
+WRITTEN_ARRAY = "it is written, so it must be a tensor, not an array"
 
 
 class Tensor:
@@ -33,8 +36,8 @@ class Tensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The length of each axis."""
-        return tuple(self._handle.shape())
+        """The length of each axis. One that varies between a graph's calls is a `Symbol`."""
+        return tuple(map(from_native, self._handle.shape()))
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -62,10 +65,13 @@ class Tensor:
 
         It never copies. If no view can have that shape, reshape `contiguous()` instead.
         """
-        axes = _integers(shape)
-        if axes.count(-1) == 1 and (others := -math.prod(axes)) > 0:
-            axes = tuple(math.prod(self.shape) // others if axis == -1 else axis for axis in axes)
-        return self._like(self._handle.reshape(_checked_shape(axes)))
+        given: Sequence[Any] = [shape] if isinstance(shape, SupportsIndex) else shape
+        axes: list[Any] = [it if type(it) is Symbol else operator.index(it) for it in given]
+        fixed = [axis for axis in axes if type(axis) is int]
+        if fixed.count(-1) == 1 and math.prod(fixed) < 0:
+            rest = math.prod(self.shape) // -math.prod(axes)
+            axes = [rest if type(axis) is int and axis == -1 else axis for axis in axes]
+        return self._like(self._handle.reshape(list(map(to_native, _checked_shape(tuple(axes))))))
 
     def permute(self, *axes: int | Sequence[int]) -> "Tensor":
         """A view with the axes in this order. A negative axis counts from the last."""
@@ -84,14 +90,16 @@ class Tensor:
 
     def contiguous(self) -> "Tensor":
         """Itself if it is contiguous, and otherwise a copy that is."""
-        return self if self.is_contiguous() else self._like(self._handle.contiguous())
+        if self.is_contiguous():
+            return self
+        return Tensor(self._handle.contiguous(), self._runtime, self._struct)
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "Tensor":
         """A view, by NumPy's basic indexing: integers, slices, `...` and `None`."""
         return self._like(index(self._handle, key))
 
     def _like(self, handle: _native.Tensor) -> "Tensor":
-        return Tensor(handle, self._runtime, self._struct)
+        return type(self)(handle, self._runtime, self._struct)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -134,12 +142,21 @@ class Tensor:
         return f"Tensor({dtype}, {self.shape})"
 
 
+class ArrayCopy(Tensor):
+    """A graph's argument that was an array, or a view of one. A write to it would be lost."""
+
+    __slots__ = ()
+
+    def write(self, values: ArrayLike) -> None:
+        raise _native.CallError(f"the graph's argument: {WRITTEN_ARRAY}")
+
+
 def _integers(given: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(map(operator.index, [given] if isinstance(given, SupportsIndex) else given))
 
 
 def _checked_shape(axes: tuple[int, ...]) -> tuple[int, ...]:
-    if not all(0 <= axis < 2**63 for axis in axes):
+    if not all(type(axis) is Symbol or 0 <= axis < 2**63 for axis in axes):
         raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
     return axes
 

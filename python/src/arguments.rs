@@ -3,6 +3,7 @@
 use kernelyard::Argument;
 use pyo3::prelude::*;
 
+use crate::symbol::Symbol;
 use crate::tensor::Tensor;
 use crate::value::scalar;
 
@@ -15,10 +16,20 @@ pub fn arguments<'a>(
 ) -> impl Iterator<Item = PyResult<(&'a str, Argument<'a>)>> {
     keywords.iter().map(move |(name, given)| {
         let name = name.extract()?;
-        let argument = match given.cast::<Tensor>() {
-            Ok(tensor) => Argument::Tensor(tensor.get().0.get()?),
-            Err(_) => Argument::Scalar(scalar(operation, name, given)?),
-        };
-        Ok((name, argument))
+        Ok((name, argument(operation, name, given)?))
     })
+}
+
+pub fn argument<'a>(
+    operation: &str,
+    name: &str,
+    given: &'a Bound<PyAny>,
+) -> PyResult<Argument<'a>> {
+    if let Ok(tensor) = given.cast::<Tensor>() {
+        Ok(Argument::Tensor(tensor.get().0.get()?))
+    } else if let Ok(symbol) = given.cast::<Symbol>() {
+        Ok(Argument::Symbol(symbol.get().0.clone()))
+    } else {
+        scalar(operation, name, given).map(Argument::Scalar)
+    }
 }

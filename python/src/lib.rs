@@ -7,6 +7,7 @@
 
 mod arguments;
 mod error;
+mod graph;
 mod job;
 mod log;
 mod options;
@@ -16,6 +17,7 @@ mod profile;
 mod report;
 mod runtime;
 mod settings;
+mod symbol;
 mod tensor;
 mod value;
 mod wait;
@@ -30,6 +32,8 @@ mod _native {
         ShutDownError,
     };
     #[pymodule_export]
+    use crate::graph::{Graph, Recording};
+    #[pymodule_export]
     use crate::job::Job;
     #[pymodule_export]
     use crate::log::{close_log, take_log, wait_for_log};
@@ -43,6 +47,8 @@ mod _native {
     use crate::profile::{merge_profiles, read_profile, save_profile, summarize_profile};
     #[pymodule_export]
     use crate::runtime::Runtime;
+    #[pymodule_export]
+    use crate::symbol::{Symbol, calculate};
     #[pymodule_export]
     use crate::tensor::Tensor;
 

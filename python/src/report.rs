@@ -10,7 +10,11 @@ pub fn json(report: impl Serialize) -> PyResult<String> {
     serde_json::to_string(&report).map_err(|error| Error::new_err(error.to_string()))
 }
 
-/// A pair of the selection, and its reason as a sentence.
 pub fn selection_json(selection: &KernelSelection) -> PyResult<String> {
-    json((selection, selection.reason.to_string()))
+    json(with_reason(selection))
+}
+
+/// A pair of the selection, and its reason as a sentence.
+pub fn with_reason(selection: &KernelSelection) -> (&KernelSelection, String) {
+    (selection, selection.reason.to_string())
 }

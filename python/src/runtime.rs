@@ -12,6 +12,7 @@ use pyo3::types::PyDict;
 
 use crate::arguments::{Keywords, arguments};
 use crate::error::raise;
+use crate::graph::Recording;
 use crate::job::Job;
 use crate::options::Options;
 use crate::prepared::PreparedJob;
@@ -139,6 +140,14 @@ impl Runtime {
         let keywords = Vec::from_iter(keywords);
         let job = wait_if_needed(py, self.job(operation, &keywords, options)?.prepare_async())?;
         Ok(PreparedJob::new(operation, job))
+    }
+
+    fn record(&self, name: &str) -> PyResult<Recording> {
+        self.0.get()?.record(name).map(Recording::new).map_err(raise)
+    }
+
+    fn is_recording(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_recording())
     }
 
     /// `file` is the path to read. If `text` is given, it is only the name that errors use.

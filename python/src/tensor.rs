@@ -9,6 +9,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use crate::error::raise;
 use crate::process::ProcessLocal;
+use crate::symbol::{from_symbol, to_symbol};
 use crate::wait::{wait, wait_if_needed};
 
 #[pyclass(frozen, module = "kernelyard._native")]
@@ -22,8 +23,9 @@ impl From<kernelyard::Tensor> for Tensor {
 
 #[pymethods]
 impl Tensor {
-    fn shape(&self) -> PyResult<Vec<usize>> {
-        Ok(self.0.get()?.shape().into())
+    /// A length that varies between a graph's calls is a symbol.
+    fn shape<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        self.0.get()?.sizes().into_iter().map(|size| from_symbol(py, size)).collect()
     }
 
     /// The type's name, and its size.
@@ -32,13 +34,18 @@ impl Tensor {
         Ok((dtype.to_string(), dtype.size()))
     }
 
-    fn reshape(&self, shape: Vec<usize>) -> PyResult<Self> {
-        self.0.get()?.reshape(shape).map(Self::from).map_err(raise)
+    fn reshape(&self, shape: Vec<Bound<PyAny>>) -> PyResult<Self> {
+        let sizes = shape.iter().map(to_symbol).collect::<PyResult<Vec<_>>>()?;
+        self.0.get()?.reshape_to(&sizes).map(Self::from).map_err(raise)
     }
 
-    fn slice(&self, axis: usize, start: usize, end: usize, step: isize) -> PyResult<Self> {
-        let range = self.0.get()?.slice(axis, start..end);
-        range.and_then(|range| range.step_by(axis, step)).map(Self::from).map_err(raise)
+    fn narrow(&self, axis: usize, start: &Bound<PyAny>, len: &Bound<PyAny>) -> PyResult<Self> {
+        let (start, len) = (to_symbol(start)?, to_symbol(len)?);
+        self.0.get()?.narrow(axis, start, len).map(Self::from).map_err(raise)
+    }
+
+    fn step_by(&self, axis: usize, step: isize) -> PyResult<Self> {
+        self.0.get()?.step_by(axis, step).map(Self::from).map_err(raise)
     }
 
     fn permute(&self, axes: Vec<usize>) -> PyResult<Self> {

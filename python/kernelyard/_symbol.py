@@ -1,0 +1,88 @@
+"""A scalar that has no value while a graph is recorded."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from . import _native
+
+
+def _operator(sign: str, is_reflected: bool = False) -> Callable[["Symbol", object], Any]:
+    def apply(self: "Symbol", other: object) -> Any:
+        if isinstance(other, np.generic):
+            other = other.item()
+        if not isinstance(other, Symbol | int | float):
+            return NotImplemented
+        a, b = (other, self) if is_reflected else (self, other)
+        return from_native(_native.calculate(to_native(a), sign, to_native(b)))
+
+    return apply
+
+
+def _refusal(use: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise TypeError(
+            f"a graph's scalar cannot be {use}, since it may change at each call and the function "
+            "runs only once. Use it in arithmetic, an index, a reshape or a job; or, if it is "
+            "fixed, let the function take it from outside and not as an argument"
+        )
+
+    return refuse
+
+
+class Symbol:
+    """What a graph's function sees in place of a number or a flag that may change between calls.
+
+    It takes arithmetic, and serves as an index, a length or a job's scalar. Its value cannot be
+    read, so that no one call's value becomes part of the graph.
+    """
+
+    __slots__ = ("_handle", "_is_flag")
+
+    # Makes NumPy's numbers defer to the symbol's operators.
+    __array_priority__ = 1000
+
+    def __init__(self, handle: _native.Symbol, is_flag: bool = False) -> None:
+        self._handle = handle
+        self._is_flag = is_flag
+
+    __add__, __radd__ = _operator("+"), _operator("+", is_reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", is_reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", is_reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", is_reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", is_reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", is_reflected=True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", is_reflected=True)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    __bool__ = _refusal("a condition")
+    __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __abs__ = _refusal("compared")
+    __int__ = __index__ = __float__ = __complex__ = _refusal("converted to a number")
+    __round__ = __trunc__ = __floor__ = __ceil__ = _refusal("rounded")
+    __array__ = _refusal("put in an array")
+    __hash__ = _refusal("hashed")
+
+    def __repr__(self) -> str:
+        return "<Symbol>"
+
+
+def to_native(number: Any) -> Any:
+    """A symbol's handle. Anything else stays as it is."""
+    return number._handle if type(number) is Symbol else number
+
+
+def from_native(number: int | _native.Symbol) -> Any:
+    """An `int` or a `Symbol`. To a type checker, a symbol is the number that it stands for."""
+    return number if isinstance(number, int) else Symbol(number)
