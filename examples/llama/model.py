@@ -30,6 +30,8 @@ class Model:
         self.rt, self.config, self.weights = rt, config, weights
         self.frequencies = rt.tensor(config.frequencies)
         self.caches = [Cache(rt, config, weights.dtype, length) for _ in weights.layers]
+        # Recorded for one token, and replayed at every `past`.
+        self.step = rt.graph(self.predict)
 
     def generate(self, prompt: list[int], count: int, ends: list[int]) -> Iterator[int]:
         """The next `count` tokens, or those before the first of `ends`."""
@@ -38,15 +40,20 @@ class Model:
             # Few at first, so that the text starts at once, and a short one wastes few steps.
             queued = []
             for _ in range(min(max(made, 1), AHEAD, count - made)):
-                logits = self.forward(tokens, past)
-                past += tokens.shape[0]
-                tokens = self.rt.call("argmax_rows", x=logits)
+                # The prompt is read only once, so its jobs are not worth recording.
+                predict = self.step if past else self.predict
+                tokens, past = predict(tokens, past), past + tokens.shape[0]
                 queued.append(tokens)
             made += len(queued)
             for tensor in queued:
                 if (token := tensor.numpy().item()) in ends:
                     return
                 yield token
+
+    def predict(self, tokens: ky.Tensor, past: int) -> ky.Tensor:
+        """The likeliest token after these, which follow the first `past`."""
+        token: ky.Tensor = self.rt.call("argmax_rows", x=self.forward(tokens, past))
+        return token
 
     def forward(self, tokens: ky.Tensor, past: int) -> ky.Tensor:
         """Takes in the tokens that follow the first `past`, and gives the next one's logits.
