@@ -26,7 +26,7 @@ def rebuild(nesting: Nesting, leaves: Iterator[Any]) -> Any:
     items = [rebuild(each, leaves) for each in inner]
     if keys is not None:
         return dict(zip(keys, items, strict=True))
-    return getattr(kind, "_make", kind)(items)
+    return kind._make(items) if hasattr(kind, "_make") else kind(items)
 
 
 def leaf_names(value: Any, name: str) -> list[str]:

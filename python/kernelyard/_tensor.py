@@ -155,7 +155,7 @@ def _integers(given: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(map(operator.index, [given] if isinstance(given, SupportsIndex) else given))
 
 
-def _checked_shape(axes: tuple[int, ...]) -> tuple[int, ...]:
+def _checked_shape(axes: tuple[Any, ...]) -> tuple[Any, ...]:
     if not all(type(axis) is Symbol or 0 <= axis < 2**63 for axis in axes):
         raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
     return axes
