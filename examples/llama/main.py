@@ -9,7 +9,8 @@ import time
 from itertools import tee
 from pathlib import Path
 
-from model import Model
+from decoder import Decoder
+from model import Llama
 from text import stream_text
 from weights import Precision, load_weights, random_weights
 
@@ -41,6 +42,7 @@ def parse() -> argparse.Namespace:
         help="for speed runs: weights from this seed, and the prompt's bytes as tokens",
     )
     add("--repeat", type=natural, default=1, help="generate this many times over")
+    add("--explain", action="store_true", help="at the end, show what serves each job of a step")
     add("--device", action="append", help="cpu, gpu or a device's name (default: every device)")
     add("--f32", action="store_true", help="compute in f32, and not in bf16")
     add("--q4", action="store_true", help="quantise the products' weights to 4 bits")
@@ -61,12 +63,12 @@ def run(rt: ky.Runtime, args: argparse.Namespace) -> None:
     else:
         # A speed run goes on to its last token.
         weights, ends = random_weights(rt, config, precision, seed), []
-    model = Model(rt, config, weights, length)
+    decoder = Decoder(rt, Llama(rt, config, weights, length), length)
 
     first = None
     for _ in range(args.repeat):
         started = time.perf_counter()
-        streamed, kept = tee(model.generate(prompt, args.tokens, ends))
+        streamed, kept = tee(decoder.generate(prompt, args.tokens, ends))
         if first is None and tokenizer:
             print(args.prompt, end="", flush=True)
             for piece in stream_text(tokenizer, prompt, streamed):
@@ -79,6 +81,8 @@ def run(rt: ky.Runtime, args: argparse.Namespace) -> None:
         print(f"{speed:.1f} tokens/s, with the prompt's time", file=sys.stderr)
         if tokens != first:
             print("These tokens differ from the first round's.", file=sys.stderr)
+    if args.explain:
+        print(decoder.step.explain(0), file=sys.stderr)
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
-"""Llama's forward pass, and the loop that generates with it."""
+"""Llama's forward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,6 @@ from weights import Linear, Quantized, Weights
 
 import kernelyard as ky
 from config import Config
-
-# The most tokens that are submitted before any is read, so that the device seldom waits.
-AHEAD = 16
 
 
 class Cache:
@@ -23,37 +20,13 @@ class Cache:
         self.keys, self.values = self.both[:, 0], self.both[:, 1].reshape((length, -1))
 
 
-class Model:
+class Llama:
     """A model for texts of up to `length` tokens."""
 
     def __init__(self, rt: ky.Runtime, config: Config, weights: Weights, length: int) -> None:
         self.rt, self.config, self.weights = rt, config, weights
         self.frequencies = rt.tensor(config.frequencies)
         self.caches = [Cache(rt, config, weights.dtype, length) for _ in weights.layers]
-        # Recorded for one token, and replayed at every `past`.
-        self.step = rt.graph(self.predict)
-
-    def generate(self, prompt: list[int], count: int, ends: list[int]) -> Iterator[int]:
-        """The next `count` tokens, or those before the first of `ends`."""
-        tokens, past, made = self.rt.tensor(np.array(prompt, np.uint32)), 0, 0
-        while made < count:
-            # Few at first, so that the text starts at once, and a short one wastes few steps.
-            queued = []
-            for _ in range(min(max(made, 1), AHEAD, count - made)):
-                # The prompt is read only once, so its jobs are not worth recording.
-                predict = self.step if past else self.predict
-                tokens, past = predict(tokens, past), past + tokens.shape[0]
-                queued.append(tokens)
-            made += len(queued)
-            for tensor in queued:
-                if (token := tensor.numpy().item()) in ends:
-                    return
-                yield token
-
-    def predict(self, tokens: ky.Tensor, past: int) -> ky.Tensor:
-        """The likeliest token after these, which follow the first `past`."""
-        token: ky.Tensor = self.rt.call("argmax_rows", x=self.forward(tokens, past))
-        return token
 
     def forward(self, tokens: ky.Tensor, past: int) -> ky.Tensor:
         """Takes in the tokens that follow the first `past`, and gives the next one's logits.

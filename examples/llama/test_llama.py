@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import pytest
 import seeded
+from decoder import Decoder
 from ml_dtypes import bfloat16
-from model import Model
+from model import Llama
 from safetensors.numpy import save_file
 from text import stream_text
 from tokenizers import Tokenizer
@@ -50,9 +51,9 @@ def save(tiny: dict[str, Any], folder: Path) -> Files:
     return Files(str(folder))
 
 
-def load(rt: ky.Runtime, files: Files, precision: Precision) -> Model:
+def load(rt: ky.Runtime, files: Files, precision: Precision) -> Decoder:
     config = Config(files.json("config.json"))
-    return Model(rt, config, load_weights(rt, config, precision, files), 32)
+    return Decoder(rt, Llama(rt, config, load_weights(rt, config, precision, files), 32), 32)
 
 
 def example(cache: Path, *flags: str) -> subprocess.CompletedProcess[str]:
@@ -74,9 +75,10 @@ def test_random_weights_give_the_tokens_of_transformers_in_every_round(tmp_path:
     (tmp_path / "config.json").write_text(json.dumps(tiny["config"]))
     prompt, tokens = bytes(tiny["exact"]["prompt"]).decode(), tiny["exact"]["tokens"]
     flags = [f"--model={tmp_path}", f"--random-weights={RECORD['seed']}", "--repeat=2", "--f32"]
-    run = example(tmp_path, *flags, f"--prompt={prompt}", f"--tokens={len(tokens)}")
+    run = example(tmp_path, *flags, f"--prompt={prompt}", f"--tokens={len(tokens)}", "--explain")
     assert run.stdout == f"{tokens}\n", run.stderr
     assert run.stderr.count("tokens/s") == 2 and "differ" not in run.stderr
+    assert re.search(r"causal_attention.* cpu ", run.stderr)
 
 
 @pytest.mark.parametrize("q4", [False, True])
@@ -85,25 +87,25 @@ def test_random_weights_give_the_tokens_of_transformers_in_every_round(tmp_path:
 def test_every_variant_of_the_architecture_agrees_with_transformers(
     rt: ky.Runtime, tmp_path: Path, tiny: dict[str, Any], f32: bool, q4: bool
 ) -> None:
-    model = load(rt, save(tiny, tmp_path), Precision(f32, q4))
+    decoder = load(rt, save(tiny, tmp_path), Precision(f32, q4))
     run = tiny["quantized" if q4 else "exact"]
     if f32:
-        assert list(model.generate(run["prompt"], len(run["tokens"]), [])) == run["tokens"]
+        assert list(decoder.generate(run["prompt"], len(run["tokens"]), [])) == run["tokens"]
     text = rt.tensor(np.array(run["prompt"] + run["tokens"][:-1], np.uint32))
-    logits = model.forward(text, 0).numpy()[0, :: run["stride"]].astype(np.float64)
+    logits = decoder.model.forward(text, 0).numpy()[0, :: run["stride"]].astype(np.float64)
     error = np.linalg.norm(logits - run["logits"]) / np.linalg.norm(run["logits"])
     assert error < (1e-4 if f32 else 0.05)
 
 
 def test_the_text_stops_before_the_first_end_token(rt: ky.Runtime, tmp_path: Path) -> None:
     files, run = save(RECORD["tiny"][0], tmp_path), RECORD["tiny"][0]["exact"]
-    model, tokens = load(rt, files, F32), run["tokens"]
+    decoder, tokens = load(rt, files, F32), run["tokens"]
     for file, ends, length in [
         ("config.json", tokens[5], 5),
         ("generation_config.json", [tokens[7], tokens[6]], 6),
     ]:
         (tmp_path / file).write_text(json.dumps({"eos_token_id": ends}))
-        assert list(model.generate(run["prompt"], 19, end_tokens(files))) == tokens[:length]
+        assert list(decoder.generate(run["prompt"], 19, end_tokens(files))) == tokens[:length]
 
 
 def test_a_character_that_is_split_over_tokens_is_shown_once_it_is_whole() -> None:
