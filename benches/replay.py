@@ -8,6 +8,7 @@ import csv
 import json
 import math
 import subprocess
+import tempfile
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import Any
@@ -31,6 +32,34 @@ def search(binary: Path, table: Path, seed: int, times: list[float]) -> list[flo
     result = replay(binary, "search", table, seed, "--trials", "200")
     best = [min(times[row] for row in result["rows"][:count]) for count in (50, 100, 200)]
     return [min(times) / time for time in best] + [1e3 * result["slowest_decision_seconds"]]
+
+
+def with_history(binary: Path, tables: list[Path], seed: int) -> list[float]:
+    """The share of the first table's optimum after 10, 25 and 50 trials: from nothing, with the
+    other tables as history, and with its own inverse as history."""
+    times = [float(row["time_ms"] or math.inf) for row in read(tables[0])]
+    shares = []
+    with tempfile.TemporaryDirectory() as folder:
+        inverse = Path(folder, "inverse.csv")
+        write_inverse(tables[0], inverse)
+        for history in ([], tables[1:], [inverse]):
+            flags = [f"--history={other}" for other in history]
+            rows = replay(binary, "search", tables[0], seed, "--trials", "50", *flags)["rows"]
+            shares += [min(times) / min(times[row] for row in rows[:n]) for n in (10, 25, 50)]
+    return shares
+
+
+def write_inverse(table: Path, path: Path) -> None:
+    """Writes the most misleading history, in which the table's slowest variant is the fastest."""
+    rows = read(table)
+    for row in rows:
+        row.pop("stddev_ms", None)
+        if row["time_ms"]:
+            row["time_ms"] = str(1 / float(row["time_ms"]))
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def live(binary: Path, table: Path, seed: int, times: list[float]) -> list[float]:
@@ -57,9 +86,27 @@ def shapes(binary: Path, table: Path, seed: int) -> float:
     )
 
 
+def print_table(titles: list[str], lines: list[tuple[str, list[float]]]) -> None:
+    if not lines:
+        return
+    means = [fmean(each) for each in zip(*(figures for _, figures in lines), strict=True)]
+    print("| table |", " | ".join(titles), "|")
+    print("|---" * (1 + len(titles)) + "|")
+    for name, figures in [*lines, ("mean", means)]:
+        print(f"| {name} |", " | ".join(f"{figure:.3f}" for figure in figures), "|")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--search", type=Path, nargs="*", default=[], help="tables of variants")
+    parser.add_argument(
+        "--history",
+        type=Path,
+        nargs="+",
+        action="append",
+        default=[],
+        help="tables of one kernel, each searched with the others as history (repeatable)",
+    )
     parser.add_argument("--shapes", type=Path, nargs="*", default=[], help="tables of shapes")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=0)
@@ -67,8 +114,6 @@ def main() -> None:
     args = parser.parse_args()
     seeds = range(args.first_seed, args.first_seed + args.seeds)
 
-    print("| table | 50 | 100 | 200 | slowest choice, ms | at job 1,000 | total | over budget |")
-    print("|---" * 8 + "|")
     lines = []
     for table in args.search:
         times = [float(row["time_ms"] or math.inf) for row in read(table)]
@@ -77,17 +122,19 @@ def main() -> None:
             for seed in seeds
         ]
         # A slowest choice is now and then a pause of the whole process.
-        lines.append(
-            [
-                (median if at == 3 else fmean)(each)
-                for at, each in enumerate(zip(*runs, strict=True))
-            ]
-        )
-        print(f"| {table.stem} |", " | ".join(f"{figure:.3f}" for figure in lines[-1]), "|")
-    if lines:
-        print(
-            "| mean |", " | ".join(f"{fmean(each):.3f}" for each in zip(*lines, strict=True)), "|"
-        )
+        columns = enumerate(zip(*runs, strict=True))
+        lines.append((table.stem, [(median if at == 3 else fmean)(each) for at, each in columns]))
+    titles = ["50", "100", "200", "slowest choice, ms", "at job 1,000", "total", "over budget"]
+    print_table(titles, lines)
+
+    lines = []
+    for group in args.history:
+        for at, table in enumerate(group):
+            tables = [table, *group[:at], *group[at + 1 :]]
+            runs = [with_history(args.binary, tables, seed) for seed in seeds]
+            lines.append((table.stem, [fmean(each) for each in zip(*runs, strict=True)]))
+    print_table(["10", "25", "50", "10 with history", "25", "50", "10 misled", "25", "50"], lines)
+
     for table in args.shapes:
         slowdown = fmean(shapes(args.binary, table, seed) for seed in seeds)
         print(f"{table.stem}: {slowdown:.3f}")

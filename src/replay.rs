@@ -11,6 +11,7 @@ use indexmap::IndexSet;
 
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, Constraints, Point, Problem};
+use kernelyard_core::profile::{DeviceEntry, ProfileData};
 use kernelyard_core::selector::scripted::ScriptedRuntime;
 
 /// One variant, or one shape.
@@ -21,6 +22,26 @@ pub struct Row {
     pub milliseconds: Vec<Option<f64>>,
     /// The standard deviation of one run.
     pub deviation: f64,
+}
+
+/// The profile that searches of other tables leave, as if each had run on a device of its own.
+#[derive(Default)]
+pub struct History(ProfileData);
+
+impl History {
+    /// Searches a table. `axes` has a number for each of its parameters: that parameter's position
+    /// in the table that will be replayed, or any larger number if it has none.
+    pub fn add(&mut self, rows: &[Row], axes: &[usize], seed: u64) -> Result<()> {
+        /// As many as a search in the runtime tries at most.
+        const TRIALS: usize = 200;
+
+        let number = self.0.devices.len();
+        // Another device shares neither its default nor its noise with the replay.
+        let seed = Rng::with_seed(seed).u64(..).wrapping_add(number as u64);
+        let (_, entry) = run_search(rows, axes, TRIALS, Self::default(), seed)?;
+        self.0.devices.insert(format!("history {number}"), entry);
+        Ok(())
+    }
 }
 
 /// What was run.
@@ -37,24 +58,39 @@ pub struct Log {
 }
 
 /// Tries this many variants, with no budget.
-pub fn search(rows: &[Row], trials: usize, seed: u64) -> Result<Log> {
+pub fn search(rows: &[Row], trials: usize, history: History, seed: u64) -> Result<Log> {
+    Ok(run_search(rows, &own_axes(rows), trials, history, seed)?.0)
+}
+
+fn run_search(
+    rows: &[Row],
+    axes: &[usize],
+    trials: usize,
+    history: History,
+    seed: u64,
+) -> Result<(Log, DeviceEntry)> {
     let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
-    let (mut runtime, problem, points) = variants(rows, random.usize(..rows.len().max(1)), seed)?;
-    runtime.search(&problem, trials, &mut |kernel: &ComputeKernel, _| {
+    let first = random.usize(..rows.len().max(1));
+    let (mut runtime, problem, points) = variants(rows, axes, first, history, seed)?;
+    let entry = runtime.search(&problem, trials, &mut |kernel: &ComputeKernel, _| {
         let row = points.get_index_of(&kernel.point)?;
         log.trials.push([0, row]);
         rows[row].run(0, &mut random)
     });
-    Ok(Log { slowest_decision: runtime.slowest_decision, ..log })
+    Ok((Log { slowest_decision: runtime.slowest_decision, ..log }, entry))
+}
+
+fn own_axes(rows: &[Row]) -> Vec<usize> {
+    (0..rows.first().map_or(0, |row| row.values.len())).collect()
 }
 
 /// Serves jobs under the budget, with a random working row as the reference.
-pub fn live(rows: &[Row], jobs: usize, seed: u64) -> Result<Log> {
+pub fn live(rows: &[Row], jobs: usize, history: History, seed: u64) -> Result<Log> {
     let (mut random, mut log) = (Rng::with_seed(seed), Log::default());
     let working =
         Vec::from_iter((0..rows.len()).filter(|&row| rows[row].milliseconds[0].is_some()));
     let reference = random.choice(working).ok_or_else(|| Error::config("no row has a time"))?;
-    let (mut runtime, problem, points) = variants(rows, reference, seed)?;
+    let (mut runtime, problem, points) = variants(rows, &own_axes(rows), reference, history, seed)?;
     for job in 0..jobs {
         runtime.serve(&problem, &mut |kernel: &ComputeKernel, is_trial| {
             let row = points.get_index_of(&kernel.point)?;
@@ -92,6 +128,7 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
         &toml,
         crate::settings::Selector { seed, max_trial: Duration::ZERO, ..Default::default() },
         None,
+        History::default(),
     )?;
     let operation = runtime.implementations.operation.clone();
     let problem = |row: &Row| {
@@ -131,7 +168,9 @@ pub fn shapes(rows: &[Row], seed: u64) -> Result<Log> {
 /// Also returns its problem, and each row's point.
 fn variants(
     rows: &[Row],
+    axes: &[usize],
     first: usize,
+    history: History,
     seed: u64,
 ) -> Result<(ScriptedRuntime, Problem, IndexSet<Point>)> {
     let default = rows.get(first).ok_or_else(|| Error::config("the table has no rows"))?;
@@ -140,11 +179,11 @@ fn variants(
          [[kernel]]\nname = 'rows'\nfunction = 'none'\nany_shape = true\nreference = true\n",
     );
     let (mut points, mut stride) = (vec![0; rows.len()], 1u64);
-    for (axis, own) in default.values.iter().enumerate() {
+    for (axis, (own, name)) in default.values.iter().zip(axes).enumerate() {
         let others = BTreeSet::from_iter(rows.iter().map(|row| row.values[axis].to_bits()));
         let values = IndexSet::<u64>::from_iter([own.to_bits()].into_iter().chain(others));
         toml += &format!(
-            "tune.P{axis} = {:?}\n",
+            "tune.P{name} = {:?}\n",
             Vec::from_iter(values.iter().map(|&bits| f64::from_bits(bits)))
         );
         let next = stride
@@ -167,7 +206,7 @@ fn variants(
     // With no limit on a trial, the unit of the table's times does not matter.
     let settings =
         crate::settings::Selector { seed, max_trial: Duration::MAX, ..Default::default() };
-    let runtime = timed_runtime(&toml, settings, Some(points.clone()))?;
+    let runtime = timed_runtime(&toml, settings, Some(points.clone()), history)?;
     let problem = Problem::new(&runtime.implementations.operation, [("n", 1 << 20)])?;
     Ok((runtime, problem, points))
 }
@@ -177,8 +216,10 @@ fn timed_runtime(
     toml: &str,
     settings: crate::settings::Selector,
     listed: Option<IndexSet<Point>>,
+    history: History,
 ) -> Result<ScriptedRuntime> {
-    let (mut runtime, started) = (ScriptedRuntime::new(toml, settings, listed)?, Instant::now());
+    let mut runtime = ScriptedRuntime::new(toml, settings, listed, history.0)?;
+    let started = Instant::now();
     runtime.clock = Box::new(move || started.elapsed());
     Ok(runtime)
 }

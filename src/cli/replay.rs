@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use kernelyard::Result;
-use kernelyard::replay::{self, Log};
+use kernelyard::replay::{self, History, Log};
 use serde_json::{Value, json};
 
 use crate::error::file_error;
@@ -20,6 +20,8 @@ pub enum Replay {
     Search {
         #[command(flatten)]
         table: Table,
+        #[command(flatten)]
+        history: OtherTables,
         /// The variants to try
         #[arg(long, default_value = "100", value_parser = clap::value_parser!(u32).range(1..=100_000))]
         trials: u32,
@@ -28,6 +30,8 @@ pub enum Replay {
     Live {
         #[command(flatten)]
         table: Table,
+        #[command(flatten)]
+        history: OtherTables,
         /// The jobs to serve
         #[arg(long, default_value = "20000", value_parser = clap::value_parser!(u32).range(1..=100_000_000))]
         jobs: u32,
@@ -49,6 +53,26 @@ pub struct Table {
     seed: u64,
 }
 
+#[derive(Args)]
+pub struct OtherTables {
+    /// The same kernel's table from another device or shape, to search first and start from (repeatable)
+    #[arg(long = "history", value_name = "OTHER")]
+    paths: Vec<PathBuf>,
+}
+
+impl OtherTables {
+    fn search(&self, replayed: &Timings, seed: u64) -> Result<History> {
+        let mut history = History::default();
+        for path in &self.paths {
+            let mut other = timings::read(path)?;
+            check_variants(&other, path)?;
+            let axes = other.align_with(replayed, path)?;
+            history.add(&other.rows, &axes, seed).map_err(|error| file_error(path, error))?;
+        }
+        Ok(history)
+    }
+}
+
 impl Replay {
     pub fn execute(&self, json: bool) -> Result<()> {
         let (Self::Search { table, .. } | Self::Live { table, .. } | Self::Shapes { table }) = self;
@@ -56,12 +80,15 @@ impl Replay {
         if !matches!(self, Self::Shapes { .. }) {
             check_variants(&timings, path)?;
         }
-        let log = match *self {
-            Self::Search { trials, .. } => {
-                replay::search(&timings.rows, trials as usize, table.seed)
+        let (rows, seed) = (&timings.rows, table.seed);
+        let log = match self {
+            Self::Search { trials, history, .. } => {
+                replay::search(rows, *trials as usize, history.search(&timings, seed)?, seed)
             }
-            Self::Live { jobs, .. } => replay::live(&timings.rows, jobs as usize, table.seed),
-            Self::Shapes { .. } => replay::shapes(&timings.rows, table.seed),
+            Self::Live { jobs, history, .. } => {
+                replay::live(rows, *jobs as usize, history.search(&timings, seed)?, seed)
+            }
+            Self::Shapes { .. } => replay::shapes(rows, seed),
         };
         let log = log.map_err(|error| file_error(path, error))?;
         let (text, mut report) = match self {

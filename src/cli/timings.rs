@@ -1,5 +1,6 @@
 //! A table of recorded times, as a tuner or a spreadsheet saves it.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use csv::StringRecord;
@@ -24,6 +25,78 @@ pub struct Timings {
     pub rows: Vec<Row>,
     /// The titles of the other columns, and each row's cells in them.
     pub labels: Vec<Vec<(String, String)>>,
+}
+
+impl Timings {
+    /// Makes this table's values comparable with those of `main`, and warns of what does not fit.
+    /// Returns each parameter's position in `main`, or a position beyond those if it has none.
+    pub fn align_with(&mut self, main: &Self, path: &Path) -> Result<Vec<usize>> {
+        let (titles, main_titles) = (self.titles(), main.titles());
+        let mut axes = Vec::new();
+        for (column, title) in titles.iter().enumerate() {
+            let is_match =
+                |axis: &usize| plain(&main_titles[*axis]) == plain(title) && !axes.contains(axis);
+            let axis = (0..main_titles.len()).find(is_match);
+            axes.push(axis.unwrap_or(main_titles.len() + column));
+        }
+        let (shared, extra): (Vec<_>, Vec<_>) =
+            (0..axes.len()).partition(|&column| axes[column] < main_titles.len());
+        if shared.is_empty() {
+            let [own, main] = [titles, main_titles].map(|titles| titles.join("`, `"));
+            let why = format!(
+                "it has the parameters `{own}` and the replayed table has `{main}`, so it is no history of the same kernel"
+            );
+            return Err(file_error(path, why));
+        }
+        let path = path.display();
+        for title in extra.into_iter().map(|column| &titles[column]) {
+            tracing::warn!("{path}: the replayed table has no `{title}`, so it is ignored");
+        }
+        for (_, title) in main_titles.iter().enumerate().filter(|(axis, _)| !axes.contains(axis)) {
+            tracing::warn!("{path}: it has no `{title}`, so that is taken to be the default");
+        }
+
+        let mut fits = vec![true; self.rows.len()];
+        for column in shared {
+            let axis = axes[column];
+            let known: HashMap<_, _> = (0..main.rows.len())
+                .map(|row| (main.key(row, axis), main.rows[row].values[axis]))
+                .collect();
+            for (row, fits) in fits.iter_mut().enumerate() {
+                let found = known.get(&self.key(row, column));
+                let value = &mut self.rows[row].values[column];
+                *fits &= found.is_some();
+                // Each table numbers its own words. One that `main` lacks must match none of those.
+                match found {
+                    Some(&same) => *value = same,
+                    None if is_word(*value) => *value -= 0.5,
+                    None => {}
+                }
+            }
+        }
+        let misfits = fits.iter().filter(|&&fits| !fits).count();
+        if 2 * misfits > fits.len() {
+            tracing::warn!(
+                "{path}: {misfits} of its {} rows have a value that the replayed table lacks, and are of no use",
+                fits.len()
+            );
+        }
+        Ok(axes)
+    }
+
+    fn titles(&self) -> Vec<String> {
+        self.labels.iter().take(1).flatten().map(|(title, _)| title.clone()).collect()
+    }
+
+    /// The same text for the same value, however a table writes it.
+    fn key(&self, row: usize, column: usize) -> String {
+        let value = self.rows[row].values[column];
+        if is_word(value) { self.labels[row][column].1.to_lowercase() } else { value.to_string() }
+    }
+}
+
+fn is_word(value: f64) -> bool {
+    value == FIRST_WORD - (FIRST_WORD - value).round().abs()
 }
 
 pub fn read(path: &Path) -> Result<Timings> {

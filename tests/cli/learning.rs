@@ -124,6 +124,51 @@ fn replay_finds_the_best_row_however_the_table_was_saved() {
 }
 
 #[test]
+fn replay_starts_from_another_table_as_far_as_it_fits() {
+    let shell = Shell::new();
+    let table = |header: &str, line: fn(i32, &str, f64) -> String| {
+        let rows = (0..30).flat_map(|x| {
+            [("rows", 2.0), ("tiles", 0.0), ("columns", 1.0)]
+                .map(|(order, extra)| line(x, order, 1.5 + extra + f64::from((x - 21).abs())))
+        });
+        let mut rows = Vec::from_iter(rows);
+        if header.contains(';') {
+            rows.reverse();
+        }
+        format!("{header}\n{}\n", rows.join("\n"))
+    };
+    shell.write(
+        "main.csv",
+        table("tile_x,order,time_ms", |x, order, ms| format!("{x},{order},{ms}")),
+    );
+    // Its columns, rows and words are in another order, and it has one more column.
+    let sheet = table("Time (ms);Order;unroll;Tile X", |x, order, ms| {
+        format!("{};{};4;{x},0", ms.to_string().replace('.', ","), order.to_uppercase())
+    });
+    shell.write("sheet.csv", format!("\u{feff}{sheet}"));
+    shell.write("part.csv", "tile_x,time_ms\n100,1\n200,2\n3,3");
+    shell.write("other.csv", "block,time_ms\n1,1");
+    shell.write("twice.csv", "tile_x,time_ms\n1,1\n1,2");
+
+    let search = "replay search main.csv --trials 2 --history sheet.csv --history part.csv";
+    assert_eq!(shell.json(search)["share_of_optimum"], 1.0);
+    let live = shell.json("replay live main.csv --jobs 200 --history sheet.csv");
+    let mut tried = live["trials"].as_array().unwrap().iter().map(|trial| &trial[1]);
+    assert_eq!(tried.find(|&row| *row != live["served"][0]), Some(&json!(21 * 3 + 1)));
+    let notes = String::from_utf8(shell.command(search).output().unwrap().stderr).unwrap();
+    for note in ["has no `unroll`", "part.csv: it has no `order`", "part.csv: 2 of its 3 rows"] {
+        assert!(notes.contains(note), "{notes}");
+    }
+    shell.fails(
+        "replay search main.csv --history other.csv",
+        1,
+        "other.csv: it has the parameters `block`",
+    );
+    shell.fails("replay search main.csv --history twice.csv", 1, "twice.csv: rows 0 and 1");
+    shell.fails("replay search main.csv --history missing.csv", 1, "missing.csv");
+}
+
+#[test]
 fn explain_proves_a_pinned_kernel_and_refuses_a_misspelt_pin() {
     let (shell, explain) = (Shell::new(), "explain softmax rows=64 cols=1000 --device cpu --pin");
     assert_eq!(shell.json(&format!("{explain} softmax/scalar"))["chosen"]["kernel"], "scalar");

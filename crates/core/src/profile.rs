@@ -181,13 +181,6 @@ impl ProfileData {
     pub fn device_mut(&mut self, device: &DeviceInfo) -> &mut DeviceEntry {
         self.devices.entry(key(device)).or_default()
     }
-
-    /// The other devices' entries, and then this one's.
-    pub fn all_devices(&self, device: &DeviceInfo) -> impl Iterator<Item = &DeviceEntry> {
-        let own = key(device);
-        let others = self.devices.iter().filter(move |(key, _)| **key != own);
-        others.map(|(_, entry)| entry).chain(self.device(device))
-    }
 }
 
 impl DeviceEntry {

@@ -1,11 +1,12 @@
-//! What is shared by the problems that differ only in their extents: proofs, and the times from
-//! which a new shape is predicted.
+//! What is shared by the problems that differ only in their extents: proofs, searches, and the
+//! times from which a new shape is predicted.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::RwLock;
 
+use super::archive::SearchArchive;
 use super::measuring::CandidateRecord;
 use super::predicting::{Prediction, ShapeTiming, TimingHistory, VariantName};
 use super::proving::{Coverage, ProofStore, ReferenceKeys};
@@ -21,6 +22,7 @@ pub(crate) struct Family {
     /// Whether the profile had proofs for it. If so, `frozen` mode would serve a new shape with the
     /// best prediction and not with the reference.
     pub has_saved_proofs: bool,
+    pub searches: SearchArchive,
     operation: String,
     devices: Vec<RwLock<PerDevice>>,
     has_new_proofs: AtomicBool,
@@ -46,6 +48,7 @@ impl Family {
             name: name.into(),
             family_slot: Arc::new(FamilyTrialSlot::new(devices.into())),
             has_saved_proofs: restored.iter().any(|device| !device.proofs.is_empty()),
+            searches: SearchArchive::default(),
             operation: operation.into(),
             devices: restored.into_iter().map(RwLock::new).collect(),
             has_new_proofs: AtomicBool::new(false),

@@ -9,6 +9,7 @@
 //! | [`measuring`] | Keeps each candidate's times, picks the winner, and notices drift. |
 //! | [`budgeting`] | Works out what jobs earn for trials, and whether a trial is affordable. |
 //! | [`proving`] | Turns a trial's outcome into a verdict, and keeps proofs and quarantines. |
+//! | [`archive`] | Finds the earlier searches that a new one can start from. |
 //! | [`family`], [`context`] | Hold what is shared across shapes, and across threads. |
 //! | [`source`] | Makes the candidates for one problem on one device. |
 //! | [`searching`] | Proposes the next variant to try. |
@@ -19,6 +20,7 @@
 //! Times are seconds, as `f64`. A "log ratio" is the natural logarithm of a ratio of two times, so
 //! 0.01 is about 1%. After a change of a constant, compare the figures of `benches/replay.py`.
 
+mod archive;
 mod budgeting;
 mod context;
 mod family;

@@ -11,12 +11,13 @@ use super::learner::{Effect, Learner};
 use super::measuring::CandidateRecord;
 use super::proving::{TrialProgress, TrialResult};
 use super::searching::{Domain, Search};
+use super::source::CandidateSource;
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, DeviceInfo, DeviceKind, Implementations};
 use crate::kernel::{Limits, Point, Problem};
 use crate::message::{DeviceId, Sample, Standing, StepOutcome, TrialFunding, TrialPurpose};
 use crate::message::{Trial, TrialOutcome};
-use crate::profile::ProfileData;
+use crate::profile::{DeviceEntry, ProfileData, ShapeEntry};
 use crate::proof::{Passed, Verdict};
 use crate::route::{Choice, Routes};
 use crate::settings;
@@ -44,13 +45,14 @@ impl ScriptedRuntime {
         toml: &str,
         settings: settings::Selector,
         listed: Option<IndexSet<Point>>,
+        profile: ProfileData,
     ) -> Result<Self> {
         let parsed = Implementations::of_function("the table", toml, |_| Ok(()));
         let implementations = Arc::new(parsed?);
 
         let context = Arc::new(Context {
             listed_points: listed,
-            ..Context::new(vec![device(DeviceKind::Cpu)], settings, ProfileData::default())
+            ..Context::new(vec![device(DeviceKind::Cpu)], settings, profile)
         });
         let mut learner = Learner::new(context.clone());
         learner.set_kernels(implementations.clone());
@@ -113,20 +115,29 @@ impl ScriptedRuntime {
         Ok(choice)
     }
 
-    /// Runs only the first kernel's search, with no budget, for this many variants.
-    pub fn search(&mut self, problem: &Problem, variants: usize, run: &mut impl Script) {
-        let template = self.implementations.kernels[0].template();
-        let admit = |point| template.at(point, problem, &self.context.devices[0]).ok();
-        let domain = Domain {
-            listed: self.context.listed_points.as_ref(),
-            admit: &admit,
-            is_budgeted: false,
-        };
-        let (mut search, mut records) = (Search::new(template.clone()), Vec::new());
-        let mut random = fastrand::Rng::with_seed(self.context.settings.seed);
+    /// Runs only the first kernel's search, with no budget, for this many variants. Returns what
+    /// it would leave in a profile.
+    pub fn search(
+        &mut self,
+        problem: &Problem,
+        variants: usize,
+        run: &mut impl Script,
+    ) -> DeviceEntry {
+        let (context, implementations) = (&*self.context, &*self.implementations);
+        let (family, kernel) = (&*context.family(problem), &implementations.kernels[0]);
+        let source =
+            CandidateSource { context, problem, implementations, family, device: DeviceId(0) };
+        let (mut search, mut records) = (Search::new(kernel.template().clone()), Vec::new());
+        let mut random = fastrand::Rng::with_seed(context.settings.seed);
         while records.len() < variants {
+            let domain = Domain {
+                listed: context.listed_points.as_ref(),
+                admit: &|point| source.variant(kernel, point).ok(),
+                history: &|| source.past_searches(kernel, &records),
+                is_budgeted: false,
+            };
             let started = (self.clock)();
-            let Some(variant) = search.propose(&records, &domain, &mut random) else { return };
+            let Some(variant) = search.propose(&records, &domain, &mut random) else { break };
             self.slowest_decision = self.slowest_decision.max((self.clock)() - started);
             let mut record = CandidateRecord::new(variant, Standing::Unproven);
             match run(&record.kernel, true) {
@@ -135,6 +146,13 @@ impl ScriptedRuntime {
             }
             records.push(record);
         }
+
+        let candidates = records.iter().map(|record| record.save(false)).collect();
+        let shape = ShapeEntry { extents: problem.extents(), candidates, ..ShapeEntry::default() };
+        let mut entry = DeviceEntry::default();
+        let shapes = &mut entry.family_mut(&family.name, problem.operation().name()).shapes;
+        shapes.insert(problem.to_string(), shape);
+        entry
     }
 
     fn decide<T>(&mut self, call: impl FnOnce(&mut Learner) -> T) {
@@ -159,7 +177,7 @@ pub(super) fn device(kind: DeviceKind) -> DeviceInfo {
 }
 
 /// The script has no times for smaller shapes, so rounds at those are free and give no forecast.
-fn run_trial(trial: Trial, run: &mut impl Script) -> TrialResult {
+pub(super) fn run_trial(trial: Trial, run: &mut impl Script) -> TrialResult {
     let mut steps = Vec::new();
     for step in &trial.steps {
         let times: Option<Vec<_>> = (0..step.runs).map(|_| run(&step.kernel, true)).collect();

@@ -1,5 +1,6 @@
 //! Makes the candidates for one problem on one device, and gives each its standing.
 
+use super::archive::{Query, Ranking};
 use super::context::Context;
 use super::family::Family;
 use super::measuring::CandidateRecord;
@@ -8,6 +9,7 @@ use crate::error::Result;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Implementations, KernelDescriptor};
 use crate::kernel::{Point, Problem, Value};
 use crate::message::{DeviceId, Standing};
+use crate::profile;
 use crate::proof::Passed;
 
 /// A variant is rejected once this many processes have died in its trials. One may be chance.
@@ -99,6 +101,23 @@ impl<'a> CandidateSource<'a> {
         let variant = self.variant(kernel, kernel.template().space.point_of(values)?).ok()?;
         let record = self.record(kernel, variant);
         if record.identity == identity { Some(record) } else { None }
+    }
+
+    /// A kernel's searches at other shapes and on other devices. `records` are the problem's own
+    /// candidates on this device.
+    pub fn past_searches(
+        &self,
+        kernel: &KernelDescriptor,
+        records: &[CandidateRecord],
+    ) -> Vec<Ranking> {
+        let query = Query {
+            family: &self.family.name,
+            device: &profile::key(self.info()),
+            extents: &self.problem.extents(),
+            template: kernel.template(),
+            records,
+        };
+        self.family.searches.nearest(&self.context.profile, &query)
     }
 
     pub fn coverage(&self, kernel: &ComputeKernel) -> Coverage {

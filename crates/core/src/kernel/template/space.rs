@@ -41,6 +41,10 @@ impl Axis {
     fn digit(&self, point: Point) -> usize {
         (point.0 / self.stride % self.values.len() as u64) as usize
     }
+
+    fn with_digit(&self, point: Point, digit: usize) -> Point {
+        Point(point.0 - self.digit(point) as u64 * self.stride + digit as u64 * self.stride)
+    }
 }
 
 #[derive(Debug)]
@@ -101,7 +105,7 @@ impl Space {
         let digit = axis.values.iter().position(|listed| {
             listed == value || value.as_dtype().is_some_and(|dtype| *listed == dtype.into())
         })?;
-        Some(Point(point.0 - axis.digit(point) as u64 * axis.stride + digit as u64 * axis.stride))
+        Some(axis.with_digit(point, digit))
     }
 
     /// The point with these values and defaults for the rest, if the space has them all.
@@ -115,15 +119,20 @@ impl Space {
     }
 
     pub fn coordinates(&self, point: Point) -> Vec<Coordinate> {
-        self.axes.iter().map(|axis| axis.coordinates[axis.digit(point)]).collect()
+        let mut rest = point.0;
+        let next = |axis: &Axis| {
+            let len = axis.values.len() as u64;
+            let digit = rest % len;
+            rest /= len;
+            axis.coordinates[digit as usize]
+        };
+        self.axes.iter().map(next).collect()
     }
 
     /// `point` with one parameter drawn again.
     pub fn mutate(&self, point: Point, random: &mut fastrand::Rng) -> Point {
-        let changed = random.choice(&self.axes).and_then(|axis| {
-            self.with(point, &axis.name, &axis.values[random.usize(..axis.values.len())])
-        });
-        changed.unwrap_or(point)
+        let Some(axis) = random.choice(&self.axes) else { return point };
+        axis.with_digit(point, random.usize(..axis.values.len()))
     }
 }
 

@@ -50,6 +50,13 @@ pub(crate) fn dot(a: &[f64], b: &[f64]) -> f64 {
     sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f64>()
 }
 
+/// Subtracts the mean from some values, and returns it.
+pub(crate) fn centre(values: &mut [f64]) -> f64 {
+    let mean = values.iter().sum::<f64>() / values.len() as f64;
+    values.iter_mut().for_each(|value| *value -= mean);
+    mean
+}
+
 /// A logistic distribution of scale σ / 1.702 is within 1% of a normal one, and has a closed form.
 pub(crate) const LOGISTIC_SCALE: f64 = 1.702;
 

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use smallvec::SmallVec;
 
 use super::shape_model::{self, Observation, Prediction};
+use super::spread::Spread;
 use crate::kernel::{ComputeKernel, Fingerprint, Problem, Value};
 use crate::profile::ShapeEntry;
 
@@ -24,6 +25,7 @@ const FITTED_TIMINGS_PER_VARIANT: usize = 32;
 pub(crate) struct TimingHistory {
     /// The references, and the variants that are proven at some shape, by identity.
     variants: IndexMap<Fingerprint, Variant>,
+    spread: Spread,
 }
 
 struct Variant {
@@ -75,11 +77,9 @@ impl TimingHistory {
                     && let Some(seconds) = saved.typical_seconds()
                 {
                     let ratio = seconds / shape.guess;
-                    variant.timings.push_back(ShapeTiming::new(
-                        &shape.extents,
-                        ratio,
-                        saved.serving,
-                    ));
+                    let timing = ShapeTiming::new(&shape.extents, ratio, saved.serving);
+                    history.spread.add(&timing.position);
+                    variant.timings.push_back(timing);
                 }
             }
         }
@@ -117,7 +117,10 @@ impl TimingHistory {
         let Some(Variant { timings, .. }) = self.variants.get_mut(&identity) else { return };
         match timings.iter_mut().rfind(|earlier| earlier.position == timing.position) {
             Some(earlier) => *earlier = timing,
-            None => timings.push_back(timing),
+            None => {
+                self.spread.add(&timing.position);
+                timings.push_back(timing);
+            }
         }
         self.trim();
     }
@@ -155,12 +158,15 @@ impl TimingHistory {
     pub fn training_set(&self, problem: &Problem, identities: &[Fingerprint]) -> TrainingSet {
         let here = position(&problem.extents());
         let each = (FITTED_TIMINGS / identities.len().max(1)).clamp(1, FITTED_TIMINGS_PER_VARIANT);
-        let mut observed = Vec::new();
+        let (weights, mut observed) = (self.spread.weights(here.len()), Vec::new());
+        let distance = |timing: &ShapeTiming| -> f32 {
+            let axes = timing.position.iter().zip(&here).zip(&weights);
+            axes.map(|((there, here), weight)| weight * (there - here) * (there - here)).sum()
+        };
         for (candidate, identity) in identities.iter().enumerate() {
             let Some(Variant { timings, .. }) = self.variants.get(identity) else { continue };
             let comparable = timings.iter().filter(|timing| timing.position.len() == here.len());
-            let mut nearest =
-                Vec::from_iter(comparable.map(|it| (squared_distance(&it.position, &here), it)));
+            let mut nearest = Vec::from_iter(comparable.map(|it| (distance(it), it)));
             if nearest.len() > each {
                 nearest.select_nth_unstable_by(each, |a, b| a.0.total_cmp(&b.0));
             }
@@ -170,26 +176,33 @@ impl TimingHistory {
                 observed.push(Observation { candidate, offset, log_time: timing.log_time.into() });
             }
         }
-        TrainingSet { observed, variants: identities.len() }
+        TrainingSet { observed, weights, variants: identities.len() }
     }
 }
 
 /// A copy of some timings, so that the slow fit needs no lock on the history.
 pub(crate) struct TrainingSet {
     observed: Vec<Observation>,
+    /// Of each axis, in a squared distance.
+    weights: Vec<f32>,
     variants: usize,
 }
 
 impl TrainingSet {
     /// A prediction for each of its variants. It is empty if none of them has been timed.
     pub fn predict(&self) -> Vec<Prediction> {
-        shape_model::predict(&self.observed, self.variants)
+        shape_model::predict(&self.observed, &self.weights, self.variants)
     }
 }
 
-/// The squared distance between two shapes, in logarithms of extents.
+/// The distance between two shapes, in logarithms of extents.
 pub(crate) fn shape_distance(a: &[i64], b: &[i64]) -> f32 {
-    squared_distance(&position(a), &position(b))
+    squared_distance(&position(a), &position(b)).sqrt()
+}
+
+/// The sum of the logarithms of a shape's extents.
+pub(crate) fn log_size(extents: &[i64]) -> f32 {
+    position(extents).iter().sum()
 }
 
 fn position(extents: &[i64]) -> Position {

@@ -19,14 +19,16 @@ struct Variances {
 /// For the part that all candidates share. The roofline can be off by a large factor.
 const SHARED: Variances = Variances { level: 4.0, slope: 0.3, local: 0.3 };
 
-/// For each candidate's own part. Candidates differ less, and mostly scale alike.
-const PER_CANDIDATE: Variances = Variances { level: 1.0, slope: 0.03, local: 0.3 };
+/// For each candidate's own part. Candidates differ less. With a smaller slope, one that lost at a
+/// distant shape would look certain to lose here too, and never get another job.
+const PER_CANDIDATE: Variances = Variances { level: 1.0, slope: 0.15, local: 0.3 };
 
-/// The variance of one observation, which amounts to about 7% of noise.
-const NOISE: f64 = 0.005;
+/// The variance of one observation, about 14% of a time. Beside noise, it covers the steps that
+/// tiles and alignment put between close shapes.
+const NOISE: f64 = 0.02;
 
-/// The local term fades by a factor of e over this distance: a size about 20 times as large.
-const LENGTH_SCALE: f64 = 3.0;
+/// The local term fades by a quarter over this distance: a size about 30 times as large.
+const LENGTH_SCALE: f64 = 3.5;
 
 pub(super) struct Observation {
     pub candidate: usize,
@@ -42,9 +44,15 @@ pub(crate) struct Prediction {
     pub deviation: f64,
 }
 
-/// A prediction for each candidate. It is empty if nothing has been observed.
-pub(super) fn predict(observed: &[Observation], candidates: usize) -> Vec<Prediction> {
+/// A prediction for each candidate. It is empty if nothing has been observed. `axis_weights` has each
+/// axis's weight in a squared distance.
+pub(super) fn predict(
+    observed: &[Observation],
+    axis_weights: &[f32],
+    candidates: usize,
+) -> Vec<Prediction> {
     let Some(first) = observed.first() else { return Vec::new() };
+    let covariance = |a: &Observation, b: &Observation| covariance(a, b, axis_weights);
     let average = observed.iter().map(|seen| seen.log_time).sum::<f64>() / observed.len() as f64;
     let factor =
         Cholesky::new(observed.len(), NOISE, |i, j| covariance(&observed[i], &observed[j]));
@@ -59,9 +67,12 @@ pub(super) fn predict(observed: &[Observation], candidates: usize) -> Vec<Predic
     (0..candidates).map(predict_one).collect()
 }
 
-fn covariance(a: &Observation, b: &Observation) -> f64 {
-    let squared: f64 = a.offset.iter().zip(&b.offset).map(|(a, b)| (a - b) * (a - b)).sum();
-    let (trend, nearness) = (dot(&a.offset, &b.offset), (-squared.sqrt() / LENGTH_SCALE).exp());
+fn covariance(a: &Observation, b: &Observation, axis_weights: &[f32]) -> f64 {
+    let axes = a.offset.iter().zip(&b.offset).zip(axis_weights);
+    let squared: f64 = axes.map(|((a, b), &weight)| f64::from(weight) * (a - b) * (a - b)).sum();
+    let distance = squared.sqrt() / LENGTH_SCALE;
+    // Matérn's 3/2 kernel. It is smooth, so a slope among the nearest shapes carries on to this one.
+    let (trend, nearness) = (dot(&a.offset, &b.offset), (1.0 + distance) * (-distance).exp());
     let of = |part: Variances| part.level + part.slope * trend + part.local * nearness;
     of(SHARED) + if a.candidate == b.candidate { of(PER_CANDIDATE) } else { 0.0 }
 }

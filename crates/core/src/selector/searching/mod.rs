@@ -1,6 +1,7 @@
 //! Proposes the next variant to try, by Bayesian optimisation over each kernel's parameters.
 
 mod portfolio;
+mod prior;
 mod search;
 mod surrogate;
 

@@ -7,9 +7,7 @@ use fastrand::Rng;
 use super::search::{Domain, Search};
 use crate::kernel::library::ALGORITHM;
 use crate::kernel::{ComputeKernel, DeviceKind, KernelDescriptor};
-use crate::profile::ShapeEntry;
 use crate::selector::measuring::{CandidateRecord, Candidates};
-use crate::selector::predicting::shape_distance;
 use crate::selector::source::CandidateSource;
 
 /// A search ends after this many variants with no real gain. On recorded tables, gains still come
@@ -30,7 +28,7 @@ pub(crate) struct SearchPortfolio {
 impl SearchPortfolio {
     /// Whether it may yet propose new variants.
     pub fn is_searching(&self) -> bool {
-        self.searches.as_ref().is_none_or(|searches| searches.iter().any(|it| !it.is_finished))
+        self.searches.as_ref().is_none_or(|searches| searches.iter().any(|it| !it.is_finished()))
     }
 
     /// Adds an untried variant to `candidates`, from the kernel that most deserves one.
@@ -46,7 +44,7 @@ impl SearchPortfolio {
         loop {
             let search = most_neglected(searches, candidates)?;
             if search.should_stop(&candidates.records, patience) {
-                search.is_finished = true;
+                search.finish();
                 continue;
             }
             let kernel = &source.implementations.kernels[search.template.name()];
@@ -55,9 +53,10 @@ impl SearchPortfolio {
                 variant.filter(|variant| source.exclusion(kernel, variant).is_none())
             };
             let listed = source.context.listed_points.as_ref();
-            let domain = Domain { listed, admit: &admit, is_budgeted };
+            let history = || source.past_searches(kernel, &candidates.records);
+            let domain = Domain { listed, admit: &admit, history: &history, is_budgeted };
             let Some(variant) = search.propose(&candidates.records, &domain, random) else {
-                search.is_finished = true;
+                search.finish();
                 continue;
             };
             let index = candidates.push(source.record(kernel, variant));
@@ -115,37 +114,23 @@ fn most_neglected<'a>(
     };
     searches
         .iter_mut()
-        .filter(|search| !search.is_finished && !candidates.is_blocked(search.template.name()))
+        .filter(|search| !search.is_finished() && !candidates.is_blocked(search.template.name()))
         .map(|search| (effort(search), search))
         .min_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, search)| search)
 }
 
-/// A search for each kernel that is allowed. Its hints are each device's winners in the profile, at
-/// the nearest shape. This device's own winner is a useful hint after its kernel has been edited.
-/// A library's algorithms cannot be drawn at random, so those that it suggests are hints too.
+/// A search for each kernel that is allowed. A library's algorithms cannot be drawn at random, so
+/// those that it suggests are hints.
 fn start_searches(source: CandidateSource<'_>) -> Vec<Search> {
     if source.context.is_pinned(source.problem) {
         return Vec::new();
     }
-    let extents = source.problem.extents();
-    let distance = |shape: &ShapeEntry| shape_distance(&shape.extents, &extents);
-    let nearest_shapes = source.context.profile.all_devices(source.info()).filter_map(|device| {
-        let shapes = device.families.get(&source.family.name)?.shapes.values();
-        shapes.min_by(|a, b| distance(a).total_cmp(&distance(b)))
-    });
-    let winners =
-        Vec::from_iter(nearest_shapes.flat_map(|shape| &shape.candidates).filter(|it| it.serving));
     let start = |kernel: &KernelDescriptor| {
         let mut search = Search::new(Arc::clone(kernel.template()));
         let algorithms = kernel.template().algorithms(source.problem, source.info());
         for name in algorithms.into_iter().rev() {
             if let Some(point) = kernel.template().space.point_of([(ALGORITHM, &name.into())]) {
-                search.add_hint(point);
-            }
-        }
-        for winner in winners.iter().filter(|saved| saved.kernel == kernel.name()) {
-            if let Some(point) = kernel.template().space.point_of(winner.values()) {
                 search.add_hint(point);
             }
         }

@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::warm_start;
 use crate::message::{DeviceId, Standing};
-use crate::profile::Saved;
+use crate::profile::{self, Saved};
 use crate::selector::budgeting::CompileCredit;
 use crate::selector::context::Context;
 use crate::selector::measuring::{CandidateRecord, Candidates, Race, Rechecks};
@@ -28,6 +28,8 @@ pub(crate) struct DeviceTuner {
     pub(super) compile_credit: Option<CompileCredit>,
     /// Whether its search and its second looks have ended.
     pub(super) is_settled: bool,
+    /// The variants that it had tried, and its winner, when it last shared its search.
+    shared: (usize, Option<usize>),
 }
 
 impl DeviceTuner {
@@ -60,6 +62,7 @@ impl DeviceTuner {
             backoff_until: 0.0,
             compile_credit: None,
             is_settled: false,
+            shared: (0, None),
         }
     }
 
@@ -72,6 +75,22 @@ impl DeviceTuner {
     pub fn ranking_time(&self, context: &Context) -> f64 {
         let measured = self.candidates.serving().and_then(CandidateRecord::time);
         measured.unwrap_or_else(|| self.time() * roofline::handicap(&context.devices[self.id.0]))
+    }
+
+    /// The number of candidates that have been timed or have failed.
+    fn tried(&self) -> usize {
+        self.candidates.indices(|it| it.time().is_some() || it.failure.is_some()).count()
+    }
+
+    /// Whether a device that is far behind may still try variants. `best_time` is a job's time on
+    /// the fastest device.
+    pub(super) fn is_on_probation(&self, best_time: f64) -> bool {
+        /// The runs of its variants may add up to this many jobs on the fastest device, if each is
+        /// as fast as its best. That is about what a whole search costs there.
+        const PROBATION_JOBS: f64 = 512.0;
+
+        let times = self.candidates.records.iter().map(CandidateRecord::ranking_time);
+        self.tried() as f64 * times.fold(self.time(), f64::min) <= PROBATION_JOBS * best_time
     }
 
     /// A faster kernel that would serve here if it had `any_shape`.
@@ -132,6 +151,19 @@ impl DeviceTuner {
             let timing = ShapeTiming::new(&extents, time / roofline, serving == Some(index));
             source.family.record_timing(self.id, record, timing);
         }
+    }
+
+    /// Gives all that has been tried to the family, for the searches at other shapes and on other
+    /// devices. That copies every candidate, so it waits for a new winner or a quarter more of them.
+    pub(super) fn share_search(&mut self, source: CandidateSource<'_>) {
+        let ((count, winner), now) = (self.shared, (self.tried(), self.candidates.serving));
+        if now.0 <= count + count / 4 && now.1 == winner {
+            return;
+        }
+        self.shared = now;
+        // The time of a wrong variant would recommend it.
+        let tried = self.save(|record| record.failure.is_some() || !record.is_rejected());
+        source.family.searches.record(profile::key(source.info()), source.problem.extents(), tried);
     }
 
     /// Each wanted candidate that has been timed or has failed.

@@ -251,7 +251,7 @@ impl TrialPlanner<'_> {
 
     /// The devices that are worth a search, the most neglected first, and those worth a review.
     fn devices_in_play(&self) -> (Vec<DeviceId>, Vec<DeviceId>) {
-        /// Tuning seldom gains more than this factor, so a device further behind gets no trials.
+        /// Tuning a fair kernel seldom gains more than this factor.
         const MAX_TUNING_GAIN: f64 = 4.0;
 
         let (tuner, context) = (&*self.tuner, self.context);
@@ -270,13 +270,15 @@ impl TrialPlanner<'_> {
         let (mut to_search, mut to_review) = (Vec::new(), Vec::new());
         for device in tuner.devices.iter().filter(|device| self.may_run_trials(device)) {
             let time = device.ranking_time(context);
-            if could_catch_up(device, time) {
-                to_search.push(device.id);
-            }
-            // A device that measured far worse than its roofline may only have had a cold start.
+            // A device that measured far worse than its roofline may only have had a cold start, or
+            // a naive reference.
             let handicap = roofline::handicap(&context.devices[device.id.0]);
-            if could_catch_up(device, time.min(handicap * device.candidates.roofline)) {
-                to_review.push(device.id);
+            if !could_catch_up(device, time.min(handicap * device.candidates.roofline)) {
+                continue;
+            }
+            to_review.push(device.id);
+            if could_catch_up(device, time) || device.is_on_probation(best) {
+                to_search.push(device.id);
             }
         }
         let effort = |id: &DeviceId| {

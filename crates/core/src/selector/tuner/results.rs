@@ -68,6 +68,7 @@ impl ProblemTuner {
         }
         device.race.replace_if_rejected(&mut device.candidates);
 
+        device.share_search(source);
         device.share_timing(source, index);
         if let Some(replaced) = was_serving
             && device.candidates.serving != was_serving

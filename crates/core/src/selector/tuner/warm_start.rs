@@ -121,7 +121,7 @@ pub(super) struct FirstChoice {
 /// Predicts each candidate's time from other shapes, and chooses among those that may serve.
 pub(super) fn predict(candidates: &mut Candidates, source: CandidateSource<'_>) -> FirstChoice {
     /// In standard deviations. It is below one because a wrong choice slows a real job.
-    const OPTIMISM: f64 = 0.7;
+    const OPTIMISM: f64 = 0.8;
 
     let indices = Vec::from_iter(candidates.indices(|record| !record.is_rejected()));
     let identities = Vec::from_iter(indices.iter().map(|&index| candidates[index].identity));

@@ -4,6 +4,8 @@
 //! statistical claim for [`most_seeds`] or on average. `KERNELYARD_FIRST_SEED=1000` runs them on
 //! other seeds.
 
+mod history;
+
 use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Duration;
@@ -12,10 +14,11 @@ use fastrand::Rng;
 use indexmap::IndexSet;
 
 use super::context::Context;
-use super::scripted::{ScriptedRuntime, device};
+use super::scripted::{ScriptedRuntime, device, run_trial};
 use super::tuner::{ProblemTuner, TrialPlanner};
 use crate::kernel::{ComputeKernel, DeviceKind, Problem};
 use crate::message::{DeviceId, KernelSelection, Reason, Sample, Standing};
+use crate::route::Choice;
 use crate::settings;
 
 /// The default budget, as a share of the time that `frozen` mode would take.
@@ -48,7 +51,8 @@ fn runtime(variants: i64, seed: u64) -> ScriptedRuntime {
         [[kernel]]\nname = 'k'\nfunction = 'none'\nany_shape = true\nreference = true\ntune = {{ V = {:?} }}",
         Vec::from_iter(0..variants)
     );
-    ScriptedRuntime::new(&toml, settings::Selector { seed, ..Default::default() }, None).unwrap()
+    let settings = settings::Selector { seed, ..Default::default() };
+    ScriptedRuntime::new(&toml, settings, None, Default::default()).unwrap()
 }
 
 fn problem(runtime: &ScriptedRuntime, n: usize) -> Problem {
@@ -494,4 +498,63 @@ fn a_slow_device_gets_no_trial_while_its_jobs_may_yet_move_to_a_far_faster_one()
         Some((jobs, planner.next_trial(0, |_| 1.0)?.candidate.device))
     });
     assert!(matches!(first_trial, Some((25..=26, DeviceId(0)))), "{first_trial:?}");
+}
+
+/// Serves jobs on a CPU and a GPU, whose variants take `micros(device, variant)`. Checks the budget
+/// after every job. Returns the last job's time, and how many variants the GPU tried beside its
+/// reference.
+fn serve_on_two_devices(seed: u64, micros: impl Fn(usize, usize) -> f64) -> (f64, usize) {
+    let (rt, context) = (runtime(24, seed), with_a_cpu_and(DeviceKind::DiscreteGpu));
+    let mut tuner = ProblemTuner::new(problem(&rt, 4096), &rt.implementations, &context);
+    let (mut random, mut tried) = (Rng::with_seed(seed), HashSet::new());
+    let (mut total, mut longest_trial_run, mut last) = (0.0, 0.0f64, 0.0);
+    for job in 1..40_000 {
+        let Choice { device, kernel, .. } = tuner.route(&context).unwrap().plan()[0].clone();
+        last = micros(device.0, variant(&kernel));
+        total += last;
+        let time = Duration::from_secs_f64(1e-6 * last);
+        tuner.record_sample(&Sample { device, kernel, time, jobs: 1 }, &context);
+
+        let mut planner =
+            TrialPlanner { tuner: &mut tuner, context: &context, random: &mut random };
+        if let Some(trial) = planner.next_trial(job, |_| f64::MAX) {
+            let device = trial.candidate.device.0;
+            let result = run_trial(trial, &mut |kernel: &ComputeKernel, _| {
+                let time = micros(device, variant(kernel));
+                tried.insert((device, variant(kernel)));
+                total += time;
+                longest_trial_run = longest_trial_run.max(time);
+                Some(Duration::from_secs_f64(1e-6 * time))
+            });
+            tuner.record_trial(&result, &context);
+        }
+        // Frozen mode would pay for one job on the GPU too, to find that it is slower.
+        let frozen = micros(1, 0) + micros(0, 0) * job as f64;
+        assert!(total <= (1.0 + BUDGET) * frozen + longest_trial_run, "{total} at job {job}");
+        if job % 100 == 0 && !tuner.explain(&context).unwrap().searching {
+            break;
+        }
+    }
+    (last, tried.iter().filter(|&&(device, variant)| device == 1 && variant != 0).count())
+}
+
+#[test]
+fn a_device_whose_reference_is_far_behind_is_searched_within_the_budget_and_wins() {
+    every_seed(3, |seed| {
+        // Most of the GPU's variants are as slow as its reference.
+        let micros = |device, variant: usize| match (device, variant) {
+            (0, _) => 1000.0,
+            (_, 17) => 300.0,
+            _ => 12_000.0,
+        };
+        assert_eq!(serve_on_two_devices(seed, micros).0, 300.0);
+    });
+}
+
+#[test]
+fn a_device_that_stays_far_behind_gets_few_trials_and_one_at_its_roofline_gets_none() {
+    let (last, tried) = serve_on_two_devices(0, |device, _| [1000.0, 200_000.0][device]);
+    assert_eq!((last, tried), (1000.0, 2));
+    // Nothing on a GPU beats a job that is shorter than a launch.
+    assert_eq!(serve_on_two_devices(0, |device, _| [1.0, 10.0][device]), (1.0, 0));
 }
