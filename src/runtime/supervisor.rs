@@ -14,7 +14,7 @@ use crate::device::{ActorReport, ActorStatus, CompilePools, Device, DeviceActor}
 use crate::device::{Reopener, Selected};
 use crate::error::{Error, Result, panic_message};
 use crate::kernel::{DeviceInfo, DeviceKind};
-use crate::message::{DeviceId, DeviceLoss, DeviceMessage, DeviceStats};
+use crate::message::{DeviceId, DeviceLoss, DeviceMessage, DeviceStats, Done};
 use crate::profile::CrashJournal;
 use crate::scheduler::{DeviceEvent, Event};
 use crate::thread::background::ThreadPool;
@@ -181,8 +181,11 @@ impl DeviceSupervisor {
         self.driver.set_mailbox(id, Some(sender));
         let (driver, retire_thread) = (self.driver.clone(), self.retire_thread.clone());
         let (losses, is_gpu) = (device.losses, device.info.kind != DeviceKind::Cpu);
+        let orders = |done: &Done| done.replay.as_ref().map_or(1, |replay| replay.ran);
         let report = move |report: ActorReport<'_>| match report {
-            ActorReport::Done(done) if is_gpu && done.len() >= MIN_BACKGROUND_BATCH => {
+            ActorReport::Done(done)
+                if is_gpu && done.iter().map(orders).sum::<usize>() >= MIN_BACKGROUND_BATCH =>
+            {
                 driver.retire_in_background(done, &retire_thread)
             }
             report => driver.receive(id, losses, report),

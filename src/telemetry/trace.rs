@@ -126,7 +126,7 @@ impl Slice<'_> {
 
     fn event(&self) -> Value {
         let (category, name, mut args) = match &self.span.activity {
-            Activity::Job(kernel, id) => (
+            Activity::Job(kernel, id, _) => (
                 "job",
                 kernel.to_string(),
                 json!({ "job": id, "problem": kernel.problem().to_string() }),
@@ -141,6 +141,9 @@ impl Slice<'_> {
             Activity::Download(bytes) => ("transfer", "download".into(), json!({ "bytes": bytes })),
             Activity::Compile(kernel) => ("compile", format!("compile {kernel}"), json!({})),
         };
+        if let Activity::Job(.., Some(saved)) = &self.span.activity {
+            args["saved_seconds"] = saved.as_secs_f64().into();
+        }
         if let Some(error) = &self.span.error {
             args["error"] = error.to_string().into();
         }

@@ -170,6 +170,8 @@ pub(crate) enum Parameter<P> {
     Pointer(P),
     /// A number or a struct, passed by value.
     Value(Vec<u8>),
+    /// A `u32`. A translated shader has one for each buffer, so it takes no allocation.
+    Word(u32),
     /// OpenCL's pointer to this many bytes of `__local` memory.
     Local(usize),
 }
@@ -181,6 +183,7 @@ impl<P> Call<P> {
         let parameters = self.parameters.iter().map(|parameter| match parameter {
             Parameter::Pointer(memory) => Parameter::Pointer(locate(memory)),
             Parameter::Value(bytes) => Parameter::Value(bytes.clone()),
+            Parameter::Word(word) => Parameter::Word(*word),
             Parameter::Local(bytes) => Parameter::Local(*bytes),
         });
         let constants = self.constants.iter().map(|(name, memory)| (name.clone(), locate(memory)));

@@ -121,7 +121,7 @@ impl<A: Api> Encoder for Binder<A> {
                 }
             };
             parameters.push(Parameter::Pointer(slice));
-            parameters.push(Parameter::Value(last_index.to_ne_bytes().into()));
+            parameters.push(Parameter::Word(last_index));
         }
         let call = Call {
             parameters,

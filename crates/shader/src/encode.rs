@@ -63,7 +63,7 @@ pub enum Argument<B> {
     ErrorFlags,
 }
 
-pub type Arguments<B> = SmallVec<[Argument<B>; 4]>;
+pub type Arguments<B> = SmallVec<[Argument<B>; 12]>;
 pub type Commands<C> = SmallVec<[C; 1]>;
 
 /// The commands of a run. Only its `work` is timed.
@@ -91,15 +91,47 @@ struct BoundTensor<B> {
     bound_len: usize,
 }
 
+/// A kernel's dispatches with some scalars, before any buffer is bound.
+pub(super) struct Dispatches(pub Vec<Evaluated>);
+
+pub(super) struct Evaluated {
+    pass: usize,
+    workgroups: [u32; 3],
+    /// The bytes of each binding that takes values.
+    values: SmallVec<[Vec<u8>; 1]>,
+}
+
+impl Dispatches {
+    pub fn of<P>(
+        kernel: &ComputeKernel,
+        compiled: &Compiled<P>,
+        scalars: &Scalars,
+    ) -> Result<Self> {
+        let mut all = Vec::new();
+        kernel.for_each_dispatch(scalars, |dispatch| {
+            let (pass, workgroups) = (dispatch.pass, dispatch.workgroups);
+            let values =
+                compiled.passes[pass].bindings.iter().filter_map(|it| match &it.resource {
+                    Resource::Values(values) => Some(values.pack(dispatch.frame)),
+                    _ => None,
+                });
+            all.push(Evaluated { pass, workgroups, values: values.collect::<Result<_>>()? });
+            Ok(())
+        })?;
+        Ok(Self(all))
+    }
+}
+
 impl Run<'_> {
     pub(super) fn encode<E: Encoder>(
         &self,
         compiled: &Compiled<E::Pipeline>,
+        dispatches: &Dispatches,
         memory: &mut Buffers<E>,
     ) -> Result<EncodedRun<E::Command>> {
         let [mut before, mut work, mut after] = [(); 3].map(|()| Commands::new());
         let args = self.kernel.problem().operation().tensors();
-        let mut bound = SmallVec::<[BoundTensor<E::Buffer>; 4]>::new();
+        let mut bound = SmallVec::<[BoundTensor<E::Buffer>; 12]>::new();
         let is_opaque = self.kernel.library_call.is_some() || !compiled.members.is_empty();
         let pipeline = compiled.passes.first().filter(|_| !is_opaque).map(|pass| &pass.pipeline);
         // A view has no padding of its own.
@@ -134,7 +166,7 @@ impl Run<'_> {
         }
 
         let mut launches = Launches { memory, before, work, may_set_flags: false };
-        launches.add(self.kernel, compiled, self.scalars, &mut bound)?;
+        launches.add(self.kernel, compiled, self.scalars, dispatches, &mut bound)?;
         let Launches { before, work, may_set_flags, .. } = launches;
         Ok(EncodedRun { before, work: work.into_iter().collect(), after, may_set_flags })
     }
@@ -154,6 +186,7 @@ impl<E: Encoder> Launches<'_, E> {
         kernel: &ComputeKernel,
         Compiled { passes, index_check, members }: &Compiled<E::Pipeline>,
         scalars: &Scalars,
+        dispatches: &Dispatches,
         bound: &mut [BoundTensor<E::Buffer>],
     ) -> Result<()> {
         for (member, compiled) in kernel.members_with(scalars).zip(members) {
@@ -163,7 +196,8 @@ impl<E: Encoder> Launches<'_, E> {
                 Some(position) => bound[position].clone(),
                 None => BoundTensor { len: 0, ..bound[0].clone() },
             }));
-            self.add(kernel, compiled, &scalars, &mut own)?;
+            let dispatches = Dispatches::of(kernel, compiled, &scalars)?;
+            self.add(kernel, compiled, &scalars, &dispatches, &mut own)?;
         }
 
         let Self { memory, before, work, may_set_flags } = self;
@@ -185,10 +219,11 @@ impl<E: Encoder> Launches<'_, E> {
             let tensors = bound.iter().map(|it| (it.buffer.clone(), it.start..it.start + it.len));
             work.push(memory.allocator.call(call, tensors)?);
         }
-        kernel.for_each_dispatch(scalars, |dispatch| {
+        for dispatch in &dispatches.0 {
             let Pass { pipeline, bindings } = &passes[dispatch.pass];
+            let mut values = dispatch.values.iter().cloned();
             let arguments = bindings.iter().map(|binding| match &binding.resource {
-                Resource::Values(values) => values.pack(dispatch.frame).map(Argument::Values),
+                Resource::Values(_) => Ok(Argument::Values(values.next().unwrap_or_default())),
                 Resource::ErrorFlags => {
                     *may_set_flags = true;
                     Ok(Argument::ErrorFlags)
@@ -199,8 +234,7 @@ impl<E: Encoder> Launches<'_, E> {
             });
             let arguments = arguments.collect::<Result<_>>()?;
             work.push(memory.allocator.dispatch(pipeline, arguments, dispatch.workgroups)?);
-            Ok(())
-        })?;
+        }
 
         // Zero any padding that the kernel could have written. Kernels that read whole vectors rely
         // on it.

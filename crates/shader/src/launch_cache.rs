@@ -9,8 +9,8 @@ use kernelyard_core::kernel::{ComputeKernel, Scalars, Value};
 use kernelyard_core::message::{Part, TensorId};
 use smallvec::SmallVec;
 
-use super::compiled::{CompiledKernels, ShaderCompiler};
-use super::encode::{Commands, EncodedRun, Encoder, Run};
+use super::compiled::{Compiled, CompiledKernels, ShaderCompiler};
+use super::encode::{Commands, Dispatches, EncodedRun, Encoder, Run};
 
 /// The cache starts again once this many runs have been added.
 const MAX_RUNS: usize = 4096;
@@ -19,8 +19,8 @@ const MAX_RUNS: usize = 4096;
 const MAX_COMMANDS: usize = 8;
 
 /// A kernel's address, and its tensors.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Key(usize, SmallVec<[Part; 4]>);
+#[derive(PartialEq, Eq, Hash)]
+struct Key(usize, SmallVec<[Part; 8]>);
 
 struct CachedRun<C> {
     /// Held so that no other kernel can be allocated at the address in the key.
@@ -32,16 +32,19 @@ struct CachedRun<C> {
 
 /// Cached commands keep their buffers and pipelines alive, so it must be told when one is freed.
 pub struct LaunchCache<C> {
-    runs: HashMap<Key, CachedRun<C>>,
+    runs: HashMap<Arc<Key>, CachedRun<C>>,
     /// The runs that have used each tensor. Trials free tensors all the time, and that must not
     /// make the jobs bind theirs again.
-    users: HashMap<TensorId, Vec<Key>>,
+    users: HashMap<TensorId, Vec<Arc<Key>>>,
+    /// What each kernel's latest scalars gave, by its address. The next job often has only other tensors.
+    latest: HashMap<usize, (Arc<ComputeKernel>, Scalars, Arc<Dispatches>)>,
     added: usize,
 }
 
 impl<C> Default for LaunchCache<C> {
     fn default() -> Self {
-        Self { runs: HashMap::default(), users: HashMap::default(), added: 0 }
+        let (runs, users, latest) = Default::default();
+        Self { runs, users, latest, added: 0 }
     }
 }
 
@@ -62,7 +65,10 @@ impl<C> LaunchCache<C> {
             return Ok(EncodedRun { before, work, after, may_set_flags: cached.may_set_flags });
         }
         let compiled = kernels.get(kernel)?;
-        let encoded = run.encode(&compiled, memory).map_err(|error| error.at(kernel))?;
+        let encoded = self
+            .dispatches(kernel, &compiled, scalars)
+            .and_then(|dispatches| run.encode(&compiled, &dispatches, memory))
+            .map_err(|error| error.at(kernel))?;
         // A run that uses temporaries cannot be cached, since later orders reuse those buffers.
         if !memory.has_temporaries() && encoded.work.len() <= MAX_COMMANDS {
             if self.added == MAX_RUNS {
@@ -74,7 +80,11 @@ impl<C> LaunchCache<C> {
                 scalars: scalars.clone(),
                 work: encoded.work.clone(),
             };
-            if self.runs.insert(key.clone(), cached).is_none() {
+            if let Some(earlier) = self.runs.get_mut(&key) {
+                *earlier = cached;
+            } else {
+                let key = Arc::new(key);
+                self.runs.insert(key.clone(), cached);
                 self.added += 1;
                 for part in &key.1 {
                     self.users.entry(part.tensor).or_default().push(key.clone());
@@ -82,6 +92,28 @@ impl<C> LaunchCache<C> {
             }
         }
         Ok(encoded)
+    }
+
+    fn dispatches<P>(
+        &mut self,
+        kernel: &Arc<ComputeKernel>,
+        compiled: &Compiled<P>,
+        scalars: &Scalars,
+    ) -> Result<Arc<Dispatches>> {
+        let address = Arc::as_ptr(kernel).addr();
+        if let Some((_, known, dispatches)) = self.latest.get(&address)
+            && are_identical(known, scalars)
+        {
+            return Ok(dispatches.clone());
+        }
+        let dispatches = Arc::new(Dispatches::of(kernel, compiled, scalars)?);
+        if self.latest.len() == MAX_RUNS {
+            self.latest.clear();
+        }
+        if dispatches.0.len() <= MAX_COMMANDS {
+            self.latest.insert(address, (kernel.clone(), scalars.clone(), dispatches.clone()));
+        }
+        Ok(dispatches)
     }
 
     /// Drops the runs that use a tensor.
@@ -96,8 +128,6 @@ impl<C> LaunchCache<C> {
     }
 }
 
-/// Floats are compared by their bits too, since 0.0 equals -0.0.
 fn are_identical(these: &[Value], those: &[Value]) -> bool {
-    let bits = |value: &Value| value.as_f64().map(f64::to_bits);
-    these.iter().zip(those).all(|(a, b)| a == b && bits(a) == bits(b))
+    these.iter().zip(those).all(|(a, b)| a.is_identical(b))
 }

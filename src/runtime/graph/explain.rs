@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::Graph;
-use super::fusion::UNFUSED;
 use super::replay::is_fused;
+use super::resolver::Resolver;
 use crate::error::Result;
 use crate::kernel::Problem;
 use crate::message::{KernelSelection, optional_seconds};
@@ -70,24 +70,28 @@ impl Graph {
             let jobs = indices.iter().map(|index| index + 1).collect();
             Ok(GraphStep { jobs, operations, problem, selection, saved: None, members: Vec::new() })
         };
-        let mut steps = Vec::new();
+        let (mut steps, mut resolver) = (Vec::new(), Resolver::default());
         for step in &plan.steps {
             let mut group = None;
             if let Some(fused) = &step.fused
-                && let Some(spec) = fused.resolve(runtime, &bindings).await
+                && let Some(spec) = fused.resolve(runtime, &bindings, &mut resolver).await
             {
                 let (indices, problem) =
                     (step.jobs.iter().map(|it| it.index).collect(), &spec.route.problem);
                 let explained = explain(indices, problem, problem).await?;
                 if is_fused(&spec, device) {
-                    steps.push(GraphStep { saved: saving(&explained.selection), ..explained });
+                    steps.push(GraphStep {
+                        saved: explained.selection.saved_by_fusion(),
+                        ..explained
+                    });
                     continue;
                 }
                 group = Some(explained);
             }
             let mut members = Vec::new();
             for job in &step.jobs {
-                let route = job.resolve(runtime, program, &bindings).await?.route().clone();
+                let route =
+                    job.resolve(runtime, program, &bindings, &mut resolver).await?.route().clone();
                 members
                     .push(explain(vec![job.index], &route.problem, &route.tuned().problem).await?);
             }
@@ -98,13 +102,6 @@ impl Graph {
         }
         Ok(steps)
     }
-}
-
-fn saving(KernelSelection { chosen, alternatives, .. }: &KernelSelection) -> Option<Duration> {
-    let unfused = alternatives
-        .iter()
-        .find(|it| it.device == chosen.device && it.kernel.starts_with(UNFUSED))?;
-    Some(unfused.time?.saturating_sub(chosen.time?))
 }
 
 /// `2+3 silu+mul: simd CHUNK=65536 on cpu (5.1µs): it is the fastest proven candidate; saves 2.9µs`.

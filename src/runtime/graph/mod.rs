@@ -4,7 +4,7 @@
 //!    [`program`], with a [`symbol`] wherever a number may change.
 //! 2. The [`plan`] follows the program's [`dataflow`]. It has the groups that [`fusion`] finds, and
 //!    the [`memory`] of the temporaries.
-//! 3. Each [`replay`] checks only the jobs whose arguments may have changed.
+//! 3. Each [`replay`] has a [`resolver`] check only the jobs whose arguments may have changed.
 
 mod dataflow;
 mod explain;
@@ -15,6 +15,7 @@ mod program;
 mod recorder;
 mod recording;
 mod replay;
+mod resolver;
 mod symbol;
 
 use std::fmt;

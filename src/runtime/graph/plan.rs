@@ -6,6 +6,7 @@ use super::dataflow::Dataflow;
 use super::fusion::{self, FusedJob};
 use super::memory::Memory;
 use super::program::{Bindings, Program, RecordedJob};
+use super::resolver::Resolver;
 use crate::error::{Error, Result};
 use crate::kernel::{Implementations, Problem};
 use crate::runtime::staging::Resolved;
@@ -93,11 +94,14 @@ impl PlannedJob {
         runtime: &Runtime,
         program: &Program,
         bindings: &Bindings,
+        resolver: &mut Resolver,
     ) -> Result<Resolved> {
         let resolve = async {
             match &self.prepared {
                 Some(prepared) => prepared.resolve().await,
-                None => program.jobs[self.index].builder(runtime, bindings)?.resolve().await,
+                None => {
+                    resolver.resolve(&program.jobs[self.index].builder(runtime, bindings)?).await
+                }
             }
         };
         resolve.await.map_err(|error| located(error, self.index))
@@ -106,12 +110,17 @@ impl PlannedJob {
 
 impl Fused {
     /// The group as one job, unless this call's views would need copies for that.
-    pub async fn resolve(&self, runtime: &Runtime, bindings: &Bindings) -> Option<Arc<JobSpec>> {
+    pub async fn resolve(
+        &self,
+        runtime: &Runtime,
+        bindings: &Bindings,
+        resolver: &mut Resolver,
+    ) -> Option<Arc<JobSpec>> {
         let resolved = match &self.prepared {
             Some(prepared) => prepared.resolve().await,
             None => {
                 let views = self.job.views(bindings).ok()?;
-                self.job.builder(runtime, bindings, &views).ok()?.resolve().await
+                resolver.resolve(&self.job.builder(runtime, bindings, &views).ok()?).await
             }
         };
         if let Ok(Resolved::Single(job)) = resolved { Some(job) } else { None }

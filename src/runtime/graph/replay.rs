@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use super::Graph;
 use super::plan::Plan;
 use super::program::{Bindings, Input};
+use super::resolver::Resolver;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::Value;
 use crate::message::{DeviceId, Priority};
@@ -98,10 +99,11 @@ impl<'a> ReplayBuilder<'a> {
         };
         // The copies of staged jobs must not be released before the replay is enqueued.
         let mut staged = Vec::new();
+        let mut resolver = Resolver::default();
         for step in &plan.steps {
             let (start, mut group) = (replay.jobs.len(), None);
             if let Some(fused) = &step.fused {
-                group = fused.resolve(runtime, &bindings).await;
+                group = fused.resolve(runtime, &bindings, &mut resolver).await;
             }
             if let Some(spec) = group.take_if(|spec| is_fused(spec, device)) {
                 replay.jobs.push(spec);
@@ -109,7 +111,7 @@ impl<'a> ReplayBuilder<'a> {
                 continue;
             }
             for job in &step.jobs {
-                match job.resolve(runtime, program, &bindings).await? {
+                match job.resolve(runtime, program, &bindings, &mut resolver).await? {
                     Resolved::Single(spec) => replay.jobs.push(spec),
                     Resolved::Staged(jobs) => {
                         replay.jobs.extend(jobs.steps.iter().cloned().map(Arc::new));

@@ -196,4 +196,11 @@ fn a_group_is_fused_once_that_is_proven_and_faster() {
         graph.explain().unwrap()[0].saved.is_some()
     });
     assert_has(&graph.explain().unwrap()[0].to_string(), &["1+2+3+", "scale+scale", "; saves "]);
+
+    let folder = tempfile::tempdir().unwrap();
+    rt.start_trace();
+    call(&graph, &x, 2).unwrap().read::<f32>().unwrap();
+    rt.finish_trace(folder.path().join("trace.json")).unwrap();
+    let trace = std::fs::read_to_string(folder.path().join("trace.json")).unwrap();
+    assert_has(&trace, &["kernelyard.fused.scale.scale", "saved_seconds"]);
 }

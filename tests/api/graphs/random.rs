@@ -111,8 +111,10 @@ fn a_replay_agrees_with_its_jobs_one_by_one() {
         // The CPU learns meanwhile, so that its replays are cut for trials.
         let (mode, seeds) = if device == "cpu" { (Mode::Learn, 60) } else { (Mode::Frozen, 12) };
         let rt = on(device).mode(mode).budget(1.0).build().unwrap();
+        // A replay becomes a CUDA graph only once its first jobs have been timed.
+        let calls = if device.starts_with("cuda") { 40 } else { 6 };
         for seed in 0..seeds {
-            compare(&rt, &plain, seed, 6).unwrap_or_else(|it| panic!("{device}, {seed}: {it}"));
+            compare(&rt, &plain, seed, calls).unwrap_or_else(|it| panic!("{device}, {seed}: {it}"));
         }
     }
 }

@@ -27,6 +27,12 @@ pub enum Value {
 }
 
 impl Value {
+    /// Whether two are equal to the bit, which 0.0 and -0.0 are not.
+    #[doc(hidden)]
+    pub fn is_identical(&self, other: &Self) -> bool {
+        self == other && self.as_f64().map(f64::to_bits) == other.as_f64().map(f64::to_bits)
+    }
+
     /// As an integer, with a flag as 0 or 1.
     pub fn as_i64(&self) -> Option<i64> {
         match *self {

@@ -8,7 +8,7 @@ mod telemetry;
 mod trial;
 
 pub use order::Priority;
-pub use selection::{Candidate, KernelSelection, Reason, Standing};
+pub use selection::{Candidate, KernelSelection, Reason, Standing, UNFUSED};
 pub use statistics::{ChoiceCount, Statistics};
 
 pub use order::{

@@ -101,7 +101,19 @@ pub enum Reason {
     HeldBack,
 }
 
+/// How the names begin of the references that run a group's jobs one by one.
+pub const UNFUSED: &str = "unfused";
+
 impl KernelSelection {
+    /// If a fused kernel serves a group of jobs, how much sooner it ends than those one by one.
+    #[doc(hidden)]
+    pub fn saved_by_fusion(&self) -> Option<Duration> {
+        let is_unfused =
+            |it: &&Candidate| it.device == self.chosen.device && it.kernel.starts_with(UNFUSED);
+        let unfused = self.alternatives.iter().find(is_unfused)?;
+        Some(unfused.time?.saturating_sub(self.chosen.time?))
+    }
+
     /// The chosen candidate, then the alternatives.
     pub fn candidates(&self) -> impl Iterator<Item = &Candidate> {
         std::iter::once(&self.chosen).chain(&self.alternatives)

@@ -67,8 +67,8 @@ pub(crate) type Copies = SmallVec<[(TensorId, Option<DeviceId>); 3]>;
 
 #[derive(Clone)]
 pub enum Activity {
-    /// With the job's id.
-    Job(Arc<ComputeKernel>, u64),
+    /// With the job's id, and what it saved if it is a fused group.
+    Job(Arc<ComputeKernel>, u64, Option<Duration>),
     Trial(Arc<ComputeKernel>),
     /// A copy or a fill for a trial.
     Scratch,

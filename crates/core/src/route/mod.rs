@@ -165,7 +165,8 @@ impl Route {
     }
 
     /// Counts one job. If it is to be timed, gives the number of jobs that its time stands for.
-    pub fn count_job(&self, choice: &Choice) -> Option<u32> {
+    /// With `puts_off`, a routine sample is left to a later job.
+    pub fn count_job(&self, choice: &Choice, puts_off: bool) -> Option<u32> {
         let (mut untimed, device) = (self.untimed.lock(), choice.device.0);
         if untimed.len() <= device {
             untimed.resize(device + 1, 0);
@@ -175,11 +176,9 @@ impl Route {
             .forced_samples
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1))
             .is_ok();
-        if is_forced || untimed[device] >= choice.sample_every {
-            Some(std::mem::take(&mut untimed[device]))
-        } else {
-            None
-        }
+        let is_due =
+            choice.sample_every == 1 || (!puts_off && untimed[device] >= choice.sample_every);
+        if is_forced || is_due { Some(std::mem::take(&mut untimed[device])) } else { None }
     }
 
     /// Undoes [`Self::count_job`] for a job that was to be timed but gave no time. The next sample

@@ -28,6 +28,7 @@ pub struct World<W> {
     tracer: Tracer,
     /// Whether placement waits while a device that ran out of memory evicts its tensors.
     is_flushing: bool,
+    cuts: replay::cut::Cuts,
     /// The time of the events that are being handled, from any fixed start.
     now: Duration,
     pub messages: Messages,
@@ -53,6 +54,7 @@ impl<W: Waiter> World<W> {
             trials: Trials::new(),
             tracer: Tracer::default(),
             is_flushing: false,
+            cuts: Default::default(),
             now: Duration::ZERO,
             messages: Vec::new(),
             commands: Vec::new(),
@@ -177,7 +179,7 @@ impl<W: Waiter> World<W> {
 
     fn admit_replay(&mut self, replay: Arc<Replay>, waiter: W) {
         let Self { tensors, devices, heaps, caches, trials, messages, .. } = self;
-        let trial = replay::cut::trial_start(&replay, waiter.job_id(), |route, time| {
+        let trial = self.cuts.trial_start(&replay, waiter.job_id(), self.now, |route, time| {
             trial::has_offer(route, time, devices, caches, trials, messages)
         });
         for task in replay::cut::tasks(replay, waiter, trial, tensors, devices, heaps, caches) {
@@ -228,7 +230,7 @@ impl<W: Waiter> World<W> {
             return;
         }
         let time = tasks[id].predicted;
-        dispatch::commit(&mut tasks[id], device);
+        dispatch::commit(&mut tasks[id], &mut devices[device], self.now);
         let mut jobs = dispatch::first_jobs(&tasks[id]).filter(|job| job.route.has_trial());
         let offer = jobs.find_map(|job| {
             let trial = trial::take_offer(&job.route, time, devices, caches, trials, messages)?;

@@ -96,7 +96,7 @@ impl ScriptedRuntime {
         let result = trial.map(|trial| run_trial(trial, run));
         self.is_trial_allowed &= result.is_none();
 
-        let (time, jobs) = (run(&choice.kernel, false), route.count_job(&choice));
+        let (time, jobs) = (run(&choice.kernel, false), route.count_job(&choice, false));
         if let Some(result) = result {
             self.decide(|learner| learner.record_progress(TrialProgress::Finished(result)));
         }

@@ -113,6 +113,18 @@ fn a_winner_that_slows_down_is_replaced_within_200_jobs_and_returns_when_it_reco
     }
 }
 
+#[test]
+fn the_winner_is_the_fastest_among_jobs_and_not_in_trials() {
+    most_seeds(5, |seed| {
+        let (mut rt, mut random) = (runtime(6, seed), Rng::with_seed(seed));
+        let (alone, in_place) = ([200, 60, 70, 80, 90, 150], [220, 130, 140, 100, 125, 160]);
+        let served = serve(&mut rt, 60_000, |variant, is_trial| {
+            f64::from(if is_trial { alone } else { in_place }[variant]) * noise(&mut random, 0.02)
+        });
+        served[30_000..].iter().filter(|&&variant| variant == 3).count() > 27_000
+    });
+}
+
 /// Twelve variants. The times of 9 and 11 are given, and 10 is the fastest of the others.
 fn twelve_variants(ninth: f64, eleventh: f64) -> impl Fn(usize, bool) -> f64 {
     move |variant, _| match variant {

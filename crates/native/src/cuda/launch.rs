@@ -14,7 +14,7 @@ use crate::library::Handle;
 
 /// The most of each input that a workgroup prefetches while the kernel before it runs.
 static MOST_PREFETCHED: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| std::env::var("KY_PRE").map_or(65537, |it| it.parse().unwrap()));
+    std::sync::LazyLock::new(|| std::env::var("KY_PRE").map_or(4194306, |it| it.parse().unwrap()));
 
 /// Where commands go.
 #[derive(Clone, Copy)]
@@ -117,12 +117,13 @@ impl Target<'_> {
         let addresses =
             SmallVec::<[Address; 32]>::from_iter(parameters.iter().map(|it| match it {
                 Parameter::Pointer(slice) => start(slice),
-                Parameter::Value(_) | Parameter::Local(_) => 0,
+                _ => 0,
             }));
         let locate = |(parameter, address): (&Parameter<_>, &Address)| match parameter {
             Parameter::Pointer(_) | Parameter::Local(_) => {
                 std::ptr::from_ref(address).cast_mut().cast()
             }
+            Parameter::Word(word) => std::ptr::from_ref(word).cast_mut().cast(),
             Parameter::Value(bytes) => bytes.as_ptr().cast_mut().cast(),
         };
         let mut values =

@@ -26,9 +26,6 @@ use crate::kernel::KernelFile;
 use crate::runtime::{JobBuilder, Runtime, Tensor};
 use signature::Signature;
 
-/// How the names of a group's references begin.
-pub(super) const UNFUSED: &str = "unfused";
-
 /// Jobs that one kernel could do, by their roles. Each list is in the order that its jobs run.
 #[derive(Clone, Default)]
 struct Group {
@@ -153,8 +150,9 @@ impl FusedJob {
         views: &'a [Tensor],
     ) -> Result<JobBuilder<'a>> {
         let tensors = self.tensors.iter().zip(views);
-        let job = tensors
-            .fold(runtime.job(&self.operation), |job, ((name, _), view)| job.arg(name, view));
+        let mut job = runtime.job(&self.operation);
+        job.args.reserve_exact(self.tensors.len() + self.scalars.len());
+        let job = tensors.fold(job, |job, ((name, _), view)| job.arg(name, view));
         self.scalars
             .iter()
             .try_fold(job, |job, (name, symbol)| Ok(job.arg(name, symbol.evaluate(bindings)?)))

@@ -2,9 +2,10 @@
 
 use toml::{Table, Value as Toml};
 
-use super::{FusedJob, FusedTensor, UNFUSED};
+use super::{FusedJob, FusedTensor};
 use crate::error::{Error, Result};
 use crate::kernel::{Access, DType, Fingerprint, KernelFile};
+use crate::message::UNFUSED;
 use crate::runtime::graph::Symbol;
 use crate::runtime::graph::dataflow::Dataflow;
 use crate::runtime::graph::program::VariableId;

@@ -106,6 +106,8 @@ pub struct Queue {
     oldest_began: Duration,
     /// How many orders the device has reported, over all of its actors.
     pub reported: u64,
+    /// When a replay may next take routine samples.
+    pub next_sampled_replay: Duration,
 }
 
 impl Queue {

@@ -97,7 +97,7 @@ pub fn refresh_choices<W>(
 }
 
 /// Makes it too late to cancel a task, and decides which of its jobs to time.
-pub fn commit<W: Waiter>(task: &mut Task<W>, device: DeviceId) {
+pub fn commit<W: Waiter>(task: &mut Task<W>, device: &mut Device, now: Duration) {
     let waiter = match &task.work {
         Work::Job { waiter, .. } => waiter,
         Work::Replay(segment) => &segment.waiter,
@@ -109,9 +109,9 @@ pub fn commit<W: Waiter>(task: &mut Task<W>, device: DeviceId) {
     match &mut task.work {
         _ if task.failure.is_some() => {}
         Work::Job { job, choice: Some(choice), sample_weight, .. } => {
-            *sample_weight = job.route.tuned().count_job(choice);
+            *sample_weight = job.route.tuned().count_job(choice, false);
         }
-        Work::Replay(segment) => replay::dispatch::count_jobs(segment, device),
+        Work::Replay(segment) => replay::dispatch::count_jobs(segment, device, now),
         _ => {}
     }
 }

@@ -79,13 +79,14 @@ pub fn trace<W: Waiter>(
         (_, Some((Direction::Upload, bytes))) => Activity::Upload(bytes),
         (_, Some((Direction::Download, bytes))) => Activity::Download(bytes),
         (Work::Job { choice: Some(choice), waiter, .. }, None) => {
-            Activity::Job(choice.kernel.clone(), waiter.job_id())
+            Activity::Job(choice.kernel.clone(), waiter.job_id(), None)
         }
         (Work::Replay(segment), None) => {
             for (index, done) in done.replay.iter().flat_map(|report| &report.notable) {
                 let (job, choice) = (&segment.jobs()[*index], &segment.choices[*index]);
                 let (reads, writes) = tensors.accesses(&job.route.problem, &job.tensors);
-                let activity = Activity::Job(choice.kernel.clone(), segment.waiter.job_id());
+                let saved = choice.selection.saved_by_fusion();
+                let activity = Activity::Job(choice.kernel.clone(), segment.waiter.job_id(), saved);
                 record(
                     activity,
                     done,

@@ -3,6 +3,7 @@
 mod candidates;
 mod drift;
 mod lead;
+mod probation;
 mod race;
 mod rechecks;
 mod record;

@@ -5,14 +5,16 @@ use std::cmp::Ordering;
 use super::candidates::Candidates;
 use super::drift::DriftDetector;
 use super::lead::{DEFAULT_DEVIATION, Lead, MARGIN, WIN_ERRORS};
+use super::probation::{Probation, SLOWDOWN_KEPT};
 use super::record::CandidateRecord;
-use super::samples::SHIFT_SAMPLES;
+use super::samples::{SHIFT_SAMPLES, Samples};
 use crate::device::link::trial_transfer_seconds;
 use crate::selector::trial_kind::TrialKind;
 
 #[derive(Default)]
 pub(crate) struct Race {
     challenger: Option<Challenger>,
+    probation: Option<Probation>,
     /// A candidate to time before any other.
     pub urgent: Option<usize>,
     pub drift: DriftDetector,
@@ -67,7 +69,9 @@ impl Race {
 
     /// Records a trial's times, and promotes the candidate if it has won.
     pub fn record_trial(&mut self, candidates: &mut Candidates, index: usize, times: &[f64]) {
-        times.iter().for_each(|&time| candidates[index].add_sample(time));
+        let record = &mut candidates[index];
+        times.iter().for_each(|&time| record.add_sample(time * record.slowdown_in_place));
+        record.slowdown_in_place = record.slowdown_in_place.powf(SLOWDOWN_KEPT);
         let earlier = match self.challenger {
             Some(challenger) if challenger.index == index => challenger.fresh,
             _ => 0,
@@ -80,14 +84,33 @@ impl Race {
             && challenger.fresh >= challenger.fresh_needed(candidates)
             && challenger.is_ahead(candidates)
         {
+            let (former, trial_samples) = (candidates.serving, challenger.fresh);
             self.promote(candidates, Some(index));
+            self.probation =
+                candidates[index].samples.typical_of_latest(trial_samples).map(|promised| {
+                    Probation { former, promised, trial_samples, jobs: Samples::default() }
+                });
         }
     }
 
-    /// Looks for drift after a job's sample. A probe interrupts the challenger.
-    pub fn follow_drift(&mut self, candidates: &mut Candidates, max_run: f64) {
-        if self.drift.follow(candidates, max_run) {
-            self.challenger = None;
+    /// Follows up a job's sample, which this candidate served. It may end a new winner's probation,
+    /// or else show drift, whose probe interrupts the challenger.
+    pub fn follow_job(
+        &mut self,
+        candidates: &mut Candidates,
+        index: usize,
+        time: f64,
+        max_run: f64,
+    ) {
+        match &mut self.probation {
+            Some(probation) if candidates.serving == Some(index) => probation.jobs.add(time),
+            None if self.drift.follow(candidates, max_run) => self.challenger = None,
+            _ => {}
+        }
+        if let Some(ended) = self.probation.take_if(|probation| probation.has_ended())
+            && let Some(former) = ended.judge(candidates)
+        {
+            self.promote(candidates, Some(former));
         }
     }
 
@@ -98,7 +121,7 @@ impl Race {
             candidates[index].assumed_deviation = candidates.serving_deviation();
         }
         candidates.serving = winner;
-        self.challenger = None;
+        (self.challenger, self.probation) = (None, None);
     }
 
     /// If the serving candidate has been rejected, promotes the best one that may serve.

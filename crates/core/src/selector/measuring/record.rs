@@ -21,6 +21,8 @@ pub(crate) struct CandidateRecord {
     pub assumed_deviation: Option<f64>,
     /// The time of its first run in this process, which may have been a cold start.
     pub first_run: Option<f64>,
+    /// How many times longer its jobs have taken than its trials. Its trials' times are scaled by it.
+    pub slowdown_in_place: f64,
     /// Its time as predicted from other shapes.
     pub predicted: Option<f64>,
     /// An upper estimate of its time, from its own runs at smaller sizes.
@@ -45,6 +47,7 @@ impl CandidateRecord {
             samples: Samples::default(),
             assumed_deviation: None,
             first_run: None,
+            slowdown_in_place: 1.0,
             predicted: None,
             forecast: None,
             has_passed_small: false,

@@ -33,7 +33,7 @@ impl ProblemTuner {
 
         let is_shared = SHARED_AT_SAMPLES.contains(&record.samples.len());
         if !context.is_frozen() {
-            device.race.follow_drift(&mut device.candidates, context.max_trial());
+            device.race.follow_job(&mut device.candidates, index, seconds, context.max_trial());
             if is_shared {
                 device.share_timing(self.task.source(context, sample.device), index);
             }

@@ -18,6 +18,9 @@ use crate::scheduler::event::{JobSpec, Replay, Waiter};
 /// in, and so that the watchdog sees progress.
 const MAX_SEGMENT_TIME: Duration = Duration::from_millis(50);
 
+/// The least time, or predicted work, between two cuts for trials.
+const CUT_PERIOD: Duration = Duration::from_millis(8);
+
 /// The tasks of a new replay, in order. A trial can start only at a segment's first job, so one
 /// begins at `trial`.
 pub fn tasks<W: Waiter>(
@@ -61,28 +64,48 @@ pub fn one_by_one<W: Waiter>(task: Task<W>, tensors: &Tensors) -> Vec<Task<W>> {
     split(task, &starts, None, tensors)
 }
 
-/// The job before which a trial should start. Of those whose route `has_trial`, each is picked in
-/// proportion to its time, so that the costliest learn first and none starves.
-pub fn trial_start(
-    replay: &Replay,
-    turn: u64,
-    mut has_trial: impl FnMut(&Route, Duration) -> bool,
-) -> Option<usize> {
-    let groups = replay.groups.iter().map(|group| (group.jobs.start, &group.spec));
-    let (mut ends, mut total) = (Vec::new(), Duration::ZERO);
-    for (index, job) in replay.jobs.iter().enumerate().chain(groups) {
-        if !job.route.has_trial() {
-            continue;
+/// Spaces out the cuts for trials. A cut costs the host more than a short trial, and every replay
+/// that is submitted before the trial has run would be cut for it.
+#[derive(Default)]
+pub struct Cuts {
+    latest: Option<Duration>,
+    /// The predicted time of the replays since then.
+    work: Duration,
+}
+
+impl Cuts {
+    /// The job before which a trial should start. Of those whose route `has_trial`, each is picked in
+    /// proportion to its time, so that the costliest learn first and none starves.
+    pub fn trial_start(
+        &mut self,
+        replay: &Replay,
+        turn: u64,
+        now: Duration,
+        mut has_trial: impl FnMut(&Route, Duration) -> bool,
+    ) -> Option<usize> {
+        if self.latest.is_some_and(|latest| self.work.max(now.saturating_sub(latest)) < CUT_PERIOD)
+        {
+            self.work += replay.jobs.iter().map(|job| job.route.plan()[0].predicted).sum();
+            return None;
         }
-        let time = job.route.plan()[0].predicted.max(Duration::from_nanos(1));
-        if has_trial(&job.route, time) {
-            total += time;
-            ends.push((total, index));
+        let groups = replay.groups.iter().map(|group| (group.jobs.start, &group.spec));
+        let (mut ends, mut total) = (Vec::new(), Duration::ZERO);
+        for (index, job) in replay.jobs.iter().enumerate().chain(groups) {
+            if !job.route.has_trial() {
+                continue;
+            }
+            let time = job.route.plan()[0].predicted.max(Duration::from_nanos(1));
+            if has_trial(&job.route, time) {
+                total += time;
+                ends.push((total, index));
+            }
         }
+        // Multiples of the golden ratio cover the interval evenly.
+        let share = (turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as f64 / 2f64.powi(32);
+        let &(_, index) = ends.iter().find(|(end, _)| *end >= total.mul_f64(share))?;
+        *self = Self { latest: Some(now), work: Duration::ZERO };
+        Some(index)
     }
-    // Multiples of the golden ratio cover the interval evenly.
-    let share = (turn.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as f64 / 2f64.powi(32);
-    ends.iter().find(|(end, _)| *end >= total.mul_f64(share)).map(|&(_, index)| index)
 }
 
 /// The tensors that these jobs read before they overwrite them, and those that they write.

@@ -2,17 +2,26 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::message::{DeviceId, Order, ReplayOrders, TaskId};
+use crate::message::{Order, ReplayOrders, TaskId};
 use crate::route::Chosen;
-use crate::scheduler::components::{PendingSample, Segment, Tensors};
+use crate::scheduler::components::{Device, PendingSample, Segment, Tensors};
 use crate::scheduler::event::{Group, JobSpec, Waiter};
+
+/// A timed job keeps a GPU from launching its batch as one. So routine samples come together, in one
+/// replay of each such period.
+const SAMPLING_PERIOD: Duration = Duration::from_millis(20);
 
 /// Counts each job on its route, and notes which are to be timed.
 ///
 /// In half of the replays, a group is counted in place of its jobs. So both learn, and the same time
 /// does not earn twice for trials.
-pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: DeviceId) {
+pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: &mut Device, now: Duration) {
+    let puts_off = !device.is_host() && now < device.queue.next_sampled_replay;
+    if !puts_off && segment.range.end == segment.replay.jobs.len() {
+        device.queue.next_sampled_replay = now + SAMPLING_PERIOD;
+    }
     let (first, mut samples) = (segment.range.start, Vec::new());
     let mut is_counted = vec![false; segment.range.len()];
     let mut count = |spec: &Arc<JobSpec>, choice: &Chosen, jobs: Range<usize>| {
@@ -20,7 +29,7 @@ pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: DeviceId) {
             return;
         }
         is_counted[jobs.clone()].fill(true);
-        if let Some(weight) = spec.route.tuned().count_job(choice) {
+        if let Some(weight) = spec.route.tuned().count_job(choice, puts_off) {
             samples.push(PendingSample {
                 spec: spec.clone(),
                 choice: choice.clone(),
@@ -32,7 +41,7 @@ pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: DeviceId) {
     // Ids are hashed, since a caller's might all be even.
     if segment.waiter.job_id().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 63 == 0 {
         for Group { spec, jobs } in segment.groups() {
-            if let Some(choice) = Chosen::on(device, &spec.route.plan())
+            if let Some(choice) = Chosen::on(device.id, &spec.route.plan())
                 && choice.kernel.template().is_unfused()
             {
                 count(spec, &choice, jobs.start - first..jobs.end - first);
