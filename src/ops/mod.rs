@@ -30,6 +30,7 @@ mod movement;
 mod norm;
 mod numbers;
 mod pool;
+mod products;
 mod quantized;
 mod reduce;
 mod rope;
@@ -48,10 +49,11 @@ use crate::kernel::{EXP_SOURCE, KernelFile, shader, source_version};
 const MAX_TERMS: [(&str, &str); 2] = [("row_terms", "131_072"), ("product_terms", "2_097_152")];
 
 /// The files that CPU kernels share. Each is paired with a string that any code using it contains.
-const SHARED_FILES: [(&str, &str); 5] = [
+const SHARED_FILES: [(&str, &str); 6] = [
     ("crate::ops::exponentials", include_str!("exponentials.rs")),
     ("crate::ops::window", include_str!("window.rs")),
-    ("crate::ops::matmul", include_str!("matmul/cpu.rs")),
+    ("crate::ops::products", include_str!("products.rs")),
+    ("kernelyard_simd", kernelyard_simd::SOURCE),
     ("crate::ops::numbers", include_str!("numbers.rs")),
     ("exp(", EXP_SOURCE),
 ];
@@ -101,10 +103,10 @@ mod tests {
 
     #[test]
     fn a_cpu_kernels_version_follows_each_file_that_it_runs() {
-        let [_, window, matmul, numbers, exp] = SHARED_FILES.map(|(_, file)| file);
+        let [_, window, products, simd, numbers, _] = SHARED_FILES.map(|(_, file)| file);
         assert_eq!(
             shared_files_used_by(include_str!("conv2d/cpu.rs")),
-            [window, matmul, numbers, exp]
+            [window, products, simd, numbers]
         );
         assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [numbers]);
         let edited = format!("{numbers}\n");

@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use pulp::Simd;
 
 use crate::error::Result;
-use crate::kernel::{CpuCall, DType, Element};
+use crate::kernel::{CpuCall, DType};
 
 /// Calls `$body::<T>(call, ...)` with the Rust type of the job's `T`.
 macro_rules! for_type {
@@ -22,94 +22,6 @@ macro_rules! for_type {
     };
 }
 pub(super) use for_type;
-
-/// The sums that a dot product keeps apart, so that one addition need not wait for the last.
-pub(super) const LANES: usize = 32;
-
-/// A type of float that is computed as f32.
-pub(super) trait Float: Element + Send + Sync {
-    fn widened(self) -> f32;
-
-    /// A dot product that widens its terms in registers, so that it runs at the speed of memory.
-    #[inline(always)]
-    fn dot<S: Simd>(_: S, a: &[Self], b: &[f32]) -> f32 {
-        dot_in_lanes(a, b, |block| std::array::from_fn(|lane| block[lane].widened()))
-    }
-}
-
-impl Float for f32 {
-    #[inline(always)]
-    fn widened(self) -> f32 {
-        self
-    }
-
-    #[inline(always)]
-    fn dot<S: Simd>(simd: S, a: &[Self], b: &[f32]) -> f32 {
-        dot(simd, a, b)
-    }
-}
-
-impl Float for bf16 {
-    /// `to_f32` also tests for NaN, and this is a shift alone.
-    #[inline(always)]
-    fn widened(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-}
-
-impl Float for f16 {
-    #[inline(always)]
-    fn widened(self) -> f32 {
-        self.to_f32()
-    }
-
-    #[inline(always)]
-    fn dot<S: Simd>(_: S, a: &[Self], b: &[f32]) -> f32 {
-        #[cfg(target_arch = "x86_64")]
-        if std::arch::is_x86_feature_detected!("f16c") {
-            // SAFETY: the processor has just been found to have these instructions.
-            return unsafe { dot_with_f16c(a, b) };
-        }
-        dot_in_lanes(a, b, |block| {
-            let mut wide = [0.0; LANES];
-            block.convert_to_f32_slice(&mut wide);
-            wide
-        })
-    }
-}
-
-/// On x86, `half` makes a call for each vector, which costs more than the conversion.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "f16c")]
-fn dot_with_f16c(a: &[f16], b: &[f32]) -> f32 {
-    use std::arch::x86_64::{__m128i, _mm256_cvtph_ps};
-
-    dot_in_lanes(a, b, |&block| {
-        let [w, x, y, z]: [__m128i; 4] = bytemuck::cast(block);
-        bytemuck::cast([
-            _mm256_cvtph_ps(w),
-            _mm256_cvtph_ps(x),
-            _mm256_cvtph_ps(y),
-            _mm256_cvtph_ps(z),
-        ])
-    })
-}
-
-#[inline(always)]
-fn dot_in_lanes<T: Float>(a: &[T], b: &[f32], widen: impl Fn(&[T; LANES]) -> [f32; LANES]) -> f32 {
-    let ((a, a_rest), (b, b_rest), mut sums) = (a.as_chunks(), b.as_chunks(), [0.0; LANES]);
-    for (a, b) in a.iter().zip(b) {
-        add_products(&mut sums, &widen(a), b);
-    }
-    a_rest.iter().zip(b_rest).map(|(a, b)| a.widened() * b).chain(sums).sum()
-}
-
-#[inline(always)]
-pub(super) fn add_products(sums: &mut [f32; LANES], a: &[f32; LANES], b: &[f32; LANES]) {
-    for lane in 0..LANES {
-        sums[lane] += a[lane] * b[lane];
-    }
-}
 
 /// A tensor of any float type, as f32.
 pub(super) fn floats<'a>(call: &CpuCall<'a>, name: &str) -> Result<Cow<'a, [f32]>> {

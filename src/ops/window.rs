@@ -31,7 +31,7 @@ impl Axis {
     /// The outputs for which a tap covers an element, and not padding.
     pub fn inside(&self, tap: usize) -> Range<usize> {
         let reaching = |at: usize| at.saturating_sub(tap * self.dilation).div_ceil(self.stride);
-        reaching(self.pad)..reaching(self.pad + self.input)
+        reaching(self.pad)..reaching(self.pad + self.input).min(self.output)
     }
 
     /// The element that a tap covers for one of those outputs.
@@ -67,34 +67,42 @@ impl Window {
         (0..self.down.taps).flat_map(|i| (0..self.across.taps).map(move |j| [i, j]))
     }
 
-    /// Updates each of `pixels`, a run of the output from `first` on, with the element of `plane`
-    /// that a tap covers for it. A pixel for which that is padding is left alone.
+    /// Updates each of the output's `pixels` with the element of `plane` that a tap covers for it. A
+    /// pixel for which that is padding is left alone.
     #[inline(always)]
     pub fn apply<T>(
         &self,
         plane: &[f32],
         [i, j]: [usize; 2],
-        first: usize,
         pixels: &mut [T],
         update: impl Fn(&mut T, f32),
     ) {
         let Self { down, across } = self;
-        let (rows, cols, width) = (down.inside(i), across.inside(j), across.output);
-        let end = first + pixels.len();
-        for row in rows.start.max(first / width)..rows.end.min(end.div_ceil(width)) {
-            let start = first.max(row * width + cols.start);
-            let stop = end.min(row * width + cols.end.min(width));
-            if start >= stop {
-                continue;
-            }
-            let at = down.source(row, i) * across.input + across.source(start - row * width, j);
-            let pixels = pixels[start - first..stop - first].iter_mut();
-            // The first case is apart so that the compiler vectorises it.
-            if across.stride == 1 {
-                pixels.zip(&plane[at..]).for_each(|(pixel, &x)| update(pixel, x));
-            } else {
-                pixels.zip(plane[at..].chunks(across.stride)).for_each(|(it, x)| update(it, x[0]));
+        let cols = across.inside(j);
+        if cols.is_empty() {
+            return;
+        }
+        for row in down.inside(i) {
+            let x = &plane[down.source(row, i) * across.input + across.source(cols.start, j)..];
+            let pixels = &mut pixels[row * across.output..][cols.clone()];
+            // The usual strides are apart so that the compiler vectorises them.
+            match across.stride {
+                1 => update_every(1, pixels, x, &update),
+                2 => update_every(2, pixels, x, &update),
+                stride => update_every(stride, pixels, x, &update),
             }
         }
+    }
+}
+
+#[inline(always)]
+fn update_every<T>(stride: usize, pixels: &mut [T], x: &[f32], update: impl Fn(&mut T, f32)) {
+    // The last element may end the plane, and so lack a whole stride.
+    let whole = pixels.len().min(x.len() / stride);
+    for (pixel, x) in pixels.iter_mut().zip(x.chunks_exact(stride)) {
+        update(pixel, x[0]);
+    }
+    if let Some(pixel) = pixels.get_mut(whole) {
+        update(pixel, x[whole * stride]);
     }
 }

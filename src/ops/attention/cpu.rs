@@ -2,17 +2,16 @@
 
 use std::ops::Range;
 
-use gemm::Parallelism;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use kernelyard_simd::{Blocking, Floats, Matrix, Method, Scratch, multiply};
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::error::Result;
 use crate::kernel::{CpuCall, DType};
 use crate::ops::exponentials::{exponentiate, peak};
-use crate::ops::matmul::{Matrix, multiply};
-use crate::ops::numbers::{Float, dot, dtype, fill_floats};
+use crate::ops::numbers::{dot, dtype, fill_floats};
 
 /// The operations require no more of a head.
 const MAX_DIM: usize = 256;
@@ -148,8 +147,10 @@ impl<'a> Rows<'a> {
                 all[start..][..len].convert_to_f32_slice(buffer);
             }
             Elements::BF16(all) => {
+                // `to_f32` also tests for NaN, and this is a shift alone.
+                let widen = |number: &bf16| f32::from_bits(u32::from(number.to_bits()) << 16);
                 buffer.clear();
-                buffer.extend(all[start..][..len].iter().map(|number| number.widened()));
+                buffer.extend(all[start..][..len].iter().map(widen));
             }
             Elements::Bool(all) => {
                 let bias = |&is_seen: &bool| if is_seen { 0.0 } else { f32::NEG_INFINITY };
@@ -160,28 +161,14 @@ impl<'a> Rows<'a> {
         buffer
     }
 
-    #[inline(always)]
-    fn matrix<'b>(
-        &'b self,
-        head: Head,
-        rows: Range<usize>,
-        cols: usize,
-        buffer: &'b mut Vec<f32>,
-    ) -> Matrix<'b> {
-        if let Elements::F32(all) = self.elements {
-            return Matrix::with_stride(
-                &all[self.start(head, rows.start)..],
-                rows.len(),
-                cols,
-                self.row,
-            );
-        }
-        let mut wide = Vec::new();
-        buffer.clear();
-        for row in rows.clone() {
-            buffer.extend_from_slice(self.read(head, row, cols, &mut wide));
-        }
-        Matrix::new(buffer, rows.len(), cols, false)
+    fn matrix(&self, head: Head, rows: Range<usize>, cols: usize) -> Matrix<'a> {
+        let values = match self.elements {
+            Elements::F32(all) => Floats::F32(all),
+            Elements::F16(all) => Floats::F16(all),
+            Elements::BF16(all) => Floats::BF16(all),
+            Elements::Bool(_) => unreachable!("a mask is never multiplied"),
+        };
+        Matrix::strided(values, self.start(head, rows.start), [rows.len(), cols], self.row)
     }
 }
 
@@ -274,18 +261,19 @@ impl Attention<'_> {
     #[inline(always)]
     fn attend_many<S: Simd>(&self, simd: S, head: Head, queries: Range<usize>, out: &mut [f32]) {
         let (kv_head, end) = (self.kv_head(head), self.end(queries.end - 1));
-        let (mut wide_q, mut wide, mut wide_mask) = Default::default();
-        let mut weights = vec![0.0; queries.len() * end];
-        let q = self.q.matrix(head, queries.clone(), self.dim, &mut wide_q);
-        let k = self.k.matrix(kv_head, 0..end, self.dim, &mut wide);
-        multiply(q, k.transposed(), 0, &mut weights, Parallelism::None);
+        let (method, mut wide_mask) = (Method::Blocked(Blocking::default()), Vec::new());
+        let mut scratch = Scratch::default();
+        let weights = scratch.floats(queries.len() * end);
+        let q = self.q.matrix(head, queries.clone(), self.dim);
+        let k = self.k.matrix(kv_head, 0..end, self.dim);
+        multiply(q, k.transposed(), weights, method, &|_, _| {});
         for (query, products) in queries.clone().zip(weights.chunks_mut(end)) {
             let (seen, unseen) = products.split_at_mut(self.end(query));
             self.weigh(simd, seen, self.biases(head, query, &mut wide_mask));
             unseen.fill(0.0);
         }
-        let v = self.v.matrix(kv_head, 0..end, self.dim, &mut wide);
-        multiply(Matrix::new(&weights, queries.len(), end, false), v, 0, out, Parallelism::None);
+        let v = self.v.matrix(kv_head, 0..end, self.dim);
+        multiply(Matrix::new(weights, [queries.len(), end]), v, out, method, &|_, _| {});
     }
 }
 

@@ -1,65 +1,54 @@
 //! `conv2d` on the CPU.
 
-use std::ops::Range;
-
-use gemm::Parallelism;
+use kernelyard_simd::{Matrix, Scratch, Windows, convolve};
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::error::Result;
 use crate::kernel::CpuCall;
-use crate::ops::matmul::{Matrix, multiply};
 use crate::ops::numbers::{fill_floats, floats};
+use crate::ops::products::{blocking, stored};
 use crate::ops::window::{Axis, Window};
 
-/// A band of pixels at a time is unfolded into a matrix, and multiplied.
-pub(super) fn unfolded(call: &mut CpuCall<'_>) -> Result<()> {
-    let (x, weight, bias) = (floats(call, "x")?, floats(call, "weight")?, floats(call, "bias")?);
-    let window = Window::new(call, ["r", "s"])?;
-    let [groups, channels, filters, terms, band] =
-        ["groups", "CHANNELS", "M", "K", "PIXELS"].map(|name| call.integer::<usize>(name));
-    let (groups, channels, filters, terms, band) = (groups?, channels?, filters?, terms?, band?);
-    let (plane, area) = (window.input_area(), window.output_area());
+/// The product of the filters, read in place, with the windows of [`Padded`] images. Only a block of
+/// windows at a time is unfolded, into the cache.
+pub(super) fn packed(call: &mut CpuCall<'_>) -> Result<()> {
+    /// Small images are taken together up to so many pixels, which fills the lanes and reads the
+    /// weights less often.
+    const PIXELS: usize = 1024;
 
+    let (x, weight, bias) = (floats(call, "x")?, stored(call, "weight")?, floats(call, "bias")?);
+    let (window, blocking) = (Window::new(call, ["r", "s"])?, blocking(call)?);
+    let [groups, channels, filters] =
+        ["groups", "CHANNELS", "M"].map(|name| call.integer::<usize>(name));
+    let (groups, filters, padded) = (groups?, filters?, Padded::new(&window, channels?));
+    let (terms, area) = (padded.terms.len(), window.output_area());
     // An item is one group of one image.
-    let convolve = |item: usize, pixels: Range<usize>| {
-        let mut unfolded = vec![0.0; terms * pixels.len()];
-        let mut rows = unfolded.chunks_mut(pixels.len());
-        for channel in 0..channels {
-            let x = &x[(item * channels + channel) * plane..][..plane];
-            for (tap, row) in window.taps().zip(&mut rows) {
-                window.apply(x, tap, pixels.start, row, |term, x| *term = x);
-            }
-        }
-        let weight = &weight[item % groups * filters * terms..][..filters * terms];
-        let mut sums = vec![0.0; filters * pixels.len()];
-        multiply(
-            Matrix::new(weight, filters, terms, false),
-            Matrix::new(&unfolded, terms, pixels.len(), false),
-            0,
-            &mut sums,
-            Parallelism::None,
-        );
-        sums
-    };
+    let items = if groups == 1 { (PIXELS / area).max(1) } else { 1 };
     fill_floats(call, "out", |out| {
-        out.par_chunks_mut(filters * area).enumerate().for_each(|(item, out)| {
-            let firsts = (0..area).into_par_iter().step_by(band);
-            let bands: Vec<_> =
-                firsts.map(|first| convolve(item, first..area.min(first + band))).collect();
-            for (filter, out) in out.chunks_mut(area).enumerate() {
-                let bias = bias.get(item % groups * filters + filter).unwrap_or(&0.0);
-                for (out, sums) in out.chunks_mut(band).zip(&bands) {
-                    let sums = &sums[filter * out.len()..];
-                    out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum + bias);
+        out.par_chunks_mut(items * filters * area).enumerate().for_each(|(index, out)| {
+            let (first, mut scratch) = (index % groups * filters, Scratch::default());
+            let x = &x[index * items * padded.input_len()..];
+            let windows = Windows {
+                images: padded.fill(x, out.len() / (filters * area), &mut scratch),
+                terms: &padded.terms,
+                height: window.down.output,
+                width: window.across.output,
+                row_stride: padded.width,
+                image_stride: padded.len(),
+            };
+            let weight = Matrix::strided(weight, first * terms, [filters, terms], terms);
+            convolve(weight, windows, out, blocking, &|[filter, _], out| {
+                if let Some(bias) = bias.get(first + filter) {
+                    out.iter_mut().for_each(|out| *out += bias);
                 }
-            }
+            });
         });
     })
 }
 
 /// A direct convolution. Once an image is [`Padded`], a filter's every term is a weight times one
-/// run of memory, so nothing is unfolded and no weight is packed.
+/// run of memory, so nothing is unfolded. That suits a group with few filters.
 pub(super) fn shifted(call: &mut CpuCall<'_>) -> Result<()> {
     let (x, weight, bias) = (floats(call, "x")?, floats(call, "weight")?, floats(call, "bias")?);
     let window = Window::new(call, ["r", "s"])?;
@@ -70,8 +59,8 @@ pub(super) fn shifted(call: &mut CpuCall<'_>) -> Result<()> {
     let (terms, area) = (padded.terms.len(), window.output_area());
     fill_floats(call, "out", |out| {
         let items = out.par_chunks_mut(filters * area).zip(x.par_chunks(padded.input_len()));
-        items.enumerate().for_each_init(Vec::new, |image, (item, (out, x))| {
-            padded.fill(x, image);
+        items.enumerate().for_each_init(Scratch::default, |scratch, (item, (out, x))| {
+            let image = padded.fill(x, 1, scratch);
             out.par_chunks_mut(task * area).enumerate().for_each(|(index, out)| {
                 let first = item % groups * filters + index * task;
                 let (weight, bias) = (&weight[first * terms..], bias.get(first..).unwrap_or(&[]));
@@ -86,20 +75,18 @@ pub(super) fn shifted(call: &mut CpuCall<'_>) -> Result<()> {
 const VECTORS: usize = 2;
 const FILTERS: usize = 6;
 
-/// The most lanes in any vector.
-const MAX_LANES: usize = 16;
+/// The last vectors of pixels may run so far past the last plane.
+const SLACK: usize = VECTORS * Windows::SLACK;
 
 /// So many terms are taken for each filter in turn, while their pixels stay in the first cache.
 const TERM_BLOCK: usize = 288;
 
 /// The layout of one group's channels with their padding. A stride splits each channel into planes,
 /// one for each remainder that a tap has, so that neighbouring outputs read neighbouring elements.
-///
-/// Outputs are computed in rows as wide as a plane's, and the columns past their end are dropped.
 struct Padded<'a> {
     window: &'a Window,
     channels: usize,
-    /// The remainders of the rows and of the columns in each of a channel's planes.
+    /// The first row and column of the padded channel in each of its planes.
     phases: Vec<[usize; 2]>,
     height: usize,
     width: usize,
@@ -109,48 +96,86 @@ struct Padded<'a> {
 
 impl<'a> Padded<'a> {
     fn new(window: &'a Window, channels: usize) -> Self {
-        let axes = [&window.down, &window.across];
-        let [height, width] =
-            axes.map(|axis| axis.output + (axis.taps - 1) * axis.dilation / axis.stride);
-        let (mut phases, mut taps) = (Vec::new(), Vec::new());
-        for tap in window.taps() {
-            let reach = |axis: usize| tap[axis] * axes[axis].dilation;
-            let phase = [0, 1].map(|axis| reach(axis) % axes[axis].stride);
-            let [row, col] = [0, 1].map(|axis| reach(axis) / axes[axis].stride);
-            let plane = phases.iter().position(|&known| known == phase).unwrap_or(phases.len());
-            if plane == phases.len() {
-                phases.push(phase);
-            }
-            taps.push((plane * height + row) * width + col);
+        let [down, across] = [&window.down, &window.across].map(Phases::new);
+        let phases = down.starts.iter().flat_map(|&i| across.starts.iter().map(move |&j| [i, j]));
+        let (phases, height, width) = (Vec::from_iter(phases), down.len, across.len);
+        let taps = Vec::from_iter(window.taps().map(|[i, j]| {
+            let ((first, row), (second, col)) = (down.place(i), across.place(j));
+            ((first * across.starts.len() + second) * height + row) * width + col
+        }));
+        let (channel_len, mut terms) = (phases.len() * height * width, Vec::new());
+        for channel in 0..channels {
+            terms.extend(taps.iter().map(|tap| channel * channel_len + tap));
         }
-        let channel_len = phases.len() * height * width;
-        let terms = (0..channels).flat_map(|it| taps.iter().map(move |tap| it * channel_len + tap));
-        Self { window, channels, phases, height, width, terms: terms.collect() }
+        Self { window, channels, phases, height, width, terms }
     }
 
     fn input_len(&self) -> usize {
         self.channels * self.window.input_area()
     }
 
-    /// The padding of `image` is never written, so one buffer serves many images.
-    fn fill(&self, x: &[f32], image: &mut Vec<f32>) {
+    fn len(&self) -> usize {
+        self.channels * self.phases.len() * self.height * self.width
+    }
+
+    /// The first `count` images of `x`, and then [`SLACK`].
+    fn fill<'b>(&self, x: &[f32], count: usize, scratch: &'b mut Scratch) -> &'b [f32] {
+        /// Fewer elements than this are not worth a task of their own.
+        const CHUNK: usize = 1 << 14;
+
         let (Window { down, across }, plane) = (self.window, self.height * self.width);
-        // The last vectors may run past the last plane.
-        image.resize(self.channels * self.phases.len() * plane + VECTORS * MAX_LANES, 0.0);
         let planes = Window {
             down: Axis { output: self.height, dilation: 1, ..*down },
             across: Axis { output: self.width, dilation: 1, ..*across },
         };
-        let channels = image.par_chunks_mut(self.phases.len() * plane);
-        channels.zip(x.par_chunks(self.window.input_area())).for_each(|(channel, x)| {
+        let all = scratch.floats(count * self.len() + SLACK);
+        let (images, slack) = all.split_at_mut(count * self.len());
+        slack.fill(0.0);
+        let (area, channel_len) = (self.window.input_area(), self.phases.len() * plane);
+        let channels = images.par_chunks_mut(channel_len).with_min_len(CHUNK.div_ceil(channel_len));
+        channels.enumerate().for_each(|(index, channel)| {
+            channel.fill(0.0);
             for (plane, &phase) in channel.chunks_mut(plane).zip(&self.phases) {
-                planes.apply(x, phase, 0, plane, |padded, x| *padded = x);
+                planes.apply(&x[index * area..][..area], phase, plane, |padded, x| *padded = x);
             }
         });
+        all
     }
 }
 
-/// Some filters, on one padded image.
+/// How one axis is split among a channel's planes.
+struct Phases<'a> {
+    axis: &'a Axis,
+    /// The first element of the padded axis that each has. Tap `i` reads the phase `i % starts.len()`.
+    starts: Vec<usize>,
+    /// The elements in each.
+    len: usize,
+}
+
+impl<'a> Phases<'a> {
+    fn new(axis: &'a Axis) -> Self {
+        let reach = |tap: usize| tap * axis.dilation;
+        let period = (1..axis.taps).find(|&tap| reach(tap).is_multiple_of(axis.stride));
+        let overlap = |period: usize| reach((axis.taps - 1) / period * period) / axis.stride;
+        let count = match period {
+            // Taps that are far apart take less room with a phase each.
+            Some(period) if period * (axis.output + overlap(period)) <= axis.taps * axis.output => {
+                period
+            }
+            _ => axis.taps,
+        };
+        Self { axis, starts: (0..count).map(reach).collect(), len: axis.output + overlap(count) }
+    }
+
+    /// The phase that a tap reads, and where in it the first output's element is.
+    fn place(&self, tap: usize) -> (usize, usize) {
+        let phase = tap % self.starts.len();
+        (phase, (tap - phase) * self.axis.dilation / self.axis.stride)
+    }
+}
+
+/// Some filters, on one padded image. Outputs are computed in rows as wide as a plane's, and the
+/// columns past their end are dropped.
 struct Filters<'a> {
     padded: &'a Padded<'a>,
     image: &'a [f32],

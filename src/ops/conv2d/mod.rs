@@ -10,7 +10,8 @@ pub(super) fn file() -> KernelFile {
         "sizes.toml",
         "../matmul/whole.toml",
         "../matmul/split.toml",
-        "../matmul/tiles.toml"
+        "../matmul/tiles.toml",
+        "../matmul/blocking.toml"
     ]);
     kernel_file!(
         "conv2d",
@@ -25,6 +26,6 @@ pub(super) fn file() -> KernelFile {
             "../matmul/operand.wgsl",
             "../elements.wgsl"
         ],
-        [unfolded, shifted]
+        [packed, shifted]
     )
 }

@@ -1,10 +1,8 @@
-//! Matrix products. `conv2d` is one too, and shares the tiles and the CPU's product.
+//! Matrix products. `conv2d` is one too, and shares the tiles and the CPU's blocking.
 
 mod cpu;
 
 use crate::kernel::KernelFile;
-
-pub(super) use cpu::{Matrix, multiply};
 
 pub(super) fn files() -> [KernelFile; 3] {
     let floats = |name: &str, leading: &str, batch: &str| {
@@ -15,6 +13,8 @@ pub(super) fn files() -> [KernelFile; 3] {
                 "whole.toml",
                 "split.toml",
                 "tiles.toml",
+                "cpu.toml",
+                "blocking.toml",
                 "../tensor_cores/keys.toml"
             ],
             name = name,
@@ -41,7 +41,7 @@ pub(super) fn files() -> [KernelFile; 3] {
                 "../combine.wgsl",
                 "../elements.wgsl"
             ],
-            [packed, dots]
+            [product]
         )
     };
     let bytes = render!(["i8.toml", "whole.toml", "tiles.toml"]);

@@ -10,11 +10,16 @@ use crate::ops::window::{Axis, Window};
 pub(super) fn max(call: &mut CpuCall<'_>) -> Result<()> {
     each_plane(call, |window, x, out| {
         out.fill(f32::NEG_INFINITY);
-        for tap in window.taps() {
-            window.apply(x, tap, 0, out, |max, x| {
-                *max = if x > *max || x.is_nan() { x } else { *max };
-            });
-        }
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || {
+                for tap in window.taps() {
+                    window.apply(x, tap, out, |max, x| {
+                        *max = if x > *max || x.is_nan() { x } else { *max };
+                    });
+                }
+            },
+        );
     })
 }
 
@@ -27,7 +32,7 @@ pub(super) fn average(call: &mut CpuCall<'_>) -> Result<()> {
     each_plane(call, |window, x, out| {
         let mut sums = vec![0.0; out.len()];
         for tap in window.taps() {
-            window.apply(x, tap, 0, &mut sums, |sum, x| *sum += f64::from(x));
+            window.apply(x, tap, &mut sums, |sum, x| *sum += f64::from(x));
         }
         let width = window.across.output;
         for (row, (out, sums)) in out.chunks_mut(width).zip(sums.chunks(width)).enumerate() {

@@ -10,7 +10,9 @@ pub(super) fn file() -> KernelFile {
         "sizes.toml",
         "../matmul/whole.toml",
         "../matmul/split.toml",
-        "../matmul/tiles.toml"
+        "../matmul/tiles.toml",
+        "../matmul/cpu.toml",
+        "../matmul/blocking.toml"
     ]);
     kernel_file!(
         "matmul_quantized",

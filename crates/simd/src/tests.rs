@@ -1,0 +1,205 @@
+//! Every method against f64, with blocks so small that each has many edges, in the processor's own
+//! vectors and in those of NEON and AVX-512, which are emulated.
+
+use std::cell::Cell;
+
+use fastrand::Rng;
+use half::{bf16, f16};
+
+use crate::{Blocking, Floats, Matrix, Method, Quantized, Windows};
+
+thread_local! {
+    /// 0 stands for the processor's own.
+    pub static EMULATED_LANES: Cell<usize> = const { Cell::new(0) };
+}
+
+const SIZES: [usize; 14] = [0, 1, 2, 3, 5, 7, 16, 17, 33, 47, 64, 97, 131, 300];
+
+/// Runs `case` many times for each width of vector.
+fn draw(cases: usize, case: impl Fn(&mut Rng) + Sync) {
+    for lanes in [0, 4, 16] {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(3);
+        let pool = pool.start_handler(move |_| EMULATED_LANES.set(lanes)).build().unwrap();
+        let mut random = Rng::with_seed(lanes as u64);
+        pool.install(|| (0..cases).for_each(|_| case(&mut random)));
+    }
+}
+
+fn pick<T: Copy>(random: &mut Rng, values: &[T]) -> T {
+    values[random.usize(..values.len())]
+}
+
+fn blocking(random: &mut Rng) -> Blocking {
+    let [streamed, packed, terms] =
+        [[6, 20, 96], [16, 48, 128], [32, 96, 384]].map(|sizes| pick(random, &sizes));
+    Blocking { streamed, packed, terms }
+}
+
+fn method(random: &mut Rng) -> Method {
+    match random.bool() {
+        true => Method::Blocked(blocking(random)),
+        false => Method::Thin(pick(random, &[1, 16, usize::MAX])),
+    }
+}
+
+/// The same numbers in each type. All sums of their products are exact in f32.
+struct Numbers(Vec<f32>, Vec<f16>, Vec<bf16>);
+
+impl Numbers {
+    fn new(random: &mut Rng, len: usize) -> Self {
+        let values = Vec::from_iter((0..len).map(|_| f32::from(random.i8(-7..=8)) / 4.0));
+        let halves = values.iter().map(|&value| (f16::from_f32(value), bf16::from_f32(value)));
+        let (first, second) = halves.unzip();
+        Self(values, first, second)
+    }
+
+    fn in_any_type(&self, random: &mut Rng) -> Floats<'_> {
+        pick(random, &[Floats::F32(&self.0), Floats::F16(&self.1), Floats::BF16(&self.2)])
+    }
+}
+
+/// A matrix with gaps, in either order.
+struct Operand {
+    numbers: Numbers,
+    shape: [usize; 2],
+    stride: usize,
+    is_transposed: bool,
+}
+
+impl Operand {
+    fn new(random: &mut Rng, [rows, cols]: [usize; 2]) -> Self {
+        let is_transposed = random.bool();
+        let shape = if is_transposed { [cols, rows] } else { [rows, cols] };
+        let stride = shape[1] + pick(random, &[0, 0, 3]);
+        Self { numbers: Numbers::new(random, 1 + shape[0] * stride), shape, stride, is_transposed }
+    }
+
+    fn matrix(&self, random: &mut Rng) -> Matrix<'_> {
+        let stored = Matrix::strided(self.numbers.in_any_type(random), 1, self.shape, self.stride);
+        if self.is_transposed { stored.transposed() } else { stored }
+    }
+
+    fn at(&self, row: usize, col: usize) -> f64 {
+        let (run, within) = if self.is_transposed { (col, row) } else { (row, col) };
+        self.numbers.0[1 + run * self.stride + within].into()
+    }
+}
+
+/// Adds a number that depends on the place, so that a run which is finished twice, never, or as if
+/// it were elsewhere shows.
+fn mark([row, col]: [usize; 2], run: &mut [f32]) {
+    for (col, value) in (col..).zip(run) {
+        *value += (1 + 3 * row + col) as f32;
+    }
+}
+
+fn check_product(random: &mut Rng, [m, n, k]: [usize; 3], method: Method) {
+    let (a, b) = (Operand::new(random, [m, k]), Operand::new(random, [k, n]));
+    let mut c = vec![f32::NAN; m * n];
+    crate::multiply(a.matrix(random), b.matrix(random), &mut c, method, &mark);
+    for (index, &got) in c.iter().enumerate() {
+        let (row, col) = (index / n, index % n);
+        let sum: f64 = (0..k).map(|term| a.at(row, term) * b.at(term, col)).sum();
+        assert_eq!(f64::from(got), sum + (1 + 3 * row + col) as f64, "{m}, {n}, {k} at {index}");
+    }
+}
+
+#[test]
+fn a_product_is_exact_in_every_layout_and_type() {
+    draw(300, |random| {
+        let (sizes, method) = ([(); 3].map(|()| pick(random, &SIZES)), method(random));
+        check_product(random, sizes, method);
+    });
+}
+
+/// These have too many terms for shared panels, and for one block of a thin product's sums.
+#[test]
+fn a_long_sum_has_each_term_once() {
+    draw(4, |random| {
+        check_product(random, [13, 17, 40_001], Method::Blocked(Blocking::default()));
+        check_product(random, [2, 19, 40_001], Method::Thin(16));
+    });
+}
+
+#[test]
+fn a_quantized_product_is_exact_at_every_width_and_group() {
+    draw(150, |random| {
+        let (bits, group) = (pick(random, &[4, 8]), pick(random, &[2, 6, 32, 32, 96, 128]));
+        let (m, n) = (pick(random, &SIZES[..9]), pick(random, &SIZES[..10]));
+        let groups = pick(random, &[0, 1, 3, 25, 70]);
+        let k = groups * group;
+        let bytes = Vec::from_iter((0..n * k * bits / 8).map(|_| random.u8(..)));
+        let zero_count = pick(random, &[0, n * groups]);
+        let (scales, zeros) = (Numbers::new(random, n * groups), Numbers::new(random, zero_count));
+        let a = Operand::new(random, [m, k]);
+        let weights = Quantized {
+            bytes: &bytes,
+            scales: scales.in_any_type(random),
+            zeros: zeros.in_any_type(random),
+            bits,
+            group,
+            rows: n,
+            cols: k,
+        };
+        let weight = |index: usize| {
+            let q = if bits == 8 { bytes[index] } else { bytes[index / 2] >> (index % 2 * 4) & 15 };
+            let zero = zeros.0.get(index / group).copied().unwrap_or((1 << (bits - 1)) as f32);
+            f64::from((f32::from(q) - zero) * scales.0[index / group])
+        };
+        let mut c = vec![f32::NAN; m * n];
+        crate::multiply_quantized(a.matrix(random), weights, &mut c, method(random));
+        for (index, &got) in c.iter().enumerate() {
+            let terms = (0..k).map(|term| a.at(index / n, term) * weight(index % n * k + term));
+            assert_eq!(f64::from(got), terms.sum::<f64>(), "{m}, {n}, {k}, {bits}, {group}");
+        }
+    });
+}
+
+#[test]
+fn a_convolution_is_exact_whatever_rows_and_images_a_panel_spans() {
+    draw(200, |random| {
+        let (count, filters) = (random.usize(1..4), pick(random, &SIZES[1..10]));
+        let [height, width] = [(); 2].map(|()| pick(random, &SIZES[1..9]));
+        let row_stride = width + pick(random, &[0, 2]);
+        let image_stride = height * row_stride + pick(random, &[0, 5]);
+        let terms = Vec::from_iter((0..pick(random, &SIZES)).map(|_| random.usize(..50)));
+        let images = Numbers::new(random, count * image_stride + 50 + Windows::SLACK).0;
+        let windows =
+            Windows { images: &images, terms: &terms, height, width, row_stride, image_stride };
+        let (weights, area) = (Operand::new(random, [filters, terms.len()]), height * width);
+        let mut out = vec![f32::NAN; count * filters * area];
+        crate::convolve(weights.matrix(random), windows, &mut out, blocking(random), &mark);
+        for (index, &got) in out.iter().enumerate() {
+            let (image, filter, pixel) =
+                (index / area / filters, index / area % filters, index % area);
+            let x = &images[image * image_stride + pixel / width * row_stride + pixel % width..];
+            let products =
+                (0..).zip(&terms).map(|(i, &at)| weights.at(filter, i) * f64::from(x[at]));
+            assert_eq!(f64::from(got), products.sum::<f64>() + (1 + 3 * filter + pixel) as f64);
+        }
+    });
+}
+
+/// Lanes and lines past an edge hold other results' operands.
+#[test]
+fn a_nan_reaches_only_its_own_row_and_column() {
+    draw(100, |random| {
+        let [m, n, k] = [(); 3].map(|()| pick(random, &SIZES[1..12]));
+        let (mut a, mut b) = (vec![1.0; m * k], vec![2.0; n * k]);
+        (a[m * k - 1], b[0]) = (f32::NAN, f32::NAN);
+        let (a, b) = (Matrix::new(&a, [m, k]), Matrix::new(&b, [n, k]).transposed());
+        let mut c = vec![0.0; m * n];
+        crate::multiply(a, b, &mut c, method(random), &|_, _| {});
+        for (index, got) in c.iter().enumerate() {
+            assert_eq!(got.is_nan(), index / n == m - 1 || index % n == 0);
+        }
+    });
+}
+
+#[test]
+fn every_f16_is_widened_exactly() {
+    for half in (0..=u16::MAX).map(f16::from_bits) {
+        let (got, exact) = (crate::isa::widen_f16(half), half.to_f32());
+        assert!(got.to_bits() == exact.to_bits() || (got.is_nan() && exact.is_nan()), "{half}");
+    }
+}

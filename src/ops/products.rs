@@ -1,0 +1,34 @@
+//! What the CPU kernels that call `kernelyard_simd` share: its view of a job's tensors and parameters.
+
+use kernelyard_simd::{Blocking, Floats, Method};
+
+use crate::error::Result;
+use crate::kernel::{CpuCall, DType};
+use crate::ops::numbers::dtype;
+
+/// A tensor of any float type, as it is stored.
+pub(super) fn stored<'a>(call: &CpuCall<'a>, name: &str) -> Result<Floats<'a>> {
+    Ok(match dtype(call, name)? {
+        DType::F16 => Floats::F16(call.input(name)?),
+        DType::BF16 => Floats::BF16(call.input(name)?),
+        _ => Floats::F32(call.input(name)?),
+    })
+}
+
+/// The parameters in matmul/blocking.toml.
+pub(super) fn blocking(call: &CpuCall<'_>) -> Result<Blocking> {
+    Ok(Blocking {
+        streamed: call.integer("STREAMED")?,
+        packed: call.integer("PACKED")?,
+        terms: call.integer("TERMS")?,
+    })
+}
+
+/// A kernel is thin if it derives `THIN`, and then `ROWS` is the size of its tasks.
+pub(super) fn method(call: &CpuCall<'_>) -> Result<Method> {
+    if call.integer::<u8>("THIN")? == 0 {
+        return blocking(call).map(Method::Blocked);
+    }
+    let rows = call.integer("ROWS")?;
+    Ok(Method::Thin(if rows == 0 { usize::MAX } else { rows }))
+}
