@@ -109,7 +109,7 @@ mod tests {
             shared_files_used_by(include_str!("conv2d/cpu.rs")),
             [window, products, simd, numbers]
         );
-        assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [numbers]);
+        assert_eq!(shared_files_used_by(include_str!("norm/cpu.rs")), [simd, numbers]);
         let edited = format!("{numbers}\n");
         assert_ne!(source_version("own", [numbers]), source_version("own", [&*edited]));
     }

@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
-use pulp::{Simd, WithSimd};
+use pulp::{Arch, Simd};
 #[cfg(target_arch = "x86_64")]
 use pulp::{
     core_arch::x86::F16c,
@@ -128,9 +128,19 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Runs a closure that is marked `#[inline(always)]` in the best instructions that the processor has.
+///
+/// The bound makes the closure `FnOnce` alone. One that is given straight to pulp is inferred to be
+/// `Fn` or `FnMut`, so it is called through a shim that is not inlined, and gets only SSE2.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    Arch::new().dispatch(work)
+}
+
 pub fn dispatch(kernel: impl Kernel) {
     #[cfg(test)]
     match crate::tests::EMULATED_LANES.get() {
+        1 => return without_vectors(kernel),
         4 => return kernel.run(Isa::new(pulp::Scalar128b)),
         16 => return kernel.run(Isa::new(pulp::Scalar512b)),
         _ => {}
@@ -142,10 +152,15 @@ pub fn dispatch(kernel: impl Kernel) {
         (Some(f16c), Some(simd), _) => unsafe { with_avx512(kernel, simd, f16c) },
         // SAFETY: likewise.
         (Some(f16c), _, Some(simd)) => unsafe { with_avx2(kernel, simd, f16c) },
-        _ => pulp::Scalar.vectorize(Portable(kernel)),
+        _ => without_vectors(kernel),
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    pulp::Arch::new().dispatch(Portable(kernel));
+    #[cfg(target_arch = "aarch64")]
+    match pulp::aarch64::Neon::try_new() {
+        Some(simd) => kernel.run(Isa::new(simd)),
+        None => without_vectors(kernel),
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    without_vectors(kernel);
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -160,13 +175,7 @@ fn with_avx2(kernel: impl Kernel, simd: V3, f16c: F16c) {
     kernel.run(Isa { simd, f16c: Some(f16c) });
 }
 
-struct Portable<K>(K);
-
-impl<K: Kernel> WithSimd for Portable<K> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) {
-        self.0.run(Isa::new(simd));
-    }
+#[inline(never)]
+fn without_vectors(kernel: impl Kernel) {
+    kernel.run(Isa::new(pulp::Scalar));
 }

@@ -4,8 +4,8 @@
 //! of each. So a × b takes the rows of `a` and the columns of `b`. Work is spread over the caller's
 //! rayon pool.
 //!
-//! No entry point is generic. All the hot loops are therefore compiled here, where they are optimised
-//! even in a debug build.
+//! No product is generic. Their loops are therefore compiled here, where they are optimised even in
+//! a debug build.
 
 mod blocked;
 mod floats;
@@ -24,6 +24,7 @@ mod windows;
 
 pub use blocked::Blocking;
 pub use floats::Floats;
+pub use isa::vectorized;
 pub use matrix::Matrix;
 pub use output::Finish;
 pub use product::{Method, convolve, multiply, multiply_quantized};

@@ -1,5 +1,5 @@
 //! Every method against f64, with blocks so small that each has many edges, in the processor's own
-//! vectors and in those of NEON and AVX-512, which are emulated.
+//! vectors, in none, and in those of NEON and AVX-512, which are emulated.
 
 use std::cell::Cell;
 
@@ -17,7 +17,7 @@ const SIZES: [usize; 14] = [0, 1, 2, 3, 5, 7, 16, 17, 33, 47, 64, 97, 131, 300];
 
 /// Runs `case` many times for each width of vector.
 fn draw(cases: usize, case: impl Fn(&mut Rng) + Sync) {
-    for lanes in [0, 4, 16] {
+    for lanes in [0, 1, 4, 16] {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(3);
         let pool = pool.start_handler(move |_| EMULATED_LANES.set(lanes)).build().unwrap();
         let mut random = Rng::with_seed(lanes as u64);

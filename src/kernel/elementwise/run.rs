@@ -3,6 +3,7 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use kernelyard_simd::vectorized;
 use rayon::prelude::*;
 use smallvec::{SmallVec, smallvec};
 
@@ -64,7 +65,7 @@ pub(super) fn run(program: &Program, call: &mut CpuCall<'_>) -> Result<()> {
 
     let (len, chunk) = (outputs[0].1.len() / outputs[0].0.size(), call.integer("CHUNK")?);
     let task = |start, outputs: &mut Outputs<'_>| {
-        pulp::Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || blocks(program, &sources, start, outputs),
         );

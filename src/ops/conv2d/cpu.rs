@@ -12,7 +12,7 @@ use crate::ops::window::{Axis, Window};
 
 /// The product of the filters, read in place, with the windows of [`Padded`] images. Only a block of
 /// windows at a time is unfolded, into the cache.
-pub(super) fn packed(call: &mut CpuCall<'_>) -> Result<()> {
+pub(super) fn unfolded(call: &mut CpuCall<'_>) -> Result<()> {
     /// Small images are taken together up to so many pixels, which fills the lanes and reads the
     /// weights less often.
     const PIXELS: usize = 1024;

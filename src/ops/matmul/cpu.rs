@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use kernelyard_simd::{Matrix, multiply};
+use kernelyard_simd::{Matrix, multiply, vectorized};
 use rayon::prelude::*;
 
 use crate::error::Result;
@@ -21,14 +21,13 @@ pub(super) fn product(call: &mut CpuCall<'_>) -> Result<()> {
             |shape: [usize; 2]| Matrix::strided(values, item * rows * cols, shape, shape[1]);
         if is_transposed { stored([cols, rows]).transposed() } else { stored([rows, cols]) }
     };
-    let arch = pulp::Arch::new();
     fill_floats(call, "c", |c| {
         c.par_chunks_mut(m * n).enumerate().for_each(|(item, c)| {
             multiply(matrix(a, item, m, k), matrix(b, item, k, n), c, method, &|[row, col], c| {
                 // One that is left out is empty.
                 let bias = bias.get(col..).unwrap_or_default();
                 let residual = residual.get((item * m + row) * n + col..).unwrap_or_default();
-                arch.dispatch(
+                vectorized(
                     #[inline(always)]
                     || finish(c, bias, relu, gelu, residual),
                 );
@@ -55,7 +54,7 @@ pub(super) fn bytes(call: &mut CpuCall<'_>) -> Result<()> {
     let task = rows_in_a_task(call, m, n * k)?;
     call.output::<i32>("c")?.par_chunks_mut(n).enumerate().with_min_len(task).for_each(
         |(row, c)| {
-            pulp::Arch::new().dispatch(
+            vectorized(
                 #[inline(always)]
                 || {
                     for (col, c) in c.iter_mut().enumerate() {

@@ -1,5 +1,6 @@
 //! The norms on the CPU.
 
+use kernelyard_simd::vectorized;
 use rayon::prelude::*;
 
 use crate::error::Result;
@@ -13,7 +14,7 @@ pub(super) fn norm(call: &mut CpuCall<'_>) -> Result<()> {
     let task = rows_in_a_task(call, x.len() / cols, cols)?;
     fill_floats(call, "out", |out| {
         out.par_chunks_mut(cols).zip(x.par_chunks(cols)).with_min_len(task).for_each(|(out, x)| {
-            pulp::Arch::new().dispatch(
+            vectorized(
                 #[inline(always)]
                 || {
                     let mean =

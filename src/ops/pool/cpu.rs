@@ -1,5 +1,6 @@
 //! The pools on the CPU. Each tap of the window is applied to a whole plane in turn.
 
+use kernelyard_simd::vectorized;
 use rayon::prelude::*;
 
 use crate::error::Result;
@@ -10,7 +11,7 @@ use crate::ops::window::{Axis, Window};
 pub(super) fn max(call: &mut CpuCall<'_>) -> Result<()> {
     each_plane(call, |window, x, out| {
         out.fill(f32::NEG_INFINITY);
-        pulp::Arch::new().dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 for tap in window.taps() {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
+use kernelyard_simd::vectorized;
 use rayon::prelude::*;
 
 use crate::error::Result;
@@ -125,7 +126,7 @@ impl<T: Number> Row<'_, T> {
         work: impl Fn(usize, &[T], &[T]) -> R + Sync,
     ) -> impl Iterator<Item = R> {
         let run = |(index, (x, y))| {
-            pulp::Arch::new().dispatch(
+            vectorized(
                 #[inline(always)]
                 || work(index * PIECE, x, y),
             )

@@ -30,7 +30,7 @@ fn grouped_and_depthwise_convolutions_match_f64() {
     let steps = [("stride_h", 2), ("pad_h", 2), ("pad_w", 1), ("dilation_h", 2), ("dilation_w", 3)];
     for rt in runtimes() {
         for (c, k, groups, special) in [(6, 33, 3, "implicit"), (5, 10, 5, "depthwise")] {
-            let kernels = if is_cpu(&rt) { ["packed", "shifted"] } else { ["direct", special] };
+            let kernels = if is_cpu(&rt) { ["unfolded", "shifted"] } else { ["direct", special] };
             let channels = [("c", c), ("k", k), ("groups", groups)];
             check_each(&rt, &kernels, "conv2d", &[&window[..], &steps, &channels].concat());
         }
