@@ -38,6 +38,14 @@ fn grouped_and_depthwise_convolutions_match_f64() {
 }
 
 #[test]
+fn padding_that_the_cpu_could_not_copy_is_refused() {
+    let rt = frozen("cpu");
+    let [x, weight] = [(); 2].map(|()| rt.zeros::<f32>([1, 1 << 16, 1, 1]).unwrap());
+    let job = rt.job("conv2d").arg("x", &x).arg("weight", &weight);
+    assert_has(&message(job.arg("pad_h", 2000).arg("pad_w", 2000).call()), &["conv2d", "pad_h"]);
+}
+
+#[test]
 fn groups_that_do_not_divide_are_refused_by_name() {
     let rt = frozen("cpu");
     for (c, filters, groups) in [(5, [4, 2], 2), (5, [4, 3], 2), (4, [3, 2], 2), (4, [4, 4], 0)] {

@@ -36,14 +36,14 @@ impl Fingerprint {
 /// each other file is left out for as long as it computes what it did in that release.
 pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str>) -> String {
     /// The hashes of elementwise's functions.wgsl, lanes.rs, long.rs, program.rs, run.rs and
-    /// strided.wgsl. Update one after an edit that changes no result and no speed of any formula that
-    /// was accepted before.
+    /// strided.wgsl. Update one after an edit that changes no result of any formula that was accepted
+    /// before, and slows none.
     const FIRST_RELEASE: [u64; 6] = [
         0xa269_64a4_f0d4_3333,
         0x9658_9632_d109_08be,
         0xfb0f_8f8b_7230_57ce,
         0xfadd_2643_0017_b0ad,
-        0xc487_5e6a_491c_8245,
+        0xb4c2_58d2_ded9_1a43,
         0x53aa_9a06_dcf1_a901,
     ];
 
