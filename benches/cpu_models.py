@@ -4,7 +4,8 @@ pip install ./python onnx onnxruntime huggingface_hub safetensors
 python3 benches/cpu_models.py
 
 Both engines have their default settings, and take and return NumPy arrays. kernelyard starts from
-an empty profile. The two take turns, and each figure is the median of their rounds.
+an empty profile, and runs each model both job by job and as a graph. The three take turns, and each
+figure is the median of its rounds.
 """
 
 import argparse
@@ -42,7 +43,7 @@ class MiniLM:
         self.rt = rt
         self.weights = {name: rt.tensor(array) for name, array in load_file(path).items()}
 
-    def __call__(self, ids: Array, mask: Array, types: Array) -> Array:
+    def forward(self, ids: ky.Tensor, is_seen: ky.Tensor, types: ky.Tensor) -> ky.Tensor:
         call, (batch, tokens) = self.rt.call, ids.shape
 
         def table(name: str) -> ky.Tensor:
@@ -55,7 +56,6 @@ class MiniLM:
         x = call("add", a=words, b=call("gather", table=table("token_type"), indices=types))
         x = call("add", a=x, b=table("position")[:tokens])
         x = self.norm("embeddings", x.reshape((batch * tokens, -1)))
-        is_seen = self.rt.tensor(mask[:, None, None, :] == 1)
         for index in range(self.LAYERS):
             layer = f"encoder.layer.{index}"
             names = (f"{layer}.attention.self.{name}" for name in ("query", "key", "value"))
@@ -66,7 +66,8 @@ class MiniLM:
             x = self.norm(f"{layer}.attention.output", x)
             wide = call("gelu_erf", x=self.linear(f"{layer}.intermediate.dense", x))
             x = self.norm(f"{layer}.output", self.linear(f"{layer}.output.dense", wide, residual=x))
-        return x.numpy().reshape(batch, tokens, -1)
+        states: ky.Tensor = x.reshape((batch, tokens, -1))
+        return states
 
     def linear(self, name: str, x: ky.Tensor, residual: ky.Tensor | None = None) -> ky.Tensor:
         weight, bias = (self.weights[f"{name}.{part}"] for part in ("weight", "bias"))
@@ -105,9 +106,9 @@ class ResNet:
         self.rt = rt
         self.weights = {name: rt.tensor(array) for name, array in weights.items()}
 
-    def __call__(self, images: Array) -> Array:
+    def forward(self, images: ky.Tensor) -> ky.Tensor:
         call = self.rt.call
-        x = call("relu", x=self.conv("conv1", self.rt.tensor(images), 2))
+        x = call("relu", x=self.conv("conv1", images, 2))
         x = call(
             "max_pool2d", x=x, kernel_h=3, kernel_w=3, stride_h=2, stride_w=2, pad_h=1, pad_w=1
         )
@@ -120,7 +121,7 @@ class ResNet:
         x = call("mean_rows", x=x.reshape((*x.shape[:2], -1)))
         weight, bias = self.weights["fc.weight"], self.weights["fc.bias"]
         logits: ky.Tensor = call("matmul", a=x, b=weight, b_t=True, bias=bias)
-        return logits.numpy()
+        return logits
 
     def conv(self, name: str, x: ky.Tensor, stride: int) -> ky.Tensor:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
@@ -151,7 +152,9 @@ def resnet_graph(weights: dict[str, Array]) -> bytes:
         if stride > 1:
             x = conv(f"{block}.downsample.0", x, stride)
         x = node("Relu", node("Add", y, x))
-    x = node("Gemm", node("Flatten", node("GlobalAveragePool", x)), "fc.weight", "fc.bias", transB=1)
+    x = node(
+        "Gemm", node("Flatten", node("GlobalAveragePool", x)), "fc.weight", "fc.bias", transB=1
+    )
     graph = helper.make_graph(
         nodes,
         "resnet18",
@@ -179,31 +182,39 @@ def milliseconds(run: Run, seconds: float) -> float:
     return 1e3 * (time.perf_counter() - started) / runs
 
 
-def compare(name: str, ours: Run, theirs: Run, args: argparse.Namespace) -> None:
+def ways(rt: ky.Runtime, forward: Callable[..., ky.Tensor], *inputs: Array) -> dict[str, Run]:
+    def run(model: Callable[..., ky.Tensor]) -> Array:
+        return model(*(rt.tensor(array) for array in inputs)).numpy()
+
+    return {"job by job": partial(run, forward), "as a graph": partial(run, rt.graph(forward))}
+
+
+def compare(name: str, ours: dict[str, Run], theirs: Run, args: argparse.Namespace) -> None:
     def timed(run: Run) -> float:
         milliseconds(run, WARM_UP_SECONDS)
         return milliseconds(run, args.seconds)
 
-    rounds = [(timed(ours), timed(theirs)) for _ in range(args.rounds)]
-    got, wanted = ours(), theirs()
-    error = np.abs(got - wanted).max() / np.abs(wanted).max()
-    if not error < 1e-4:
-        raise SystemExit(f"{name}: the outputs differ by {error:.1e} of the largest")
-    our_time, their_time = (median(times) for times in zip(*rounds, strict=True))
-    ratios = [peer / own for own, peer in rounds]
-    print(
-        f"{name}: kernelyard {our_time:.1f} ms, ONNX Runtime {their_time:.1f} ms,"
-        f" ratio {their_time / our_time:.2f} ({min(ratios):.2f} to {max(ratios):.2f} by round),"
-        f" outputs within {error:.0e}"
-    )
+    rounds = [[timed(run) for run in (theirs, *ours.values())] for _ in range(args.rounds)]
+    their_times, *our_times = zip(*rounds, strict=True)
+    print(f"{name}: ONNX Runtime {median(their_times):.1f} ms")
+    wanted = theirs()
+    for (way, run), times in zip(ours.items(), our_times, strict=True):
+        error = np.abs(run() - wanted).max() / np.abs(wanted).max()
+        if not error < 1e-4:
+            raise SystemExit(f"{name}, {way}: the outputs differ by {error:.1e} of the largest")
+        ratios = [peer / own for own, peer in zip(times, their_times, strict=True)]
+        print(
+            f"  {way}: {median(times):.1f} ms, ratio {median(their_times) / median(times):.2f}"
+            f" ({min(ratios):.2f} to {max(ratios):.2f} by round), outputs within {error:.0e}"
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each engine in a round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in a round")
     args = parser.parse_args()
 
     print(f"ONNX Runtime {onnxruntime.__version__}, {args.threads} threads")
@@ -217,14 +228,15 @@ def main() -> None:
             lengths = TOKENS - np.arange(batch) * TOKENS // (2 * batch)
             mask, types = (np.arange(TOKENS) < lengths[:, None]).astype(np.int64), 0 * ids
             theirs = partial(peer, input_ids=ids, attention_mask=mask, token_type_ids=types)
-            compare(f"MiniLM, {batch} x {TOKENS}", partial(minilm, ids, mask, types), theirs, args)
+            ours = ways(rt, minilm.forward, ids, mask[:, None, None, :] == 1, types)
+            compare(f"MiniLM, {batch} x {TOKENS}", ours, theirs, args)
 
         weights = resnet_weights()
         resnet, peer = ResNet(rt, weights), session(resnet_graph(weights), args.threads)
         for batch in args.batches:
             images = random.standard_normal((batch, 3, 224, 224), np.float32)
             theirs = partial(peer, images=images)
-            compare(f"ResNet-18, {batch}", partial(resnet, images), theirs, args)
+            compare(f"ResNet-18, {batch}", ways(rt, resnet.forward, images), theirs, args)
 
 
 if __name__ == "__main__":

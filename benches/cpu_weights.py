@@ -36,7 +36,10 @@ def layers(rt: ky.Runtime, size: int, total_bytes: int, b_t: bool) -> dict[str, 
     for bits in [8, 4] if b_t else []:
         q = random.integers(0, 256, (size, size * bits // 8), np.uint8)
         found[f"{bits} bits"] = [
-            ("matmul_quantized", {"weights": rt.tensor(q), "scales": rt.tensor(scales), "bits": bits})
+            (
+                "matmul_quantized",
+                {"weights": rt.tensor(q), "scales": rt.tensor(scales), "bits": bits},
+            )
             for _ in range(max(1, total_bytes // q.nbytes))
         ]
     return found
