@@ -10,7 +10,8 @@ pub(super) fn file() -> KernelFile {
         "sizes.toml",
         "../matmul/whole.toml",
         "../matmul/split.toml",
-        "../matmul/tiles.toml"
+        "../matmul/tiles.toml",
+        "../matmul/blocking.toml"
     ]);
     kernel_file!(
         "conv2d",
