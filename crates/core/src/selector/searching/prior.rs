@@ -55,10 +55,10 @@ impl Prior {
         /// The correlation that a search must show once this many variants have been tried. Chance
         /// alone gives one that large about once in a hundred times.
         const MIN_CORRELATION: f64 = 0.5;
-        const PROBATION: f64 = 25.0;
+        const JUDGED_AT: f64 = 25.0;
 
         // Until then it has the benefit of the doubt, which shrinks as the standard error does.
-        let doubt = ((PROBATION / ranked.len() as f64).sqrt() - 1.0).max(0.0);
+        let doubt = ((JUDGED_AT / ranked.len() as f64).sqrt() - 1.0).max(0.0);
         let mut predictors = Vec::new();
         self.models.retain_mut(|model| {
             let mut predictor = model.predictor(space);

@@ -84,13 +84,13 @@ impl DeviceTuner {
 
     /// Whether a device that is far behind may still try variants. `best_time` is a job's time on
     /// the fastest device.
-    pub(super) fn is_on_probation(&self, best_time: f64) -> bool {
+    pub(super) fn has_variants_left(&self, best_time: f64) -> bool {
         /// The runs of its variants may add up to this many jobs on the fastest device, if each is
         /// as fast as its best. That is about what a whole search costs there.
-        const PROBATION_JOBS: f64 = 512.0;
+        const CATCH_UP_JOBS: f64 = 512.0;
 
         let times = self.candidates.records.iter().map(CandidateRecord::ranking_time);
-        self.tried() as f64 * times.fold(self.time(), f64::min) <= PROBATION_JOBS * best_time
+        self.tried() as f64 * times.fold(self.time(), f64::min) <= CATCH_UP_JOBS * best_time
     }
 
     /// A faster kernel that would serve here if it had `any_shape`.

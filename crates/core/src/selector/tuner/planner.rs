@@ -277,7 +277,7 @@ impl TrialPlanner<'_> {
                 continue;
             }
             to_review.push(device.id);
-            if could_catch_up(device, time) || device.is_on_probation(best) {
+            if could_catch_up(device, time) || device.has_variants_left(best) {
                 to_search.push(device.id);
             }
         }
