@@ -4,8 +4,8 @@ use kernelyard::{Graph, JobBuilder, Runtime, Symbol, Tensor};
 
 use super::Result;
 
-/// The most tokens that are submitted before any is read, so that the device seldom waits for the host.
-const AHEAD: usize = 64;
+/// The most tokens that are read at once.
+const BURST: usize = 16;
 
 pub trait Model {
     /// Takes in the tokens that follow the first `past`, and gives the logits of the one after them.
@@ -39,20 +39,13 @@ impl<M: Model> Decoder<M> {
         ends: &[u32],
         mut show: impl FnMut(&[u32]) -> Result<()>,
     ) -> Result<Vec<u32>> {
-        let mut tokens = prompt.to_vec();
+        let (mut tokens, length) = (prompt.to_vec(), prompt.len() + count);
         self.text.rows(..prompt.len())?.write(prompt)?;
-        while tokens.len() < prompt.len() + count {
-            // Few at first, so that the text starts at once, and a short one wastes few steps.
-            let made = tokens.len() - prompt.len();
-            let new = tokens.len()..tokens.len() + (3 * made).clamp(1, AHEAD).min(count - made);
-            for position in new.clone() {
-                if position == prompt.len() {
-                    advance(&self.rt, &self.model, &self.text, &0.into(), position)?;
-                } else {
-                    self.step.replay().arg("past", position - 1).call()?;
-                }
-            }
-            for token in self.text.rows(new)?.read::<u32>()? {
+        // The next burst is submitted before one is read, so the device never waits for the host.
+        let mut next = self.burst(prompt.len(), tokens.len(), length)?;
+        while let Some(burst) = next {
+            next = self.burst(prompt.len(), tokens.len() + burst.shape()[0], length)?;
+            for token in burst.read::<u32>()? {
                 if ends.contains(&token) {
                     return Ok(tokens);
                 }
@@ -61,6 +54,24 @@ impl<M: Model> Decoder<M> {
             show(&tokens)?;
         }
         Ok(tokens)
+    }
+
+    /// Submits the steps of some tokens from `start` on, unless the text ends there. Returns a copy of
+    /// those tokens, which can be read while later steps run.
+    fn burst(&self, prompt: usize, start: usize, length: usize) -> Result<Option<Tensor>> {
+        if start == length {
+            return Ok(None);
+        }
+        // Few at first, so that the text starts at once, and a short one wastes few steps.
+        let new = start..length.min(start + (start - prompt).clamp(1, BURST));
+        for position in new.clone() {
+            if position == prompt && prompt > 1 {
+                advance(&self.rt, &self.model, &self.text, &0.into(), prompt)?;
+            } else {
+                self.step.replay().arg("past", position - 1).call()?;
+            }
+        }
+        Ok(Some(out(self.rt.job("copy").arg("x", &self.text.rows(new)?))?))
     }
 
     /// What serves each of a step's jobs and groups, a line each.

@@ -7,8 +7,8 @@ from model import Llama
 
 import kernelyard as ky
 
-# The most tokens that are submitted before any is read, so that the device seldom waits.
-AHEAD = 64
+# The most tokens that are read at once.
+BURST = 16
 
 
 class Decoder:
@@ -30,18 +30,30 @@ class Decoder:
     def generate(self, prompt: list[int], count: int, ends: list[int]) -> Iterator[int]:
         """The next `count` tokens, or those before the first of `ends`."""
         self.text[: len(prompt)].write(np.array(prompt, np.uint32))
-        made = 0
-        while made < count:
-            # Few at first, so that the text starts at once, and a short one wastes few steps.
-            start = len(prompt) + made
-            stop = start + min(max(3 * made, 1), AHEAD, count - made)
-            for position in range(start, stop):
-                if position == len(prompt):
-                    self.advance(0, position)
-                else:
-                    self.step(position - 1)
-            made += stop - start
-            for token in self.text[start:stop].numpy().tolist():
+        start, length = len(prompt), len(prompt) + count
+        # The next burst is submitted before one is read, so the device never waits for the host.
+        following = self.burst(len(prompt), start, length)
+        while (burst := following) is not None:
+            start += burst.shape[0]
+            following = self.burst(len(prompt), start, length)
+            for token in burst.numpy().tolist():
                 if token in ends:
                     return
                 yield token
+
+    def burst(self, prompt: int, start: int, length: int) -> ky.Tensor | None:
+        """Submits the steps of some tokens from `start` on, unless the text ends there.
+
+        Returns a copy of those tokens, which can be read while later steps run.
+        """
+        if start == length:
+            return None
+        # Few at first, so that the text starts at once, and a short one wastes few steps.
+        stop = min(length, start + min(max(start - prompt, 1), BURST))
+        for position in range(start, stop):
+            if position == prompt and prompt > 1:
+                self.advance(0, prompt)
+            else:
+                self.step(position - 1)
+        copy: ky.Tensor = self.rt.call("copy", x=self.text[start:stop])
+        return copy

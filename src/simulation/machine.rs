@@ -264,7 +264,12 @@ impl Machine {
                     (caller, result.map(|()| Vec::new()))
                 }
                 Command::Replayed(caller, ended, result) => {
-                    let (replay, range, _) = *ended;
+                    let (replay, range, choices) = *ended;
+                    for chosen in choices.iter().filter(|_| result.is_ok()) {
+                        if chosen.selection.chosen.standing == Standing::Proven {
+                            self.count("served by a learned variant");
+                        }
+                    }
                     if Rc::strong_count(&caller.2) > 1 {
                         continue;
                     }

@@ -200,6 +200,10 @@ impl<A: Api> Device for Gpu<A> {
         self.batch = None;
     }
 
+    fn end_replay(&mut self) -> Result<()> {
+        self.stream.fence().map_err(Error::device)
+    }
+
     fn poll(&mut self) -> Result<Vec<Done>> {
         self.stream.poll()
     }

@@ -194,6 +194,11 @@ impl Device for Gpu {
         Ok(None)
     }
 
+    fn end_replay(&mut self) -> Result<()> {
+        self.submit();
+        Ok(())
+    }
+
     fn poll(&mut self) -> Result<Vec<Done>> {
         if self.submitted.len() < MAX_SUBMITS_IN_FLIGHT
             && self.open.as_ref().is_some_and(Batch::is_due)

@@ -62,6 +62,11 @@ pub trait Device: Send {
 
     fn end_batch(&mut self) {}
 
+    /// Says that the orders so far should be reported without waiting for any that follow.
+    fn end_replay(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Submits what is queued, and returns what has finished. Does not wait.
     fn poll(&mut self) -> Result<Vec<Done>> {
         Ok(Vec::new())

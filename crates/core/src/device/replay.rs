@@ -52,6 +52,10 @@ impl OpenReplays {
                 _ => refusal = started.err(),
             }
         }
+        // Two long replays that ended together would leave the device idle until the next came.
+        if open.started >= BATCH {
+            device.end_replay()?;
+        }
         if open.is_finished() {
             return Ok((Some(open.into_done()), refusal));
         }

@@ -115,6 +115,7 @@ impl ParsedFile {
             OperationKey::New(table) => {
                 let mut operation = Operation::parse(table, structs, file)?;
                 operation.is_elementwise = !self.table.elementwise.is_empty();
+                operation.is_group = self.table.kernel.iter().any(|it| !it.jobs.is_empty());
                 Ok(Some(operation))
             }
         }

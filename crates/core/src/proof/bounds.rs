@@ -26,7 +26,9 @@ pub(super) fn scaled_seconds(seconds: f64, from: &ComputeKernel, to: &ComputeKer
 
 /// The iterations of a loop over every axis.
 pub(super) fn volume(problem: &Problem) -> f64 {
-    let product: f64 = problem.extents().iter().map(|&size| size.max(1) as f64).product();
+    // A group's axes may belong to different jobs, so no loop is over them all.
+    let axes = if problem.operation().is_group { Vec::new() } else { problem.extents() };
+    let product: f64 = axes.iter().map(|&size| size.max(1) as f64).product();
     product.max(problem.flops() / 2.0).max(problem.bytes() as f64 / 8.0).min(f64::MAX.sqrt())
 }
 

@@ -275,6 +275,8 @@ pub struct Operation {
     /// Whether it is given by formulas, so that its inputs are broadcast to its outputs' shape.
     #[doc(hidden)]
     pub is_elementwise: bool,
+    /// Whether the runtime made it from a group of a graph's jobs.
+    pub(crate) is_group: bool,
     /// Identifies all that a proof depends on.
     #[doc(hidden)]
     pub fingerprint: Fingerprint,

@@ -152,6 +152,7 @@ impl Operation {
             requirements: Vec::new(),
             buckets: Vec::new(),
             is_elementwise: false,
+            is_group: false,
             earlier: Vec::new(),
         })
     }

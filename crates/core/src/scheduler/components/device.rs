@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use super::Task;
 use super::per_device::PerDevice;
 use super::runnable::Runnable;
 use super::tensor::Memory;
 use crate::device::link::Link;
 use crate::error::Error;
 use crate::kernel::{DeviceInfo, DeviceKind, Fingerprint};
-use crate::message::{DeviceId, LONG_ORDER, TaskId, Traffic};
+use crate::message::{DeviceId, TaskId, Traffic};
 
 pub type Devices = PerDevice<Device>;
 
@@ -100,7 +101,7 @@ pub struct Queue {
     /// The tasks that are dispatched and have not finished, the oldest first.
     pub in_flight: VecDeque<TaskId>,
     pub in_flight_time: Duration,
-    /// How many of those are [`LONG_ORDER`].
+    /// How many of those [are long](Task::is_long).
     pub long_in_flight: usize,
     /// When the oldest of them began: at the last report, or when it was sent to an idle device.
     oldest_began: Duration,
@@ -117,23 +118,23 @@ impl Queue {
     }
 
     /// Returns the [`Self::progress`] at which the task should end.
-    pub fn record_dispatch(&mut self, id: TaskId, predicted: Duration, now: Duration) -> Duration {
+    pub fn record_dispatch<W>(&mut self, id: TaskId, task: &Task<W>, now: Duration) -> Duration {
         if self.in_flight.is_empty() {
             self.oldest_began = now;
         }
         self.in_flight.push_back(id);
-        self.in_flight_time += predicted;
-        self.long_in_flight += usize::from(predicted >= LONG_ORDER);
+        self.in_flight_time += task.predicted;
+        self.long_in_flight += usize::from(task.is_long());
         self.finished_time + self.in_flight_time
     }
 
     /// Records the end of the oldest task in flight.
-    pub fn record_finish(&mut self, predicted: Duration, now: Duration) {
+    pub fn record_finish<W>(&mut self, task: &Task<W>, now: Duration) {
         self.placed -= 1;
         self.in_flight.pop_front();
-        self.in_flight_time -= predicted;
-        self.long_in_flight -= usize::from(predicted >= LONG_ORDER);
-        self.finished_time += predicted;
+        self.in_flight_time -= task.predicted;
+        self.long_in_flight -= usize::from(task.is_long());
+        self.finished_time += task.predicted;
         self.oldest_began = now;
         self.reported += 1;
     }

@@ -13,7 +13,7 @@ use super::tensor::{Memory, TensorIds};
 use crate::error::Error;
 use crate::host::HostBuffer;
 use crate::kernel::ComputeKernel;
-use crate::message::{Action, DeviceId, Part, Priority, TaskId, TensorId};
+use crate::message::{Action, DeviceId, LONG_ORDER, Part, Priority, TaskId, TensorId};
 use crate::route::Chosen;
 use crate::scheduler::event::JobSpec;
 
@@ -65,6 +65,13 @@ impl<W> Task<W> {
             failure: None,
             faults: FaultHistory::default(),
         }
+    }
+
+    /// Whether the host's time for it is nothing beside the device's. A replay takes the host's time
+    /// for each of its jobs.
+    pub fn is_long(&self) -> bool {
+        let jobs = self.segment().map_or(1, |segment| segment.replay.jobs.len());
+        self.predicted >= LONG_ORDER * jobs as u32
     }
 
     /// The kernels that it will run.

@@ -174,7 +174,7 @@ pub fn send<W>(
         cache.touch(kernel.fingerprint);
     }
     task.stage = Stage::Dispatched;
-    task.predicted_end = device.queue.record_dispatch(id, task.predicted, now);
+    task.predicted_end = device.queue.record_dispatch(id, task, now);
     let waiting = std::mem::take(&mut task.edges.woken_by_dispatch);
     tasks.wake(waiting);
     messages.push((device.id, message));

@@ -42,7 +42,7 @@ pub fn update_poison<W>(task: &Task<W>, result: &Result<()>, tensors: &mut Tenso
 
 /// Takes a task off its device's queue. That device has the only committed copy of its outputs.
 pub fn commit<W>(task: &Task<W>, now: Duration, tensors: &mut Tensors, device: &mut Device) {
-    device.queue.record_finish(task.predicted, now);
+    device.queue.record_finish(task, now);
     if !device.losses_by_kernel.is_empty()
         && let Some(kernel) = task.kernel()
     {
