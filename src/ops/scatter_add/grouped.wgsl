@@ -1,10 +1,11 @@
 // Three passes group the rows of `x` by their index, as a counting sort would. `main` then adds up each
 // group and updates its row once. So no float needs an atomic, and a narrow one is rounded only once.
+// For `scatter_add`, each element counts as a row.
 {% from "../combine.wgsl" import combine %}
 {% from "../elements.wgsl" import enable, input, lane, updated %}
 {{ enable([T]) }}
 
-struct Params { rows: u32, cols: u32, n: u32, STRIPS: u32 }
+struct Params { TARGETS: u32, LENGTH: u32, TERMS: u32, STRIPS: u32, cols: u32, n: u32 }
 
 alias Sum = {{ lane(T, WIDTH) }};
 
@@ -32,29 +33,30 @@ fn plus(a: Sum, b: Sum) -> Sum { return a + b; }
 @compute @workgroup_size(BLOCK)
 fn {{ name }}(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
     let at = id.y * groups.x * BLOCK + id.x;
-    if at >= p.n {
+    if at >= p.TERMS {
         return;
     }
-    let row = u32(load_indices(at){{ ".x" if I == "i64" else "" }});
-    if row < p.rows {
+    let index = u32(load_indices(at){{ ".x" if I == "i64" else "" }});
+    if index < {{ "p.TARGETS" if BY_ROW else "p.cols" }} {
+        let row = {{ "index" if BY_ROW else "at / p.n * p.cols + index" }};
         {{ caller() }}
     }
 }
 {% endmacro %}
 
 {% call each_index("count") %}
-    places[p.n + at] = atomicAdd(&counts[row], 1u);
+    places[p.TERMS + at] = atomicAdd(&counts[row], 1u);
 {% endcall %}
 
 {% call each_index("allot") %}
-    if places[p.n + at] == 0u {
-        starts[row] = atomicAdd(&counts[p.rows], atomicLoad(&counts[row]));
-        starts[p.rows + atomicAdd(&counts[p.rows + 1u], 1u)] = row;
+    if places[p.TERMS + at] == 0u {
+        starts[row] = atomicAdd(&counts[p.TARGETS], atomicLoad(&counts[row]));
+        starts[p.TARGETS + atomicAdd(&counts[p.TARGETS + 1u], 1u)] = row;
     }
 {% endcall %}
 
 {% call each_index("place") %}
-    places[starts[row] + places[p.n + at]] = at;
+    places[starts[row] + places[p.TERMS + at]] = at;
 {% endcall %}
 
 @compute @workgroup_size(BLOCK)
@@ -65,12 +67,12 @@ fn main(
 ) {
     let team = (group.y * groups.x + group.x) * (BLOCK / (COLUMNS * SLICES)) + thread / (COLUMNS * SLICES);
     let slice = thread / COLUMNS % SLICES;
-    let vectors = p.cols / {{ WIDTH }}u;
+    let vectors = p.LENGTH / {{ WIDTH }}u;
     let column = team % p.STRIPS * COLUMNS + thread % COLUMNS;
     var row = 0u;
     var terms = 0u;
-    if team / p.STRIPS < atomicLoad(&counts[p.rows + 1u]) && column < vectors {
-        row = starts[p.rows + team / p.STRIPS];
+    if team / p.STRIPS < atomicLoad(&counts[p.TARGETS + 1u]) && column < vectors {
+        row = starts[p.TARGETS + team / p.STRIPS];
         terms = atomicLoad(&counts[row]);
     }
 

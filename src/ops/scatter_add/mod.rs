@@ -1,14 +1,16 @@
-//! `scatter_add`, the reverse of `gather`.
+//! `scatter_add`, whose indices name elements, and `index_add`, whose indices name rows.
 
 mod cpu;
 
 use crate::kernel::KernelFile;
 
-pub(super) fn file() -> KernelFile {
-    kernel_file!(
-        "scatter_add",
-        &render!(["kernels.toml"]),
-        ["grouped.wgsl", "../combine.wgsl", "../elements.wgsl"],
-        [scatter_add]
-    )
+pub(super) fn files() -> [KernelFile; 2] {
+    ["scatter_add", "index_add"].map(|name| {
+        kernel_file!(
+            name,
+            &render!(["kernels.toml"], name = name),
+            ["grouped.wgsl", "../combine.wgsl", "../elements.wgsl"],
+            [scatter_add, index_add]
+        )
+    })
 }

@@ -23,6 +23,12 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> Op
             if output == "values" { row[col] } else { col as f64 }
         }
         "scatter_add" => {
+            let (n, x) = (given.size("n"), given.tensors["x"]);
+            let own = index / cols * n..(index / cols + 1) * n;
+            let terms = own.filter(|&at| given.tensors["indices"][at] as usize == index % cols);
+            given.tensors["table"][index] + terms.map(|at| x[at]).sum::<f64>()
+        }
+        "index_add" => {
             let named = given.tensors["indices"].iter().enumerate();
             let terms = named.filter(|&(_, &to)| to as usize == index / cols);
             given.tensors["table"][index] + terms.map(|(at, _)| row(at)[index % cols]).sum::<f64>()

@@ -1,4 +1,4 @@
-//! The edge cases of convolutions, pools, `rope`, `cumsum`, `top_k`, `scatter_add` and `concat`.
+//! The edge cases of convolutions, pools, `rope`, `cumsum`, `top_k`, the scatters and `concat`.
 
 use kernelyard::{Backend, Constraints, DeviceKind, Runtime, Target, Value};
 
@@ -143,17 +143,36 @@ fn top_k_of_long_rows_with_many_ties_is_the_start_of_a_stable_sort() {
 }
 
 #[test]
-fn scatter_add_adds_every_duplicate_and_fails_on_an_index_out_of_range() {
+fn a_scatter_adds_every_duplicate_and_fails_on_an_index_out_of_range() {
     for rt in runtimes() {
-        Case::of(&rt, "scatter_add", &[("rows", 2), ("cols", 3), ("n", 50_001)]).check();
-        for wrong in [3, -1, 1 << 32] {
-            let (table, x) = (rt.zeros::<f32>([3, 1]).unwrap(), rt.zeros::<f32>([2, 1]).unwrap());
-            let indices = rt.tensor([2], &[0i64, wrong]).unwrap();
-            let job = rt.job("scatter_add").arg("table", &table).arg("indices", &indices);
-            let failure = message(job.arg("x", &x).submit().unwrap().wait());
-            assert_has(&failure, &["`indices` holds", "below `rows`"]);
-            assert!(table.read::<f32>().is_err());
+        for (name, limit, [table, indices, x]) in [
+            ("index_add", "below `rows`", [&[3, 1][..], &[2], &[2, 1]]),
+            ("scatter_add", "below `cols`", [&[2, 3], &[2, 1], &[2, 1]]),
+        ] {
+            Case::of(&rt, name, &[("rows", 2), ("cols", 3), ("n", 50_001)]).check();
+            let x = rt.zeros::<f32>(x).unwrap();
+            for wrong in [3, -1, 1 << 32] {
+                let table = rt.zeros::<f32>(table).unwrap();
+                let indices = rt.tensor(indices, &[wrong, 0i64]).unwrap();
+                let job = rt.job(name).arg("table", &table).arg("indices", &indices);
+                let failure = message(job.arg("x", &x).submit().unwrap().wait());
+                assert_has(&failure, &["`indices` holds", limit]);
+                assert!(table.read::<f32>().is_err());
+            }
         }
+    }
+}
+
+#[test]
+fn scatter_add_works_along_the_first_axis_through_views() {
+    for rt in runtimes() {
+        let table = rt.tensor([3, 2], &[0.5f32; 6]).unwrap();
+        let indices = rt.tensor([2, 2], &[2i64, 0, 2, 1]).unwrap();
+        let x = rt.tensor([2, 2], &[1.0f32, 2.0, 4.0, 8.0]).unwrap();
+        let [to, indices, x] = [&table, &indices, &x].map(|it| it.permute([1, 0]).unwrap());
+        let job = rt.job("scatter_add").arg("table", &to).arg("indices", &indices);
+        job.arg("x", &x).submit().unwrap();
+        assert_eq!(table.read::<f32>().unwrap(), [0.5, 2.5, 0.5, 8.5, 5.5, 0.5]);
     }
 }
 
@@ -165,7 +184,8 @@ fn empty_rows_and_columns_work() {
             Case::of(&rt, "cumsum", &sizes).check();
             Case::of(&rt, "log_softmax", &sizes).check();
             Case::of(&rt, "top_k", &[("rows", rows), ("cols", 3), ("k", cols)]).check();
-            Case::of(&rt, "scatter_add", &[("rows", 2), ("n", rows), ("cols", cols)]).check();
+            Case::of(&rt, "index_add", &[("rows", 2), ("n", rows), ("cols", cols)]).check();
+            Case::of(&rt, "scatter_add", &[("rows", rows), ("n", cols), ("cols", 2)]).check();
             Case::of(&rt, "concat", &[("rows", 2), ("a_cols", rows), ("b_cols", cols)]).check();
             let head = [("batch", 1), ("heads", 2), ("dim", 6), ("tokens", rows), ("pairs", cols)];
             Case::of(&rt, "rope", &head).check();

@@ -57,7 +57,7 @@ fn draw(
                 (_, "queries") => &[1, 3, 33, 70],
                 (_, "keys") => &[1, 3, 64, 129, 600],
                 ("cumsum" | "log_softmax", "cols") => &[1, 3, 128, 129, 1000, 9001],
-                ("scatter_add", "n") => &[1, 3, 129, 1000],
+                ("scatter_add" | "index_add", "n") => &[1, 3, 129, 1000],
                 (_, "a_t" | "b_t" | "relu" | "gelu") => return Some(random.bool().into()),
                 (_, name) if name.starts_with("has_") => return Some(random.bool().into()),
                 (_, "batch" | "r" | "s" | "stride_h" | "stride_w" | "kv_heads")
