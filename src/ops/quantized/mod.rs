@@ -1,4 +1,4 @@
-//! `matmul_quantized`. Its kernels for many rows are `matmul`'s, with another way to fetch `b`.
+//! `matmul_quantized`. Its shaders for many rows are `matmul`'s, with another way to fetch `b`.
 
 mod cpu;
 
@@ -12,7 +12,8 @@ pub(super) fn file() -> KernelFile {
         "../matmul/split.toml",
         "../matmul/tiles.toml",
         "../matmul/cpu.toml",
-        "../matmul/blocking.toml"
+        "../matmul/blocking.toml",
+        "../tensor_cores/keys.toml"
     ]);
     kernel_file!(
         "matmul_quantized",
@@ -22,6 +23,10 @@ pub(super) fn file() -> KernelFile {
             "vector.wgsl",
             "tiled.wgsl",
             "weights.wgsl",
+            "tensor_cores.cu",
+            "../tensor_cores/tiles.cuh",
+            "../tensor_cores/mma.cuh",
+            "../tensor_cores/wgmma.cuh",
             "../matmul/blocks.wgsl",
             "../matmul/tiles.wgsl",
             "../matmul/locate.wgsl",

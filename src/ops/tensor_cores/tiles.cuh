@@ -42,6 +42,11 @@ template <int BLOCKS> __device__ inline unsigned own_row() {
     return threadIdx.x / 128 * 64 * BLOCKS + threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
+// Starts to copy 16 bytes to shared memory, or else zeros. Both addresses are multiples of 16.
+__device__ inline void fetch_chunk(unsigned to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(exists ? 16 : 0));
+}
+
 // LINES rows of one factor, or columns of the other, with TERMS terms each. With ALONG, a line's terms
 // are neighbours in memory.
 //
@@ -64,9 +69,8 @@ template <int LINES, int TERMS, bool ALONG> struct Tile {
         static_assert(HEIGHT % DOWN == 0, "every thread copies the same number of chunks");
         const int first = threadIdx.x / (WIDTH / 8), column = threadIdx.x % (WIDTH / 8) * 8;
         UNROLLED (int down = 0; down < HEIGHT; down += DOWN) {
-            const int row = first + down, bytes = row < height && column < width ? 16 : 0;
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                         :: "r"(address(row, column)), "l"(row_at(row) + column), "r"(bytes));
+            const int row = first + down;
+            fetch_chunk(address(row, column), row_at(row) + column, row < height && column < width);
         }
     }
 

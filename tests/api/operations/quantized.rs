@@ -1,6 +1,6 @@
 //! `matmul_quantized`.
 
-use kernelyard::{Constraints, DType, Target, Value};
+use kernelyard::{Backend, Constraints, DType, Feature, Target, Value};
 
 use super::case::Case;
 use super::types::problem;
@@ -46,6 +46,28 @@ fn each_kernel_matches_f64_at_both_widths() {
                 _ => Constraints::new().pin(kernel, &small),
             };
             Case::new(&rt, sized.constrained(&pin), 1).check();
+        }
+    }
+}
+
+#[test]
+fn tensor_cores_match_f64_at_ragged_edges_and_in_groups_of_any_span() {
+    // m, n, k, bits, group and has_zeros.
+    let cases = [[300, 517, 1120, 4, 32, 0], [70, 130, 208, 8, 16, 1], [9, 65, 576, 4, 192, 1]];
+    for rt in frozen_on_each() {
+        let kernels =
+            [("wgmma", Feature::WarpgroupMatrices), ("mma", Feature::CooperativeMatrices)];
+        let device = &rt.devices()[0];
+        for (kernel, feature) in kernels {
+            if device.backend != Backend::Cuda || !device.features.contains(&feature) {
+                continue;
+            }
+            for (sizes, dtype) in cases.into_iter().zip([DType::BF16, DType::F16, DType::BF16]) {
+                let sizes = ["m", "n", "k", "bits", "group", "has_zeros"].into_iter().zip(sizes);
+                let sized =
+                    problem(&rt, "matmul_quantized", &Vec::from_iter(sizes), &[("T", dtype)]);
+                Case::new(&rt, sized.constrained(&Constraints::new().pin(kernel, &[])), 1).check();
+            }
         }
     }
 }
