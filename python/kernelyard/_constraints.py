@@ -33,6 +33,8 @@ class Constraints:
     operation: str | None = None
     """Applies the other fields only to this operation, and only where it has `shape`."""
     shape: Mapping[str, Scalar] | None = field(default=None, hash=False)
+    reduced_precision: bool = False
+    """Also allows kernels that trade precision for speed, such as products of f32 in TF32."""
 
     def __post_init__(self) -> None:
         if self.params is not None and self.kernel is None:

@@ -23,6 +23,9 @@ impl Constraints {
         {
             all = all.precision(dtype);
         }
+        if field(fields, "reduced_precision", |flag| flag.extract())? == Some(true) {
+            all = all.reduced_precision();
+        }
         for tag in field(fields, "tags", one_or_more::<String>)?.unwrap_or_default() {
             all = all.tag(&tag);
         }

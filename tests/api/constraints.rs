@@ -1,6 +1,6 @@
 //! Constraints and pins.
 
-use kernelyard::{Constraints, DType, KernelFile, Mode, Reason, Result, Runtime};
+use kernelyard::{Constraints, DType, KernelFile, Mode, Problem, Reason, Result, Runtime};
 
 use crate::learning::{FAST, N, SLOW, shaders};
 use crate::support::{assert_has, message, on, saxpy_shader, signed, until};
@@ -51,6 +51,36 @@ fn a_job_is_served_only_by_what_its_constraints_allow() {
         &["`rough` on gpu0: it lacks the tag `theirs`"],
     );
     assert_has(&message(serve(&rt, &none().devices(["cpu"]))), &["the devices allowed are `cpu`"]);
+}
+
+#[test]
+fn a_kernel_of_reduced_precision_serves_only_where_allowed_and_has_its_types_tolerance() {
+    let (rt, none) = (start(on("gpu").mode(Mode::Frozen)), Constraints::new);
+    let register = |name: &str, keys: &str, error: f32| {
+        let toml = format!(
+            "operation = 'saxpy'
+            [[kernel]]\nname = '{name}'\nsource = 's'\nworkgroups = ['ceil_div(n, 64)']\n{keys}"
+        );
+        let shader = saxpy_shader(&format!("y[i] = (y[i] + p.a * x[i]) * (1.0 - {error});"));
+        rt.register(KernelFile::from_text(&format!("{name}.toml"), &toml).source("s", shader))
+    };
+    let reduced = "precision = 'f16'\nreduced_precision = true";
+    register("near", reduced, 0.002).unwrap();
+    register("far", reduced, 0.1).unwrap();
+    register("undeclared", "precision = 'f16'", 0.002).unwrap();
+    assert_has(&message(register("vague", "reduced_precision = true", 0.002)), &["`precision`"]);
+
+    let problem = Problem::new(&rt.operation("saxpy").unwrap(), [("n", 100)]).unwrap();
+    let choose = |rules: Constraints, name| {
+        rt.explain(&problem.clone().constrained(&rules.pin(name, &[]))).map(|it| it.chosen.kernel)
+    };
+    let allowed = || none().reduced_precision();
+    assert_eq!(choose(allowed(), "near").unwrap(), "near");
+    assert_has(&message(choose(none(), "near")), &["no constraint allows `reduced_precision`"]);
+    assert_has(&message(choose(allowed().precision(DType::F32), "near")), &["at least f32"]);
+    for name in ["far", "undeclared"] {
+        assert_has(&message(choose(allowed(), name)), &["is not proven"]);
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kernelyard_core::error::Result;
+use kernelyard_core::kernel::Value;
 use kernelyard_shader::{CFunction, Dialect};
 use serde::{Deserialize, Serialize};
 
@@ -133,10 +134,11 @@ pub(crate) struct LibraryCall {
     pub identity: Vec<u64>,
 }
 
-/// Makes the command for a library's prepared call, given each argument and scratch tensor.
+/// Makes the command for a library's prepared call, given each argument and scratch tensor, and the
+/// values that only a job knows.
 pub(crate) struct Launcher<A: Api>(pub Box<MakeCommand<A>>);
 
-type MakeCommand<A> = dyn Fn(Vec<Slice<A>>) -> Result<Command<A>> + Send + Sync;
+type MakeCommand<A> = dyn Fn(Vec<Slice<A>>, Vec<Value>) -> Result<Command<A>> + Send + Sync;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Pattern {

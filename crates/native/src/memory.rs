@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use kernelyard_core::device::{Allocator, Buffers};
 use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::Value;
 use kernelyard_core::kernel::library::PreparedCall;
 use kernelyard_shader::{Argument, Arguments, Encoder, FlagWords};
 
@@ -90,11 +91,12 @@ impl<A: Api> Encoder for Binder<A> {
         &mut self,
         call: &PreparedCall,
         tensors: impl Iterator<Item = (Self::Buffer, Range<usize>)>,
+        values: Vec<Value>,
     ) -> Result<Command<A>> {
         let Some(Launcher::<A>(launch)) = call.launcher.downcast_ref() else {
             return Err(Error::kernel("its call was prepared for another API"));
         };
-        launch(tensors.map(|(buffer, bytes)| Slice { buffer, bytes }).collect())
+        launch(tensors.map(|(buffer, bytes)| Slice { buffer, bytes }).collect(), values)
     }
 
     /// A translated shader takes each buffer as a pointer, and then the last index that it may use.

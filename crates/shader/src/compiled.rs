@@ -82,6 +82,9 @@ impl<C: ShaderCompiler> CompiledKernels<C> {
     }
 
     fn compile_passes(&self, kernel: &ComputeKernel, report: &mut Kernel) -> Outcome<C::Pipeline> {
+        if let Some(compile) = kernel.library_call.as_ref().and_then(|call| call.compile.as_ref()) {
+            compile()?;
+        }
         let mut passes = Vec::new();
         if kernel.template().code_kind().is_c() {
             for function in c_functions(kernel)? {

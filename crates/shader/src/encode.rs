@@ -7,7 +7,7 @@ use kernelyard_core::data::POISON;
 use kernelyard_core::device::{Alignment, Allocator, Buffers};
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::library::PreparedCall;
-use kernelyard_core::kernel::{ComputeKernel, Member, Scalars};
+use kernelyard_core::kernel::{ComputeKernel, Member, Scalars, Value};
 use kernelyard_core::message::Operand;
 use smallvec::{SmallVec, smallvec};
 
@@ -46,11 +46,13 @@ pub trait Encoder: Allocator {
         workgroups: [u32; 3],
     ) -> Result<Self::Command>;
 
-    /// Calls one of the device's libraries, given the memory of each argument and scratch tensor.
+    /// Calls one of the device's libraries, given the memory of each argument and scratch tensor, and
+    /// the values that only a job knows.
     fn call(
         &mut self,
         _: &PreparedCall,
         _: impl Iterator<Item = (Self::Buffer, Range<usize>)>,
+        _: Vec<Value>,
     ) -> Result<Self::Command> {
         Err(Error::kernel("this device has no libraries"))
     }
@@ -217,7 +219,7 @@ impl<E: Encoder> Launches<'_, E> {
         }
         if let Some(call) = &kernel.library_call {
             let tensors = bound.iter().map(|it| (it.buffer.clone(), it.start..it.start + it.len));
-            work.push(memory.allocator.call(call, tensors)?);
+            work.push(memory.allocator.call(call, tensors, kernel.library_values(scalars)?)?);
         }
         for dispatch in &dispatches.0 {
             let Pass { pipeline, bindings } = &passes[dispatch.pass];

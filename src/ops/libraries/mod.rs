@@ -17,7 +17,7 @@ pub(crate) fn files(devices: &[DeviceInfo]) -> Vec<KernelFile> {
     let mut files = Vec::new();
     if can_call("cuBLASLt") {
         for (name, batch) in [("matmul", "1"), ("batched_matmul", "batch")] {
-            let toml = render!(["matmul.toml"], name = name, batch = batch);
+            let toml = render!(["matmul.toml", "tf32.toml"], name = name, batch = batch);
             files.push(
                 file(&format!("{name} on cuBLASLt"), &toml)
                     .source("activate.wgsl", include_str!("activate.wgsl"))
@@ -27,8 +27,10 @@ pub(crate) fn files(devices: &[DeviceInfo]) -> Vec<KernelFile> {
         files.push(file("matmul_i8 on cuBLASLt", include_str!("matmul_i8.toml")));
     }
     if can_call("cuDNN") {
-        let conv2d = file("conv2d on cuDNN", &render!(["conv2d.toml"]));
+        let conv2d = file("conv2d on cuDNN", &render!(["conv2d.toml", "tf32.toml"]));
         files.push(conv2d.source("bias.wgsl", include_str!("bias.wgsl")));
+        let attention = file("attention on cuDNN", &render!(["attention.toml"]));
+        files.push(attention.source("mend.wgsl", include_str!("mend.wgsl")));
     }
     files
 }

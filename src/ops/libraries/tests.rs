@@ -26,7 +26,8 @@ impl Library for Willing {
 
     fn prepare(&self, request: &Request<'_>, _: &str) -> Result<PreparedCall> {
         let values = request.values.iter().map(|(name, _)| name.to_string());
-        Ok(PreparedCall { workspace_bytes: 0, launcher: Arc::new(Vec::from_iter(values)) })
+        let launcher = Arc::new(Vec::from_iter(values));
+        Ok(PreparedCall { workspace_bytes: 0, launcher, compile: None })
     }
 }
 
@@ -59,27 +60,32 @@ fn each_kernel_heeds_every_argument_of_its_operation_and_its_shaders_translate_i
         let operation = kernel.operation();
         let heeded: &[&str] = match operation.name() {
             "conv2d" => &["x", "weight", "bias", "out"],
+            "attention" => &["q", "k", "v", "mask", "out"],
             "matmul_i8" => &["a", "b", "c"],
             _ => &["a", "b", "bias", "residual", "c"],
         };
         assert_eq!(Vec::from_iter(operation.tensors().iter().map(|arg| &arg.name)), heeded);
-        for &dtype in &operation.tensors()[0].dtypes {
+        for &dtype in kernel.precisions() {
             let fill_in = |flag: Option<&str>| {
-                let sizes = operation.dimensions().iter().map(|name| (name.as_str(), 6.into()));
+                let sizes = operation.dimensions().iter().map(|name| (name.as_str(), 64.into()));
                 let types = operation.variables().filter(|name| ["T", "U"].contains(name));
                 let values = sizes.chain(types.map(|name| (name, Value::from(dtype))));
                 let problem = Problem::new(operation, values.chain(flag.map(|it| (it, 1.into()))));
-                let algorithm = [("algorithm", "any".into())];
+                let name = if kernel.is_reference() { "default" } else { "any" };
+                let algorithm = [("algorithm", name.into())];
                 kernel.template().instantiate(&problem.ok()?, &device(), &algorithm).ok()
             };
-            let variant = [None, Some("gelu"), Some("has_bias")].into_iter().find_map(fill_in);
+            let variant = [Some("causal"), None, Some("gelu"), Some("has_bias")]
+                .into_iter()
+                .find_map(fill_in);
             let variant = variant.unwrap_or_else(|| panic!("{kernel:?} takes no {dtype}"));
             let passed = &variant.library_call.as_ref().unwrap().launcher;
             let passed: &Vec<String> = passed.downcast_ref().unwrap();
             // A product's activations decide which kernel applies.
             let is_activation = |name: &str| name.ends_with("elu") && operation.name() != "conv2d";
-            let mut scalars = operation.scalars().iter().map(|arg| &arg.name);
-            assert!(scalars.all(|it| passed.contains(it) || is_activation(it)), "{kernel:?}");
+            let scalars = operation.scalars().iter().map(|arg| &arg.name);
+            let of_job = scalars.filter(|it| !passed.contains(it) && !is_activation(it)).count();
+            assert_eq!(of_job, variant.library_values(&[]).unwrap().len(), "{kernel:?}");
             for shader in shaders(&variant).unwrap() {
                 translate(&shader, Options { dialect: Dialect::Cuda, is_built_in: true }).unwrap();
             }
@@ -90,5 +96,5 @@ fn each_kernel_heeds_every_argument_of_its_operation_and_its_shaders_translate_i
 #[test]
 fn a_runtime_without_such_a_device_has_none_of_them() {
     assert!(super::files(&[DeviceInfo::new("cpu", DeviceKind::Cpu)]).is_empty());
-    assert_eq!(kernels().len(), 9);
+    assert_eq!(kernels().len(), 16);
 }

@@ -45,7 +45,9 @@ fn a_hidden_key_has_no_effect_and_a_row_with_none_in_sight_is_zeros() {
         let kernels = rt.kernels().target(rt.devices()[0].target).list();
         for kernel in kernels.iter().filter(|it| it.operation().name() == "attention") {
             let (template, device) = (kernel.template(), &rt.devices()[0]);
+            // A library takes no mask.
             if !device.accepts(template.code_kind())
+                || template.library().is_some()
                 || template.features().iter().any(|it| !device.features.contains(it))
             {
                 continue;

@@ -88,6 +88,11 @@ impl Case {
         self
     }
 
+    pub fn with_scalar(mut self, name: &str, value: f32) -> Self {
+        self.numbers.insert(name.into(), value.into());
+        Self { data: self.data.scalar(name, value).unwrap(), ..self }
+    }
+
     /// Runs it with NaN or nonsense in each output that is only written.
     pub fn check(self) {
         let (operation, tensor) =
@@ -129,11 +134,15 @@ impl Case {
                 dtype.size() == 2 && (by.starts_with("cublaslt") || by.starts_with("cudnn"));
             // Tensor cores take attention's weights in 16 bits, and each value is up to 1.
             let rounds_weights = by.ends_with("mma") && operation.name().ends_with("attention");
+            // They take decoded weights in 16 bits too, and each of those has a rounding error.
+            let rounds_factors = by.ends_with("mma") && operation.name() == "matmul_quantized";
             for (index, exact) in exact {
                 let (got, size) = (got[index], exact.abs().max(floor));
                 let size = if rounds_twice { 2.0 * size + 2.0 } else { size };
                 let size = if rounds_weights { size + 1.0 } else { size };
+                let size = if rounds_factors { size + 2.0 * floor } else { size };
                 let is_right = match dtype {
+                    DType::F32 if by.ends_with("tf32") => (got - exact).abs() <= 3e-3 * size,
                     DType::F32 => (got - exact).abs() <= 3e-5 * size,
                     DType::F16 => {
                         (got - exact).abs() <= 1e-3 * size + 1e-4 || exact.abs() > 65_000.0
@@ -169,7 +178,8 @@ impl Case {
             "matmul" | "batched_matmul" | "matmul_quantized" => size(&["k"]) / 3.0,
             "conv2d" => size(&["c", "r", "s"]) / 3.0,
             "cumsum" => size(&["cols"]) / 3.0,
-            "scatter_add" => size(&["n"]) / size(&["rows"]) / 3.0 + 0.1,
+            "index_add" => size(&["n"]) / size(&["rows"]) / 3.0 + 0.1,
+            "scatter_add" => size(&["n"]) / size(&["cols"]) / 3.0 + 0.1,
             "sum" | "dot" | "sum_rows" | "dot_rows" => size(&["n", "cols"]) / 3.0,
             _ => 0.1,
         }

@@ -195,13 +195,14 @@ fn run(
         "conv2d" => size("c") * size("r") * size("s"),
         "attention" => 4.0 * size("keys") * size("dim"),
         "cumsum" | "top_k" => 4.0 * size("cols"),
-        "scatter_add" => size("n"),
+        "scatter_add" | "index_add" => size("n"),
         name if name.contains("norm") || name.ends_with("max") || name.ends_with("_rows") => {
             size("cols")
         }
         _ => size("k") * size("capacity") * size("dim").powi(2),
     };
-    let (rows, past) = (size("rows") as usize, size("capacity") - size("tokens"));
+    let limit = size(if operation.name() == "scatter_add" { "cols" } else { "rows" }) as usize;
+    let past = size("capacity") - size("tokens");
     if operation.name() == "causal_attention" {
         numbers.insert("past".into(), past);
     }
@@ -209,7 +210,7 @@ fn run(
     let len = |shape: &[usize]| shape.iter().product::<usize>();
     let indices = tensors.iter().find(|(name, ..)| name == "indices");
     let indices = (0..indices.map_or(0, |(.., shape)| len(shape))).into_par_iter();
-    let indices: Vec<f64> = indices.map(|at| (rows - 1 - at * 7919 % rows) as f64).collect();
+    let indices: Vec<f64> = indices.map(|at| (limit - 1 - at * 7919 % limit) as f64).collect();
     let mut given = Given { tensors: HashMap::new(), numbers };
     given.tensors.extend(operation.tensors().iter().map(|arg| (arg.name.clone(), &[][..])));
     let mut inputs = HashMap::new();
@@ -331,6 +332,7 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
     kernels.retain(|kernel| {
         let features = kernel.template().features();
         is_wanted(kernel.operation().name())
+            && kernel.template().reduced_precision().is_none()
             && device.accepts(kernel.template().code_kind())
             && features.iter().all(|it| device.features.contains(it))
     });

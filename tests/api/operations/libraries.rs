@@ -79,6 +79,7 @@ fn library_kernels(rt: &Runtime, problem: &Problem) -> Vec<KernelDescriptor> {
     kernels.retain(|kernel| {
         kernel.operation().name() == problem.operation().name()
             && kernel.template().library().is_some()
+            && kernel.template().reduced_precision().is_none()
     });
     kernels
 }
@@ -158,6 +159,69 @@ fn cudnn_serves_the_first_job_of_a_convolution_and_matches_f64() {
             let served = problems.filter(|problem| check_first_job(&rt, problem)).count();
             assert!(served >= 12, "it served only {served} in {dtype}");
         }
+    }
+}
+
+fn attention(rt: &Runtime, dtype: DType, turn: usize) -> Problem {
+    let [batch, heads, kv_heads, length, dim] =
+        [[2, 6, 2, 333, 64], [1, 3, 3, 1100, 128], [3, 4, 1, 517, 64]][turn];
+    let sizes = [("batch", batch), ("heads", heads), ("kv_heads", kv_heads), ("dim", dim)];
+    let rest = [("queries", length), ("keys", length), ("causal", 1)];
+    problem(rt, "attention", dtype, &[&sizes[..], &rest].concat())
+}
+
+#[test]
+fn cudnns_attention_matches_f64_and_no_first_job_waits_for_its_compile() {
+    for rt in devices_with("cuDNN").into_iter().map(frozen) {
+        for (turn, dtype) in [DType::F16, DType::BF16, DType::BF16].into_iter().enumerate() {
+            let problem = attention(&rt, dtype, turn);
+            assert_ne!(rt.explain(&problem).unwrap().chosen.kernel, "cudnn");
+            let only = Constraints::new().kernels(["cudnn"]);
+            assert!(check_first_job(&rt, &problem.constrained(&only)));
+        }
+    }
+}
+
+#[test]
+fn cudnns_attention_ignores_hidden_values_and_takes_any_scale() {
+    for rt in devices_with("cuDNN").into_iter().map(frozen) {
+        let only = Constraints::new().kernels(["cudnn"]);
+        let problem = attention(&rt, DType::F16, 0).constrained(&only);
+        let case = || Case::new(&rt, problem.clone(), 1);
+        // Only the last queries of some heads see these.
+        let spoil = |wild| move |at, x| if at / 64 % 666 == 300 && at % 3 == 0 { wild } else { x };
+        for name in ["k", "v"] {
+            case().with(name, spoil(f32::NAN)).check();
+        }
+        case().with("v", spoil(f32::INFINITY)).check();
+        for scale in [-0.75, 0.0, 0.01, 1e12] {
+            case().with_scalar("scale", scale).check();
+        }
+    }
+}
+
+#[test]
+fn tf32_serves_only_where_a_constraint_allows_it() {
+    for rt in devices_with("cuDNN").into_iter().map(frozen) {
+        let allowed = Constraints::new().reduced_precision();
+        let products = ["matmul", "batched_matmul"].into_iter().flat_map(|operation| {
+            [1, 3, 5, 7].map(|turn| product(&rt, operation, DType::F32, turn))
+        });
+        for problem in products.chain((0..4).map(|turn| convolution(&rt, DType::F32, turn))) {
+            let is_tf32 = |problem: Problem| {
+                Case::new(&rt, problem.clone(), 1).check();
+                rt.explain(&problem).unwrap().chosen.kernel.ends_with("tf32")
+            };
+            assert!(is_tf32(problem.clone().constrained(&allowed)), "{problem}");
+            assert!(!is_tf32(problem.clone().constrained(&allowed.clone().precision(DType::F32))));
+            assert!(!is_tf32(problem));
+        }
+        let problem = problem(&rt, "matmul", DType::F32, &[("m", 512), ("n", 272), ("k", 1024)]);
+        let kernels = rt.kernels().named("matmul").list();
+        let template = kernels.iter().find(|it| it.name() == "cublaslt_tf32").unwrap().template();
+        let name = template.algorithms(&problem, &rt.devices()[0]).remove(0);
+        let pin = allowed.pin("cublaslt_tf32", &[("algorithm", name.into())]);
+        Case::new(&rt, problem.constrained(&pin), 1).check();
     }
 }
 

@@ -192,6 +192,16 @@ impl AgreementRule {
         })
     }
 
+    /// The rule for a kernel that may compute floats in this type.
+    pub fn relaxed_to(self, precision: Option<DType>) -> Self {
+        match precision {
+            Some(dtype) if self.dtype.is_float() && self.tolerance > 0.0 => {
+                Self { tolerance: self.tolerance.max(default_tolerance(dtype)), ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// The magnitude that the tolerance is relative to.
     pub fn size(&self, wanted: f64) -> f64 {
         wanted.abs().max(self.scale)

@@ -21,6 +21,7 @@ pub struct Constraints {
     shape: BTreeMap<String, Value>,
     devices: Vec<String>,
     precision: Option<DType>,
+    pub(crate) reduced_precision: bool,
     tags: Vec<String>,
     max_scratch_bytes: Option<u64>,
     kernels: Vec<String>,
@@ -44,6 +45,13 @@ impl Constraints {
     /// Rules out candidates that compute in a less precise type than this.
     pub fn precision(mut self, minimum: DType) -> Self {
         self.precision = Some(minimum);
+        self
+    }
+
+    /// Also allows the kernels that trade precision for speed, such as those that multiply f32 in
+    /// TF32. They are never used otherwise.
+    pub fn reduced_precision(mut self) -> Self {
+        self.reduced_precision = true;
         self
     }
 

@@ -24,7 +24,7 @@ pub trait Library: Debug + Send + Sync {
     /// configuration, so it means the same at every shape and in every process.
     fn algorithms(&self, request: &Request<'_>) -> Result<Vec<String>>;
 
-    /// Fails if it cannot compute the request with that algorithm, at full precision.
+    /// Fails if it cannot compute the request with that algorithm, as precisely as is asked.
     fn prepare(&self, request: &Request<'_>, algorithm: &str) -> Result<PreparedCall>;
 }
 
@@ -34,6 +34,7 @@ pub struct Request<'a> {
     pub function: &'a str,
     /// An optional tensor that the problem lacks is left out.
     pub tensors: Vec<(&'a str, RequestTensor)>,
+    /// Those of the problem. A job's own come with its tensors' memory.
     pub values: Vec<(&'a str, Value)>,
 }
 
@@ -52,6 +53,9 @@ pub struct PreparedCall {
     pub workspace_bytes: usize,
     /// The back end downcasts it.
     pub launcher: Arc<dyn Any + Send + Sync>,
+    /// Set if the library compiles code for this very shape. That takes too long for whoever
+    /// prepares the call, so it is done when the kernel is compiled.
+    pub compile: Option<Arc<dyn Fn() -> Result<()> + Send + Sync>>,
 }
 
 impl Request<'_> {
@@ -61,6 +65,11 @@ impl Request<'_> {
         let number = value.and_then(|(_, value)| value.as_i64()).filter(|&number| number >= 0);
         number
             .ok_or_else(|| Error::kernel(format!("`{}` needs the number `{name}`", self.function)))
+    }
+
+    /// One that is left out is not set.
+    pub fn flag(&self, name: &str) -> bool {
+        self.number(name).is_ok_and(|number| number != 0)
     }
 
     /// Fails if it is given and has another size than `shape`, since a library checks no bounds.

@@ -114,6 +114,8 @@ pub struct KernelTable {
     pub target: Option<Target>,
     pub precision: Option<DType>,
     #[serde(default)]
+    pub reduced_precision: bool,
+    #[serde(default)]
     pub features: Vec<Feature>,
     #[serde(default)]
     pub backends: Vec<Backend>,
@@ -161,6 +163,7 @@ impl KernelTable {
             tags: Vec::new(),
             target: None,
             precision: None,
+            reduced_precision: false,
             features: Vec::new(),
             backends: Vec::new(),
             types: IndexMap::new(),

@@ -47,9 +47,10 @@ struct RoundResults<'a> {
 }
 
 impl RoundResults<'_> {
-    fn discrepancy(&self) -> Result<Option<Discrepancy>> {
+    fn discrepancy(&self, comparison: &ComparisonSpec) -> Result<Option<Discrepancy>> {
         let pattern = self.recipe.map(|recipe| recipe.pattern);
-        Discrepancy::find(self.actual, self.expected, &self.run.data, pattern)
+        let precision = comparison.candidate.kernel.template().reduced_precision();
+        Discrepancy::find(self.actual, self.expected, &self.run.data, pattern, precision)
     }
 }
 
@@ -144,7 +145,7 @@ impl Verifier {
             (Ok(expected), Ok(actual)) => {
                 let (expected, actual) = (&expected.outputs, &actual.outputs);
                 let results = RoundResults { run, expected, actual, recipe: Some(recipe) };
-                self.judge_discrepancy(comparison, results.discrepancy()?, results).await
+                self.judge_discrepancy(comparison, results.discrepancy(comparison)?, results).await
             }
             (Err(_), Ok(_)) => unreachable!("the first arm takes it"),
         }
@@ -174,7 +175,7 @@ impl Verifier {
                 actual: &actual.outputs,
                 recipe: None,
             };
-            let discrepancy = results.discrepancy()?;
+            let discrepancy = results.discrepancy(comparison)?;
             let needs_probes = discrepancy.is_some();
             agreement = self.judge_discrepancy(comparison, discrepancy, results).await?.0;
             // Probes are costly, and each further repeat would need them all again.
@@ -276,8 +277,8 @@ impl Verifier {
         };
         let Ok(output) = results.remove(0) else { return Ok(None) };
         let against = |outputs| {
-            let found =
-                Discrepancy::find(outputs, &output.outputs, &run.data, Some(Pattern::Ordinary));
+            let pattern = Some(Pattern::Ordinary);
+            let found = Discrepancy::find(outputs, &output.outputs, &run.data, pattern, None);
             found.map(|found| found.map(|discrepancy| discrepancy.rounding_verdict()))
         };
         let (None, Some(RoundingVerdict::Wrong(mismatch))) = (against(actual)?, against(expected)?)

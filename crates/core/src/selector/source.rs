@@ -45,8 +45,13 @@ impl<'a> CandidateSource<'a> {
 
     /// Why constraints rule out every variant of a kernel, if they do.
     pub fn kernel_exclusion(&self, kernel: &KernelDescriptor) -> Option<String> {
-        let mut rules = self.context.constraints(self.problem);
-        rules.find_map(|rule| rule.kernel_violation(kernel, self.info()))
+        let rules = || self.context.constraints(self.problem);
+        if kernel.template().reduced_precision().is_some()
+            && !rules().any(|rule| rule.reduced_precision)
+        {
+            return Some("no constraint allows `reduced_precision`".into());
+        }
+        rules().find_map(|rule| rule.kernel_violation(kernel, self.info()))
     }
 
     /// Why constraints rule out a variant, if they do.

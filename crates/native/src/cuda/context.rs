@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int, c_uint};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use kernelyard_core::error::{Error, Result};
@@ -10,6 +10,7 @@ use kernelyard_shader::{CFunction, Dialect};
 use parking_lot::Mutex;
 
 use super::driver::{self, Address, Attribute, Driver, FATAL_ERROR, NOT_READY, SUCCESS, Status};
+use super::gate::Gate;
 use super::graph::Graphs;
 use super::launch::Target;
 use super::nvrtc::Nvrtc;
@@ -32,6 +33,8 @@ pub(crate) struct Cuda {
     stream: Arc<Stream>,
     /// A helper process has none, since it is sent binaries.
     nvrtc: Option<Arc<Nvrtc>>,
+    /// The first timed order loads it.
+    gate: OnceLock<Option<Gate>>,
 }
 
 pub(super) struct Stream {
@@ -164,7 +167,12 @@ impl Cuda {
             && major >= OVERLAP_MAJOR
             && std::env::var("KY_PLAIN").is_err();
         let graphs = Graphs::new(Stream::new(&driver, context)?, overlaps).into();
-        Ok(Self { graphs, stream: Stream::new(&driver, context)?.into(), nvrtc })
+        Ok(Self {
+            graphs,
+            stream: Stream::new(&driver, context)?.into(),
+            nvrtc,
+            gate: OnceLock::new(),
+        })
     }
 
     /// Runs code with the context current, as a library needs it to be.
@@ -179,6 +187,11 @@ impl Cuda {
 
     fn nvrtc(&self) -> Result<&Nvrtc> {
         self.nvrtc.as_deref().ok_or_else(|| Error::device("NVRTC is not loaded"))
+    }
+
+    fn gate(&self) -> Option<&Gate> {
+        let warn = |error: &Error| tracing::warn!("short kernels will be timed roughly: {error}");
+        self.gate.get_or_init(|| Gate::new(self).inspect_err(warn).ok()).as_ref()
     }
 
     /// An event with these flags, which has yet to be recorded.
@@ -294,10 +307,16 @@ impl Api for Cuda {
 
     unsafe fn enqueue_timed(&self, commands: &[Command<Self>]) -> Result<Option<Interval<Self>>> {
         let [start, end] = [self.event(driver::EVENT_DEFAULT)?, self.event(driver::EVENT_DEFAULT)?];
-        self.record_event(&start)?;
-        // SAFETY: the caller vouches for the commands.
-        unsafe { self.enqueue(commands) }?;
-        self.record_event(&end)?;
+        let enqueue = || {
+            self.record_event(&start)?;
+            // SAFETY: the caller vouches for the commands.
+            unsafe { self.enqueue(commands) }?;
+            self.record_event(&end)
+        };
+        match self.gate() {
+            Some(gate) => gate.hold(self, enqueue)?,
+            None => enqueue()?,
+        }
         Ok(Some([start, end]))
     }
 

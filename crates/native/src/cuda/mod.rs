@@ -5,6 +5,7 @@ mod context;
 mod cublaslt;
 mod cudnn;
 pub(crate) mod driver;
+mod gate;
 mod graph;
 mod launch;
 mod nvrtc;

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use kernelyard_core::error::{Error, Result};
+use kernelyard_core::kernel::Value;
 use kernelyard_core::kernel::library::{Library, PreparedCall, Request};
 use parking_lot::Mutex;
 
@@ -125,32 +126,36 @@ impl<V: Vendor> fmt::Debug for OnDemand<V> {
     }
 }
 
-/// Where a job's tensors are. Each starts at a multiple of 256 bytes, since any other view is copied.
-pub(super) struct Addresses {
+/// What a job adds to a prepared call.
+pub(super) struct Arguments {
+    /// Each starts at a multiple of 256 bytes, since any other view is copied.
     pub tensors: Vec<Address>,
     /// 0 if the call has none.
     pub workspace: Address,
+    pub values: Vec<Value>,
 }
 
 /// A call whose `bind` does all that can be done ahead for a job's tensors, and gives what enqueues
 /// it on a stream. That is cached with the launch, and runs with the context current.
 pub(super) fn prepared<Enqueue: Fn(Handle) -> Result<()> + Send + Sync + 'static>(
     workspace_bytes: usize,
-    bind: impl Fn(Addresses) -> Result<Enqueue> + Send + Sync + 'static,
+    bind: impl Fn(Arguments) -> Result<Enqueue> + Send + Sync + 'static,
 ) -> PreparedCall {
     static LAST_ID: AtomicU64 = AtomicU64::new(0);
 
     let id = LAST_ID.fetch_add(1, Ordering::Relaxed);
-    let launch = move |slices: Vec<Slice<Cuda>>| {
+    let launch = move |slices: Vec<Slice<Cuda>>, values: Vec<Value>| {
         let tensors = Vec::from_iter(slices.iter().map(start));
         let workspace = if workspace_bytes > 0 { tensors[tensors.len() - 1] } else { 0 };
-        let identity = [&[id], &tensors[..]].concat();
-        let enqueue = bind(Addresses { tensors, workspace })?;
+        let bits = values.iter().filter_map(Value::as_f64).map(f64::to_bits);
+        let identity = [id].into_iter().chain(tensors.iter().copied()).chain(bits).collect();
+        let enqueue = bind(Arguments { tensors, workspace, values })?;
         let enqueue = Arc::new(move |stream| {
             let _kept_alive = &slices;
             enqueue(stream)
         });
         Ok(Command::Library(LibraryCall { enqueue, identity }))
     };
-    PreparedCall { workspace_bytes, launcher: Arc::new(Launcher::<Cuda>(Box::new(launch))) }
+    let launcher = Arc::new(Launcher::<Cuda>(Box::new(launch)));
+    PreparedCall { workspace_bytes, launcher, compile: None }
 }

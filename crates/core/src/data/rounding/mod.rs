@@ -12,7 +12,7 @@ use super::probe::{Amplitudes, Probe, RUNGS, STEPS};
 use super::{JobData, Outputs, Pattern};
 use crate::error::Result;
 use crate::kernel::dtype::Field;
-use crate::kernel::{Problem, TensorArg};
+use crate::kernel::{DType, Problem, TensorArg};
 use allowance::{ColumnStats, Element, Explanation, InputStats};
 
 /// In each column, probes track this many of the elements that differ most, and a sample of this
@@ -71,12 +71,13 @@ struct DifferingColumn {
 
 impl Discrepancy {
     /// Compares the results of a round on `data`. `pattern` is `None` if the data came from a real
-    /// job.
+    /// job. `reduced_precision` is that of the kernel which gave `got`.
     pub fn find(
         got: &Outputs,
         wanted: &Outputs,
         data: &JobData,
         pattern: Option<Pattern>,
+        reduced_precision: Option<DType>,
     ) -> Result<Option<Self>> {
         let (problem, mut columns, mut has_informative_column) =
             (&wanted.problem, Vec::new(), false);
@@ -93,7 +94,7 @@ impl Discrepancy {
                     field,
                     stride: layout.dtype.size(),
                 });
-                match DifferingColumn::find(index, arg, problem, got, wanted)? {
+                match DifferingColumn::find(index, arg, problem, got, wanted, reduced_precision)? {
                     Some(column) => columns.push(column),
                     None => {
                         has_informative_column = has_informative_column || wanted.is_informative()
@@ -223,11 +224,13 @@ impl DifferingColumn {
         problem: &Problem,
         got: Column<'_>,
         wanted: Column<'_>,
+        reduced_precision: Option<DType>,
     ) -> Result<Option<Self>> {
         if got.bytes == wanted.bytes {
             return Ok(None);
         }
-        let (rule, len) = (AgreementRule::new(arg, problem, wanted)?, wanted.len());
+        let rule = AgreementRule::new(arg, problem, wanted)?.relaxed_to(reduced_precision);
+        let len = wanted.len();
         let mut differing = Vec::from_iter((0..len).filter(|&at| !rule.accepts(got, wanted, at)));
         let outliers = (arg.compare.outliers * len as f64) as usize;
         if differing.len() <= outliers && !differing.iter().any(|&at| got.is_unwritten(at)) {

@@ -51,7 +51,8 @@ fn rule_on<T: bytemuck::Pod>(
     let run = |data: &JobData| {
         outputs(&reference(bytemuck::cast_slice(&data.tensors[0].load().unwrap())))
     };
-    let Some(mut found) = Discrepancy::find(&outputs(got), &run(&data), &data, pattern).unwrap()
+    let Some(mut found) =
+        Discrepancy::find(&outputs(got), &run(&data), &data, pattern, None).unwrap()
     else {
         return RoundingVerdict::Rounding { rough: false };
     };

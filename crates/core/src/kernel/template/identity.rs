@@ -19,6 +19,10 @@ impl KernelTemplate {
         let scope = tuple("Scope", &[&map(self.scope.visible().filter(is_own))]);
         let own = tuple("", &[&self.name, &scope, &self.derived, &scratch]);
         let mut start = self.signature().fingerprint.and(own);
+        // A proof at a wider tolerance must not outlast the key.
+        if let Some(dtype) = self.reduced_precision {
+            start = start.and(dtype.to_string());
+        }
         if let Some(LibraryCall { library, function, bind }) = &self.call {
             let bind = map(bind.iter().map(|(key, it)| (key.as_str(), self.encode_bound(it))));
             start = start.and(tuple("", &[library, function, &bind]));

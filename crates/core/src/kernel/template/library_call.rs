@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 
 use super::{KernelTemplate, Point};
 use crate::error::{Error, Result};
-use crate::kernel::expression::Expression;
+use crate::kernel::expression::{Expression, Known};
 use crate::kernel::library::{ALGORITHM, Library, Request, RequestTensor};
 use crate::kernel::source::Bound;
 use crate::kernel::{ComputeKernel, DeviceInfo, Problem, Value, tensor_bytes};
@@ -25,6 +25,16 @@ impl LibraryCall {
     fn library_on<'a>(&self, device: &'a DeviceInfo) -> Result<&'a Arc<dyn Library>> {
         let found = device.vendor_libraries.iter().find(|library| library.name() == self.library);
         found.ok_or_else(|| Error::call(format!("{} has no {}", device.name, self.library)))
+    }
+}
+
+impl ComputeKernel {
+    /// What its library is passed that only a job knows, in the order of `bind`.
+    #[doc(hidden)]
+    pub fn library_values(&self, scalars: &[Value]) -> Result<Vec<Value>> {
+        let bound = self.template.call.iter().flat_map(|call| call.bind.values());
+        let late = bound.flat_map(Bound::values).filter(|it| it.known != Known::Early);
+        late.map(|expression| expression.value(&self.frame_with(scalars))).collect()
     }
 }
 
@@ -62,6 +72,9 @@ impl KernelTemplate {
         let version = library.version().map_err(Error::call)?;
         let prepared = library.prepare(&request, &algorithm).map_err(Error::call)?;
         kernel.fingerprint = kernel.fingerprint.and(version);
+        if prepared.compile.is_some() {
+            kernel.fingerprint = kernel.fingerprint.and(kernel.problem.to_string());
+        }
         kernel.origin = kernel.origin.and(version);
         kernel.library_call = Some(prepared);
         Ok(())
@@ -89,7 +102,7 @@ impl KernelTemplate {
             {
                 tensors.push((name.as_str(), RequestTensor { position, dtype, bytes }));
             }
-            for expression in bound.values() {
+            for expression in bound.values().iter().filter(|it| it.known == Known::Early) {
                 values.push((name.as_str(), expression.value(frame)?));
             }
         }

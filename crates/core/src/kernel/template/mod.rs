@@ -87,6 +87,7 @@ pub struct KernelTemplate {
     revision: usize,
     any_shape: bool,
     pub(super) is_reference: bool,
+    reduced_precision: Option<DType>,
     call: Option<LibraryCall>,
     pub(super) code: Code,
     /// The operation's names, the built-in ones, those of strides, the parameters, then what is
@@ -152,6 +153,12 @@ impl KernelTemplate {
     /// covers every shape that it accepts.
     pub fn any_shape(&self) -> bool {
         self.any_shape
+    }
+
+    /// If it serves only where [constraints allow it](super::Constraints::reduced_precision), the type
+    /// whose tolerance it is held to.
+    pub fn reduced_precision(&self) -> Option<DType> {
+        self.reduced_precision
     }
 
     /// The source of its first pass, as it was written. `None` for a CPU kernel and for SPIR-V.

@@ -87,6 +87,16 @@ impl Reader<'_> {
                 "a list or a table of a kernel takes {MAX_ENTRIES} entries"
             )));
         }
+        let reduced_precision = if table.reduced_precision { table.precision } else { None };
+        // Candidates are compared with any reference but a library's.
+        let is_compared_with = table.reference && table.call.is_none();
+        if table.reduced_precision
+            && (is_compared_with || !reduced_precision.is_some_and(|dtype| dtype.is_float()))
+        {
+            return Err(self.kernel_error(
+                "`reduced_precision` needs a float type as `precision`, and is not for a reference",
+            ));
+        }
         let first_own = self.scope.names().len();
         let strided = |entry| StridedArg::parse(entry, self.operation, &mut self.scope, self.file);
         let strides = table.strides.iter().map(strided).collect::<Result<Vec<_>>>()?;
@@ -131,6 +141,7 @@ impl Reader<'_> {
             revision: self.revision,
             is_reference: table.reference,
             any_shape: table.any_shape || self.context.is_built_in,
+            reduced_precision,
             call,
             code,
             scope: self.scope,
@@ -263,12 +274,7 @@ impl Reader<'_> {
         }
         let (buffers, mut bind) = (self.buffers(scratch), IndexMap::new());
         for (key, entry) in &call.bind {
-            let bound = self.bound(entry, &buffers)?;
-            let is_late = |slot| self.scope.known(slot) != Known::Early;
-            if bound.values().iter().flat_map(Expression::slots).any(is_late) {
-                return Err(self.file.error(entry.span(), "a library takes no value of one job"));
-            }
-            bind.insert(key.clone(), bound);
+            bind.insert(key.clone(), self.bound(entry, &buffers)?);
         }
         Ok(LibraryCall { library: call.library.clone(), function: call.function.clone(), bind })
     }

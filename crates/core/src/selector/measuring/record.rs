@@ -105,8 +105,11 @@ impl CandidateRecord {
         self.time_bound().or(self.predicted).is_none_or(|time| time <= limit)
     }
 
+    /// A library's kernel is never slow enough to be worth a compile at each smaller size.
     pub fn needs_forecast(&self, device: &DeviceInfo, limit: f64) -> bool {
-        self.time_bound().is_none() && size_bound(&self.kernel, device) > limit
+        self.time_bound().is_none()
+            && !self.is_compiled_by_library()
+            && size_bound(&self.kernel, device) > limit
     }
 
     /// Its time as a sort key. Unmeasured candidates follow the slowest, and rejected ones are
@@ -117,6 +120,12 @@ impl CandidateRecord {
 
     pub fn calls_library(&self) -> bool {
         self.kernel.library_call.is_some()
+    }
+
+    /// Whether its library compiles each shape anew, which takes far longer than a job. So it serves
+    /// only where a trial has timed it, even if it is a reference.
+    pub fn is_compiled_by_library(&self) -> bool {
+        self.kernel.library_call.as_ref().is_some_and(|call| call.compile.is_some())
     }
 
     pub fn is_trusted(&self) -> bool {

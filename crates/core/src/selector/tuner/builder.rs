@@ -206,11 +206,13 @@ impl<'a> TrialBuilder<'a> {
         let record = &self.device.candidates[kind.candidate()];
         let time = run_time(self.device, record);
         let max_kept = (MAX_KEPT_BYTES / self.tuner.problem().output_bytes().max(1)).max(1);
-        // A software driver compiles again at the first dispatch, so that run says little.
-        let is_software = self.info(self.device).kind == DeviceKind::SoftwareGpu;
+        // A software driver compiles again at the first dispatch, and a library loads its code then.
+        // So that run says little.
+        let starts_cold =
+            self.info(self.device).kind == DeviceKind::SoftwareGpu || record.calls_library();
         let wanted = match kind {
             TrialKind::Time(_) if record.time().is_none() => {
-                1 + usize::from(time < SHORT_RUN || is_software)
+                1 + usize::from(time < SHORT_RUN || starts_cold)
             }
             TrialKind::Time(_) if time < SHORT_RUN => SHORT_RUN_REPEATS,
             TrialKind::Time(_) | TrialKind::Forecast(_) => 1,

@@ -189,8 +189,9 @@ fn first_choice(
     if source.family.has_saved_proofs {
         return (serving, choice.greedy);
     }
-    let mut references =
-        candidates.indices(|it| it.standing == Standing::Reference && it.may_serve());
+    let mut references = candidates.indices(|it| {
+        it.standing == Standing::Reference && it.may_serve() && !it.is_compiled_by_library()
+    });
     (serving, references.next().or(choice.greedy))
 }
 

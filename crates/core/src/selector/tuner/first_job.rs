@@ -72,6 +72,8 @@ impl Context {
                 self.family(kernel.problem()).record_proof(device, kernel, key, passed);
                 return Ok(());
             }
+            // Another caller has proven it since this one was refused.
+            Verdict::Agreed(_) if scope.is_any_shape && !scope.needs_small => return Ok(()),
             Verdict::Wrong(why) | Verdict::Failed(why) => why.clone(),
             Verdict::Inconclusive(error) => format!("there is nothing to compare: {error}"),
             _ => "the reference gave nothing to compare on generated data".into(),

@@ -147,7 +147,12 @@ fn apply_verdict(
             }
         }
         Verdict::Wrong(why) => record.standing = Standing::Rejected(why.clone()),
-        Verdict::Failed(why) if record.standing != Standing::Reference => record.fail(why.clone()),
+        // Nothing is compared with a library's reference, so the problem can do without it.
+        Verdict::Failed(why)
+            if record.standing != Standing::Reference || record.calls_library() =>
+        {
+            record.fail(why.clone())
+        }
         Verdict::Unseedable => source.family.set_unseedable(),
         // An inconclusive audit still counts, or jobs that give only zeros would be audited
         // forever.

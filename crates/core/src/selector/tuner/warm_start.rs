@@ -134,10 +134,9 @@ pub(super) fn predict(candidates: &mut Candidates, source: CandidateSource<'_>) 
     }
     // Beside a library's reference, the plain one is no gamble worth a job. It must win by trials.
     let is_reference = |record: &CandidateRecord| record.standing == Standing::Reference;
-    let has_library = candidates
-        .records
-        .iter()
-        .any(|it| is_reference(it) && it.calls_library() && it.may_serve());
+    let has_library = candidates.records.iter().any(|it| {
+        is_reference(it) && it.calls_library() && !it.is_compiled_by_library() && it.may_serve()
+    });
     let is_eligible = |record: &CandidateRecord| {
         let is_outclassed = has_library && is_reference(record) && !record.calls_library();
         record.may_serve() && !(is_outclassed && record.time().is_none())
@@ -145,6 +144,9 @@ pub(super) fn predict(candidates: &mut Candidates, source: CandidateSource<'_>) 
     let choose = |optimism: f64| {
         let time = |index: usize| {
             let (record, bonus) = (&candidates[index], (optimism * deviations[index]).exp());
+            if record.is_compiled_by_library() {
+                return record.time().unwrap_or(f64::INFINITY);
+            }
             record.time().or(record.predicted.map(|time| time / bonus)).unwrap_or(f64::MAX)
         };
         candidates.indices(is_eligible).min_by(|&a, &b| time(a).total_cmp(&time(b)))

@@ -24,6 +24,8 @@ pub(crate) enum Type {
 pub(super) const COMPUTE_32F: c_int = 68;
 pub(super) const COMPUTE_32I: c_int = 72;
 
+pub(super) const COMPUTE_32F_FAST_TF32: c_int = 77;
+
 pub(super) const LAYOUT_BATCH_COUNT: c_int = 5;
 pub(super) const LAYOUT_BATCH_OFFSET: c_int = 6;
 
@@ -48,6 +50,7 @@ pub(super) const REDUCTION_ANY: u32 = 7;
 pub(super) const CAP_NUMERICAL_FLAGS: c_int = 15;
 pub(super) const NUMERICAL_TENSOR_CORES: u64 = 0xfe;
 pub(super) const NUMERICAL_SUMS_IN_F16: u64 = 1 << 8;
+pub(super) const NUMERICAL_INPUTS_IN_16_BITS: u64 = 3 << 16;
 
 /// `cublasLtMatmulAlgo_t`.
 #[derive(Clone, Copy, Default)]

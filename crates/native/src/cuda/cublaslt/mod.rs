@@ -15,7 +15,7 @@ use kernelyard_core::kernel::library::{DEFAULT_ALGORITHM, PreparedCall, Request}
 
 use super::Cuda;
 use super::driver::Address;
-use super::vendor::{self, Addresses, Site, Vendor};
+use super::vendor::{self, Arguments, Site, Vendor};
 use crate::library::{self, Handle, Library};
 use configuration::Configuration;
 use functions::*;
@@ -92,7 +92,7 @@ impl Vendor for CublasLt {
             call.suggestions(1)?.pop().ok_or_else(|| Error::call("it has no algorithm for this"))
         })?;
         call.check_precision(&chosen.algorithm)?;
-        Ok(vendor::prepared(chosen.workspace_bytes, move |addresses| call.bind(chosen, addresses)))
+        Ok(vendor::prepared(chosen.workspace_bytes, move |arguments| call.bind(chosen, arguments)))
     }
 }
 
@@ -301,7 +301,7 @@ impl Call {
     fn bind(
         self: &Arc<Self>,
         Suggestion { algorithm, workspace_bytes, .. }: Suggestion,
-        Addresses { tensors, workspace }: Addresses,
+        Arguments { tensors, workspace, .. }: Arguments,
     ) -> Result<impl Fn(Handle) -> Result<()> + use<>> {
         let Product { left, right, result, addend, .. } = self.product;
         let [left, right, result] = [left, right, result].map(|matrix| tensors[matrix.position]);

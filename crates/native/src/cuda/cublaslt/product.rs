@@ -20,6 +20,8 @@ pub(super) struct Product {
     pub bias: Option<usize>,
     pub addend: Option<usize>,
     pub epilogue: u32,
+    /// Whether operands of f32 may be rounded to TF32.
+    pub allows_tf32: bool,
 }
 
 /// A matrix as it is stored: by columns, with no gaps.
@@ -54,19 +56,24 @@ impl Product {
 
         let mut epilogue = if bias.is_some() { EPILOGUE_BIAS } else { 0 };
         for (name, flag) in [("relu", EPILOGUE_RELU), ("gelu", EPILOGUE_GELU)] {
-            if request.number(name).is_ok_and(|is_set| is_set != 0) {
+            if request.flag(name) {
                 epilogue |= flag;
             }
         }
         let [bias, addend] = [bias, addend].map(|tensor| tensor.map(|it| it.position));
         let (batch, epilogue) =
             (batch.try_into().map_err(Error::call)?, epilogue.max(EPILOGUE_NONE));
-        Ok(Self { batch, left, right, result, bias, addend, epilogue })
+        let allows_tf32 = left.kind == Type::F32 && request.flag("tf32");
+        Ok(Self { batch, left, right, result, bias, addend, epilogue, allows_tf32 })
     }
 
     /// The type of its sums, and that of the two factors `alpha` and `beta`.
     pub fn arithmetic(&self) -> (i32, Type) {
-        if self.left.kind == Type::I8 { (COMPUTE_32I, Type::I32) } else { (COMPUTE_32F, Type::F32) }
+        match self.left.kind {
+            Type::I8 => (COMPUTE_32I, Type::I32),
+            _ if self.allows_tf32 => (COMPUTE_32F_FAST_TF32, Type::F32),
+            _ => (COMPUTE_32F, Type::F32),
+        }
     }
 
     /// The bits of `alpha`, which scales the product, and of `beta`, which scales the addend.
@@ -83,7 +90,11 @@ impl Product {
 
     /// Tensor cores would round an f32, and the environment can turn them on whatever is asked for.
     pub fn allowed_numerics(&self) -> u64 {
-        let rounding = if self.left.kind == Type::F32 { NUMERICAL_TENSOR_CORES } else { 0 };
+        let rounding = match self.left.kind {
+            Type::F32 if self.allows_tf32 => NUMERICAL_INPUTS_IN_16_BITS,
+            Type::F32 => NUMERICAL_TENSOR_CORES,
+            _ => 0,
+        };
         !(rounding | NUMERICAL_SUMS_IN_F16)
     }
 }

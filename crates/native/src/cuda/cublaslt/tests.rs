@@ -42,6 +42,9 @@ const WRONG: &str = "id:8";
 /// It refuses this many rows.
 const REFUSED_M: usize = 11;
 
+/// It must compile for this many, and then fails at one more.
+const COMPILED_M: usize = 13;
+
 struct StandIn {
     /// `None` if it is not installed.
     version: Option<&'static str>,
@@ -70,17 +73,24 @@ impl Library for StandIn {
     }
 
     fn prepare(&self, request: &Request<'_>, algorithm: &str) -> Result<PreparedCall> {
-        let Product { batch, left, right, result, bias, addend, epilogue } = Product::new(request)?;
+        let Product { batch, left, right, result, bias, addend, epilogue, .. } =
+            Product::new(request)?;
         if result.columns == REFUSED_M as i64 || left.kind != Type::F32 {
             return Err(Error::kernel("it has no algorithm"));
         }
+        let compile: Option<Arc<dyn Fn() -> Result<()> + Send + Sync>> =
+            match (result.columns as usize).checked_sub(COMPILED_M) {
+                Some(0) => Some(Arc::new(|| Ok(()))),
+                Some(1) => Some(Arc::new(|| Err(Error::kernel("its compiler failed")))),
+                _ => None,
+            };
         let k = if left.is_transposed { left.rows } else { left.columns };
         let numbers =
             [left.rows, left.is_transposed.into(), right.rows, right.is_transposed.into()];
         let rest = [k, epilogue.into(), addend.is_some().into(), (algorithm == WRONG).into()];
         let workgroups = [result.rows as u32, result.columns as u32, batch as u32];
         let function = self.function.get().unwrap().clone();
-        let launch = move |slices: Vec<Slice<OpenCl>>| {
+        let launch = move |slices: Vec<Slice<OpenCl>>, _| {
             let [bias, addend] = [bias, addend].map(|it| it.unwrap_or(result.position));
             let tensors = [left.position, right.position, bias, addend, result.position];
             let tensors = tensors.into_iter().chain([slices.len() - 1]).map(|at| &slices[at]);
@@ -102,6 +112,7 @@ impl Library for StandIn {
         Ok(PreparedCall {
             workspace_bytes: 4 * workgroups.iter().product::<u32>() as usize,
             launcher: Arc::new(Launcher::<OpenCl>(Box::new(launch))),
+            compile,
         })
     }
 }
@@ -181,6 +192,21 @@ fn a_librarys_default_serves_the_first_job_in_each_layout_and_with_each_epilogue
     for n in [5, 8] {
         assert_eq!(multiply(&rt, [3, n, 7], &["bias", "relu", "residual"]), "cublaslt_unfused");
     }
+}
+
+#[test]
+fn a_library_that_compiles_each_shape_serves_a_first_job_only_if_nothing_else_may() {
+    let (rt, _) = start(frozen(), Some("1"));
+    assert_eq!(multiply(&rt, [COMPILED_M, 5, 7], &[]), "plain");
+
+    let (rt, _) = start(frozen().constrain(Constraints::new().kernels(["cublaslt"])), Some("1"));
+    assert_eq!(multiply(&rt, [COMPILED_M, 5, 7], &[]), "cublaslt");
+    // The compile of one shape does not stand for another's.
+    let job = rt.seeded_job(&problem(&rt, COMPILED_M, &[]), 1).unwrap();
+    job.job().submit().unwrap().wait().unwrap();
+    let job = rt.seeded_job(&problem(&rt, COMPILED_M + 1, &[]), 1).unwrap();
+    let failure = job.job().submit().and_then(|job| job.wait()).err().unwrap().to_string();
+    assert!(failure.contains("its compiler failed"), "{failure}");
 }
 
 #[test]
@@ -274,6 +300,7 @@ fn square(dtype: DType, result: DType, bytes: usize) -> Result<Product> {
 fn no_product_may_round_its_operands_or_its_partial_sums() {
     let single = square(DType::F32, DType::F32, 4).unwrap();
     assert_eq!(single.allowed_numerics() & NUMERICAL_TENSOR_CORES, 0);
+    assert_eq!(single.arithmetic(), (COMPUTE_32F, Type::F32));
     let half = square(DType::F16, DType::F16, 4).unwrap();
     assert_eq!(half.allowed_numerics(), !NUMERICAL_SUMS_IN_F16);
     assert_eq!(half.allowed_reductions(), REDUCTION_IN_COMPUTE_TYPE);

@@ -4,20 +4,13 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use kernelyard_core::error::{Error, Result};
-use kernelyard_core::kernel::DType;
 use kernelyard_core::kernel::library::{Request, RequestTensor};
 
 use super::descriptor::*;
-
-const FLOAT: c_int = 0;
-const HALF: c_int = 2;
-const BFLOAT16: c_int = 9;
+use super::tensor::{FLOAT, Storage, Tensor, kind};
 
 /// The filter is not flipped.
 const CROSS_CORRELATION: c_int = 1;
-
-/// The most that any engine asks of a tensor's address.
-const ALIGNMENT: i64 = 32;
 
 #[derive(Debug)]
 pub(super) struct Convolution {
@@ -49,16 +42,10 @@ impl Convolution {
         })
     }
 
-    /// Each tensor's id is its position.
     pub fn operation(&self, cudnn: &Arc<Functions>) -> Result<Arc<Descriptor>> {
-        let [x, weight, out] = self.tensors.map(|(tensor, shape @ [_, c, h, w])| {
-            Descriptor::new(cudnn, Kind::Tensor)?
-                .with(TENSOR_TYPE, &[kind(tensor.dtype)?])?
-                .with(TENSOR_SHAPE, &shape)?
-                .with(TENSOR_STRIDES, &[c * h * w, h * w, w, 1])?
-                .with(TENSOR_ID, &[tensor.position as i64])?
-                .with(TENSOR_ALIGNMENT, &[ALIGNMENT])?
-                .finish()
+        let [x, weight, out] = self.tensors.map(|(tensor, shape)| {
+            Tensor::contiguous(tensor.position as i64, Storage::Device, kind(tensor.dtype)?, shape)
+                .describe(cudnn)
         });
         let convolution = Descriptor::new(cudnn, Kind::Convolution)?
             .with(CONVOLUTION_COMPUTE_TYPE, &[FLOAT])?
@@ -77,14 +64,5 @@ impl Convolution {
             .with(FORWARD_ALPHA, &[1.0])?
             .with(FORWARD_BETA, &[0.0])?
             .finish()
-    }
-}
-
-fn kind(dtype: DType) -> Result<c_int> {
-    match dtype {
-        DType::F32 => Ok(FLOAT),
-        DType::F16 => Ok(HALF),
-        DType::BF16 => Ok(BFLOAT16),
-        other => Err(Error::call(format!("it takes no {other}"))),
     }
 }

@@ -14,6 +14,7 @@ type Status = c_int;
 #[derive(Clone, Copy)]
 #[repr(i32)]
 pub(crate) enum Kind {
+    Pointwise = 0,
     Convolution = 1,
     Engine = 2,
     EngineConfig = 3,
@@ -21,13 +22,21 @@ pub(crate) enum Kind {
     Plan = 5,
     KnobChoice = 7,
     ConvolutionForward = 10,
+    PointwiseOperation = 13,
     Graph = 15,
     VariantPack = 16,
     Tensor = 17,
+    Product = 18,
+    ProductOperation = 19,
+    Reduction = 21,
+    ReductionOperation = 22,
 }
 
 /// The number of an attribute, and that of its elements' type. `T` is such an element.
 pub(super) struct Attribute<T>(c_int, c_int, std::marker::PhantomData<T>);
+
+/// One whose elements are descriptors.
+pub(super) type Part = Attribute<Handle>;
 
 macro_rules! attributes {
     ($($type:ty = $code:literal { $($name:ident = $number:literal),* $(,)? })*) => {$($(
@@ -37,12 +46,16 @@ macro_rules! attributes {
 
 attributes! {
     Handle = 0 { PLAN_HANDLE = 400, GRAPH_HANDLE = 800 }
-    c_int = 1 { CONVOLUTION_COMPUTE_TYPE = 100, TENSOR_TYPE = 901 }
+    c_int = 1 {
+        POINTWISE_COMPUTE_TYPE = 1, CONVOLUTION_COMPUTE_TYPE = 100, TENSOR_TYPE = 901,
+        PRODUCT_COMPUTE_TYPE = 1500, REDUCTION_COMPUTE_TYPE = 1601,
+    }
+    bool = 2 { TENSOR_IS_VIRTUAL = 907, TENSOR_IS_BY_VALUE = 908 }
     i64 = 3 {
         CONVOLUTION_DILATIONS = 102, CONVOLUTION_STRIDES = 103, CONVOLUTION_POST_PADDINGS = 104,
         CONVOLUTION_PRE_PADDINGS = 105, CONVOLUTION_AXES = 106, PLAN_WORKSPACE_BYTES = 402,
         KNOB_VALUE = 601, TENSOR_ALIGNMENT = 900, TENSOR_SHAPE = 902, TENSOR_STRIDES = 903,
-        TENSOR_ID = 906, PACK_IDS = 1000, ENGINE_INDEX = 1301,
+        TENSOR_ID = 906, PACK_IDS = 1000, ENGINE_INDEX = 1301, POINTWISE_AXIS = 9,
     }
     f32 = 4 { FORWARD_ALPHA = 700, FORWARD_BETA = 701 }
     u64 = 6 { PACK_ADDRESSES = 1001, PACK_WORKSPACE = 1003 }
@@ -50,11 +63,16 @@ attributes! {
     c_int = 8 { HEURISTICS_MODE = 200 }
     c_int = 9 { KNOB_TYPE = 600 }
     c_int = 11 { ENGINE_NUMERICAL_NOTES = 1303 }
+    c_int = 14 { POINTWISE_MODE = 0 }
     Handle = 15 {
         HEURISTICS_GRAPH = 201, HEURISTICS_RESULTS = 202, CONFIG_ENGINE = 300, CONFIG_KNOBS = 302,
         PLAN_CONFIG = 401, FORWARD_CONVOLUTION = 702, FORWARD_WEIGHT = 703, FORWARD_X = 704,
         FORWARD_Y = 705, GRAPH_OPERATIONS = 801, ENGINE_GRAPH = 1300,
+        POINTWISE_HOW = 750, POINTWISE_X = 751, POINTWISE_B = 752, POINTWISE_Y = 753, POINTWISE_T = 758,
+        PRODUCT_A = 1520, PRODUCT_B = 1521, PRODUCT_C = 1522, PRODUCT_HOW = 1523,
+        REDUCTION_X = 1610, REDUCTION_Y = 1611, REDUCTION_HOW = 1612,
     }
+    c_int = 18 { REDUCTION_OPERATOR = 1600 }
     c_int = 19 { ENGINE_BEHAVIOR_NOTES = 1305 }
 }
 
@@ -125,7 +143,7 @@ impl Descriptor {
         cudnn.check("describing the call", status).map(|()| self)
     }
 
-    pub fn with_parts(mut self, attribute: Attribute<Handle>, parts: &[Arc<Self>]) -> Result<Self> {
+    pub fn with_parts(mut self, attribute: Part, parts: &[Arc<Self>]) -> Result<Self> {
         self.parts.extend_from_slice(parts);
         self.with(attribute, &Vec::from_iter(parts.iter().map(|part| part.handle)))
     }
@@ -151,12 +169,7 @@ impl Descriptor {
     }
 
     /// Likewise for an attribute whose elements are descriptors of this kind.
-    pub fn parts(
-        &self,
-        attribute: Attribute<Handle>,
-        kind: Kind,
-        limit: usize,
-    ) -> Result<Vec<Self>> {
+    pub fn parts(&self, attribute: Part, kind: Kind, limit: usize) -> Result<Vec<Self>> {
         let parts = (0..limit).map(|_| Self::new(&self.functions, kind));
         let mut parts = parts.collect::<Result<Vec<_>>>()?;
         let mut handles = Vec::from_iter(parts.iter().map(|part| part.handle));

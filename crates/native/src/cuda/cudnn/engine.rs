@@ -56,17 +56,27 @@ const WINOGRAD: c_int = 5;
 
 const COMPILES_AT_RUN_TIME: c_int = 0;
 
+/// What an engine may do for one request.
+#[derive(Clone, Copy)]
+pub(super) struct Allowed {
+    /// They would round an f32 to TF32.
+    pub tensor_cores: bool,
+    pub compiling: bool,
+    pub workspace_bytes: usize,
+}
+
 impl Notes {
     /// Fails if the engine may not run.
-    pub fn check(&self, is_f32: bool) -> Result<()> {
+    pub fn check(&self, allowed: Allowed) -> Result<()> {
         let has = |note| self.numerical.contains(&note);
-        let why = if has(NARROWS_INPUTS) || has(NARROWS_SUMS) || (is_f32 && has(TENSOR_CORES)) {
+        let rounds = has(TENSOR_CORES) && !allowed.tensor_cores;
+        let why = if has(NARROWS_INPUTS) || has(NARROWS_SUMS) || rounds {
             "computes with less precision than f32"
         } else if has(FFT) || has(WINOGRAD) {
             "spreads a NaN to results that do not depend on it"
         } else if has(NONDETERMINISTIC) {
             "gives results that vary from run to run"
-        } else if self.behavior.contains(&COMPILES_AT_RUN_TIME) {
+        } else if self.behavior.contains(&COMPILES_AT_RUN_TIME) && !allowed.compiling {
             // A new shape's first job would wait for that, once for each candidate.
             "is compiled for each shape"
         } else {
@@ -92,8 +102,9 @@ mod tests {
 
     #[test]
     fn no_engine_may_round_an_f32_or_transform_its_images() {
-        let allows = |note, is_f32| {
-            Notes { numerical: vec![note], behavior: Vec::new() }.check(is_f32).is_ok()
+        let allows = |note, is_f32: bool| {
+            let allowed = Allowed { tensor_cores: !is_f32, compiling: false, workspace_bytes: 0 };
+            Notes { numerical: vec![note], behavior: Vec::new() }.check(allowed).is_ok()
         };
         assert!(allows(TENSOR_CORES, false) && !allows(TENSOR_CORES, true));
         assert!([NARROWS_INPUTS, NARROWS_SUMS, FFT, WINOGRAD].iter().all(|&it| !allows(it, false)));
