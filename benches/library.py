@@ -1,10 +1,12 @@
 """Measures tuned built-in operations beside torch on CUDA. docs/performance.md has the method.
 
     python3 benches/library.py large
-    python3 benches/library.py matmul deepbench-gemm.csv --type bf16 --device-clock
+    python3 benches/library.py matmul deepbench-gemm.csv --every 8 --type bf16 --device-clock
     python3 benches/library.py matmul deepbench-gemm.csv --untuned --device-clock
     python3 benches/library.py llm --type bf16 --device-clock
+    python3 benches/library.py attention --type bf16 --device-clock
     python3 benches/library.py tensor-cores --type bf16 --device-clock
+    python3 benches/library.py quantized --type bf16 --device-clock
     python3 benches/library.py conv2d deepbench-conv.csv --sets inference
 
 It needs the package installed, and ml_dtypes.
@@ -12,11 +14,13 @@ It needs the package installed, and ml_dtypes.
 
 import argparse
 import csv
+import itertools
 import math
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -59,6 +63,10 @@ ATTENTION_SHAPES = [
 # Those of kernelyard's own that may serve them, and a large product.
 OWN_KERNELS = ["wgmma", "mma", "split", "online", "plain"]
 
+# A quantised layer's outputs and inputs, and the rows that it is given.
+QUANTIZED_WEIGHTS = (28672, 4096)
+QUANTIZED_ROWS = [1, 16, 256, 4096]
+
 # What one might hard-code for every product.
 SINGLE_VARIANTS = [
     ("tiled", "BM = 128, BN = 64, BK = 16, TM = 8, TN = 8"),
@@ -73,8 +81,6 @@ class Effort:
     """To time one case."""
     compared: int
     """The elements that are checked at each end of its output."""
-    device_clock: bool = False
-    """Whether only the time that the device spends in kernels counts."""
 
 
 @dataclass(frozen=True)
@@ -96,15 +102,22 @@ class Case:
     flops: int = 0
     passes: int = 0
     """How often `ROWS` by `COLS` floats are read or written."""
-    note: str = ""
+    copies: int = 1
+    """Calls take turns at this many sets of inputs, so that none stays in the cache."""
 
     def __str__(self) -> str:
         values = (f"{name}={value}" for name, value in self.problem.items())
-        return " ".join([self.op, *values]) + self.note
+        return " ".join([self.op, *values])
 
     @property
     def dtype(self) -> str:
         return DTYPES[self.problem.get("T", "f32")]
+
+    def arguments(self, turn: int) -> Iterator[tuple[str, int, str, slice, Shape]]:
+        """Each input's name, which `numbers` it is a part of, that part, and its shape."""
+        for argument, (name, shape) in enumerate(self.inputs.items()):
+            count, dtype = math.prod(shape), "uint8" if name == "weights" else self.dtype
+            yield name, argument, dtype, slice(turn * count, (turn + 1) * count), shape
 
     def speed(self, seconds: float) -> str:
         if self.flops:
@@ -138,12 +151,30 @@ def conv2d(**problem: Any) -> Case:
     )
 
 
-def attention(shape: Shape, backend: SDPBackend, **types: str) -> Case:
+def quantized(m: int, n: int, k: int, **types: str) -> Case:
+    """With 4-bit weights. torch is given them decoded."""
+
+    def peer(a: Any, weights: Any, scales: Any) -> Call:
+        centred = torch.stack([weights & 15, weights >> 4], -1).view(n, -1, 32).to(a.dtype) - 8
+        return partial(torch.matmul, a, (centred * scales[..., None]).view(n, k).T)
+
+    return Case(
+        "matmul_quantized",
+        {"m": m, "n": n, "k": k, **types},
+        {"a": (m, k), "weights": (n, k // 2), "scales": (n, k // 32)},
+        peer,
+        result="c",
+        flops=2 * m * n * k,
+    )
+
+
+def attention(shape: Shape, backend: SDPBackend | None, **types: str) -> Case:
+    """With no `backend`, torch chooses."""
     batch, heads, queries, keys, dim = shape
     causal, cache = queries == keys, (batch, heads, keys, dim)
 
     def attend(q: Any, k: Any, v: Any) -> Any:
-        with sdpa_kernel(backend):
+        with nullcontext() if backend is None else sdpa_kernel(backend):
             return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
     sizes = dict(zip(["batch", "heads", "queries", "keys", "dim"], shape, strict=True))
@@ -154,7 +185,6 @@ def attention(shape: Shape, backend: SDPBackend, **types: str) -> Case:
         lambda q, k, v: partial(attend, q, k, v),
         scalars={"causal": causal},
         flops=(2 if causal else 4) * math.prod(shape),
-        note=f", beside {backend.name}",
     )
 
 
@@ -201,16 +231,24 @@ def large_cases() -> list[Case]:
 
 
 @cache
-def numbers(argument: int, dtype: str) -> tuple[Any, Any]:
-    """Signed numbers, in torch and on the host. Every case takes an argument from their start."""
+def numbers(argument: int, dtype: str) -> Any:
+    """Signed numbers, or any bytes. Every case takes an argument from their start."""
     seeded = torch.Generator("cuda").manual_seed(argument)
-    values = 2 * torch.rand(LARGEST, generator=seeded, device="cuda") - 1
+    values = torch.rand(LARGEST, generator=seeded, device="cuda")
     # Only Adam has a fourth, which is a sum of squares.
-    values = (values.abs() if argument == 3 else values).to(getattr(torch, dtype))
-    if dtype != "bfloat16":
-        return values, values.cpu().numpy()
-    bits = values.view(torch.int16).cpu().numpy()
-    return values, bits.view(ml_dtypes.bfloat16)
+    values = 256 * values if dtype == "uint8" else values if argument == 3 else 2 * values - 1
+    return values.to(getattr(torch, dtype))
+
+
+def on_host(values: Any) -> Any:
+    if values.dtype == torch.bfloat16:
+        return values.view(torch.int16).cpu().numpy().view(ml_dtypes.bfloat16)
+    return values.cpu().numpy()
+
+
+def in_turn(calls: Sequence[Call]) -> Call:
+    turns = itertools.cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
 def seconds_each(call: Call, finish: Call, time_each: float) -> float:
@@ -230,53 +268,83 @@ def seconds_each(call: Call, finish: Call, time_each: float) -> float:
     return median(stream(math.ceil(time_each / 3 / seconds)) for _ in range(3))
 
 
-def device_seconds_each(call: Call, finish: Call) -> float:
-    """The time in kernels for each call of a stream. torch's profiler sees the whole process's."""
-    calls = 16
-    call()
-    finish()
-    with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profile:
-        for _ in range(calls):
-            call()
-        finish()
-    events = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    # `finish` may read a result back.
-    times = [event.time_range.elapsed_us() for event in events if "DtoH" not in event.name]
-    if len(times) < calls:
-        raise SystemExit("the profiler missed some kernels; --device-clock needs a CUDA device")
-    return float(sum(times)) / calls / 1e6
+class DeviceClock:
+    """Adds up the kernels' times in each section. torch's profiler sees the whole process's."""
+
+    def __init__(self) -> None:
+        self.profile = torch.profiler.profile(activities=[ProfilerActivity.CUDA])
+        self.calls: list[int] = []
+
+    def time(self, call: Call, finish: Call, calls: int) -> None:
+        with self.section():
+            for _ in range(calls):
+                call()
+            finish()
+        self.calls.append(calls)
+
+    @contextmanager
+    def section(self) -> Iterator[None]:
+        """It has a `spin_kernel` at each end."""
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+        yield
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+
+    def seconds_each(self) -> list[float]:
+        """For each section, once the profiler has stopped."""
+        events = self.profile.profiler.kineto_results.events()
+        on_device = [event for event in events if event.device_type().name == "CUDA"]
+        between: list[list[int]] = [[]]
+        for event in sorted(on_device, key=lambda event: event.start_ns()):
+            name = event.name()
+            if "spin_kernel" in name:
+                between.append([])
+            # `finish` may read a result back, and a gate only waits for the host.
+            elif "DtoH" not in name and name != "kernelyard_gate":
+                between[-1].append(event.duration_ns())
+        sections = list(zip(between[1::2], self.calls, strict=True))
+        if any(len(times) < calls for times, calls in sections):
+            raise SystemExit("the profiler missed some kernels; --device-clock needs a CUDA device")
+        return [sum(times) / calls / 1e9 for times, calls in sections]
 
 
 class Ours:
     """A runtime that serves with what a profile has, and tries nothing new."""
 
-    def __init__(self, settings: Settings, config: Path | None = None) -> None:
+    def __init__(self, cases: list[Case], settings: Settings, config: Path | None = None) -> None:
         self.rt = ky.Runtime(config, mode="frozen", read_only_profile=True, **settings)
-        self.wholes: dict[tuple[int, str], ky.Tensor] = {}
+        ends: dict[tuple[int, str], int] = {}
+        for case in cases:
+            for _, argument, dtype, part, _ in case.arguments(case.copies - 1):
+                ends[argument, dtype] = max(part.stop, ends.get((argument, dtype), 0))
+        self.wholes = {
+            key: self.rt.tensor(on_host(numbers(*key)[:end])) for key, end in ends.items()
+        }
 
-    def input(self, argument: int, shape: Shape, dtype: str) -> ky.Tensor:
-        host, count = numbers(argument, dtype)[1], math.prod(shape)
+    def input(self, argument: int, dtype: str, part: slice, shape: Shape) -> ky.Tensor:
         # A view spares an upload, but one that ends inside a vector would be copied for each job.
-        if count % 8:
-            return self.rt.tensor(host[:count].reshape(shape))
-        if (argument, dtype) not in self.wholes:
-            self.wholes[argument, dtype] = self.rt.tensor(host)
-        return self.wholes[argument, dtype][:count].reshape(shape)
+        if part.stop % 8:
+            return self.rt.tensor(on_host(numbers(argument, dtype)[part]).reshape(shape))
+        return self.wholes[argument, dtype][part].reshape(shape)
+
+    def start(self, case: Case, effort: Effort) -> tuple[Any, Call, Call]:
+        """The ends of a first result, a call that submits a job, and one that waits for all."""
+        turns = [dict(case.scalars) for _ in range(case.copies)]
+        for turn, arguments in enumerate(turns):
+            for name, argument, dtype, part, shape in case.arguments(turn):
+                arguments[name] = self.input(argument, dtype, part, shape)
+        written = self.rt.call(case.op, **turns[0])
+        result = turns[0].get(case.result, written)
+        flat = result.reshape(-1)
+        ends = np.concatenate([flat[: effort.compared].numpy(), flat[-effort.compared :].numpy()])
+        calls = [partial(self.rt.submit, case.op, **turn | {case.result: result}) for turn in turns]
+        return ends.astype(np.float32), in_turn(calls), flat[:1].numpy
 
     def run(self, case: Case, effort: Effort) -> Outcome:
-        arguments = dict(case.scalars)
-        for argument, (name, shape) in enumerate(case.inputs.items()):
-            arguments[name] = self.input(argument, shape, case.dtype)
-        written = self.rt.call(case.op, **arguments)
-        flat = arguments.setdefault(case.result, written).reshape(-1)
-        ends = np.concatenate([flat[: effort.compared].numpy(), flat[-effort.compared :].numpy()])
-
-        submit = partial(self.rt.submit, case.op, **arguments)
-        if effort.device_clock:
-            seconds = device_seconds_each(submit, flat[:1].numpy)
-        else:
-            seconds = seconds_each(submit, flat[:1].numpy, effort.seconds)
-        return Outcome(ends.astype(np.float32), seconds, str(submit().selection().chosen))
+        ends, submit, finish = self.start(case, effort)
+        seconds = seconds_each(submit, finish, effort.seconds)
+        return Outcome(ends, seconds, str(submit().selection().chosen))
 
 
 def check(case: Case, got: Any, wanted: Any) -> float:
@@ -288,18 +356,24 @@ def check(case: Case, got: Any, wanted: Any) -> float:
     return error
 
 
+def start_torch(case: Case, effort: Effort) -> tuple[Any, Call]:
+    """The ends of a first result, and a call."""
+
+    def inputs(turn: int) -> dict[str, Any]:
+        return {
+            name: numbers(argument, dtype)[part].view(shape)
+            for name, argument, dtype, part, shape in case.arguments(turn)
+        }
+
+    call = in_turn([case.peer(**inputs(turn)) for turn in range(case.copies)])
+    flat = call().flatten()
+    ends = torch.cat([flat[: effort.compared], flat[-effort.compared :]])
+    return ends.float().cpu().numpy(), call
+
+
 def run_torch(case: Case, effort: Effort) -> tuple[Any, float, float]:
     """The ends of the first result, and each call's seconds: from Python, and at its best."""
-    inputs = {
-        name: numbers(argument, case.dtype)[0][: math.prod(shape)].view(shape)
-        for argument, (name, shape) in enumerate(case.inputs.items())
-    }
-    call = case.peer(**inputs)
-    flat = call().flatten()
-    ends = torch.cat([flat[: effort.compared], flat[-effort.compared :]]).float().cpu().numpy()
-    if effort.device_clock:
-        seconds = device_seconds_each(call, torch.cuda.synchronize)
-        return ends, seconds, seconds
+    ends, call = start_torch(case, effort)
     eager = seconds_each(call, torch.cuda.synchronize, effort.seconds)
     if eager > 200e-6:
         return ends, eager, eager
@@ -323,26 +397,52 @@ def tune(cases: list[Case], settings: Settings, seconds: float) -> None:
                 rt.tune(case.op, seconds=share, **case.problem)
 
 
-def compare(cases: list[Case], settings: Settings, effort: Effort) -> dict[Case, Outcome]:
-    """Prints each case beside torch."""
+def report(header: list[str], rows: list[tuple[Case, float, list[str]]]) -> None:
+    """Prints each case with its ratio to torch and its other cells."""
+    print(f"| case | ratio | {' | '.join(header)} |")
+    print("|---" * (2 + len(header)) + "|")
+    for case, ratio, cells in rows:
+        print(f"| {case} | {ratio:.2f} | {' | '.join(cells)} |")
+    mean = geometric_mean(ratio for _, ratio, _ in rows)
+    case, worst, _ = min(rows, key=lambda row: row[1])
+    print(f"The geometric mean of {len(rows)} ratios is {mean:.3f}.")
+    print(f"The worst is {worst:.2f}, for {case}.", flush=True)
+
+
+def compare_on_device(cases: list[Case], settings: Settings, effort: Effort) -> None:
+    """By the time in kernels. The two take turns twice, since a card slows down as it warms up."""
+    ours, clock, notes = Ours(cases, settings), DeviceClock(), []
+    with ours.rt, clock.profile:
+        for case in cases:
+            got, submit, finish = ours.start(case, effort)
+            wanted, peer = start_torch(case, effort)
+            notes.append([f"{check(case, got, wanted):.0e}", str(submit().selection().chosen)])
+            finish()
+            # A long product needs only one call.
+            calls = max(1, min(12, int(1e12 / max(case.flops, 1))))
+            for _ in range(2):
+                clock.time(submit, finish, calls)
+                clock.time(peer, torch.cuda.synchronize, calls)
+    times = np.reshape(clock.seconds_each(), (-1, 2, 2)).min(axis=1)
+    rows = [
+        (case, peer / own, [f"{own * 1e6:.1f}", f"{peer * 1e6:.1f}", *note])
+        for case, (own, peer), note in zip(cases, times, notes, strict=True)
+    ]
+    report(["kernelyard, µs", "torch, µs", "error", "variant"], rows)
+
+
+def compare_streams(cases: list[Case], settings: Settings, effort: Effort) -> dict[Case, Outcome]:
+    """By the wall clock."""
     # All of ours come first, since a stream that follows one of torch's searches can stall.
-    ours, ratios = Ours(settings), []
+    ours, rows = Ours(cases, settings), []
     with ours.rt:
         outcomes = {case: ours.run(case, effort) for case in cases}
-    print("| case | kernelyard | torch | ratio | to torch from Python | error | variant |")
-    print("|---" * 7 + "|")
     for case, own in outcomes.items():
         wanted, eager, graph = run_torch(case, effort)
         error, peer = check(case, own.ends, wanted), min(eager, graph)
-        ratios.append((peer / own.seconds, eager / own.seconds))
-        cells = [str(case), case.speed(own.seconds), case.speed(peer)]
-        cells += [*(f"{ratio:.2f}" for ratio in ratios[-1]), f"{error:.0e}", own.variant]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    best, eager = (geometric_mean(each) for each in zip(*ratios, strict=True))
-    aside = "" if effort.device_clock else f"; from Python, {eager:.3f}"
-    print(f"The geometric mean of {len(cases)} ratios is {best:.3f}{aside}.")
-    worst, name = min(zip((ratio for ratio, _ in ratios), map(str, outcomes), strict=True))
-    print(f"The worst is {worst:.2f}, for {name}.")
+        cells = [case.speed(own.seconds), case.speed(peer), f"{eager / own.seconds:.2f}"]
+        rows.append((case, peer / own.seconds, [*cells, f"{error:.0e}", own.variant]))
+    report(["kernelyard", "torch", "to torch from Python", "error", "variant"], rows)
     return outcomes
 
 
@@ -358,7 +458,7 @@ def compare_single(
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.toml")
         config.write_text(f"[selector]\npins = [{pin}]")
-        ours, gains, refused = Ours(settings, config), [], 0
+        ours, gains, refused = Ours(list(learned), settings, config), [], 0
 
     def turn(case: Case) -> tuple[bool, int]:
         """Large ones come first, so that their proofs cover the rest."""
@@ -375,31 +475,39 @@ def compare_single(
     print(f"Learning is {geometric_mean(gains):.3f}× {kernel} {values} ({refused} refused).")
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", choices=["large", "llm", "tensor-cores", "matmul", "conv2d"])
+    suites = ["large", "llm", "attention", "tensor-cores", "quantized", "matmul", "conv2d"]
+    parser.add_argument("cases", choices=suites)
     parser.add_argument("table", type=Path, nargs="?", help="DeepBench's shapes, as CSV")
     parser.add_argument("--sets", default="", help="only the rows whose `set` starts with this")
+    parser.add_argument("--every", type=int, default=1, help="only every Nth case")
     parser.add_argument("--seconds", type=float, default=120, help="to tune, in all")
     parser.add_argument("--untuned", action="store_true", help="serve as from an empty profile")
     parser.add_argument("--type", choices=DTYPES, default="f32", help="for all but `large`")
     parser.add_argument("--device-clock", action="store_true", help="time kernels, not calls")
     parser.add_argument("--device", default="gpu", help="such as cuda0 or gpu0")
     parser.add_argument("--profile", type=Path, default=Path("target/library.json"))
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
 
-    effort = Effort(0.02, 2**18, args.device_clock)
+    effort = Effort(0.02, 2**18)
     settings: Settings = {"devices": args.device, "profile": args.profile}
     if args.cases == "large":
-        cases, effort = large_cases(), Effort(0.6, ROWS * COLS // 2, args.device_clock)
+        cases, effort = large_cases(), Effort(0.6, ROWS * COLS // 2)
     elif args.cases == "llm":
         cases = [matmul(m, n, k, b_t=1, T=args.type) for n, k in LLM_WEIGHTS for m in LLM_ROWS]
+    elif args.cases == "attention":
+        cases = [attention(shape, None, T=args.type) for shape in ATTENTION_SHAPES]
+    elif args.cases == "quantized":
+        cases = [matmul(1, *QUANTIZED_WEIGHTS, b_t=1, T=args.type)]
+        cases += [quantized(m, *QUANTIZED_WEIGHTS, T=args.type) for m in QUANTIZED_ROWS]
+        cases = [replace(case, copies=4) for case in cases]
     elif args.cases == "tensor-cores":
-        peers = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+        flash = SDPBackend.FLASH_ATTENTION
         cases = [matmul(4096, 4096, 4096, T=args.type)]
-        cases += [attention(each, peer, T=args.type) for peer in peers for each in ATTENTION_SHAPES]
+        cases += [attention(shape, flash, T=args.type) for shape in ATTENTION_SHAPES]
         settings["constraints"] = ky.Constraints(kernels=OWN_KERNELS)
     elif args.table is None:
         parser.error(f"{args.cases} needs a table")
@@ -410,14 +518,17 @@ def main() -> None:
         sizes = [{name: int(value) for name, value in row.items()} for row in rows]
         cases = [make(**each, T=args.type) for each in sizes]
 
-    if args.untuned:
-        with tempfile.TemporaryDirectory() as folder:
-            compare(cases, settings | {"profile": Path(folder, "empty.json")}, effort)
-        return
-    if args.seconds:
-        tune(cases, settings, args.seconds)
-    learned = compare(cases, settings, effort)
-    if args.cases == "matmul" and not args.device_clock:
+    cases = cases[:: args.every]
+    with tempfile.TemporaryDirectory() as folder:
+        if args.untuned:
+            settings["profile"] = Path(folder, "empty.json")
+        elif args.seconds:
+            tune(cases, settings, args.seconds)
+        if args.device_clock:
+            compare_on_device(cases, settings, effort)
+            return
+        learned = compare_streams(cases, settings, effort)
+    if args.cases == "matmul" and not args.untuned:
         for kernel, values in SINGLE_VARIANTS:
             compare_single(learned, settings, kernel, values, effort)
 
