@@ -128,7 +128,7 @@ fn simulate(seed: u64) -> (Tally, Vec<oracle::Answer>) {
 
 #[test]
 fn no_seed_gives_a_wrong_value_a_hang_or_a_leak() {
-    let seeds = std::env::var("KERNELYARD_SEEDS").unwrap_or("0..300".into());
+    let seeds = std::env::var("KERNELYARD_SEEDS").unwrap_or("0..450".into());
     let (first, end) = seeds.split_once("..").expect("write it as FIRST..END");
     let (mut total, seeds) = (Tally::new(), first.parse().unwrap()..end.parse().unwrap());
     for seed in seeds.clone() {
@@ -151,7 +151,7 @@ fn no_seed_gives_a_wrong_value_a_hang_or_a_leak() {
         "failed to open",
     ] {
         assert!(
-            seeds.end - seeds.start < 300 || total.get(what) > Some(&30),
+            seeds.end - seeds.start < 450 || total.get(what) > Some(&30),
             "too few of `{what}` to tell: {total:?}"
         );
     }

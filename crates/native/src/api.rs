@@ -170,12 +170,21 @@ pub(crate) struct Call<P> {
 pub(crate) enum Parameter<P> {
     /// A pointer to these bytes, which start at a multiple of [`Api::alignment`].
     Pointer(P),
-    /// A number or a struct, passed by value.
+    /// A struct, passed by value.
     Value(Vec<u8>),
-    /// A `u32`. A translated shader has one for each buffer, so it takes no allocation.
-    Word(u32),
+    /// A number, which is this many of these bytes. A launch has many, so they take no allocation.
+    Number([u8; 8], usize),
     /// OpenCL's pointer to this many bytes of `__local` memory.
     Local(usize),
+}
+
+impl<P> Parameter<P> {
+    pub fn value(bytes: &[u8]) -> Self {
+        let mut number = [0; 8];
+        let Some(start) = number.get_mut(..bytes.len()) else { return Self::Value(bytes.into()) };
+        start.copy_from_slice(bytes);
+        Self::Number(number, bytes.len())
+    }
 }
 
 impl<P> Call<P> {
@@ -185,7 +194,7 @@ impl<P> Call<P> {
         let parameters = self.parameters.iter().map(|parameter| match parameter {
             Parameter::Pointer(memory) => Parameter::Pointer(locate(memory)),
             Parameter::Value(bytes) => Parameter::Value(bytes.clone()),
-            Parameter::Word(word) => Parameter::Word(*word),
+            Parameter::Number(bytes, len) => Parameter::Number(*bytes, *len),
             Parameter::Local(bytes) => Parameter::Local(*bytes),
         });
         let constants = self.constants.iter().map(|(name, memory)| (name.clone(), locate(memory)));

@@ -57,7 +57,8 @@ impl<A: Api> CPipeline<A> {
             _ => return Err(Error::kernel("`shared_bytes` is no number of bytes")),
         };
 
-        let (mut parameters, mut constants) = (Vec::new(), Vec::new());
+        let (mut parameters, mut constants) =
+            (Vec::with_capacity(self.arguments.len()), Vec::new());
         for ((parameter, written), given) in
             self.module.parameters.iter().zip(&self.arguments).zip(&mut given)
         {
@@ -75,7 +76,7 @@ impl<A: Api> CPipeline<A> {
                 // OpenCL refuses a size of 0.
                 Passing::Local if number >= 0.0 => Some(Parameter::Local((number as usize).max(1))),
                 Passing::Local | Passing::Pointer => None,
-                Passing::Value => parameter.pack(&value).map(Parameter::Value),
+                Passing::Value => parameter.pack(&value).map(|bytes| Parameter::value(&bytes)),
             };
             let (CArgument::Tensor(text, _)
             | CArgument::Integer(text)

@@ -7,6 +7,7 @@ use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::{DType, Value};
 use kernelyard_shader::{CArgument, CFunction};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 /// A user's function, compiled but not loaded.
 #[derive(Serialize, Deserialize)]
@@ -119,10 +120,10 @@ impl CType {
     }
 
     /// The bytes of a number of this type. `None` if the type cannot hold it.
-    pub fn pack(self, value: &Value) -> Option<Vec<u8>> {
+    pub fn pack(self, value: &Value) -> Option<SmallVec<[u8; 8]>> {
         let (bits, number) = (8 * self.bytes.min(8), value.as_f64()?);
         let range = match (self.class, self.bytes) {
-            (Class::Float, 4) => return Some((number as f32).to_le_bytes().into()),
+            (Class::Float, 4) => return Some((number as f32).to_le_bytes()[..].into()),
             (Class::Float, 8) => return Some(number.to_le_bytes().into()),
             (Class::Float | Class::BFloat | Class::Other, _) => return None,
             (Class::Bool, _) => 0..2,

@@ -118,12 +118,12 @@ impl<A: Api> Encoder for Binder<A> {
                 }
                 Argument::ErrorFlags => ((FLAG_BYTES / WORD - 1) as u32, self.error_flags()),
                 Argument::Values(bytes) => {
-                    parameters.push(Parameter::Value(bytes));
+                    parameters.push(Parameter::Value(bytes.into_vec()));
                     continue;
                 }
             };
             parameters.push(Parameter::Pointer(slice));
-            parameters.push(Parameter::Word(last_index));
+            parameters.push(Parameter::value(&last_index.to_ne_bytes()));
         }
         let call = Call {
             parameters,

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use naga::{AddressSpace, ArraySize, GlobalVariable, Handle, Module, Override};
 use naga::{Span, StorageAccess, Type, TypeInner};
 
+use super::encode::Bytes;
 use super::fault::Fault;
 use super::layout;
 use kernelyard_core::error::{Error, Result, suggest};
@@ -105,8 +106,8 @@ impl Values {
         self.size.next_multiple_of(16)
     }
 
-    pub fn pack(&self, frame: &[Value]) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.packed_size()];
+    pub fn pack(&self, frame: &[Value]) -> Result<Bytes> {
+        let mut bytes = Bytes::from_elem(0, self.packed_size());
         for (field, expression) in &self.members {
             let place = &mut bytes[field.offset..];
             match number(expression, field.dtype, frame)? {

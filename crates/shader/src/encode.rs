@@ -61,10 +61,12 @@ pub trait Encoder: Allocator {
 /// What one of a shader's variables is given.
 pub enum Argument<B> {
     Buffer { buffer: B, bytes: Range<usize>, extent: Extent },
-    Values(Vec<u8>),
+    Values(Bytes),
     ErrorFlags,
 }
 
+/// A number needs no allocation.
+pub type Bytes = SmallVec<[u8; 8]>;
 pub type Arguments<B> = SmallVec<[Argument<B>; 12]>;
 pub type Commands<C> = SmallVec<[C; 1]>;
 
@@ -100,7 +102,7 @@ pub(super) struct Evaluated {
     pass: usize,
     workgroups: [u32; 3],
     /// The bytes of each binding that takes values.
-    values: SmallVec<[Vec<u8>; 1]>,
+    values: Vec<Bytes>,
 }
 
 impl Dispatches {
@@ -209,7 +211,7 @@ impl<E: Encoder> Launches<'_, E> {
                 let (indices, dtype) = (&bound[position], kernel.problem().dtype(&args[position]));
                 let arguments = smallvec![
                     Argument::ErrorFlags,
-                    Argument::Values(error_flags::rule(position, limit, dtype)),
+                    Argument::Values(error_flags::rule(position, limit, dtype).into()),
                     indices.first(indices.len, error_flags::INDICES),
                 ];
                 let workgroups = error_flags::workgroups(indices.len);
@@ -224,7 +226,8 @@ impl<E: Encoder> Launches<'_, E> {
         for dispatch in &dispatches.0 {
             let Pass { pipeline, bindings } = &passes[dispatch.pass];
             let mut values = dispatch.values.iter().cloned();
-            let arguments = bindings.iter().map(|binding| match &binding.resource {
+            let mut arguments = Arguments::with_capacity(bindings.len());
+            let bound = bindings.iter().map(|binding| match &binding.resource {
                 Resource::Values(_) => Ok(Argument::Values(values.next().unwrap_or_default())),
                 Resource::ErrorFlags => {
                     *may_set_flags = true;
@@ -234,7 +237,9 @@ impl<E: Encoder> Launches<'_, E> {
                     .bind(extent, memory, before)
                     .map_err(|error| error.at(format!("`{}`", kernel.buffer_name(position)))),
             });
-            let arguments = arguments.collect::<Result<_>>()?;
+            for argument in bound {
+                arguments.push(argument?);
+            }
             work.push(memory.allocator.dispatch(pipeline, arguments, dispatch.workgroups)?);
         }
 

@@ -1,8 +1,9 @@
 //! The commands of recent runs, so that a repeated run evaluates no expressions and binds nothing.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use kernelyard_core::device::Buffers;
 use kernelyard_core::error::Result;
 use kernelyard_core::kernel::{ComputeKernel, Scalars, Value};
@@ -38,13 +39,16 @@ pub struct LaunchCache<C> {
     users: HashMap<TensorId, Vec<Arc<Key>>>,
     /// What each kernel's latest scalars gave, by its address. The next job often has only other tensors.
     latest: HashMap<usize, (Arc<ComputeKernel>, Scalars, Arc<Dispatches>)>,
+    /// A hash of each run that has come lately. A run is cached only when it comes again, since one
+    /// whose view or scalar moves on would only push the others out.
+    seen: HashSet<u64>,
     added: usize,
 }
 
 impl<C> Default for LaunchCache<C> {
     fn default() -> Self {
-        let (runs, users, latest) = Default::default();
-        Self { runs, users, latest, added: 0 }
+        let (runs, users, latest, seen) = Default::default();
+        Self { runs, users, latest, seen, added: 0 }
     }
 }
 
@@ -70,7 +74,10 @@ impl<C> LaunchCache<C> {
             .and_then(|dispatches| run.encode(&compiled, &dispatches, memory))
             .map_err(|error| error.at(kernel))?;
         // A run that uses temporaries cannot be cached, since later orders reuse those buffers.
-        if !memory.has_temporaries() && encoded.work.len() <= MAX_COMMANDS {
+        if !memory.has_temporaries()
+            && encoded.work.len() <= MAX_COMMANDS
+            && self.has_seen(&key, scalars)
+        {
             if self.added == MAX_RUNS {
                 self.clear();
             }
@@ -92,6 +99,16 @@ impl<C> LaunchCache<C> {
             }
         }
         Ok(encoded)
+    }
+
+    fn has_seen(&mut self, key: &Key, scalars: &Scalars) -> bool {
+        if self.seen.len() == MAX_RUNS {
+            self.seen.clear();
+        }
+        let numbers = scalars.iter().map(|it| it.as_f64().map(f64::to_bits));
+        !self
+            .seen
+            .insert(self.seen.hasher().hash_one((key, SmallVec::<[_; 8]>::from_iter(numbers))))
     }
 
     fn dispatches<P>(

@@ -34,7 +34,7 @@ impl Blitter {
     }
 
     pub fn fill(&self, buffer: &wgpu::Buffer, bytes: Range<usize>, word: u32) -> Blit {
-        let unread = Argument::Values(vec![0; 4]);
+        let unread = Argument::Values(vec![0; 4].into());
         blit(&self.fill, buffer, bytes, word, unread)
     }
 
@@ -56,7 +56,7 @@ fn blit(
     source: Argument<wgpu::Buffer>,
 ) -> Blit {
     let range = [bytes.start as u32, bytes.end as u32, word, 0];
-    let range = Argument::Values(bytemuck::cast_slice(&range).into());
+    let range = Argument::Values(bytemuck::cast_slice::<_, u8>(&range).into());
     let workgroups = (bytes.len() / 4 / THREADS as usize + 1).min(MAX_WORKGROUPS) as u32;
     (pipeline.clone(), smallvec![words_of(buffer), range, source], [workgroups, 1, 1])
 }

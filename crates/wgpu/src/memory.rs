@@ -117,7 +117,7 @@ impl Encoder for Binder {
             Argument::Buffer { buffer, bytes, .. } => {
                 Ok(BufferRange { buffer, start: bytes.start, len: bytes.len() })
             }
-            Argument::Values(contents) => self.uniform(contents),
+            Argument::Values(contents) => self.uniform(contents.into_vec()),
             Argument::ErrorFlags => Ok(BufferRange::all(&self.error_flags)),
         });
         let key = (pipeline.layout.clone(), ranges.collect::<Result<_>>()?);

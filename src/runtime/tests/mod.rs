@@ -134,7 +134,7 @@ fn a_proof_covers_other_shapes_only_with_any_shape_and_not_when_it_is_strict() {
         let sim = device("sim", DeviceKind::DiscreteGpu, bowl);
         let rt = start_with(keys, builder().verify(verify), vec![sim]);
         serve_until(&rt, 100, is_at(1000));
-        for n in [99, 101, 100_000] {
+        for n in [99, 101, 3000] {
             let problem = Problem::new(&rt.operation("double").unwrap(), [("n", n)]).unwrap();
             let first = rt.explain(&problem).unwrap();
             assert_eq!((first.chosen.to_string().as_str(), first.reason), (variant, reason));

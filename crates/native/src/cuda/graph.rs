@@ -197,7 +197,7 @@ fn describe(command: &Command<Cuda>, to: &mut Vec<u8>) -> Result<()> {
                 match parameter {
                     Parameter::Pointer(slice) => to.extend(start(slice).to_ne_bytes()),
                     Parameter::Value(bytes) => to.extend(bytes),
-                    Parameter::Word(word) => to.extend(word.to_ne_bytes()),
+                    Parameter::Number(bytes, _) => to.extend(bytes),
                     Parameter::Local(_) => {}
                 }
             }

@@ -12,9 +12,10 @@ use super::driver::{Geometry, KernelNode, LaunchAttribute, LaunchConfig};
 use crate::api::{Api, Call, Command, Launch, Parameter, Pattern};
 use crate::library::Handle;
 
-/// The most of each input that a workgroup prefetches while the kernel before it runs.
+/// The largest input that is prefetched while the kernel before runs. With larger ones, that costs
+/// more than it gains.
 static MOST_PREFETCHED: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| std::env::var("KY_PRE").map_or(4194306, |it| it.parse().unwrap()));
+    std::sync::LazyLock::new(|| std::env::var("KY_PRE").map_or(4 << 20, |it| it.parse().unwrap()));
 
 /// Where commands go.
 #[derive(Clone, Copy)]
@@ -123,7 +124,7 @@ impl Target<'_> {
             Parameter::Pointer(_) | Parameter::Local(_) => {
                 std::ptr::from_ref(address).cast_mut().cast()
             }
-            Parameter::Word(word) => std::ptr::from_ref(word).cast_mut().cast(),
+            Parameter::Number(bytes, _) => bytes.as_ptr().cast_mut().cast(),
             Parameter::Value(bytes) => bytes.as_ptr().cast_mut().cast(),
         };
         let mut values =

@@ -164,7 +164,7 @@ impl OpenCl {
         for (index, parameter) in (0..).zip(&launch.call.parameters) {
             let pointer;
             let (size, value) = match parameter {
-                Parameter::Word(word) => (size_of::<u32>(), std::ptr::from_ref(word).cast()),
+                Parameter::Number(bytes, len) => (*len, bytes.as_ptr().cast()),
                 Parameter::Value(bytes) => (bytes.len(), bytes.as_ptr().cast()),
                 Parameter::Local(bytes) => (*bytes, null()),
                 Parameter::Pointer(slice) if slice.bytes.start == 0 => {

@@ -72,7 +72,7 @@ impl Program<'_> {
 
     /// What a kernel does before the one ahead of it has ended. See overlap.cuh.
     fn write_overlap(&self, text: &mut Text) {
-        emit!(text, "if (thread == 0 && most_prefetched >= 16) {{");
+        emit!(text, "if (thread == 0 && most_prefetched != 0) {{");
         for (at, binding) in self.bindings.iter().enumerate() {
             if let Resource::Buffer { extent, .. } = binding.resource
                 && !binding.is_writable()
@@ -82,7 +82,7 @@ impl Program<'_> {
             }
         }
         emit!(text, "}}");
-        emit!(text, "follow(most_prefetched);");
+        emit!(text, "follow();");
     }
 
     /// The initializer of an entry point's argument: a built-in value, or a struct of them.

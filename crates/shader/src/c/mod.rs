@@ -66,7 +66,7 @@ fn unsupported_case<T>(kind: &str, case: &impl std::fmt::Debug) -> Translated<T>
 /// [`last_index`](crate::Extent::last_index) as a `u32`. Nothing may write to a buffer that is not
 /// [writable](Binding::is_writable) while the kernel runs.
 ///
-/// On CUDA a last `u32` gives the most bytes of each input that a workgroup prefetches. The kernel
+/// On CUDA a last `u32` gives the size of the largest input to prefetch. The kernel
 /// touches no memory before the one ahead of it has ended, so it may be launched to overlap.
 pub fn translate(shader: &Shader, options: Options) -> Result<String> {
     let translated = match &shader.code {

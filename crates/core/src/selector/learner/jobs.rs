@@ -74,7 +74,6 @@ impl Learner {
 
         let are_few = self.problems.len() <= FEW_PROBLEMS;
         let entry = &mut self.problems[index];
-        let was_serving = entry.tuner.devices[sample.device.0].candidates.serving;
         let value = entry.tuner.record_sample(sample, &self.context);
         entry.last_served = self.samples;
         let is_worth_saving = entry.tuner.has_history || entry.tuner.samples > 1 || are_few;
@@ -84,11 +83,7 @@ impl Learner {
         let is_new =
             device.candidates.serving().is_some_and(|it| it.samples.len() <= INITIAL_SAMPLES);
         let change = (device.time() / entry.published_times[sample.device.0] - 1.0).abs();
-        let has_switched = device.candidates.serving != was_serving;
-        if has_switched {
-            self.count_switch(sample.kernel.problem(), sample.device);
-        }
-        if is_new || has_switched || change > REPUBLISH_SHARE {
+        if is_new || change > REPUBLISH_SHARE {
             self.publish(index);
         }
         value

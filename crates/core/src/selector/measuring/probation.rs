@@ -3,11 +3,10 @@
 //! A trial repeats a kernel, so its data is in the cache and it has no neighbours. Among real jobs the
 //! same kernel may be slower, and one variant more so than another.
 
-use super::candidates::Candidates;
-use super::lead::{DEFAULT_DEVIATION, MARGIN};
-use super::samples::Samples;
+use super::lead::DEFAULT_DEVIATION;
+use super::samples::{MAX_SAMPLES, Samples};
 
-/// The jobs whose times end a probation.
+/// The jobs that are compared with the trials.
 const JOBS: usize = 8;
 
 /// Jobs differ from trials if they do so by this log ratio, and by this many standard errors. That is
@@ -27,26 +26,28 @@ pub(super) struct Probation {
     pub jobs: Samples,
 }
 
-impl Probation {
-    pub fn has_ended(&self) -> bool {
-        self.jobs.len() >= JOBS
-    }
+#[derive(PartialEq)]
+pub(super) enum Finding {
+    TooFewJobs,
+    /// Its jobs take another time than it won with. One more trial shows whether that is so only in
+    /// place, or whether its speed has changed.
+    Differs,
+    /// They do not, or that trial has not come.
+    Over,
+}
 
-    /// If the jobs took another time than the trials, ranks the winner by the jobs', now and in its
-    /// later trials. Returns the former winner if that is then the faster.
-    pub fn judge(self, candidates: &mut Candidates) -> Option<usize> {
-        let (winner, time) = (candidates.serving?, self.jobs.typical()?);
+impl Probation {
+    pub fn finding(&self) -> Finding {
+        let Some(time) = self.jobs.typical().filter(|_| self.jobs.len() >= JOBS) else {
+            return Finding::TooFewJobs;
+        };
         let error = self.jobs.deviation().unwrap_or(DEFAULT_DEVIATION)
             * (1.0 / self.jobs.len() as f64 + 1.0 / self.trial_samples as f64).sqrt();
-        if (time / self.promised).ln().abs() < MIN_DIFFERENCE.max(DIFFERENCE_ERRORS * error) {
-            return None;
+        let limit = MIN_DIFFERENCE.max(DIFFERENCE_ERRORS * error);
+        if (time / self.promised).ln().abs() > limit && self.jobs.len() < MAX_SAMPLES {
+            Finding::Differs
+        } else {
+            Finding::Over
         }
-        let record = &mut candidates[winner];
-        record.slowdown_in_place = (record.slowdown_in_place * time / self.promised).max(1.0);
-        record.samples = self.jobs;
-        self.former.filter(|&former| {
-            candidates[former].may_serve()
-                && (time / candidates[former].ranking_time()).ln() > MARGIN
-        })
     }
 }

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::candidates::Candidates;
 use super::drift::DriftDetector;
 use super::lead::{DEFAULT_DEVIATION, Lead, MARGIN, WIN_ERRORS};
-use super::probation::{Probation, SLOWDOWN_KEPT};
+use super::probation::{Finding, Probation, SLOWDOWN_KEPT};
 use super::record::CandidateRecord;
 use super::samples::{SHIFT_SAMPLES, Samples};
 use crate::device::link::trial_transfer_seconds;
@@ -69,6 +69,12 @@ impl Race {
 
     /// Records a trial's times, and promotes the candidate if it has won.
     pub fn record_trial(&mut self, candidates: &mut Candidates, index: usize, times: &[f64]) {
+        if let Some(alone) = times.iter().copied().reduce(f64::min).filter(|&time| time > 0.0)
+            && candidates.serving == Some(index)
+            && let Some(probation) = self.probation.take_if(|it| it.finding() == Finding::Differs)
+        {
+            return self.rank_in_place(candidates, index, probation, alone);
+        }
         let record = &mut candidates[index];
         times.iter().for_each(|&time| record.add_sample(time * record.slowdown_in_place));
         record.slowdown_in_place = record.slowdown_in_place.powf(SLOWDOWN_KEPT);
@@ -107,8 +113,28 @@ impl Race {
             None if self.drift.follow(candidates, max_run) => self.challenger = None,
             _ => {}
         }
-        if let Some(ended) = self.probation.take_if(|probation| probation.has_ended())
-            && let Some(former) = ended.judge(candidates)
+        match self.probation.as_ref().map(Probation::finding) {
+            Some(Finding::Differs) => self.urgent = self.urgent.or(candidates.serving),
+            Some(Finding::Over) => self.probation = None,
+            _ => {}
+        }
+    }
+
+    /// Ranks a new winner by its jobs, now and in its later trials, which take `alone`. The former
+    /// winner returns if it is then the faster.
+    fn rank_in_place(
+        &mut self,
+        candidates: &mut Candidates,
+        winner: usize,
+        Probation { former, jobs, .. }: Probation,
+        alone: f64,
+    ) {
+        candidates[winner].samples = jobs;
+        let time = candidates[winner].ranking_time();
+        candidates[winner].slowdown_in_place = (time / alone).max(1.0);
+        if let Some(former) = former
+            && candidates[former].may_serve()
+            && (time / candidates[former].ranking_time()).ln() > MARGIN
         {
             self.promote(candidates, Some(former));
         }
