@@ -27,7 +27,8 @@ class Rounds(NamedTuple):
 
 def run_example(command: list[str | Path], device: str, rounds: int, cache: Path) -> Rounds:
     """The prompt is one token, so that every step is alike. `cache` holds the profile."""
-    flags = ["--prompt=0", f"--tokens={TOKENS}", f"--repeat={rounds}", f"--device={device}"]
+    flags = ["--prompt=0", f"--tokens={TOKENS}", f"--repeat={rounds}"]
+    flags += [] if device == "all" else [f"--device={device}"]
     env = {**os.environ, "XDG_CACHE_HOME": str(cache)}
     run = subprocess.run([*command, *flags], env=env, capture_output=True, text=True)
     if run.returncode != 0:
@@ -35,6 +36,11 @@ def run_example(command: list[str | Path], device: str, rounds: int, cache: Path
     speeds = [float(line.split()[0]) for line in run.stderr.splitlines() if "tokens/s" in line]
     tokens = [int(word) for word in re.findall(r"\d+", run.stdout)[-TOKENS:]]
     return Rounds(tokens, "differ" not in run.stderr, speeds)
+
+
+def settled(speeds: list[float]) -> float:
+    """The median of the last quarter of the rounds."""
+    return median(speeds[3 * len(speeds) // 4 :])
 
 
 def check(name: str, tokens: list[int], wanted: list[int]) -> None:

@@ -11,7 +11,6 @@ import subprocess
 import tempfile
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from generation import (
     Generate,
     check,
     run_example,
+    settled,
     speed,
     with_steps,
     with_transformers,
@@ -71,7 +71,7 @@ def with_graph(model: Any) -> Generate:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", help="cpu, gpu, or a GPU's name such as cuda0")
-    parser.add_argument("--rounds", type=int, default=30, help=f"of {TOKENS} tokens")
+    parser.add_argument("--rounds", type=int, default=200, help=f"of {TOKENS} tokens")
     parser.add_argument("--seconds", type=int, default=15, help="to tune")
     parser.add_argument("--example", type=Path, default=ROOT / "target/release/examples/gpt2")
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/kernelyard")
@@ -90,11 +90,14 @@ def main() -> None:
         os.environ["XDG_CACHE_HOME"] = folder
         save(model, Path(folder))
         serve = partial(ours, args.example, Path(folder), args.device, args.rounds, wanted)
-        print(f"kernelyard, learning from an empty profile: {median(serve()):.1f} tokens/s")
+        print(f"kernelyard, learning from an empty profile: {settled(serve()):.0f} tokens/s")
+        every = ours(args.example, Path(folder), "all", args.rounds // 2, wanted)
+        print(f"kernelyard, going on with every device: {settled(every):.0f} tokens/s")
+        Path(folder, "kernelyard/profile.json").unlink()
         flags = [f"--device={args.device}", f"--for={args.seconds}s"]
         tune = [args.binary, "tune", ROOT / "examples/gpt2/shapes.toml", *flags]
         subprocess.run(tune, check=True, capture_output=True)
-        print(f"kernelyard, after `tune`: {median(serve()):.1f} tokens/s")
+        print(f"kernelyard, after `tune`: {settled(serve()):.0f} tokens/s")
 
     print(f"transformers: {speed(with_transformers(model, 0)):.1f} tokens/s")
     if args.device != "cpu":

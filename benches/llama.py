@@ -10,7 +10,6 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -20,11 +19,13 @@ from generation import (
     Generate,
     check,
     run_example,
+    settled,
     speed,
     with_steps,
     with_transformers,
 )
 from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 EXAMPLE = ROOT / "examples/llama"
@@ -32,6 +33,9 @@ sys.path.append(str(EXAMPLE))
 from reference import seeded_model  # noqa: E402
 
 SEED = 1
+PARTS = ("check", "bf16", "python", "q4", "torch")
+# Enough rounds for fused kernels to take over.
+CHECKED = 40
 # With random weights, the prompt's byte is its token.
 FIRST = ord("0")
 
@@ -68,48 +72,62 @@ def with_torch(model: Any, is_compiled: bool) -> Generate:
     return with_steps(step, FIRST, model.device)
 
 
-def report(name: str, tokens_a_second: float, tokens: list[int], wanted: list[int]) -> None:
-    same = next((at for at in range(TOKENS) if tokens[at] != wanted[at]), TOKENS)
-    print(f"{name}: {tokens_a_second:.1f} tokens/s; its first {same} tokens are those of f32")
+def ours(command: list[str | Path], device: str, rounds: int, cache: Path) -> str:
+    """The speed in the last quarter of the rounds, and the time that they all took."""
+    speeds = run_example(command, device, rounds, cache).speeds
+    seconds = sum(TOKENS / speed for speed in speeds)
+    return f"{settled(speeds):.0f} tokens/s, within {seconds:.0f} s"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("device", help="cpu, gpu, or a GPU's name such as cuda0")
+    add("parts", nargs="*", default=PARTS, help=f"some of {', '.join(PARTS)} (default: all)")
     add("--model", type=Path, default=EXAMPLE / "shapes/smollm2-135m", help="has config.json")
-    add("--rounds", type=int, default=30, help=f"of {TOKENS} tokens")
+    add("--rounds", type=int, default=300, help=f"of {TOKENS} tokens")
     add("--example", type=Path, default=ROOT / "target/release/examples/llama")
-    add("--python", type=Path, default=sys.executable, help="that runs the Python example")
     args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
 
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = False
-    model = seeded_model(json.loads((args.model / "config.json").read_text()), SEED)
-    model.to("cpu" if args.device == "cpu" else "cuda")
-    wanted = with_transformers(model, FIRST)()
-    print(f"In f32, every output must be these tokens, of which {len(set(wanted))} differ.")
-    check("torch's step", with_torch(model, is_compiled=False)(), wanted)
+    config = json.loads((args.model / "config.json").read_text())
+    device = "cpu" if args.device == "cpu" else "cuda"
+    flags = [f"--model={args.model}", f"--random-weights={SEED}"]
+    rust: list[str | Path] = [args.example, *flags]
+    python: list[str | Path] = [sys.executable, EXAMPLE / "main.py", *flags]
 
-    programs = {"Rust": [args.example], "Python": [args.python, EXAMPLE / "main.py"]}
-    for language, program in programs.items():
-        command = [*program, f"--model={args.model}", f"--random-weights={SEED}"]
-        for precision, flags in [("f32", ["--f32"]), ("bf16", []), ("4 bits", ["--q4"])]:
-            name = f"kernelyard from {language}, {precision}"
-            with tempfile.TemporaryDirectory() as empty:
-                count = 1 if precision == "f32" else args.rounds
-                rounds = run_example([*command, *flags], args.device, count, Path(empty))
-            if precision == "f32":
-                check(name, rounds.tokens, wanted)
-            else:
-                report(name, median(rounds.speeds), rounds.tokens, wanted)
+    with tempfile.TemporaryDirectory() as folder:
+        if "check" in args.parts:
+            model = seeded_model(config, SEED).to(device)
+            wanted = with_transformers(model, FIRST)()
+            check("torch's step", with_torch(model, is_compiled=False)(), wanted)
+            for name, command in [("Rust", rust), ("Python", python)]:
+                run = run_example([*command, "--f32"], args.device, CHECKED, Path(folder, "f32"))
+                check(name, run.tokens, wanted)
+                if not run.are_alike:
+                    raise SystemExit(f"{name}'s rounds gave different tokens")
+            print(f"In f32, all give transformers' tokens, of which {len(set(wanted))} differ.")
+        if "bf16" in args.parts:
+            print("Rust, bf16:", ours(rust, args.device, args.rounds, Path(folder, "bf16")))
+        if "python" in args.parts:
+            for name, command in [("Python", python), ("Rust", rust)]:
+                figure = ours(command, args.device, args.rounds // 8 + 1, Path(folder, "bf16"))
+                print(f"{name}, from that profile: {figure}")
+        if "q4" in args.parts:
+            figure = ours([*rust, "--q4"], args.device, args.rounds, Path(folder, "q4"))
+            print("Rust, 4 bits:", figure)
 
-    # Not `model.to`, which would round the rotary frequencies too.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16()
-    generate = with_torch(model, is_compiled=True)
-    name = "torch, compiled" if args.device == "cpu" else "torch, compiled and in a CUDA graph"
-    report(f"{name}, bf16", speed(generate), generate(), wanted)
+    if "torch" in args.parts:
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
+        # Not `model.to`, which would round the rotary frequencies too.
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16()
+        name = "compiled" if device == "cpu" else "compiled and in a CUDA graph"
+        print(f"torch, {name}, bf16: {speed(with_torch(model, is_compiled=True)):.0f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -129,8 +129,7 @@ impl Tensor {
 
     /// A view that a recording takes down, if it depends on a call.
     fn derive(&self, operation: ViewOperation) -> Result<Self> {
-        let is_fixed =
-            self.trace().is_none() && operation.symbols().all(|it| it.constant().is_some());
+        let is_fixed = self.trace().is_none() && operation.is_fixed();
         if !is_fixed && let Some(recorder) = Recorder::of(self.runtime()) {
             return recorder.view(self, operation);
         }

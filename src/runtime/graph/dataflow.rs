@@ -66,8 +66,8 @@ impl<'a> Dataflow<'a> {
         self.program.variables[id].root
     }
 
-    /// Whether a root is made in the graph with a fixed shape, and is overwritten before any job
-    /// reads it. What it holds at the start of a call then makes no difference.
+    /// Whether a root is made in the graph, and is overwritten before any job reads it. What it holds
+    /// at the start of a call then makes no difference.
     pub fn is_overwritten_first(&self, root: VariableId) -> bool {
         let Some(&first) = self.writers[root].first() else { return false };
         let overwrites = |(arg, id): (&TensorArg, VariableId)| {
@@ -75,9 +75,9 @@ impl<'a> Dataflow<'a> {
             arg.access == Access::Write
                 && arg.compare.count.is_none()
                 && self.root(id) == root
-                && self.is_whole(id)
+                && (id == root || self.is_whole(id))
         };
-        matches!(self.program.variables[root].definition, Definition::Zeros | Definition::Values(_))
+        !matches!(self.program.variables[root].definition, Definition::Input | Definition::Captured)
             && self.readers[root].first().is_none_or(|&reader| reader > first)
             && self.jobs[first].given().any(overwrites)
     }
@@ -85,6 +85,14 @@ impl<'a> Dataflow<'a> {
     /// Whether a variable shows each element of its root once, at every call.
     pub fn is_whole(&self, id: VariableId) -> bool {
         let example = &self.program.examples.tensors[id];
+        // A symbol on the way may change which elements it shows, even if its shape is fixed.
+        let mut at = id;
+        while let Definition::View(of, view) = &self.program.variables[at].definition {
+            if !view.is_fixed() {
+                return false;
+            }
+            at = *of;
+        }
         self.program.has_fixed_shape(id) && example.is_whole() && !example.is_broadcast()
     }
 

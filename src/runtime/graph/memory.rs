@@ -1,5 +1,7 @@
 //! Gives a graph's tensors their memory. Those that live only inside it share what they can.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 
 use super::dataflow::Dataflow;
@@ -13,14 +15,21 @@ pub(super) struct Memory {
     pub bindings: Bindings,
     /// For each variable, whether every call uses the same view of the same tensor.
     pub is_fixed: Vec<bool>,
+    /// The first and the last step of each temporary.
+    lives: HashMap<VariableId, [usize; 2]>,
 }
+
+/// Temporaries by their bytes, their last step and their variable. Whole buffers are shared, since wgpu
+/// tracks its hazards by buffer.
+#[derive(Default)]
+struct Pool(BTreeMap<(usize, usize, VariableId), Tensor>);
 
 impl Memory {
     /// `steps` has the jobs in the order that they run. Those of one step may run as one.
     pub fn plan(runtime: &Runtime, flow: &Dataflow<'_>, steps: &[Vec<usize>]) -> Result<Self> {
         let program = flow.program;
-        let mut shared = share(runtime, flow, steps)?;
-        let mut memory = Self { bindings: program.examples.clone(), is_fixed: Vec::new() };
+        let (bindings, mut pool) = (program.examples.clone(), Pool::default());
+        let mut memory = Self { bindings, is_fixed: Vec::new(), lives: lives(flow, steps) };
         for (id, variable) in program.variables.iter().enumerate() {
             let fixed = match &variable.definition {
                 Definition::Input | Definition::Output(..) => None,
@@ -29,10 +38,18 @@ impl Memory {
                 Definition::Zeros | Definition::Values(_) if flow.writers[id].is_empty() => {
                     Some(program.examples.tensors[id].clone())
                 }
-                Definition::Zeros | Definition::Values(_) => shared.remove(&id),
-                Definition::View(of, view)
-                    if memory.is_fixed[*of] && view.symbols().all(|it| it.constant().is_some()) =>
-                {
+                Definition::Zeros | Definition::Values(_) => match memory.lives.get(&id) {
+                    Some(&life) => {
+                        let example = &program.examples.tensors[id];
+                        Some(pool.share(
+                            id,
+                            runtime.zeros_of(example.shape(), example.dtype())?,
+                            life,
+                        ))
+                    }
+                    None => None,
+                },
+                Definition::View(of, view) if memory.is_fixed[*of] && view.is_fixed() => {
                     Some(make(runtime, program, id, &memory.bindings)?)
                 }
                 Definition::View(..) => None,
@@ -52,8 +69,13 @@ impl Memory {
         program: &Program,
         bindings: &mut Bindings,
     ) -> Result<()> {
+        let mut pool = Pool::default();
         for id in (0..self.is_fixed.len()).filter(|&id| !self.is_fixed[id]) {
-            bindings.tensors[id] = make(runtime, program, id, bindings)?;
+            let tensor = make(runtime, program, id, bindings)?;
+            bindings.tensors[id] = match self.lives.get(&id) {
+                Some(&life) => pool.share(id, tensor, life),
+                None => tensor,
+            };
         }
         Ok(())
     }
@@ -79,13 +101,7 @@ fn make(
     }
 }
 
-/// A tensor for each temporary. One takes over the memory of another that has the same size, and
-/// that no later step uses. Whole buffers are shared, since wgpu tracks its hazards by buffer.
-fn share(
-    runtime: &Runtime,
-    flow: &Dataflow<'_>,
-    steps: &[Vec<usize>],
-) -> Result<HashMap<VariableId, Tensor>> {
+fn lives(flow: &Dataflow<'_>, steps: &[Vec<usize>]) -> HashMap<VariableId, [usize; 2]> {
     let mut lives = HashMap::<VariableId, [usize; 2]>::default();
     for (step, jobs) in steps.iter().enumerate() {
         for (_, id) in jobs.iter().flat_map(|&job| flow.jobs[job].given()) {
@@ -93,28 +109,19 @@ fn share(
         }
     }
     lives.retain(|&root, _| !flow.is_returned[root] && flow.is_overwritten_first(root));
-    // At each step, those that begin come before those that end.
-    let events =
-        lives.iter().flat_map(|(&root, &[first, last])| [(first, false, root), (last, true, root)]);
-    let mut events = Vec::from_iter(events);
-    events.sort_unstable();
+    lives
+}
 
-    let (mut tensors, mut free) =
-        (HashMap::<_, Tensor>::default(), HashMap::<_, Vec<Tensor>>::default());
-    for (_, has_ended, root) in events {
-        let example = &flow.program.examples.tensors[root];
-        let free = free.entry(example.bytes()).or_default();
-        if has_ended {
-            free.push(tensors[&root].clone());
-            continue;
-        }
-        let tensor = match free.pop() {
-            Some(earlier) => {
-                earlier.with_view(View::contiguous(0, example.shape()), example.dtype())
-            }
-            None => runtime.zeros_of(example.shape(), example.dtype())?,
+impl Pool {
+    /// A new tensor, or in its place one of the same size whose last step is before its first.
+    fn share(&mut self, id: VariableId, new: Tensor, [first, last]: [usize; 2]) -> Tensor {
+        let bytes = new.bytes();
+        let ended = self.0.range((bytes, 0, 0)..(bytes, first, 0)).next_back().map(|(&key, _)| key);
+        let tensor = match ended.and_then(|key| self.0.remove(&key)) {
+            Some(earlier) => earlier.with_view(View::contiguous(0, new.shape()), new.dtype()),
+            None => new,
         };
-        tensors.insert(root, tensor);
+        self.0.insert((bytes, last, id), tensor.clone());
+        tensor
     }
-    Ok(tensors)
 }

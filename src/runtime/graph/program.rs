@@ -111,7 +111,12 @@ impl ViewOperation {
         }
     }
 
-    pub(in crate::runtime) fn symbols(&self) -> impl Iterator<Item = &Symbol> {
+    /// Whether it is the same at every call.
+    pub(in crate::runtime) fn is_fixed(&self) -> bool {
+        self.symbols().all(|it| it.constant().is_some())
+    }
+
+    fn symbols(&self) -> impl Iterator<Item = &Symbol> {
         let (many, two) = match self {
             Self::Reshape(shape) => (&shape[..], None),
             Self::Narrow(_, start, len) => (&[][..], Some([start, len])),

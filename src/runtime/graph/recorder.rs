@@ -161,11 +161,17 @@ impl Recorder {
             let Program { variables, examples, .. } = &state.program;
             let view = operation.apply(&examples.tensors[of], |it| it.example(Some(self.id)))?;
             let varies = operation.varies(variables[of].varies.clone());
-            // A view may be contiguous at one length and not at another.
-            if state.may_be_strided.contains(&of)
-                || varies.contains(&true)
-                || !state.program.has_fixed_shape(of)
-            {
+            // Other views may be contiguous at one length and not at another.
+            let keeps_order = examples.tensors[of].is_contiguous()
+                && match operation {
+                    ViewOperation::Reshape(_) => true,
+                    ViewOperation::Narrow(axis, ..) => {
+                        (0..axis).all(|it| !varies[it] && examples.tensors[of].shape()[it] == 1)
+                    }
+                    _ => false,
+                };
+            let is_fixed = !varies.contains(&true) && state.program.has_fixed_shape(of);
+            if state.may_be_strided.contains(&of) || !(keeps_order || is_fixed) {
                 state.may_be_strided.insert(state.program.variables.len());
             }
             self.traced(Definition::View(of, operation), view, Some(varies), state)

@@ -1,7 +1,7 @@
 //! Each kind of group is found, and its fused kernels are proven and give what the jobs give.
 
 use kernelyard::{
-    Constraints, DType, Graph, KernelDescriptor, Mode, Result, Runtime, Target, Tensor,
+    Constraints, DType, Graph, KernelDescriptor, KernelFile, Mode, Result, Runtime, Target, Tensor,
 };
 
 use super::{call, out, record};
@@ -71,6 +71,10 @@ const EPILOGUE: Case = Case(&[67, 23], "matmul+add+silu", |it, x| {
     Ok(vec![it.unary("silu", &sum)?])
 });
 
+const ROUNDED: Case = Case(&[67, 300], "matmul+cast", |it, x| {
+    Ok(vec![out(it.0.job("cast").arg("x", &it.linear(x, 76, 1)?).arg("U", DType::BF16))?])
+});
+
 const PROJECTIONS: Case = Case(&[3, 52], "layer_norm+matmul+matmul+matmul", |it, x| {
     let normed = it.norm("layer_norm", x)?;
     [(21, 4), (7, 5), (8, 6)]
@@ -123,9 +127,10 @@ impl Case {
             }
             let place = format!("{} in {dtype} by `{name}` on {device}", self.1);
             for ((_, ours), theirs) in outputs.iter().zip(&expected) {
+                let share = if theirs.dtype() == DType::F32 { 1e-5 } else { 2e-2 };
                 let (ours, theirs) = (values(ours), values(theirs));
                 let size = theirs.iter().fold(0.0f64, |size, it| size.max(it.abs()));
-                let limit = size * if dtype == DType::F32 { 1e-5 } else { 2e-2 };
+                let limit = size * share;
                 assert!(ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() <= limit), "{place}");
             }
             served.push(name);
@@ -171,13 +176,46 @@ fn formulas_around_a_reduction() {
 
 #[test]
 fn the_epilogue_of_a_product() {
-    EPILOGUE.assert_fused_on_gpus(None);
+    EPILOGUE.assert_fused_on_gpus(Some("split"));
 }
 
 #[test]
 fn a_norm_before_thin_products_that_share_it() {
     PROJECTIONS.assert_fused_on_gpus(None);
     GATE.assert_fused_on_gpus(None);
+}
+
+#[test]
+fn a_product_that_is_then_rounded_is_proven() {
+    ROUNDED.assert_fused(gpus()[0], DType::F32, Some("tiled"));
+}
+
+#[test]
+fn a_formula_keeps_its_numbers_when_it_is_fused() {
+    let rt = frozen("cpu");
+    let toml = "[operation]\nname = 'twice'
+        args = [{ name = 'f', access = 'read', type = 'f32', shape = ['..n'] }, { name = 'out', access = 'write', type = 'f32', shape = ['..n'] }]
+        [elementwise]\nout = '2.f * f'";
+    rt.register(KernelFile::from_text("twice.toml", toml)).unwrap();
+    let twice = |x: &Tensor| out(rt.job("twice").arg("f", x));
+    let graph = record(&rt, &rt.zeros::<f32>([3]).unwrap(), |x, _| twice(&twice(x)?)).unwrap();
+    assert_eq!(graph.explain().unwrap()[0].jobs, [1, 2]);
+}
+
+#[test]
+fn jobs_form_no_group_if_a_symbol_decides_how_they_fit() {
+    let rt = frozen("cpu");
+    let x = rt.zeros::<f32>([5]).unwrap();
+    let relu = |x: &Tensor| out(rt.job("relu").arg("x", x));
+    // At the recorded length this view is the whole value, and at 1 it repeats one element.
+    let repeated = record(&rt, &x, |x, n| relu(&relu(x)?.narrow(0, 0, n * 5)?.broadcast_to([5])?));
+    let sized = record(&rt, &x, |x, n| {
+        let y = rt.zeros::<f32>([5])?;
+        rt.job("relu").arg("x", x).arg("n", n * 5).arg("out", &y).submit().and(relu(&y))
+    });
+    for graph in [repeated, sized] {
+        assert!(graph.unwrap().explain().unwrap().iter().all(|step| step.jobs.len() == 1));
+    }
 }
 
 #[test]

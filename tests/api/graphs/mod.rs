@@ -66,15 +66,32 @@ fn a_cache_grows_without_recording_again_and_no_result_is_overwritten() {
 
 #[test]
 fn temporaries_share_their_memory() {
+    assert_shares(|x, _| Ok(x.clone()));
+    assert_shares(|x, rows| x.narrow(0, 0, rows));
+}
+
+fn assert_shares(view: fn(&Tensor, &Symbol) -> Result<Tensor>) {
     let rt = frozen("gpu");
     let x = rt.tensor([64, 1024], &signed(64 << 10, 1)).unwrap();
-    let graph = record(&rt, &x, |x, _| {
-        (0..40).try_fold(x.clone(), |x, _| out(rt.job("transpose").arg("x", &x)))
+    let graph = record(&rt, &x, |x, rows| {
+        (0..40).try_fold(view(x, rows)?, |x, _| out(rt.job("transpose").arg("x", &x)))
     });
-    let y = call(graph.as_ref().unwrap(), &x, 0).unwrap();
+    let y = call(graph.as_ref().unwrap(), &x, 64).unwrap();
     assert_eq!(y.read::<f32>().unwrap(), x.read::<f32>().unwrap());
     let used = rt.memory_use("gpu0").unwrap();
     assert!(used.peak_bytes < 6 * (256 << 10), "{used:?}");
+}
+
+#[test]
+fn a_view_that_is_always_contiguous_is_not_copied() {
+    let rt = frozen("cpu");
+    let x = rt.zeros::<f32>([4]).unwrap();
+    let graph = record(&rt, &x, |x, n| {
+        let start = x.narrow(0, 0, n)?.contiguous()?;
+        rt.job("fill").arg("out", &start).arg("value", 1).submit().map(|_| start)
+    });
+    call(&graph.unwrap(), &x, 2).unwrap();
+    assert_eq!(x.read::<f32>().unwrap(), [1.0, 1.0, 0.0, 0.0]);
 }
 
 #[test]

@@ -41,7 +41,7 @@ pub(super) fn generate<'a>(group: &Group, mut signature: Signature<'a>) -> Optio
         let (id, shape) = hooked(anchor.output)?;
         let min_scale =
             written(anchor.output)?.compare.as_ref().and_then(|it| it.min_scale.as_ref());
-        let keys = comparison(signature.dtype(id), min_scale.map(|it| it.get_ref().to_string()));
+        let keys = comparison(group, flow, min_scale.map(|it| it.get_ref().to_string()));
         let chain = epilogue.insert(Chain::new(shape.clone(), false, keys));
         bind.insert(anchor.output.into(), chain.add_result(id, &mut signature).into());
         shapes.push(shape);

@@ -302,9 +302,12 @@ fn as_stored(value: &str, dtype: DType) -> Option<String> {
 /// Replaces each of these words in a formula.
 fn rename(formula: &str, words: &IndexMap<&str, String>) -> String {
     let is_apart = |letter: char| !letter.is_alphanumeric() && letter != '_';
+    // After a point, a word is the end of a number, as in `2.f`.
+    let mut follows_point = false;
     let replace = |piece: &str| {
         let (word, rest) = piece.split_at(piece.trim_end_matches(is_apart).len());
-        [words.get(word).map_or(word, String::as_str), rest].concat()
+        let is_name = !std::mem::replace(&mut follows_point, rest == ".");
+        [words.get(word).filter(|_| is_name).map_or(word, String::as_str), rest].concat()
     };
     formula.split_inclusive(is_apart).map(replace).collect()
 }

@@ -3,11 +3,13 @@
 use serde_json::{Value as Json, json};
 use toml::Table;
 
+use super::Group;
 use super::chain::{Chain, Kind};
 use super::signature::table;
 use crate::error::Result;
 use crate::kernel::{DType, KernelFile, formula_function, formula_library};
 use crate::ops::fused::with_hooks;
+use crate::runtime::graph::dataflow::Dataflow;
 
 /// The most tensors in a chain. Each chain has this many bindings, past those of any built-in shader.
 const MAX_ARGUMENTS: usize = 32;
@@ -112,16 +114,19 @@ pub(super) fn header(values: impl IntoIterator<Item = (&'static str, Json)>) -> 
     values.into_iter().map(set).collect()
 }
 
-/// How the outputs of an epilogue are compared, after an anchor that computes in this type. A sum in
-/// another order may round the other way, and the formulas pass that on, whatever their own type.
-pub(super) fn comparison(dtype: DType, min_scale: Option<String>) -> Table {
+/// How the outputs of a group with an anchor are compared. A sum in another order may round the other
+/// way in the coarsest type on its way, and the formulas pass that on, whatever their own type.
+pub(super) fn comparison(group: &Group, flow: &Dataflow<'_>, min_scale: Option<String>) -> Table {
     let mut compare =
         Table::from_iter(min_scale.map(|formula| ("min_scale".into(), formula.into())));
-    let tolerance = match dtype {
+    let written =
+        group.jobs().flat_map(|job| flow.jobs[job].given()).filter(|it| it.0.access.writes());
+    let tolerances = written.map(|(_, id)| match flow.program.examples.tensors[id].dtype() {
         DType::BF16 => 2e-2,
         DType::F16 => 1e-2,
         _ => 3e-4,
-    };
+    });
+    let tolerance = tolerances.fold(0.0, f64::max);
     compare.insert("tolerance".into(), tolerance.into());
     table([("compare", compare.into())])
 }

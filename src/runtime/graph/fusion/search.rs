@@ -10,6 +10,7 @@ use crate::kernel::Target;
 use crate::ops::fused::anchor;
 use crate::runtime::Runtime;
 use crate::runtime::graph::dataflow::Dataflow;
+use crate::runtime::graph::program::RecordedArgument;
 
 /// The most jobs in a group.
 const MAX_JOBS: usize = 16;
@@ -138,7 +139,13 @@ impl Search<'_> {
         let program = self.flow.program;
         let is_steady =
             |id| program.has_fixed_shape(id) && program.examples.tensors[id].bytes() > 0;
+        let scalars = self.flow.jobs[job].kernels.operation.scalars();
+        let is_varying_size = |(name, argument): &(String, RecordedArgument)| {
+            matches!(argument, RecordedArgument::Scalar(symbol) if symbol.constant().is_none())
+                && scalars.iter().all(|scalar| scalar.name != *name)
+        };
         self.order.is_alone(job)
+            && !program.jobs[job].args.iter().any(is_varying_size)
             && program.jobs[job].constraints.is_none()
             && self.flow.jobs[job].given().all(|(_, id)| is_steady(id))
     }

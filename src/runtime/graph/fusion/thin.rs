@@ -54,7 +54,7 @@ pub(super) fn generate<'a>(group: &Group, mut signature: Signature<'a>) -> Optio
         Some((
             id,
             Shape::new(&["m", &lines], examples[id].shape()),
-            comparison(dtype, Some(min_scale)),
+            comparison(group, flow, Some(min_scale)),
         ))
     };
     let (_, first, keys) = result(0)?;
