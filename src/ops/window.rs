@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::kernel::CpuCall;
 
 /// One of a plane's two axes.
+#[derive(Clone, Copy)]
 pub(super) struct Axis {
     pub input: usize,
     pub output: usize,

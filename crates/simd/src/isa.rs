@@ -54,6 +54,31 @@ impl<S: Simd> Isa<S> {
     }
 
     #[inline(always)]
+    pub fn plus(self, a: &Block, b: &Block) -> Block {
+        let mut sums = *a;
+        self.add(&mut sums, b);
+        sums
+    }
+
+    #[inline(always)]
+    pub fn minus(self, a: &Block, b: &Block) -> Block {
+        let mut block = *a;
+        for (a, &b) in cast_slice_mut(&mut block).iter_mut().zip(cast_slice(b)) {
+            *a = self.simd.sub_f32s(*a, b);
+        }
+        block
+    }
+
+    #[inline(always)]
+    pub fn abs(self, values: &Block) -> Block {
+        let mut block = *values;
+        for vector in cast_slice_mut(&mut block) {
+            *vector = self.simd.abs_f32s(*vector);
+        }
+        block
+    }
+
+    #[inline(always)]
     pub fn splat(self, value: f32) -> Block {
         let mut block = [0.0; LANES];
         cast_slice_mut(&mut block).fill(self.simd.splat_f32s(value));

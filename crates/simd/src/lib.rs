@@ -21,6 +21,7 @@ mod thin;
 mod tile;
 mod transpose;
 mod windows;
+mod winograd;
 
 pub use blocked::Blocking;
 pub use floats::Floats;
@@ -31,6 +32,7 @@ pub use product::{Method, convolve, multiply, multiply_quantized};
 pub use quantized::Quantized;
 pub use scratch::Scratch;
 pub use windows::Windows;
+pub use winograd::Winograd;
 
 /// This crate's code, for the versions of the kernels that call it.
 pub const SOURCE: &str = concat!(
@@ -46,4 +48,5 @@ pub const SOURCE: &str = concat!(
     include_str!("tile.rs"),
     include_str!("transpose.rs"),
     include_str!("windows.rs"),
+    include_str!("winograd.rs"),
 );

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::{Blocking, Floats, Matrix, Method, Quantized, Windows};
+use crate::{Blocking, Floats, Matrix, Method, Quantized, Windows, Winograd};
 
 thread_local! {
     /// 0 stands for the processor's own.
@@ -177,6 +177,64 @@ fn a_convolution_is_exact_whatever_rows_and_images_a_panel_spans() {
                 (0..).zip(&terms).map(|(i, &at)| weights.at(filter, i) * f64::from(x[at]));
             assert_eq!(f64::from(got), products.sum::<f64>() + (1 + 3 * filter + pixel) as f64);
         }
+    });
+}
+
+/// Draws images and filters, lets `change` edit them, and compares each output with f64. Returns
+/// false if the convolution gave up.
+fn check_winograd(random: &mut Rng, change: impl Fn(&mut Rng, &mut [f32]), error: f64) -> bool {
+    let (count, padding) = (random.usize(1..4), [(); 2].map(|()| random.usize(..3)));
+    let [channels, filters] = [(); 2].map(|()| pick(random, &SIZES[1..10]));
+    let size = padding.map(|pad| pick(random, &[1, 2, 3, 4, 7, 10]).max(3 - pad.min(1) * 2));
+    let [height, width] = [0, 1].map(|axis| size[axis] + 2 * padding[axis] - 2);
+    let mut operands = [count * channels * size[0] * size[1], filters * channels * 9]
+        .map(|len| Numbers::new(random, len).0);
+    let changed = random.usize(..2);
+    change(random, &mut operands[changed]);
+    let ([images, weights], area) = (&operands, height * width);
+    let mut out = vec![f32::NAN; count * filters * area];
+    let convolution = Winograd { images, weights, channels, filters, size, padding };
+    if !convolution.convolve(&mut out, blocking(random), &mark) {
+        return false;
+    }
+    for (index, &got) in out.iter().enumerate() {
+        let (image, filter, pixel) = (index / area / filters, index / area % filters, index % area);
+        let mut exact = (1 + 3 * filter + pixel) as f64;
+        for (term, &weight) in weights[filter * channels * 9..][..channels * 9].iter().enumerate() {
+            let row = (pixel / width + term % 9 / 3).wrapping_sub(padding[0]);
+            let col = (pixel % width + term % 3).wrapping_sub(padding[1]);
+            let plane = &images[(image * channels + term / 9) * size[0] * size[1]..];
+            let x = if row < size[0] && col < size[1] { plane[row * size[1] + col] } else { 0.0 };
+            exact += f64::from(weight) * f64::from(x);
+        }
+        let got = f64::from(got);
+        let agrees = match exact.is_finite() {
+            true => (got - exact).abs() <= error * exact.abs().max(1.0),
+            false => got == exact || (got.is_nan() && exact.is_nan()),
+        };
+        assert!(agrees, "{got} for {exact}: {channels}, {filters}, {size:?}, {padding:?}");
+    }
+    true
+}
+
+#[test]
+fn a_winograd_convolution_is_exact_whatever_its_bands_span_and_seldom_gives_up() {
+    draw(1, |random| {
+        let finished = (0..60).filter(|_| check_winograd(random, |_, _| {}, 0.0));
+        assert!(finished.count() > 50);
+    });
+}
+
+/// The other operand has zeros, and so has the padding, so some outputs nearby stay ordinary.
+#[test]
+fn a_winograd_convolution_keeps_an_outlier_to_the_outputs_that_it_is_a_term_of() {
+    let spoil = |random: &mut Rng, values: &mut [f32]| {
+        let outliers = [1e9, -3e20, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+        values[random.usize(..values.len())] = pick(random, &outliers);
+    };
+    draw(1, |random| {
+        let finished = (0..100).filter(|_| check_winograd(random, spoil, 1e-4)).count();
+        assert!((10..100).contains(&finished), "{finished}");
     });
 }
 

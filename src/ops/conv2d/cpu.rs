@@ -1,6 +1,8 @@
 //! `conv2d` on the CPU.
 
-use kernelyard_simd::{Matrix, Scratch, Windows, convolve};
+use std::borrow::Cow;
+
+use kernelyard_simd::{Blocking, Floats, Matrix, Scratch, Windows, Winograd, convolve};
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
@@ -13,22 +15,67 @@ use crate::ops::window::{Axis, Window};
 /// The product of the filters, read in place, with the windows of [`Padded`] images. Only a block of
 /// windows at a time is unfolded, into the cache.
 pub(super) fn unfolded(call: &mut CpuCall<'_>) -> Result<()> {
-    /// Small images are taken together up to so many pixels, which fills the lanes and reads the
-    /// weights less often.
-    const PIXELS: usize = 1024;
+    let (convolution, blocking) = (Convolution::new(call)?, blocking(call)?);
+    fill_floats(call, "out", |out| convolution.unfolded(blocking, out))
+}
 
-    let (x, weight, bias) = (floats(call, "x")?, stored(call, "weight")?, floats(call, "bias")?);
-    let (window, blocking) = (Window::new(call, ["r", "s"])?, blocking(call)?);
-    let [groups, channels, filters] =
-        ["groups", "CHANNELS", "M"].map(|name| call.integer::<usize>(name));
-    let (groups, filters, padded) = (groups?, filters?, Padded::new(&window, channels?));
-    let (terms, area) = (padded.terms.len(), window.output_area());
-    // An item is one group of one image.
-    let items = if groups == 1 { (PIXELS / area).max(1) } else { 1 };
+/// With 4/9 of the multiplications. Data that does not suit it is unfolded instead.
+pub(super) fn winograd(call: &mut CpuCall<'_>) -> Result<()> {
+    let (convolution, weights) = (Convolution::new(call)?, floats(call, "weight")?);
+    let (Window { down, across }, blocking) = (&convolution.window, blocking(call)?);
+    let winograd = Winograd {
+        images: &convolution.x,
+        weights: &weights,
+        channels: convolution.channels,
+        filters: convolution.filters,
+        size: [down.input, across.input],
+        padding: [down.pad, across.pad],
+    };
     fill_floats(call, "out", |out| {
+        if !winograd.convolve(out, blocking, &|[filter, _], out| convolution.add_bias(filter, out))
+        {
+            convolution.unfolded(Blocking::default(), out);
+        }
+    })
+}
+
+struct Convolution<'a> {
+    x: Cow<'a, [f32]>,
+    weight: Floats<'a>,
+    bias: Cow<'a, [f32]>,
+    window: Window,
+    groups: usize,
+    /// The channels and the filters in one group.
+    channels: usize,
+    filters: usize,
+}
+
+impl<'a> Convolution<'a> {
+    fn new(call: &CpuCall<'a>) -> Result<Self> {
+        Ok(Self {
+            x: floats(call, "x")?,
+            weight: stored(call, "weight")?,
+            bias: floats(call, "bias")?,
+            window: Window::new(call, ["r", "s"])?,
+            groups: call.integer("groups")?,
+            channels: call.integer("CHANNELS")?,
+            filters: call.integer("M")?,
+        })
+    }
+
+    fn unfolded(&self, blocking: Blocking, out: &mut [f32]) {
+        /// Small images are taken together up to so many pixels, which fills the lanes and reads the
+        /// weights less often.
+        const PIXELS: usize = 1024;
+
+        let Self { weight, ref window, groups, channels, filters, .. } = *self;
+        let padded = Padded::new(window, channels);
+        let (terms, area) = (padded.terms.len(), window.output_area());
+        // An item is one group of one image.
+        let items = if groups == 1 { (PIXELS / area).max(1) } else { 1 };
         out.par_chunks_mut(items * filters * area).enumerate().for_each(|(index, out)| {
             let (first, mut scratch) = (index % groups * filters, Scratch::default());
-            let x = &x[index * items * padded.input_len()..];
+            let x = &self.x[index * items * padded.input_len()..];
             let windows = Windows {
                 images: padded.fill(x, out.len() / (filters * area), &mut scratch),
                 terms: &padded.terms,
@@ -39,12 +86,16 @@ pub(super) fn unfolded(call: &mut CpuCall<'_>) -> Result<()> {
             };
             let weight = Matrix::strided(weight, first * terms, [filters, terms], terms);
             convolve(weight, windows, out, blocking, &|[filter, _], out| {
-                if let Some(bias) = bias.get(first + filter) {
-                    out.iter_mut().for_each(|out| *out += bias);
-                }
+                self.add_bias(first + filter, out);
             });
         });
-    })
+    }
+
+    fn add_bias(&self, filter: usize, out: &mut [f32]) {
+        if let Some(bias) = self.bias.get(filter) {
+            out.iter_mut().for_each(|out| *out += bias);
+        }
+    }
 }
 
 /// A direct convolution. Once an image is [`Padded`], a filter's every term is a weight times one

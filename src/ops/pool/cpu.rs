@@ -1,6 +1,6 @@
 //! The pools on the CPU. Each tap of the window is applied to a whole plane in turn.
 
-use kernelyard_simd::vectorized;
+use kernelyard_simd::{Scratch, vectorized};
 use rayon::prelude::*;
 
 use crate::error::Result;
@@ -9,19 +9,32 @@ use crate::ops::numbers::{fill_floats, floats, rows_in_a_task};
 use crate::ops::window::{Axis, Window};
 
 pub(super) fn max(call: &mut CpuCall<'_>) -> Result<()> {
+    let unchanged = |len| Axis { input: len, output: len, taps: 1, stride: 1, pad: 0, dilation: 1 };
     each_plane(call, |window, x, out| {
-        out.fill(f32::NEG_INFINITY);
-        vectorized(
-            #[inline(always)]
-            || {
-                for tap in window.taps() {
-                    window.apply(x, tap, out, |max, x| {
-                        *max = if x > *max || x.is_nan() { x } else { *max };
-                    });
-                }
-            },
-        );
+        let Window { down, across } = window;
+        // Going down and then across takes the sum of the sides in taps, and not their product.
+        if down.taps + across.taps >= down.taps.saturating_mul(across.taps) {
+            return maxima(window, x, out);
+        }
+        let mut scratch = Scratch::default();
+        let rows = scratch.floats(down.output * across.input);
+        maxima(&Window { down: *down, across: unchanged(across.input) }, x, rows);
+        maxima(&Window { down: unchanged(down.output), across: *across }, rows, out);
     })
+}
+
+fn maxima(window: &Window, x: &[f32], out: &mut [f32]) {
+    out.fill(f32::NEG_INFINITY);
+    vectorized(
+        #[inline(always)]
+        || {
+            for tap in window.taps() {
+                window.apply(x, tap, out, |max, x| {
+                    *max = if x > *max || x.is_nan() { x } else { *max };
+                });
+            }
+        },
+    );
 }
 
 pub(super) fn average(call: &mut CpuCall<'_>) -> Result<()> {

@@ -141,6 +141,7 @@ impl Checker<'_> {
         };
         let rounds = MIN_ROUNDS.div_ceil(self.kernel.template().variants()) as usize;
         let mut skip_reason = None;
+        let mut rare = Vec::new();
         for point in self.points(&mut random) {
             let accepts =
                 |problem: &Problem| match self.kernel.template().at(point, problem, self.info) {
@@ -150,7 +151,15 @@ impl Checker<'_> {
             let problems = shapes::draw(self.kernel.operation(), rounds, &mut random, accepts);
             let problems =
                 problems.inspect_err(|why| _ = skip_reason.get_or_insert(why.to_string()));
-            let (problems, runs_before) = (problems.unwrap_or_default(), check.runs);
+            let problems = problems.unwrap_or_else(|_| {
+                let accepts = |problem: &Problem| accepts(problem).is_ok();
+                // That search is long, and other variants may take no problem at all.
+                if point == Point(0) {
+                    rare = shapes::rare(self.kernel.operation(), &mut random, accepts);
+                }
+                shapes::grown(&rare, &mut random, accepts)
+            });
+            let runs_before = check.runs;
             if let Some(problem) = problems.first() {
                 let mut warnings = self.warnings(point, problem).await.unwrap_or_default();
                 warnings.retain(|warning| !check.warnings.contains(warning));

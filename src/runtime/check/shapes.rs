@@ -79,6 +79,40 @@ pub(super) fn draw(
     }
 }
 
+/// A few tiny problems of a kernel whose `when` is too narrow for [`draw`], such as one for filters of
+/// one size.
+pub(super) fn rare(
+    operation: &Arc<Operation>,
+    random: &mut Rng,
+    accepts: impl Fn(&Problem) -> bool,
+) -> Vec<Problem> {
+    /// Enough to meet a condition that holds once in a few thousand draws.
+    const DRAWS: usize = 1 << 14;
+    const COUNT: usize = 3;
+
+    let extent = |random: &mut Rng| BANDS[0][random.usize(..BANDS[0].len())];
+    let drawn = (0..DRAWS).filter_map(|_| Problem::draw(operation, random, extent).ok());
+    drawn.filter(accepts).take(COUNT).collect()
+}
+
+/// For each band, one of these problems, with its extents moved towards that band and the smaller
+/// ones as far as the kernel `accepts`.
+pub(super) fn grown(
+    problems: &[Problem],
+    random: &mut Rng,
+    accepts: impl Fn(&Problem) -> bool,
+) -> Vec<Problem> {
+    let accepted = Vec::from_iter(problems.iter().filter(|problem| accepts(problem)));
+    let grow = |(band, problem): (usize, &&Problem)| {
+        let target = Vec::from_iter(problem.extents().iter().map(|_| {
+            let sizes = BANDS[random.usize(..=band)];
+            sizes[random.usize(..sizes.len())]
+        }));
+        approach(problem, &target, |near| is_quick(near) && accepts(near))
+    };
+    (0..BANDS.len()).zip(accepted.iter().cycle()).map(grow).collect()
+}
+
 /// Some of these problems again, with random kinds of view for the arguments whose strides a kernel
 /// reads.
 pub(super) fn with_views(

@@ -49,6 +49,8 @@ fn draw(
                 (_, "causal" | "interleaved" | "ceil_mode" | "count_include_pad") => {
                     return Some(random.bool().into());
                 }
+                (_, "r" | "s") if kernel.name() == "winograd" => &[3],
+                (_, "stride_h" | "stride_w" | "groups") if kernel.name() == "winograd" => &[1],
                 (_, "kernel_h" | "kernel_w") => &[1, 2, 3, 8],
                 ("max_pool2d" | "avg_pool2d", "planes" | "h" | "w") => &[1, 3, 8, 17, 70],
                 ("top_k", "k") => &[1, 3, 8, 13, 130],
