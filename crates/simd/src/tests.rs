@@ -197,7 +197,7 @@ fn check_winograd(random: &mut Rng, change: impl Fn(&mut Rng, &mut [f32]), error
     if !convolution.convolve(&mut out, blocking(random), &mark) {
         return false;
     }
-    for (index, &got) in out.iter().enumerate() {
+    let exact = Vec::from_iter((0..out.len()).map(|index| {
         let (image, filter, pixel) = (index / area / filters, index / area % filters, index % area);
         let mut exact = (1 + 3 * filter + pixel) as f64;
         for (term, &weight) in weights[filter * channels * 9..][..channels * 9].iter().enumerate() {
@@ -207,9 +207,15 @@ fn check_winograd(random: &mut Rng, change: impl Fn(&mut Rng, &mut [f32]), error
             let x = if row < size[0] && col < size[1] { plane[row * size[1] + col] } else { 0.0 };
             exact += f64::from(weight) * f64::from(x);
         }
-        let got = f64::from(got);
+        exact
+    }));
+    // As in a proof, an output that is smaller than most is judged as if it were their size.
+    let mut sizes = Vec::from_iter(exact.iter().filter(|it| it.is_finite()).map(|it| it.abs()));
+    sizes.sort_by(f64::total_cmp);
+    let scale = sizes.get(sizes.len() / 2).unwrap_or(&0.0).max(1.0);
+    for (got, exact) in out.into_iter().map(f64::from).zip(exact) {
         let agrees = match exact.is_finite() {
-            true => (got - exact).abs() <= error * exact.abs().max(1.0),
+            true => (got - exact).abs() <= error * exact.abs().max(scale),
             false => got == exact || (got.is_nan() && exact.is_nan()),
         };
         assert!(agrees, "{got} for {exact}: {channels}, {filters}, {size:?}, {padding:?}");

@@ -233,7 +233,6 @@ struct Tiles<'a> {
 
 impl Kernel for Tiles<'_> {
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant indices keep the points in registers")]
     fn run<S: Simd>(self, isa: Isa<S>) {
         let Band { of, rows, depth, .. } = self.band;
         let ([height, width], [down, across], [top, left]) = (of.size, of.tiles(), of.padding);
@@ -319,7 +318,6 @@ struct Filters<'a> {
 
 impl Kernel for Filters<'_> {
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant indices keep the points in registers")]
     fn run<S: Simd>(self, isa: Isa<S>) {
         let Self { of, filters, channels, points } = self;
         let (stride, mut scratch) = (points.len() / POINTS, Scratch::default());
