@@ -5,7 +5,7 @@ python3 benches/cpu_models.py
 
 Both engines have their default settings, and take and return NumPy arrays. kernelyard starts from
 an empty profile, and runs each model both job by job and as a graph. The three take turns, and each
-figure is the median of its rounds.
+figure is the median of its rounds. With --tune, ResNet's convolutions are tuned before it is timed.
 """
 
 import argparse
@@ -105,6 +105,13 @@ class ResNet:
     def __init__(self, rt: ky.Runtime, weights: dict[str, Array]) -> None:
         self.rt = rt
         self.weights = {name: rt.tensor(array) for name, array in weights.items()}
+        self.problems: dict[str, dict[str, int]] = {}
+
+    def tune(self, images: Array, seconds: float) -> None:
+        """Tunes each different convolution for at most so long."""
+        self.forward(self.rt.tensor(images)).numpy()
+        for problem in dict.fromkeys(tuple(it.items()) for it in self.problems.values()):
+            self.rt.tune("conv2d", seconds, has_bias=True, **dict(problem))
 
     def forward(self, images: ky.Tensor) -> ky.Tensor:
         call = self.rt.call
@@ -127,6 +134,7 @@ class ResNet:
         weight, bias = self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
         pad = weight.shape[-1] // 2
         window = {"stride_h": stride, "stride_w": stride, "pad_h": pad, "pad_w": pad}
+        self.problems[name] = dict(zip("nchwkcrs", x.shape + weight.shape, strict=True)) | window
         out: ky.Tensor = self.rt.call("conv2d", x=x, weight=weight, bias=bias, **window)
         return out
 
@@ -215,6 +223,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in a round")
+    parser.add_argument("--tune", type=float, metavar="SECONDS", help="for each convolution")
     args = parser.parse_args()
 
     print(f"ONNX Runtime {onnxruntime.__version__}, {args.threads} threads")
@@ -235,6 +244,8 @@ def main() -> None:
         resnet, peer = ResNet(rt, weights), session(resnet_graph(weights), args.threads)
         for batch in args.batches:
             images = random.standard_normal((batch, 3, 224, 224), np.float32)
+            if args.tune:
+                resnet.tune(images, args.tune)
             theirs = partial(peer, images=images)
             compare(f"ResNet-18, {batch}", ways(rt, resnet.forward, images), theirs, args)
 
