@@ -21,7 +21,8 @@ Generate = Callable[[], list[int]]
 class Rounds(NamedTuple):
     tokens: list[int]
     """Those of the first round."""
-    are_alike: bool
+    alike: int
+    """How many of those begin every round."""
     speeds: list[float]
 
 
@@ -35,7 +36,8 @@ def run_example(command: list[str | Path], device: str, rounds: int, cache: Path
         raise SystemExit(f"{command[0]} failed: {run.stderr}")
     speeds = [float(line.split()[0]) for line in run.stderr.splitlines() if "tokens/s" in line]
     tokens = [int(word) for word in re.findall(r"\d+", run.stdout)[-TOKENS:]]
-    return Rounds(tokens, "differ" not in run.stderr, speeds)
+    alike = min(map(int, re.findall(r"differ .* after (\d+)", run.stderr)), default=TOKENS)
+    return Rounds(tokens, alike, speeds)
 
 
 def settled(speeds: list[float]) -> float:

@@ -42,7 +42,7 @@ def ours(binary: Path, folder: Path, device: str, rounds: int, wanted: list[int]
     """Each round's tokens a second."""
     run = run_example([binary, "--model", folder], device, rounds, folder)
     check("kernelyard", run.tokens, wanted)
-    if not run.are_alike:
+    if run.alike < TOKENS:
         raise SystemExit("kernelyard's rounds gave different tokens")
     return run.speeds
 

@@ -1,4 +1,4 @@
-"""A Llama model with random weights, one sequence, beside torch. docs/llama.md has the method.
+"""A Llama model with random weights, one sequence, beside torch. docs/performance.md has the method.
 
 cargo build --release --example llama
 python3 benches/llama.py cuda0                                             # SmolLM2-135M's shape
@@ -36,6 +36,8 @@ SEED = 1
 PARTS = ("check", "bf16", "python", "q4", "torch")
 # Enough rounds for fused kernels to take over.
 CHECKED = 40
+# Two logits this close may change places with the order of a sum.
+TIE = 1e-3
 # With random weights, the prompt's byte is its token.
 FIRST = ord("0")
 
@@ -72,6 +74,13 @@ def with_torch(model: Any, is_compiled: bool) -> Generate:
     return with_steps(step, FIRST, model.device)
 
 
+def before_a_tie(model: Any, tokens: list[int]) -> int:
+    """How many of the tokens come before one that rounding could change, even in f32."""
+    text = torch.tensor([[FIRST, *tokens[:-1]]], device=model.device)
+    best, second = model(text).logits[0].topk(2).values.T
+    return next((at for at, gap in enumerate(best - second) if gap < TIE), len(tokens))
+
+
 def ours(command: list[str | Path], device: str, rounds: int, cache: Path) -> str:
     """The speed in the last quarter of the rounds, and the time that they all took."""
     speeds = run_example(command, device, rounds, cache).speeds
@@ -103,13 +112,14 @@ def main() -> None:
         if "check" in args.parts:
             model = seeded_model(config, SEED).to(device)
             wanted = with_transformers(model, FIRST)()
-            check("torch's step", with_torch(model, is_compiled=False)(), wanted)
+            sure = before_a_tie(model, wanted)
+            check("torch's step", with_torch(model, is_compiled=False)()[:sure], wanted[:sure])
             for name, command in [("Rust", rust), ("Python", python)]:
                 run = run_example([*command, "--f32"], args.device, CHECKED, Path(folder, "f32"))
-                check(name, run.tokens, wanted)
-                if not run.are_alike:
-                    raise SystemExit(f"{name}'s rounds gave different tokens")
-            print(f"In f32, all give transformers' tokens, of which {len(set(wanted))} differ.")
+                check(name, run.tokens[:sure], wanted[:sure])
+                if run.alike < sure:
+                    raise SystemExit(f"{name}'s rounds differ after {run.alike} tokens")
+            print(f"In f32, every round gives transformers' first {sure} tokens.")
         if "bf16" in args.parts:
             print("Rust, bf16:", ours(rust, args.device, args.rounds, Path(folder, "bf16")))
         if "python" in args.parts:

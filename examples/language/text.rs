@@ -33,7 +33,7 @@ impl Prompt {
         rounds: usize,
         mut generate: impl FnMut(&mut dyn FnMut(&[u32]) -> Result<()>) -> Result<Vec<u32>>,
     ) -> Result<()> {
-        let mut first = None;
+        let mut first: Option<Vec<u32>> = None;
         for round in 0..rounds {
             let started = Instant::now();
             let tokens = match &self.tokenizer {
@@ -52,8 +52,10 @@ impl Prompt {
                 print(&format!("{new:?}\n"))?;
             }
             eprintln!("{speed:.1} tokens/s, with the prompt's time");
-            if *first.get_or_insert_with(|| tokens.clone()) != tokens {
-                eprintln!("These tokens differ from the first round's.");
+            let first = first.get_or_insert_with(|| new.to_vec());
+            if first != new {
+                let same = first.iter().zip(new).take_while(|(a, b)| a == b).count();
+                eprintln!("These tokens differ from the first round's after {same}.");
             }
         }
         Ok(())

@@ -4,9 +4,10 @@ main.rs is the same program in Rust.
 """
 
 import argparse
+import operator
 import sys
 import time
-from itertools import tee
+from itertools import takewhile, tee
 from pathlib import Path
 
 from decoder import Decoder
@@ -80,7 +81,8 @@ def run(rt: ky.Runtime, args: argparse.Namespace) -> None:
             print("" if tokenizer else tokens, flush=True)
         print(f"{speed:.1f} tokens/s, with the prompt's time", file=sys.stderr)
         if tokens != first:
-            print("These tokens differ from the first round's.", file=sys.stderr)
+            same = sum(takewhile(bool, map(operator.eq, first, tokens)))
+            print(f"These tokens differ from the first round's after {same}.", file=sys.stderr)
     if args.explain:
         print(decoder.step.explain(0), file=sys.stderr)
 

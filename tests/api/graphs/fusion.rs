@@ -1,7 +1,8 @@
 //! Each kind of group is found, and its fused kernels are proven and give what the jobs give.
 
 use kernelyard::{
-    Constraints, DType, Graph, KernelDescriptor, KernelFile, Mode, Result, Runtime, Target, Tensor,
+    Constraints, DType, Graph, KernelDescriptor, KernelFile, Mode, Problem, Result, Runtime,
+    Target, Tensor, Value,
 };
 
 use super::{call, out, record};
@@ -183,6 +184,29 @@ fn the_epilogue_of_a_product() {
 fn a_norm_before_thin_products_that_share_it() {
     PROJECTIONS.assert_fused_on_gpus(None);
     GATE.assert_fused_on_gpus(None);
+}
+
+/// A replay that was made for a GPU may yet be placed on the CPU.
+#[test]
+fn the_cpu_runs_a_group_that_is_fused_only_for_gpus() {
+    let rt = on("cpu").devices(["cpu", "gpu"]).mode(Mode::Frozen).build().unwrap();
+    for case in [AROUND_A_NORM, BEFORE_A_SOFTMAX, AROUND_A_SUM, EPILOGUE, PROJECTIONS, GATE] {
+        let steps = case.record(&Block(&rt, DType::F32)).0.explain().unwrap();
+        let mut words = steps[0].problem.split(' ');
+        let operation = rt.operation(words.next().unwrap()).unwrap();
+        let given = words.map(|word| word.split_once('=').unwrap());
+        let given = given.map(|(name, value)| (name, value.parse::<Value>().unwrap()));
+        let problem = Problem::new(&operation, given).unwrap();
+        let [on_cpu, on_gpu] = ["cpu", "gpu"].map(|device| {
+            let (data, rule) =
+                (rt.seeded_job(&problem, 1).unwrap(), Constraints::new().devices([device]));
+            data.job().constrain(&rule).submit().unwrap();
+            let written = operation.tensors().iter().filter(|arg| arg.name.contains("out"));
+            Vec::from_iter(written.flat_map(|arg| values(data.tensor(&arg.name).unwrap())))
+        });
+        assert!(on_cpu.iter().any(|&it| it != 0.0), "{}", case.1);
+        assert!(on_cpu.iter().zip(&on_gpu).all(|(a, b)| (a - b).abs() < 1e-3), "{}", case.1);
+    }
 }
 
 #[test]

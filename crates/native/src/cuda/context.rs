@@ -163,9 +163,7 @@ impl Cuda {
             driver.cuDevicePrimaryCtxRetain(&mut context, device)
         };
         driver.check("making a context", status)?;
-        let overlaps = version >= OVERLAP_DRIVER
-            && major >= OVERLAP_MAJOR
-            && std::env::var("KY_PLAIN").is_err();
+        let overlaps = version >= OVERLAP_DRIVER && major >= OVERLAP_MAJOR;
         let graphs = Graphs::new(Stream::new(&driver, context)?, overlaps).into();
         Ok(Self {
             graphs,

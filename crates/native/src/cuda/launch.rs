@@ -14,8 +14,7 @@ use crate::library::Handle;
 
 /// The largest input that is prefetched while the kernel before runs. With larger ones, that costs
 /// more than it gains.
-static MOST_PREFETCHED: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| std::env::var("KY_PRE").map_or(4 << 20, |it| it.parse().unwrap()));
+const MOST_PREFETCHED: u32 = 4 << 20;
 
 /// Where commands go.
 #[derive(Clone, Copy)]
@@ -129,7 +128,7 @@ impl Target<'_> {
         };
         let mut values =
             SmallVec::<[*mut c_void; 32]>::from_iter(parameters.iter().zip(&addresses).map(locate));
-        let mut most_prefetched = if self.overlaps { *MOST_PREFETCHED } else { 0 };
+        let mut most_prefetched = if self.overlaps { MOST_PREFETCHED } else { 0 };
         if launch.call.is_translated {
             values.push((&raw mut most_prefetched).cast());
         }

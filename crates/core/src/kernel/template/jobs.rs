@@ -102,7 +102,8 @@ impl ComputeKernel {
             let slots = args().map(|(_, position)| match position.map(|at| &mut lent[at]) {
                 Some(Slot::Output(bytes)) => Slot::Output(bytes.take()),
                 Some(Slot::Input(bytes)) => Slot::Input(bytes),
-                None => Slot::Input(&[]),
+                // Even an empty slice must be aligned for its type.
+                None => Slot::Input(bytemuck::cast_slice::<u128, u8>(&[])),
             });
             kernel.call(slots.collect(), &scalars)?;
         }
