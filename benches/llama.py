@@ -1,4 +1,4 @@
-"""A Llama model with random weights, one sequence, beside torch. docs/performance.md has the method.
+"""A Llama model with random weights, beside torch. docs/performance.md has the method.
 
 cargo build --release --example llama
 python3 benches/llama.py cuda0                                             # SmolLM2-135M's shape
