@@ -356,8 +356,8 @@ fn test(devices: &[&str], is_thorough: bool, is_wanted: fn(&str) -> bool) {
         Vec::from_iter(threads.into_iter().flat_map(|thread| thread.join().unwrap()))
     });
     assert_eq!(results.iter().filter(|(_, is_right)| !is_right).count(), 0);
-    // A library may not be installed.
-    kernels.retain(|kernel| kernel.template().library().is_none());
+    // A library may not be installed. `winograd` takes no long sum, and no filter of these shapes.
+    kernels.retain(|kernel| kernel.template().library().is_none() && kernel.name() != "winograd");
     for kernel in kernels.iter().map(|it| it.template().to_string()) {
         assert!(results.iter().any(|(ran, _)| *ran == kernel), "{kernel} took no shape");
     }
