@@ -55,7 +55,8 @@ fn signature(text: &str) -> &str {
 fn parameters_follow_the_bindings_and_only_inputs_are_restrict() {
     let text = translate(&shader("", "out[0] = x[1];"), CUDA).unwrap();
     let parameters = "GLOBAL char* p0, u32 last0, const GLOBAL char* RESTRICT p1, u32 last1";
-    assert_eq!(signature(&text), format!("KERNEL(40, 1, 1) kernelyard_main({parameters}) {{"));
+    let wanted = format!("KERNEL(40, 1, 1) kernelyard_main({parameters}, u32 most_prefetched) {{");
+    assert_eq!(signature(&text), wanted);
 }
 
 #[test]
