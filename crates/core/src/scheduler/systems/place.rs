@@ -151,8 +151,12 @@ fn add_regret<W>(task: &Task<W>, tensors: &mut Tensors, devices: &Devices) {
         if !loss.is_zero() {
             let memory = devices[other].memory;
             let missing = TensorIds::from_iter(policy::missing_inputs(reads, memory, tensors));
-            for &tensor in &missing {
-                tensors[tensor].regret += loss / missing.len() as u32;
+            // Each gets its share of the transfers' time, so that all are paid for at once.
+            let times = missing.iter().map(|&id| transfer::predict(&tensors[id], memory, devices));
+            let times = Vec::from_iter(times);
+            let total = times.iter().sum::<Duration>().max(Duration::from_nanos(1));
+            for (&tensor, time) in missing.iter().zip(times) {
+                tensors[tensor].regret += loss.mul_f64(time.div_duration_f64(total));
                 inherited = inherited.max(tensors[tensor].regret);
             }
         }

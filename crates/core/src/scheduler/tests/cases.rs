@@ -53,6 +53,19 @@ fn a_job_stays_with_its_data_but_a_long_chain_moves_to_the_faster_device() {
 }
 
 #[test]
+fn a_small_input_beside_a_large_one_does_not_delay_that_move() {
+    let mut harness = Harness::new(0, LENGTH, false);
+    let (table, y) = (harness.tensor(&vec![1; 1_000_000]), harness.tensor(&[1; LENGTH]));
+    let out = harness.world.zeros(4 * LENGTH);
+    let row = Part { tensor: table, start: 0, len: 4 * LENGTH };
+    let (route, parts) =
+        (harness.route(&[(1, 10), (0, 110)]), [row, harness.whole(y), harness.whole(out)]);
+    let jobs = Vec::from_iter((0..20).map(|_| harness.submit_parts(&route, parts, 1)));
+    let devices = Vec::from_iter(jobs.into_iter().map(|job| harness.result(job).unwrap()[0]));
+    assert_eq!((&devices[..9], &devices[11..]), (&[0; 9][..], &[1; 9][..]));
+}
+
+#[test]
 fn a_chain_does_not_cross_to_the_host_for_ever_to_spare_one_upload_of_a_constant() {
     let mut harness = Harness::new(0, LENGTH, false);
     let [on_the_gpu, constant, y, out] = [(); 4].map(|()| harness.tensor(&[1; LENGTH]));
