@@ -33,7 +33,7 @@ pub use runtime::{
     Sequence, Tensor,
 };
 pub use runtime::{Graph, GraphStep, Recording, ReplayBuilder, Symbol};
-pub use runtime::{Location, SharedMemory};
+pub use runtime::{MemoryLocation, SharedMemory};
 pub use settings::{Mode, Verify};
 
 // Asking what it has, and what it chose.
@@ -55,8 +55,7 @@ pub use kernel::{CpuCall, KernelDescriptor, KernelFile, KernelId};
 pub use kernel::{KernelTemplate, Parameter, ParameterType};
 pub use runtime::{CheckOutcome, KernelCheck};
 
-// The selector alone, for kernels that the application launches.
-pub use runtime::{Launch, Selector, Trial, TrialRun};
+pub use runtime::external;
 
 // For the Python module.
 #[doc(hidden)]

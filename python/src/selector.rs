@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use kernelyard::ComputeKernel;
+use kernelyard::{ComputeKernel, external};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -33,12 +33,12 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 #[pyclass(frozen, module = "kernelyard._native")]
 pub struct Selector {
-    selector: ProcessLocal<kernelyard::Selector>,
+    selector: ProcessLocal<external::Selector>,
     last_offer: Mutex<Option<Instant>>,
 }
 
-impl From<kernelyard::Selector> for Selector {
-    fn from(selector: kernelyard::Selector) -> Self {
+impl From<external::Selector> for Selector {
+    fn from(selector: external::Selector) -> Self {
         Self { selector: ProcessLocal::new(selector), last_offer: Mutex::new(None) }
     }
 }
@@ -93,7 +93,7 @@ pub struct Launch {
     #[pyo3(get)]
     is_timed: bool,
     /// `None` once it has been reported.
-    launch: ProcessLocal<Mutex<Option<kernelyard::Launch>>>,
+    launch: ProcessLocal<Mutex<Option<external::Launch>>>,
     /// The candidate of a trial that could run with it.
     offered: Option<ComputeKernel>,
 }

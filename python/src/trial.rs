@@ -5,7 +5,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use kernelyard::{Value, poll_for};
+use kernelyard::{Value, external, poll_for};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::{PyBufferError, PyTimeoutError};
 use pyo3::prelude::*;
@@ -22,11 +22,11 @@ pub struct Trial {
     #[pyo3(get)]
     is_timing: bool,
     /// `None` once it is closed. One thread uses it at a time, so none waits for the lock.
-    trial: ProcessLocal<Mutex<Option<kernelyard::Trial>>>,
+    trial: ProcessLocal<Mutex<Option<external::Trial>>>,
 }
 
-impl From<kernelyard::Trial> for Trial {
-    fn from(trial: kernelyard::Trial) -> Self {
+impl From<external::Trial> for Trial {
+    fn from(trial: external::Trial) -> Self {
         Self { is_timing: trial.is_timing(), trial: ProcessLocal::new(Mutex::new(Some(trial))) }
     }
 }
@@ -97,7 +97,7 @@ impl Trial {
         &self,
         py: Python,
         is_slow: bool,
-        work: impl FnOnce(&mut kernelyard::Trial) -> kernelyard::Result<T> + Send,
+        work: impl FnOnce(&mut external::Trial) -> kernelyard::Result<T> + Send,
     ) -> PyResult<T> {
         let trial = self.trial.get()?;
         let work = || lock(trial).as_mut().map(work);
@@ -116,7 +116,7 @@ fn is_large(buffers: &[&[u8]]) -> bool {
 }
 
 #[pyclass(frozen, module = "kernelyard._native")]
-pub struct TrialRun(kernelyard::TrialRun);
+pub struct TrialRun(external::TrialRun);
 
 #[pymethods]
 impl TrialRun {

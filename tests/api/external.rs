@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use kernelyard::external::{Selector, Trial};
 use kernelyard::{
     ComputeKernel, ErrorKind, KernelFile, KernelSelection, Mode, Problem, Runtime, RuntimeBuilder,
-    Selector, Standing, Trial,
+    Standing,
 };
 
 use crate::support::on;

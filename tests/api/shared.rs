@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use kernelyard::{DType, ErrorKind, Location, Mode, Result, Runtime, SharedMemory, Tensor};
+use kernelyard::{DType, ErrorKind, MemoryLocation, Mode, Result, Runtime, SharedMemory, Tensor};
 use libloading::Library;
 
 use crate::support::{all_devices, assert_has, frozen, message, on, signed, until};
 
 /// Floats that the application owns, on the host or on a card.
 struct Floats {
-    location: Location,
+    location: MemoryLocation,
     address: usize,
     len: usize,
     cuda: Option<Cuda>,
@@ -41,14 +41,18 @@ impl Cuda {
 impl Floats {
     fn new(card: Option<usize>, values: &[f32]) -> Self {
         let (location, address, cuda) = match card {
-            None => (Location::Host, values.to_vec().leak().as_mut_ptr().expose_provenance(), None),
+            None => (
+                MemoryLocation::Host,
+                values.to_vec().leak().as_mut_ptr().expose_provenance(),
+                None,
+            ),
             Some(card) => {
                 // SAFETY: the runtime has loaded it already.
                 let cuda = Cuda(unsafe { Library::new("libcuda.so.1") }.unwrap());
                 cuda.call("cuCtxSetCurrent", &[cuda.make("cuDevicePrimaryCtxRetain", card)]);
                 let stream = cuda.make("cuStreamCreate", 1);
                 let address = cuda.make("cuMemAlloc_v2", size_of_val(values));
-                (Location::Cuda { card, stream }, address, Some(cuda))
+                (MemoryLocation::Cuda { card, stream }, address, Some(cuda))
             }
         };
         let floats = Self { location, address, len: values.len(), cuda };
@@ -60,7 +64,7 @@ impl Floats {
     fn set(&self, values: &[f32]) {
         let (from, bytes) = (values.as_ptr().expose_provenance(), size_of_val(values));
         match (&self.cuda, self.location) {
-            (Some(cuda), Location::Cuda { stream, .. }) => {
+            (Some(cuda), MemoryLocation::Cuda { stream, .. }) => {
                 cuda.call("cuMemcpyHtoDAsync_v2", &[self.address, from, bytes, stream])
             }
             // SAFETY: they fit, and no job is using the memory.
@@ -76,7 +80,7 @@ impl Floats {
     fn read(&self, address: usize, len: usize) -> Vec<f32> {
         let mut values = vec![0.0f32; len];
         match (&self.cuda, self.location) {
-            (Some(cuda), Location::Cuda { stream, .. }) => {
+            (Some(cuda), MemoryLocation::Cuda { stream, .. }) => {
                 let to = values.as_mut_ptr().expose_provenance();
                 cuda.call("cuMemcpyDtoHAsync_v2", &[to, address, 4 * len, stream]);
                 cuda.call("cuStreamSynchronize", &[stream]);
@@ -239,7 +243,7 @@ fn graphs_read_and_write_shared_inputs_and_captured_memory() {
             (0..8).for_each(|at| expected[out + at] = 2.0 * expected[24 + at]);
             assert_eq!(floats.get(), expected, "{rt:?} {card:?} {x} {out}");
             let sum = outputs.tensor("sum").unwrap();
-            assert_eq!(sum.location() == Location::Host, card.is_none());
+            assert_eq!(sum.location() == MemoryLocation::Host, card.is_none());
             let sums = Vec::from_iter((0..8).map(|at| expected[x + at] + expected[out + at]));
             assert_eq!(sum.read::<f32>().unwrap(), sums);
         }
@@ -326,11 +330,12 @@ fn bad_memory_is_refused_by_name() {
     assert_has(&refusal(&|it| it.address += 2), &["misaligned", "f32"]);
     assert_has(&refusal(&|it| it.address = 0), &["no memory", "0x0"]);
     assert_has(&refusal(&|it| it.address = usize::MAX - 3), &["no memory"]);
-    let elsewhere = Location::Cuda { card: 7, stream: 0 };
+    let elsewhere = MemoryLocation::Cuda { card: 7, stream: 0 };
     assert_has(&refusal(&|it| it.location = elsewhere), &["cuda7 is not among", "`cpu`"]);
     assert_eq!(floats.get(), [1.0; 8]);
 
-    let empty = import(&rt, SharedMemory::new(Location::Host, 0, DType::F32, [0, 3])).unwrap();
+    let empty =
+        import(&rt, SharedMemory::new(MemoryLocation::Host, 0, DType::F32, [0, 3])).unwrap();
     add(&rt, &empty, &empty, &empty).unwrap();
     rt.shutdown().unwrap();
     assert_eq!(import(&rt, floats.memory(0, &[1], &[1])).unwrap_err().kind(), ErrorKind::ShutDown);

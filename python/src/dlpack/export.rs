@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use kernelyard::{Location, SharedMemory, Tensor};
+use kernelyard::{MemoryLocation, SharedMemory, Tensor};
 use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -20,8 +20,8 @@ struct Exported<M> {
 }
 
 /// A location's device type and number.
-pub fn device(location: Location) -> (i32, i32) {
-    if let Location::Cuda { card, .. } = location {
+pub fn device(location: MemoryLocation) -> (i32, i32) {
+    if let MemoryLocation::Cuda { card, .. } = location {
         (abi::CUDA, card as i32)
     } else {
         (abi::CPU, 0)
@@ -38,7 +38,8 @@ pub fn to_capsule<'py>(
     let Some(&(_, code)) = abi::TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype()) else {
         return Err(PyBufferError::new_err(format!("DLPack cannot hold {}", tensor.dtype())));
     };
-    let location = cuda.map_or(Location::Host, |(card, stream)| Location::Cuda { card, stream });
+    let location =
+        cuda.map_or(MemoryLocation::Host, |(card, stream)| MemoryLocation::Cuda { card, stream });
     // SAFETY: the consumer vouches for its stream during this call. Later jobs go on the current stream,
     // and their calls wait for the handover.
     let memory = wait_if_needed(py, unsafe { tensor.export_async(location) })?;

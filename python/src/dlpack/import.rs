@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::slice;
 
-use kernelyard::{DType, Location, Runtime, SharedMemory, Tensor};
+use kernelyard::{DType, MemoryLocation, Runtime, SharedMemory, Tensor};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -87,12 +87,12 @@ unsafe fn describe<M: Managed>(managed: *mut M, is_bf16: bool) -> PyResult<Share
     Ok(memory)
 }
 
-fn location(array: &Array) -> PyResult<Location> {
+fn location(array: &Array) -> PyResult<MemoryLocation> {
     match array.device_type {
-        abi::CPU | abi::CUDA_HOST => Ok(Location::Host),
+        abi::CPU | abi::CUDA_HOST => Ok(MemoryLocation::Host),
         // The runtime follows the current stream.
         abi::CUDA | abi::CUDA_MANAGED => {
-            Ok(Location::Cuda { card: array.device_id as usize, stream: 0 })
+            Ok(MemoryLocation::Cuda { card: array.device_id as usize, stream: 0 })
         }
         other => Err(CallError::new_err(format!(
             "it is on a device of DLPack's type {other}, and only the CPU's and CUDA's memory is shared"

@@ -1,7 +1,8 @@
 //! The selector alone, for `external` kernels, which the application launches on its own data.
 //!
-//! The application stands where the scheduler and a device stand for other kernels. It reads the
-//! same routes, takes the same trials, and sends the selector the same samples and outcomes.
+//! Start with [`Runtime::selector`](crate::Runtime::selector). The application then stands where the
+//! scheduler and a device stand for other kernels: it gets the same choices and the same trials, and
+//! reports times and outputs.
 
 mod launch;
 mod selector;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
-use super::{Location, SharedMemory, Sharing, card};
+use super::{MemoryLocation, SharedMemory, Sharing, card};
 use crate::error::{Error, Result};
 use crate::message::TensorId;
 use crate::runtime::Tensor;
@@ -46,14 +46,14 @@ impl Tensor {
     /// Where its memory is shared, or else where it is best [exported](Self::export): where it is pinned,
     /// or where the shared tensors that it was computed from are. Failing those, that is the runtime's
     /// first CUDA device, or the host.
-    pub fn location(&self) -> Location {
+    pub fn location(&self) -> MemoryLocation {
         let runtime = self.runtime();
         let card = match self.origin() {
             Some(home) => runtime.card_of(home),
             None => runtime.devices().iter().find_map(card),
         };
         let stream = self.sharing().map_or(0, |sharing| sharing.stream.load(Ordering::Relaxed));
-        card.map_or(Location::Host, |card| Location::Cuda { card, stream })
+        card.map_or(MemoryLocation::Host, |card| MemoryLocation::Cuda { card, stream })
     }
 
     /// Shares its memory with the application, as if that had been [imported](crate::Runtime::import).
@@ -67,7 +67,7 @@ impl Tensor {
     ///
     /// From a job's submit until [`Job::enqueued`](crate::Job::enqueued) returns, and during this call,
     /// the stream must live. Nothing else may write the memory then, nor read it if the job writes it.
-    pub unsafe fn export(&self, location: Location) -> Result<SharedMemory> {
+    pub unsafe fn export(&self, location: MemoryLocation) -> Result<SharedMemory> {
         // SAFETY: the caller's promise is passed on.
         block_on(unsafe { self.export_async(location) })
     }
@@ -77,7 +77,7 @@ impl Tensor {
     /// # Safety
     ///
     /// As for that.
-    pub async unsafe fn export_async(&self, location: Location) -> Result<SharedMemory> {
+    pub async unsafe fn export_async(&self, location: MemoryLocation) -> Result<SharedMemory> {
         let (runtime, driver) = (self.runtime(), &self.runtime().core.driver);
         runtime.refuse_while_recording("a tensor cannot be exported")?;
         self.check_usable(runtime)?;

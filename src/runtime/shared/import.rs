@@ -20,13 +20,13 @@ impl Runtime {
     /// returned: on the host at once, and on CUDA in that stream's order.
     ///
     /// ```
-    /// use kernelyard::{DType, Location, Runtime, SharedMemory};
+    /// use kernelyard::{DType, MemoryLocation, Runtime, SharedMemory};
     ///
     /// let rt = Runtime::builder().devices(["cpu"]).without_profile().build()?;
     /// let mut values = vec![1.0f32, -2.0, 3.0];
     /// let address = values.as_mut_ptr().expose_provenance();
     /// // SAFETY: `values` outlives the job, and is left alone until that has ended.
-    /// let x = unsafe { rt.import(SharedMemory::new(Location::Host, address, DType::F32, [3])) }?;
+    /// let x = unsafe { rt.import(SharedMemory::new(MemoryLocation::Host, address, DType::F32, [3])) }?;
     /// rt.job("relu").arg("x", &x).arg("out", &x).submit()?.enqueued()?;
     /// assert_eq!(values, [1.0, 0.0, 3.0]);
     /// # Ok::<(), kernelyard::Error>(())

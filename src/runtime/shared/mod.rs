@@ -26,7 +26,7 @@ pub(super) use usage::{CurrentStream, LateFailures, Usage};
 /// Where shared memory is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Location {
+pub enum MemoryLocation {
     /// This process's ordinary memory.
     Host,
     /// A card's memory, in its primary context.
@@ -43,7 +43,7 @@ pub enum Location {
 #[non_exhaustive]
 pub struct SharedMemory {
     /// Where it is.
-    pub location: Location,
+    pub location: MemoryLocation,
     /// That of the element whose indices are all 0.
     pub address: usize,
     /// The type of its elements.
@@ -63,7 +63,7 @@ pub struct SharedMemory {
 impl SharedMemory {
     /// A writable array in row-major order, with no owner.
     pub fn new(
-        location: Location,
+        location: MemoryLocation,
         address: usize,
         dtype: DType,
         shape: impl Into<Vec<usize>>,
@@ -94,8 +94,8 @@ fn card(device: &DeviceInfo) -> Option<usize> {
 
 impl Runtime {
     /// The home and the stream of memory that is in this location.
-    fn home_at(&self, location: Location) -> Result<(Home, usize)> {
-        let Location::Cuda { card: wanted, stream } = location else {
+    fn home_at(&self, location: MemoryLocation) -> Result<(Home, usize)> {
+        let MemoryLocation::Cuda { card: wanted, stream } = location else {
             return Ok((window::HOST, 0));
         };
         let Some(index) = self.all_devices().iter().position(|it| card(it) == Some(wanted)) else {

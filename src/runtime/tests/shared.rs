@@ -7,7 +7,7 @@ use crate::device::{ActorLoop, Reopener};
 use crate::host::{Bytes, HostBuffer};
 use crate::kernel::DeviceInfo;
 use crate::message::Done;
-use crate::{DType, Error, Job, Location, Mode, SharedMemory, Tensor};
+use crate::{DType, Error, Job, MemoryLocation, Mode, SharedMemory, Tensor};
 
 #[derive(Default)]
 struct Card {
@@ -102,7 +102,8 @@ fn import(rt: &Runtime, card: usize, stream: usize, value: f32) -> (HostBuffer, 
 
     let buffer = HostBuffer::from(Bytes::copied(bytemuck::bytes_of(&[value; 4])).unwrap());
     let address = 256 * LAST.fetch_add(1, Ordering::Relaxed) as usize;
-    let mut memory = SharedMemory::new(Location::Cuda { card, stream }, address, DType::F32, [4]);
+    let mut memory =
+        SharedMemory::new(MemoryLocation::Cuda { card, stream }, address, DType::F32, [4]);
     memory.owner = Box::new(buffer.clone());
     // SAFETY: a simulated card uses the owner's bytes, and neither the address nor the stream.
     (buffer, unsafe { rt.import(memory) }.unwrap())
@@ -179,7 +180,7 @@ fn shared_memory_is_never_evicted_and_never_moves() {
     let (rt, _) = start_with_card(builder().mode(Mode::Frozen).memory_limit(48));
     let (_, x) = import(&rt, 0, 0, 1.0);
     let lent = rt.job("double").arg("x", &x).call().unwrap().tensor("out").unwrap();
-    assert_eq!(lent.location(), Location::Cuda { card: 0, stream: 0 });
+    assert_eq!(lent.location(), MemoryLocation::Cuda { card: 0, stream: 0 });
     // SAFETY: a simulated card does not use the stream.
     unsafe { lent.export(lent.location()) }.unwrap();
     lent.unpin();
@@ -191,7 +192,7 @@ fn shared_memory_is_never_evicted_and_never_moves() {
 
     assert!(lent.pin_to("cuda0").is_ok() && lent.pin_to("cpu").is_err());
     // SAFETY: it is refused.
-    let moved = unsafe { lent.export(Location::Host) }.unwrap_err();
+    let moved = unsafe { lent.export(MemoryLocation::Host) }.unwrap_err();
     assert_eq!(moved.to_string(), "the tensor is shared on cuda0, and cannot move");
 }
 

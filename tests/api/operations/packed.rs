@@ -1,7 +1,7 @@
 //! The CPU keeps packed copies of weights that do not change, and never uses a stale one.
 
 use kernelyard::{
-    Constraints, DType, JobBuilder, Location, Mode, Result, Runtime, SharedMemory, Tensor,
+    Constraints, DType, JobBuilder, MemoryLocation, Mode, Result, Runtime, SharedMemory, Tensor,
 };
 
 use crate::support::{frozen, on, signed, until, values};
@@ -167,8 +167,9 @@ fn shared_weights_have_no_copy_whether_they_are_exported_or_imported() {
         layer.check_repeated(&rt);
         let len = layer.weights.shape().iter().product();
         // SAFETY: each job has ended before the test writes the memory.
-        let memory = unsafe { layer.weights.export(Location::Host) }.unwrap();
-        let again = SharedMemory::new(Location::Host, memory.address, DType::F32, memory.shape);
+        let memory = unsafe { layer.weights.export(MemoryLocation::Host) }.unwrap();
+        let again =
+            SharedMemory::new(MemoryLocation::Host, memory.address, DType::F32, memory.shape);
         // SAFETY: the same, and the export's owner outlives the jobs.
         let imported = unsafe { rt.import(again) }.unwrap();
         for (seed, weights) in [(3, layer.weights.clone()), (4, imported)] {
