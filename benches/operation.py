@@ -1,13 +1,15 @@
 """`@ky.operation` beside `triton.autotune`, and what the decorator adds to a call.
 
     python3 benches/operation.py                  # all of it, which needs Triton and a CUDA card
+    python3 benches/operation.py --every 3        # Triton's tuner gets only every third shape
     python3 benches/operation.py overhead         # needs only torch
 
-Each part runs in a process of its own, with an empty cache of Triton's and no profile.
+Each part runs alone, in a process of its own, with an empty cache of Triton's and no profile.
 """
 
 import argparse
 import gc
+import itertools
 import json
 import os
 import random
@@ -15,8 +17,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -39,6 +43,9 @@ WIDTH = 4096
 
 # Calls between two waits for the GPU, as in one step of a model.
 STEP = len(SHAPES)
+
+# The most seconds that each part learns for. The peer takes as long as it needs.
+PARTS = {"peer": 0.0, "shapes": 30.0, "lengths": 12.0, "exact": 10.0}
 
 Arguments = tuple[torch.Tensor, ...]
 
@@ -92,98 +99,123 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def on_device(function: Callable[[], object]) -> float:
-    """A call's time on the GPU alone, from a graph of several."""
-    function()
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        for _ in range(20):
-            function()
-        graph.capture_end()
-    times = []
-    for _ in range(7):
+def on_device(functions: Iterable[Callable[[], object]], repeats: int) -> list[float]:
+    """The time of each on the GPU alone, from graphs that repeat it, and that take turns."""
+    graphs, stream, pool = [], torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+    for function in functions:
+        function()
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.stream(stream):
+            graphs[-1].capture_begin(pool)
+            for _ in range(repeats):
+                function()
+            graphs[-1].capture_end()
+
+    def replay(graph: Any) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The first keeps the GPU busy while the host launches the second.
+        graph.replay()
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end))
-    return float(min(times))
+        return float(start.elapsed_time(end)) / 1e3 / repeats
+
+    rounds = [[replay(graph) for graph in graphs] for _ in range(9)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def peer(name: str, folder: Path) -> None:
+def peer(name: str, folder: Path, every: int) -> None:
     """Takes `triton.autotune` through the shapes once, and saves its choices."""
-    case, calls, chosen = OPERATIONS[name], arguments(name, SHAPES), []
-    tuned = triton.autotune(CONFIGS, key=["rows", "cols"])(case.kernel)
+    case, calls, chosen = OPERATIONS[name], arguments(name, SHAPES[::every]), []
+    tuned = partial(case.launch, tuner := triton.autotune(CONFIGS, ["rows", "cols"])(case.kernel))
     started, longest = time.perf_counter(), 0.0
     for each in calls:
-        longest = max(longest, step(lambda *it: case.launch(tuned, *it), [each]))
-        chosen.append(tuned.best_config.all_kwargs())
+        longest = max(longest, step(tuned, [each]))
+        chosen.append(tuner.best_config.all_kwargs())
     elapsed = time.perf_counter() - started
-    case.launch(tuned, *case.arguments(LENGTHS[len(LENGTHS) // 2], WIDTH))
-    saved = {"seconds": elapsed, "shapes": chosen, "lengths": tuned.best_config.all_kwargs()}
+    rounds = [seconds(lambda: step(tuned, calls)) for _ in range(101)]
+    tuned(*case.arguments(LENGTHS[len(LENGTHS) // 2], WIDTH))
+    saved = {"every": every, "shapes": chosen, "lengths": tuner.best_config.all_kwargs()}
     (folder / f"{name}.json").write_text(json.dumps(saved))
-    print(f"{name}, triton.autotune: {elapsed:.1f} s for the shapes, longest call {longest:.2f} s")
+    print(
+        f"{name}, triton.autotune: {elapsed:.1f} s for {len(calls)} shapes, longest call "
+        f"{longest:.2f} s. A round of those then takes {1e3 * statistics.median(rounds):.2f} ms"
+    )
 
 
-def operation_for(name: str, rt: ky.Runtime, any_shape: bool) -> ky.Operation[..., Any]:
-    case = OPERATIONS[name]
-    operation: ky.Operation[..., Any] = ky.operation(case.reference, runtime=rt)
+def operation_for(
+    name: str, rt: ky.Runtime, any_shape: bool, unserved: threading.local
+) -> ky.TunedFunction[..., Any]:
+    """`unserved.calls` counts each thread's calls of the reference."""
+    case, unserved.calls = OPERATIONS[name], 0
+
+    def reference(*tensors: torch.Tensor) -> torch.Tensor:
+        unserved.calls = getattr(unserved, "calls", 0) + 1
+        return case.reference(*tensors)
+
+    operation = ky.operation(reference, runtime=rt)
     operation.candidate(case.candidate, tune=CONFIGS, any_shape=any_shape)
     # The imports have left a full collection due, which would stall some call or other.
     gc.collect()
     return operation
 
 
-def shapes(name: str, folder: Path, any_shape: bool, limit: float | None) -> None:
-    """Serves the shapes in turn, for as long as the peer took unless the searches end first."""
-    case, calls = OPERATIONS[name], arguments(name, SHAPES)
+def shapes(name: str, folder: Path, any_shape: bool, limit: float) -> None:
+    """Serves all the shapes in turn, until the searches end or the time is up."""
+    case, calls, unserved = OPERATIONS[name], arguments(name, SHAPES), threading.local()
     saved = json.loads((folder / f"{name}.json").read_text())
     step(case.reference, calls)
-    reference = min(seconds(lambda: step(case.reference, calls)) for _ in range(5))
     with ky.Runtime(devices=["cuda"], profile=None) as rt:
-        operation, started = operation_for(name, rt, any_shape), time.perf_counter()
-        longest, all_served, is_searching = 0.0, None, True
-        while is_searching and time.perf_counter() - started < (limit or saved["seconds"]):
+        operation, started = operation_for(name, rt, any_shape, unserved), time.perf_counter()
+        longest, all_served, searching = 0.0, None, len(calls)
+        while searching and time.perf_counter() - started < limit:
             pause = time.perf_counter() + 1
             while time.perf_counter() < pause:
+                unserved.calls = 0
                 longest = max(longest, step(operation, calls))
+                if all_served is None and not unserved.calls:
+                    all_served = time.perf_counter() - started
             selections = [operation.explain(*each) for each in calls]
             served = sum(it.chosen.kernel == "candidate" for it in selections)
-            is_searching = any(it.searching for it in selections)
-            if all_served is None and served == len(calls):
-                all_served = time.perf_counter() - started
+            searching = sum(it.searching for it in selections)
         elapsed = time.perf_counter() - started
-
-        # The peer's choices are launched directly, so it pays nothing for its own wrapper.
-        def with_peers_choices() -> None:
-            for each, config in zip(calls, saved["shapes"], strict=True):
-                case.candidate(*each, **config)
-            torch.cuda.current_stream().synchronize()
-
-        with_peers_choices()
-        rounds = [
-            (seconds(with_peers_choices), seconds(lambda: step(operation, calls)))
-            for _ in range(101)
-        ]
-        peers, ours = (statistics.median(times) for times in zip(*rounds, strict=True))
-        ratios = [
-            on_device(lambda: case.candidate(*each, **config)) / on_device(lambda: operation(*each))  # noqa: B023
-            for each, config in zip(calls, saved["shapes"], strict=True)
-        ]
         when = "not all" if all_served is None else f"all after {all_served:.1f} s"
         print(
-            f"{name}, {any_shape=}: Triton serves {served} shapes "
-            f"({when}), longest call {1e3 * longest:.1f} ms, {rt.statistics().trials} trials. "
-            f"After {elapsed:.0f} s, {statistics.geometric_mean(ratios):.3f} of the peer's speed "
-            f"on the device (worst shape {min(ratios):.2f}), and {peers / ours:.3f} in a round. "
-            f"A round takes {1e3 * ours:.2f} ms, and the reference {1e3 * reference:.2f} ms"
+            f"{name}, {any_shape=}: Triton serves {served} shapes ({when}), longest call "
+            f"{1e3 * longest:.1f} ms. After {elapsed:.0f} s and {rt.statistics().trials} trials, "
+            f"{searching} searches are left."
         )
+        compare(case, operation, calls[:: saved["every"]], saved["shapes"])
 
 
-def lengths(name: str, folder: Path, limit: float | None) -> None:
+def compare(
+    case: Any, operation: Callable[..., Any], calls: list[Arguments], configs: list[Any]
+) -> None:
+    """The peer's choices are launched directly, so it pays nothing for its own wrapper."""
+    pairs = zip(calls, configs, strict=True)
+    peers = [partial(case.candidate, *each, **config) for each, config in pairs]
+    ours = [partial(operation, *each) for each in calls]
+    plain = [partial(case.reference, *each) for each in calls]
+
+    def in_turn(functions: list[Any]) -> None:
+        for function in functions:
+            function()
+
+    in_turn(peers)
+    wall = statistics.median(seconds(lambda: step(operation, calls)) for _ in range(101))
+    peer, own, reference = on_device([partial(in_turn, it) for it in (peers, ours, plain)], 4)
+    alone = [on_device(pair, 20) for pair in zip(peers, ours, strict=True)]
+    ratios = [peers / ours for peers, ours in alone]
+    print(
+        f"  Of the peer's speed on the device: {peer / own:.3f} in a round of its shapes, and "
+        f"{statistics.geometric_mean(ratios):.3f} with each alone (worst {min(ratios):.2f}). "
+        f"The reference is {reference / peer:.1f} times slower. "
+        f"With the host, a round takes {1e3 * wall:.2f} ms"
+    )
+
+
+def lengths(name: str, folder: Path, limit: float) -> None:
     """Serves lengths that it has never seen, beside the peer's choice for a middle length.
 
     It learns on the other lengths first. Those come round again only after 13,000 calls.
@@ -200,52 +232,78 @@ def lengths(name: str, folder: Path, limit: float | None) -> None:
                 for count in rows[first : first + STEP]
             ]
 
-    def direct(*each: torch.Tensor) -> Any:
-        return case.candidate(*each, **config)
-
+    direct = partial(case.candidate, **config)
+    step(case.reference, [whole])
     with ky.Runtime(devices=["cuda"], profile=None) as rt:
-        operation, started = operation_for(name, rt, True), time.perf_counter()
+        operation, started = operation_for(name, rt, True, threading.local()), time.perf_counter()
         learned, measured = rows[:-3000], rows[-3000:]
-        longest = 0.0
-        while time.perf_counter() - started < (limit or saved["seconds"]):
-            longest = max(longest, *(step(operation, calls) for calls in steps(learned)))
-        elapsed, peers, ours = time.perf_counter() - started, 0.0, 0.0
+        longest, peers, ours = 0.0, 0.0, 0.0
+        for calls in (it for _ in itertools.count() for it in steps(learned)):
+            longest = max(longest, step(operation, calls))
+            if time.perf_counter() - started > limit:
+                break
         step(direct, [*next(steps(learned)), whole])
         for calls in steps(measured):
-            peers += seconds(lambda: step(direct, calls))  # noqa: B023
-            ours += seconds(lambda: step(operation, calls))  # noqa: B023
+            peers += seconds(partial(step, direct, calls))
+            started = time.perf_counter()
+            longest = max(longest, step(operation, calls))
+            ours += time.perf_counter() - started
         print(
-            f"{name}, lengths that never repeat: after {elapsed:.0f} s, "
+            f"{name}, lengths that never repeat: after {limit:.0f} s, "
             f"{peers / ours:.3f} of the peer's speed, longest call {1e3 * longest:.1f} ms. "
             f"A call takes {1e6 * ours / len(measured):.0f} µs"
         )
 
 
+def run_part(part: str, name: str, folder: Path, given: argparse.Namespace) -> None:
+    limit = given.scale * PARTS[part]
+    torch.zeros(1, device="cuda").item()
+    print(flush=True)
+    if not sys.stdin.readline():
+        return
+    if part == "peer":
+        peer(name, folder, given.every)
+    elif part == "lengths":
+        lengths(name, folder, limit)
+    else:
+        shapes(name, folder, part == "shapes", limit)
+
+
+def run_parts(parts: list[str], folder: str) -> None:
+    """The processes start together, since that is slow. Each then waits for its turn."""
+    children = []
+    for name, part in itertools.product(OPERATIONS, parts):
+        command = [sys.executable, *sys.argv, "--child", part, name, folder]
+        environment = {**os.environ, "TRITON_CACHE_DIR": f"{folder}/{name}-{part}"}
+        pipe = subprocess.PIPE
+        children.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment))
+    for child in children:
+        assert child.stdout is not None
+        child.stdout.readline()
+    for child in children:
+        print(child.communicate(b"\n")[0].decode(), end="", flush=True)
+        if child.returncode:
+            sys.exit("a part has failed")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "part", nargs="?", choices=["overhead", "peer", "shapes", "exact", "lengths"]
-    )
-    parser.add_argument("name", nargs="?", choices=["rms_norm", "swiglu"])
-    parser.add_argument("--folder", type=Path, help="where the peer's choices are kept")
-    parser.add_argument("--seconds", type=float, help="to learn for, in place of the peer's time")
+    parser.add_argument("parts", nargs="*", help="any of overhead, shapes, lengths and exact")
+    parser.add_argument("--every", type=int, default=1, help="the peer tunes one shape in so many")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the time to learn")
+    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.part == "overhead":
-        return overhead()
-    if given.part == "peer":
-        return peer(given.name, given.folder)
-    if given.part == "lengths":
-        return lengths(given.name, given.folder, given.seconds)
-    if given.part:
-        return shapes(given.name, given.folder, given.part == "shapes", given.seconds)
-
-    overhead()
-    with tempfile.TemporaryDirectory() as folder:
-        for name in OPERATIONS:
-            for part in ("peer", "shapes", "exact", "lengths"):
-                environment = {**os.environ, "TRITON_CACHE_DIR": f"{folder}/{name}-{part}"}
-                command = [sys.executable, __file__, part, name, "--folder", folder]
-                subprocess.run(command, env=environment, check=True)
+    if unknown := set(given.parts) - {"overhead", *PARTS}:
+        parser.error(f"there is no part {unknown.pop()}")
+    if given.child:
+        part, name, folder = given.child
+        return run_part(part, name, Path(folder), given)
+    wanted = given.parts or ["overhead", *PARTS]
+    if "overhead" in wanted:
+        overhead()
+    if set(wanted) & set(PARTS):
+        with tempfile.TemporaryDirectory() as folder:
+            run_parts([it for it in PARTS if it == "peer" or it in wanted], folder)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ._native import (
     OutOfMemoryError,
     ShutDownError,
 )
-from ._operation import Operation, operation
+from ._operation import TunedFunction, operation
 from ._prepared import PreparedJob, submit_all
 from ._profile import Profile, Sample
 from ._quarantine import Quarantine
@@ -44,7 +44,6 @@ __all__ = [
     "Job",
     "KernelError",
     "Limits",
-    "Operation",
     "OutOfMemoryError",
     "PreparedJob",
     "Priority",
@@ -59,6 +58,7 @@ __all__ = [
     "Submitter",
     "Symbol",
     "Tensor",
+    "TunedFunction",
     "operation",
     "submit_all",
 ]

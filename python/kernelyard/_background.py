@@ -61,6 +61,11 @@ def sharing_the_gil() -> Iterator[None]:
                 sys.setswitchinterval(_usual_interval + 0.5e-6)
 
 
+def is_sharing() -> bool:
+    """Whether a task is running a kernel, and so takes turns with the other threads."""
+    return _sharing > 0
+
+
 def stop() -> None:
     """Ends the threads at exit, since Python aborts if it must kill one inside a library's code."""
     global is_stopping

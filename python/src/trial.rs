@@ -51,6 +51,19 @@ impl Trial {
         self.with(py, is_large(&inputs), |trial| trial.set_arguments(&inputs, &scalars))
     }
 
+    fn job_runs(&self, py: Python) -> PyResult<Vec<TrialRun>> {
+        self.with(py, false, |trial| Ok(trial.job_runs().into_iter().map(TrialRun).collect()))
+    }
+
+    fn needs_arguments(&self, py: Python) -> PyResult<bool> {
+        self.with(py, false, |trial| Ok(trial.needs_arguments()))
+    }
+
+    fn report_distances(&self, py: Python, times: Vec<f64>, distances: Vec<f64>) -> PyResult<bool> {
+        let times = durations(times)?;
+        self.with(py, false, |trial| trial.report_distances(&times, &distances))
+    }
+
     /// Raises `TimeoutError` if the selector has not answered in time. It may be called again.
     fn next_run(&self, py: Python, timeout: f64) -> PyResult<Option<TrialRun>> {
         let timeout = duration("timeout", Some(timeout))?;
@@ -68,8 +81,7 @@ impl Trial {
     }
 
     fn report(&self, py: Python, times: Vec<f64>, outputs: Vec<PyBuffer<u8>>) -> PyResult<()> {
-        let times = times.into_iter().map(|seconds| duration("a time", Some(seconds)));
-        let (times, outputs) = (times.collect::<PyResult<Vec<_>>>()?, slices(py, &outputs)?);
+        let (times, outputs) = (durations(times)?, slices(py, &outputs)?);
         self.with(py, is_large(&outputs), |trial| trial.report(&times, &outputs))
     }
 
@@ -104,6 +116,10 @@ impl Trial {
         let outcome = if is_slow { py.detach(work) } else { work() };
         outcome.ok_or_else(|| CallError::new_err("the trial is closed"))?.map_err(raise)
     }
+}
+
+fn durations(times: Vec<f64>) -> PyResult<Vec<Duration>> {
+    times.into_iter().map(|seconds| duration("a time", Some(seconds))).collect()
 }
 
 fn slices<'a>(py: Python<'a>, buffers: &'a [PyBuffer<u8>]) -> PyResult<Vec<&'a [u8]>> {

@@ -394,7 +394,7 @@ def test_tuning_ends_even_if_no_trial_can_run(cpu, monkeypatch):
         return row_sums(x)
 
     fussy.candidate(row_sums)
-    monkeypatch.setattr("kernelyard._operation.decorator.MAX_IDLE_CHECKS", 10)
+    monkeypatch.setattr("kernelyard._operation.tuning.MAX_IDLE_CHECKS", 10)
     assert fussy.tune(array(5, 7)).chosen.kernel == "fussy"
 
 

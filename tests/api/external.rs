@@ -140,6 +140,85 @@ fn the_fastest_right_variant_wins_within_the_budget_and_wrong_ones_never_serve()
 }
 
 #[test]
+fn a_shape_that_is_already_known_takes_up_the_proof_of_another() {
+    let (rt, tuned) = start(on("cpu").budget(0.0), "1");
+    let other = rt.selector(&problem(&rt, 2 * LEN), "cpu").unwrap();
+    let serve_other = || {
+        other.choose().unwrap().report(Some(Duration::from_micros(1800)));
+        other.explain().unwrap().chosen.kernel.clone()
+    };
+    assert!((0..20).all(|_| serve_other() == "plain"));
+    tuned.set_tuning(true).unwrap();
+    serve_until(&tuned, |it| !it.searching);
+    assert!((0..20).any(|_| serve_other() == "tiled"));
+}
+
+#[test]
+fn a_short_rival_is_timed_beside_the_winner_and_ranked_on_the_scale_of_jobs() {
+    let (_rt, selector) = start(on("cpu"), "1");
+    selector.set_tuning(true).unwrap();
+    // In trials, every kernel takes half as long as in jobs.
+    let in_job = |kernel: &ComputeKernel| launch(kernel, &[], 1.0).1 / 10;
+    let mut paired = Vec::new();
+    while selector.explain().unwrap().searching {
+        let choice = selector.choose().unwrap();
+        let time = in_job(choice.kernel());
+        choice.report(Some(time));
+        let Some(mut trial) = selector.trial(|_| true) else { continue };
+        if !trial.is_timing() {
+            run(trial);
+            continue;
+        }
+        let runs = trial.job_runs();
+        for run in &runs {
+            trial.report(&vec![in_job(run.kernel()) / 2; run.repeats() as usize], &[]).unwrap();
+        }
+        drop(trial);
+        if let [control, rival] = &runs[..] {
+            assert_eq!(control.kernel().template().name(), "tiled");
+            paired.push(rival.kernel().clone());
+        }
+        // Enough jobs for a new winner's time to be theirs alone.
+        for _ in 0..70 {
+            let choice = selector.choose().unwrap();
+            let time = in_job(choice.kernel());
+            choice.report(Some(time));
+            selector.explain().unwrap();
+        }
+    }
+    let selection = selector.explain().unwrap();
+    assert_eq!(selection.chosen.to_string(), "tiled A=3 B=2");
+    let rival = paired.iter().rfind(|it| it.template().name() == "tiled").unwrap();
+    let shown = selection.candidates().find(|it| rival.to_string().ends_with(&it.to_string()));
+    let ratio = shown.unwrap().time.unwrap().div_duration_f64(in_job(rival));
+    assert!((0.99..1.01).contains(&ratio), "{selection}");
+}
+
+#[test]
+fn distances_stand_for_outputs_only_within_the_tolerance() {
+    let (rt, selector) = start(on("cpu").budget(1.0), "1");
+    let mut trial = next_comparison(&selector);
+    let times = vec![Duration::from_micros(100); trial.job_runs().len()];
+    assert!(!trial.needs_arguments());
+    for distance in [1.01e-4, f64::NAN, f64::INFINITY, -1.0] {
+        assert!(!trial.report_distances(&times, &[distance]).unwrap());
+    }
+    assert!(trial.report_distances(&times, &[]).unwrap_err().to_string().contains("1 distances"));
+    assert!(trial.report_distances(&times, &[0.99e-4]).unwrap());
+    assert!(trial.report_distances(&times, &[0.0]).is_err());
+    // The rounds on generated data still follow.
+    assert!(!trial.next_run().unwrap().unwrap().is_on_job());
+    drop(trial);
+
+    let ranged = KERNELS.replace(r#"type = "f32" }"#, r#"type = "f32", range = [0, 4] }"#);
+    rt.replace(KernelFile::from_text("kernels.toml", &ranged)).unwrap();
+    let mut trial = next_comparison(&selector);
+    let times = vec![Duration::from_micros(100); trial.job_runs().len()];
+    let refusal = trial.report_distances(&times, &[0.0]).unwrap_err().to_string();
+    assert!(trial.needs_arguments() && refusal.contains("set_arguments"), "{refusal}");
+}
+
+#[test]
 fn a_winner_is_kept_for_its_device_until_its_version_changes() {
     let folder = tempfile::tempdir().unwrap();
     let builder = || on("gpu").profile(folder.path().join("profile.json"));

@@ -11,13 +11,19 @@ The runtime's selector makes every decision. This package describes a call to it
 | `layout`, `form` | A call's tensors and other arguments, apart from its sizes. |
 | `formula` | Turns `when` and `ranges` into a kernel file's expressions. |
 | `kernel` | A function, its parameters and its variants. |
+| `definition` | All that an operation's author has given. |
 | `signature` | Registers a form as an operation. |
-| `runner`, `trials` | Run variants on copies, and watch for cheating. |
+| `runner` | Runs variants on copies, and watches for cheating. |
+| `distance` | Measures how far apart two outputs are, where they lie. |
+| `timing` | Times jobs and trials, on the caller's thread. |
+| `trials` | Makes first runs, proofs and audits, in the background. |
 | `problem` | Serves the calls that are timed, or that come with a trial. |
+| `index` | Finds each call's problem. |
+| `tuning` | Learns a call ahead of time. |
 | `compiled` | Takes the place of a call inside `torch.compile`. |
 | `decorator` | The public class, and the path of an ordinary call. |
 """
 
-from .decorator import Operation, operation
+from .decorator import TunedFunction, operation
 
-__all__ = ["Operation", "operation"]
+__all__ = ["TunedFunction", "operation"]

@@ -34,12 +34,13 @@ def call(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 @allow_in_graph  # type: ignore[misc, untyped-decorator, unused-ignore]
 def _opaque(number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Dynamo puts this in the graph as it is, and calls it first on tensors that hold no data."""
-    from .decorator import OPERATIONS
+    from .decorator import FUNCTIONS
 
-    operation = OPERATIONS[guard_scalar(number)]
+    operation = FUNCTIONS[guard_scalar(number)]
+    definition = operation._index.definition
     leaves: list[Any] = []
     owners: list[str] = []
-    named = (*zip(operation._names_for(args), args, strict=False), *kwargs.items())
+    named = (*zip(definition.names_for(args), args, strict=False), *kwargs.items())
     for name, value in named:
         flatten(_plain(value), leaves)
         owners += [name] * (len(leaves) - len(owners))
@@ -50,7 +51,7 @@ def _opaque(number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     key = operation._number, nesting, tuple(types), constants
     if key not in _operators:
         written = [
-            kind == "Tensor" and it in operation._writes
+            kind == "Tensor" and it in definition.writes
             for it, kind in zip(owners, types, strict=True)
         ]
         _operators[key] = _define(operation, nesting, leaves, types, written)

@@ -78,6 +78,10 @@ class CupyDevice(CudaDevice):
     def download(self, buffer: Array) -> NDArray[np.uint8]:
         return np.asarray(buffer.get())
 
+    def count_non_zero(self, floats: Array) -> Array:
+        # As floats, CuPy would take subnormal numbers for zeros.
+        return (floats.view(f"u{floats.itemsize}") != 0).sum()
+
     def is_capturing(self) -> bool:
         return bool(self.current_stream().is_capturing())
 

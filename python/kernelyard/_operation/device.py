@@ -93,6 +93,14 @@ class Device:
     def download(self, buffer: Array) -> NDArray[np.uint8]:
         return np.asarray(buffer)
 
+    def widened(self, floats: Array) -> Array:
+        """The same numbers in f32, unless they are in f64."""
+        return floats if floats.itemsize >= 4 else floats.astype(np.float32)
+
+    def count_non_zero(self, floats: Array) -> Array:
+        """It may count -0 too."""
+        return (floats != 0).sum()
+
     # The library's own state.
 
     def tracks_gradients(self) -> bool:
@@ -128,6 +136,10 @@ class Device:
 
     def has_passed(self, mark: Mark) -> bool:
         return True
+
+    def is_late(self, start: Mark) -> bool:
+        """Whether the device has begun what was just enqueued, and so may have waited for it."""
+        return self.is_asynchronous and self.has_passed(start)
 
     def wait(self, mark: Mark) -> None:
         pass

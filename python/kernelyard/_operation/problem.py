@@ -8,8 +8,8 @@ from .._function import describe_failure
 from .._selection import Candidate, Selection, read_selection
 from .._version import Binding
 from .form import leaves_of, overlap
-from .runner import GATE_SECONDS
 from .signature import Signature, Variant
+from .timing import JobTimer, refuse_timing, run_timing
 from .trials import FirstRun, Trials, compile_key
 
 Usual = tuple[int, Callable[..., Any], list[Binding]]
@@ -25,6 +25,7 @@ class Problem:
         self.choose = self.selector.choose
         self.usual: Usual = _NO_VARIANT, signature.reference.call, []
         self._sizes = sizes
+        self._timer: JobTimer | None = None
 
     def serve(self, launch: _native.Launch, args: Any, kwargs: Any) -> Any:
         if _log.pending_warnings:
@@ -48,18 +49,14 @@ class Problem:
             bindings = variant.version.bindings + signature.reference.version.bindings
             self.usual = launch.id, call, bindings
 
-        is_timed = launch.is_timed and may_learn
-        if is_timed and device.is_idle():
-            device.delay(GATE_SECONDS)
-        start = device.mark() if is_timed else None
         try:
+            if launch.is_timed and may_learn:
+                self._timer = self._timer or JobTimer(device)
+                return self._timer.run(launch, call, args, kwargs)
             result = call(*args, **kwargs)
         except Exception as error:
             return self.recover(error, launch.id, call, args, kwargs)
-        if is_timed:
-            device.report_time(launch, start, device.mark())
-        else:
-            launch.report(None)
+        launch.report(None)
         return result
 
     def recover(
@@ -100,10 +97,21 @@ class Problem:
         self, launch: _native.Launch, variant: Variant, args: Any, kwargs: Any
     ) -> None:
         first = self._first_run(variant, True, args, kwargs)
-        if first is not None and (trial := self.selector.take_trial(launch)):
-            Trials(self.signature, self._sizes, leaves_of(args, kwargs)).start(
-                trial, variant, first
-            )
+        if first is None or (trial := self.selector.take_trial(launch)) is None:
+            return
+        signature, sizes, leaves = self.signature, self._sizes, leaves_of(args, kwargs)
+        if not trial.is_timing:
+            Trials(signature, sizes, leaves).start_comparison(trial)
+        elif first.failure is not None:
+            refuse_timing(trial, first.failure)
+        else:
+            controls = (signature.variant(run.variant()) for run in trial.job_runs()[:-1])
+            variants = [it if it and self._has_run(it) else None for it in controls]
+            run_timing(trial, signature, sizes, leaves, [*variants, variant], first.seconds or 0)
+
+    def _has_run(self, variant: Variant) -> bool:
+        first = self._first_run(variant, False, (), {})
+        return first is not None and first.failure is None
 
     def _serving(self, variant: Variant) -> Callable[..., Any]:
         signature, device = self.signature, self.signature.form.device

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .. import _background
 from .._function import describe_failure
 from .device import Array, Mark
-from .form import Form, Output, Result, overlap, result_of
+from .form import Call, Form, Output, Result, overlap, result_of
 from .signature import Signature, Variant
 
 # Before and after each copy. A kernel that overruns its tensor a little then reads poison, and
@@ -16,8 +17,12 @@ GUARD_BYTES = 512
 # How long a device is held back while a compared run is enqueued.
 RACE_SECONDS = 1e-3
 
-# The same for a timed run. It covers a launch or two, so that their host time is not counted.
-GATE_SECONDS = 40e-6
+# The same for a timed run: for its marks, and for each call. A call's host time beyond that counts.
+MARKS_SECONDS = 40e-6
+CALL_SECONDS = 40e-6
+
+# The host is up to this much slower while another thread takes turns with it.
+SHARED_SLOWDOWN = 3
 
 # Freed memory is poisoned in up to this many blocks for each result, and this many bytes in all.
 SCRUBBED_BLOCKS = 8
@@ -65,18 +70,23 @@ def unpacked(form: Form, sizes: Sequence[int], leaves: Sequence[Any]) -> list[An
     return unpacked
 
 
-def timed_runs(
-    form: Form, call: Callable[..., Any], leaves: Sequence[Any], repeats: int
-) -> list[tuple[Mark, Mark]]:
-    """Enqueues runs on leaves that are copies already."""
-    device, (args, kwargs), marks = form.device, form.call(leaves), []
-    for _ in range(repeats):
-        device.delay(GATE_SECONDS)
-        start = device.mark()
-        result = _attempt(form, call, args, kwargs)
-        marks.append((start, device.mark()))
-        del result
-    return marks
+def gate_seconds(calls: int) -> float:
+    slowdown = SHARED_SLOWDOWN if _background.is_sharing() else 1
+    return slowdown * (MARKS_SECONDS + calls * CALL_SECONDS)
+
+
+def timed_run(
+    form: Form, function: Callable[..., Any], call: Call, burst: int = 1
+) -> tuple[Mark, Mark]:
+    """Enqueues some calls between two marks. Their tensors are copies already."""
+    device = form.device
+    device.delay(gate_seconds(burst))
+    start = device.mark()
+    for _ in range(burst - 1):
+        _attempt(form, function, *call)
+    # It is freed only after the mark, as a job's is.
+    _result = _attempt(form, function, *call)
+    return start, device.mark()
 
 
 class Runner:
@@ -94,7 +104,8 @@ class Runner:
     def time(
         self, variant: Variant, sizes: tuple[int, ...], leaves: Sequence[Any], repeats: int
     ) -> list[float]:
-        marks = timed_runs(self._form, variant.call, self._copies_at(sizes).fill(leaves), repeats)
+        call = self._form.call(self._copies_at(sizes).fill(leaves))
+        marks = [timed_run(self._form, variant.call, call) for _ in range(repeats)]
         self._device.wait(marks[-1][1])
         return [self._device.seconds(*pair) for pair in marks]
 

@@ -1,9 +1,8 @@
 """Registers the calls of one form as an operation, whose kernels are all `external`."""
 
-import inspect
 import json
 import re
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,14 +10,13 @@ from typing import Any
 from .. import _native
 from .._function import call_by_name, describe_failure
 from .._version import Version
+from .definition import Definition
 from .device import Array, Unsupported
 from .form import Constant, Form, Result, Variable, overlap, result_of
 from .formula import TensorTerms, Term, expression
 from .kernel import Kernel
 from .keys import DEVICES
 from .layout import Layout, Sizes
-
-Range = tuple[float, float] | Callable[..., tuple[Any, Any]]
 
 # Once a size has had more values than this, nearby ones share a plan. Making a plan takes far
 # longer than a short kernel does, and lengths that never repeat would each need one.
@@ -28,18 +26,6 @@ MAX_EXACT_VALUES = 64
 MAX_ARGUMENTS = 64
 
 _RESERVED = re.compile(r"(d|gap|result)\d*|[fiu]\d+|bf16|bool|true|false|(max|supports|pass)_.*")
-
-
-@dataclass(frozen=True)
-class Definition:
-    """All that an operation's author has given."""
-
-    parameters: inspect.Signature
-    kernels: tuple[Kernel, ...]
-    """The reference is first."""
-    writes: tuple[str, ...]
-    ranges: Mapping[str, Range]
-    tolerance: float | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +58,8 @@ class Signature:
         self.size_names = [f"gap{it}" if it in self.gaps else f"d{it}" for it in range(count)]
         self.first_runs: dict[Hashable, Any] = {}
         """What `trials` knows of each variant that it has run, by the kind of its sizes."""
+        self.has_compared = False
+        """Whether any outputs have been compared on the device."""
 
         self._versions = {kernel.name: kernel.version() for kernel in definition.kernels}
         self._bindings = [it for version in self._versions.values() for it in version.bindings]
@@ -80,6 +68,7 @@ class Signature:
         self._bucketed: list[str] = []
         self.result, outputs = result_of(value, leaves)
         self._check(self.result, outputs, leaves)
+        self.output_dtypes = [it.dtype for it in (*[leaves[at] for at in self.written], *outputs)]
         self.name = self._describe()
         self._arguments = self._declare_arguments(sizes, leaves, outputs)
         self._kernels = [self._declare_kernel(kernel, leaves) for kernel in definition.kernels]

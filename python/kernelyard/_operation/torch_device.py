@@ -116,6 +116,9 @@ class TorchDevice(Device):
     def download(self, buffer: Array) -> NDArray[np.uint8]:
         return np.asarray(buffer.cpu().numpy())
 
+    def widened(self, floats: Array) -> Array:
+        return floats if floats.itemsize >= 4 else floats.float()
+
     def tracks_gradients(self) -> bool:
         return bool(_is_grad_enabled())
 

@@ -1,18 +1,19 @@
-"""Makes a variant's first run, and the runs that the selector's trials ask for."""
+"""Makes a variant's first run, and the runs of proofs and audits, in the background."""
 
 import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .. import _background, _native
+from .device import Array
+from .distance import distance
 from .form import Constant, Variable
-from .runner import Copies, Failure, Runner, timed_runs, unpacked
+from .runner import Failure, Runner, unpacked
 from .signature import Signature, Variant
 
 # After a first run that showed nothing, as when memory ran out.
@@ -26,6 +27,9 @@ MAX_FIRST_RUNS = 1 << 16
 
 # Each compile slows the caller's thread through the GIL, so there is one at a time.
 _compiling = threading.Lock()
+
+Made = tuple[list[float], list[Array]]
+"""A run's times, and a buffer for each output that is compared."""
 
 
 @dataclass
@@ -72,11 +76,8 @@ class Trials:
 
         self._in_background(lambda buffers: self._first_run(variant, first, buffers), end)
 
-    def start(self, trial: _native.Trial, variant: Variant, first: FirstRun) -> None:
-        if trial.is_timing:
-            self._time(trial, variant, first)
-        else:
-            self._in_background(lambda buffers: self._compare(trial, buffers), trial.close)
+    def start_comparison(self, trial: _native.Trial) -> None:
+        self._in_background(lambda buffers: self._compare(trial, buffers), trial.close)
 
     def _in_background(self, work: Callable[[list[Any]], None], end: Callable[[], None]) -> None:
         """Copies the call's tensors now, for work that comes later. `end` is called in any case."""
@@ -105,98 +106,94 @@ class Trials:
                 raise
 
     def _first_run(self, variant: Variant, first: FirstRun, buffers: list[Any]) -> None:
-        runner, leaves = Runner(self._signature), unpacked(self._form, self._sizes, buffers)
+        signature = self._signature
+        runner, leaves = Runner(signature), unpacked(self._form, self._sizes, buffers)
         with _background.sharing_the_gil():
             try:
-                runner.run(self._signature.reference, self._sizes, leaves)
+                expected = runner.run(signature.reference, self._sizes, leaves)[1]
             except Failure as failure:
                 # If it raised, the fault lies with this call's arguments.
                 if failure.is_broken_rule:
                     first.failure = str(failure)
                 return
             try:
-                runner.run(variant, self._sizes, leaves)
+                outputs = runner.run(variant, self._sizes, leaves)[1]
+                # A library may compile or load code to compare, and no proof should pay for that.
+                if not signature.has_compared:
+                    for output in outputs:
+                        output[...] = 0
+                    self._distances([expected, outputs])
+                    signature.has_compared = True
                 first.seconds = runner.time(variant, self._sizes, leaves, 1)[0]
             except Failure as failure:
                 first.failure = str(failure)
 
-    def _time(self, trial: _native.Trial, variant: Variant, first: FirstRun) -> None:
-        """It runs in line with the caller's own work, which would spoil the time from beside it."""
-        device, started, run = self._device, time.perf_counter(), trial.next_run(0)
-        if run is None or first.failure is not None:
-            with closing(trial):
-                return trial.report_failure(first.failure or "")
-        if (first.seconds or 0) * run.repeats > self._signature.max_trial:
-            with closing(trial):
-                return trial.report([first.seconds or 0], [])
-        try:
-            with device.in_line(), device.in_mode(self._form.mode[0]):
-                began = device.mark()
-                copies = Copies(self._form, self._sizes).fill(self._leaves)
-                marks = timed_runs(self._form, variant.call, copies, run.repeats)
-        except BaseException as error:
-            with closing(trial):
-                if isinstance(error, Failure):
-                    trial.report_failure(str(error))
-                elif not isinstance(error, device.out_of_memory):
-                    raise
-            return
-        host_seconds = time.perf_counter() - started
-
-        def report() -> None:
-            with closing(trial), device.in_background():
-                device.wait(marks[-1][1])
-                times = [device.seconds(*pair) for pair in marks]
-                trial.charge(max(host_seconds, device.seconds(began, marks[-1][1])) - sum(times))
-                trial.report(times, [])
-
-        if device.is_asynchronous:
-            _background.run(report)
-        else:
-            report()
-
     def _compare(self, trial: _native.Trial, buffers: list[Any]) -> None:
         """Makes every run of a proof or an audit."""
-        signature, device = self._signature, self._device
-        kinds = zip(signature.names, self._form.leaves, buffers, strict=True)
-        trial.set_arguments(
-            [device.download(buffers[index]) for index, _ in self._form.tensors()],
-            {name: value for name, kind, value in kinds if isinstance(kind, Variable)},
-        )
-        runner, job = Runner(signature), unpacked(self._form, self._sizes, buffers)
-        compiled = set()
-        while (run := _next_run(trial)) and (variant := signature.variant(run.variant())):
+        runner, compiled = Runner(self._signature), set()
+        if not self._compare_on_job(trial, runner, buffers):
+            return
+        while (run := _next_run(trial)) and (variant := self._signature.variant(run.variant())):
             with _background.sharing_the_gil():
-                sizes, leaves = (self._sizes, job) if run.is_on_job else self._generated(run)
+                sizes, leaves = self._generated(run)
                 key = compile_key(variant, sizes)
                 try:
                     # No compile is charged to the budget, and no time may include one.
-                    if not (variant.is_reference or run.is_on_job or key in compiled):
+                    if not (variant.is_reference or key in compiled):
                         compiled.add(key)
                         runner.time(variant, sizes, leaves, 1)
-                    self._make_run(trial, run, runner, variant, sizes, leaves)
+                    self._report(trial, _make_run(trial, run, runner, variant, sizes, leaves))
                 except Failure as failure:
-                    if variant.is_reference and run.is_on_job:
-                        return
                     trial.report_failure(str(failure))
 
-    def _make_run(
-        self,
-        trial: _native.Trial,
-        run: _native.TrialRun,
-        runner: Runner,
-        variant: Variant,
-        sizes: tuple[int, ...],
-        leaves: list[Any],
-    ) -> None:
-        """The budget pays for the run, and for the work around it, which needs the GIL."""
-        started = time.thread_time()
-        if run.is_compared:
-            seconds, outputs = runner.run(variant, sizes, leaves)
-            times = [seconds]
-        else:
-            times, outputs = runner.time(variant, sizes, leaves, run.repeats), []
-        trial.charge(time.thread_time() - started - sum(times))
+    def _compare_on_job(self, trial: _native.Trial, runner: Runner, buffers: list[Any]) -> bool:
+        """Returns whether the trial can go on.
+
+        A job may be large, so it is downloaded only if its outputs do not plainly agree.
+        """
+        job = unpacked(self._form, self._sizes, buffers)
+        made: list[Made] = []
+        for run in trial.job_runs():
+            if (variant := self._signature.variant(run.variant())) is None:
+                return False
+            try:
+                with _background.sharing_the_gil():
+                    made.append(_make_run(trial, run, runner, variant, self._sizes, job))
+            except Failure as failure:
+                if not variant.is_reference:
+                    for earlier in made:
+                        self._report(trial, earlier)
+                    trial.report_failure(str(failure))
+                return False
+
+        if has_arguments := trial.needs_arguments():
+            self._set_arguments(trial, buffers)
+        if not made:
+            return True
+        started = time.perf_counter()
+        distances = self._distances([outputs for _, outputs in made])
+        trial.charge(time.perf_counter() - started)
+        if not trial.report_distances([times[0] for times, _ in made], distances):
+            if not has_arguments:
+                self._set_arguments(trial, buffers)
+            for each in made:
+                self._report(trial, each)
+        return True
+
+    def _distances(self, runs: list[list[Array]]) -> list[float]:
+        """Takes each run's outputs, the reference's first."""
+        by_output = zip(self._signature.output_dtypes, *runs, strict=True)
+        return [distance(self._device, dtype, first, rest) for dtype, first, *rest in by_output]
+
+    def _set_arguments(self, trial: _native.Trial, buffers: list[Any]) -> None:
+        kinds = zip(self._signature.names, self._form.leaves, buffers, strict=True)
+        trial.set_arguments(
+            [self._device.download(buffers[index]) for index, _ in self._form.tensors()],
+            {name: value for name, kind, value in kinds if isinstance(kind, Variable)},
+        )
+
+    def _report(self, trial: _native.Trial, made: Made) -> None:
+        times, outputs = made
         trial.report(times, [self._device.download(output) for output in outputs])
 
     def _generated(self, run: _native.TrialRun) -> tuple[tuple[int, ...], list[Any]]:
@@ -218,6 +215,25 @@ class Trials:
                 run.read(name, host)
                 leaves.append(self._device.upload(host))
         return sizes, unpacked(self._form, sizes, leaves)
+
+
+def _make_run(
+    trial: _native.Trial,
+    run: _native.TrialRun,
+    runner: Runner,
+    variant: Variant,
+    sizes: tuple[int, ...],
+    leaves: list[Any],
+) -> Made:
+    """The budget pays for the run, and for the work around it, which needs the GIL."""
+    started = time.thread_time()
+    if run.is_compared:
+        seconds, outputs = runner.run(variant, sizes, leaves)
+        times = [seconds]
+    else:
+        times, outputs = runner.time(variant, sizes, leaves, run.repeats), []
+    trial.charge(time.thread_time() - started - sum(times))
+    return times, outputs
 
 
 def _next_run(trial: _native.Trial) -> _native.TrialRun | None:

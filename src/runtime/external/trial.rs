@@ -8,7 +8,7 @@ use kernelyard_core::device::link::trial_transfer_seconds;
 use kernelyard_core::selector::duration;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::data::JobData;
+use crate::data::{JobData, accepts_distance};
 use crate::error::{Error, Result, suggest};
 use crate::host::{Bytes, HostBuffer};
 use crate::kernel::{ComputeKernel, Operation, Scalars, Value};
@@ -50,17 +50,12 @@ impl Trial {
         selector: mpsc::UnboundedSender<SelectorMessage>,
     ) -> Self {
         let is_timing = matches!(trial.purpose, TrialPurpose::Timing);
-        let mut outcome = TrialOutcome::empty(trial);
-        // Audits never end, so they also pay for the work that delays no job: moving and comparing.
-        if matches!(outcome.trial.purpose, TrialPurpose::Audit(_)) {
-            let bytes = outcome.trial.steps.iter().map(|it| it.kernel.problem().output_bytes());
-            outcome.cost = duration(bytes.map(|it| trial_transfer_seconds(it as u64)).sum());
-        }
-        Self { selector, is_timing, state: State::Running(outcome.into()) }
+        Self { selector, is_timing, state: State::Running(TrialOutcome::empty(trial).into()) }
     }
 
-    /// Whether it is one run on the job's data, for its time alone. Other work would spoil that time,
-    /// so make the run in line with the job. Any other trial is best left to another thread.
+    /// Whether it only times runs on the job's data: the candidate's, and perhaps before it the serving
+    /// one's. Other work would spoil those times, so make the runs in line with the job. Any other trial
+    /// is best left to another thread.
     pub fn is_timing(&self) -> bool {
         self.is_timing
     }
@@ -89,6 +84,59 @@ impl Trial {
         }
         outcome.job = Some(job);
         Ok(())
+    }
+
+    /// The runs on the job's data that have yet to be reported, for those who would make them together.
+    /// [`Self::next_run`] gives the same ones first. In a proof or an audit, the reference's is first.
+    pub fn job_runs(&self) -> Vec<TrialRun> {
+        let State::Running(outcome) = &self.state else { return Vec::new() };
+        let left = outcome.trial.steps.iter().skip(outcome.steps.len());
+        left.filter(|step| step.data.is_none()).flat_map(TrialRun::new).collect()
+    }
+
+    /// Whether it needs [`Self::set_arguments`] even if [`Self::report_distances`] succeeds. It does if
+    /// the signature has a `range` or `data`.
+    pub fn needs_arguments(&self) -> bool {
+        let State::Running(outcome) = &self.state else { return false };
+        !self.is_timing && JobData::is_restricted(outcome.trial.problem.operation())
+    }
+
+    /// Reports all the [runs on the job](Self::job_runs) of a proof or an audit without their outputs,
+    /// if you have compared those where they are. `times` has one for each run.
+    ///
+    /// `distances` has one for each output: the greatest of any run of the candidate. It is 0 if the
+    /// bytes equal the reference's. Otherwise it is at least the greatest
+    /// `|got - expected| / max(|expected|, median)`, where `median` is that of the magnitudes of the
+    /// reference's finite, non-zero elements. There must be such elements.
+    ///
+    /// Returns `false`, and does nothing, unless that is enough to show agreement. Then report each run.
+    pub fn report_distances(&mut self, times: &[Duration], distances: &[f64]) -> Result<bool> {
+        let (runs, needs_arguments) = (self.job_runs(), self.needs_arguments());
+        let outcome = self.awaited()?;
+        let is_whole = outcome.steps.is_empty() && runs.iter().all(TrialRun::is_compared);
+        let (true, Some(first)) = (is_whole, runs.first()) else {
+            return Err(Error::call("distances stand for all the compared runs on a job"));
+        };
+        let problem = first.kernel.problem();
+        let outputs = Vec::from_iter(problem.operation().outputs().filter(|it| problem.has(it)));
+        if (times.len(), distances.len()) != (runs.len(), outputs.len()) {
+            let (runs, outputs) = (runs.len(), outputs.len());
+            return Err(Error::call(format!(
+                "{problem}: expected {runs} times, {outputs} distances"
+            )));
+        }
+        if needs_arguments && outcome.job.is_none() {
+            return Err(Error::call(format!("{problem}: call `set_arguments` first")));
+        }
+        for (arg, &distance) in outputs.into_iter().zip(distances) {
+            if !accepts_distance(arg, problem, distance)? {
+                return Ok(false);
+            }
+        }
+        for time in times {
+            self.add_step(&[*time], StepOutcome { is_near: true, ..StepOutcome::default() })?;
+        }
+        Ok(true)
     }
 
     /// The run to make now, or `None` once the trial has ended. Between stages, it waits while the
@@ -136,10 +184,21 @@ impl Trial {
                 }
             }
         }
+        // Audits never end, so they also pay for the work that delays no job: moving and comparing.
+        if matches!(outcome.trial.purpose, TrialPurpose::Audit(_)) {
+            let transfer = duration(trial_transfer_seconds(problem.output_bytes() as u64));
+            self.charge(transfer);
+        }
+        self.add_step(times, StepOutcome { outputs: kept, ..StepOutcome::default() })
+    }
+
+    fn add_step(&mut self, times: &[Duration], mut step: StepOutcome) -> Result<()> {
+        let outcome = self.awaited()?;
         // A proof runs beside the application's own work, so its candidate is not ranked by that.
-        let is_ranked = !matches!(outcome.trial.purpose, TrialPurpose::Proof(..));
-        let ranked = if is_ranked || outcome.steps.is_empty() { times.into() } else { Vec::new() };
-        outcome.steps.push(StepOutcome { times: ranked, outputs: kept, error: None });
+        if !matches!(outcome.trial.purpose, TrialPurpose::Proof(..)) || outcome.steps.is_empty() {
+            step.times = times.into();
+        }
+        outcome.steps.push(step);
         times.iter().for_each(|&time| self.charge(time));
         Ok(())
     }

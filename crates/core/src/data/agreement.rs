@@ -187,6 +187,24 @@ impl Column<'_> {
     }
 }
 
+/// Whether an output's rule surely accepts all of its elements, given only their distance from the
+/// reference's. That is 0 for equal bytes, and otherwise at least the greatest
+/// `|got - expected| / max(|expected|, median)`, with the median that [`typical_size`] rounds up.
+pub fn accepts_distance(arg: &TensorArg, problem: &Problem, distance: f64) -> Result<bool> {
+    /// Leaves room for the rounding of a distance that was computed in f32.
+    const MARGIN: f64 = 1.0 - 1e-5;
+
+    let (compare, dtype) = (&arg.compare, problem.dtype(arg));
+    let tolerance = match &compare.tolerance {
+        Some(formula) => formula.number(problem.frame())?,
+        None => default_tolerance(dtype),
+    };
+    // These change the scale, or which elements are paired.
+    let is_plain = compare.scale.is_none() && compare.count.is_none() && !compare.any_order;
+    let is_within = (0.0..=tolerance * MARGIN).contains(&distance);
+    Ok(distance == 0.0 || (dtype.is_float() && is_plain && is_within))
+}
+
 impl AgreementRule {
     pub fn new(arg: &TensorArg, problem: &Problem, wanted: Column<'_>) -> Result<Self> {
         let (compare, dtype) = (&arg.compare, wanted.field.dtype);

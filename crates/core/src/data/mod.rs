@@ -15,7 +15,7 @@ mod spec;
 mod views;
 mod violations;
 
-pub use agreement::Outputs;
+pub use agreement::{Outputs, accepts_distance};
 pub use generate::{JobData, Piece, in_order};
 pub use pattern::Pattern;
 pub use rounding::{Discrepancy, Mismatch, RoundingVerdict};

@@ -4,10 +4,18 @@ use super::JobData;
 use super::generate::Input;
 use super::pattern::NumberSpec;
 use crate::error::Result;
-use crate::kernel::Problem;
 use crate::kernel::operation::{Data, Role};
+use crate::kernel::{Operation, Problem};
 
 impl JobData {
+    /// Whether an operation says anything of its jobs' data, so that a proof or an audit reads that
+    /// data even where the outputs agree.
+    pub fn is_restricted(operation: &Operation) -> bool {
+        let mut tensors = operation.tensors().iter();
+        tensors.any(|arg| arg.limits.is_some() || arg.data.is_some() || arg.below.is_some())
+            || operation.scalars().iter().any(|arg| arg.role == Role::Value && arg.limits.is_some())
+    }
+
     /// The name of each argument that violates its `range` or its `data`, with a description.
     pub fn signature_violations(&self, problem: &Problem) -> Result<Vec<(String, String)>> {
         let mut broken = Vec::new();

@@ -128,6 +128,9 @@ pub struct StepOutcome {
     pub times: Vec<Duration>,
     /// If outputs were kept, the written arguments in the signature's order, then any loop counter.
     pub outputs: Vec<HostBuffer>,
+    /// Whether the application has found its outputs so near the reference's that they surely agree.
+    /// If that holds for all the steps on a job, none of them has outputs.
+    pub is_near: bool,
     /// The error, if this step's kernel failed.
     pub error: Option<Error>,
 }

@@ -163,6 +163,13 @@ impl Verifier {
         comparison: &ComparisonSpec,
         outcome: &TrialOutcome,
     ) -> OrVerdict<(RoundOutcome, Problem)> {
+        if let ([first, _, ..], None) = (&outcome.trial.steps[..], &outcome.failure)
+            && outcome.steps.len() == outcome.trial.steps.len()
+            && outcome.steps.iter().all(|step| step.is_near)
+        {
+            self.agreed_rounds += 1;
+            return Ok((RoundOutcome::Agreed, first.kernel.problem().clone()));
+        }
         let (Some(data), None) = (&outcome.job, &outcome.failure) else {
             let failure = outcome.failure.clone().unwrap_or(Error::kernel("no job was compared"));
             return Err(self.verdict_for_failure(outcome, &failure));

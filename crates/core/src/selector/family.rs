@@ -2,7 +2,7 @@
 //! times from which a new shape is predicted.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use parking_lot::RwLock;
 
@@ -26,6 +26,7 @@ pub(crate) struct Family {
     operation: String,
     devices: Vec<RwLock<PerDevice>>,
     has_new_proofs: AtomicBool,
+    proof_count: AtomicU32,
     /// Whether a reference has lost its device on generated data.
     is_unseedable: AtomicBool,
 }
@@ -56,6 +57,7 @@ impl Family {
             operation: operation.into(),
             devices: restored.into_iter().map(RwLock::new).collect(),
             has_new_proofs: AtomicBool::new(false),
+            proof_count: AtomicU32::new(0),
             is_unseedable: AtomicBool::new(false),
         }
     }
@@ -80,6 +82,13 @@ impl Family {
         known.history.add_variant(kernel.identity(), kernel);
         known.proofs.record(kernel, reference_key, passed);
         self.has_new_proofs.store(true, Ordering::Relaxed);
+        let is_general = passed.long && kernel.template().any_shape();
+        self.proof_count.fetch_add(is_general.into(), Ordering::Relaxed);
+    }
+
+    /// How many proofs that cover every shape this process has recorded.
+    pub fn proof_count(&self) -> u32 {
+        self.proof_count.load(Ordering::Relaxed)
     }
 
     pub fn coverage(

@@ -183,7 +183,7 @@ pub(super) fn run_trial(trial: Trial, run: &mut impl Script) -> TrialResult {
     for step in &trial.steps {
         let times: Option<Vec<_>> = (0..step.runs).map(|_| run(&step.kernel, true)).collect();
         let error = if times.is_none() { Some(Error::kernel("it failed")) } else { None };
-        steps.push(StepOutcome { times: times.unwrap_or_default(), outputs: Vec::new(), error });
+        steps.push(StepOutcome { times: times.unwrap_or_default(), error, ..Default::default() });
     }
     let mut cost: Duration = steps.iter().flat_map(|step| &step.times).sum();
     let job = trial.steps.last().map(|step| step.kernel.problem().clone()).map(Box::new);

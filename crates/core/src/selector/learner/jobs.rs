@@ -28,6 +28,10 @@ impl Learner {
         if value.earned < 0.0 {
             self.fall_back_if_in_debt(index, sample);
         }
+        if self.problems[index].tuner.take_up_proofs(sample.device, &self.context) {
+            self.count_switch(sample.kernel.problem(), sample.device);
+            self.publish(index);
+        }
         self.offer_trial(index);
 
         if is_first && let Some(proxy) = self.find_proxy(index) {

@@ -14,4 +14,5 @@ pub(crate) use lead::Lead;
 pub(crate) use race::Race;
 pub(crate) use rechecks::Rechecks;
 pub(crate) use record::CandidateRecord;
+pub(crate) use samples::Samples;
 pub use samples::{SPIKE_FACTOR, duration};

@@ -7,6 +7,7 @@ use crate::error::Error;
 use crate::kernel::{ComputeKernel, Fingerprint, Problem};
 use crate::message::{DeviceId, TrialFunding, TrialOutcome, TrialPurpose};
 use crate::proof::Verdict;
+use crate::selector::measuring::Samples;
 
 #[derive(Clone)]
 pub struct TrialResult {
@@ -22,6 +23,8 @@ pub struct TrialResult {
     /// The candidate's times on that job's data.
     pub times: Vec<f64>,
     pub reference_time: Option<f64>,
+    /// In a timing, the identity and the typical time of the serving candidate, if that ran too.
+    pub control: Option<(Fingerprint, f64)>,
     /// Each argument of that job whose values are not as the signature declares, and how.
     pub signature_violations: Vec<(String, String)>,
     pub cost: f64,
@@ -68,6 +71,7 @@ impl TrialResult {
             },
             times,
             reference_time,
+            control: control(outcome),
             signature_violations: Vec::new(),
             cost: outcome.cost.as_secs_f64(),
             cold_start: cold_start(outcome),
@@ -85,6 +89,17 @@ impl TrialResult {
     pub fn abandoned(self) -> Self {
         Self { verdict: Error::kernel("it was given up").into(), ..self }
     }
+}
+
+fn control(outcome: &TrialOutcome) -> Option<(Fingerprint, f64)> {
+    let (TrialPurpose::Timing, [step, _]) = (&outcome.trial.purpose, &outcome.trial.steps[..])
+    else {
+        return None;
+    };
+    let mut samples = Samples::default();
+    let times = outcome.steps.first()?.times.iter().filter(|time| !time.is_zero());
+    times.for_each(|time| samples.add(time.as_secs_f64()));
+    Some((step.kernel.identity(), samples.typical()?))
 }
 
 fn cold_start(outcome: &TrialOutcome) -> f64 {

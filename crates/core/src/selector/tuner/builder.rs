@@ -4,11 +4,15 @@ use super::device::DeviceTuner;
 use super::problem::ProblemTuner;
 use crate::device::link::{isolation_seconds, trial_transfer_seconds};
 use crate::kernel::{DeviceInfo, DeviceKind};
-use crate::message::{ComparisonSpec, DeviceId, KernelOnDevice, ProofScope, Step, TrialPurpose};
+use crate::message::{ComparisonSpec, DeviceId, KernelOnDevice, ProofScope};
+use crate::message::{Standing, Step, TrialPurpose};
 use crate::selector::budgeting::TrialCost;
 use crate::selector::context::Context;
 use crate::selector::measuring::CandidateRecord;
 use crate::selector::trial_kind::TrialKind;
+
+/// A shorter run costs less than the trial around it, so a trial has several.
+const SHORT_RUN: f64 = 250e-6;
 
 /// Builds the trials of one problem on one device.
 #[derive(Clone, Copy)]
@@ -80,7 +84,9 @@ impl<'a> TrialBuilder<'a> {
         Some(match kind {
             TrialKind::Forecast(_) => (Vec::new(), TrialPurpose::Forecast(max_run)),
             TrialKind::Time(_) => {
-                (vec![step(&runner(self.device, record), runs, false)], TrialPurpose::Timing)
+                let timed = self.control(kind.candidate()).into_iter().chain([record]);
+                let steps = timed.map(|record| step(&runner(self.device, record), runs, false));
+                (steps.collect(), TrialPurpose::Timing)
             }
             TrialKind::Audit(_) => {
                 let comparison = self.comparison(record, max_run)?;
@@ -95,6 +101,17 @@ impl<'a> TrialBuilder<'a> {
                 (steps, TrialPurpose::Proof(comparison.into(), scope))
             }
         })
+    }
+
+    /// The serving candidate, if it is to be timed beside this rival. An application times its jobs
+    /// and its trials in ways of its own, and for a short kernel those differ more than variants do.
+    fn control(self, rival: usize) -> Option<&'a CandidateRecord> {
+        let serving = self.device.candidates.serving()?;
+        let is_wanted = self.tuner.problem().external_device().is_some()
+            && self.device.candidates.serving != Some(rival)
+            && serving.standing == Standing::Proven
+            && serving.time().is_some_and(|time| time < SHORT_RUN);
+        is_wanted.then_some(serving)
     }
 
     /// Whether a proof at full size should fit in a trial, for a candidate like the serving one.
@@ -197,8 +214,6 @@ impl<'a> TrialBuilder<'a> {
 
     /// How many times the candidate runs on the job.
     fn runs(self, kind: TrialKind) -> usize {
-        /// A shorter run costs less than the trial around it, so a trial has several.
-        const SHORT_RUN: f64 = 250e-6;
         /// Enough for one trial to give the fresh samples that a win takes.
         const SHORT_RUN_REPEATS: usize = 4;
         /// A race may not show in one run.

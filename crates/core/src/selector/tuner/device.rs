@@ -26,6 +26,11 @@ pub(crate) struct DeviceTuner {
     /// There are no trials here until the problem's serving time reaches this.
     pub(super) backoff_until: f64,
     pub(super) compile_credit: Option<CompileCredit>,
+    /// The serving candidate's time in jobs, over its time in the latest trial that ran it beside a
+    /// rival. Trials' times are scaled by it.
+    pub(super) jobs_to_trials: f64,
+    /// [`Family::proof_count`](crate::selector::family::Family::proof_count), when it last looked.
+    seen_proofs: u32,
     /// Whether its search and its second looks have ended.
     pub(super) is_settled: bool,
     /// The variants that it had tried, and its winner, when it last shared its search.
@@ -61,6 +66,8 @@ impl DeviceTuner {
             outdated_winner,
             backoff_until: 0.0,
             compile_credit: None,
+            jobs_to_trials: 1.0,
+            seen_proofs: source.family.proof_count(),
             is_settled: false,
             shared: (0, None),
         }
@@ -85,6 +92,35 @@ impl DeviceTuner {
             // `frozen` mode would follow too, so this gain earns no budget.
             self.baseline = Some(winner);
         }
+    }
+
+    /// Takes up the variants that other shapes have proven since it last looked. If a reference still
+    /// serves, it chooses again as a new shape would, and returns whether another serves now.
+    pub(super) fn take_up_proofs(&mut self, source: CandidateSource<'_>) -> bool {
+        /// A smaller lead may be noise, or a poor prediction, so it is left to the race.
+        const CLEAR_SPEEDUP: f64 = 1.25;
+
+        let (count, candidates) = (source.family.proof_count(), &mut self.candidates);
+        if std::mem::replace(&mut self.seen_proofs, count) == count {
+            return false;
+        }
+        for record in candidates.records.iter_mut().filter(|it| it.standing == Standing::Unproven) {
+            if !record.has_outdated_proof && source.apply_proofs(record) {
+                record.standing = Standing::Proven;
+            }
+        }
+        warm_start::add_neighbours(candidates, source);
+        if candidates.serving().is_none_or(|it| it.standing != Standing::Reference) {
+            return false;
+        }
+        let choice = warm_start::predict(candidates, source).greedy.filter(|&index| {
+            let time = candidates[index].expected_time().unwrap_or(f64::MAX);
+            CLEAR_SPEEDUP * time < candidates.serving_time()
+        });
+        if choice.is_some() {
+            self.race.promote(candidates, choice);
+        }
+        choice.is_some()
     }
 
     /// A job's time on this device.

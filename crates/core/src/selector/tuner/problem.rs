@@ -150,6 +150,14 @@ impl ProblemTuner {
         serving(tuner) != before
     }
 
+    /// Lets an external problem gain by the proofs of other shapes, which are too costly for it to wait
+    /// until it can pay for its own. Returns whether another candidate serves on the device now.
+    pub fn take_up_proofs(&mut self, device: DeviceId, context: &Context) -> bool {
+        self.problem().external_device().is_some()
+            && !context.is_frozen()
+            && self.devices[device.0].take_up_proofs(self.task.source(context, device))
+    }
+
     /// Rejects a variant on one device. Returns whether it was a candidate there.
     pub fn reject(&mut self, device: DeviceId, identity: Fingerprint, why: &str) -> bool {
         let DeviceTuner { candidates, race, .. } = &mut self.devices[device.0];

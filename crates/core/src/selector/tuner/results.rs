@@ -27,10 +27,14 @@ impl ProblemTuner {
         };
         self.has_history = true;
         self.upkeep.charge(bucket, result.cost);
-        if result.funding == TrialFunding::Budget {
+        if result.funding == TrialFunding::Budget && !is_for_the_family(result) {
             self.account.learning += result.cost;
         }
-        let scale = |&time| self.scale_to_own_size(time, result.device, &result.candidate, context);
+        self.record_control(result, context);
+        let in_place = self.devices[result.device.0].jobs_to_trials;
+        let scale = |&time| {
+            in_place * self.scale_to_own_size(time, result.device, &result.candidate, context)
+        };
         let times = Vec::from_iter(result.times.iter().map(scale));
         self.record_reference_time(result, context);
 
@@ -74,6 +78,16 @@ impl ProblemTuner {
             && device.candidates.serving != was_serving
         {
             device.share_timing(source, replaced);
+        }
+    }
+
+    /// Notes how the serving candidate's jobs compare with its runs in this trial.
+    fn record_control(&mut self, result: &TrialResult, context: &Context) {
+        let Some((identity, time)) = result.control else { return };
+        let time = self.scale_to_own_size(time, result.device, &result.candidate, context);
+        let DeviceTuner { candidates, jobs_to_trials, .. } = &mut self.devices[result.device.0];
+        if let Some(in_place) = candidates.find(identity).and_then(|it| candidates[it].time()) {
+            *jobs_to_trials = in_place / time;
         }
     }
 
@@ -132,6 +146,14 @@ impl DeviceTuner {
             self.baseline = Some(index);
         }
     }
+}
+
+/// Whether it is a proof that all the problems of an external family take up. Only the device pays for
+/// that, since the debt would stop a small problem's search for long.
+fn is_for_the_family(result: &TrialResult) -> bool {
+    result.problem.external_device().is_some()
+        && result.candidate.template().any_shape()
+        && matches!(&result.verdict, Verdict::Agreed(passed) if passed.long)
 }
 
 fn apply_verdict(

@@ -1,0 +1,132 @@
+"""Times jobs and trials on the caller's thread, so that a GPU's times leave out the host's.
+
+A timed run waits behind a delay, the gate, until all of it is enqueued. It is late if the gate has
+opened before then, since its time may include a wait for the host.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import Any
+
+from .. import _background, _native
+from .device import Device, Mark
+from .runner import Copies, Failure, gate_seconds, timed_run
+from .signature import Signature, Variant
+
+# A short kernel is launched this many times for each sample. One launch between two marks would
+# take little longer than the marks do.
+BURST = 4
+
+# A late run is made up to this many times, if it takes no longer than this.
+MAX_TRIES = 3
+MAX_RETRIED_SECONDS = 5e-3
+
+# A trial that has kept the caller for this long starts no more repeats.
+MAX_HOST_SECONDS = 10e-3
+
+Sample = list[tuple[Mark, Mark]]
+"""Each try of one repeat. The shortest counts."""
+
+
+class JobTimer:
+    """Times one problem's jobs. If one is late, the next is timed in its place."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._was_late = False
+        # A kernel that always keeps the host for long is always late, and that counts against it.
+        self._usual_host_seconds = gate_seconds(1)
+
+    def run(self, launch: _native.Launch, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        device = self._device
+        is_gated = self._was_late or device.is_idle()
+        if is_gated:
+            device.delay(gate_seconds(1))
+        began, start = time.perf_counter(), device.mark()
+        result = call(*args, **kwargs)
+        end, host_seconds = device.mark(), time.perf_counter() - began
+
+        usual = self._usual_host_seconds
+        self._usual_host_seconds = min(2 * usual, 1.5 * host_seconds)
+        self._was_late = device.is_late(start) and not (is_gated and host_seconds <= usual)
+        if self._was_late:
+            launch.report(None)
+        else:
+            device.report_time(launch, start, end)
+        return result
+
+
+def run_timing(
+    trial: _native.Trial,
+    signature: Signature,
+    sizes: tuple[int, ...],
+    leaves: list[Any],
+    variants: Sequence[Variant | None],
+    first_seconds: float,
+) -> None:
+    """Makes a trial's runs in line with the caller's work, which would spoil them from beside it.
+
+    `variants` has one for each run, or `None` if that must be left out. The last is the candidate,
+    whose first run took `first_seconds`.
+    """
+    form, device, started = signature.form, signature.form.device, time.perf_counter()
+    repeats = trial.job_runs()[-1].repeats
+    burst = BURST if repeats > 1 and device.is_asynchronous else 1
+    tries = MAX_TRIES if first_seconds <= MAX_RETRIED_SECONDS else 1
+    samples: list[list[Sample]] = [[] for _ in variants]
+    if first_seconds * repeats * burst > signature.max_trial:
+        return _report(trial, len(variants), [first_seconds])
+    try:
+        with device.in_line(), device.in_mode(form.mode[0]):
+            began = device.mark()
+            call = form.call(Copies(form, sizes).fill(leaves))
+            # They take turns, so that whatever disturbs one disturbs both.
+            for _ in range(repeats):
+                for variant, own in zip(variants, samples, strict=True):
+                    if variant is not None:
+                        own.append([timed_run(form, variant.call, call, burst)])
+                        while len(own[-1]) < tries and device.is_late(own[-1][-1][0]):
+                            own[-1].append(timed_run(form, variant.call, call, burst))
+                if time.perf_counter() - started > MAX_HOST_SECONDS:
+                    break
+    except BaseException as error:
+        if isinstance(error, Failure) and variant is variants[-1]:
+            return _report(trial, len(variants), str(error))
+        trial.close()
+        if isinstance(error, (Failure, *device.out_of_memory)):
+            return None
+        raise
+    host_seconds, ended = time.perf_counter() - started, samples[-1][-1][-1][1]
+
+    def report() -> None:
+        with closing(trial), device.in_background():
+            device.wait(ended)
+            times = [
+                [min(device.seconds(*it) for it in sample) / burst for sample in own]
+                for own in samples
+            ]
+            trial.charge(max(host_seconds, device.seconds(began, ended)) - sum(map(sum, times)))
+            for own in times:
+                trial.report(own, [])
+
+    if device.is_asynchronous:
+        _background.run(report)
+    else:
+        report()
+
+
+def refuse_timing(trial: _native.Trial, why: str) -> None:
+    """For a candidate whose first run has failed."""
+    _report(trial, len(trial.job_runs()), why)
+
+
+def _report(trial: _native.Trial, runs: int, outcome: list[float] | str) -> None:
+    """Ends a trial with the candidate's times or its failure, and nothing for any other run."""
+    with closing(trial):
+        for _ in range(runs - 1):
+            trial.report([], [])
+        if isinstance(outcome, str):
+            trial.report_failure(outcome)
+        else:
+            trial.report(outcome, [])
