@@ -45,7 +45,7 @@ WIDTH = 4096
 STEP = len(SHAPES)
 
 # The most seconds that each part learns for. The peer takes as long as it needs.
-PARTS = {"peer": 0.0, "shapes": 30.0, "lengths": 12.0, "exact": 10.0}
+PARTS = {"peer": 0.0, "shapes": 40.0, "lengths": 8.0, "exact": 10.0}
 
 Arguments = tuple[torch.Tensor, ...]
 

@@ -158,11 +158,6 @@ impl TrialRun {
         self.0.is_compared()
     }
 
-    #[getter]
-    fn is_on_job(&self) -> bool {
-        self.0.is_on_job()
-    }
-
     /// Copies a generated tensor to a buffer that no other thread has.
     fn read(&self, py: Python, name: &str, into: PyBuffer<u8>) -> PyResult<()> {
         let input = self.0.input(name).map_err(raise)?;

@@ -320,6 +320,86 @@ def test_an_audit_catches_a_winner_that_is_wrong_on_real_data(cpu):
         cpu.close()
 
 
+def planted(dtype, change):
+    """A reference and a candidate, which differ as told, and only at the length of the job."""
+    expected = (array(40_003) * 50).astype(dtype)
+    expected[3::5] = 0
+    expected[7] = 100
+    got = expected.copy()
+    change(expected, got)
+
+    def result(x, values):
+        return values.copy() if len(x) == len(values) else x.astype(dtype)
+
+    return (lambda x: [result(x, expected) for _ in range(40)][0]), lambda x: result(x, got)
+
+
+def rounded_otherwise(expected, got):
+    got *= 1 + 5e-5
+
+
+def small_error_at_a_zero(expected, got):
+    got[3] = 1e-3
+
+
+def large_error_at_a_zero(expected, got):
+    got[3] = 1e-2
+
+
+def one_element_off(expected, got):
+    got[7] += 1
+
+
+def one_nan(expected, got):
+    got[-1] = np.nan
+
+
+def equal_infinities(expected, got):
+    expected[5] = got[5] = -np.inf
+    got[7] *= 1 + 5e-5
+
+
+def error_hidden_by_a_misleading_sample(expected, got):
+    expected[:: len(expected) // 1024 | 1] = got[:: len(got) // 1024 | 1] = 1e9
+    got[7] += 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "change", "agrees", "is_downloaded"),
+    [
+        (np.float32, rounded_otherwise, True, False),
+        (np.float32, small_error_at_a_zero, True, False),
+        (np.int32, lambda *_: None, True, False),
+        (np.float32, equal_infinities, True, True),
+        (np.float64, rounded_otherwise, False, True),
+        (np.float32, large_error_at_a_zero, False, True),
+        (np.float32, one_element_off, False, True),
+        (np.int32, one_element_off, False, True),
+        (np.float32, one_nan, False, True),
+        (np.float32, error_hidden_by_a_misleading_sample, False, True),
+    ],
+)
+def test_a_job_is_downloaded_unless_its_outputs_plainly_agree(
+    cpu, monkeypatch, dtype, change, agrees, is_downloaded
+):
+    (reference, candidate), x, sizes = planted(dtype, change), array(40_003), []
+    download = "kernelyard._operation.device.Device.download"
+    monkeypatch.setattr(download, lambda _, buffer: sizes.append(len(buffer)) or buffer)
+    operation = ky.operation(reference, runtime=cpu)
+    operation.candidate(candidate, any_shape=True, name="planted")
+    selection = operation.tune(x)
+    assert (selection.chosen.kernel == "planted") == agrees, selection
+    assert agrees or "a job's data" in rejections(selection)["planted"]
+    assert (x.nbytes in sizes) == is_downloaded
+
+
+def test_a_pin_that_names_the_function_is_an_error():
+    pin = ky.Constraints(operation="slow_row_sums", kernel="row_sums")
+    with ky.Runtime(devices=["cpu"], profile=None, constraints=pin) as rt:
+        with pytest.raises(ky.ConfigError, match="slow_row_sums: a pin or a constraint"):
+            ky.operation(slow_row_sums, runtime=rt)(array(3, 5))
+
+
 PROGRAM = """
     import numpy as np
     import kernelyard as ky

@@ -19,6 +19,7 @@ CYCLES_PER_SECOND = 1.8e9
 # While the driver copies pageable memory, no other thread can launch. So it gets small pieces.
 PIECE_BYTES = 1 << 20
 
+_L2_CACHE_SIZE = 38
 _NON_BLOCKING = 1
 _RELAXED_CAPTURE = 2
 # The driver takes any number beyond its range as the highest.
@@ -48,6 +49,11 @@ class CudaDevice(Device):
         """Makes a stream and its device the current ones."""
         raise NotImplementedError
 
+    def cache_bytes(self) -> int:
+        size = ctypes.c_int()
+        _call("cuDeviceGetAttribute", ctypes.byref(size), _L2_CACHE_SIZE, self._handle)
+        return size.value
+
     @contextmanager
     def in_line(self) -> Iterator[None]:
         callers, own = self.current_stream(), self._timing_stream
@@ -70,10 +76,15 @@ class CudaDevice(Device):
                 self.wait(self.mark())
 
     @cached_property
-    def _context(self) -> ctypes.c_void_p:
-        device, context = ctypes.c_int(), ctypes.c_void_p()
+    def _handle(self) -> ctypes.c_int:
+        device = ctypes.c_int()
         _call("cuDeviceGet", ctypes.byref(device), self.index)
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        return device
+
+    @cached_property
+    def _context(self) -> ctypes.c_void_p:
+        context = ctypes.c_void_p()
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._handle)
         return context
 
     @cached_property

@@ -150,6 +150,10 @@ class Device:
     def is_idle(self) -> bool:
         return True
 
+    def cache_bytes(self) -> int:
+        """The size of the cache that is flushed before a trial's timed runs, if any is."""
+        return 0
+
     def delay(self, seconds: float) -> None:
         """Holds back the work that is enqueued next, while the host goes on."""
 

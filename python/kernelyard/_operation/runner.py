@@ -17,9 +17,8 @@ GUARD_BYTES = 512
 # How long a device is held back while a compared run is enqueued.
 RACE_SECONDS = 1e-3
 
-# The same for a timed run: for its marks, and for each call. A call's host time beyond that counts.
-MARKS_SECONDS = 40e-6
-CALL_SECONDS = 40e-6
+# The same for a timed run. It covers a launch or two, so that their host time is not counted.
+GATE_SECONDS = 80e-6
 
 # The host is up to this much slower while another thread takes turns with it.
 SHARED_SLOWDOWN = 3
@@ -70,20 +69,19 @@ def unpacked(form: Form, sizes: Sequence[int], leaves: Sequence[Any]) -> list[An
     return unpacked
 
 
-def gate_seconds(calls: int) -> float:
-    slowdown = SHARED_SLOWDOWN if _background.is_sharing() else 1
-    return slowdown * (MARKS_SECONDS + calls * CALL_SECONDS)
+def gate_seconds() -> float:
+    return GATE_SECONDS * (SHARED_SLOWDOWN if _background.is_sharing() else 1)
 
 
 def timed_run(
-    form: Form, function: Callable[..., Any], call: Call, burst: int = 1
+    form: Form, function: Callable[..., Any], call: Call, flushed: Array | None = None
 ) -> tuple[Mark, Mark]:
-    """Enqueues some calls between two marks. Their tensors are copies already."""
+    """Enqueues a call on copies. Before it, the buffer `flushed` pushes those out of the cache."""
     device = form.device
-    device.delay(gate_seconds(burst))
+    device.delay(gate_seconds())
+    if flushed is not None:
+        device.poison(flushed)
     start = device.mark()
-    for _ in range(burst - 1):
-        _attempt(form, function, *call)
     # It is freed only after the mark, as a job's is.
     _result = _attempt(form, function, *call)
     return start, device.mark()

@@ -14,16 +14,22 @@ from .device import Device, Mark
 from .runner import Copies, Failure, gate_seconds, timed_run
 from .signature import Signature, Variant
 
-# A short kernel is launched this many times for each sample. One launch between two marks would
-# take little longer than the marks do.
-BURST = 4
+# On a GPU, a short kernel is timed this many times as often as the selector asks. Its times are
+# noisy, and cost little beside the rest of a trial.
+OVERSAMPLING = 3
 
-# A late run is made up to this many times, if it takes no longer than this.
+# A buffer this many times a GPU's cache is written before each run. A trial's copies would
+# otherwise be in the cache, where a job's data seldom is, and other variants are fastest then.
+FLUSH_FACTOR = 3
+
+# A late run is made up to this many times.
 MAX_TRIES = 3
-MAX_RETRIED_SECONDS = 5e-3
 
-# A trial that has kept the caller for this long starts no more repeats.
-MAX_HOST_SECONDS = 10e-3
+# A kernel that takes longer gets only the runs that the selector asks for.
+MAX_REPEATED_SECONDS = 5e-3
+
+# Once its runs have kept the caller for this long, a trial starts no more repeats.
+MAX_HOST_SECONDS = 5e-3
 
 Sample = list[tuple[Mark, Mark]]
 """Each try of one repeat. The shortest counts."""
@@ -36,13 +42,13 @@ class JobTimer:
         self._device = device
         self._was_late = False
         # A kernel that always keeps the host for long is always late, and that counts against it.
-        self._usual_host_seconds = gate_seconds(1)
+        self._usual_host_seconds = gate_seconds()
 
     def run(self, launch: _native.Launch, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         device = self._device
         is_gated = self._was_late or device.is_idle()
         if is_gated:
-            device.delay(gate_seconds(1))
+            device.delay(gate_seconds())
         began, start = time.perf_counter(), device.mark()
         result = call(*args, **kwargs)
         end, host_seconds = device.mark(), time.perf_counter() - began
@@ -71,24 +77,27 @@ def run_timing(
     whose first run took `first_seconds`.
     """
     form, device, started = signature.form, signature.form.device, time.perf_counter()
-    repeats = trial.job_runs()[-1].repeats
-    burst = BURST if repeats > 1 and device.is_asynchronous else 1
-    tries = MAX_TRIES if first_seconds <= MAX_RETRIED_SECONDS else 1
+    repeats, tries = trial.job_runs()[-1].repeats, 1
+    if device.is_asynchronous and first_seconds <= MAX_REPEATED_SECONDS:
+        repeats, tries = repeats * OVERSAMPLING if repeats > 1 else 1, MAX_TRIES
     samples: list[list[Sample]] = [[] for _ in variants]
-    if first_seconds * repeats * burst > signature.max_trial:
+    if first_seconds * repeats > signature.max_trial:
         return _report(trial, len(variants), [first_seconds])
     try:
         with device.in_line(), device.in_mode(form.mode[0]):
             began = device.mark()
             call = form.call(Copies(form, sizes).fill(leaves))
+            size = FLUSH_FACTOR * device.cache_bytes()
+            flushed = device.buffer(size) if size else None
+            deadline = time.perf_counter() + MAX_HOST_SECONDS
             # They take turns, so that whatever disturbs one disturbs both.
             for _ in range(repeats):
                 for variant, own in zip(variants, samples, strict=True):
                     if variant is not None:
-                        own.append([timed_run(form, variant.call, call, burst)])
+                        own.append([timed_run(form, variant.call, call, flushed)])
                         while len(own[-1]) < tries and device.is_late(own[-1][-1][0]):
-                            own[-1].append(timed_run(form, variant.call, call, burst))
-                if time.perf_counter() - started > MAX_HOST_SECONDS:
+                            own[-1].append(timed_run(form, variant.call, call, flushed))
+                if time.perf_counter() > deadline:
                     break
     except BaseException as error:
         if isinstance(error, Failure) and variant is variants[-1]:
@@ -103,8 +112,7 @@ def run_timing(
         with closing(trial), device.in_background():
             device.wait(ended)
             times = [
-                [min(device.seconds(*it) for it in sample) / burst for sample in own]
-                for own in samples
+                [min(device.seconds(*it) for it in sample) for sample in own] for own in samples
             ]
             trial.charge(max(host_seconds, device.seconds(began, ended)) - sum(map(sum, times)))
             for own in times:
