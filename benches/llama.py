@@ -32,7 +32,6 @@ EXAMPLE = ROOT / "examples/llama"
 sys.path.append(str(EXAMPLE))
 from reference import seeded_model  # noqa: E402
 
-SEED = 1
 PARTS = ("check", "bf16", "python", "q4", "torch")
 # Enough rounds for fused kernels to take over.
 CHECKED = 40
@@ -74,11 +73,16 @@ def with_torch(model: Any, is_compiled: bool) -> Generate:
     return with_steps(step, FIRST, model.device)
 
 
-def before_a_tie(model: Any, tokens: list[int]) -> int:
-    """How many of the tokens come before one that rounding could change, even in f32."""
-    text = torch.tensor([[FIRST, *tokens[:-1]]], device=model.device)
-    best, second = model(text).logits[0].topk(2).values.T
-    return next((at for at, gap in enumerate(best - second) if gap < TIE), len(tokens))
+def without_a_tie(config: dict[str, Any], device: str) -> tuple[int, Any, list[int]]:
+    """The first seed whose tokens rounding could not change, with its model and those tokens."""
+    for seed in range(1, 20):
+        model = seeded_model(config, seed).to(device)
+        tokens = with_transformers(model, FIRST)()
+        text = torch.tensor([[FIRST, *tokens[:-1]]], device=device)
+        best, second = model(text).logits[0].topk(2).values.T
+        if (best - second).min() > TIE:
+            return seed, model, tokens
+    raise SystemExit("every seed has a tie")
 
 
 def ours(command: list[str | Path], device: str, rounds: int, cache: Path) -> str:
@@ -104,22 +108,21 @@ def main() -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
     config = json.loads((args.model / "config.json").read_text())
     device = "cpu" if args.device == "cpu" else "cuda"
-    flags = [f"--model={args.model}", f"--random-weights={SEED}"]
+    flags = [f"--model={args.model}", "--random-weights=1"]
     rust: list[str | Path] = [args.example, *flags]
     python: list[str | Path] = [sys.executable, EXAMPLE / "main.py", *flags]
 
     with tempfile.TemporaryDirectory() as folder:
         if "check" in args.parts:
-            model = seeded_model(config, SEED).to(device)
-            wanted = with_transformers(model, FIRST)()
-            sure = before_a_tie(model, wanted)
-            check("torch's step", with_torch(model, is_compiled=False)()[:sure], wanted[:sure])
+            seed, model, wanted = without_a_tie(config, device)
+            check("torch's step", with_torch(model, is_compiled=False)(), wanted)
             for name, command in [("Rust", rust), ("Python", python)]:
-                run = run_example([*command, "--f32"], args.device, CHECKED, Path(folder, "f32"))
-                check(name, run.tokens[:sure], wanted[:sure])
-                if run.alike < sure:
+                command = [*command[:-1], f"--random-weights={seed}", "--f32"]
+                run = run_example(command, args.device, CHECKED, Path(folder, "f32"))
+                check(name, run.tokens, wanted)
+                if run.alike < TOKENS:
                     raise SystemExit(f"{name}'s rounds differ after {run.alike} tokens")
-            print(f"In f32, every round gives transformers' first {sure} tokens.")
+            print(f"In f32 with seed {seed}, every round gives transformers' {TOKENS} tokens.")
         if "bf16" in args.parts:
             print("Rust, bf16:", ours(rust, args.device, args.rounds, Path(folder, "bf16")))
         if "python" in args.parts:
