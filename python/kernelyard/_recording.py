@@ -13,6 +13,7 @@ from . import _native
 from ._dlpack import import_array, is_foreign
 from ._nesting import flatten, leaf_names, rebuild
 from ._symbol import Symbol
+from ._symbol_guard import guard_symbols
 from ._tensor import ArrayCopy, Tensor, copy_to_tensor
 
 # Arguments of these types are part of a recording, so another value records again.
@@ -108,7 +109,9 @@ class Recording:
     def _record(self, name: str, arguments: Arguments) -> _native.Graph:
         with self._runtime.record(name) as recording:
             named = zip(arguments.names(), arguments.leaves, strict=True)
-            result = arguments.call_with([_stand_in(recording, *each) for each in named])
+            leaves = [_stand_in(recording, *each) for each in named]
+            with guard_symbols():
+                result = arguments.call_with(leaves)
             self._nesting = flatten(result, self._leaves)
             outputs = []
             for place, output in enumerate(leaf_names(result, "result")):

@@ -1,11 +1,15 @@
 """A scalar that has no value while a graph is recorded."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
 from . import _native
+
+# Those of the recording that is in progress.
+refusals: ContextVar[list[TypeError]] = ContextVar("refusals")
 
 
 def _operator(sign: str, is_reflected: bool = False) -> Callable[["Symbol", object], Any]:
@@ -21,15 +25,19 @@ def _operator(sign: str, is_reflected: bool = False) -> Callable[["Symbol", obje
     return apply
 
 
-def _refusal(use: str) -> Callable[..., NoReturn]:
-    def refuse(*_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            f"a graph's scalar cannot be {use}, since it may change at each call and the function "
-            "runs only once. Use it in arithmetic, an index, a reshape or a job; or, if it is "
-            "fixed, let the function take it from outside and not as an argument"
-        )
+def refuse(message: str) -> NoReturn:
+    """Raises an error that fails the recording, even if the function catches it."""
+    error = TypeError(f"a graph's scalar cannot be {message}")
+    refusals.get([]).append(error)
+    raise error
 
-    return refuse
+
+def _refusal(use: str) -> Callable[..., NoReturn]:
+    return lambda *_, **__: refuse(
+        f"{use}, since it may change at each call and the function runs only once. Use it in "
+        "arithmetic, an index, a reshape or a job; or, if it is fixed, let the function take it "
+        "from outside and not as an argument"
+    )
 
 
 class Symbol:

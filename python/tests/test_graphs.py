@@ -3,6 +3,7 @@ import gc
 import itertools
 import math
 import operator
+import sys
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -144,6 +145,39 @@ def test_isinstance_sees_the_number_that_a_symbol_stands_for(cpu):
     graph = cpu.graph(lambda n: [scale(cpu, GRID, each) for each in results(n)])
     for n in (3, 5.0):
         assert_allclose([it.numpy() for it in graph(n)], [GRID * it for it in results(n)])
+
+
+def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
+    def by_kind(numbers):
+        kind = type(numbers[0] + 1)
+        return 2 if kind is int else 3
+
+    def converted(n):
+        try:
+            return float(n)
+        except TypeError:
+            return 0.0
+
+    def by_length(x):
+        return 2 if type(x.shape[0]) in (int, float) else 3
+
+    x = cpu.tensor(GRID)
+    for factor, message in [
+        (lambda n: 2 if type(n) is int else 3, "given to `type`"),
+        (lambda n: by_kind([n]), "given to `type`"),
+        (lambda n: by_length(x[:n]), "given to `type`"),
+        (converted, "converted to a number"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            cpu.graph(lambda n, factor=factor: scale(cpu, x, factor(n)))(2)
+        assert sys.gettrace() is None
+
+    @cpu.graph
+    def harmless(n):
+        sign = -1 if type(x) is ky.Tensor and by_length(x) == 2 else 1
+        return scale(cpu, x, np.float32(sign) * n if np.isscalar(n) else 0)
+
+    assert_array_equal(harmless(4).numpy(), GRID * -4)
 
 
 def test_a_flag_may_change_and_a_struct_keeps_its_fields(cpu):
