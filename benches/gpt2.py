@@ -70,7 +70,7 @@ def with_graph(model: Any) -> Generate:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("device", help="cpu, gpu, or a GPU's name such as cuda0")
-    parser.add_argument("--rounds", type=int, default=200, help=f"of {TOKENS} tokens")
+    parser.add_argument("--rounds", type=int, default=600, help=f"of {TOKENS} tokens")
     parser.add_argument("--seconds", type=int, default=15, help="to tune")
     parser.add_argument("--example", type=Path, default=ROOT / "target/release/examples/gpt2")
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/kernelyard")

@@ -3,7 +3,8 @@
 //! show it.
 
 use super::dataflow::Dataflow;
-use super::program::{Bindings, MadeContiguous, VariableId};
+use super::program::{Bindings, MadeContiguous, Program, VariableId};
+use crate::error::{Error, Result};
 
 pub(super) struct Assumption {
     made: MadeContiguous,
@@ -25,7 +26,7 @@ impl Assumption {
 
     /// The call of `contiguous`, if it would go the other way with these tensors and a write may show
     /// that.
-    pub fn broken_by(&self, bindings: &Bindings) -> Option<MadeContiguous> {
+    fn broken_by(&self, bindings: &Bindings) -> Option<MadeContiguous> {
         let source = &bindings.tensors[self.made.source];
         let is_shared =
             |&id: &VariableId| bindings.tensors[id].part().tensor == source.part().tensor;
@@ -33,4 +34,27 @@ impl Assumption {
             && (self.is_copy_written || self.written.iter().any(is_shared));
         is_broken.then_some(self.made)
     }
+}
+
+/// The recorded copies that this call must leave out. While every assumption holds, there are none.
+pub(super) fn needless_copies(
+    assumptions: &[Assumption],
+    program: &Program,
+    bindings: &Bindings,
+) -> Result<Vec<MadeContiguous>> {
+    let broken = Vec::from_iter(assumptions.iter().filter_map(|it| it.broken_by(bindings)));
+    if let Some(made) = broken.iter().find(|made| made.copy.is_none()) {
+        return Err(Error::call(format!(
+            "`contiguous` was recorded as no copy, but its {:?} is not contiguous in this call, and \
+             a later job writes it; record the graph with such a view",
+            bindings.tensors[made.source]
+        )));
+    }
+    if broken.is_empty() {
+        return Ok(broken);
+    }
+    let is_needless = |made: &MadeContiguous| {
+        made.copy.is_some() && bindings.tensors[made.source].is_contiguous()
+    };
+    Ok(program.made_contiguous.iter().copied().filter(is_needless).collect())
 }

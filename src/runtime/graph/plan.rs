@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
-use super::contiguity::Assumption;
+use super::contiguity::{Assumption, needless_copies};
 use super::dataflow::Dataflow;
 use super::fusion::{self, FusedJob};
 use super::memory::Memory;
 use super::outside::Outside;
-use super::program::{Bindings, MadeContiguous, Program, RecordedJob};
+use super::program::{Bindings, Program, RecordedJob};
 use super::resolver::Resolver;
 use crate::error::{Error, Result};
 use crate::kernel::{Implementations, Problem};
@@ -89,31 +87,14 @@ impl Plan {
     /// Another plan for one call, if a `contiguous` that was recorded as a copy is none there, and a
     /// write may show that. It runs the other jobs one by one, and shares no memory.
     pub fn without_copies(&self, program: &Program, bindings: &Bindings) -> Result<Option<Self>> {
-        let mut is_needed = false;
-        for made in self.assumptions.iter().filter_map(|it| it.broken_by(bindings)) {
-            if made.copy.is_none() {
-                return Err(Error::call(format!(
-                    "`contiguous` was recorded as no copy, but its {:?} is not contiguous in this \
-                     call, and a later job writes it; record the graph with such a view",
-                    bindings.tensors[made.source]
-                )));
-            }
-            is_needed = true;
-        }
-        if !is_needed {
+        let needless = needless_copies(&self.assumptions, program, bindings)?;
+        if needless.is_empty() {
             return Ok(None);
         }
-        let (mut is_copy, mut sources) = (vec![false; program.jobs.len()], HashMap::default());
-        for &MadeContiguous { source, copy, next_job } in &program.made_contiguous {
-            if let Some(copy) = copy
-                && bindings.tensors[source].is_contiguous()
-            {
-                is_copy[next_job - 1] = true;
-                sources.insert(copy, source);
-            }
-        }
+        let is_copy = |index: usize| needless.iter().any(|made| made.next_job == index + 1);
         let step = |index| Step { jobs: vec![PlannedJob { index, prepared: None }], fused: None };
-        let steps = (0..program.jobs.len()).filter(|&index| !is_copy[index]).map(step).collect();
+        let steps = (0..program.jobs.len()).filter(|&index| !is_copy(index)).map(step).collect();
+        let sources = needless.iter().filter_map(|made| Some((made.copy?, made.source))).collect();
         let memory = Memory::unshared(program, sources);
         let (assumptions, outside, operations) = (Vec::new(), self.outside.clone(), Vec::new());
         Ok(Some(Self { memory, steps, assumptions, outside, operations }))

@@ -78,7 +78,7 @@ fn assert_shares(view: fn(&Tensor, &Symbol) -> Result<Tensor>) {
     });
     let y = call(graph.as_ref().unwrap(), &x, 64).unwrap();
     assert_eq!(y.read::<f32>().unwrap(), x.read::<f32>().unwrap());
-    let used = rt.memory_use("gpu0").unwrap();
+    let used = rt.memory_use(&rt.devices()[0].name).unwrap();
     assert!(used.peak_bytes < 6 * (256 << 10), "{used:?}");
 }
 
