@@ -272,7 +272,7 @@ def run_part(part: str, name: str, folder: Path, given: argparse.Namespace) -> N
 def run_parts(parts: list[str], folder: str) -> None:
     """The processes start together, since that is slow. Each then waits for its turn."""
     children = []
-    for name, part in itertools.product(OPERATIONS, parts):
+    for part, name in itertools.product(parts, OPERATIONS):
         command = [sys.executable, *sys.argv, "--child", part, name, folder]
         environment = {**os.environ, "TRITON_CACHE_DIR": f"{folder}/{name}-{part}"}
         pipe = subprocess.PIPE
