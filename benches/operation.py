@@ -45,7 +45,7 @@ WIDTH = 4096
 STEP = len(SHAPES)
 
 # The most seconds that each part learns for. The peer takes as long as it needs.
-PARTS = {"peer": 0.0, "shapes": 40.0, "lengths": 8.0, "exact": 10.0}
+PARTS = {"peer": 0.0, "lengths": 30.0, "shapes": 40.0, "exact": 10.0}
 
 Arguments = tuple[torch.Tensor, ...]
 
@@ -97,6 +97,12 @@ def seconds(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+def describe_stalls(steps: list[tuple[float, float]]) -> str:
+    """Takes each step's longest call, and when the step ended."""
+    (longest, when), count = max(steps), sum(it > 0.05 for it, _ in steps)
+    return f"longest call {1e3 * longest:.1f} ms (at {when:.1f} s; {count} steps had one over 50)"
 
 
 def on_device(functions: Iterable[Callable[[], object]], repeats: int) -> list[float]:
@@ -168,12 +174,12 @@ def shapes(name: str, folder: Path, any_shape: bool, limit: float) -> None:
     step(case.reference, calls)
     with ky.Runtime(devices=["cuda"], profile=None) as rt:
         operation, started = operation_for(name, rt, any_shape, unserved), time.perf_counter()
-        longest, all_served, searching = 0.0, None, len(calls)
+        stalls, all_served, searching = [], None, len(calls)
         while searching and time.perf_counter() - started < limit:
             pause = time.perf_counter() + 1
             while time.perf_counter() < pause:
                 unserved.calls = 0
-                longest = max(longest, step(operation, calls))
+                stalls.append((step(operation, calls), time.perf_counter() - started))
                 if all_served is None and not unserved.calls:
                     all_served = time.perf_counter() - started
             selections = [operation.explain(*each) for each in calls]
@@ -182,9 +188,9 @@ def shapes(name: str, folder: Path, any_shape: bool, limit: float) -> None:
         elapsed = time.perf_counter() - started
         when = "not all" if all_served is None else f"all after {all_served:.1f} s"
         print(
-            f"{name}, {any_shape=}: Triton serves {served} shapes ({when}), longest call "
-            f"{1e3 * longest:.1f} ms. After {elapsed:.0f} s and {rt.statistics().trials} trials, "
-            f"{searching} searches are left."
+            f"{name}, {any_shape=}: Triton serves {served} shapes ({when}), "
+            f"{describe_stalls(stalls)}. After {elapsed:.0f} s and {rt.statistics().trials} "
+            f"trials, {searching} searches are left."
         )
         compare(case, operation, calls[:: saved["every"]], saved["shapes"])
 
@@ -218,7 +224,8 @@ def compare(
 def lengths(name: str, folder: Path, limit: float) -> None:
     """Serves lengths that it has never seen, beside the peer's choice for a middle length.
 
-    It learns on the other lengths first. Those come round again only after 13,000 calls.
+    It learns on the other lengths first, until the searches end or the time is up. Those lengths
+    come round again only after 13,000 calls.
     """
     saved = json.loads((folder / f"{name}.json").read_text())
     case, config = OPERATIONS[name], saved["lengths"]
@@ -237,20 +244,23 @@ def lengths(name: str, folder: Path, limit: float) -> None:
     with ky.Runtime(devices=["cuda"], profile=None) as rt:
         operation, started = operation_for(name, rt, True, threading.local()), time.perf_counter()
         learned, measured = rows[:-3000], rows[-3000:]
-        longest, peers, ours = 0.0, 0.0, 0.0
-        for calls in (it for _ in itertools.count() for it in steps(learned)):
-            longest = max(longest, step(operation, calls))
-            if time.perf_counter() - started > limit:
-                break
+        watched, endless = next(steps(sorted(learned)[1000::2000])), itertools.count()
+        learning = (calls for _ in endless for calls in steps(learned))
+        stalls, searching = [], len(watched)
+        while searching and time.perf_counter() - started < limit:
+            for calls in itertools.islice(learning, 50):
+                stalls.append((step(operation, calls), time.perf_counter() - started))
+            searching = sum(operation.explain(*each).searching for each in watched)
+        elapsed, peers, ours = time.perf_counter() - started, 0.0, 0.0
         step(direct, [*next(steps(learned)), whole])
         for calls in steps(measured):
             peers += seconds(partial(step, direct, calls))
-            started = time.perf_counter()
-            longest = max(longest, step(operation, calls))
-            ours += time.perf_counter() - started
+            before = time.perf_counter()
+            stalls.append((step(operation, calls), time.perf_counter() - started))
+            ours += time.perf_counter() - before
         print(
-            f"{name}, lengths that never repeat: after {limit:.0f} s, "
-            f"{peers / ours:.3f} of the peer's speed, longest call {1e3 * longest:.1f} ms. "
+            f"{name}, lengths that never repeat: {peers / ours:.3f} of the peer's speed after "
+            f"{elapsed:.0f} s, with {searching} searches left, {describe_stalls(stalls)}. "
             f"A call takes {1e6 * ours / len(measured):.0f} µs"
         )
 
