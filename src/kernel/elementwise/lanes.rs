@@ -49,6 +49,8 @@ pub(super) enum Operator {
     Convert(Kind, Kind),
     /// To this kind, from another of 32 bits.
     Bitcast(Kind),
+    /// `erfc` of functions.wgsl. On the CPU, its two dozen steps would each be a pass over the lanes.
+    Erfc,
 }
 
 /// The largest floats that WGSL turns into each integer type.
@@ -139,6 +141,7 @@ pub(super) fn apply(operator: Operator, operands: [&[u32]; 3], out: &mut [u32]) 
             (Math::Tanh, _) => each!(f32, |a, _, _| a.tanh()),
             _ => return false,
         },
+        Operator::Erfc => each!(f32, |a, _, _| erfc(a)),
         Operator::Convert(Float, Sint) => each!(f32, |a, _, _| a.clamp(f32::MIN, MOST_I32) as i32),
         Operator::Convert(Float, Uint) => each!(f32, |a, _, _| a.clamp(0.0, MOST_U32) as u32),
         Operator::Convert(Float, Bool) => each!(f32, |a, _, _| u32::from(a != 0.0)),
@@ -155,6 +158,27 @@ fn map<T: Pod, R: Pod>([a, b, c]: [&[u32]; 3], out: &mut [u32], formula: impl Fn
     for (((out, &a), &b), &c) in out.iter_mut().zip(a).zip(b).zip(c) {
         *out = cast(formula(cast(a), cast(b), cast(c)));
     }
+}
+
+#[inline(always)]
+fn erfc(x: f32) -> f32 {
+    /// That of functions.wgsl, from the highest power down.
+    const FIT: [f32; 9] = [
+        0.041_941_803,
+        -0.143_589_12,
+        0.090_559_445,
+        0.080_683_574,
+        0.084_602_7,
+        0.191_415_13,
+        0.202_369_64,
+        0.226_379_13,
+        0.225_637_77,
+    ];
+
+    let a = x.abs().clamp(0.0, 11.0);
+    let t = 1.0 / (a * 0.4 + 1.0);
+    let upper = exp(-a * a) * t * FIT.iter().fold(0.0, |sum, term| sum * t + term);
+    if x < 0.0 { 2.0 - upper } else { upper }
 }
 
 /// e^x without a branch or a call: 2^n times a series in what is left.

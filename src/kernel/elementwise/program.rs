@@ -9,8 +9,17 @@ use crate::kernel::shader::{Fault, read_wgsl};
 /// The functions that are written as formulas.
 const LIBRARY: &str = include_str!("functions.wgsl");
 
+/// What will take a program's steps.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Target {
+    #[default]
+    Cpu,
+    Shader,
+}
+
 #[derive(Default)]
 pub(super) struct Program {
+    target: Target,
     /// The name and the type of each input, in the signature's order.
     pub arguments: Vec<(String, Kind)>,
     pub steps: Vec<Step>,
@@ -31,7 +40,7 @@ pub(super) enum Step {
 
 impl Program {
     /// `text` has one function, `formulas_`, which takes numbers and returns a struct of them.
-    pub fn compile(text: &str) -> Result<Self, Fault> {
+    pub fn compile(text: &str, target: Target) -> Result<Self, Fault> {
         // Most formulas call none of the library, and parsing it would slow every start.
         let mut names =
             LIBRARY.split("\nfn ").skip(1).filter_map(|rest| Some(rest.split_once('(')?.0));
@@ -41,7 +50,7 @@ impl Program {
             .find(|(_, function)| function.name.as_deref() == Some("formulas_"))
             .ok_or(unsupported(Span::UNDEFINED))?;
 
-        let (mut program, mut arguments) = (Self::default(), Vec::new());
+        let (mut program, mut arguments) = (Self { target, ..Self::default() }, Vec::new());
         for argument in &function.arguments {
             let kind = module.types[argument.ty].inner.scalar().and_then(Kind::of);
             let (name, kind) =
@@ -80,8 +89,13 @@ impl Program {
                 Expression::FunctionArgument(at) => arguments[at as usize],
                 Expression::CallResult(callee) => {
                     let (_, given) = calls.iter().find(|call| call.0 == own).ok_or_else(refusal)?;
-                    self.inline(module, info, callee, &Vec::from_iter(given.iter().map(register)))?
-                        [0]
+                    let given = Vec::from_iter(given.iter().map(register));
+                    match (self.target, module.functions[callee].name.as_deref()) {
+                        (Target::Cpu, Some("erfc")) => {
+                            self.push(Step::Apply(Operator::Erfc, [given[0]; 3]), kind)
+                        }
+                        _ => self.inline(module, info, callee, &given)?[0],
+                    }
                 }
                 _ => {
                     let step = self.step(expression, kind, |operand| register(&operand));
@@ -167,8 +181,10 @@ impl Program {
                 operands.iter().for_each(|&operand| is_used[operand] = true);
             }
         }
-        let (mut kept, mut moved) =
-            (Self { arguments: self.arguments, ..Self::default() }, Vec::new());
+        let (mut kept, mut moved) = (
+            Self { steps: Vec::new(), kinds: Vec::new(), results: Vec::new(), ..self },
+            Vec::new(),
+        );
         for ((mut step, kind), is_used) in self.steps.into_iter().zip(self.kinds).zip(is_used) {
             moved.push(kept.steps.len());
             if is_used {

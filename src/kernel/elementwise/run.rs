@@ -116,11 +116,11 @@ fn blocks(program: &Program, sources: &[Source<'_>], start: usize, outputs: &mut
                     let (dtype, bytes) = &outputs[at];
                     load(*dtype, &bytes[first * dtype.size()..], own);
                 }
-                (_, &Step::Apply(operator, operands)) => {
+                (_, &Step::Apply(operator, [a, b, c])) => {
                     let taken = if matches!(source, Source::Uniform) { size } else { own.len() };
                     lanes::apply(
                         operator,
-                        operands.map(|at| &earlier[starts[at]..]),
+                        [&earlier[starts[a]..], &earlier[starts[b]..], &earlier[starts[c]..]],
                         &mut own[..taken],
                     );
                     let (value, rest) = own.split_at_mut(taken);
