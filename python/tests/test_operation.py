@@ -329,7 +329,7 @@ def planted(dtype, change):
     change(expected, got)
 
     def result(x, values):
-        return values.copy() if len(x) == len(values) else x.astype(dtype)
+        return values.copy() if len(x) == len(values) else (50 * x).astype(dtype)
 
     return (lambda x: [result(x, expected) for _ in range(40)][0]), lambda x: result(x, got)
 
