@@ -32,7 +32,7 @@ def import_array(runtime: _native.Runtime, array: Any) -> _native.Tensor:
     """A tensor in an array's memory."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"a {type(array).__name__} has no `__dlpack__`, so it cannot share memory")
-    _find_libraries()
+    find_libraries()
     is_bf16 = False
     if isinstance(array, np.ndarray):
         array = plain_array(array)
@@ -41,7 +41,8 @@ def import_array(runtime: _native.Runtime, array: Any) -> _native.Tensor:
             array = array.view(np.uint16)
     try:
         capsule = _capsule_of(array)
-    except (BufferError, RuntimeError) as error:
+    # JAX raises the last two for a tracer, and for an array that has been deleted.
+    except (BufferError, RuntimeError, AttributeError, TypeError) as error:
         raise _native.CallError(f"its memory cannot be shared: {error}") from error
     # JAX's arrays never change, though their capsules do not say so.
     is_read_only = type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
@@ -52,7 +53,7 @@ def export_tensor(
     handle: _native.Tensor, device: tuple[int, int], stream: int | None, is_versioned: bool
 ) -> object:
     """A capsule with a tensor's memory, which is ready on the consumer's stream."""
-    _find_libraries()
+    find_libraries()
     kind, card = device
     if kind not in (CPU, CUDA) or card < 0:
         raise BufferError(f"only the CPU's and CUDA's memory is shared, and not that of {device}")
@@ -72,6 +73,10 @@ def _capsule_of(array: Any) -> object:
             )
         if array.is_neg():
             raise _native.CallError("its memory holds its negative; use its resolve_neg()")
+        if array.layout == torch.strided and array.numel() and not _has_memory(array):
+            raise _native.CallError(
+                "its memory cannot be shared: it has none, as a fake, wrapped or freed tensor does"
+            )
         # A tensor of its own keeps this memory, even if the caller's is given other `data`.
         # Jobs go on torch's current stream, so there is nothing to wait for.
         return torch.utils.dlpack.to_dlpack(array.detach())
@@ -85,14 +90,16 @@ def _capsule_of(array: Any) -> object:
         return array.__dlpack__(stream=stream)
 
 
-def _find_libraries() -> None:
+def _has_memory(tensor: Any) -> bool:
+    storage = tensor.untyped_storage()
+    return storage.device.type != "meta" and bool(storage.data_ptr())
+
+
+def find_libraries() -> None:
     """Tells the native module of each library that the program has newly imported."""
     if "torch" not in _found and (torch := sys.modules.get("torch")):
         _found.add("torch")
-        table = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-        types = [torch.Tensor, torch.nn.Parameter]
-        has_table = table is not None and _native.set_torch(table, types, torch.is_grad_enabled)
-        if not has_table and torch.cuda.is_available():
+        if not _native.set_torch(torch) and torch.cuda.is_available():
             _native.add_stream_source(torch.cuda.current_stream, "cuda_stream")
     if "cupy" not in _found and (cupy := sys.modules.get("cupy")):
         _found.add("cupy")

@@ -66,11 +66,11 @@ class Submitter:
                     arguments[name] = self._copy_input(operation, name, value)
             native = native_arguments(runtime, operation, arguments)
             outputs = runtime.call(operation, native, self._options, True)
-        results = []
-        for name, handle in outputs:
-            given = arguments.get(name)
-            results.append(Tensor(handle, runtime) if given is None else given)
-        return results[0] if len(results) == 1 else tuple(results)
+        if type(outputs) is _native.Tensor:
+            return Tensor(outputs, runtime)
+        if isinstance(outputs, str):
+            return arguments[outputs]
+        return tuple(_output(it, arguments, runtime) for it in outputs)
 
     def submit(self, operation: str, /, **arguments: SupportsDLPack | Scalar | None) -> Job:
         """Queues a job on tensors that exist, which may be those of torch, CuPy or JAX."""
@@ -119,3 +119,9 @@ class Submitter:
             return copy_to_tensor(self._handle, array)
         except _native.CallError as error:
             raise _native.CallError(f"{operation}: `{name}`: {error}") from None
+
+
+def _output(
+    output: _native.Tensor | str, arguments: dict[str, Any], runtime: _native.Runtime
+) -> Any:
+    return arguments[output] if isinstance(output, str) else Tensor(output, runtime)

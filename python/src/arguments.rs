@@ -2,12 +2,14 @@
 
 use std::sync::OnceLock;
 
-use kernelyard::{Argument, Runtime};
+use kernelyard::{Argument, Job, Runtime};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyString};
+use smallvec::SmallVec;
 
-use crate::dlpack;
+use crate::dlpack::{Borrowed, ImportCache};
+use crate::job::hand_over;
 use crate::symbol::Symbol;
 use crate::tensor::Tensor;
 use crate::value::scalar;
@@ -26,15 +28,17 @@ pub fn set_tensor_class(class: Py<PyAny>) {
 /// The arguments of one call, which takes no conversion in Python if they are of the usual kinds.
 #[derive(Default)]
 pub struct Given<'py> {
-    pub keywords: Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)>,
+    pub keywords: SmallVec<[(Bound<'py, PyAny>, Bound<'py, PyAny>); 4]>,
     /// torch's tensors, by name.
-    pub imports: Vec<(Bound<'py, PyAny>, kernelyard::Tensor)>,
+    pub imports: SmallVec<[(Bound<'py, PyAny>, kernelyard::Tensor); 4]>,
+    borrowed: Borrowed,
 }
 
 impl<'py> Given<'py> {
     /// `None` if the package must convert one of them first, unless it says that it has.
     pub fn new(
         runtime: &Runtime,
+        cache: &ImportCache,
         keywords: &Bound<'py, PyDict>,
         is_converted: bool,
     ) -> PyResult<Option<Self>> {
@@ -49,15 +53,29 @@ impl<'py> Given<'py> {
                 }
                 given.keywords.push((name, value.getattr(intern!(py, "_handle"))?));
             // A graph keeps its tensors, and the package sees to it that their memory stays.
-            } else if dlpack::is_plain_torch(&value)? && !runtime.is_recording() {
-                // The package meets the same error, and says where it is.
-                let Ok(tensor) = dlpack::from_torch(runtime, &value) else { return Ok(None) };
+            } else if !runtime.is_recording()
+                && let Some(tensor) = cache.import(runtime, &value, &mut given.borrowed)
+            {
                 given.imports.push((name, tensor));
             } else if !value.is_none() {
                 return Ok(None);
             }
         }
         Ok(Some(given))
+    }
+
+    /// The keyword of this name, if it is there.
+    pub fn keyword(&self, name: &str) -> Option<&Bound<'py, PyAny>> {
+        let mut all =
+            self.keywords.iter().map(|it| &it.0).chain(self.imports.iter().map(|it| &it.0));
+        all.find(|keyword| keyword.extract::<&str>().is_ok_and(|it| it == name))
+    }
+
+    /// Leaves the arguments to their job, and waits until the caller may use their memory again.
+    pub fn hand_over(self, py: Python, job: &Job) -> PyResult<()> {
+        drop((self.keywords, self.imports));
+        self.borrowed.hold_for(job);
+        hand_over(py, job)
     }
 }
 

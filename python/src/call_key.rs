@@ -1,46 +1,10 @@
 //! The key of an operation's call on torch's tensors. Asking for their shapes and strides from Python
 //! would take most of the time that the decorator may add.
 
-use std::mem::MaybeUninit;
-use std::slice;
-use std::sync::OnceLock;
-
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyString, PyTuple};
 
-use crate::dlpack::{Array, Describe, Exchange};
-
-struct Torch {
-    describe: Describe,
-    types: Vec<Py<PyAny>>,
-    is_grad_enabled: Py<PyAny>,
-    is_autocasting: Py<PyAny>,
-    forward_ad: Py<PyAny>,
-}
-
-static TORCH: OnceLock<Torch> = OnceLock::new();
-
-/// Until this has had a table that it knows, no call has a quick key. Both functions must be torch's
-/// own, which run no Python code.
-#[pyfunction]
-pub fn enable_quick_keys(
-    capsule: &Bound<PyAny>,
-    types: Vec<Py<PyAny>>,
-    is_grad_enabled: Py<PyAny>,
-    is_autocasting: Py<PyAny>,
-    forward_ad: Py<PyAny>,
-) {
-    if let Ok(Some(&Exchange { describe: Some(describe), .. })) = Exchange::of(capsule) {
-        TORCH.get_or_init(|| Torch {
-            describe,
-            types,
-            is_grad_enabled,
-            is_autocasting,
-            forward_ad,
-        });
-    }
-}
+use crate::dlpack::Torch;
 
 /// Bytes that are equal only for calls of the same problem, or `None` if the package must make the key.
 /// `free` has a bit for each argument that counts only by its type, if it is a number.
@@ -81,7 +45,7 @@ impl Key {
         kwargs: &Bound<'py, PyDict>,
         mut free: u64,
     ) -> Option<(Bound<'py, PyBytes>, Vec<i64>)> {
-        let (py, torch) = (args.py(), TORCH.get()?);
+        let (py, torch) = (args.py(), Torch::get()?);
         for value in args.iter_borrowed() {
             self.add(torch, &value, free & 1 == 1)?;
             free >>= 1;
@@ -92,17 +56,15 @@ impl Key {
             self.add(torch, &value, free & 1 == 1)?;
             free >>= 1;
         }
-        let dual_level = torch.forward_ad.bind(py).getattr(intern!(py, "_current_level")).ok()?;
-        if is_true(torch.is_autocasting.bind(py).call0())? || dual_level.extract::<i64>().ok()? >= 0
-        {
+        if !torch.is_in_plain_mode(py) {
             return None;
         }
-        self.bytes.push(is_true(torch.is_grad_enabled.bind(py).call0())?.into());
+        self.bytes.push(torch.is_grad_enabled(py)?.into());
         Some((PyBytes::new(py, &self.bytes), self.lengths.unwrap_or_default()))
     }
 
     fn add(&mut self, torch: &Torch, value: &Bound<PyAny>, is_free: bool) -> Option<()> {
-        if torch.types.iter().any(|known| known.as_ptr() == value.get_type_ptr().cast()) {
+        if torch.is_tensor(value) {
             return self.add_tensor(torch, value);
         }
         if value.is_none() {
@@ -122,46 +84,27 @@ impl Key {
     }
 
     fn add_tensor(&mut self, torch: &Torch, tensor: &Bound<PyAny>) -> Option<()> {
-        let (py, mut array) = (tensor.py(), MaybeUninit::<Array>::uninit());
-        self.bytes.extend([b't', is_true(tensor.getattr(intern!(py, "requires_grad")))?.into()]);
-        // SAFETY: the function is that of the tensor's type. If it returns 0 it has filled in the array,
-        // whose shape and strides have `rank` entries, and stay valid until Python code runs again.
-        let (array, [shape, strides]) = unsafe {
-            if (torch.describe)(tensor.as_ptr(), array.as_mut_ptr()) != 0 {
-                drop(PyErr::take(py));
-                return None;
-            }
-            let array = array.assume_init();
-            let entries = |start: *const i64| match array.rank {
-                0 => Some(&[][..]),
-                _ if start.is_null() => None,
-                rank => Some(slice::from_raw_parts(start, rank as usize)),
-            };
-            let both = [entries(array.shape)?, entries(array.strides)?];
-            (array, both)
-        };
-        // The imaginary part of a conjugate is negated only when it is read. It never has a stride of 1.
-        if array.data.is_null() || (array.rank > 0 && !strides.contains(&1)) {
-            return None;
-        }
-        let misalignment = (array.data.addr() as u64).wrapping_add(array.byte_offset) as u8 & 15;
-        let Array { code, bits, lanes, rank, device_type, device_id, .. } = array;
-        self.add_word(misalignment, i64::from(lanes) << 32 | i64::from(rank));
-        self.add_word(code, i64::from(device_type) << 32 | i64::from(device_id));
-        self.bytes.push(bits);
+        let layout = torch.layout(tensor)?;
+        let (code, bits, lanes) = layout.dtype;
+        self.bytes.extend([b't', torch.requires_grad(tensor)?.into(), bits]);
+        self.add_word(layout.address as u8 & 15, i64::from(lanes) << 32 | layout.axes.len() as i64);
+        self.add_word(code, i64::from(layout.device.0) << 32 | i64::from(layout.device.1));
 
         let Some(lengths) = &mut self.lengths else {
-            shape.iter().chain(strides).for_each(|it| self.bytes.extend(it.to_ne_bytes()));
+            for (length, stride) in &layout.axes {
+                self.bytes.extend(length.to_ne_bytes());
+                self.bytes.extend(stride.to_ne_bytes());
+            }
             return Some(());
         };
         let mut filled = 1i64;
-        for (&length, &stride) in shape.iter().zip(strides).rev() {
+        for &(length, stride) in layout.axes.iter().rev() {
             if length == 0 || (length > 1 && stride != filled) {
                 return None;
             }
             filled = filled.checked_mul(length)?;
         }
-        for &length in shape {
+        for &(length, _) in &layout.axes {
             if length > 1 && !lengths.contains(&length) {
                 lengths.push(length);
             }
@@ -175,8 +118,4 @@ impl Key {
         self.bytes.push(tag);
         self.bytes.extend(word.to_ne_bytes());
     }
-}
-
-fn is_true(value: PyResult<Bound<PyAny>>) -> Option<bool> {
-    value.ok()?.is_truthy().ok()
 }

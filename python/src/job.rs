@@ -19,9 +19,10 @@ impl From<kernelyard::Job> for Job {
 
 /// Waits until the caller may use a job's shared memory again, if it has any.
 pub fn hand_over(py: Python, job: &kernelyard::Job) -> PyResult<()> {
-    release_returned(py);
     // After Ctrl-C the caller goes on, and its stream may not last.
-    wait_if_needed(py, job.enqueued_async()).inspect_err(|_| _ = job.cancel())
+    wait_if_needed(py, job.enqueued_async()).inspect_err(|_| _ = job.cancel())?;
+    release_returned(py);
+    Ok(())
 }
 
 #[pymethods]

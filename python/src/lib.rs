@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use crate::arguments::set_tensor_class;
     #[pymodule_export]
-    use crate::call_key::{enable_quick_keys, quick_form, quick_key};
+    use crate::call_key::{quick_form, quick_key};
     #[pymodule_export]
     use crate::dlpack::{add_stream_source, current_stream, set_torch};
     #[pymodule_export]

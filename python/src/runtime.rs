@@ -8,12 +8,14 @@ use std::time::Instant;
 use kernelyard::{Constraints, DType, JobBuilder, KernelFile, Problem};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::types::{PyDict, PyTuple};
+use smallvec::SmallVec;
 
 use crate::arguments::{Given, Keywords, arguments};
+use crate::dlpack::ImportCache;
 use crate::error::raise;
 use crate::graph::Recording;
-use crate::job::{Job, hand_over};
+use crate::job::Job;
 use crate::options::Options;
 use crate::prepared::PreparedJob;
 use crate::process::{self, ProcessLocal};
@@ -25,13 +27,14 @@ use crate::wait::{poll_once, wait, wait_if_needed};
 use crate::{dlpack, function, settings};
 
 #[pyclass(frozen, module = "kernelyard._native")]
-pub struct Runtime(ProcessLocal<Arc<kernelyard::Runtime>>);
+pub struct Runtime(ProcessLocal<Arc<kernelyard::Runtime>>, ProcessLocal<ImportCache>);
 
 #[pymethods]
 impl Runtime {
     #[new]
     fn new(py: Python, config: Option<PathBuf>, settings: &Bound<PyDict>) -> PyResult<Self> {
-        process::start(py, settings::builder(config, settings)?).map(ProcessLocal::new).map(Self)
+        let runtime = process::start(py, settings::builder(config, settings)?)?;
+        Ok(Self(ProcessLocal::new(runtime), ProcessLocal::new(ImportCache::default())))
     }
 
     fn close(&self, py: Python) -> PyResult<()> {
@@ -116,24 +119,30 @@ impl Runtime {
         check(self.0.get()?).map_err(raise)
     }
 
-    /// Returns each tensor that the job writes, with its name, or `None` as [`Given::new`] does.
-    fn call(
+    /// Returns the output, or a tuple if there are several. One that was given comes as its keyword.
+    /// Returns `None` as [`Given::new`] does.
+    fn call<'py>(
         &self,
-        py: Python,
+        py: Python<'py>,
         operation: &str,
-        keywords: &Bound<PyDict>,
+        keywords: &Bound<'py, PyDict>,
         options: &Options,
         is_converted: bool,
-    ) -> PyResult<Option<Py<PyList>>> {
-        let Some(given) = Given::new(self.0.get()?, keywords, is_converted)? else {
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        let Some(given) = Given::new(self.0.get()?, self.1.get()?, keywords, is_converted)? else {
             return Ok(None);
         };
         let outputs = wait_if_needed(py, self.job_on(operation, &given, options)?.call_async())?;
-        drop(given);
-        let named = outputs.iter().map(|(name, tensor)| (name, Tensor::from(tensor.clone())));
-        let list = PyList::new(py, Vec::from_iter(named));
-        hand_over(py, outputs.job())?;
-        Ok(Some(list?.unbind()))
+        let written = outputs.iter().map(|(name, tensor)| match given.keyword(name) {
+            Some(keyword) => Ok(keyword.clone()),
+            None => Bound::new(py, Tensor::from(tensor.clone())).map(Bound::into_any),
+        });
+        let written = written.collect::<PyResult<SmallVec<[_; 2]>>>();
+        given.hand_over(py, outputs.job())?;
+        Ok(Some(match &written?[..] {
+            [only] => only.clone(),
+            all => PyTuple::new(py, all)?.into_any(),
+        }))
     }
 
     fn submit(
@@ -144,12 +153,11 @@ impl Runtime {
         options: &Options,
         is_converted: bool,
     ) -> PyResult<Option<Job>> {
-        let Some(given) = Given::new(self.0.get()?, keywords, is_converted)? else {
+        let Some(given) = Given::new(self.0.get()?, self.1.get()?, keywords, is_converted)? else {
             return Ok(None);
         };
         let job = wait_if_needed(py, self.job_on(operation, &given, options)?.submit_async())?;
-        drop(given);
-        hand_over(py, &job).map(|()| Some(job.into()))
+        given.hand_over(py, &job).map(|()| Some(job.into()))
     }
 
     fn prepare(

@@ -120,6 +120,52 @@ def test_every_type_is_shared_at_odd_offsets_and_no_neighbour_is_touched(place, 
     assert torch.from_dlpack(rt.call("copy", x=source)).dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8])
+def test_whole_words_are_copied_even_if_their_address_is_no_words(place, dtype):
+    rt, device = place
+    whole = ramp(device, 5, 12, dtype=dtype)
+    for view in (whole.view(-1)[1:9], whole[1:, 1:5]):
+        shared, values = rt.from_dlpack(view), view.cpu().numpy().copy()
+        assert (shared.numpy() == values).all()
+        shared.write(values + 1)
+        assert view.tolist() == (values + 1).tolist()
+
+
+def test_tensors_at_one_address_are_told_apart_by_shape_strides_and_type(place):
+    rt, device = place
+    x = ramp(device, 8, 8)
+    for _ in range(3):
+        for view in (x, x.T, x[:4], x[:, :4], x.view(4, 16), x.view(torch.int32), x[0, 0]):
+            assert torch.equal(torch.from_dlpack(rt.call("copy", x=view)), view)
+        x += 1
+
+
+def test_a_call_keeps_no_tensor_once_its_job_has_ended(place):
+    rt, device = place
+    for turn in range(3):
+        x, out = ramp(device, 64) + turn, torch.empty(64, device=device)
+        job, storage = rt.submit("relu", x=x, out=out), weakref.ref(x.untyped_storage())
+        assert torch.equal(out, x.relu())
+        del x
+        job.wait()
+        eventually(lambda: storage() is None)  # noqa: B023
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_view_of_a_tensor_with_no_memory_is_refused(place):
+    rt, device = place
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(8)[4:]
+    freed = torch.ones(8, device=device)[4:]
+    freed.untyped_storage().resize_(0)
+    for use in (rt.from_dlpack, lambda x: rt.call("relu", x=x)):
+        for view in (fake, freed):
+            with pytest.raises(ky.CallError, match="it has none"):
+                use(view)
+        with pytest.raises(ky.CallError, match="cannot be shared"):
+            torch.func.functionalize(lambda x, use=use: use(x[4:]))(ramp(device, 8))
+
+
 def test_one_memory_may_be_an_input_and_an_output(place):
     rt, device = place
     x = ramp(device, 300)
@@ -329,6 +375,20 @@ def test_jobs_follow_the_current_stream_and_never_wait_for_it(make_stream):
             work()
             assert not slept.query()
             assert x.eq(81).all()
+
+
+@needs_cuda
+def test_an_input_is_not_reused_while_its_job_waits_on_another_stream(cuda):
+    side = torch.cuda.Stream()
+    for turn in range(10):
+        x = ramp("cuda", 4096) + turn
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(5_000_000)
+            result = cuda.call("add_scalar", a=x, b=1)
+        del x
+        _reused = [torch.zeros(4096, device="cuda") for _ in range(4)]
+        assert result.numpy().tolist() == (ramp("cpu", 4096) + turn + 1).tolist()
 
 
 @needs_cuda

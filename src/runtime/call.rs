@@ -19,7 +19,7 @@ use crate::route::Route;
 use crate::scheduler::JobSpec;
 
 /// A call's tensors, in the signature's order.
-type Tensors<'a> = SmallVec<[Option<&'a Tensor>; 4]>;
+pub(super) type Tensors<'a> = SmallVec<[Option<&'a Tensor>; 4]>;
 /// A call's other arguments, by name.
 type Values<'a> = SmallVec<[(&'a str, Value); 4]>;
 
@@ -159,30 +159,27 @@ impl<'a> JobBuilder<'a> {
         Ok((kernels, problem.map_err(|error| error.at(self.operation))?))
     }
 
-    async fn submission(&self) -> Result<Submission> {
-        Ok((self.resolve().await?, self.runtime.usage(self.tensors())?))
+    pub(super) async fn submission(&self) -> Result<Submission> {
+        let mut submission = self.merge_and_resolve().await?;
+        submission.usage = self.runtime.usage(self.tensors())?;
+        Ok(submission)
     }
 
-    /// Checks the call, and turns it into jobs for the scheduler.
-    pub(super) async fn resolve(&self) -> Result<Resolved> {
-        let kernels = self.runtime.core.index.get(self.operation)?;
-        if self.has_aliases() {
-            return Box::pin(self.resolve_aliases(&kernels)).await;
+    /// [`Self::resolve`], for a call whose imports may overlap.
+    pub(super) async fn merge_and_resolve(&self) -> Result<Submission> {
+        if !self.has_aliases() {
+            return self.resolve().await.map(Submission::from);
         }
-        self.resolve_merged(&kernels).await
+        let operation = self.runtime.operation(self.operation)?;
+        let merged = self.merged_aliases(&operation).map_err(|error| error.at(self.operation))?;
+        let resolved = Box::pin(self.replacing(&merged).resolve()).await?;
+        Ok(Submission { resolved, merged, usage: None })
     }
 
-    /// Resolves a call whose imports overlap.
-    async fn resolve_aliases(&self, kernels: &Arc<Implementations>) -> Result<Resolved> {
-        let views = self.merged_aliases(&kernels.operation).map_err(|it| it.at(self.operation))?;
-        let resolved = self.replacing(&views).resolve_merged(kernels).await?;
-        let is_new =
-            |view: &Tensor| self.tensors().all(|it| it.part().tensor != view.part().tensor);
-        let new = Vec::from_iter(views.into_iter().map(|(_, view)| view).filter(is_new));
-        Ok(if new.is_empty() { resolved } else { resolved.holding(new) })
-    }
-
-    async fn resolve_merged(&self, kernels: &Arc<Implementations>) -> Result<Resolved> {
+    /// Checks the call, and turns it into jobs for the scheduler. Any imports that overlap must have been
+    /// merged, as a graph's are.
+    pub(super) async fn resolve(&self) -> Result<Resolved> {
+        let kernels = &self.runtime.core.index.get(self.operation)?;
         match self.validate(&kernels.operation) {
             Ok(checked) if checked.tensors.iter().flatten().all(|it| it.is_contiguous()) => {
                 let route = self.find_route(&checked.problem, &checked.scalars, kernels).await?;
@@ -240,6 +237,16 @@ impl<'a> JobBuilder<'a> {
     pub(super) fn validate(&self, operation: &Arc<Operation>) -> Result<Checked<'a>> {
         self.require(operation, |arg| !arg.is_optional())?;
         let (call, tensors) = self.bind(operation)?;
+        self.validate_bound(operation, &call, tensors)
+    }
+
+    /// The checks that are left once its arguments fit the signature.
+    pub(super) fn validate_bound<'t>(
+        &self,
+        operation: &Operation,
+        call: &Call<'_>,
+        tensors: Tensors<'t>,
+    ) -> Result<Checked<'t>> {
         let (scalars, mut problem) = (call.scalars()?, call.problem()?);
         let all = || operation.tensors().iter().zip(tensors.iter().copied());
         for (position, (arg, tensor)) in all().enumerate() {

@@ -224,8 +224,12 @@ impl SchedulerDriver {
     }
 
     fn submit_admitted(&self, permit: Permit, job: Submission) -> Job {
-        let (job, usage) = match job {
-            (Resolved::Single(job), usage) if !usage.is_some_and(|it| it.uses_host) => (job, usage),
+        let (job, usage, _merged) = match job {
+            Submission { resolved: Resolved::Single(job), usage, merged }
+                if !usage.is_some_and(|it| it.uses_host) =>
+            {
+                (job, usage, merged)
+            }
             _ => return self.submit_all(permit, vec![job]).remove(0),
         };
         let job_state = JobState::new(
@@ -240,17 +244,18 @@ impl SchedulerDriver {
     /// Submits a non-empty sequence under one permit, with no other thread's job in between.
     pub fn submit_all(&self, _: Permit, jobs: Vec<Submission>) -> Vec<Job> {
         let first = self.submitted_jobs.fetch_add(jobs.len() as u64, Ordering::Relaxed) + 1;
-        let handles = Vec::from_iter((first..).zip(&jobs).map(|(id, (job, usage))| {
+        let handles = Vec::from_iter((first..).zip(&jobs).map(|(id, call)| {
+            let Submission { resolved: job, usage, .. } = call;
             let steps = if let Resolved::Staged(jobs) = job { jobs.steps.len() } else { 1 };
             Job(JobState::new(id, Some(job.route()), usage.map(|usage| usage.handover(steps))))
         }));
         let shares = std::iter::repeat_n(Arc::new(()), jobs.len());
-        // The copies of staged jobs must not be released before those jobs are enqueued.
-        let (mut events, mut staged) = (Vec::with_capacity(jobs.len()), Vec::new());
-        for (((job, usage), Job(state)), share) in jobs.into_iter().zip(&handles).zip(shares) {
-            match job {
+        // The calls keep their copies and their merged views alive until their jobs are enqueued.
+        let mut events = Vec::with_capacity(jobs.len());
+        for ((call, Job(state)), share) in jobs.iter().zip(&handles).zip(shares) {
+            match call.resolved.clone() {
                 // The scheduler adds a step for each output that it may have to write back.
-                Resolved::Single(job) if usage.is_some_and(|it| it.uses_host) => {
+                Resolved::Single(job) if call.usage.is_some_and(|it| it.uses_host) => {
                     let steps = Arc::new(Steps::new(state.clone(), share));
                     events.push(Event::Submit(job, Waiter::Step(steps, true)))
                 }
@@ -265,7 +270,6 @@ impl SchedulerDriver {
                             Waiter::Step(steps.clone(), index == jobs.own),
                         ));
                     }
-                    staged.push(jobs);
                 }
             }
         }
@@ -520,6 +524,7 @@ impl SchedulerDriver {
             self.metrics.latency(report.chosen(), wait, duration);
         }
         if let Some(handover) = &job_state.handover {
+            handover.end();
             self.late_failures.settle(handover, &result);
         }
         job_state.end(result.and_then(|()| report.ok_or_else(Error::cancelled)));

@@ -178,6 +178,15 @@ impl Job {
         }
     }
 
+    /// Drops `owner` once the job has ended, on any thread. It stands in for the
+    /// [owners](crate::SharedMemory::owner) of imports that outlive their memory.
+    #[doc(hidden)]
+    pub fn keep_alive(&self, owner: Box<dyn Send>) {
+        if let Some(handover) = &self.0.handover {
+            handover.keep_alive(owner);
+        }
+    }
+
     /// Stops the job from running, unless its device already has it. Returns whether it is stopped.
     ///
     /// It then fails with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and poisons its
@@ -196,7 +205,8 @@ pub(super) async fn handed_over(handover: &Handover) -> Result<()> {
     while !handover.is_settled()
         && started.get_or_insert_with(Instant::now).elapsed() < HANDOVER_SPIN
     {
-        std::hint::spin_loop();
+        // The device's actor may be waiting for this very core.
+        std::thread::yield_now();
     }
     poll_fn(|context| handover.poll(context)).await
 }

@@ -1,9 +1,17 @@
 //! Making a job's outputs from its operation's signature.
 
+use std::sync::Arc;
+
+use super::call::Tensors;
 use super::graph::Recorder;
+use super::staging::{Resolved, Submission};
+use super::wait::block_on;
 use super::{Argument, Job, JobBuilder, Tensor};
 use crate::error::{Error, Result, suggest};
-use crate::kernel::DType;
+use crate::kernel::{Call, DType, Operation, TensorArg};
+
+/// Each tensor that a job writes, with its name.
+type Written = Vec<(String, Tensor)>;
 
 /// The tensors that a job writes, from [`JobBuilder::call`], or that a graph returns. Reading one waits for the job.
 #[derive(Debug, Clone)]
@@ -51,16 +59,20 @@ impl<'a> JobBuilder<'a> {
     ///
     /// Like [`Self::submit`], it does not wait for the job, and blocks only at the admission limit.
     pub fn call(&self) -> Result<Outputs> {
-        let tensors = self.written_tensors()?;
-        let job = self.with_outputs(&tensors).submit()?;
-        Ok(Outputs { job, tensors })
+        if let Some(recorder) = Recorder::for_jobs(self.runtime)? {
+            return self.record_call(&recorder);
+        }
+        let (submission, tensors) = block_on(self.submission_with_outputs())?;
+        Ok(Outputs { job: self.runtime.core.driver.submit(submission)?, tensors })
     }
 
     /// [`Self::call`], without blocking.
     pub async fn call_async(&self) -> Result<Outputs> {
-        let tensors = self.written_tensors()?;
-        let job = self.with_outputs(&tensors).submit_async().await?;
-        Ok(Outputs { job, tensors })
+        if let Some(recorder) = Recorder::for_jobs(self.runtime)? {
+            return self.record_call(&recorder);
+        }
+        let (submission, tensors) = self.submission_with_outputs().await?;
+        Ok(Outputs { job: self.runtime.core.driver.submit_async(submission).await?, tensors })
     }
 
     /// A new tensor of zeros, of the shape and type that an argument must have, given the others.
@@ -87,9 +99,33 @@ impl<'a> JobBuilder<'a> {
         Ok(new)
     }
 
-    /// Each tensor that the job will write: the one that was given, or else a new one.
-    fn written_tensors(&self) -> Result<Vec<(String, Tensor)>> {
-        let Some(recorder) = Recorder::of(self.runtime) else { return self.given_or_new_outputs() };
+    /// New outputs fit the signature as the other arguments have bound it. So the usual call, whose
+    /// tensors need no views or copies, is bound only once.
+    async fn submission_with_outputs(&self) -> Result<(Submission, Written)> {
+        let kernels = self.runtime.core.index.get(self.operation)?;
+        let (operation, located) = (&kernels.operation, |error: Error| error.at(self.operation));
+        self.require(operation, is_needed).map_err(located)?;
+        if self.tensors().all(Tensor::is_contiguous)
+            && !self.has_aliases()
+            && let Ok((call, given)) = self.bind(operation)
+        {
+            let written = self.written(operation, &call, &given).map_err(located)?;
+            let all = operation.tensors().iter().zip(&given).map(|(arg, &given)| {
+                given.or_else(|| written.iter().find(|it| it.0 == arg.name).map(|it| &it.1))
+            });
+            let checked = self.validate_bound(operation, &call, all.collect()).map_err(located)?;
+            let route = self.find_route(&checked.problem, &checked.scalars, &kernels).await?;
+            let resolved = Resolved::Single(self.job_spec(route, &checked).into());
+            drop(checked);
+            let usage = self.runtime.usage(self.tensors())?;
+            return Ok((Submission { usage, ..resolved.into() }, written));
+        }
+        let written = self.given_or_new_outputs()?;
+        let submission = Box::pin(self.with_outputs(&written).submission()).await?;
+        Ok((submission, written))
+    }
+
+    fn record_call(&self, recorder: &Arc<Recorder>) -> Result<Outputs> {
         let mut names = Vec::new();
         let new = recorder.outputs(self, |job| {
             let all = job.given_or_new_outputs()?;
@@ -101,14 +137,14 @@ impl<'a> JobBuilder<'a> {
             (_, Argument::Tensor(tensor)) => Some((name, (*tensor).clone())),
             _ => None,
         };
-        Ok(names.into_iter().filter_map(tensor).collect())
+        let tensors = names.into_iter().filter_map(tensor).collect();
+        Ok(Outputs { job: job.submit()?, tensors })
     }
 
-    fn given_or_new_outputs(&self) -> Result<Vec<(String, Tensor)>> {
+    fn given_or_new_outputs(&self) -> Result<Written> {
         let operation = self.runtime.operation(self.operation)?;
         let located = |error: Error| error.at(self.operation);
-        self.require(&operation, |arg| arg.access.reads() && !arg.is_optional())
-            .map_err(located)?;
+        self.require(&operation, is_needed).map_err(located)?;
         let inputs;
         let (call, given) = match self.bind(&operation) {
             Ok(bound) => bound,
@@ -117,15 +153,19 @@ impl<'a> JobBuilder<'a> {
                 self.replacing(&inputs).bind(&operation).map_err(located)?
             }
         };
+        self.written(&operation, &call, &given).map_err(located)
+    }
 
+    /// Each tensor that the job will write: the one that was given, or else a new one.
+    fn written(&self, operation: &Operation, call: &Call, given: &Tensors) -> Result<Written> {
         let mut written = Vec::new();
-        for (arg, given) in operation.tensors().iter().zip(given) {
+        for (arg, &given) in operation.tensors().iter().zip(given) {
             let tensor = match given {
                 _ if !arg.access.writes() => continue,
                 Some(tensor) => tensor.clone(),
                 None if arg.is_optional() => continue,
                 None => {
-                    let (shape, dtype) = call.expected(arg).map_err(located)?;
+                    let (shape, dtype) = call.expected(arg)?;
                     self.zeros(&shape, dtype)?
                 }
             };
@@ -139,4 +179,9 @@ impl<'a> JobBuilder<'a> {
         let new = outputs.iter().filter(|(name, _)| !self.has_arg(name));
         new.fold(self.clone(), |job, (name, tensor)| job.arg(name, tensor))
     }
+}
+
+/// Whether a call must be given this tensor, since it cannot make it.
+fn is_needed(arg: &TensorArg) -> bool {
+    arg.access.reads() && !arg.is_optional()
 }

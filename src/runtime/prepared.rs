@@ -22,7 +22,7 @@ use crate::message::Priority;
 pub struct PreparedJob {
     call: Arc<OwnedCall>,
     /// The checked job, shared with the clones that have the same arguments. `None` after `set`.
-    resolved: Arc<Mutex<Option<Resolved>>>,
+    resolved: Arc<Mutex<Option<Submission>>>,
 }
 
 /// What a [`JobBuilder`] borrows.
@@ -52,7 +52,7 @@ impl JobBuilder<'_> {
     pub async fn prepare_async(&self) -> Result<PreparedJob> {
         let resolved = match Recorder::of(self.runtime) {
             Some(recorder) => recorder.check(self).map(|()| None)?,
-            None => Some(self.resolve().await?),
+            None => Some(self.merge_and_resolve().await?),
         };
         let resolved = Arc::new(Mutex::new(resolved));
         let args = self.args.iter().map(|(name, value)| ((*name).into(), value.clone().into()));
@@ -120,19 +120,25 @@ impl PreparedJob {
             OwnedArgument::Tensor(tensor) => Some(tensor),
             _ => None,
         });
-        Ok((self.resolve().await?, self.call.runtime.usage(tensors)?))
+        let mut submission = self.checked().await?;
+        submission.usage = self.call.runtime.usage(tensors)?;
+        Ok(submission)
+    }
+
+    pub(super) async fn resolve(&self) -> Result<Resolved> {
+        Ok(self.checked().await?.resolved)
     }
 
     /// The checked job. It is checked again after `set`, or once its route is out of date.
-    pub(super) async fn resolve(&self) -> Result<Resolved> {
+    async fn checked(&self) -> Result<Submission> {
         let cached = self.resolved.lock().clone();
         if let Some(job) = cached
-            && !job.is_retired()
+            && !job.resolved.is_retired()
         {
             return Ok(job);
         }
         // Boxed, to keep the future small in the common case above.
-        let job = Box::pin(async { self.call.builder().resolve().await }).await?;
+        let job = Box::pin(async { self.call.builder().merge_and_resolve().await }).await?;
         Ok(self.resolved.lock().insert(job).clone())
     }
 }

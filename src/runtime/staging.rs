@@ -25,8 +25,20 @@ pub(super) enum Resolved {
     Staged(Arc<StagedJobs>),
 }
 
-/// A call with the shared memory that it uses at this submit, if any.
-pub(super) type Submission = (Resolved, Option<Usage>);
+/// A call, with what it needs if it uses shared memory.
+#[derive(Clone)]
+pub(super) struct Submission {
+    pub resolved: Resolved,
+    /// The views that stand for its overlapping imports. They must live until it is submitted.
+    pub merged: Replacements,
+    pub usage: Option<Usage>,
+}
+
+impl From<Resolved> for Submission {
+    fn from(resolved: Resolved) -> Self {
+        Self { resolved, merged: Replacements::new(), usage: None }
+    }
+}
 
 /// A call's own job, among the copies that its views need.
 pub(super) struct StagedJobs {
@@ -45,18 +57,6 @@ impl Resolved {
             Self::Single(job) => &job.route,
             Self::Staged(jobs) => &jobs.steps[jobs.own].route,
         }
-    }
-
-    /// The same call, which keeps these tensors alive until it is submitted.
-    pub fn holding(self, tensors: Vec<Tensor>) -> Self {
-        let (steps, own, reads, writes, copies) = match &self {
-            Self::Single(job) => (vec![JobSpec::clone(job)], 0, Vec::new(), Vec::new(), &[][..]),
-            Self::Staged(it) => {
-                (it.steps.clone(), it.own, it.reads.clone(), it.writes.clone(), &it._copies[..])
-            }
-        };
-        let _copies = [copies, &tensors].concat();
-        Self::Staged(StagedJobs { steps, own, reads, writes, _copies }.into())
     }
 
     /// Whether the selector has stopped updating one of its routes.
@@ -236,8 +236,8 @@ impl Runtime {
         let (strided, contiguous) = if scatters { (to, from) } else { (from, to) };
         let bytes = strided.view().in_bytes(strided.dtype().size());
         let (view, dtype) = match bytes.in_elements(DType::U32.size()) {
-            Some(words) => (words, DType::U32),
-            None => (bytes, DType::U8),
+            Some(words) if strided.is_aligned_to(DType::U32.size()) => (words, DType::U32),
+            _ => (bytes, DType::U8),
         };
         if view.axes.len() > MAX_AXES {
             return Err(Error::call(format!(
@@ -270,7 +270,8 @@ impl Runtime {
             return Ok(());
         }
         let job = Box::pin(self.copy_job(from, to, None, Priority::Normal)).await?;
-        let call = (Resolved::Single(job.into()), self.usage([from, to].into_iter())?);
+        let usage = self.usage([from, to].into_iter())?;
+        let call = Submission { usage, ..Resolved::Single(job.into()).into() };
         self.core.driver.submit_async(call).await?.enqueued_async().await
     }
 }

@@ -3,23 +3,21 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytemuck::checked;
-use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::driver::Waiter;
 use super::graph::{Recorder, Symbol, Trace};
 use super::handle::Runtime;
-use super::shared::Sharing;
+use super::shared::{Protection, SharingState};
 use super::wait::block_on;
 use crate::error::{Error, Result};
 use crate::host::{Bytes, HostBuffer};
-use crate::kernel::{DType, DeviceKind, Element, tensor_bytes};
+use crate::kernel::{DType, Element, tensor_bytes};
 use crate::message::{Part, TensorId};
 use crate::scheduler::Event;
-use crate::shared::Home;
 use crate::thread::copy::copy_to_new;
 use crate::view::View;
 
@@ -44,24 +42,13 @@ struct Elements {
     protection: Protection,
 }
 
-/// What keeps an imported tensor and its views from being written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Protection {
-    None,
-    ReadOnly,
-    /// Its strides show some element more than once.
-    Overlapping,
-}
-
 /// The scheduler's tensor behind one or more views. Dropping this releases it.
 struct Allocation {
     runtime: Runtime,
     id: TensorId,
     /// In bytes.
     len: usize,
-    sharing: OnceLock<Sharing>,
-    /// Where it would best be shared, while it is not.
-    origin: Mutex<Option<Home>>,
+    sharing: SharingState,
 }
 
 impl Runtime {
@@ -122,7 +109,7 @@ impl Tensor {
     fn new(runtime: &Runtime, id: TensorId, shape: &[usize], dtype: DType) -> Self {
         let len = shape.iter().product::<usize>() * dtype.size();
         Self(Arc::new(Elements {
-            allocation: Allocation::new(runtime, id, len, OnceLock::new()),
+            allocation: Allocation::new(runtime, id, len, SharingState::default()),
             start: 0,
             len,
             shape: shape.into(),
@@ -138,12 +125,12 @@ impl Tensor {
         runtime: &Runtime,
         id: TensorId,
         len: usize,
-        sharing: Sharing,
+        sharing: SharingState,
         view: View,
         dtype: DType,
         protection: Protection,
     ) -> Self {
-        Allocation::new(runtime, id, len, sharing.into()).view(view, dtype, protection)
+        Allocation::new(runtime, id, len, sharing).view(view, dtype, protection)
     }
 
     /// The length of each axis.
@@ -186,19 +173,11 @@ impl Tensor {
         let Allocation { runtime, id, .. } = &*self.0.allocation;
         self.check_usable(runtime)?;
         let device = runtime.device_id(device)?;
-        let home = runtime.home_on(device);
-        if let Some(sharing) = self.sharing() {
-            let info = &runtime.all_devices()[device.0];
-            if sharing.shared.home.gpu().map_or(info.kind == DeviceKind::Cpu, |it| it == device) {
-                return Ok(());
-            }
-            return Err(Error::call(format!(
-                "the tensor is shared, and cannot move to {}",
-                info.name
-            )));
+        if self.is_shared() {
+            return self.check_home(device);
         }
         runtime.activate(device)?;
-        self.set_origin(home);
+        self.set_origin(runtime.home_on(device));
         runtime.core.driver.send([Event::Pin(*id, Some(device))]);
         Ok(())
     }
@@ -338,36 +317,12 @@ impl Tensor {
         Ok(())
     }
 
-    /// Fails if it was imported, and cannot be written. The error calls it `name`.
-    pub(super) fn check_writable(&self, name: impl fmt::Display) -> Result<()> {
-        let why = match self.0.protection {
-            Protection::None => return Ok(()),
-            Protection::ReadOnly => "is read-only",
-            Protection::Overlapping => "has strides by which its elements overlap",
-        };
-        Err(Error::call(format!("{name} {why}, so it cannot be written")))
-    }
-
     pub(super) fn protection(&self) -> Protection {
         self.0.protection
     }
 
-    pub(super) fn sharing(&self) -> Option<&Sharing> {
-        self.0.allocation.sharing.get()
-    }
-
-    /// Marks its whole tensor as shared, unless that is already.
-    pub(super) fn share(&self, sharing: impl FnOnce() -> Sharing) -> &Sharing {
-        self.0.allocation.sharing.get_or_init(sharing)
-    }
-
-    /// Where it is shared, or else would best be.
-    pub(super) fn origin(&self) -> Option<Home> {
-        self.sharing().map(|it| it.shared.home).or_else(|| *self.0.allocation.origin.lock())
-    }
-
-    pub(super) fn set_origin(&self, home: Home) {
-        *self.0.allocation.origin.lock() = Some(home);
+    pub(super) fn sharing_state(&self) -> &SharingState {
+        &self.0.allocation.sharing
     }
 
     pub(super) fn trace(&self) -> Option<&Trace> {
@@ -479,8 +434,8 @@ fn check_length(shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<()> {
 }
 
 impl Allocation {
-    fn new(runtime: &Runtime, id: TensorId, len: usize, sharing: OnceLock<Sharing>) -> Arc<Self> {
-        Arc::new(Self { runtime: runtime.clone(), id, len, sharing, origin: Mutex::new(None) })
+    fn new(runtime: &Runtime, id: TensorId, len: usize, sharing: SharingState) -> Arc<Self> {
+        Arc::new(Self { runtime: runtime.clone(), id, len, sharing })
     }
 
     fn view(self: Arc<Self>, view: View, dtype: DType, protection: Protection) -> Tensor {

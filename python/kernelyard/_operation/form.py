@@ -70,7 +70,7 @@ def form_of(
     kinds: list[Layout | Constant | Variable] = []
     for name, leaf in zip(owners, leaves, strict=True):
         kind = type(leaf)
-        if kind in DEVICES:
+        if _is_array(leaf) and kind in DEVICES:
             own = DEVICES[kind](leaf)
             if device is not None and own is not device:
                 raise Unsupported("its arrays are of several libraries or devices")

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch.autograd import forward_ad
 
-from .. import _native
+from .._dlpack import find_libraries
 from .cuda import CYCLES_PER_SECOND, CudaDevice, mapped_memory, pieces
 from .device import Array, Device, Mark, Unsupported
 
@@ -33,13 +33,12 @@ CONSTANT_TYPES = (torch.dtype, torch.device, torch.Size, torch.memory_format)
 _is_grad_enabled = torch.is_grad_enabled
 _is_autocasting = torch._C._is_any_autocast_enabled
 
-_exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-_native.enable_quick_keys(_exchange, ARRAY_TYPES, _is_grad_enabled, _is_autocasting, forward_ad)
+find_libraries()
 
 
 def key(tensor: Array) -> Hashable:
     try:
-        if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
+        if _is_traced() or tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
             return None
         return (
             tensor.shape,
@@ -61,6 +60,8 @@ def state_key() -> Any:
 
 
 def device_of(tensor: Array) -> Device:
+    if _is_traced():
+        raise Unsupported("torch is tracing, and would not see what a candidate does")
     if key(tensor) is None:
         raise Unsupported("a tensor's memory does not hold its values")
     return _device(tensor.device)
@@ -73,6 +74,11 @@ def _device(device: Any) -> Device:
     if device.type == "cuda" and torch.version.cuda:
         return TorchCudaDevice(device.index)
     raise Unsupported(f"candidates are not timed on {device}")
+
+
+def _is_traced() -> bool:
+    """As by `jit.trace` or `make_fx`."""
+    return bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
 
 def _autocast(kind: str) -> Any:

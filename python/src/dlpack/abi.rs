@@ -46,6 +46,13 @@ pub struct Array {
     pub byte_offset: u64,
 }
 
+impl Array {
+    /// That of the element whose indices are all 0.
+    pub fn address(&self) -> usize {
+        self.data.expose_provenance().wrapping_add(self.byte_offset as usize)
+    }
+}
+
 pub type Deleter<M> = Option<unsafe extern "C" fn(*mut M)>;
 
 /// `DLManagedTensor`, from before version 1.

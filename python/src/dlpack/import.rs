@@ -7,9 +7,9 @@ use kernelyard::{DType, Location, Runtime, SharedMemory, Tensor};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::abi::{self, Array, Legacy, Managed, Versioned};
-use super::libraries::TORCH;
+use super::abi::{self, Legacy, Managed, Versioned};
 use super::owner::Owner;
+use super::torch::{Layout, Torch};
 use crate::error::{CallError, raise};
 
 /// The two flags say what a capsule cannot, if it is of the old form or comes from NumPy.
@@ -26,9 +26,9 @@ pub fn from_capsule(
     import(runtime, memory)
 }
 
-/// Imports a tensor for which [`super::is_plain_torch`] holds, without a call of Python code.
-pub fn from_torch(runtime: &Runtime, tensor: &Bound<PyAny>) -> PyResult<Tensor> {
-    let (exchange, mut managed) = (TORCH.get().expect("it is torch's").exchange, null_mut());
+/// Imports a tensor that has a [`Layout`], without a call of Python code.
+pub fn from_torch(runtime: &Runtime, torch: &Torch, tensor: &Bound<PyAny>) -> PyResult<Tensor> {
+    let (exchange, mut managed) = (torch.exchange, null_mut());
     // SAFETY: the table is that of the tensor's type. The array that it gives is for us to delete.
     let memory = unsafe {
         if (exchange.managed_from_object)(tensor.as_ptr(), &mut managed) != 0 {
@@ -36,6 +36,20 @@ pub fn from_torch(runtime: &Runtime, tensor: &Bound<PyAny>) -> PyResult<Tensor> 
         }
         describe(managed, false)?
     };
+    import(runtime, memory)
+}
+
+/// An import that has no owner.
+///
+/// # Safety
+///
+/// A tensor of that layout must live until each job that uses the import has ended.
+pub unsafe fn from_layout(runtime: &Runtime, layout: &Layout) -> PyResult<Tensor> {
+    let (shape, strides): (Vec<_>, _) =
+        layout.axes.iter().map(|&(length, stride)| (length as usize, stride as isize)).unzip();
+    let (location, dtype) = (location(layout.device)?, dtype(layout.dtype)?);
+    let mut memory = SharedMemory::new(location, layout.address, dtype, shape);
+    memory.strides = Some(strides);
     import(runtime, memory)
 }
 
@@ -73,10 +87,10 @@ unsafe fn describe<M: Managed>(managed: *mut M, is_bf16: bool) -> PyResult<Share
         Ok(rank @ 1..) if !first.is_null() => unsafe { slice::from_raw_parts(first, rank) },
         _ => &[],
     };
-    let dtype = if is_bf16 { DType::BF16 } else { dtype(array)? };
-    let address = array.data.expose_provenance().wrapping_add(array.byte_offset as usize);
+    let dtype = if is_bf16 { DType::BF16 } else { dtype((array.code, array.bits, array.lanes))? };
+    let (address, device) = (array.address(), (array.device_type, array.device_id));
     let shape = Vec::from_iter(numbers(array.shape).iter().map(|&len| len as usize));
-    let mut memory = SharedMemory::new(location(array)?, address, dtype, shape);
+    let mut memory = SharedMemory::new(location(device)?, address, dtype, shape);
     if !array.strides.is_null() {
         // CuPy divides a negative stride in bytes as if it were unsigned. Wrapping back to bytes undoes that.
         let size = dtype.size() as isize;
@@ -87,20 +101,18 @@ unsafe fn describe<M: Managed>(managed: *mut M, is_bf16: bool) -> PyResult<Share
     Ok(memory)
 }
 
-fn location(array: &Array) -> PyResult<Location> {
-    match array.device_type {
+fn location((kind, card): (i32, i32)) -> PyResult<Location> {
+    match kind {
         abi::CPU | abi::CUDA_HOST => Ok(Location::Host),
         // The runtime follows the current stream.
-        abi::CUDA | abi::CUDA_MANAGED => {
-            Ok(Location::Cuda { card: array.device_id as usize, stream: 0 })
-        }
+        abi::CUDA | abi::CUDA_MANAGED => Ok(Location::Cuda { card: card as usize, stream: 0 }),
         other => Err(CallError::new_err(format!(
             "it is on a device of DLPack's type {other}, and only the CPU's and CUDA's memory is shared"
         ))),
     }
 }
 
-fn dtype(&Array { code, bits, lanes, .. }: &Array) -> PyResult<DType> {
+fn dtype((code, bits, lanes): (u8, u8, u16)) -> PyResult<DType> {
     let is_it = |(dtype, own): &&(DType, u8)| (*own, dtype.size() * 8) == (code, bits.into());
     if let (Some(&(dtype, _)), 1) = (abi::TYPES.iter().find(is_it), lanes) {
         return Ok(dtype);

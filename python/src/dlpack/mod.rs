@@ -1,13 +1,16 @@
 //! Sharing tensors through DLPack.
 
 mod abi;
+mod cache;
 mod export;
 mod import;
-mod libraries;
 mod owner;
+mod streams;
+mod torch;
 
-pub use abi::{Array, Describe, Exchange};
+pub use cache::ImportCache;
 pub use export::{device, to_capsule};
-pub use import::{from_capsule, from_torch};
-pub use libraries::{add_stream_source, current_stream, follow_streams, is_plain_torch, set_torch};
-pub use owner::{release_returned, stop_releasing};
+pub use import::from_capsule;
+pub use owner::{Borrowed, release_returned, stop_releasing};
+pub use streams::{add_stream_source, current_stream, follow_streams};
+pub use torch::{Torch, set_torch};

@@ -9,10 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
+use smallvec::SmallVec;
 
 use super::abi::Managed;
 
-/// A managed array's address, and what deletes it.
+/// The address of a managed array or of a Python object, and what deletes it.
 type Entry = (usize, unsafe fn(usize));
 
 struct Returned {
@@ -48,21 +49,53 @@ impl Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
-            if !crate::process::is_forked() {
-                returned().is_requested = false;
-                Python::try_attach(release_returned);
-            }
-            0
+        give_back(&[self.0]);
+    }
+}
+
+/// References to the tensors of one call.
+#[derive(Default)]
+pub struct Borrowed(SmallVec<[Entry; 4]>);
+
+impl Borrowed {
+    pub fn add(&mut self, tensor: &Bound<PyAny>) {
+        unsafe fn release(address: usize) {
+            // SAFETY: the entry owns a reference, and is deleted with the GIL held.
+            unsafe { pyo3::ffi::Py_DecRef(with_exposed_provenance_mut(address)) }
         }
-        let mut returned = returned();
-        returned.entries.push(self.0);
-        HAS_ENTRIES.store(true, Ordering::Release);
-        if !returned.is_requested && !returned.is_stopped {
-            // SAFETY: it needs no GIL, and the interpreter runs until `stop_releasing`.
-            let status = unsafe { pyo3::ffi::Py_AddPendingCall(Some(on_main_thread), null_mut()) };
-            returned.is_requested = status == 0;
+        self.0.push((tensor.clone().into_ptr().expose_provenance(), release));
+    }
+
+    pub fn hold_for(self, job: &kernelyard::Job) {
+        if !self.0.is_empty() {
+            job.keep_alive(Box::new(self));
         }
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            give_back(&self.0);
+        }
+    }
+}
+
+fn give_back(entries: &[Entry]) {
+    extern "C" fn on_main_thread(_: *mut c_void) -> c_int {
+        if !crate::process::is_forked() {
+            returned().is_requested = false;
+            Python::try_attach(release_returned);
+        }
+        0
+    }
+    let mut returned = returned();
+    returned.entries.extend_from_slice(entries);
+    HAS_ENTRIES.store(true, Ordering::Release);
+    if !returned.is_requested && !returned.is_stopped {
+        // SAFETY: it needs no GIL, and the interpreter runs until `stop_releasing`.
+        let status = unsafe { pyo3::ffi::Py_AddPendingCall(Some(on_main_thread), null_mut()) };
+        returned.is_requested = status == 0;
     }
 }
 
@@ -71,7 +104,7 @@ pub fn release_returned(_: Python) {
     if HAS_ENTRIES.load(Ordering::Acquire) {
         HAS_ENTRIES.store(false, Ordering::Release);
         let entries = std::mem::take(&mut returned().entries);
-        // SAFETY: each came from an `Owner`, and has just left the list.
+        // SAFETY: each has just left the list, which it joined once.
         entries.into_iter().for_each(|(address, delete)| unsafe { delete(address) });
     }
 }

@@ -11,7 +11,7 @@ use super::export::Lease;
 use crate::error::{Error, Result};
 use crate::kernel::{DType, Operation};
 use crate::runtime::broadcast::Replacements;
-use crate::runtime::tensor::Protection;
+use crate::runtime::shared::Protection;
 use crate::runtime::{Argument, JobBuilder, Tensor};
 use crate::shared::Region;
 use crate::view::View;

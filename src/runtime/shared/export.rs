@@ -9,7 +9,7 @@ use crate::message::TensorId;
 use crate::runtime::Tensor;
 use crate::runtime::driver::{SchedulerDriver, Waiter};
 use crate::runtime::job::handed_over;
-use crate::runtime::tensor::Protection;
+use crate::runtime::shared::Protection;
 use crate::runtime::wait::block_on;
 use crate::scheduler::Event;
 use crate::shared::{Handover, Shared, Stream};
@@ -83,7 +83,7 @@ impl Tensor {
         self.check_usable(runtime)?;
         driver.late_failures.take()?;
         let (home, handle) = runtime.home_at(location)?;
-        let Sharing { shared, stream } = self.share(|| Sharing {
+        let Sharing { shared, stream } = self.sharing_state().sharing.get_or_init(|| Sharing {
             shared: Arc::new(Shared { home, region: OnceLock::new() }),
             stream: handle.into(),
         });

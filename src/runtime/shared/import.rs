@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::{SharedMemory, Sharing};
 use crate::error::{Error, Result};
 use crate::kernel::{DType, tensor_bytes};
-use crate::runtime::tensor::Protection;
+use crate::runtime::shared::Protection;
 use crate::runtime::{Runtime, Tensor};
 use crate::shared::{Home, Region, Shared};
 use crate::view::{Axis, View};
@@ -80,7 +80,7 @@ impl Runtime {
         let (len, shared) = (region.len, Arc::new(Shared { home, region: region.into() }));
         let id = self.core.driver.create_tensor(|world| world.import(shared.clone()))?;
         let sharing = Sharing { shared, stream: stream.into() };
-        Ok(Tensor::imported(self, id, len, sharing, view, dtype, protection))
+        Ok(Tensor::imported(self, id, len, sharing.into(), view, dtype, protection))
     }
 }
 

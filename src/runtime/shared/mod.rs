@@ -1,26 +1,27 @@
 //! Tensors in memory that the application uses too.
 //!
-//! [`import`] and [`export`] make them. Before a call is submitted, [`aliases`] joins those of its
-//! imports that overlap, and [`usage`] finds the stream that it goes on.
+//! [`import`] and [`export`] make them, and [`state`] marks them. Before a call is submitted, [`aliases`]
+//! joins those of its imports that overlap, and [`usage`] finds the stream that it goes on.
 
 mod aliases;
 mod export;
 mod import;
+mod state;
 mod usage;
 mod window;
 
 use std::any::Any;
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use super::Runtime;
 use crate::error::{Error, Result};
 use crate::kernel::{DType, DeviceInfo};
 use crate::message::DeviceId;
-use crate::shared::{Home, Shared};
+use crate::shared::Home;
+use state::Sharing;
 
 pub(super) use aliases::{Alias, merge};
+pub(super) use state::{Protection, SharingState};
 pub(super) use usage::{CurrentStream, LateFailures, Usage};
 
 /// Where shared memory is.
@@ -78,13 +79,6 @@ impl fmt::Debug for SharedMemory {
         let Self { location, address, dtype, shape, .. } = self;
         write!(f, "SharedMemory({dtype}, {shape:?}, at {address:#x} in {location:?})")
     }
-}
-
-/// What marks a tensor as shared.
-pub(super) struct Sharing {
-    pub shared: Arc<Shared>,
-    /// That of its latest import or export.
-    stream: AtomicUsize,
 }
 
 /// The card that a device is, if it is CUDA's.

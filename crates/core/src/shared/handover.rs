@@ -1,10 +1,12 @@
 //! When a call gives its shared memory back to the application.
 
+use std::fmt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::error::Result;
 use crate::message::DeviceId;
@@ -16,9 +18,10 @@ pub struct Stream {
     pub handle: usize,
 }
 
+type Owners = SmallVec<[Box<dyn Send>; 1]>;
+
 /// It is settled once all of a call's work is on the application's stream, or else at the call's end.
 /// Until then the stream is known to exist.
-#[derive(Debug)]
 pub struct Handover {
     /// Set if the call uses shared memory on a GPU.
     pub stream: Option<Stream>,
@@ -30,12 +33,26 @@ pub struct Handover {
     steps: AtomicUsize,
     outcome: OnceLock<Result<()>>,
     wakers: Mutex<Vec<Waker>>,
+    /// What must live until the call has ended. It is `None` from then on.
+    owners: Mutex<Option<Owners>>,
 }
 
 impl Handover {
     pub fn new(stream: Option<Stream>, uses_host: bool, steps: usize) -> Self {
         let (is_reported, outcome, wakers) = Default::default();
-        Self { stream, uses_host, is_reported, steps: steps.into(), outcome, wakers }
+        let owners = Mutex::new(Some(SmallVec::new()));
+        Self { stream, uses_host, is_reported, steps: steps.into(), outcome, wakers, owners }
+    }
+
+    pub fn keep_alive(&self, owner: Box<dyn Send>) {
+        if let Some(owners) = &mut *self.owners.lock() {
+            owners.push(owner);
+        }
+    }
+
+    /// Records that the call has ended, and drops what it kept alive.
+    pub fn end(&self) {
+        let _owners = self.owners.lock().take();
     }
 
     pub fn record_enqueued_step(&self) {
@@ -72,5 +89,11 @@ impl Handover {
         }
         // Read after the waker is in, so that a wake-up in between is not lost.
         self.outcome.get().cloned().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl fmt::Debug for Handover {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Handover").field("outcome", &self.outcome).finish_non_exhaustive()
     }
 }

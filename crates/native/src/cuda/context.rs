@@ -65,13 +65,17 @@ impl Stream {
     /// Makes a call with the context current. Any thread may get here, the host's too, so that
     /// thread's own context is put back afterwards.
     pub fn call(&self, action: &str, call: impl FnOnce(&Driver) -> Status) -> Result<()> {
-        let (driver, mut popped) = (&*self.driver, Handle::NULL);
+        let (driver, mut current) = (&*self.driver, Handle::NULL);
+        // SAFETY: it only reads a setting of this thread.
+        if unsafe { driver.cuCtxGetCurrent(&mut current) } == SUCCESS && current == self.context {
+            return driver.check(action, call(driver));
+        }
         // SAFETY: the context is never released.
         let entered = unsafe { driver.cuCtxPushCurrent_v2(self.context) };
         driver.check("entering the context", entered)?;
         let status = call(driver);
         // SAFETY: this thread has just pushed it.
-        unsafe { driver.cuCtxPopCurrent_v2(&mut popped) };
+        unsafe { driver.cuCtxPopCurrent_v2(&mut current) };
         driver.check(action, status)
     }
 

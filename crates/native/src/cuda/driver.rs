@@ -88,6 +88,7 @@ functions!(Driver {
     fn cuDeviceGetAttribute(value: &mut c_int, attribute: Attribute, device: c_int) -> Status;
     fn cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int) -> Status;
     fn cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int) -> Status;
+    fn cuCtxGetCurrent(context: &mut Handle) -> Status;
     fn cuCtxPushCurrent_v2(context: Handle) -> Status;
     fn cuCtxPopCurrent_v2(context: &mut Handle) -> Status;
     fn cuStreamCreate(stream: &mut Handle, flags: c_uint) -> Status;
