@@ -4,6 +4,7 @@ The graph then makes an ordinary call each time that it runs, so the choice can 
 """
 
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +13,11 @@ from torch._dynamo import allow_in_graph
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .._nesting import Nesting, flatten, rebuild
+from .._version import Version
 
 _library = torch.library.Library("kernelyard", "FRAGMENT")  # type: ignore[no-untyped-call, unused-ignore]
 _numbers = itertools.count()
+_latest = threading.local()
 _operators: dict[tuple[Any, ...], Callable[[list[Any]], Any] | None] = {}
 
 # A graph's own CUDA graph would freeze the choice, and hold the memory of trials' copies.
@@ -28,7 +31,22 @@ def call(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if not tensors or (torch.is_grad_enabled() and any([it.requires_grad for it in tensors])):
         return operation._reference(*args, **kwargs)
-    return _opaque(operation._number, args, kwargs)
+    if _has_tensors(operation._reference):
+        return operation._reference(*args, **kwargs)
+    value = _opaque(operation._number, args, kwargs)
+    return _with_dicts(value, _latest_keys())
+
+
+@torch.compiler.assume_constant_result  # type: ignore[misc, untyped-decorator, unused-ignore]
+def _has_tensors(reference: Callable[..., Any]) -> bool:
+    """Whether it uses tensors besides its arguments. An operator would hide those."""
+    return Version(reference).has_tensors
+
+
+@torch.compiler.assume_constant_result  # type: ignore[misc, untyped-decorator, unused-ignore]
+def _latest_keys() -> Any:
+    """Those of the result that Dynamo has just traced."""
+    return _latest.keys
 
 
 @allow_in_graph  # type: ignore[misc, untyped-decorator, unused-ignore]
@@ -54,9 +72,30 @@ def _opaque(number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             for it, kind in zip(owners, types, strict=True)
         ]
         _operators[key] = _define(operation, nesting, leaves, types, written)
-    if operator := _operators[key]:
-        return operator(leaves)
-    return operation._reference(*args, **kwargs)
+    operator = _operators[key]
+    value = operator(leaves) if operator else operation._reference(*args, **kwargs)
+    value, _latest.keys = _without_dicts(value)
+    return value
+
+
+def _without_dicts(value: Any) -> tuple[Any, Any]:
+    """A graph's node can return no dict. Gives lists in their place, and what undoes that."""
+    if type(value) not in (dict, list, tuple):
+        return value, None
+    parts = [_without_dicts(it) for it in (value.values() if type(value) is dict else value)]
+    items, inner = [item for item, _ in parts], tuple(keys for _, keys in parts)
+    if type(value) is dict:
+        return items, (tuple(value), inner)
+    return type(value)(items), (None, inner)
+
+
+def _with_dicts(value: Any, keys: Any) -> Any:
+    if keys is None:
+        return value
+    items = [_with_dicts(item, inner) for item, inner in zip(value, keys[1], strict=True)]
+    if keys[0] is not None:
+        return dict(zip(keys[0], items, strict=True))
+    return tuple(items) if isinstance(value, tuple) else items
 
 
 def _define(

@@ -7,11 +7,15 @@ from typing import Any
 
 from .. import _native
 from .._version import Version
+from .device import Unsupported
 
 Tune = Mapping[str, Iterable[Any]] | Iterable[Any]
 
 # Stands for a parameter that one of a list's entries leaves out.
 _OMITTED = "default"
+
+# Each edit registers an operation, so a variable that keeps changing must not count for ever.
+MAX_EDITS = 256
 
 
 class Kernel:
@@ -30,6 +34,7 @@ class Kernel:
         self.when = when
         self.any_shape = any_shape
         self._version: Version | None = None
+        self._edits = 0
 
         listed = None
         if tune is None or isinstance(tune, Mapping):
@@ -53,7 +58,12 @@ class Kernel:
     def version(self) -> Version:
         """It is first needed at a call, by when all that the function refers to is defined."""
         if self._version is None or not self._version.is_current():
-            self._version = Version(self.function)
+            if self._edits > MAX_EDITS:
+                why = f"something that `{self.name}` refers to has changed {MAX_EDITS} times"
+                raise Unsupported(f"{why}; pass that as an argument")
+            tuned = (it for values in self.parameters.values() for it in values.values())
+            self._version = Version(self.function, *filter(callable, tuned))
+            self._edits += 1
         return self._version
 
     def bind(self, labels: Mapping[str, Any]) -> Callable[..., Any] | None:

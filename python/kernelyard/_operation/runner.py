@@ -23,6 +23,9 @@ GATE_SECONDS = 40e-6
 SCRUBBED_BLOCKS = 8
 SCRUBBED_BYTES = 32 << 20
 
+# A variant's results before its latest are held up to this many bytes.
+HELD_BYTES = 32 << 20
+
 
 class Failure(Exception):
     """A run has raised an exception, or has broken a rule. The message says how."""
@@ -90,6 +93,7 @@ class Runner:
         self._expected: dict[tuple[int, ...], Result] = {}
         # Each variant's latest results. While they live, no other result can have their memory.
         self._held: dict[Variant, list[Array]] = {}
+        self._distinct_results = 0
 
     def time(
         self, variant: Variant, sizes: tuple[int, ...], leaves: Sequence[Any], repeats: int
@@ -177,7 +181,14 @@ class Runner:
             shares = any(overlap(self._device.span(it), span) for it in arrays for span in spans)
             if shares and not variant.is_reference:
                 raise Failure(f"its result shares memory with {what}")
-        self._held[variant] = outputs
+        starts = {span.start or -at for at, span in enumerate(spans)}
+        if variant.is_reference:
+            self._distinct_results = len(starts)
+        elif len(starts) < self._distinct_results:
+            raise Failure("two of its results are the same memory")
+        # A candidate may take turns with several buffers of its own.
+        kept = len(outputs) * (HELD_BYTES // max(1, sum(map(len, spans))))
+        self._held[variant] = outputs + self._held.get(variant, [])[:kept]
 
 
 def _attempt(form: Form, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -78,7 +78,12 @@ class Signature:
         self._variants: dict[Hashable, Variant | None] = {}
         self._values_seen: list[set[int]] = [set() for _ in range(count)]
         self._bucketed: list[str] = []
-        self.result, outputs = result_of(value, leaves)
+        # If one array is both read and written here, it is returned as the one that is written.
+        ids = {id(leaves[index]) for index in self.written}
+        own = [
+            None if id(it) in ids and at not in self.written else it for at, it in enumerate(leaves)
+        ]
+        self.result, outputs = result_of(value, own)
         self._check(self.result, outputs, leaves)
         self.name = self._describe()
         self._arguments = self._declare_arguments(sizes, leaves, outputs)
