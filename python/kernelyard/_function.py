@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import numpy_type, packed
+from ._arrays import numpy_type, packed, plain_array
 from ._version import Version
 
 _Tensor = tuple[str, tuple[str, int], list[int], bytearray | None, bool]
@@ -69,10 +69,10 @@ def _run(
     outputs = []
     for name, dtype, shape, _, is_written in tensors:
         if is_written:
-            output, wanted = np.asarray(values[name]), numpy_type(*dtype)
+            output, wanted = plain_array(values[name]), numpy_type(*dtype)
             if list(output.shape) != shape and not (output.ndim == 0 and shape == [1]):
                 raise ValueError(f"`{name}` has the shape {output.shape}, not {tuple(shape)}")
-            if output.dtype.kind in "fc" and wanted.kind in "iub":
+            if output.dtype.kind == "c" or (output.dtype.kind == "f" and wanted.kind in "iub"):
                 raise ValueError(f"`{name}` holds {output.dtype}, not {wanted}")
             outputs.append(packed(output.astype(wanted, copy=False)))
     return outputs

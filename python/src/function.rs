@@ -8,6 +8,7 @@ use pyo3::types::PyByteArray;
 
 use crate::tensor::bytes;
 use crate::value::to_dict;
+use crate::wait::IS_IN_KERNEL;
 
 /// `adapter` is the package's wrapper of the user's function, which has this name and version.
 pub fn add_to(
@@ -15,9 +16,11 @@ pub fn add_to(
     (name, version, adapter): (String, String, Py<PyAny>),
 ) -> KernelFile {
     file.interpreted_function(&name, &version, move |call| {
+        IS_IN_KERNEL.set(true);
         let outcome = Python::try_attach(|py| {
             run(adapter.bind(py), call).map_err(|error| error.value(py).to_string())
         });
+        IS_IN_KERNEL.set(false);
         let outcome = outcome.unwrap_or(Err("Python is exiting".into()));
         outcome.map_err(|why| Error::new(ErrorKind::Kernel, why))
     })

@@ -1,5 +1,6 @@
 //! Waiting without the GIL, with regular checks for Ctrl-C.
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -8,10 +9,15 @@ use kernelyard::{Result, poll_for};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 
-use crate::error::raise;
+use crate::error::{CallError, raise};
 
 /// The longest time between two checks for signals.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
+
+thread_local! {
+    /// Set while this thread runs a Python kernel. A job that it waited for could be queued behind it.
+    pub static IS_IN_KERNEL: Cell<bool> = const { Cell::new(false) };
+}
 
 pub fn wait<T: Send>(py: Python, future: impl Future<Output = Result<T>> + Send) -> PyResult<T> {
     wait_for(py, Duration::MAX, future)
@@ -32,6 +38,9 @@ pub fn wait_for<T: Send>(
     timeout: Duration,
     future: impl Future<Output = Result<T>> + Send,
 ) -> PyResult<T> {
+    if IS_IN_KERNEL.get() {
+        return Err(CallError::new_err("a CPU kernel cannot make a blocking call to the runtime"));
+    }
     let (mut future, started) = (pin!(future), Instant::now());
     loop {
         let slice = timeout.saturating_sub(started.elapsed()).min(SIGNAL_INTERVAL);

@@ -171,6 +171,8 @@ def test_a_python_function_can_be_a_candidate_and_update_in_place(cpu):
     [
         (lambda x: x.sum(0), r"`out` has the shape \(3,\), not \(2,\)"),
         (lambda x: None, "must return out"),
+        (lambda x: x.sum(1) * 1j, "`out` holds complex64, not float32"),
+        (lambda x: np.ma.masked_less(x.sum(1), 9), "no mask"),
         (lambda x: 1 // 0, "(?s)ZeroDivisionError.*test_kernels.py"),
     ],
 )
@@ -179,4 +181,13 @@ def test_a_python_function_that_goes_wrong_fails_its_job(cpu, function, error):
         text=SQUARES.split('[[kernel]]\nname = "shader"')[0], functions={"plain": function}
     )
     with pytest.raises(ky.KernelError, match=error):
+        cpu.call("squares", x=np.ones((2, 3), np.float32)).numpy()
+
+
+def test_a_python_function_that_waits_for_the_runtime_fails_and_does_not_hang(cpu):
+    cpu.register(
+        text=SQUARES.split('[[kernel]]\nname = "shader"')[0],
+        functions={"plain": lambda x: cpu.call("sum_rows", x=x).numpy()},
+    )
+    with pytest.raises(ky.KernelError, match="cannot make a blocking call"):
         cpu.call("squares", x=np.ones((2, 3), np.float32)).numpy()
