@@ -28,8 +28,10 @@ pub(crate) enum SelectorMessage {
     Kernels(Arc<Implementations>, oneshot::Sender<()>),
     /// A call has named a standby device. The reply comes once every route is up to date.
     Activate(DeviceId, oneshot::Sender<Result<()>>),
-    /// A problem has been given a route.
-    NewProblem(Problem),
+    /// A problem has been given a route. If that was allowed a prediction, this is how long it took.
+    NewProblem(Problem, Option<Duration>),
+    /// A compile for a trial has taken this long, and the budget pays for it.
+    Compiled(Duration),
     Sample(Sample),
     Trial(Box<TrialOutcome>),
     /// The application has run a trial or a stage. The reply is the next stage, if there is one.

@@ -47,7 +47,7 @@ pub(crate) enum ActorReport<'a> {
     /// until it receives [`DeviceMessage::Resume`].
     Refused(Error),
     /// A compile has ended. The last field is when it began.
-    Compiled(Arc<ComputeKernel>, Box<Result<Kernel>>, Instant),
+    Compiled(Arc<ComputeKernel>, CompilePriority, Box<Result<Kernel>>, Instant),
 }
 
 /// The threads that compile kernels. They are separate pools, so that a job's compile never waits
@@ -359,7 +359,7 @@ impl DeviceActor {
             }
             let (started, compiled) = (Instant::now(), compiler(&kernel));
             drop(journal_entry);
-            report(ActorReport::Compiled(kernel, Box::new(compiled), started));
+            report(ActorReport::Compiled(kernel, urgency, Box::new(compiled), started));
         });
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -383,12 +384,14 @@ impl<'a> JobBuilder<'a> {
         if let Some(route) = core.routes.get(problem) {
             return Ok(route.clone());
         }
-        let route = Arc::new(core.context.first_route(problem, kernels)?);
+        let (started, may_predict) = (Instant::now(), core.context.may_predict(problem));
+        let route = Arc::new(core.context.first_route(problem, kernels, may_predict)?);
+        let time = may_predict.then(|| started.elapsed());
         // Only the selector updates and removes routes, so it must be told of each new one. The
         // kernels may change meanwhile. A change before the check below keeps this route out of the
         // cache. After the check, the locked entry makes the selector wait until the route is in.
         let entry = core.routes.entry(problem.clone());
-        let _ = core.driver.selector.send(SelectorMessage::NewProblem(problem.clone()));
+        let _ = core.driver.selector.send(SelectorMessage::NewProblem(problem.clone(), time));
         let is_current =
             core.index.find(self.operation).is_some_and(|now| Arc::ptr_eq(&now, kernels));
         route.is_retired.store(!is_current, Ordering::Relaxed);

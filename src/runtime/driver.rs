@@ -27,8 +27,8 @@ use crate::host::HostBuffer;
 use crate::kernel::{DeviceInfo, Kernel, KernelCache};
 use crate::mailbox::SelectorMessage;
 use crate::message::{
-    Activity, DeviceId, DeviceMessage, DeviceStats, Done, Part, Sample, Span, TensorId,
-    TrialOutcome,
+    Activity, CompilePriority, DeviceId, DeviceMessage, DeviceStats, Done, Part, Sample, Span,
+    TensorId, TrialOutcome,
 };
 use crate::route::Chosen;
 use crate::scheduler::{self, Command, DeviceEvent, Event, JobSpec, MemoryUse, Replay, World};
@@ -300,9 +300,12 @@ impl SchedulerDriver {
             ActorReport::Refused(error) => {
                 self.send([Event::Device(device, losses, DeviceEvent::Refused(error).into())])
             }
-            ActorReport::Compiled(kernel, compiled, started) => {
+            ActorReport::Compiled(kernel, urgency, compiled, started) => {
                 let (time, error) = (started.elapsed(), compiled.as_ref().as_ref().err().cloned());
                 self.metrics.compile(device, Outcome::of(&compiled), time);
+                if urgency == CompilePriority::ForTrial {
+                    let _ = self.selector.send(SelectorMessage::Compiled(time));
+                }
                 let (fingerprint, activity) = (kernel.fingerprint, Activity::Compile(kernel));
                 let (turn, reads, writes) = Default::default();
                 self.add_to_trace(Span {

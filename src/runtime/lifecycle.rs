@@ -128,10 +128,11 @@ impl RuntimeCore {
         };
         devices.into_iter().try_for_each(|device| supervisor.add(device))?;
 
-        let [scheduler, for_stages, for_fences] = [(); 3].map(|()| driver.clone());
+        let [scheduler, for_compiles, for_stages, for_fences] = [(); 4].map(|()| driver.clone());
         let links = selector::Channels {
             routes: routes.clone(),
             allow_trial: Box::new(move || scheduler.send([Event::AllowTrial])),
+            hold_compiles: Box::new(move |held| for_compiles.send([Event::HoldCompiles(held)])),
             run_stage: Box::new(move |stage| for_stages.send([Event::Stage(stage.into(), None)])),
             fence: Box::new(move |device| {
                 let (reply, passed) = oneshot::channel();

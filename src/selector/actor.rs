@@ -26,6 +26,8 @@ pub(crate) struct Channels {
     pub routes: Arc<Routes>,
     /// Tells the scheduler that it may start one trial.
     pub allow_trial: Box<dyn Fn() + Send>,
+    /// Tells the scheduler to stop compiling for trials, or to resume.
+    pub hold_compiles: Box<dyn Fn(bool) + Send>,
     /// Asks the scheduler to run a stage of a trial.
     pub run_stage: Box<dyn Fn(Trial) + Send>,
     /// Answers once a device has finished the jobs that it holds at the time of the call.
@@ -52,12 +54,17 @@ pub(crate) struct Actor {
     /// Where the next stage goes, for each trial that the application runs.
     external_trials: HashMap<u64, oneshot::Sender<Trial>>,
     saver: Option<Saver>,
+    started: Instant,
     busy: Duration,
+    /// What a second on another thread costs the jobs. It takes one core of many, but counts as two,
+    /// since a job waits for its slowest thread.
+    background_share: f64,
 }
 
 impl Actor {
     pub fn new(context: Arc<Context>, links: Channels) -> Self {
         let saver = links.store.clone().map(|store| Saver::new(store, links.metrics.clone()));
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
             learner: Learner::new(context.clone()),
             context,
@@ -66,7 +73,9 @@ impl Actor {
             quarantine_reports: JoinSet::new(),
             external_trials: HashMap::new(),
             saver,
+            started: Instant::now(),
             busy: Duration::ZERO,
+            background_share: (2.0 / cores as f64).min(1.0),
         }
     }
 
@@ -77,7 +86,8 @@ impl Actor {
                 biased;
                 Some(Ok((progress, time))) = self.evaluations.join_next() => {
                     self.busy += time;
-                    self.work(|actor| actor.receive(progress));
+                    let comparing = time.mul_f64(self.background_share);
+                    self.work_after(comparing, |actor| actor.receive(progress));
                 }
                 Some(_) = self.quarantine_reports.join_next() => {}
                 Some(event) = async { Some(self.saver.as_mut()?.next_event().await) } => match event {
@@ -88,6 +98,9 @@ impl Actor {
                     Some(SelectorMessage::Stop) | None => break,
                     Some(SelectorMessage::Save(reply)) => _ = reply.send(self.save_now().await),
                     Some(SelectorMessage::Refresh(reply)) => _ = reply.send(self.refresh().await),
+                    Some(message @ SelectorMessage::NewProblem(_, Some(time))) => {
+                        self.work_after(time, |actor| actor.handle(message))
+                    }
                     Some(message) => self.work(|actor| actor.handle(message)),
                 },
             }
@@ -154,7 +167,13 @@ impl Actor {
 
     /// Does some work and applies its effects. If that panics, the learner restarts.
     fn work(&mut self, work: impl FnOnce(&mut Self)) {
+        self.work_after(Duration::ZERO, work);
+    }
+
+    /// The same, for work that another thread has spent this long to prepare.
+    fn work_after(&mut self, preparation: Duration, work: impl FnOnce(&mut Self)) {
         let started = Instant::now();
+        self.learner.uptime = started - self.started;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             work(self);
             self.apply_effects();
@@ -169,7 +188,9 @@ impl Actor {
                 false
             });
         }
-        self.busy += started.elapsed();
+        let time = started.elapsed();
+        self.busy += time;
+        self.learner.charge_calls(preparation + time);
     }
 
     fn handle(&mut self, message: SelectorMessage) {
@@ -184,7 +205,12 @@ impl Actor {
                 self.apply_effects();
                 let _ = reply.send(Ok(()));
             }
-            SelectorMessage::NewProblem(problem) => self.learner.add_problem(problem),
+            SelectorMessage::NewProblem(problem, prediction) => {
+                self.learner.add_problem(problem, prediction.is_some())
+            }
+            SelectorMessage::Compiled(time) => {
+                self.learner.charge_compile(time.mul_f64(self.background_share))
+            }
             SelectorMessage::Sample(sample) => {
                 self.links.unread_samples.fetch_sub(1, Ordering::Relaxed);
                 let value = self.learner.record_sample(&sample);
@@ -252,6 +278,8 @@ impl Actor {
         self.work(|actor| actor.learner.take_in(news));
         if let Some(saver) = &mut self.saver {
             saver.count_news_time(started.elapsed());
+            let saving = std::mem::take(&mut saver.uncharged);
+            self.learner.charge_background(saving.mul_f64(self.background_share));
         }
     }
 
@@ -263,6 +291,7 @@ impl Actor {
         for effect in self.learner.take_effects() {
             match effect.apply(&self.links.routes) {
                 Some(Effect::AllowTrial) => (self.links.allow_trial)(),
+                Some(Effect::HoldCompiles(are_held)) => (self.links.hold_compiles)(are_held),
                 Some(Effect::Switched(problem, device)) => {
                     self.links.metrics.switch(&problem, device)
                 }

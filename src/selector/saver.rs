@@ -32,6 +32,8 @@ pub(super) struct Saver {
     /// What a failed save should have added. The next one tries again.
     unsaved: ProfileData,
     has_warned: bool,
+    /// The time in saves that has not been charged to the budget.
+    pub uncharged: Duration,
 }
 
 /// A save, a fetch of news, or both, with how long each took.
@@ -61,6 +63,7 @@ impl Saver {
             running: None,
             unsaved: ProfileData::default(),
             has_warned: false,
+            uncharged: Duration::ZERO,
         }
     }
 
@@ -133,6 +136,7 @@ impl Saver {
         }
         if let Some((saved, unsaved, time)) = turn.save {
             (self.unsaved, self.next_save) = (unsaved, now + time * PAUSE_PER_WORK);
+            self.uncharged += time;
             self.unsaved.trim();
             if let Err(error) = &saved
                 && !std::mem::replace(&mut self.has_warned, true)

@@ -214,9 +214,9 @@ impl Machine {
         if !self.routes.contains_key(&problem) {
             self.routes.insert(
                 problem.clone(),
-                self.context.first_route(&problem, &self.all).unwrap().into(),
+                self.context.first_route(&problem, &self.all, true).unwrap().into(),
             );
-            self.learner.add_problem(problem.clone());
+            self.learner.add_problem(problem.clone(), true);
         }
         let (route, scalars) = (
             self.routes.get(&problem).unwrap().clone(),

@@ -104,6 +104,8 @@ pub enum Event<W> {
     Device(DeviceId, u64, Box<DeviceEvent>),
     /// The budget has room for one more trial.
     AllowTrial,
+    /// Stops or resumes compiling for the trials that the budget pays for.
+    HoldCompiles(bool),
     /// Pauses or resumes the selector's trials.
     Pause(bool),
     /// Starts or stops timing and tracing every task.

@@ -175,6 +175,7 @@ impl<W: Waiter> World<W> {
             Event::Release(tensor) => buffers::release(tensor, tensors, heaps, messages, commands),
             Event::Stage(trial, waiter) => trials.standalone.push_back((*trial, waiter)),
             Event::AllowTrial => trials.has_budget = true,
+            Event::HoldCompiles(are_held) => trials.are_compiles_held = are_held,
             Event::Pause(is_paused) => trials.is_paused = is_paused,
             Event::Trace(is_on) => self.tracer.is_on = is_on,
         }

@@ -10,6 +10,7 @@ use dashmap::DashMap;
 use indexmap::IndexSet;
 
 use super::family::Family;
+use super::predicting::roofline;
 use super::proving::{QuarantineTable, StagedTrial, TrialProgress};
 use crate::kernel::{Constraints, DeviceInfo, Fingerprint, Implementations, Point, Problem, Value};
 use crate::message::{DeviceId, TrialOutcome};
@@ -43,6 +44,8 @@ pub struct Context {
     pub paused: AtomicBool,
     /// Whether the runtime's balance is positive.
     pub(super) has_spare_budget: AtomicBool,
+    /// Whether the host's budget has room to predict the times of a new shape.
+    pub(super) can_pay_for_predictions: AtomicBool,
 }
 
 impl Context {
@@ -80,6 +83,7 @@ impl Context {
             is_saved: false,
             paused: AtomicBool::new(false),
             has_spare_budget: AtomicBool::new(false),
+            can_pay_for_predictions: AtomicBool::new(true),
         };
         for (index, info) in context.devices.iter().enumerate() {
             if let Some(entry) = start.device(info) {
@@ -183,6 +187,16 @@ impl Context {
     /// Whether only one variant is allowed.
     pub fn is_pinned(&self, problem: &Problem) -> bool {
         self.constraints(problem).any(|rule| rule.kernel.is_some())
+    }
+
+    /// Whether a new problem may take the host's time to choose among the winners of other shapes.
+    pub fn may_predict(&self, problem: &Problem) -> bool {
+        /// About the most seconds that a prediction takes. A long job earns that by itself.
+        const COST: f64 = 500e-6;
+
+        let earnings = |device| self.settings.budget * roofline::estimate(problem, device);
+        self.can_pay_for_predictions.load(Ordering::Relaxed)
+            || self.devices.iter().all(|device| earnings(device) >= COST)
     }
 
     /// Whether a new shape may be served by a candidate that only might be the fastest.

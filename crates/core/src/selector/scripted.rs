@@ -86,7 +86,8 @@ impl ScriptedRuntime {
     /// Serves one job, and runs any trial that is on offer to it.
     pub fn serve(&mut self, problem: &Problem, run: &mut impl Script) -> Result<Choice> {
         if !self.routes.contains_key(problem) {
-            self.decide(|learner| learner.add_problem(problem.clone()));
+            let may_predict = self.context.may_predict(problem);
+            self.decide(|learner| learner.add_problem(problem.clone(), may_predict));
         }
         let route = self.routes.get(problem).map(|route| route.clone());
         let route = route.ok_or_else(|| Error::call(format!("nothing can run {problem}")))?;
@@ -96,7 +97,8 @@ impl ScriptedRuntime {
             .take_if(|trial| self.is_trial_allowed || trial.funding != TrialFunding::Budget);
         let trial = own.or_else(|| route.family_slot.take(problem, |_| self.is_trial_allowed));
         let result = trial.map(|trial| run_trial(trial, run));
-        self.is_trial_allowed &= result.is_none();
+        self.is_trial_allowed &=
+            result.as_ref().is_none_or(|it| it.funding != TrialFunding::Budget);
 
         let (time, jobs) = (run(&choice.kernel, false), route.count_job(&choice, false));
         if let Some(result) = result {

@@ -225,17 +225,20 @@ impl Problem {
     pub(crate) fn is_near(&self, other: &Self) -> bool {
         /// The distance between the logarithms of the extents. It is about 25% along one axis.
         const MAX_DISTANCE: f64 = 0.22;
+        /// Slightly over `e` to that power.
+        const MAX_RATIO: f64 = 1.25;
 
-        let apart = self
-            .extents()
-            .into_iter()
-            .zip(other.extents())
-            .map(|(a, b)| ((a as f64).ln_1p() - (b as f64).ln_1p()).powi(2));
+        let mut ratios = self.operation.extent_slots().filter_map(|slot| {
+            let (own, others) = (self.frame[slot].as_i64()?, other.frame[slot].as_i64()?);
+            Some((1.0 + own.max(others) as f64) / (1.0 + own.min(others) as f64))
+        });
+        // Most pairs are far apart along some axis, which shows without a logarithm.
+        let add = |sum: f64, ratio: f64| (ratio <= MAX_RATIO).then(|| sum + ratio.ln().powi(2));
         Arc::ptr_eq(&self.operation, &other.operation)
             && self.constraints == other.constraints
             && self.views == other.views
             && self.external_device == other.external_device
-            && apart.sum::<f64>() <= MAX_DISTANCE * MAX_DISTANCE
+            && ratios.try_fold(0.0, add).is_some_and(|sum| sum <= MAX_DISTANCE * MAX_DISTANCE)
     }
 
     /// The same problem with other [`Self::extents`].

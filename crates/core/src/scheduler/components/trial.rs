@@ -11,12 +11,20 @@ pub struct Trials<W> {
     pub standalone: VecDeque<(Trial, Option<W>)>,
     /// Whether the selector's budget has room for one more.
     pub has_budget: bool,
+    /// Whether the budget has no room to compile for them.
+    pub are_compiles_held: bool,
     pub is_paused: bool,
 }
 
 impl<W> Trials<W> {
     pub fn new() -> Self {
-        Self { running: None, standalone: VecDeque::new(), has_budget: false, is_paused: false }
+        Self {
+            running: None,
+            standalone: VecDeque::new(),
+            has_budget: false,
+            are_compiles_held: false,
+            is_paused: false,
+        }
     }
 
     /// Takes the next trial that needs no job, unless a trial is running.

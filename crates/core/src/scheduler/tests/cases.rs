@@ -232,6 +232,19 @@ fn what_later_trials_will_run_is_compiled_beside_the_one_on_offer() {
 }
 
 #[test]
+fn nothing_is_compiled_for_a_trial_while_the_budget_holds_compiles_back() {
+    let mut harness = Harness::new(0, LENGTH, false);
+    let (route, tensors) = (harness.route(&[(0, 10)]), harness.fresh());
+    harness.offer_trial(&route, [1, 1]);
+    for (are_held, compiled) in [(true, 0), (false, 1)] {
+        harness.send(Event::HoldCompiles(are_held));
+        let job = harness.submit(&route, tensors, 1);
+        harness.result(job).unwrap();
+        assert_eq!(harness.compiled[1].len(), compiled);
+    }
+}
+
+#[test]
 fn the_trial_of_a_rare_long_job_is_compiled_before_those_of_many_short_ones() {
     let mut harness = Harness::new(0, LENGTH, false);
     let serve = |harness: &mut Harness, route: &Arc<Route>| {

@@ -5,7 +5,7 @@ use crate::selector::measuring::{CandidateRecord, Lead};
 
 /// The share of the budget that is used. The rest is slack, since the times behind it are
 /// estimates.
-const USABLE_SHARE: f64 = 0.95;
+pub(super) const USABLE_SHARE: f64 = 0.95;
 
 /// The share of the time saved that may go to more trials. The user keeps the rest even mid-search.
 const REINVESTED_SHARE: f64 = 0.9;

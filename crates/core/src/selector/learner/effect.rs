@@ -24,6 +24,8 @@ pub enum Effect {
     // For the scheduler.
     /// Let one trial start that the budget pays for.
     AllowTrial,
+    /// Stop or resume compiling for the trials that the budget pays for.
+    HoldCompiles(bool),
     /// Run this stage of a trial that is under way.
     RunStage(Trial),
 

@@ -6,13 +6,14 @@ use super::effect::Effect;
 use super::state::Learner;
 use crate::kernel::DeviceKind;
 use crate::message::Sample;
-use crate::selector::budgeting::Account;
+use crate::selector::budgeting::{Account, HostWork};
 use crate::selector::tuner::INITIAL_SAMPLES;
 
 impl Learner {
     /// Returns what the jobs that the sample stands for took and saved.
     pub fn record_sample(&mut self, sample: &Sample) -> Account {
-        let index = match self.find_or_add(sample.kernel.problem()) {
+        let problem = sample.kernel.problem();
+        let index = match self.find_or_add(problem, |context| context.may_predict(problem)) {
             Some(index) if !sample.time.is_zero() => index,
             _ => return Account::default(),
         };
@@ -25,12 +26,16 @@ impl Learner {
         let device = &mut self.devices[sample.device.0];
         device.account += value;
         device.last_served = Some(self.samples);
+        self.fund_host(sample.device, value);
         if value.earned < 0.0 {
             self.fall_back_if_in_debt(index, sample);
         }
         self.offer_trial(index);
 
-        if is_first && let Some(proxy) = self.find_proxy(index) {
+        if is_first
+            && self.host.allows(HostWork::Search)
+            && let Some(proxy) = self.find_proxy(index)
+        {
             self.problems[proxy].tuner.trials.is_roaming = true;
             self.give_sample(proxy, sample);
             self.offer_trial(proxy);

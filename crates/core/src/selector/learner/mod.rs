@@ -7,11 +7,13 @@
 //! | [`problems`] | Problems that appear, and those that are forgotten. |
 //! | [`revise`] | New kernels, and quarantines. |
 //! | [`news`] | What other processes have learned. |
+//! | [`host`] | Charging the host's time to the budget. |
 //! | [`offers`] | Offering the next trial. |
 //! | [`results`] | A trial's stages and its result. |
 //! | [`jobs`] | A job's sample. |
 
 mod effect;
+mod host;
 mod jobs;
 mod news;
 mod offers;

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use super::effect::Effect;
 use super::state::{DeviceBudget, Learner};
 use crate::message::{DeviceId, Trial, TrialFunding};
+use crate::selector::budgeting::HostWork;
 use crate::selector::tuner::TrialPlanner;
 
 /// A device that gave none of this many latest samples is idle. A trial there delays no job, so it
@@ -14,8 +15,13 @@ const IDLE_SAMPLES: u64 = 1000;
 impl Learner {
     /// Offers a trial for the problem with this index, if one is due and can be paid for.
     pub(super) fn offer_trial(&mut self, index: usize) {
-        if self.context.is_frozen() && self.problems[index].tuner.due_upgrade().is_none() {
-            return;
+        let tuner = &self.problems[index].tuner;
+        let is_budgeted = !tuner.trials.is_tuning() && tuner.due_upgrade().is_none();
+        if is_budgeted {
+            if self.context.is_frozen() || !self.host.allows(HostWork::Search) {
+                return;
+            }
+            self.uncharged.get_or_insert(HostWork::Search);
         }
         let balance = self.total().balance();
         self.context.has_spare_budget.store(balance > 0.0, Ordering::Relaxed);

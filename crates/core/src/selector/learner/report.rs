@@ -3,6 +3,7 @@
 use super::state::Learner;
 use crate::message::{ChoiceCount, Statistics};
 use crate::profile::ProfileData;
+use crate::selector::budgeting::HostWork;
 use crate::selector::measuring::duration;
 
 impl Learner {
@@ -53,6 +54,7 @@ impl Learner {
         for entry in self.problems.values_mut().skip(first).filter(|entry| entry.is_unsaved) {
             entry.tuner.save(&mut self.unsaved, &self.context, self.unix_time);
             entry.is_unsaved = false;
+            self.uncharged.get_or_insert(HostWork::Search);
         }
         for family in &self.context.families {
             family.save(&mut self.unsaved, &self.context.devices);

@@ -4,11 +4,19 @@ use super::effect::Effect;
 use super::state::Learner;
 use crate::message::{Drift, Trial, TrialFunding, TrialPurpose};
 use crate::proof::Verdict;
+use crate::selector::budgeting::HostWork;
 use crate::selector::proving::{StagedTrial, TrialProgress, TrialResult};
 
 impl Learner {
     /// Takes a trial that has ended, or one that needs another stage.
     pub fn record_progress(&mut self, progress: TrialProgress) {
+        let funding = match &progress {
+            TrialProgress::Finished(result) => result.funding,
+            TrialProgress::NeedsStage(staged, _) => staged.result.funding,
+        };
+        if funding == TrialFunding::Budget {
+            self.uncharged.get_or_insert(HostWork::Search);
+        }
         match progress {
             TrialProgress::Finished(result) => self.record_result(result),
             // The application may be the one that waits for the shutdown, and would never run it.

@@ -68,7 +68,8 @@ impl Learner {
         for family in &self.context.families {
             family.family_slot.trial.lock().take();
         }
-        self.effects.retain(|effect| matches!(effect, Effect::Quarantined(..)));
+        self.effects
+            .retain(|effect| matches!(effect, Effect::Quarantined(..) | Effect::HoldCompiles(_)));
     }
 
     /// Quarantines a candidate that was wrong in a proof which a caller ran.

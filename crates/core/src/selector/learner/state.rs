@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use indexmap::IndexMap;
 
@@ -11,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::kernel::{Implementations, Problem};
 use crate::message::{DeviceId, Statistics, Trial};
 use crate::profile::ProfileData;
-use crate::selector::budgeting::Account;
+use crate::selector::budgeting::{Account, HostBudget, HostWork};
 use crate::selector::context::Context;
 use crate::selector::predicting::PredictionError;
 use crate::selector::proving::StagedTrial;
@@ -24,6 +25,10 @@ pub struct Learner {
     /// Problems that have had one job, and that learn on behalf of similar ones. The oldest first.
     pub(super) proxies: VecDeque<Problem>,
     pub(super) devices: Vec<DeviceBudget>,
+    pub(super) host: HostBudget,
+    /// What the calls since the last [`Self::charge_calls`] have done that `frozen` mode would not.
+    pub(super) uncharged: Option<HostWork>,
+    pub(super) are_compiles_held: bool,
     /// The number of samples so far, which is the learner's measure of how long ago something was.
     pub(super) samples: u64,
     pub(super) last_trial_id: u64,
@@ -46,6 +51,8 @@ pub struct Learner {
     pub needs_save: bool,
     /// Seconds since 1970. Its owner keeps this current, for the dates in the profile.
     pub unix_time: u64,
+    /// The time since the runtime started. Its owner keeps this current, for the host's budget.
+    pub uptime: Duration,
 }
 
 pub(super) struct ProblemEntry {
@@ -79,6 +86,9 @@ impl Learner {
         Self {
             random: fastrand::Rng::with_seed(context.settings.seed),
             devices: context.saved_balances.iter().map(budget).collect(),
+            host: HostBudget::new(context.settings.budget, context.max_trial()),
+            uncharged: None,
+            are_compiles_held: false,
             context,
             operations: HashMap::new(),
             problems: IndexMap::new(),
@@ -97,6 +107,7 @@ impl Learner {
             unsaved: ProfileData::default(),
             needs_save: false,
             unix_time: 0,
+            uptime: Duration::ZERO,
         }
     }
 

@@ -1,13 +1,13 @@
 //! The times that variants have had at the shapes of one family, on one device.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use smallvec::SmallVec;
 
 use super::shape_model::{self, Observation, Prediction};
 use super::spread::Spread;
+use super::timings::{ShapeTiming, Timings, position};
 use crate::kernel::{ComputeKernel, Fingerprint, Problem, Value};
 use crate::profile::ShapeEntry;
 
@@ -30,7 +30,7 @@ pub(crate) struct TimingHistory {
 
 struct Variant {
     name: Arc<VariantName>,
-    timings: VecDeque<ShapeTiming>,
+    timings: Timings,
 }
 
 /// How to find a variant among an operation's kernels, if it is still there.
@@ -38,24 +38,6 @@ pub(crate) struct VariantName {
     pub kernel: String,
     pub parameters: BTreeMap<String, Value>,
     pub identity: Fingerprint,
-}
-
-/// A variant's time at one shape.
-pub(crate) struct ShapeTiming {
-    position: Position,
-    /// The log ratio of the time to the roofline's estimate.
-    log_time: f32,
-    is_serving: bool,
-}
-
-/// The logarithm of each extent.
-type Position = SmallVec<[f32; 12]>;
-
-impl ShapeTiming {
-    pub fn new(extents: &[i64], ratio_to_roofline: f64, is_serving: bool) -> Self {
-        let log_time = ratio_to_roofline.clamp(1e-12, 1e12).ln() as f32;
-        Self { position: position(extents), log_time, is_serving }
-    }
 }
 
 impl TimingHistory {
@@ -79,7 +61,7 @@ impl TimingHistory {
                     let ratio = seconds / shape.guess;
                     let timing = ShapeTiming::new(&shape.extents, ratio, saved.serving);
                     history.spread.add(&timing.position);
-                    variant.timings.push_back(timing);
+                    variant.timings.insert(&timing);
                 }
             }
         }
@@ -116,7 +98,7 @@ impl TimingHistory {
         let variant = self.variants.shift_remove(&identity).unwrap_or_else(|| {
             let (kernel, parameters) = name();
             let name = Arc::new(VariantName { kernel, parameters, identity });
-            Variant { name, timings: VecDeque::new() }
+            Variant { name, timings: Timings::default() }
         });
         self.variants.insert(identity, variant);
         if self.variants.len() > MAX_VARIANTS {
@@ -128,23 +110,18 @@ impl TimingHistory {
     /// the variant has been added.
     pub fn record(&mut self, identity: Fingerprint, timing: ShapeTiming) {
         let Some(Variant { timings, .. }) = self.variants.get_mut(&identity) else { return };
-        match timings.iter_mut().rfind(|earlier| earlier.position == timing.position) {
-            Some(earlier) => *earlier = timing,
-            None => {
-                self.spread.add(&timing.position);
-                timings.push_back(timing);
-            }
+        if timings.insert(&timing) {
+            self.spread.add(&timing.position);
+            self.trim();
         }
-        self.trim();
     }
 
-    /// Drops the oldest timings of whichever variant has the most.
+    /// Drops the oldest timings of whichever variant has the most, an eighth at a time.
     fn trim(&mut self) {
-        let count: usize = self.variants.values().map(|variant| variant.timings.len()).sum();
-        for _ in MAX_TIMINGS..count {
-            if let Some(largest) = self.variants.values_mut().max_by_key(|it| it.timings.len()) {
-                largest.timings.pop_front();
-            }
+        while self.variants.values().map(|it| it.timings.len()).sum::<usize>() > MAX_TIMINGS
+            && let Some(largest) = self.variants.values_mut().max_by_key(|it| it.timings.len())
+        {
+            largest.timings.drop_oldest(largest.timings.len().div_ceil(8));
         }
     }
 
@@ -155,13 +132,8 @@ impl TimingHistory {
         const LOSER_PENALTY: f32 = 100.0;
 
         let here = position(&problem.extents());
-        let distance = |variant: &Variant| {
-            let distances = variant.timings.iter().map(|timing| {
-                let penalty = if timing.is_serving { 0.0 } else { LOSER_PENALTY };
-                squared_distance(&timing.position, &here) + penalty
-            });
-            distances.reduce(f32::min).unwrap_or(0.0)
-        };
+        let distance =
+            |it: &Variant| it.timings.distance_to_a_win(&here, LOSER_PENALTY).unwrap_or(0.0);
         let mut all = Vec::from_iter(self.variants.values().map(|it| (distance(it), &it.name)));
         all.sort_by(|a, b| a.0.total_cmp(&b.0));
         all.into_iter().map(|(_, name)| name.clone()).collect()
@@ -172,21 +144,10 @@ impl TimingHistory {
         let here = position(&problem.extents());
         let each = (FITTED_TIMINGS / identities.len().max(1)).clamp(1, FITTED_TIMINGS_PER_VARIANT);
         let (weights, mut observed) = (self.spread.weights(here.len()), Vec::new());
-        let distance = |timing: &ShapeTiming| -> f32 {
-            let axes = timing.position.iter().zip(&here).zip(&weights);
-            axes.map(|((there, here), weight)| weight * (there - here) * (there - here)).sum()
-        };
         for (candidate, identity) in identities.iter().enumerate() {
             let Some(Variant { timings, .. }) = self.variants.get(identity) else { continue };
-            let comparable = timings.iter().filter(|timing| timing.position.len() == here.len());
-            let mut nearest = Vec::from_iter(comparable.map(|it| (distance(it), it)));
-            if nearest.len() > each {
-                nearest.select_nth_unstable_by(each, |a, b| a.0.total_cmp(&b.0));
-            }
-            for (_, timing) in nearest.into_iter().take(each) {
-                let axes = timing.position.iter().zip(&here);
-                let offset = axes.map(|(there, here)| f64::from(there - here)).collect();
-                observed.push(Observation { candidate, offset, log_time: timing.log_time.into() });
+            for (offset, log_time) in timings.nearest(&here, &weights, each) {
+                observed.push(Observation { candidate, offset, log_time });
             }
         }
         TrainingSet { observed, weights, variants: identities.len() }
@@ -210,13 +171,5 @@ impl TrainingSet {
 
 /// The distance between two shapes, in logarithms of extents.
 pub(crate) fn shape_distance(a: &[i64], b: &[i64]) -> f32 {
-    squared_distance(&position(a), &position(b)).sqrt()
-}
-
-fn position(extents: &[i64]) -> Position {
-    extents.iter().map(|&extent| (extent.unsigned_abs() as f32).ln_1p()).collect()
-}
-
-fn squared_distance(a: &[f32], b: &[f32]) -> f32 {
-    a.iter().zip(b).map(|(a, b)| (a - b) * (a - b)).sum()
+    position(a).iter().zip(position(b)).map(|(a, b)| (a - b) * (a - b)).sum::<f32>().sqrt()
 }

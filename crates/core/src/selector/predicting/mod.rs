@@ -9,8 +9,10 @@ mod history;
 pub(crate) mod roofline;
 mod shape_model;
 mod spread;
+mod timings;
 
 pub(crate) use accuracy::PredictionError;
 pub(crate) use gaussian::{Cholesky, LOGISTIC_SCALE, centre, dot, normal_cdf};
-pub(crate) use history::{ShapeTiming, TimingHistory, VariantName, shape_distance};
+pub(crate) use history::{TimingHistory, VariantName, shape_distance};
 pub(crate) use shape_model::Prediction;
+pub(crate) use timings::ShapeTiming;

@@ -160,9 +160,13 @@ impl Search {
 }
 
 impl Domain<'_> {
+    fn len(&self, space: &Space) -> u64 {
+        self.listed.map_or(space.len(), |listed| listed.len() as u64)
+    }
+
     /// This many points at random, or all of them shuffled if there are no more than that.
     fn draw(&self, space: &Space, count: u64, random: &mut Rng) -> Vec<Point> {
-        let len = self.listed.map_or(space.len(), |listed| listed.len() as u64);
+        let len = self.len(space);
         let mut indices: Vec<u64> = if len <= count {
             (0..len).collect()
         } else {
@@ -211,6 +215,9 @@ fn pool_to_score(
     let shrinkage = 1 + prior.variants() / HALVING_VARIANTS;
     let drawn = domain.draw(space, (RANDOM_POINTS / shrinkage) as u64, random);
     let mut points = PointSet::from_iter(drawn.into_iter().chain(prior.favourites()));
+    if domain.len(space) <= (RANDOM_POINTS / shrinkage) as u64 {
+        return points;
+    }
     let parents = PARENTS.min(ranked.len());
     for index in 0..MUTATIONS / shrinkage {
         // The lower of two draws favours the faster parents.

@@ -5,6 +5,7 @@
 //! other seeds.
 
 mod history;
+mod host;
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -538,11 +539,17 @@ fn the_cpu_gets_no_trial_of_a_job_whose_replay_would_be_far_slower_there() {
     }
 }
 
-/// Serves jobs on a CPU and a GPU, whose variants take `micros(device, variant)`. Checks the budget
+/// Serves jobs on a device of some kind and a GPU, whose variants take `micros(device, variant)`. Checks the budget
 /// after every job. Returns the last job's time, and how many variants the GPU tried beside its
 /// reference.
-fn serve_on_two_devices(seed: u64, micros: impl Fn(usize, usize) -> f64) -> (f64, usize) {
-    let (rt, context) = (runtime(24, seed), with_a_cpu_and(DeviceKind::DiscreteGpu));
+fn serve_on_two_devices(
+    first: DeviceKind,
+    seed: u64,
+    micros: impl Fn(usize, usize) -> f64,
+) -> (f64, usize) {
+    let devices = vec![device(first), device(DeviceKind::DiscreteGpu)];
+    let (rt, context) =
+        (runtime(24, seed), Context::new(devices, Default::default(), Default::default()));
     let mut tuner = ProblemTuner::new(problem(&rt, 4096), &rt.implementations, &context);
     let (mut random, mut tried) = (Rng::with_seed(seed), HashSet::new());
     let (mut total, mut longest_trial_run, mut last) = (0.0, 0.0f64, 0.0);
@@ -588,14 +595,18 @@ fn a_device_whose_reference_is_far_behind_is_searched_within_the_budget_and_wins
             (_, 17) => 300.0,
             _ => 12_000.0,
         };
-        assert_eq!(serve_on_two_devices(seed, micros).0, 300.0);
+        assert_eq!(serve_on_two_devices(DeviceKind::Cpu, seed, micros).0, 300.0);
+        // The same beside another card, if both are far faster than the roofline's 10 µs.
+        let on_fast_cards = |device, variant| micros(device, variant) / 1000.0;
+        assert_eq!(serve_on_two_devices(DeviceKind::DiscreteGpu, seed, on_fast_cards).0, 0.3);
     });
 }
 
 #[test]
 fn a_device_that_stays_far_behind_gets_few_trials_and_one_at_its_roofline_gets_none() {
-    let (last, tried) = serve_on_two_devices(0, |device, _| [1000.0, 200_000.0][device]);
+    let (last, tried) =
+        serve_on_two_devices(DeviceKind::Cpu, 0, |device, _| [1000.0, 200_000.0][device]);
     assert_eq!((last, tried), (1000.0, 2));
     // Nothing on a GPU beats a job that is shorter than a launch.
-    assert_eq!(serve_on_two_devices(0, |device, _| [1.0, 10.0][device]), (1.0, 0));
+    assert_eq!(serve_on_two_devices(DeviceKind::Cpu, 0, |device, _| [1.0, 10.0][device]), (1.0, 0));
 }

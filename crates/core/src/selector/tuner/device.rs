@@ -33,19 +33,24 @@ pub(crate) struct DeviceTuner {
 }
 
 impl DeviceTuner {
-    pub(super) fn new(source: CandidateSource<'_>, saved: &[Saved]) -> Self {
+    /// Without `may_predict`, a new shape starts on its reference if that may serve.
+    pub(super) fn new(source: CandidateSource<'_>, saved: &[Saved], may_predict: bool) -> Self {
         let mut candidates = Candidates::new(roofline::estimate(source.problem, source.info()));
         warm_start::add_references(&mut candidates, source);
         let winners = warm_start::add_saved(&mut candidates, source, saved);
         let mut searches = SearchPortfolio::default();
-        searches.has_warm_start = warm_start::add_neighbours(&mut candidates, source);
+        let unpredicted =
+            if may_predict || !saved.is_empty() { None } else { first_reference(&candidates) };
+        searches.has_warm_start =
+            unpredicted.is_none() && warm_start::add_neighbours(&mut candidates, source);
 
         let outdated_winner = if saved.is_empty() {
             outdated_neighbour(&candidates)
         } else {
             winners.first().copied().filter(|&index| !candidates[index].may_serve())
         };
-        let winner = winners.into_iter().find(|&index| candidates[index].may_serve());
+        let winner =
+            winners.into_iter().find(|&index| candidates[index].may_serve()).or(unpredicted);
         let (serving, baseline) =
             if winner.is_some() { (winner, winner) } else { first_choice(&mut candidates, source) };
         candidates.serving = serving;
@@ -210,10 +215,14 @@ fn first_choice(
     if source.family.has_saved_proofs {
         return (serving, choice.greedy);
     }
-    let mut references = candidates.indices(|it| {
+    (serving, first_reference(candidates).or(choice.greedy))
+}
+
+/// What serves a shape if nothing has been learned.
+fn first_reference(candidates: &Candidates) -> Option<usize> {
+    candidates.records.iter().position(|it| {
         it.standing == Standing::Reference && it.may_serve() && !it.is_compiled_by_library()
-    });
-    (serving, references.next().or(choice.greedy))
+    })
 }
 
 /// If nothing is proven for a new shape, a variant whose outdated proof would have covered it.

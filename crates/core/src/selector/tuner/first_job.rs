@@ -15,13 +15,14 @@ use crate::selector::context::Context;
 const MAX_FIRST_PROOFS: usize = 4;
 
 impl Context {
-    /// The route for a problem's first job.
+    /// The route for a problem's first job. `may_predict` is the answer of [`Self::may_predict`].
     pub fn first_route(
         &self,
         problem: &Problem,
         implementations: &Arc<Implementations>,
+        may_predict: bool,
     ) -> Result<Route> {
-        ProblemTuner::new(problem.clone(), implementations, self).route(self)
+        ProblemTuner::start(problem.clone(), implementations, self, may_predict).route(self)
     }
 
     /// Proofs of a few allowed candidates, for when constraints leave nothing that may serve.

@@ -34,7 +34,7 @@ impl ProblemTuner {
         let is_shared = SHARED_AT_SAMPLES.contains(&record.samples.len());
         if !context.is_frozen() {
             device.race.follow_job(&mut device.candidates, index, seconds, context.max_trial());
-            if is_shared {
+            if is_shared && context.may_predict(&self.task.problem) {
                 device.share_timing(self.task.source(context, sample.device), index);
             }
         }

@@ -144,6 +144,9 @@ impl TrialPlanner<'_> {
         /// second guards against a first job whose data happened to hide a fault.
         const AGREEMENTS_TO_SETTLE: u32 = 2;
 
+        if self.tuner.lacks_neighbours {
+            self.tuner.add_neighbours(self.context);
+        }
         let (audit, is_tuning) = (self.possible_audit(), self.tuner.trials.is_tuning());
         if let Some(audit) = audit {
             if !is_tuning && audit.cost.total <= self.tuner.upkeep.audits {
@@ -254,7 +257,9 @@ impl TrialPlanner<'_> {
         let (tuner, context) = (&*self.tuner, self.context);
         let reachable = tuner.devices.iter().filter(|it| tuner.is_within_reach(it.id, context));
         let serving = reachable.clone().filter(|device| device.candidates.serving.is_some());
-        let best = serving.map(|device| device.ranking_time(context)).fold(f64::MAX, f64::min);
+        let times = serving.map(|it| (it.ranking_time(context), context.devices[it.id.0].kind));
+        let (best, best_kind) =
+            times.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::MAX, DeviceKind::Cpu));
         // Jobs stay with their tensors until they have lost the time of a transfer. Trials before
         // then would spend the budget on a device that the jobs are about to leave.
         let may_yet_move = !tuner.trials.is_tuning()
@@ -270,8 +275,11 @@ impl TrialPlanner<'_> {
             let time = device.ranking_time(context);
             // A device that measured far worse than its roofline may only have had a cold start, or
             // a naive reference.
-            let handicap = roofline::handicap(&context.devices[device.id.0]);
-            if !could_catch_up(device, time.min(handicap * device.candidates.roofline)) {
+            let info = &context.devices[device.id.0];
+            let roofline = roofline::handicap(info) * device.candidates.roofline;
+            // The roofline is a mid-range device's, and the best one shows what else its kind can do.
+            let is_like_the_best = info.kind == best_kind && info.kind != DeviceKind::SoftwareGpu;
+            if !is_like_the_best && !could_catch_up(device, time.min(roofline)) {
                 continue;
             }
             to_review.push(device.id);

@@ -36,9 +36,12 @@ impl TuningTask {
         }
     }
 
-    fn saved(&self, context: &Context, device: DeviceId) -> Option<ShapeEntry> {
-        let key = &context.device_keys[device.0];
-        context.profile.shape(key, &self.family.name, &self.problem.to_string())
+    /// Gives what the profile has for the problem on any device.
+    fn saved<'a>(&'a self, context: &'a Context) -> impl Fn(DeviceId) -> Option<ShapeEntry> + 'a {
+        let name = self.problem.to_string();
+        move |device| {
+            context.profile.shape(&context.device_keys[device.0], &self.family.name, &name)
+        }
     }
 }
 
@@ -56,6 +59,8 @@ pub(crate) struct ProblemTuner {
     pub samples: usize,
     /// Whether it has had a trial, or is known from an earlier process.
     pub has_history: bool,
+    /// Whether it started without the winners of other shapes, and has yet to take them up.
+    pub(super) lacks_neighbours: bool,
 }
 
 impl ProblemTuner {
@@ -64,13 +69,24 @@ impl ProblemTuner {
         implementations: &Arc<Implementations>,
         context: &Context,
     ) -> Self {
+        Self::start(problem, implementations, context, true)
+    }
+
+    /// Without `may_predict`, it starts as `frozen` mode would, whatever other shapes have learned since.
+    pub fn start(
+        problem: Problem,
+        implementations: &Arc<Implementations>,
+        context: &Context,
+        may_predict: bool,
+    ) -> Self {
         let family = context.family(&problem);
+        let may_predict = may_predict || family.has_saved_proofs;
         let task = TuningTask { problem, implementations: implementations.clone(), family };
         let ids = (0..context.devices.len()).map(DeviceId);
-        let saved = Vec::from_iter(ids.clone().map(|device| task.saved(context, device)));
+        let saved = Vec::from_iter(ids.clone().map(task.saved(context)));
         let devices = ids.zip(&saved).map(|(device, saved)| {
             let candidates = saved.as_ref().map_or(&[][..], |it| &it.candidates);
-            DeviceTuner::new(task.source(context, device), candidates)
+            DeviceTuner::new(task.source(context, device), candidates, may_predict)
         });
         let latest = saved.iter().flatten().max_by_key(|entry| entry.updated);
         let balance = latest.map_or(0.0, |entry| entry.balance);
@@ -84,6 +100,7 @@ impl ProblemTuner {
             replay_on_cpu: None,
             samples: 0,
             has_history: latest.is_some(),
+            lacks_neighbours: !may_predict,
         }
     }
 
@@ -96,25 +113,32 @@ impl ProblemTuner {
     pub fn count_tuning_call(&mut self, begins: bool, context: &Context) {
         self.trials.count_tuning_call(begins);
         if begins {
-            for device in &mut self.devices {
-                let source = self.task.source(context, device.id);
-                device.searches.has_warm_start |=
-                    warm_start::add_neighbours(&mut device.candidates, source);
-            }
+            self.add_neighbours(context);
+        }
+    }
+
+    /// Makes the winners of other shapes its candidates.
+    pub(super) fn add_neighbours(&mut self, context: &Context) {
+        self.lacks_neighbours = false;
+        for device in &mut self.devices {
+            let source = self.task.source(context, device.id);
+            device.searches.has_warm_start |=
+                warm_start::add_neighbours(&mut device.candidates, source);
         }
     }
 
     /// Continues with a new set of kernels, and keeps what it knows of each unchanged candidate.
     pub fn revise(&mut self, implementations: &Arc<Implementations>, context: &Context) {
         self.task.implementations = implementations.clone();
+        let saved = self.task.saved(context);
         for device in &mut self.devices {
             let mut known = device.save(|_| true);
-            if let Some(entry) = self.task.saved(context, device.id) {
+            if let Some(entry) = saved(device.id) {
                 let is_missing = |saved: &&Saved| device.candidates.find(saved.identity).is_none();
                 known.extend(entry.candidates.iter().filter(is_missing).cloned());
             }
             let source = self.task.source(context, device.id);
-            let mut old = std::mem::replace(device, DeviceTuner::new(source, &known));
+            let mut old = std::mem::replace(device, DeviceTuner::new(source, &known, true));
 
             let old_baseline = old.baseline.map(|index| old.candidates[index].identity);
             device.baseline = old_baseline
@@ -135,13 +159,13 @@ impl ProblemTuner {
     /// Takes in what other processes have saved for one device. Returns whether another candidate
     /// serves there now.
     pub fn take_in(&mut self, device: DeviceId, context: &Context) -> bool {
-        let Some(saved) = self.task.saved(context, device) else { return false };
+        let Some(saved) = self.task.saved(context)(device) else { return false };
         let (source, tuner) = (self.task.source(context, device), &mut self.devices[device.0]);
         let serving = |tuner: &DeviceTuner| tuner.candidates.serving().map(|it| it.identity);
         let before = serving(tuner);
         if context.is_frozen() {
             // It serves with the profile's choice, whatever its own jobs have shown.
-            *tuner = DeviceTuner::new(source, &saved.candidates);
+            *tuner = DeviceTuner::new(source, &saved.candidates, true);
             self.trials.reset();
         } else {
             tuner.take_in(source, &saved.candidates);
@@ -166,6 +190,7 @@ impl ProblemTuner {
         if problem.constraints().is_some() || context.is_pinned(problem) {
             return;
         }
+        let name = problem.to_string();
         for (device, info) in self.devices.iter().zip(&context.devices) {
             // What the profile says of an excluded candidate stands, since it had no chance to win.
             let candidates = device.save(|record| record.exclusion.is_none());
@@ -183,7 +208,7 @@ impl ProblemTuner {
             };
             let entry =
                 profile.device_mut(info).family_mut(&family.name, problem.operation().name());
-            entry.shapes.insert(problem.to_string(), shape);
+            entry.shapes.insert(name.clone(), shape);
         }
     }
 

@@ -62,8 +62,10 @@ fn is_ready<W>(
     if trials.is_paused && trial.funding != TrialFunding::Caller {
         return false;
     }
-    let is_compiled = prefetch_kernels(trial, job, devices, caches, messages);
-    is_compiled && (trials.has_budget || trial.funding != TrialFunding::Budget)
+    let is_budgeted = trial.funding == TrialFunding::Budget;
+    let may_compile = !(is_budgeted && trials.are_compiles_held);
+    let is_compiled = prefetch_kernels(trial, job, may_compile, devices, caches, messages);
+    is_compiled && (trials.has_budget || !is_budgeted)
 }
 
 /// Asks for a trial's first missing kernel to be compiled, and those of the trials after it. Returns
@@ -71,6 +73,7 @@ fn is_ready<W>(
 fn prefetch_kernels<W>(
     trial: &Trial,
     job: Duration,
+    may_compile: bool,
     devices: &Devices,
     caches: &mut Caches<W>,
     messages: &mut Messages,
@@ -84,7 +87,8 @@ fn prefetch_kernels<W>(
     } else {
         kernels.find(|&(id, kernel)| compile::is_needed(kernel, &devices[id], &caches[id]))
     };
-    if let Some((id, kernel)) = missing
+    if may_compile
+        && let Some((id, kernel)) = missing
         && !caches[id].pending.contains_key(&kernel.fingerprint)
     {
         let next = caches[id].demand.add(kernel, job);
