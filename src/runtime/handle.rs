@@ -42,7 +42,7 @@ impl Runtime {
     /// The memory in use on the named device.
     pub fn memory_use(&self, device: &str) -> Result<MemoryUse> {
         let id = self.device_id(device)?;
-        let is_cpu = self.devices()[id.0].kind == DeviceKind::Cpu;
+        let is_cpu = self.all_devices()[id.0].kind == DeviceKind::Cpu;
         Ok(if is_cpu { self.core.packed.used() } else { self.core.driver.memory_use(id) })
     }
 

@@ -40,6 +40,7 @@ fn an_apis_name_selects_its_devices_and_no_others() {
 #[test]
 fn a_standby_device_is_no_candidate_until_a_tensor_is_pinned_to_it() {
     let ((rt, standby), none) = (with_standby(), Constraints::new());
+    assert_eq!(rt.memory_use(&standby).unwrap().peak_bytes, 0);
     let x = rt.tensor([4], &[1f32; 4]).unwrap();
     let problem = Problem::new(&rt.operation("add").unwrap(), [("n", 4)]).unwrap();
     let is_candidate = || rt.explain(&problem).unwrap().candidates().any(|it| it.device == standby);
