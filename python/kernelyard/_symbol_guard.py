@@ -13,7 +13,7 @@ from ._symbol import Symbol, refusals, refuse
 from ._tensor import Tensor
 
 # Their uses of `type` are right for a symbol.
-_TRUSTED = ("kernelyard", "numpy")
+_TRUSTED = {"kernelyard", "numpy", *sys.stdlib_module_names}
 
 
 @contextmanager
@@ -59,13 +59,22 @@ def _on_line(frame: FrameType, event: str, _arg: object) -> Any:
 
 @lru_cache(256)
 def _lines_with_type(code: CodeType) -> dict[int | None, list[Any]]:
-    """Each line that names the built-in `type`, and all else that it names."""
-    names: dict[int | None, list[Any]] = {}
-    lines = set()
-    for each in dis.get_instructions(code):
-        line = each.positions.lineno if each.positions else None
-        if each.opname == "LOAD_GLOBAL" and each.argval == "type":
-            lines.add(line)
-        elif "LOAD" in each.opname and each.opcode not in dis.hasconst:
-            flatten(each.argval, names.setdefault(line, []))
-    return {line: names.get(line, []) for line in lines}
+    """Each line that names the built-in `type`, and the names in what that may be given."""
+    instructions = [
+        (each, each.positions or dis.Positions()) for each in dis.get_instructions(code)
+    ]
+    lines: dict[int | None, list[Any]] = {}
+    for at, (first, start) in enumerate(instructions):
+        if first.opname != "LOAD_GLOBAL" or first.argval != "type":
+            continue
+        # Up to its own call, or to one around it, as in `map(type, numbers)`.
+        for each, place in instructions[at + 1 :]:
+            if each.opname == "CALL" and _beginning(place) <= _beginning(start):
+                break
+            if "LOAD" in each.opname and each.opcode not in dis.hasconst:
+                flatten(each.argval, lines.setdefault(start.lineno, []))
+    return lines
+
+
+def _beginning(place: dis.Positions) -> tuple[int, int]:
+    return place.lineno or 0, place.col_offset or 0

@@ -164,6 +164,7 @@ def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
     x = cpu.tensor(GRID)
     for factor, message in [
         (lambda n: 2 if type(n) is int else 3, "given to `type`"),
+        (lambda n: 2 if int in map(type, [abs(-1), n]) else 3, "given to `type`"),
         (lambda n: by_kind([n]), "given to `type`"),
         (lambda n: by_length(x[:n]), "given to `type`"),
         (converted, "converted to a number"),
@@ -174,8 +175,8 @@ def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
 
     @cpu.graph
     def harmless(n):
-        sign = -1 if type(x) is ky.Tensor and by_length(x) == 2 else 1
-        return scale(cpu, x, np.float32(sign) * n if np.isscalar(n) else 0)
+        factor = np.float32(-1) * n if type(x) is ky.Tensor and by_length(x) == 2 else n
+        return scale(cpu, x, factor if np.isscalar(n) else 0)
 
     assert_array_equal(harmless(4).numpy(), GRID * -4)
 
