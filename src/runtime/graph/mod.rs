@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 
 use super::Runtime;
 use crate::error::Result;
+use crate::kernel::Target;
 use plan::Plan;
 use program::Program;
 use replay::Latest;
@@ -50,23 +51,26 @@ struct Shared {
     runtime: Runtime,
     name: Arc<str>,
     program: Program,
-    plan: Mutex<Arc<Plan>>,
+    cpu_plan: Mutex<Option<Arc<Plan>>>,
+    gpu_plan: Mutex<Option<Arc<Plan>>>,
     latest: Mutex<Latest>,
 }
 
 impl Graph {
     async fn new(runtime: &Runtime, name: &str, mut program: Program) -> Result<Self> {
         outside::merge_captured(&mut program)?;
-        let plan = Mutex::new(Arc::new(Plan::new(runtime, &program).await?));
         let mut latest = Latest::default();
         latest.scalars.clone_from(&program.examples.scalars);
-        Ok(Self(Arc::new(Shared {
+        let graph = Self(Arc::new(Shared {
             runtime: runtime.clone(),
             name: name.into(),
             program,
-            plan,
+            cpu_plan: None.into(),
+            gpu_plan: None.into(),
             latest: latest.into(),
-        })))
+        }));
+        graph.plan().await?;
+        Ok(graph)
     }
 
     /// The name that it was recorded under.
@@ -74,16 +78,33 @@ impl Graph {
         &self.0.name
     }
 
-    /// Its plan, which is made again if one of its operations has been redefined.
+    /// The plan for its next replay. Jobs are grouped for a GPU if there is one, unless the CPU ran the
+    /// latest replay and would lose by that.
     async fn plan(&self) -> Result<Arc<Plan>> {
-        let Shared { runtime, program, plan, .. } = &*self.0;
-        let latest = plan.lock().clone();
-        if latest.is_current(runtime) {
-            return Ok(latest);
+        let devices = self.0.runtime.devices();
+        if devices.iter().any(|device| device.target == Target::Gpu) {
+            let plan = self.plan_for(Target::Gpu).await?;
+            let latest = self.0.latest.lock().device();
+            let is_on_cpu =
+                latest.and_then(|id| devices.get(id.0)).is_some_and(|it| it.target == Target::Cpu);
+            if !(is_on_cpu && plan.hides_a_chain()) {
+                return Ok(plan);
+            }
+        }
+        self.plan_for(Target::Cpu).await
+    }
+
+    /// It is made at its first use, and again if one of its operations has been redefined.
+    async fn plan_for(&self, target: Target) -> Result<Arc<Plan>> {
+        let Shared { runtime, program, cpu_plan, gpu_plan, .. } = &*self.0;
+        let kept = if target == Target::Gpu { gpu_plan } else { cpu_plan };
+        let latest = kept.lock().clone();
+        if let Some(plan) = latest.filter(|plan| plan.is_current(runtime)) {
+            return Ok(plan);
         }
         // Boxed, to keep the future small in the common case above.
-        let new = Arc::new(Box::pin(Plan::new(runtime, program)).await?);
-        *plan.lock() = new.clone();
+        let new = Arc::new(Box::pin(Plan::new(runtime, program, target)).await?);
+        *kept.lock() = Some(new.clone());
         Ok(new)
     }
 }

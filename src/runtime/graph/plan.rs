@@ -10,7 +10,7 @@ use super::outside::Outside;
 use super::program::{Bindings, Program, RecordedJob};
 use super::resolver::Resolver;
 use crate::error::{Error, Result};
-use crate::kernel::{Implementations, Problem};
+use crate::kernel::{Implementations, Problem, Target};
 use crate::runtime::staging::Resolved;
 use crate::runtime::{PreparedJob, Runtime};
 use crate::scheduler::JobSpec;
@@ -43,9 +43,9 @@ pub(super) struct Fused {
 }
 
 impl Plan {
-    pub async fn new(runtime: &Runtime, program: &Program) -> Result<Self> {
+    pub async fn new(runtime: &Runtime, program: &Program, target: Target) -> Result<Self> {
         let flow = Dataflow::of(runtime, program)?;
-        let groups = fusion::group(runtime, &flow).await;
+        let groups = fusion::group(runtime, &flow, target).await;
         let order = Vec::from_iter(groups.iter().map(|(jobs, _)| jobs.clone()));
         let memory = Memory::plan(runtime, &flow, &order)?;
 
@@ -98,6 +98,11 @@ impl Plan {
         let memory = Memory::unshared(program, sources);
         let (assumptions, outside, operations) = (Vec::new(), self.outside.clone(), Vec::new());
         Ok(Some(Self { memory, steps, assumptions, outside, operations }))
+    }
+
+    /// Whether the CPU would fuse more with a plan of its own.
+    pub fn hides_a_chain(&self) -> bool {
+        self.steps.iter().flat_map(|step| &step.fused).any(|fused| fused.job.hides_a_chain)
     }
 
     /// Whether its operations still have the signatures and the references that it was made for.

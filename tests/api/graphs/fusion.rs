@@ -266,3 +266,25 @@ fn a_group_is_fused_once_that_is_proven_and_faster() {
     let trace = std::fs::read_to_string(folder.path().join("trace.json")).unwrap();
     assert_has(&trace, &["kernelyard.fused.scale.scale", "saved_seconds"]);
 }
+
+#[test]
+fn the_cpu_fuses_a_chain_that_an_idle_gpu_would_fuse_with_its_norm() {
+    let stays_on_cpu = Constraints::new().devices(["cpu"]).only_for("gather", &[]);
+    let rt = on("cpu").devices(["cpu", "gpu"]).mode(Mode::Frozen).constrain(stays_on_cpu);
+    let rt = rt.build().unwrap();
+    let (block, rows) = (Block(&rt, DType::F32), rt.tensor([2], &[2u32, 0]).unwrap());
+    let x = block.constant(&[3, 20], 1).unwrap();
+    let body = |x: &Tensor| {
+        let picked = out(rt.job("gather").arg("table", x).arg("indices", &rows))?;
+        block.unary("relu", &block.unary("tanh", &block.unary("rms_norm", &picked)?)?)
+    };
+    let graph = record(&rt, &x, |x, _| body(x)).unwrap();
+    let groups = || Vec::from_iter(graph.explain().unwrap().iter().map(|it| it.jobs.len()));
+    assert_eq!(groups(), [1, 3]);
+    let expected = values(&body(&x).unwrap());
+    for _ in 0..2 {
+        let ours = values(&call(&graph, &x, 0).unwrap());
+        assert!(ours.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-5));
+        assert_eq!(groups(), [1, 1, 2]);
+    }
+}

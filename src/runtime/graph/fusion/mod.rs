@@ -22,7 +22,7 @@ use super::Symbol;
 use super::dataflow::Dataflow;
 use super::program::{Bindings, VariableId};
 use crate::error::Result;
-use crate::kernel::KernelFile;
+use crate::kernel::{KernelFile, Target};
 use crate::runtime::{JobBuilder, Runtime, Tensor};
 use signature::Signature;
 
@@ -44,6 +44,8 @@ pub(super) struct FusedJob {
     operation: String,
     tensors: Vec<(String, FusedTensor)>,
     scalars: Vec<(String, Symbol)>,
+    /// Whether only shaders fuse it, though it has a chain that the CPU could fuse by itself.
+    pub hides_a_chain: bool,
 }
 
 /// A variable, in the shape that a group's signature wants.
@@ -69,12 +71,16 @@ struct Generated<'a> {
 pub(super) async fn group(
     runtime: &Runtime,
     flow: &Dataflow<'_>,
+    target: Target,
 ) -> Vec<(Vec<usize>, Option<FusedJob>)> {
     // A model's layers have the same few groups.
     let mut operations = HashMap::<String, Option<String>>::default();
     let mut steps = Vec::new();
-    for (jobs, group) in search::steps(runtime, flow) {
+    for (jobs, group) in search::steps(flow, target) {
         let mut fused = None;
+        let hides_a_chain = group.as_ref().is_some_and(|it| {
+            !it.anchors.is_empty() && it.prologue.len().max(it.epilogue.len()) > 1
+        });
         if let Some(Generated { signature, file, key }) =
             group.and_then(|group| group.generate(flow))
         {
@@ -86,7 +92,9 @@ pub(super) async fn group(
                     |error| tracing::warn!("a graph's jobs {jobs:?} cannot be fused: {error}");
                 operations.insert(key.clone(), registered.map_err(log).ok());
             }
-            fused = operations[&key].clone().map(|operation| signature.into_job(operation));
+            fused = operations[&key]
+                .clone()
+                .map(|operation| signature.into_job(operation, hides_a_chain));
         }
         steps.push((jobs, fused));
     }

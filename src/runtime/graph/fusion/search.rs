@@ -8,7 +8,6 @@ use super::order::Order;
 use super::thin::{MAX_PRODUCTS, is_thin};
 use crate::kernel::Target;
 use crate::ops::fused::anchor;
-use crate::runtime::Runtime;
 use crate::runtime::graph::dataflow::Dataflow;
 use crate::runtime::graph::program::RecordedArgument;
 
@@ -23,11 +22,11 @@ struct Search<'a> {
 }
 
 /// Every job in an order that they may run in, in steps. A step of several has its group.
-pub(super) fn steps(runtime: &Runtime, flow: &Dataflow<'_>) -> Vec<(Vec<usize>, Option<Group>)> {
+pub(super) fn steps(flow: &Dataflow<'_>, target: Target) -> Vec<(Vec<usize>, Option<Group>)> {
     let mut search = Search { flow, order: Order::new(flow), groups: HashMap::default() };
     let jobs = 0..flow.jobs.len();
     // Only shaders are generated around an anchor.
-    if runtime.devices().iter().any(|device| device.target == Target::Gpu) {
+    if target == Target::Gpu {
         jobs.clone().for_each(|job| search.start_with_thin_products(job));
         jobs.clone().for_each(|job| search.start_with_anchor(job));
     }

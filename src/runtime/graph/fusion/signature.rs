@@ -209,8 +209,8 @@ impl<'a> Signature<'a> {
         Ok((name, members().fold(file, KernelFile::operation)))
     }
 
-    pub fn into_job(self, operation: String) -> FusedJob {
-        FusedJob { operation, tensors: self.tensors, scalars: self.scalars }
+    pub fn into_job(self, operation: String, hides_a_chain: bool) -> FusedJob {
+        FusedJob { operation, hides_a_chain, tensors: self.tensors, scalars: self.scalars }
     }
 
     fn buffer(&mut self, name: &str, id: VariableId, shape: Vec<String>) -> Table {
