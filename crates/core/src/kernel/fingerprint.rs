@@ -40,10 +40,10 @@ pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str
     /// before, and slows none.
     const FIRST_RELEASE: [u64; 6] = [
         0xa269_64a4_f0d4_3333,
-        0x9658_9632_d109_08be,
+        0xb758_bd33_f7d3_f026,
         0xfb0f_8f8b_7230_57ce,
-        0xfadd_2643_0017_b0ad,
-        0xb4c2_58d2_ded9_1a43,
+        0xdea6_2982_902f_a98e,
+        0x9690_55cb_3ee4_c988,
         0x53aa_9a06_dcf1_a901,
     ];
 
