@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._nesting import flatten
 from ._symbol import Symbol, refusals, refuse
-from ._tensor import Tensor
 
 # Their uses of `type` are right for a symbol.
 _TRUSTED = {"kernelyard", "numpy", *sys.stdlib_module_names}
@@ -38,42 +37,62 @@ def guard_symbols() -> Iterator[None]:
         raise refused[0]
 
 
+class _Use(NamedTuple):
+    """A use of the built-in `type`, and the code that computes what it may be given."""
+
+    line: int | None
+    offsets: range
+    names: list[Any]
+
+
 def _on_call(frame: FrameType, _event: str, _arg: object) -> Any:
+    return _on_step if _uses(frame) or _is_given_to_type(frame) else None
+
+
+def _on_step(frame: FrameType, event: str, result: object) -> Any:
+    leaves: list[Any] = []
+    if event == "return" and _is_given_to_type(frame):
+        flatten(result, leaves)
+    elif event == "line":
+        for name in (
+            name for use in _uses(frame) if use.line == frame.f_lineno for name in use.names
+        ):
+            # It is a variable, or an attribute of what was named before it.
+            scopes = [frame.f_locals, *(getattr(each, "__dict__", {}) for each in leaves)]
+            flatten([scope[name] for scope in scopes if name in scope], leaves)
+    if any(type(leaf) is Symbol for leaf in leaves):
+        refuse("given to `type`, which would not see a number; use `isinstance`")
+    return _on_step
+
+
+def _is_given_to_type(callee: FrameType) -> bool:
+    caller = callee.f_back
+    return caller is not None and any(caller.f_lasti in use.offsets for use in _uses(caller))
+
+
+def _uses(frame: FrameType) -> list[_Use]:
     if "type" not in frame.f_code.co_names:
-        return None
+        return []
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return None if package in _TRUSTED else _on_line
-
-
-def _on_line(frame: FrameType, event: str, _arg: object) -> Any:
-    names = _lines_with_type(frame.f_code).get(frame.f_lineno) if event == "line" else None
-    if names:
-        leaves: list[Any] = []
-        flatten([frame.f_locals.get(name) for name in names], leaves)
-        if "shape" in names:
-            leaves += [size for each in leaves if type(each) is Tensor for size in each.shape]
-        if any(type(leaf) is Symbol for leaf in leaves):
-            refuse("given to `type`, which would not see a number; use `isinstance`")
-    return _on_line
+    return [] if package in _TRUSTED else _uses_in(frame.f_code)
 
 
 @lru_cache(256)
-def _lines_with_type(code: CodeType) -> dict[int | None, list[Any]]:
-    """Each line that names the built-in `type`, and the names in what that may be given."""
-    instructions = [
-        (each, each.positions or dis.Positions()) for each in dis.get_instructions(code)
-    ]
-    lines: dict[int | None, list[Any]] = {}
-    for at, (first, start) in enumerate(instructions):
+def _uses_in(code: CodeType) -> list[_Use]:
+    steps = [(each, each.positions or dis.Positions()) for each in dis.get_instructions(code)]
+    uses = []
+    for at, (first, start) in enumerate(steps):
         if first.opname != "LOAD_GLOBAL" or first.argval != "type":
             continue
+        names: list[Any] = []
         # Up to its own call, or to one around it, as in `map(type, numbers)`.
-        for each, place in instructions[at + 1 :]:
+        for each, place in steps[at + 1 :]:
             if each.opname == "CALL" and _beginning(place) <= _beginning(start):
+                uses.append(_Use(start.lineno, range(first.offset, each.offset), names))
                 break
             if "LOAD" in each.opname and each.opcode not in dis.hasconst:
-                flatten(each.argval, lines.setdefault(start.lineno, []))
-    return lines
+                flatten(each.argval, names)
+    return uses
 
 
 def _beginning(place: dis.Positions) -> tuple[int, int]:

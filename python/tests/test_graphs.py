@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace as State
 
 import numpy as np
 import pytest
@@ -158,6 +159,9 @@ def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
         except TypeError:
             return 0.0
 
+    def by_attribute(state):
+        return 2 if type(state.inner.n) is int else 3
+
     def by_length(x):
         return 2 if type(x.shape[0]) in (int, float) else 3
 
@@ -165,6 +169,8 @@ def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
     for factor, message in [
         (lambda n: 2 if type(n) is int else 3, "given to `type`"),
         (lambda n: 2 if int in map(type, [abs(-1), n]) else 3, "given to `type`"),
+        (lambda n: by_attribute(State(inner=State(n=n))), "given to `type`"),
+        (lambda n: (lambda get: 2 if type(get()) is int else 3)(lambda: n), "given to `type`"),
         (lambda n: by_kind([n]), "given to `type`"),
         (lambda n: by_length(x[:n]), "given to `type`"),
         (converted, "converted to a number"),
