@@ -24,7 +24,7 @@ use super::schema::{ArgTable, BindEntry, KernelTable, OperationTable};
 use super::{Access, DType, Function, Operation};
 use crate::document::Document;
 use crate::error::{Error, Result};
-use program::{Program, Target};
+use program::Program;
 use tables::Tables;
 
 pub(crate) use lanes::exp;
@@ -248,7 +248,7 @@ impl Formulas {
     /// fault, if there is one.
     fn compile(&self, choice: usize) -> Result<Program, (Option<usize>, String)> {
         let text = self.text(choice);
-        Program::compile(&text, Target::Cpu).map_err(|(span, why)| {
+        Program::compile(&text, super::Target::Cpu).map_err(|(span, why)| {
             let before = span.to_range().and_then(|range| text.get(..range.start));
             (before.and_then(|text| text.matches('\n').count().checked_sub(1)), why)
         })

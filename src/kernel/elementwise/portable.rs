@@ -8,7 +8,8 @@ use std::fmt::Write;
 use naga::{BinaryOperator as Binary, MathFunction as Math, Span, UnaryOperator as Unary};
 
 use super::lanes::{Kind, Operator};
-use super::program::{Program, Step, Target};
+use super::program::{Program, Step};
+use crate::kernel::Target;
 use crate::kernel::shader::Fault;
 
 /// `shader` must end with the formulas' function, which has already been validated with these
@@ -31,7 +32,7 @@ pub(crate) fn library(uniform: &str) -> String {
 /// The formulas' function with the struct that it returns, and whether it computes with an i64.
 pub(super) fn translate(formulas: &str) -> Result<(String, bool), Fault> {
     let (results, _) = formulas.split_once("fn formulas_").ok_or_else(lost)?;
-    let program = Program::compile(formulas, Target::Shader)?;
+    let program = Program::compile(formulas, Target::Gpu)?;
     let function = function(&program).ok_or_else(lost)?;
     let results = results.replace(": bool,", ": u32,").replace(": i64,", ": vec2u,");
     Ok((results + &function, program.kinds.contains(&Kind::Long)))

@@ -4,22 +4,14 @@ use naga::valid::ModuleInfo;
 use naga::{Block, Expression, Function, Handle, Literal, Module, Span, Statement};
 
 use super::lanes::{self, Kind, Operator};
+use crate::kernel::Target;
 use crate::kernel::shader::{Fault, read_wgsl};
 
 /// The functions that are written as formulas.
 const LIBRARY: &str = include_str!("functions.wgsl");
 
-/// What will take a program's steps.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Target {
-    #[default]
-    Cpu,
-    Shader,
-}
-
 #[derive(Default)]
 pub(super) struct Program {
-    target: Target,
     /// The name and the type of each input, in the signature's order.
     pub arguments: Vec<(String, Kind)>,
     pub steps: Vec<Step>,
@@ -50,7 +42,7 @@ impl Program {
             .find(|(_, function)| function.name.as_deref() == Some("formulas_"))
             .ok_or(unsupported(Span::UNDEFINED))?;
 
-        let (mut program, mut arguments) = (Self { target, ..Self::default() }, Vec::new());
+        let (mut program, mut arguments) = (Self::default(), Vec::new());
         for argument in &function.arguments {
             let kind = module.types[argument.ty].inner.scalar().and_then(Kind::of);
             let (name, kind) =
@@ -58,7 +50,7 @@ impl Program {
             arguments.push(program.push(Step::Argument(name.clone()), kind));
             program.arguments.push((name, kind));
         }
-        program.results = program.inline(&module, &info, handle, &arguments)?;
+        program.results = program.inline(&module, &info, handle, &arguments, target)?;
         Ok(program.without_unused_steps())
     }
 
@@ -69,6 +61,7 @@ impl Program {
         info: &ModuleInfo,
         handle: Handle<Function>,
         arguments: &[usize],
+        target: Target,
     ) -> Result<Vec<usize>, Fault> {
         let (function, mut calls) = (&module.functions[handle], Vec::new());
         let returned = returned(&function.body, &mut calls).map_err(unsupported)?;
@@ -90,11 +83,11 @@ impl Program {
                 Expression::CallResult(callee) => {
                     let (_, given) = calls.iter().find(|call| call.0 == own).ok_or_else(refusal)?;
                     let given = Vec::from_iter(given.iter().map(register));
-                    match (self.target, module.functions[callee].name.as_deref()) {
+                    match (target, module.functions[callee].name.as_deref()) {
                         (Target::Cpu, Some("erfc")) => {
                             self.push(Step::Apply(Operator::Erfc, [given[0]; 3]), kind)
                         }
-                        _ => self.inline(module, info, callee, &given)?[0],
+                        _ => self.inline(module, info, callee, &given, target)?[0],
                     }
                 }
                 _ => {
@@ -181,10 +174,8 @@ impl Program {
                 operands.iter().for_each(|&operand| is_used[operand] = true);
             }
         }
-        let (mut kept, mut moved) = (
-            Self { steps: Vec::new(), kinds: Vec::new(), results: Vec::new(), ..self },
-            Vec::new(),
-        );
+        let (mut kept, mut moved) =
+            (Self { arguments: self.arguments, ..Self::default() }, Vec::new());
         for ((mut step, kind), is_used) in self.steps.into_iter().zip(self.kinds).zip(is_used) {
             moved.push(kept.steps.len());
             if is_used {

@@ -42,7 +42,7 @@ pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str
         0xa269_64a4_f0d4_3333,
         0xb758_bd33_f7d3_f026,
         0xfb0f_8f8b_7230_57ce,
-        0xdea6_2982_902f_a98e,
+        0x8fe3_8611_feb7_8e9f,
         0x9690_55cb_3ee4_c988,
         0x53aa_9a06_dcf1_a901,
     ];
