@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use super::contiguity::{Assumption, needless_copies};
 use super::dataflow::Dataflow;
 use super::fusion::{self, FusedJob};
@@ -91,9 +93,10 @@ impl Plan {
         if needless.is_empty() {
             return Ok(None);
         }
-        let is_copy = |index: usize| needless.iter().any(|made| made.next_job == index + 1);
+        let copies = HashSet::from_iter(needless.iter().map(|made| made.next_job - 1));
         let step = |index| Step { jobs: vec![PlannedJob { index, prepared: None }], fused: None };
-        let steps = (0..program.jobs.len()).filter(|&index| !is_copy(index)).map(step).collect();
+        let steps =
+            (0..program.jobs.len()).filter(|index| !copies.contains(index)).map(step).collect();
         let sources = needless.iter().filter_map(|made| Some((made.copy?, made.source))).collect();
         let memory = Memory::unshared(program, sources);
         let (assumptions, outside, operations) = (Vec::new(), self.outside.clone(), Vec::new());
