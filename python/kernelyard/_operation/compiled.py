@@ -58,8 +58,7 @@ def _opaque(number: int, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     definition = operation._index.definition
     leaves: list[Any] = []
     owners: list[str] = []
-    named = (*zip(definition.names_for(args), args, strict=False), *kwargs.items())
-    for name, value in named:
+    for name, value in definition.named(args, kwargs):
         flatten(_plain(value), leaves)
         owners += [name] * (len(leaves) - len(owners))
     nesting = flatten((_plain(tuple(args)), _plain(kwargs)), [])
@@ -133,12 +132,9 @@ def _define(
 
     def implement(function: Callable[..., Any]) -> Callable[..., Any]:
         def implementation(*given: Any) -> Any:
+            values = run(function, given)[1]
             # The graph counts on one layout, whichever candidate serves.
-            outputs = [
-                run_results[at].contiguous()
-                for run_results in [run(function, given)[1]]
-                for at in made
-            ]
+            outputs = [values[at].contiguous() for at in made]
             return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
         return implementation

@@ -65,9 +65,10 @@ class Definition:
         given = (*args, *[named.pop(name, default) for name, default in missing])
         return given, named
 
-    def names_for(self, args: Sequence[Any]) -> list[str]:
-        """A name for each positional argument, at least."""
-        return self._names + [self._rest] * (len(args) - len(self._names))
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Any]]:
+        """Each argument with its name. Those that `*args` takes all have that one."""
+        names = self._names + [self._rest] * (len(args) - len(self._names))
+        return [*zip(names, args, strict=False), *kwargs.items()]
 
     def _check(self) -> None:
         name, parameters = self.name, self.parameters.parameters

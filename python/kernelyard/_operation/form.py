@@ -57,14 +57,14 @@ def leaves_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
 
 
 def form_of(
-    names: Sequence[str], call: Call, ranged: Mapping[str, object]
+    named: Sequence[tuple[str, Any]], keywords: tuple[str, ...], ranged: Mapping[str, object]
 ) -> tuple[Form, Sizes, list[Any]]:
-    """A call's form, sizes and leaves. `names` has a name for each positional argument."""
-    (args, kwargs), sizes, device = call, Sizes(), None
+    """A call's form, sizes and leaves. The last of the `named` arguments are its `keywords`."""
+    sizes, device = Sizes(), None
     leaves: list[Any] = []
     owners: list[str] = []
     nestings = []
-    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+    for name, value in named:
         nestings.append(flatten(value, leaves))
         owners += [name] * (len(leaves) - len(owners))
     kinds: list[Layout | Constant | Variable] = []
@@ -82,7 +82,7 @@ def form_of(
             kinds.append(Constant(kind, leaf))
     if device is None:
         raise Unsupported("it has no array")
-    parts = tuple(kwargs), tuple(nestings), tuple(owners), tuple(kinds)
+    parts = keywords, tuple(nestings), tuple(owners), tuple(kinds)
     return Form(device, device.mode(), *parts), sizes, leaves
 
 

@@ -51,8 +51,7 @@ class ProblemIndex:
         """For a call that has no quick key. Raises `TypeError` for an argument of another type."""
         parts: list[Any] = [KEYS[type(it)](it) for it in (*args, *kwargs.values())]
         if ranges := self.definition.ranges:
-            named = (*zip(self.definition.names_for(args), args, strict=False), *kwargs.items())
-            for index, (name, value) in enumerate(named):
+            for index, (name, value) in enumerate(self.definition.named(args, kwargs)):
                 if name in ranges and type(value) in (int, float):
                     parts[index] = type(value)
         return *parts, *kwargs, keys.state_key()
@@ -103,7 +102,7 @@ class ProblemIndex:
         definition = self.definition
         # It also loads what is needed for each type of array.
         self.key(*call)
-        form, sizes, leaves = form_of(definition.names_for(call[0]), call, definition.ranges)
+        form, sizes, leaves = form_of(definition.named(*call), tuple(call[1]), definition.ranges)
         try:
             check_writable(form, leaves, definition.writes)
         except _native.CallError as error:
@@ -113,7 +112,7 @@ class ProblemIndex:
     def _signature_of(self, call: Call, made: list[Any]) -> tuple[Signature, tuple[int, ...]]:
         """A call's signature and sizes. For a new one it runs the reference, into `made`."""
         signatures, definition, (args, kwargs) = self._signatures, self.definition, call
-        for name, value in (*zip(definition.names_for(args), args, strict=False), *kwargs.items()):
+        for name, value in definition.named(args, kwargs):
             if value is inspect.Parameter.empty:
                 raise TypeError(f"{definition.name}() is missing the argument `{name}`")
         form, sizes, leaves = self._form_of(call)

@@ -64,6 +64,13 @@ class Layout(NamedTuple):
             following = strides[axis] * shape[axis]
         return strides
 
+    def byte_length(self, sizes: Sequence[int]) -> int:
+        """From its first byte to its last."""
+        axes = zip(self.shape(sizes), self.strides(sizes), strict=True)
+        return int(
+            (sum((length - 1) * stride for length, stride in axes) + 1) * self.dtype.itemsize
+        )
+
     def stored(self, array: Array) -> Array:
         """A view of an array with this layout, without the elements that are only repeats."""
         if not self.is_broadcast():

@@ -121,11 +121,7 @@ class Problem:
         if not signature.written:
             return call
 
-        lengths = {}
-        for index, layout in signature.form.tensors():
-            pairs = zip(layout.shape(self._sizes), layout.strides(self._sizes), strict=True)
-            last = sum((length - 1) * stride for length, stride in pairs)
-            lengths[index] = (last + 1) * layout.dtype.itemsize
+        lengths = {index: it.byte_length(self._sizes) for index, it in signature.form.tensors()}
         is_flat = not any(signature.form.nestings) and not signature.form.keywords
 
         def write(*args: Any, **kwargs: Any) -> Any:

@@ -49,9 +49,8 @@ class Copies:
         self.tensors: dict[int, Array] = {}
         for index, layout in form.tensors():
             shape, strides = layout.shape(sizes), layout.strides(sizes)
-            last = sum((length - 1) * it for length, it in zip(shape, strides, strict=True))
             start = GUARD_BYTES + layout.misalignment
-            size = start + (last + 1) * layout.dtype.itemsize + GUARD_BYTES
+            size = start + layout.byte_length(sizes) + GUARD_BYTES
             self.buffers[index] = buffer = form.device.buffer(size + -size % 16)
             self.tensors[index] = form.device.view(buffer, layout.dtype, shape, strides, start)
 
