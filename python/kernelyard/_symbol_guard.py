@@ -1,11 +1,12 @@
 """Refuses the branches on a symbol that the symbol cannot refuse itself."""
 
 import dis
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ._nesting import flatten
@@ -13,6 +14,9 @@ from ._symbol import Symbol, refusals, refuse
 
 # Their uses of `type` are right for a symbol.
 _TRUSTED = {"kernelyard", "numpy", *sys.stdlib_module_names}
+
+# Through these, any object would reach the whole program.
+_CODE = (type, ModuleType, FunctionType, FrameType)
 
 
 @contextmanager
@@ -50,19 +54,25 @@ def _on_call(frame: FrameType, _event: str, _arg: object) -> Any:
 
 
 def _on_step(frame: FrameType, event: str, result: object) -> Any:
-    leaves: list[Any] = []
+    given: list[object] = []
     if event == "return" and _is_given_to_type(frame):
-        flatten(result, leaves)
+        given = [result]
     elif event == "line":
-        for name in (
-            name for use in _uses(frame) if use.line == frame.f_lineno for name in use.names
-        ):
-            # It is a variable, or an attribute of what was named before it.
-            scopes = [frame.f_locals, *(getattr(each, "__dict__", {}) for each in leaves)]
-            flatten([scope[name] for scope in scopes if name in scope], leaves)
-    if any(type(leaf) is Symbol for leaf in leaves):
+        names = [name for use in _uses(frame) if use.line == frame.f_lineno for name in use.names]
+        given = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+    if _holds_a_symbol(given):
         refuse("given to `type`, which would not see a number; use `isinstance`")
     return _on_step
+
+
+def _holds_a_symbol(values: list[object]) -> bool:
+    """In any container or attribute. What code holds is not followed, but seen once it returns."""
+    seen: dict[int, object] = {}
+    while values and Symbol not in map(type, values):
+        new = {id(it): it for it in values if id(it) not in seen and not isinstance(it, _CODE)}
+        seen |= new
+        values = gc.get_referents(*new.values())
+    return bool(values)
 
 
 def _is_given_to_type(callee: FrameType) -> bool:

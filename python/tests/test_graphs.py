@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 import weakref
-from collections import namedtuple
+from collections import deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace as State
 
@@ -162,6 +162,15 @@ def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
     def by_attribute(state):
         return 2 if type(state.inner.n) is int else 3
 
+    class Slotted:
+        __slots__ = ("n",)
+
+        def __init__(self, n):
+            self.n = n
+
+    def by_queue(queue):
+        return 2 if type(queue[0]) is int else 3
+
     def by_length(x):
         return 2 if type(x.shape[0]) in (int, float) else 3
 
@@ -171,6 +180,8 @@ def test_a_branch_that_a_symbol_would_take_wrongly_fails_the_recording(cpu):
         (lambda n: 2 if int in map(type, [abs(-1), n]) else 3, "given to `type`"),
         (lambda n: by_attribute(State(inner=State(n=n))), "given to `type`"),
         (lambda n: (lambda get: 2 if type(get()) is int else 3)(lambda: n), "given to `type`"),
+        (lambda n: by_attribute(State(inner=Slotted(n))), "given to `type`"),
+        (lambda n: by_queue(deque([n])), "given to `type`"),
         (lambda n: by_kind([n]), "given to `type`"),
         (lambda n: by_length(x[:n]), "given to `type`"),
         (converted, "converted to a number"),
