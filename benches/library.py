@@ -244,11 +244,11 @@ def run_torch(case: Case, effort: Effort) -> tuple[Any, float, float]:
 def tune(cases: list[Case], settings: Settings, seconds: float) -> None:
     """Twice over, as `kernelyard tune` does, so that each case meets the later ones' winners."""
     with ky.Runtime(**settings) as rt:
-        started = time.perf_counter()
+        started, is_searching = time.perf_counter(), dict.fromkeys(cases, True)
         for end in started + 0.7 * seconds, started + seconds:
-            for done, case in enumerate(cases):
+            for done, case in enumerate(sorted(cases, key=is_searching.__getitem__)):
                 share = max(0.0, end - time.perf_counter()) / (len(cases) - done)
-                rt.tune(case.op, seconds=share, **case.problem)
+                is_searching[case] = rt.tune(case.op, seconds=share, **case.problem).searching
 
 
 def report(header: list[str], rows: list[tuple[Case, float, list[str]]]) -> None:

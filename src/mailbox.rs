@@ -39,10 +39,12 @@ pub(crate) enum SelectorMessage {
     /// A proof that a caller waited for has found its candidate wrong, in this way.
     Refuted(Box<ComparisonSpec>, String),
     /// This was running when its device stopped answering, or the application has rejected it.
-    Hung(DeviceId, Arc<ComputeKernel>, Error),
+    Reject(DeviceId, Arc<ComputeKernel>, Error),
     Explain(Problem, oneshot::Sender<Result<KernelSelection>>),
     /// A caller has begun to tune a problem, or has ended.
     Tuning(Problem, bool),
+    /// The reply comes once none of this problem's trials is under way.
+    AwaitTrial(Problem, oneshot::Sender<Result<()>>),
     Statistics(oneshot::Sender<Result<Statistics>>),
     Save(oneshot::Sender<Result<()>>),
     /// Take in what other processes have saved.

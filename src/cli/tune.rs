@@ -49,14 +49,18 @@ impl Tune {
         }
         let mut results: Vec<Option<Result<KernelSelection>>> = vec![None; shapes.len()];
         for &share in if shapes.len() > 1 { &[FIRST_PASS_SHARE, 1.0][..] } else { &[1.0] } {
-            for (index, shape) in
-                shapes.iter().enumerate().take_while(|_| interrupt::check().is_ok())
+            // Searches that have ended need little time, so they go first and leave the rest to others.
+            let mut order = Vec::from_iter(shapes.iter().enumerate());
+            order
+                .sort_by_key(|&(index, _)| matches!(&results[index], Some(Ok(it)) if it.searching));
+            for (done, (index, shape)) in
+                order.into_iter().enumerate().take_while(|_| interrupt::check().is_ok())
             {
                 let left =
                     self.time.map(|time| time.mul_f64(share).saturating_sub(started.elapsed()));
                 // If time is up and a shape got no sample, the device is probably stuck in a
                 // driver's compiler. Each further shape would wait for it too.
-                let mut earlier = results[..index].iter().flatten().flatten();
+                let mut earlier = results.iter().flatten().flatten();
                 if left == Some(Duration::ZERO) && earlier.any(|it| it.chosen.samples == 0) {
                     break;
                 }
@@ -69,7 +73,7 @@ impl Tune {
                         runtime,
                         &shape.problem,
                         &title,
-                        left.map(|left| left / (shapes.len() - index) as u32),
+                        left.map(|left| left / (shapes.len() - done) as u32),
                     ));
                 }
             }

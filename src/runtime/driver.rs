@@ -492,7 +492,7 @@ impl SchedulerDriver {
                 return false;
             }
             Command::Hung(device, kernel, why) => {
-                let _ = self.selector.send(SelectorMessage::Hung(device, kernel, why));
+                let _ = self.selector.send(SelectorMessage::Reject(device, kernel, why));
                 return false;
             }
             Command::Traced(span) => {

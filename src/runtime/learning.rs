@@ -19,6 +19,10 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(20);
 /// `tune` reports no progress until two jobs have run, or this long has passed.
 const WARM_UP_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Each stage of a proof or a forecast would queue behind one of `tune`'s jobs. So if those take this
+/// long, the next one waits for the trial to end.
+const SLOW_JOB: Duration = Duration::from_millis(2);
+
 /// `tune` gives up if this many jobs produce no timing.
 const MAX_UNTIMED_JOBS: u32 = 1000;
 
@@ -86,12 +90,19 @@ impl Runtime {
         let serve = async {
             let mut tuning: Option<TuningGuard> = None;
             loop {
+                let started = Instant::now();
                 job.submit_async().await?.wait_async().await?;
-                let tuned = job.tuned_problem().await?;
+                let (is_slow, tuned) = (started.elapsed() > SLOW_JOB, job.tuned_problem().await?);
                 if tuning.as_ref().is_none_or(|guard| guard.1 != tuned) {
-                    tuning = Some(TuningGuard::begin(self, tuned));
+                    tuning = Some(TuningGuard::begin(self, tuned.clone()));
                 }
                 jobs.fetch_add(1, Ordering::Relaxed);
+                if is_slow {
+                    self.request(|reply| {
+                        self.send_to_selector(SelectorMessage::AwaitTrial(tuned, reply))
+                    })
+                    .await?;
+                }
             }
         };
         // Progress is reported from a separate future, since a job may be stuck in a driver's

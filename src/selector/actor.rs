@@ -11,6 +11,7 @@ use tokio::task::JoinSet;
 
 use super::saver::{Event, Saver};
 use crate::error::{Error, Result, panic_message};
+use crate::kernel::Problem;
 use crate::mailbox::SelectorMessage;
 use crate::message::{DeviceId, TrialFunding, TrialPurpose};
 use crate::message::{Statistics, Trial, TrialOutcome};
@@ -53,6 +54,8 @@ pub(crate) struct Actor {
     quarantine_reports: JoinSet<()>,
     /// Where the next stage goes, for each trial that the application runs.
     external_trials: HashMap<u64, oneshot::Sender<Trial>>,
+    /// Callers that tune, and wait for a trial to end.
+    trial_waiters: Vec<(Problem, oneshot::Sender<Result<()>>)>,
     saver: Option<Saver>,
     started: Instant,
     busy: Duration,
@@ -72,6 +75,7 @@ impl Actor {
             evaluations: JoinSet::new(),
             quarantine_reports: JoinSet::new(),
             external_trials: HashMap::new(),
+            trial_waiters: Vec::new(),
             saver,
             started: Instant::now(),
             busy: Duration::ZERO,
@@ -177,6 +181,7 @@ impl Actor {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             work(self);
             self.apply_effects();
+            self.wake_trial_waiters();
         }));
         if let Err(panic) = outcome {
             tracing::error!("the selector panicked, and starts over: {}", panic_message(&*panic));
@@ -227,12 +232,15 @@ impl Actor {
             SelectorMessage::Tuning(problem, begins) => {
                 self.learner.count_tuning_call(problem, begins)
             }
+            SelectorMessage::AwaitTrial(problem, reply) => {
+                self.trial_waiters.push((problem, reply))
+            }
             SelectorMessage::Explain(problem, reply) => {
                 _ = reply.send(self.learner.explain(&problem))
             }
             SelectorMessage::Statistics(reply) => _ = reply.send(Ok(self.statistics())),
-            SelectorMessage::Hung(device, kernel, why) => {
-                self.learner.quarantine_hung(device, &kernel, &why.to_string())
+            SelectorMessage::Reject(device, kernel, why) => {
+                self.learner.reject(device, &kernel, &why.to_string())
             }
             #[cfg(test)]
             SelectorMessage::Panic => panic!("as asked"),
@@ -307,6 +315,17 @@ impl Actor {
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// A trial is under way from when a job takes it off its route until the learner has its result.
+    fn wake_trial_waiters(&mut self) {
+        let is_under_way = |problem: &Problem| {
+            self.learner.awaits_trial(problem)
+                && self.links.routes.get(problem).is_some_and(|route| !route.has_trial())
+        };
+        for (_, reply) in self.trial_waiters.extract_if(.., |(problem, _)| !is_under_way(problem)) {
+            let _ = reply.send(Ok(()));
         }
     }
 

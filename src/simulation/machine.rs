@@ -454,7 +454,7 @@ impl Machine {
                     kernel.point == ENDLESS || !why.to_string().ends_with("stuck"),
                     "{kernel} is blamed for a hang"
                 );
-                self.learner.quarantine_hung(device, &kernel, &why.to_string())
+                self.learner.reject(device, &kernel, &why.to_string())
             }
             Some(_) => {}
         }

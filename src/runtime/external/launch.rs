@@ -68,7 +68,7 @@ impl Launch {
         let Self { driver, route, chosen, .. } = self;
         driver.metrics.jobs(&route.problem, Some(&chosen), Outcome::Failed, 1);
         let message =
-            SelectorMessage::Hung(chosen.device, chosen.kernel.clone(), Error::kernel(why));
+            SelectorMessage::Reject(chosen.device, chosen.kernel.clone(), Error::kernel(why));
         let _ = driver.selector.send(message);
     }
 }

@@ -2,6 +2,7 @@
 
 use super::effect::Effect;
 use super::state::Learner;
+use crate::kernel::Problem;
 use crate::message::{Drift, Trial, TrialFunding, TrialPurpose};
 use crate::proof::Verdict;
 use crate::selector::budgeting::HostWork;
@@ -41,6 +42,11 @@ impl Learner {
     /// Whether any trial waits for the outcome of a stage.
     pub fn has_staged_trials(&self) -> bool {
         !self.staged.is_empty()
+    }
+
+    /// Whether a problem has offered a trial that has not ended.
+    pub fn awaits_trial(&self, problem: &Problem) -> bool {
+        self.problems.get(problem).is_some_and(|entry| entry.tuner.trials.is_pending())
     }
 
     /// Drops a proof's small shapes, if its compiled kernel has passed them since it was planned.

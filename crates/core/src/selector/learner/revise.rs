@@ -80,7 +80,7 @@ impl Learner {
 
     /// Quarantines a kernel that did not return, or that the application rejects. A reference
     /// is exempt, or nothing could serve.
-    pub fn quarantine_hung(&mut self, device: DeviceId, kernel: &ComputeKernel, why: &str) {
+    pub fn reject(&mut self, device: DeviceId, kernel: &ComputeKernel, why: &str) {
         let Ok(implementations) = self.implementations(kernel.problem()) else { return };
         let references = &implementations.reference_identities;
         if let Some(&against) = references.first()

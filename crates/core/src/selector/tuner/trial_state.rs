@@ -33,6 +33,10 @@ impl TrialState {
         self.tuning_calls > 0
     }
 
+    pub fn is_pending(&self) -> bool {
+        self.pending.is_some()
+    }
+
     pub(super) fn count_tuning_call(&mut self, begins: bool) {
         self.tuning_calls = self.tuning_calls.saturating_add_signed(if begins { 1 } else { -1 });
         self.withdrawn = self.pending.take().or(self.withdrawn);
