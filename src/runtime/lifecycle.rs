@@ -26,6 +26,7 @@ use crate::route::Routes;
 use crate::scheduler::Event;
 use crate::telemetry::{Endpoint, Metrics};
 use crate::thread::background::ThreadPool;
+use crate::thread::pieces::in_parallel;
 use crate::thread::{STACK_BYTES, join_within, spawn, spawn_async};
 use crate::{ops, registry, selector};
 
@@ -96,7 +97,9 @@ impl RuntimeCore {
             Some((store, start)) => Context::with_reader(infos, settings, start, store.clone()),
             None => Context::new(infos, settings, ProfileData::default()),
         };
-        context.tuning_threads = tuning_threads(config);
+        let cores = tuning_threads(config);
+        context.tuning_threads = cores;
+        context.executor = Arc::new(move |pieces| in_parallel(pieces, cores));
         // A run this short cannot trip the watchdog.
         context.max_tuning_run = config.devices.watchdog.as_secs_f64() / 4.0;
         context.is_saved = profile.refusal.is_none();

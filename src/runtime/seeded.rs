@@ -1,12 +1,9 @@
 //! Jobs on generated data, to warm a problem up or to measure it.
 
-use rayon::ThreadPoolBuilder;
-use rayon::prelude::*;
-
 use super::call::JobBuilder;
 use super::handle::Runtime;
 use super::tensor::Tensor;
-use crate::data::{JobData, Piece, in_order};
+use crate::data::{DataSpec, JobData};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::{Problem, Scalars, Value};
 
@@ -23,25 +20,10 @@ pub struct SeededJob {
 impl Runtime {
     /// Generates arguments for a problem. The same seed always gives the same values.
     pub fn seeded_job(&self, problem: &Problem, seed: u64) -> Result<SeededJob> {
-        let (mut random, threads) =
-            (fastrand::Rng::with_seed(seed), self.core.context.tuning_threads);
-        let data = JobData::ordinary(problem, &mut random, &|pieces| in_parallel(pieces, threads))?;
+        let data =
+            JobData::new(problem, DataSpec::ORDINARY, None, seed, &*self.core.context.executor)?;
         SeededJob::new(self, problem, data)
     }
-}
-
-fn in_parallel(pieces: Vec<Piece<'_>>, threads: usize) -> Result<()> {
-    /// Fewer pieces than this take less time than starting the threads.
-    const MIN_PIECES: usize = 8;
-
-    if threads == 1 || pieces.len() < MIN_PIECES {
-        return in_order(pieces);
-    }
-    // Not the global pool, whose threads a forked process lacks.
-    let pool = ThreadPoolBuilder::new().num_threads(threads).build();
-    let pool = pool.map_err(|error| Error::out_of_memory(&error).with_source(error))?;
-    pool.install(|| pieces.into_par_iter().for_each(|it| it()));
-    Ok(())
 }
 
 impl SeededJob {

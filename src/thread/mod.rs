@@ -2,6 +2,7 @@
 
 pub(crate) mod background;
 pub(crate) mod copy;
+pub(crate) mod pieces;
 
 use std::cell::Cell;
 use std::thread::JoinHandle;

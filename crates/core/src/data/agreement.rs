@@ -172,6 +172,15 @@ impl Column<'_> {
         self.field.dtype.remainder(&self.bytes[index * self.stride + self.field.offset..])
     }
 
+    /// The indices in each short block whose bytes differ from another column's.
+    pub fn unequal_blocks(self, other: Self) -> impl Iterator<Item = usize> {
+        const BLOCK: usize = 16;
+
+        let [own, others] = [self, other].map(|it| it.bytes.chunks(BLOCK * self.stride));
+        let unequal = (0..).step_by(BLOCK).zip(own.zip(others)).filter(|(_, (a, b))| a != b);
+        unequal.flat_map(move |(first, _)| first..self.len().min(first + BLOCK))
+    }
+
     /// Whether an element still holds poison. It is never true of one-byte types, where a real
     /// value is too likely to equal the poison.
     pub fn is_unwritten(&self, index: usize) -> bool {

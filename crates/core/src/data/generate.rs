@@ -23,7 +23,7 @@ const PIECE: usize = 1 << 19;
 pub type Piece<'a> = Box<dyn FnOnce() + Send + 'a>;
 
 /// Runs each piece once, in any order and on any threads.
-pub type Executor<'a> = &'a dyn Fn(Vec<Piece<'_>>) -> Result<()>;
+pub type Executor = dyn Fn(Vec<Piece<'_>>) -> Result<()> + Send + Sync;
 
 /// Arguments for one job, in the signature's order. A tensor that is only written holds zeros.
 ///
@@ -35,23 +35,16 @@ pub struct JobData {
 }
 
 impl JobData {
-    /// Ordinary data. It is the same with any executor.
-    pub fn ordinary(problem: &Problem, random: &mut Rng, executor: Executor<'_>) -> Result<Self> {
-        Self::generate(problem, DataSpec::ORDINARY, None, random, executor)
-    }
-
-    /// A tensor whose `data` is `real` is taken from `job`, which is of the same problem.
-    pub fn new(problem: &Problem, spec: DataSpec, job: Option<&Self>, seed: u64) -> Result<Self> {
-        Self::generate(problem, spec, job, &mut Rng::with_seed(seed), &in_order)
-    }
-
-    fn generate(
+    /// A tensor whose `data` is `real` is taken from `job`, which is of the same problem. The data is the
+    /// same with any executor.
+    pub fn new(
         problem: &Problem,
         spec: DataSpec,
         job: Option<&Self>,
-        random: &mut Rng,
-        executor: Executor<'_>,
+        seed: u64,
+        executor: &Executor,
     ) -> Result<Self> {
+        let random = &mut Rng::with_seed(seed);
         let mut scalars = ordinary_scalars(problem, random)?;
         let tensor = |(position, (arg, bytes)): (usize, (&TensorArg, usize))| match (arg.data, job)
         {
@@ -230,49 +223,60 @@ impl TensorArg {
         len: usize,
         pattern: impl Fn(DType) -> Pattern,
         random: &mut Rng,
-        executor: Executor<'_>,
+        executor: &Executor,
     ) -> Result<Bytes> {
         let (layout, mut bytes) = (self.typed.layout(problem.frame()), Bytes::zeroed(len)?);
         let stride = layout.dtype.size();
         for Field { offset, dtype, .. } in &layout.fields {
             let (numbers, pattern) = (self.numbers(problem, *dtype)?, pattern(*dtype));
-            let mut store = |number: &mut dyn FnMut(usize) -> f64| {
-                for (index, element) in bytes.chunks_exact_mut(stride).enumerate() {
-                    numbers.store(number(index), pattern, &mut element[*offset..]);
+            let mut store = |values: Vec<f64>| {
+                for (element, number) in bytes.chunks_exact_mut(stride).zip(values) {
+                    numbers.store(number, pattern, &mut element[*offset..]);
                 }
             };
             match (self.data, pattern) {
-                (Some(Data::Sorted), _) => {
-                    let values = sorted(numbers, pattern, random);
-                    store(&mut |index| values[index])
-                }
+                (Some(Data::Sorted), _) => store(sorted(numbers, pattern, random)),
                 (Some(Data::Distinct), _) => {
                     let values = distinct(numbers, pattern, random)
                         .map_err(|error| error.at(format!("`{}`", self.name)))?;
-                    store(&mut |index| values[index])
+                    store(values)
                 }
                 (_, Pattern::Ordinary) => {
-                    let fill = |(piece, mut random): (&mut [u8], Rng)| {
-                        for element in piece.chunks_exact_mut(stride) {
-                            let number = within(numbers.range, *dtype, &mut random);
-                            numbers.store(number, pattern, &mut element[*offset..]);
-                        }
-                    };
-                    let pieces = bytes.chunks_mut(PIECE.saturating_mul(stride));
-                    let pieces = pieces.map(|piece| {
-                        let (fill, work) = (&fill, (piece, random.fork()));
-                        Box::new(move || fill(work)) as Piece<'_>
-                    });
-                    executor(pieces.collect())?
+                    in_pieces(&mut bytes, stride, random, executor, |_, it, random| {
+                        numbers.store(
+                            within(numbers.range, *dtype, random),
+                            pattern,
+                            &mut it[*offset..],
+                        )
+                    })?
                 }
                 _ => {
                     let number = numbers.generator(pattern);
-                    store(&mut |index| number(index, random))
+                    in_pieces(&mut bytes, stride, random, executor, |index, it, random| {
+                        numbers.store(number(index, random), pattern, &mut it[*offset..])
+                    })?
                 }
             }
         }
         Ok(bytes)
     }
+}
+
+/// Has each element drawn by a function, which also gets its index.
+fn in_pieces(
+    bytes: &mut [u8],
+    stride: usize,
+    random: &mut Rng,
+    executor: &Executor,
+    draw: impl Fn(usize, &mut [u8], &mut Rng) + Sync,
+) -> Result<()> {
+    let pieces = (0..).step_by(PIECE).zip(bytes.chunks_mut(PIECE.saturating_mul(stride)));
+    let pieces = pieces.map(|(first, piece)| {
+        let (draw, mut random) = (&draw, random.fork());
+        let elements = (first..).zip(piece.chunks_exact_mut(stride));
+        Box::new(move || elements.for_each(|(index, it)| draw(index, it, &mut random))) as Piece<'_>
+    });
+    executor(pieces.collect())
 }
 
 /// The [`Executor`] that uses the calling thread alone.

@@ -16,7 +16,7 @@ mod views;
 mod violations;
 
 pub use agreement::{Outputs, accepts_distance};
-pub use generate::{JobData, Piece, in_order};
+pub use generate::{Executor, JobData, Piece, in_order};
 pub use pattern::Pattern;
 pub use rounding::{Discrepancy, Mismatch, RoundingVerdict};
 pub use spec::DataSpec;

@@ -6,6 +6,7 @@
 //! A shader's loops can be counted and cut short, so all of its steps can run at once. Any other
 //! code can only be timed, so its steps run one at a time, and none follows a slow one.
 
+use super::cache::HardData;
 use super::resize::SMALL_BYTES;
 use super::rounds::{Round, RoundOutcome};
 use super::verdict::OrVerdict;
@@ -37,14 +38,6 @@ const RETIMINGS: u32 = 5;
 /// The positions of the two kernels in each pair of runs.
 const REFERENCE: usize = 0;
 const CANDIDATE: usize = 1;
-
-/// Hard data that the reference takes.
-#[derive(Clone, Copy)]
-pub(super) struct HardData {
-    recipe: DataSpec,
-    /// How many times as long as on ordinary data the more affected kernel takes on it.
-    slowdown: f64,
-}
 
 impl HardData {
     /// The widest data of each kind, without testing whether the reference takes it.
@@ -99,11 +92,18 @@ impl Verifier {
         fallback_shapes: &[ComparisonSpec],
         job_data: Option<&JobData>,
     ) -> OrVerdict<Vec<HardData>> {
+        if let Some(known) = self.hard_data.get(comparison) {
+            return Ok(known);
+        }
         let problem = comparison.candidate.kernel.problem();
         let tiny = if problem.needs_real_data() { None } else { self.tiny_shape(comparison) };
-        for comparison in tiny.iter().chain(fallback_shapes) {
-            if let Some(baseline) = self.baseline(comparison, job_data).await? {
-                return self.run_ladders(comparison, &baseline, job_data).await;
+        for (position, shape) in tiny.iter().chain(fallback_shapes).enumerate() {
+            if let Some(baseline) = self.baseline(shape, job_data).await? {
+                let hard = self.run_ladders(shape, &baseline, job_data).await?;
+                if position == 0 && tiny.is_some() {
+                    self.hard_data.insert(comparison, &hard);
+                }
+                return Ok(hard);
             }
         }
         Ok(Vec::new())

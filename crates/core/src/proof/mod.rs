@@ -8,6 +8,7 @@
 //! | File | Job |
 //! |---|---|
 //! | [`verdict`] | What a procedure can conclude. |
+//! | [`cache`] | Keeps the hard data that a pair of kernels takes. |
 //! | [`verifier`], [`procedure`] | Get runs made, in short stages. |
 //! | [`bounds`] | Bounds a run's time by its size. |
 //! | [`resize`] | Finds other shapes that a kernel admits. |
@@ -18,6 +19,7 @@
 //! | [`prove`] | Combines rounds into a proof, an audit or a check. |
 
 mod bounds;
+mod cache;
 mod forecast;
 mod hard;
 mod procedure;
@@ -29,6 +31,7 @@ mod verdict;
 mod verifier;
 
 pub use bounds::size_bound;
+pub use cache::HardDataCache;
 pub use procedure::{Procedure, Progress};
 pub use resize::approach;
 pub use rounds::RoundOutcome;

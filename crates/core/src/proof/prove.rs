@@ -1,6 +1,6 @@
 //! Combines rounds into a proof, an audit or a check.
 
-use super::hard::HardData;
+use super::cache::HardData;
 use super::rounds::{Round, RoundOutcome};
 use super::shapes::MIN_SMALL_SHAPES;
 use super::verdict::{OrVerdict, Passed, Verdict};

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::cache::HardDataCache;
 use super::verdict::{OrVerdict, StrayWrite, Verdict};
-use crate::data::{DataSpec, JobData, Outputs};
+use crate::data::{DataSpec, Executor, JobData, Outputs, in_order};
 use crate::device::link::{isolation_seconds, trial_transfer_seconds};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::Bytes;
@@ -38,6 +39,10 @@ pub struct Verifier {
     /// Whether this is a check. The reference's outputs then start as zeros and the candidate's as
     /// poison, so an unwritten element shows even when a kernel is compared with itself.
     pub is_check: bool,
+    /// Draws its data.
+    pub executor: Arc<Executor>,
+    /// What its family's earlier proofs have found.
+    pub hard_data: Arc<HardDataCache>,
     pub(super) agreed_rounds: usize,
     /// Caches whether each compiled kernel has loops.
     pub(super) loop_cache: Vec<(Fingerprint, bool)>,
@@ -82,6 +87,8 @@ impl Verifier {
             seed,
             is_unseedable: false,
             is_check: false,
+            executor: Arc::new(in_order),
+            hard_data: Arc::default(),
             agreed_rounds: 0,
             loop_cache: Vec::new(),
             candidate: candidate.clone(),
@@ -99,7 +106,8 @@ impl Verifier {
     ) -> Result<JobData> {
         let problem = runner.kernel.problem();
         let mix = |seed: u64, size: i64| seed.wrapping_mul(31).wrapping_add(size as u64);
-        JobData::new(problem, recipe, job_data, problem.extents().into_iter().fold(self.seed, mix))
+        let seed = problem.extents().into_iter().fold(self.seed, mix);
+        JobData::new(problem, recipe, job_data, seed, &*self.executor)
     }
 
     /// Makes runs, in short stages. A kernel's own failure is returned as that run's result.

@@ -12,7 +12,9 @@ use indexmap::IndexSet;
 use super::family::Family;
 use super::predicting::roofline;
 use super::proving::{QuarantineTable, StagedTrial, TrialProgress};
-use crate::kernel::{Constraints, DeviceInfo, Fingerprint, Implementations, Point, Problem, Value};
+use crate::data::{Executor, in_order};
+use crate::kernel::{Constraints, DeviceInfo, DeviceKind, Fingerprint};
+use crate::kernel::{Implementations, Point, Problem, Value};
 use crate::message::{DeviceId, TrialOutcome};
 use crate::profile::{self, DeviceEntry, LoadedProfile, ProfileData, ProfileReader};
 use crate::route::Quarantine;
@@ -35,8 +37,10 @@ pub struct Context {
     pub(super) quarantine_table: QuarantineTable,
     /// The only points that a search may try, when a table of recorded times is replayed.
     pub(super) listed_points: Option<IndexSet<Point>>,
-    /// How many threads may work for a caller that tunes, or that asks for seeded data.
+    /// How many threads may work for a caller that tunes.
     pub tuning_threads: usize,
+    /// Draws large data on that many threads.
+    pub executor: Arc<Executor>,
     /// The seconds that one run of a proof may take while a caller tunes.
     pub max_tuning_run: f64,
     /// Whether what is learned goes to a profile.
@@ -79,6 +83,7 @@ impl Context {
             families: DashMap::new(),
             listed_points: None,
             tuning_threads: 1,
+            executor: Arc::new(in_order),
             max_tuning_run: 0.0,
             is_saved: false,
             paused: AtomicBool::new(false),
@@ -110,8 +115,17 @@ impl Context {
         if let Some(staged) = staged {
             return staged.resume(outcome);
         }
-        let is_unseedable = self.family(&outcome.trial.problem).is_unseedable();
-        StagedTrial::start(outcome, &self.devices, self.settings.seed, is_unseedable)
+        let family = self.family(&outcome.trial.problem);
+        // Only a real GPU's jobs leave the host's cores idle.
+        let kind = self.devices[outcome.trial.candidate.device.0].kind;
+        let has_idle_cores = matches!(kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu);
+        StagedTrial::start(outcome, &self.devices, self.settings.seed, |verifier| {
+            verifier.is_unseedable = family.is_unseedable();
+            verifier.hard_data = family.hard_data.clone();
+            if has_idle_cores {
+                verifier.executor = self.executor.clone();
+            }
+        })
     }
 
     /// Every quarantine that is in force. `find` gives an operation's kernels.

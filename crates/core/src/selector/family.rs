@@ -13,7 +13,7 @@ use super::proving::{Coverage, ProofStore, ReferenceKeys};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Problem};
 use crate::message::DeviceId;
 use crate::profile::{FamilyEntry, ProfileData};
-use crate::proof::Passed;
+use crate::proof::{HardDataCache, Passed};
 use crate::route::FamilyTrialSlot;
 
 pub(crate) struct Family {
@@ -23,6 +23,7 @@ pub(crate) struct Family {
     /// best prediction and not with the reference.
     pub has_saved_proofs: bool,
     pub searches: SearchArchive,
+    pub hard_data: Arc<HardDataCache>,
     operation: String,
     devices: Vec<RwLock<PerDevice>>,
     has_new_proofs: AtomicBool,
@@ -54,6 +55,7 @@ impl Family {
             family_slot: Arc::new(FamilyTrialSlot::new(devices.into())),
             has_saved_proofs: restored.iter().any(|device| !device.proofs.is_empty()),
             searches: SearchArchive::default(),
+            hard_data: Arc::default(),
             operation: operation.into(),
             devices: restored.into_iter().map(RwLock::new).collect(),
             has_new_proofs: AtomicBool::new(false),

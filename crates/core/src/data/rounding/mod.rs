@@ -229,9 +229,18 @@ impl DifferingColumn {
         if got.bytes == wanted.bytes {
             return Ok(None);
         }
-        let rule = AgreementRule::new(arg, problem, wanted)?.relaxed_to(reduced_precision);
-        let len = wanted.len();
-        let mut differing = Vec::from_iter((0..len).filter(|&at| !rule.accepts(got, wanted, at)));
+        let rule_for = |wanted| {
+            AgreementRule::new(arg, problem, wanted).map(|it| it.relaxed_to(reduced_precision))
+        };
+        // A typical size only widens the tolerance, and takes a whole pass to find.
+        let strict = rule_for(Column { bytes: &[], ..wanted })?;
+        let is_refused = |&at: &usize| !strict.accepts(got, wanted, at);
+        let mut differing = Vec::from_iter(got.unequal_blocks(wanted).filter(is_refused));
+        if differing.is_empty() {
+            return Ok(None);
+        }
+        let (rule, len) = (rule_for(wanted)?, wanted.len());
+        differing.retain(|&at| !rule.accepts(got, wanted, at));
         let outliers = (arg.compare.outliers * len as f64) as usize;
         if differing.len() <= outliers && !differing.iter().any(|&at| got.is_unwritten(at)) {
             return Ok(None);

@@ -45,7 +45,8 @@ fn rule_on<T: bytemuck::Pod>(
 ) -> RoundingVerdict {
     let sizes = [("n", x.len()), ("m", got.len())];
     let problem = Problem::new(&operation(DType::of::<T>(), compare), sizes).unwrap();
-    let mut data = JobData::new(&problem, DataSpec::ORDINARY, None, 0).unwrap();
+    let mut data =
+        JobData::new(&problem, DataSpec::ORDINARY, None, 0, &crate::data::in_order).unwrap();
     data.tensors[0] = buffer(x);
     let outputs = |values: &[T]| Outputs::load(&problem, &[buffer(values)]).unwrap();
     let run = |data: &JobData| {

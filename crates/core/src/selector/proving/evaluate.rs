@@ -23,12 +23,12 @@ pub struct StagedTrial {
 }
 
 impl StagedTrial {
-    /// Evaluates a trial's first runs. If `is_unseedable`, no stage will use generated data.
+    /// Evaluates a trial's first runs. `prepare` tells a verifier what is known of the family.
     pub fn start(
         mut outcome: TrialOutcome,
         devices: &[DeviceInfo],
         seed: u64,
-        is_unseedable: bool,
+        prepare: impl FnOnce(&mut Verifier),
     ) -> TrialProgress {
         let (mut result, candidate) = (TrialResult::new(&outcome), outcome.trial.candidate.clone());
         if result.verdict != Verdict::Timed {
@@ -54,19 +54,21 @@ impl StagedTrial {
                 job.signature_violations(result.candidate.problem()).unwrap_or_default();
         }
         let body = move |mut verifier: Verifier| async move {
-            verifier.is_unseedable = is_unseedable;
             let job = if outcome.steps.is_empty() { None } else { Some(&outcome) };
             match &outcome.trial.purpose {
                 TrialPurpose::Audit(comparison) => verifier.audit(comparison, &outcome).await,
                 TrialPurpose::Proof(comparison, scope) => {
                     verifier.prove(comparison, *scope, job).await
                 }
-                _ if is_unseedable => Ok(Verdict::Forecast(None)),
+                _ if verifier.is_unseedable => Ok(Verdict::Forecast(None)),
                 _ => verifier.forecast(&outcome.trial.candidate).await.map(Verdict::Forecast),
             }
         };
         let seed = seed.wrapping_add(result.trial);
-        let procedure = Procedure::new(devices, &candidate, limit, seed, body);
+        let procedure = Procedure::new(devices, &candidate, limit, seed, |mut verifier| {
+            prepare(&mut verifier);
+            body(verifier)
+        });
         Self { result, candidate, procedure }.advance(None)
     }
 
