@@ -39,14 +39,21 @@ def import_array(runtime: _native.Runtime, array: Any) -> _native.Tensor:
         # NumPy does not export the types of ml_dtypes.
         if is_bf16 := array.dtype.name == "bfloat16" and array.dtype.isnative:
             array = array.view(np.uint16)
+    torch = sys.modules.get("torch")
+    is_torchs = torch is not None and isinstance(array, torch.Tensor)
     try:
-        capsule = _capsule_of(array)
+        if is_torchs:
+            array = _detached(array)
+        capsule = _capsule_of(array, is_torchs)
     # JAX raises the last two for a tracer, and for an array that has been deleted.
     except (BufferError, RuntimeError, AttributeError, TypeError) as error:
         raise _native.CallError(f"its memory cannot be shared: {error}") from error
     # JAX's arrays never change, though their capsules do not say so.
     is_read_only = type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
-    return runtime.import_capsule(capsule, is_read_only, is_bf16)
+    tensor = runtime.import_capsule(capsule, is_read_only, is_bf16)
+    if is_torchs:
+        tensor.guard(array)
+    return tensor
 
 
 def export_tensor(
@@ -64,22 +71,26 @@ def export_tensor(
     return handle.to_capsule((card, stream or 0), is_versioned)
 
 
-def _capsule_of(array: Any) -> object:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        if array.requires_grad and torch.is_grad_enabled():
-            raise _native.CallError(
-                "it requires a gradient, which no job records; use its detach(), or torch.no_grad()"
-            )
-        if array.is_neg():
-            raise _native.CallError("its memory holds its negative; use its resolve_neg()")
-        if array.layout == torch.strided and array.numel() and not _has_memory(array):
-            raise _native.CallError(
-                "its memory cannot be shared: it has none, as a fake, wrapped or freed tensor does"
-            )
-        # A tensor of its own keeps this memory, even if the caller's is given other `data`.
+def _detached(tensor: Any) -> Any:
+    """A tensor of its own keeps this memory, even if the caller's is given other `data`."""
+    torch = sys.modules["torch"]
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise _native.CallError(
+            "it requires a gradient, which no job records; use its detach(), or torch.no_grad()"
+        )
+    if tensor.is_neg():
+        raise _native.CallError("its memory holds its negative; use its resolve_neg()")
+    if tensor.layout == torch.strided and tensor.numel() and not _has_memory(tensor):
+        raise _native.CallError(
+            "its memory cannot be shared: it has none, as a fake, wrapped or freed tensor does"
+        )
+    return tensor.detach()
+
+
+def _capsule_of(array: Any, is_torchs: bool) -> object:
+    if is_torchs:
         # Jobs go on torch's current stream, so there is nothing to wait for.
-        return torch.utils.dlpack.to_dlpack(array.detach())
+        return sys.modules["torch"].utils.dlpack.to_dlpack(array)
     kind, card = array.__dlpack_device__()
     stream = None
     if kind in (CUDA, CUDA_MANAGED):

@@ -8,7 +8,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyString};
 use smallvec::SmallVec;
 
-use crate::dlpack::{Borrowed, ImportCache};
+use crate::dlpack::{Borrowed, ImportCache, count_write};
+use crate::error::raise;
 use crate::job::hand_over;
 use crate::symbol::Symbol;
 use crate::tensor::Tensor;
@@ -31,6 +32,8 @@ pub struct Given<'py> {
     pub keywords: SmallVec<[(Bound<'py, PyAny>, Bound<'py, PyAny>); 4]>,
     /// torch's tensors, by name.
     pub imports: SmallVec<[(Bound<'py, PyAny>, kernelyard::Tensor); 4]>,
+    /// What each of those was imported from.
+    sources: SmallVec<[Bound<'py, PyAny>; 4]>,
     borrowed: Borrowed,
 }
 
@@ -57,6 +60,7 @@ impl<'py> Given<'py> {
                 && let Some(tensor) = cache.import(runtime, &value, &mut given.borrowed)
             {
                 given.imports.push((name, tensor));
+                given.sources.push(value);
             } else if !value.is_none() {
                 return Ok(None);
             }
@@ -71,9 +75,24 @@ impl<'py> Given<'py> {
         all.find(|keyword| keyword.extract::<&str>().is_ok_and(|it| it == name))
     }
 
+    /// Tells autograd which of torch's tensors the operation writes.
+    pub fn count_writes(&self, runtime: &Runtime, operation: &str) -> PyResult<()> {
+        if self.imports.is_empty() {
+            return Ok(());
+        }
+        let operation = runtime.operation(operation).map_err(raise)?;
+        for ((name, _), source) in self.imports.iter().zip(&self.sources) {
+            let name: &str = name.extract()?;
+            if operation.tensors().iter().any(|arg| arg.access.writes() && arg.name == name) {
+                count_write(source)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Leaves the arguments to their job, and waits until the caller may use their memory again.
     pub fn hand_over(self, py: Python, job: &Job) -> PyResult<()> {
-        drop((self.keywords, self.imports));
+        drop((self.keywords, self.imports, self.sources));
         self.borrowed.hold_for(job);
         hand_over(py, job)
     }

@@ -288,6 +288,7 @@ impl Runtime {
         options: &'a Options,
     ) -> PyResult<JobBuilder<'a>> {
         let job = self.job(operation, &given.keywords, options)?;
+        given.count_writes(self.0.get()?, operation)?;
         given.imports.iter().try_fold(job, |job, (name, it)| Ok(job.arg(name.extract()?, it)))
     }
 

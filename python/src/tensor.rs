@@ -69,6 +69,11 @@ impl Tensor {
         Ok(self.0.get()?.is_shared())
     }
 
+    /// `source` is the tensor of torch's that this has just been imported from.
+    fn guard(&self, source: &Bound<PyAny>) -> PyResult<()> {
+        dlpack::guard(self.0.get()?, source)
+    }
+
     fn device(&self) -> PyResult<(i32, i32)> {
         Ok(dlpack::device(self.0.get()?.location()))
     }

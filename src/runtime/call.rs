@@ -162,6 +162,7 @@ impl<'a> JobBuilder<'a> {
 
     pub(super) async fn submission(&self) -> Result<Submission> {
         let mut submission = self.merge_and_resolve().await?;
+        self.ask_guards()?;
         submission.usage = self.runtime.usage(self.tensors())?;
         Ok(submission)
     }

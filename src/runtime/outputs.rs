@@ -117,6 +117,7 @@ impl<'a> JobBuilder<'a> {
             let route = self.find_route(&checked.problem, &checked.scalars, &kernels).await?;
             let resolved = Resolved::Single(self.job_spec(route, &checked).into());
             drop(checked);
+            self.ask_guards()?;
             let usage = self.runtime.usage(self.tensors())?;
             return Ok((Submission { usage, ..resolved.into() }, written));
         }

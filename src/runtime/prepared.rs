@@ -121,6 +121,9 @@ impl PreparedJob {
             _ => None,
         });
         let mut submission = self.checked().await?;
+        if tensors.clone().any(Tensor::is_guarded) {
+            self.call.builder().ask_guards()?;
+        }
         submission.usage = self.call.runtime.usage(tensors)?;
         Ok(submission)
     }

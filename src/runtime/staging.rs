@@ -270,6 +270,8 @@ impl Runtime {
             return Ok(());
         }
         let job = Box::pin(self.copy_job(from, to, None, Priority::Normal)).await?;
+        from.ask_guards(false)?;
+        to.ask_guards(true)?;
         let usage = self.usage([from, to].into_iter())?;
         let call = Submission { usage, ..Resolved::Single(job.into()).into() };
         self.core.driver.submit_async(call).await?.enqueued_async().await

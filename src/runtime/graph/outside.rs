@@ -22,8 +22,11 @@ impl Outside {
         self.0.iter().map(|&(id, _)| &bindings.tensors[id])
     }
 
-    /// Checks that a call's inputs can be written, and merges those that overlap.
+    /// Checks that a call's tensors can be used and written, and merges those that overlap.
     pub fn prepare(&self, program: &Program, bindings: &mut Bindings) -> Result<()> {
+        for &(id, is_written) in &self.0 {
+            bindings.tensors[id].ask_guards(is_written)?;
+        }
         if !self.0.iter().any(|&(id, is_written)| is_written && bindings.tensors[id].is_shared()) {
             return Ok(());
         }

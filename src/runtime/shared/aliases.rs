@@ -84,7 +84,10 @@ fn merge_group(
             let (runtime, sharing) = (all[group[0].0].tensor.runtime(), group[0].1.sharing);
             let (home, stream) = (sharing.shared.home, sharing.stream.load(Ordering::Relaxed));
             let view = View::contiguous(0, &[union.len()]);
-            runtime.tensor_in(home, region, stream, view, DType::U8, Protection::None)?
+            let whole =
+                runtime.tensor_in(home, region, stream, view, DType::U8, Protection::None)?;
+            whole.inherit_guards(members().map(|(_, alias, _)| alias.tensor));
+            whole
         }
     };
     let mut replacements = Vec::new();

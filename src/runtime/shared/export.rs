@@ -81,6 +81,7 @@ impl Tensor {
         let (runtime, driver) = (self.runtime(), &self.runtime().core.driver);
         runtime.refuse_while_recording("a tensor cannot be exported")?;
         self.check_usable(runtime)?;
+        self.ask_guards(false)?;
         driver.late_failures.take()?;
         let (home, handle) = runtime.home_at(location)?;
         let Sharing { shared, stream } = self.sharing_state().sharing.get_or_init(|| Sharing {

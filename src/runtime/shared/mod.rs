@@ -1,10 +1,12 @@
 //! Tensors in memory that the application uses too.
 //!
 //! [`import`] and [`export`] make them, and [`state`] marks them. Before a call is submitted, [`aliases`]
-//! joins those of its imports that overlap, and [`usage`] finds the stream that it goes on.
+//! joins those of its imports that overlap, [`guard`] asks their owners, and [`usage`] finds the stream that it
+//! goes on.
 
 mod aliases;
 mod export;
+mod guard;
 mod import;
 mod state;
 mod usage;

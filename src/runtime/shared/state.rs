@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::guard::Guard;
 use crate::error::{Error, Result};
 use crate::kernel::DeviceKind;
 use crate::message::DeviceId;
@@ -18,6 +19,7 @@ pub(in crate::runtime) struct SharingState {
     pub(super) sharing: OnceLock<Sharing>,
     /// Where it would best be shared, while it is not.
     origin: Mutex<Option<Home>>,
+    pub(super) guards: OnceLock<Vec<Guard>>,
 }
 
 /// What marks a tensor as shared.
@@ -29,7 +31,7 @@ pub(super) struct Sharing {
 
 impl From<Sharing> for SharingState {
     fn from(sharing: Sharing) -> Self {
-        Self { sharing: sharing.into(), origin: Mutex::default() }
+        Self { sharing: sharing.into(), ..Self::default() }
     }
 }
 
