@@ -43,6 +43,47 @@ fn tuned(device: &str, file: KernelFile) -> Standing {
     selection.candidates().find(|it| it.kernel == "fast").unwrap().standing.clone()
 }
 
+#[test]
+fn a_further_shape_skips_the_mild_steps_but_still_gets_hard_data_at_full_size() {
+    static SMALL_RUNS: AtomicUsize = AtomicUsize::new(0);
+    let clips_when_long: Function = |x, y| {
+        SMALL_RUNS.fetch_add(usize::from(x.len() < 100), Ordering::Relaxed);
+        running_maximum(x, y);
+        if x.len() > 50_000 {
+            y.iter_mut().filter(|it| **it > 1e6).for_each(|it| *it = 1e6);
+        }
+    };
+    let rt = on("cpu").build().unwrap();
+    rt.register(functions("", running_maximum, clips_when_long)).unwrap();
+    let [first, second, long] = [20_000, 30_001, 60_001].map(|n| {
+        let problem = Problem::new(&rt.operation("op").unwrap(), [("n", n)]).unwrap();
+        let selection = rt.tune(&problem, |_| true).unwrap();
+        let fast = selection.candidates().find(|it| it.kernel == "fast").unwrap();
+        (fast.standing.clone(), SMALL_RUNS.swap(0, Ordering::Relaxed))
+    });
+    assert_eq!([first.0, second.0], [Standing::Proven, Standing::Proven]);
+    assert!(second.1 * 4 < first.1, "{} small runs, and then {}", first.1, second.1);
+    assert_has(&long.0.to_string(), &["n=60001", "is 1000000"]);
+}
+
+#[test]
+fn tune_holds_its_slow_jobs_back_while_a_proof_runs() {
+    let slow_when_long: Function = |x, y| {
+        let times = if x.len() == 100_000 { 200 } else { 1 };
+        (0..times).for_each(|_| copy(std::hint::black_box(x), std::hint::black_box(y)));
+    };
+    let rt = on("cpu").build().unwrap();
+    rt.register(functions("", slow_when_long, copy)).unwrap();
+    let problem = Problem::new(&rt.operation("op").unwrap(), [("n", 100_000)]).unwrap();
+    let selection = rt.tune(&problem, |it| it.chosen.kernel == "slow").unwrap();
+    let choices = rt.statistics().unwrap().choices;
+    let jobs: u64 =
+        choices.iter().filter(|it| it.candidate.contains("slow")).map(|it| it.jobs).sum();
+    assert_eq!(selection.chosen.kernel, "fast");
+    // Each trial takes one job, where each of a proof's stages would wait for another.
+    assert!((1..16).contains(&jobs), "{jobs} jobs were slow");
+}
+
 fn running_maximum(x: &[f32], y: &mut [f32]) {
     let mut largest = x[0];
     for (y, &x) in y.iter_mut().zip(x) {

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::{Discrepancy, RoundingVerdict};
 use crate::data::pattern::Sign;
-use crate::data::{DataSpec, JobData, Outputs, POISON, Pattern};
+use crate::data::{DataSpec, Executor, JobData, Outputs, POISON, Pattern, Piece, in_order};
 use crate::host::{Bytes, HostBuffer};
 use crate::kernel::{DType, Implementations, Operation, Problem};
 
@@ -19,6 +19,16 @@ fn operation(dtype: DType, compare: &str) -> Arc<Operation> {
         [[kernel]]\nname = 'k'\nfunction = 'f'\nreference = true"
     );
     Implementations::of_function("op.toml", &toml, |_| Ok(())).unwrap().operation
+}
+
+#[test]
+fn data_is_the_same_in_whatever_order_its_pieces_are_drawn() {
+    let backwards = |pieces: Vec<Piece<'_>>| in_order(pieces.into_iter().rev().collect());
+    let problem = Problem::new(&operation(DType::F32, ""), [("n", 1_100_003), ("m", 1)]).unwrap();
+    let [first, second] = [&in_order as &Executor, &backwards].map(|executor| {
+        JobData::new(&problem, DataSpec::ORDINARY, None, 7, executor).unwrap().tensors[0].to_vec()
+    });
+    assert!(first == second && first[..64] != first[4 << 19..][..64]);
 }
 
 fn buffer<T: bytemuck::Pod>(values: &[T]) -> HostBuffer {
@@ -45,8 +55,7 @@ fn rule_on<T: bytemuck::Pod>(
 ) -> RoundingVerdict {
     let sizes = [("n", x.len()), ("m", got.len())];
     let problem = Problem::new(&operation(DType::of::<T>(), compare), sizes).unwrap();
-    let mut data =
-        JobData::new(&problem, DataSpec::ORDINARY, None, 0, &crate::data::in_order).unwrap();
+    let mut data = JobData::new(&problem, DataSpec::ORDINARY, None, 0, &in_order).unwrap();
     data.tensors[0] = buffer(x);
     let outputs = |values: &[T]| Outputs::load(&problem, &[buffer(values)]).unwrap();
     let run = |data: &JobData| {
