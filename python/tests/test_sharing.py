@@ -283,6 +283,50 @@ def test_an_import_keeps_its_memory_when_a_parameter_gets_other_data(place):
     assert shared.numpy().tolist() == ramp("cpu", 1000).tolist()
 
 
+def uses(rt, x, out):
+    """Each way to have a job add 1 to `x`, into `out`."""
+    imported = {"a": rt.from_dlpack(x), "b": 1, "out": rt.from_dlpack(out)}
+    prepared = rt.prepare("add_scalar", a=x, b=1, out=out)
+    graph = rt.graph(lambda: rt.call("add_scalar", a=x, b=1, out=out) is None)
+    graph()
+    return [
+        lambda: rt.call("add_scalar", **imported),
+        lambda: rt.submit("add_scalar", **imported).wait(),
+        lambda: prepared.submit().wait(),
+        graph,
+    ]
+
+
+def test_memory_that_torch_has_moved_is_refused(place):
+    rt, device = place
+    x, out = ramp(device, 5).clone(), torch.zeros(5, device=device)
+    kept, view = uses(rt, x, out), rt.from_dlpack(x)[1:]
+    x.resize_(1 << 20).resize_(5)
+    for use in (*kept, view.numpy, lambda: torch.from_dlpack(view)):
+        with pytest.raises(ky.CallError, match="torch has moved"):
+            use()
+    assert torch.equal(rt.call("add_scalar", a=x, b=1, out=out), ramp(device, 5) + 1)
+
+
+def test_autograd_refuses_a_saved_tensor_that_a_job_has_written(place):
+    rt, device = place
+    x, out = ramp(device, 5), torch.zeros(5, device=device)
+    weight = torch.ones(5, device=device, requires_grad=True)
+    direct = [
+        lambda: rt.call("add_scalar", a=x, b=1, out=out),
+        lambda: rt.submit("add_scalar", a=x, b=1, out=out).wait(),
+        lambda: rt.from_dlpack(out).write(np.ones(5, np.float32)),
+    ]
+    for use in uses(rt, x, out) + direct:
+        of_read, of_written = (weight * x).sum(), (weight * out).sum()
+        use()
+        assert torch.equal(torch.autograd.grad(of_read, weight)[0], x)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            of_written.backward()
+    with torch.inference_mode():
+        assert torch.equal(rt.call("add_scalar", a=x, b=1, out=x * 0), x + 1)
+
+
 def test_bad_input_is_refused_by_name_and_nothing_is_written(place):
     rt, device = place
     x, out = ramp(device, 4, 4), torch.ones(4, 4, device=device)
