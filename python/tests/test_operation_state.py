@@ -1,6 +1,8 @@
 """What `@operation` learns holds only while all that its functions depend on stays the same."""
 
 import itertools
+import runpy
+import sys
 import time
 
 import numpy as np
@@ -67,6 +69,84 @@ def test_a_variable_that_the_functions_assign_is_no_edit(cpu):
     tuned(cpu, lambda x: slowly(x * 2), counted, X)
 
 
+@pytest.mark.parametrize(
+    "source, read, change",
+    [
+        ("a = {'k': 2}", "a['k']", "a['k'] = 3"),
+        ("a = {}", "a.get('k', 2)", "a['k'] = 3"),
+        ("a = {'b': [1, 1]}", "sum(a['b'])", "a['b'].append(1)"),
+        ("a = {2}", "max(a)", "a.add(3)"),
+        ("a = types.SimpleNamespace(k=2)", "a.k", "a.k = 3"),
+        ("a = torch.nn.LeakyReLU(2)", "a.negative_slope", "a.negative_slope = 3"),
+        ("class a: k = 2", "a.k", "a.k = 3"),
+        ("class A: __slots__ = ('k',)\na = A()\na.k = 2", "a.k", "a.k = 3"),
+        ("class A:\n def set(self, k): self.k = k\na = A()\na.set(2)", "a.k", "a.set(3)"),
+        ("import functools\na = [2]\nb = functools.partial(max, a)", "b()", "a[0] = 3"),
+    ],
+)
+def test_a_change_inside_an_object_voids_the_proof_at_the_next_call(cpu, source, read, change):
+    scope = {"__name__": "program", "np": np, "torch": torch, "slowly": slowly}
+    exec(f"import types\n{source}\ndef f(x): return slowly(x * {read})", scope)
+    scale = tuned(cpu, scope["f"], lambda x: x + x, X)
+    exec(change, scope)
+    assert (scale(X) == 3 * X).all()
+
+
+def test_what_the_functions_keep_in_objects_is_no_edit(cpu):
+    cache, log = {}, {"shapes": []}
+
+    class Counted:
+        def __init__(self):
+            self.calls, self.factor = 0, 2
+
+        def __call__(self, x, seen=set()):  # noqa: B006
+            self.calls += 1
+            cache[x.shape] = x.size
+            log["shapes"].append(x.shape)
+            seen.add(self.calls)
+            return x * self.factor
+
+    counted = Counted()
+    double = tuned(cpu, lambda x: slowly(x * 2), counted, X)
+    assert counted.calls > 10 and double.explain(X).chosen.kernel == "fast"
+    counted.factor = 3
+    assert (double(X) == 2 * X).all()
+
+
+@pytest.mark.parametrize(
+    "body", ["import edited; return edited.k()", "from edited import k; return k()"]
+)
+def test_an_edit_to_a_module_that_is_imported_in_the_body_is_seen(tmp_path, monkeypatch, body):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def version(number):
+        (tmp_path / "edited.py").write_text(f"def k(): return {number}")
+        scope = {"__name__": "program"}
+        exec(f"def f():\n if not f: import missing\n {body}", scope)
+        text = Version(scope["f"]).text
+        del sys.modules["edited"]
+        return text
+
+    assert version(2) == version(2) != version(3)
+
+
+def test_an_edit_to_the_file_that_registers_an_operator_is_seen(tmp_path):
+    def version(number):
+        file = tmp_path / "registers.py"
+        file.write_text(
+            "import torch\nlibrary = torch.library.Library('registered', 'DEF')\n"
+            "library.define('op(Tensor x) -> Tensor')\n"
+            f"library.impl('op', lambda x: x + {number}, 'CPU')"
+        )
+        library = runpy.run_path(file)["library"]
+        text = Version(lambda x: torch.ops.registered.op(x)).text
+        library._destroy()
+        return text
+
+    assert version(2) == version(2) != version(3)
+
+
 def test_code_that_is_replaced_in_place_voids_the_proof(cpu):
     def helper(x):
         return x + x
@@ -100,6 +180,7 @@ CUSTOM = "@torch.library.{}('edits::{}', mutates_args=())\ndef a(x: Tensor) -> T
         "a = functools.singledispatch(abs)\na.register(int, lambda x: K)",
         CUSTOM.format("custom_op", "custom"),
         CUSTOM.format("triton_op", "triton"),
+        CUSTOM.format("custom_op", "named") + "\nb = a\ndef a(x): return torch.ops.edits.named(x)",
         "a = types.SimpleNamespace(k=K)",
         "a = fractions.Fraction(1, K)",
         "a = slice(K)",

@@ -6,7 +6,7 @@ from typing import Any
 from .. import _log, _native
 from .._function import describe_failure
 from .._selection import Candidate, Selection, read_selection
-from .._version import Binding
+from .._watch import Binding
 from .form import leaves_of, overlap
 from .signature import Signature, Variant
 from .timing import JobTimer, refuse_timing, run_timing
