@@ -53,16 +53,22 @@ class Watch:
         ignored = {id(value) for name, value in self._named if name in state}
         yield from (binding for name, binding in self._slots if name not in state)
         views: list[Collection[Any]] = []
+        # A module of torch's has a dozen of these, which take far less time to check.
+        empty: list[Collection[Any]] = []
         for container, path in self._containers:
             if not ignored.isdisjoint(map(id, path)):
                 continue
-            if not isinstance(container, MAPPINGS):
+            if not container:
+                empty.append(container)
+            elif not isinstance(container, MAPPINGS):
                 views.append(container)
             elif state.isdisjoint(container):
-                views += (container.keys(), container.values()) if container else (container,)
+                views += container.keys(), container.values()
             else:
                 kept = [(key, it) for key, it in list(container.items()) if key not in state]
                 yield from ((partial(container.get, key), it) for key, it in kept)
+        if empty:
+            yield partial(any, empty), False
         if views:
             items = list(chain.from_iterable(views))
             yield partial(_hold, views, list(map(len, views)), items), True
