@@ -36,6 +36,11 @@ pub use runtime::{Graph, GraphStep, Recording, ReplayBuilder, Symbol};
 pub use runtime::{MemoryLocation, SharedMemory};
 pub use settings::{Mode, Verify};
 
+// Living in an application that has a wgpu device.
+pub use kernelyard_wgpu::useful_features as wgpu_features;
+pub use runtime::SharedBuffer;
+pub use wgpu;
+
 // Asking what it has, and what it chose.
 pub use kernel::{Access, Operation, Problem, ScalarArg, TensorArg};
 pub use kernel::{Backend, DeviceInfo, DeviceKind, Feature, Limits, Target};

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use kernelyard_wgpu::Application;
+
 use super::{Selected, choice, cpu};
 use crate::config::Config;
 use crate::error::{Error, Result, suggest};
@@ -21,7 +23,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, application: Option<&Application>) -> Result<Self> {
         let cpu = cpu::describe(config.devices.threads);
         let packed = Arc::new(cpu::packed_memory());
         let cpu =
@@ -29,10 +31,17 @@ impl Listing {
         let mut listing = Self { devices: vec![cpu], missing: Vec::new(), packed };
         let wanted = &config.devices.wanted;
         // Loading a driver takes a while, so only those that a name could mean are loaded.
+        let is_wanted = |api| match application {
+            Some(_) => wanted.iter().any(|name| api_of(name) == Some(api)),
+            None if wanted.is_empty() => true,
+            None => wanted.iter().any(|name| api_of(name).is_none_or(|it| it == api)),
+        };
         for api in [CUDA, WGPU, OPENCL] {
-            if wanted.is_empty()
-                || wanted.iter().any(|name| api_of(name).is_none_or(|it| it == api))
-            {
+            if let (WGPU, Some(application)) = (api, application) {
+                let (info, opener) =
+                    application.adopt(config.devices.timestamps, config.devices.memory_limit)?;
+                listing.devices.push(Selected { info, opener, opened: None });
+            } else if is_wanted(api) {
                 let found =
                     if api == WGPU { wgpu_devices(config) } else { native_devices(api, config) };
                 for device in found {
@@ -43,7 +52,7 @@ impl Listing {
                 }
             }
         }
-        listing
+        Ok(listing)
     }
 
     /// Fails if a name selects no device.

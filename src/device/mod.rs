@@ -9,6 +9,8 @@ mod status;
 
 use std::sync::Arc;
 
+use kernelyard_wgpu::Application;
+
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::kernel::DeviceInfo;
@@ -45,16 +47,24 @@ impl From<Box<dyn Device>> for Selected {
     }
 }
 
-/// Opens the devices that the settings ask for.
-pub(crate) fn open(config: &Config, profile: &OpenProfile) -> Result<Selection> {
+/// Opens the devices that the settings ask for. An application's device takes the place of wgpu's.
+pub(crate) fn open(
+    config: &Config,
+    application: Option<&Application>,
+    profile: &OpenProfile,
+) -> Result<Selection> {
     let wanted = &config.devices.wanted;
-    let mut listing = Listing::new(config);
+    let mut listing = Listing::new(config, application)?;
     listing.check_names(wanted)?;
     let is_tuned =
         |device: &DeviceInfo| config.selector.mode == Mode::Frozen && profile.has_entries(device);
     loop {
         let infos = Vec::from_iter(listing.devices.iter().map(|device| &device.info));
-        let roles = choice::roles(&infos, wanted, is_tuned);
+        let mut roles = choice::roles(&infos, wanted, is_tuned);
+        // A job on the CPU between two on the application's queue would make that wait for the GPU.
+        if application.is_some() && wanted.is_empty() {
+            roles[0] = Role::Standby;
+        }
         let mut in_use = (0..roles.len()).filter(|&index| roles[index] == Role::InUse);
         let Some(next) = in_use.find(|&index| listing.devices[index].opened.is_none()) else {
             return Ok(select(listing, roles));
@@ -66,7 +76,9 @@ pub(crate) fn open(config: &Config, profile: &OpenProfile) -> Result<Selection> 
         match (device.opener)() {
             Ok(opened) => device.opened = Some(opened),
             Err(error)
-                if device.info.name != cpu::NAME && (wanted.is_empty() || has_substitute) =>
+                if device.info.name != cpu::NAME
+                    && application.is_none()
+                    && (wanted.is_empty() || has_substitute) =>
             {
                 tracing::warn!("going on without a GPU: {error}");
                 listing.devices.remove(next);

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use kernelyard_wgpu::Application;
+
 use super::handle::Runtime;
 use super::lifecycle::RuntimeCore;
 use crate::config::Config;
@@ -17,6 +19,7 @@ use crate::settings::{Mode, Verify};
 #[must_use]
 pub struct RuntimeBuilder {
     config: Config,
+    application: Option<Application>,
 }
 
 impl Runtime {
@@ -39,13 +42,24 @@ impl Runtime {
 impl RuntimeBuilder {
     /// A builder with the settings in a TOML file.
     pub fn from_config(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self { config: Config::read(path.as_ref())? })
+        Ok(Self { config: Config::read(path.as_ref())?, application: None })
     }
 
     /// `devices.use`: each name is `cpu`, `gpu` (each card once), `cuda`, `opencl` or a device's
     /// own. An empty list selects the CPU and each card.
     pub fn devices(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.config.devices.wanted = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Adopts the application's own device as `gpu0`, so that jobs can work on its buffers. Of other
+    /// GPUs, only those of CUDA and OpenCL that [`Self::devices`] names are used. Unless that names the
+    /// CPU, it is on [standby](Runtime::standby_devices).
+    ///
+    /// The device may have any features and limits, and [`wgpu_features`](crate::wgpu_features) gives
+    /// those worth requesting. Its error handlers are left alone, and it is never destroyed or reopened.
+    pub fn wgpu_device(mut self, device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        self.application = Some(Application { device, queue });
         self
     }
 
@@ -181,7 +195,9 @@ impl RuntimeBuilder {
     /// Opens the devices, registers the kernels and starts the actors.
     pub fn build(self) -> Result<Runtime> {
         self.config.check()?;
-        let core = RuntimeCore::start(&self.config, |profile| device::open(&self.config, profile))?;
+        let open = |profile: &_| device::open(&self.config, self.application.as_ref(), profile);
+        let mut core = RuntimeCore::start(&self.config, open)?;
+        core.application = self.application;
         Ok(Runtime { core: Arc::new(core) })
     }
 

@@ -160,12 +160,13 @@ impl Job {
     }
 
     /// Waits until the application may use the job's [shared memory](crate::Runtime::import) again.
-    /// On a GPU that is once the job is on the application's stream, so that what is put there next sees
-    /// its result. On the host it is once the job has ended. With no shared memory, it returns at once.
+    /// On a GPU that is once the job is on the application's stream or queue, so that what is put there
+    /// next sees its result. On the host it is once the job has ended. With no shared memory, it returns
+    /// at once.
     ///
-    /// It returns any failure up to then. After a later one, such as an index out of range, the job's
-    /// contiguous outputs of floats hold NaN. Unless [`Self::wait`] has returned that error, the next call
-    /// on shared memory returns it, and submits nothing.
+    /// It returns any failure up to then. After a later one on CUDA, such as an index out of range, the
+    /// job's contiguous outputs of floats hold NaN. Unless [`Self::wait`] has returned such an error, the
+    /// next call on shared memory returns it, and submits nothing.
     pub fn enqueued(&self) -> Result<()> {
         block_on(self.enqueued_async())
     }

@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kernelyard_core::selector::Context;
+use kernelyard_wgpu::Application;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
@@ -50,6 +51,8 @@ pub(super) struct RuntimeCore {
     pub packed: Arc<PackedMemory>,
     pub registry: mpsc::UnboundedSender<RegistryMessage>,
     pub current_stream: OnceLock<CurrentStream>,
+    /// The wgpu device that it has adopted.
+    pub application: Option<Application>,
     /// Taken by whoever begins the shutdown.
     threads: Mutex<Option<Threads>>,
     stopped: Arc<SetOnce<()>>,
@@ -179,6 +182,7 @@ impl RuntimeCore {
             packed,
             registry,
             current_stream: OnceLock::new(),
+            application: None,
             threads,
             stopped,
         })

@@ -58,6 +58,6 @@ pub use job::{Job, JobReport};
 pub use outputs::Outputs;
 pub use prepared::{PreparedJob, Sequence};
 pub use seeded::SeededJob;
-pub use shared::{MemoryLocation, SharedMemory};
+pub use shared::{MemoryLocation, SharedBuffer, SharedMemory};
 pub use tensor::Tensor;
 pub use wait::poll_for;

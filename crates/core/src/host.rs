@@ -98,6 +98,12 @@ impl HostBuffer {
         shared.home.gpu().and(shared.region.get())
     }
 
+    /// Whether both are different tensors in one object of a GPU's API.
+    pub fn shares_resource(&self, other: &Self) -> bool {
+        let id = |it: &Self| it.gpu_region()?.resource_id();
+        id(self).is_some() && id(self) == id(other) && !self.is(other)
+    }
+
     /// The tensor's memory, if it is shared on the host.
     pub fn host_region(&self) -> Option<&Region> {
         let shared = self.shared.as_ref()?;
@@ -109,7 +115,7 @@ impl HostBuffer {
         let mut contents = self.take()?;
         let bytes = Arc::get_mut(&mut contents).expect("`take` leaves no other reference");
         let address = bytes.as_mut_ptr().expose_provenance();
-        Ok(Region { address, len: self.len, owner: Box::new(contents) })
+        Ok(Region { resource: None, address, len: self.len, owner: Box::new(contents) })
     }
 
     fn window(&self) -> Option<Window> {

@@ -49,7 +49,8 @@ impl<A: Api> Gpu<A> {
         let (buffer, interop) = (self.memory.lend(tensor, stream)?, self.api.interop()?);
         let (address, len) = (interop.address_of(&buffer), tensor.part.len);
         // The application's tensor may outlive this device, and the whole runtime.
-        shared.region.get_or_init(|| Region { address, len, owner: Box::new(Arc::clone(&buffer)) });
+        let owner = || Box::new(Arc::clone(&buffer));
+        shared.region.get_or_init(|| Region { resource: None, address, len, owner: owner() });
         Ok(())
     }
 

@@ -20,6 +20,10 @@ pub trait Encoder: Allocator {
     type Pipeline;
     type Command;
 
+    /// Whether a kernel can reach only the bytes that are bound, so that shared memory needs padding
+    /// only if a shader's elements extend past its end.
+    const CHECKS_BOUNDS: bool = false;
+
     /// A kernel can be given a buffer's bytes from any multiple of this. It is given the kernel's
     /// pipeline, or none for a library's call.
     fn alignment(&self, pipeline: Option<&Self::Pipeline>) -> usize;
@@ -151,8 +155,20 @@ impl Run<'_> {
             let is_writable = |other: usize| {
                 is_writable(&compiled.passes, other) || (is_opaque && args[other].access.writes())
             };
+            let is_rejected = |region| {
+                let is_exact = E::CHECKS_BOUNDS
+                    && !is_opaque
+                    && !binds_padding(&compiled.passes, position, part.len);
+                let len = if is_exact { 1 } else { PADDING };
+                // One object cannot be bound both read-only and writable.
+                let is_taken = |(other, it): (usize, &Operand)| {
+                    host.shares_resource(&it.host) && is_writable(other) && !is_writable(position)
+                };
+                Alignment { len, ..alignment }.rejects(Some(region), *part)
+                    || self.tensors.iter().enumerate().any(is_taken)
+            };
             if !alignment.needs_staging(position, self.tensors, host.len(), is_writable)
-                && !alignment.rejects(host.gpu_region(), *part)
+                && !host.gpu_region().is_some_and(is_rejected)
             {
                 bound.push(BoundTensor { buffer, start: part.start, len: part.len, bound_len: 0 });
                 continue;
@@ -268,6 +284,16 @@ fn is_writable<P>(passes: &[Pass<P>], argument: usize) -> bool {
     bindings.any(|binding| {
         binding.is_writable()
             && matches!(binding.resource, Resource::Buffer { position, .. } if position == argument)
+    })
+}
+
+/// Whether any pass is given more than the `len` bytes of an argument.
+fn binds_padding<P>(passes: &[Pass<P>], argument: usize, len: usize) -> bool {
+    passes.iter().flat_map(|pass| &pass.bindings).any(|binding| match binding.resource {
+        Resource::Buffer { position, extent } if position == argument => {
+            extent.covering(len).ok() != Some(len)
+        }
+        _ => false,
     })
 }
 

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 
 use kernelyard_core::error::{Error, Result};
-use kernelyard_core::kernel::{Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Limits, Target};
+use kernelyard_core::kernel::{Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Fingerprint};
+use kernelyard_core::kernel::{Limits, Target};
 use kernelyard_shader::{PADDING, SOFTWARE_LOOP_ITERATIONS};
 
 /// Held while devices are listed, opened or closed. Drivers crash when two threads do that at once,
@@ -52,6 +53,12 @@ pub struct Adapter {
 /// forever.
 pub(super) struct OwnedDevice(Option<wgpu::Device>);
 
+impl From<wgpu::Device> for OwnedDevice {
+    fn from(device: wgpu::Device) -> Self {
+        Self(Some(device))
+    }
+}
+
 impl std::ops::Deref for OwnedDevice {
     type Target = wgpu::Device;
 
@@ -78,19 +85,57 @@ pub fn adapters(timestamps: bool) -> Vec<Adapter> {
         Vec::from_iter(all.filter(|(at, _)| is_first_listing(*at, &infos)).map(|(_, it)| it));
     kept.sort_by_key(|(_, info)| kind(info) as u8);
     let named = |(index, (adapter, info)): (usize, (wgpu::Adapter, &wgpu::AdapterInfo))| Adapter {
-        info: describe(&format!("gpu{index}"), &adapter, info, timestamps),
+        info: describe(index, info, adapter.features(), &adapter.limits(), timestamps),
         adapter,
     };
     kept.into_iter().enumerate().map(named).collect()
 }
 
+/// Those of an adapter's features that a runtime uses, if the device that it adopts has them.
+pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
+    let wanted = shader_features() | wgpu::Features::TIMESTAMP_QUERY;
+    // A request for an experimental feature needs unsafe code.
+    (adapter.features() & wanted) - wgpu::Features::all_experimental_mask()
+}
+
+fn shader_features() -> wgpu::Features {
+    FEATURES.iter().map(|&(_, flag)| flag).chain(OPTIONAL_FEATURES).collect()
+}
+
+/// Describes a device that the application has opened.
+pub(super) fn describe_adopted(device: &wgpu::Device, timestamps: bool) -> DeviceInfo {
+    let (features, limits) = (device.features(), device.limits());
+    let mut info = describe(0, &device.adapter_info(), features, &limits, timestamps);
+    // These decide whether a variant compiles. A device that has less of them than its adapter
+    // needs entries of its own in a profile, or it would be given winners that it cannot run.
+    let abilities = |features: wgpu::Features, limits: wgpu::Limits| {
+        let features = OPTIONAL_FEATURES.map(|flag| u32::from(features.contains(flag)));
+        let limits = [
+            limits.max_compute_invocations_per_workgroup,
+            limits.max_compute_workgroup_size_x,
+            limits.max_compute_workgroup_size_y,
+            limits.max_compute_workgroup_size_z,
+            limits.max_compute_workgroup_storage_size,
+            limits.max_storage_buffers_per_shader_stage,
+        ];
+        Vec::from_iter(features.into_iter().chain(limits).flat_map(u32::to_le_bytes))
+    };
+    let own = abilities(features, limits);
+    let all = device.as_core().map(|it| abilities(it.adapter().features(), it.adapter().limits()));
+    if all.as_ref() != Some(&own) {
+        info.driver += &format!(", limits {:08x}", Fingerprint::default().and_bytes(&own).0 as u32);
+    }
+    info
+}
+
 fn describe(
-    name: &str,
-    adapter: &wgpu::Adapter,
+    index: usize,
     info: &wgpu::AdapterInfo,
+    offered: wgpu::Features,
+    offered_limits: &wgpu::Limits,
     timestamps: bool,
 ) -> DeviceInfo {
-    let mut device = DeviceInfo::new(name, kind(info));
+    let mut device = DeviceInfo::new(&format!("gpu{index}"), kind(info));
     device.target = Target::Gpu;
     device.backend = match info.backend {
         wgpu::Backend::Metal => Backend::Metal,
@@ -99,14 +144,14 @@ fn describe(
     };
     device.accepted_code = &[CodeKind::Shader];
     device.backend_version = VERSION;
-    device.features = features(adapter.features(), info);
+    device.features = features(offered, info);
     device.model = info.name.clone();
     device.driver = driver(info);
     if !info.device_pci_bus_id.is_empty() {
         device.pci_address = Some(info.device_pci_bus_id.clone());
     }
-    device.timestamps = timestamps && adapter.features().contains(wgpu::Features::TIMESTAMP_QUERY);
-    device.limits = limits(&adapter.limits(), device.kind);
+    device.timestamps = timestamps && offered.contains(wgpu::Features::TIMESTAMP_QUERY);
+    device.limits = limits(offered_limits, device.kind);
     device.has_reset_timer = has_reset_timer(info);
     device
 }
@@ -195,9 +240,7 @@ impl Adapter {
 
     pub(super) fn open(&self) -> Result<(OwnedDevice, wgpu::Queue)> {
         let _guard = DRIVER_LOCK.lock();
-        let wanted = FEATURES.iter().map(|&(_, flag)| flag).chain(OPTIONAL_FEATURES);
-        let mut required_features =
-            self.adapter.features() & wanted.fold(wgpu::Features::empty(), wgpu::Features::union);
+        let mut required_features = self.adapter.features() & shader_features();
         required_features.set(wgpu::Features::TIMESTAMP_QUERY, self.info.timestamps);
         let descriptor = wgpu::DeviceDescriptor {
             label: Some("kernelyard"),
@@ -214,7 +257,7 @@ impl Adapter {
             Error::device(format!("cannot open {} ({}): {error}", self.info.name, self.info.model))
                 .with_source(error)
         })?;
-        Ok((OwnedDevice(Some(device)), queue))
+        Ok((device.into(), queue))
     }
 }
 

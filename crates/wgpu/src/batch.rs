@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::error_scope::{capture_errors, from_wgpu};
-use super::pipeline::Launch;
+use super::pipeline::{BufferRange, Launch};
 use super::status::StatusBuffer;
 use super::submitted::{Entry, SubmittedBatch};
 use super::timestamps::TimestampQueries;
@@ -39,8 +39,7 @@ pub(super) enum Work {
 
 /// A copy between whole words of a buffer and the start of a staging buffer.
 pub(super) struct Transfer {
-    pub buffer: wgpu::Buffer,
-    pub bytes: Range<usize>,
+    pub range: BufferRange,
     pub staged: wgpu::Buffer,
 }
 
@@ -90,6 +89,16 @@ impl Batch {
             && !self.queries.as_ref().is_some_and(TimestampQueries::is_full)
     }
 
+    pub fn orders(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Leaves out the marker, unless error flags must be read back anyway. Whoever submits it must then
+    /// [hold](SubmittedBatch::hold) it until it has run.
+    pub fn skip_marker(&mut self) {
+        self.status.is_used = self.status.has_flags();
+    }
+
     pub fn clear(&mut self, buffer: wgpu::Buffer) {
         self.pass = None;
         self.encoder.clear_buffer(&buffer, 0, None);
@@ -125,8 +134,8 @@ impl Batch {
                 self.upload(transfer, interval);
                 self.dispatch(blit.as_slice(), None);
             }
-            Work::Download(Transfer { buffer, bytes, staged }, wanted, host) => {
-                self.copy((&buffer, bytes.start), (&staged, 0), bytes.len(), interval);
+            Work::Download(Transfer { range, staged }, wanted, host) => {
+                self.copy((&range.buffer, range.start), (&staged, 0), range.len, interval);
                 download = Some(Box::new((staged, wanted, host)));
             }
         });
@@ -140,8 +149,8 @@ impl Batch {
         self.is_heavy |= self.entries.len() >= HEAVY_BATCH_ORDERS;
     }
 
-    pub fn upload(&mut self, Transfer { buffer, bytes, staged }: Transfer, interval: Option<u32>) {
-        self.copy((&staged, 0), (&buffer, bytes.start), bytes.len(), interval);
+    pub fn upload(&mut self, Transfer { range, staged }: Transfer, interval: Option<u32>) {
+        self.copy((&staged, 0), (&range.buffer, range.start), range.len, interval);
         self.uploads.push(staged);
     }
 
@@ -216,7 +225,9 @@ impl Batch {
         let started = Instant::now();
         let index = capture_errors(device, || {
             drop(pass);
-            status.write_marker(&mut encoder);
+            if status.is_used {
+                status.write_marker(&mut encoder);
+            }
             let times = queries.as_ref().map(|queries| queries.resolve(device));
             send([encoder.finish()].into_iter().chain(times).collect())
         })
@@ -236,7 +247,8 @@ impl Batch {
             send([encoder.finish()].into_iter().collect());
         }
         let progress = Arc::default();
-        SubmittedBatch { index, trial, is_heavy, entries, queries, status, uploads, progress }
+        let may_fail = trial;
+        SubmittedBatch { index, may_fail, is_heavy, entries, queries, status, uploads, progress }
             .map_buffers()
     }
 }

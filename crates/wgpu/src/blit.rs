@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::smallvec;
 
-use super::pipeline::Pipeline;
+use super::pipeline::{BufferRange, Pipeline};
 use kernelyard_core::error::Result;
 use kernelyard_shader::{Argument, Arguments, Extent};
 
@@ -14,7 +14,7 @@ const THREADS: u32 = 256;
 const MAX_WORKGROUPS: usize = 8192;
 
 /// A pipeline, its arguments and its workgroups.
-type Blit = (Pipeline, Arguments<wgpu::Buffer>, [u32; 3]);
+type Blit = (Pipeline, Arguments<BufferRange>, [u32; 3]);
 
 pub(super) struct Blitter {
     fill: Pipeline,
@@ -33,7 +33,7 @@ impl Blitter {
         Ok(Self { fill: pipeline(0.0)?, copy: pipeline(1.0)? })
     }
 
-    pub fn fill(&self, buffer: &wgpu::Buffer, bytes: Range<usize>, word: u32) -> Blit {
+    pub fn fill(&self, buffer: &BufferRange, bytes: Range<usize>, word: u32) -> Blit {
         let unread = Argument::Values(vec![0; 4].into());
         blit(&self.fill, buffer, bytes, word, unread)
     }
@@ -41,8 +41,8 @@ impl Blitter {
     /// Fills `bytes` of one buffer with those of another from `start` on.
     pub fn copy(
         &self,
-        (from, start): (&wgpu::Buffer, usize),
-        (to, bytes): (&wgpu::Buffer, Range<usize>),
+        (from, start): (&BufferRange, usize),
+        (to, bytes): (&BufferRange, Range<usize>),
     ) -> Blit {
         blit(&self.copy, to, bytes, start as u32, words_of(from))
     }
@@ -50,10 +50,10 @@ impl Blitter {
 
 fn blit(
     pipeline: &Pipeline,
-    buffer: &wgpu::Buffer,
+    buffer: &BufferRange,
     bytes: Range<usize>,
     word: u32,
-    source: Argument<wgpu::Buffer>,
+    source: Argument<BufferRange>,
 ) -> Blit {
     let range = [bytes.start as u32, bytes.end as u32, word, 0];
     let range = Argument::Values(bytemuck::cast_slice::<_, u8>(&range).into());
@@ -61,7 +61,7 @@ fn blit(
     (pipeline.clone(), smallvec![words_of(buffer), range, source], [workgroups, 1, 1])
 }
 
-fn words_of(buffer: &wgpu::Buffer) -> Argument<wgpu::Buffer> {
+fn words_of(buffer: &BufferRange) -> Argument<BufferRange> {
     let extent = Extent { fixed: 0, stride: 4 };
-    Argument::Buffer { buffer: buffer.clone(), bytes: 0..buffer.size() as usize, extent }
+    Argument::Buffer { buffer: buffer.clone(), bytes: 0..buffer.len, extent }
 }

@@ -54,7 +54,7 @@ impl ShaderCompiler for Compiler {
                     Vec::from_iter(overrides.iter().map(|(name, value)| (&**name, *value)));
                 translate(*module, &constants, BufferBindingType::Uniform)
             }
-            Code::Spirv(code) if self.info.backend == Backend::Vulkan => {
+            Code::Spirv(code) if self.takes_spirv() => {
                 self.check_spirv(&code, local_size).and_then(|()| {
                     let (name, workgroup_size) = (name.into(), local_size.into());
                     let entry = wgpu::PassthroughShaderEntryPoint { name, workgroup_size };
@@ -75,6 +75,11 @@ impl ShaderCompiler for Compiler {
 }
 
 impl Compiler {
+    fn takes_spirv(&self) -> bool {
+        self.info.backend == Backend::Vulkan
+            && self.device.features().contains(wgpu::Features::PASSTHROUGH_SHADERS)
+    }
+
     /// Checks capabilities and the workgroup's size, which wgpu does not do for passthrough SPIR-V.
     fn check_spirv(&self, code: &Spirv, local_size: [u32; 3]) -> Result<()> {
         let has = |flag| self.device.features().contains(flag);

@@ -1,11 +1,12 @@
 //! Turning an order into commands. Whatever can fail for a single order happens here, so that
 //! the failure does not take the whole batch with it.
 
+use super::application::region_of;
 use super::batch::{Transfer, Work};
-use super::gpu::Gpu;
+use super::gpu::{Gpu, Ownership};
 use super::staging::CHUNK_BYTES;
 use kernelyard_core::data::POISON;
-use kernelyard_core::error::{Error, Result};
+use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::message::{Action, Operand, Order};
 use kernelyard_shader::{Encoder, Run, padded};
@@ -27,7 +28,11 @@ impl Gpu {
                 let flagging_kernel = if run.may_set_flags { Some(kernel.clone()) } else { None };
                 return Ok(Work::Run(run, flagging_kernel));
             }
-            Action::Lend(..) => return Err(Error::call("this device cannot share memory")),
+            Action::Lend(tensor, shared) => {
+                let range = memory.give_away(tensor)?;
+                shared.region.get_or_init(|| region_of(&range.buffer, 0, tensor.part.len));
+                return Ok(Work::Nothing);
+            }
             Action::Upload { from, to } => return self.upload(from, to, order.trial),
             Action::Download { from, to } => return self.download(from, to),
             Action::Copy { from, to } => {
@@ -46,7 +51,8 @@ impl Gpu {
         let (wanted, buffer) = (from.part.range(), self.memory.tensor(from)?);
         let (skipped, bytes) =
             (wanted.start % WORD, wanted.start / WORD * WORD..wanted.end.next_multiple_of(WORD));
-        let transfer = Transfer { buffer, staged: self.staging.empty(bytes.len())?, bytes };
+        let staged = self.staging.empty(bytes.len())?;
+        let transfer = Transfer { range: buffer.narrowed(bytes), staged };
         Ok(Work::Download(transfer, skipped..skipped + wanted.len(), to.clone()))
     }
 
@@ -67,8 +73,8 @@ impl Gpu {
         loop {
             let end = len.min(sent + CHUNK_BYTES);
             let staged = self.staging.filled(&values[sent..end.min(values.len())], end - sent)?;
-            let chunk =
-                Transfer { buffer: buffer.clone(), bytes: start + sent..start + end, staged };
+            let range = buffer.clone().narrowed(start + sent..start + end);
+            let chunk = Transfer { range, staged };
             if end == len {
                 return Ok(Work::Upload(chunk, blit));
             }
@@ -84,7 +90,8 @@ impl Gpu {
         self.submit();
         let earlier =
             self.submitted.iter().nth_back(1).and_then(|batch| batch.index.clone().ok()?);
-        if earlier.is_some() {
+        // The application's next job may be behind this order, and must not wait for the GPU.
+        if earlier.is_some() && self.ownership == Ownership::Runtime {
             self.wait(earlier)?;
         }
         self.submitted.iter_mut().for_each(|batch| batch.reclaim(&mut self.staging));

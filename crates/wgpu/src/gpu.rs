@@ -29,8 +29,16 @@ const MAX_SUBMITS_IN_FLIGHT: usize = 3;
 /// How long shutting down waits for the device to go idle.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Who has opened a device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ownership {
+    Runtime,
+    Application,
+}
+
 pub struct Gpu {
-    info: DeviceInfo,
+    pub(super) info: DeviceInfo,
+    pub(super) ownership: Ownership,
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) memory: Memory,
@@ -43,7 +51,7 @@ pub struct Gpu {
     spare: Option<wgpu::CommandEncoder>,
     pub(super) submitted: VecDeque<SubmittedBatch>,
     /// Why the device is lost: the driver said so, or wgpu raised an error outside any error scope.
-    lost: Arc<OnceLock<String>>,
+    pub(super) lost: Arc<OnceLock<String>>,
     /// This field must be last, since dropping it may close the device.
     pub(super) kernels: Arc<CompiledKernels<compile::Compiler>>,
 }
@@ -60,21 +68,28 @@ impl Gpu {
     }
 
     pub(super) fn open(adapter: Adapter, memory_limit: Option<u64>) -> Result<Self> {
-        let (owned_device, queue) = adapter.open()?;
-        let (device, lost) = (owned_device.clone(), Arc::new(OnceLock::new()));
+        let ((device, queue), lost) = (adapter.open()?, Arc::new(OnceLock::new()));
         let (on_loss, on_error) = (lost.clone(), lost.clone());
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
+        let matrix_shapes = adapter.matrix_shapes();
+        let compiler = compile::Compiler { info: adapter.info, matrix_shapes, device };
+        Ok(Self { lost, ..Self::new(compiler, queue, Ownership::Runtime, memory_limit)? })
+    }
+
+    pub(super) fn new(
+        compiler: compile::Compiler,
+        queue: wgpu::Queue,
+        ownership: Ownership,
+        memory_limit: Option<u64>,
+    ) -> Result<Self> {
+        let (device, info) = (compiler.device.clone(), compiler.info.clone());
         let error_flags = allocate(&device, FLAG_BYTES, STORAGE, false)?;
-        let binder = Binder::new(device.clone(), queue.clone(), error_flags.clone())?;
-        let compiler = compile::Compiler {
-            info: adapter.info.clone(),
-            matrix_shapes: adapter.matrix_shapes(),
-            device: owned_device,
-        };
+        let binder = Binder::new(device.clone(), queue.clone(), error_flags.clone(), ownership)?;
         Ok(Self {
-            kernels: Arc::new(CompiledKernels::new(compiler, adapter.info.clone())),
-            info: adapter.info,
+            kernels: Arc::new(CompiledKernels::new(compiler, info.clone())),
+            info,
+            ownership,
             staging: Staging::new(device.clone()),
             launch_cache: LaunchCache::default(),
             status_pool: StatusPool::new(&device, error_flags),
@@ -85,7 +100,7 @@ impl Gpu {
             submitted: VecDeque::new(),
             device,
             queue,
-            lost,
+            lost: Arc::default(),
         })
     }
 
@@ -99,7 +114,7 @@ impl Gpu {
                 trial,
             )
         });
-        self.memory.needs_clearing.drain(..).for_each(|(buffer, _)| batch.clear(buffer));
+        self.memory.needs_clearing.drain(..).for_each(|(range, _)| batch.clear(range.buffer));
         batch
     }
 
@@ -108,6 +123,69 @@ impl Gpu {
             self.submitted.push_back(batch.submit(&self.device, |all| self.queue.submit(all)));
             self.spare = Some(self.device.create_command_encoder(&Default::default()));
         }
+    }
+
+    /// Where the latest order is, or will be once it is submitted: the position of its batch in
+    /// `submitted`, and its own in that batch.
+    pub(super) fn last_order(&self) -> Option<(usize, usize)> {
+        let (batches, orders) = match &self.open {
+            Some(open) => (self.submitted.len() + 1, open.orders()),
+            None => (self.submitted.len(), self.submitted.back()?.entries.len()),
+        };
+        Some((batches - 1, orders.checked_sub(1)?))
+    }
+
+    /// Submits the open batch if its time has come.
+    pub(super) fn submit_if_due(&mut self) {
+        if self.submitted.len() < MAX_SUBMITS_IN_FLIGHT
+            && self.open.as_ref().is_some_and(Batch::is_due)
+        {
+            self.submit();
+        }
+    }
+
+    /// Lets wgpu run the callbacks of the submits that have ended.
+    pub(super) fn maintain(&self) -> Result<wgpu::PollStatus> {
+        let status = self.device.poll(wgpu::PollType::Poll);
+        status.map_err(|error| Error::device(&error).with_source(error))
+    }
+
+    /// The orders whose submits have ended.
+    pub(super) fn collect(&mut self) -> Result<Vec<Done>> {
+        if let Some(cause) = self.lost.get() {
+            return Err(Error::device(cause));
+        }
+        // Batches before a failed submit are reported first, and the failure on the next poll.
+        // Batches after it are never reported, since they may have read stale data.
+        let mut finished = Vec::new();
+        while let Some(state) = self.submitted.front().map(SubmittedBatch::is_ready) {
+            match state {
+                Ok(true) => {
+                    if let Some(batch) = self.submitted.pop_front() {
+                        batch.finish(
+                            &mut self.timer,
+                            &mut self.staging,
+                            &mut self.status_pool,
+                            &mut finished,
+                        );
+                    }
+                }
+                Err(error) if finished.is_empty() => return Err(error),
+                _ => break,
+            }
+        }
+        if self.info.timestamps && self.timer.is_broken() {
+            tracing::warn!("{}'s clock gives no times, so the host's is used", self.info.name);
+            self.info.timestamps = false;
+        }
+        Ok(finished)
+    }
+
+    /// Gives the device's last submits time to end.
+    pub(super) fn drain(&self) {
+        let _ = self
+            .device
+            .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(SHUTDOWN_TIMEOUT) });
     }
 
     /// Waits for one submit, or for all.
@@ -126,10 +204,7 @@ impl Device for Gpu {
 
     fn host(mut self: Box<Self>, actor: ActorLoop) -> Result<()> {
         (actor.run)(&mut *self)?;
-
-        let _ = self
-            .device
-            .poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(SHUTDOWN_TIMEOUT) });
+        self.drain();
         Ok(())
     }
 
@@ -200,41 +275,9 @@ impl Device for Gpu {
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        if self.submitted.len() < MAX_SUBMITS_IN_FLIGHT
-            && self.open.as_ref().is_some_and(Batch::is_due)
-        {
-            self.submit();
-        }
-        self.device
-            .poll(wgpu::PollType::Poll)
-            .map_err(|error| Error::device(&error).with_source(error))?;
-        if let Some(cause) = self.lost.get() {
-            return Err(Error::device(cause));
-        }
-        // Batches before a failed submit are reported first, and the failure on the next poll.
-        // Batches after it are never reported, since they may have read stale data.
-        let mut finished = Vec::new();
-        while let Some(state) = self.submitted.front().map(SubmittedBatch::is_ready) {
-            match state {
-                Ok(true) => {
-                    if let Some(batch) = self.submitted.pop_front() {
-                        batch.finish(
-                            &mut self.timer,
-                            &mut self.staging,
-                            &mut self.status_pool,
-                            &mut finished,
-                        );
-                    }
-                }
-                Err(error) if finished.is_empty() => return Err(error),
-                _ => break,
-            }
-        }
-        if self.info.timestamps && self.timer.is_broken() {
-            tracing::warn!("{}'s clock gives no times, so the host's is used", self.info.name);
-            self.info.timestamps = false;
-        }
-        Ok(finished)
+        self.submit_if_due();
+        self.maintain()?;
+        self.collect()
     }
 
     fn is_quick(&self, order: Option<&Order>) -> bool {

@@ -5,6 +5,8 @@
 #![warn(clippy::undocumented_unsafe_blocks)]
 
 mod adapter;
+mod adopted;
+mod application;
 mod batch;
 mod blit;
 mod compile;
@@ -15,10 +17,12 @@ mod memory;
 mod pipeline;
 mod staging;
 mod status;
+mod stopwatch;
 mod submitted;
 #[cfg(test)]
 mod tests;
 mod timestamps;
 
-pub use adapter::{Adapter, adapters};
+pub use adapter::{Adapter, adapters, useful_features};
+pub use application::{Application, buffer_of};
 pub use gpu::Gpu;

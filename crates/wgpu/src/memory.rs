@@ -6,11 +6,14 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 use wgpu::BufferUsages;
 
+use super::application::buffer_of;
 use super::blit::Blitter;
 use super::error_scope::allocate;
+use super::gpu::Ownership;
 use super::pipeline::{BufferRange, Launch, Pipeline};
 use kernelyard_core::device::{Allocator, Buffers};
 use kernelyard_core::error::Result;
+use kernelyard_core::shared::Region;
 use kernelyard_shader::{Argument, Arguments, Encoder};
 
 /// How many uniform buffers are cached. A scalar that changes with every job would otherwise pile
@@ -24,6 +27,12 @@ const ALIGNMENT: usize = 256;
 pub(super) const STORAGE: BufferUsages =
     BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
+/// What else the application may want of a tensor's buffer.
+const FOR_DRAWING: BufferUsages = BufferUsages::VERTEX
+    .union(BufferUsages::INDEX)
+    .union(BufferUsages::INDIRECT)
+    .union(BufferUsages::UNIFORM);
+
 pub(super) type Memory = Buffers<Binder>;
 pub(super) type BufferRanges = SmallVec<[BufferRange; 4]>;
 
@@ -31,6 +40,9 @@ pub(super) type BufferRanges = SmallVec<[BufferRange; 4]>;
 pub(super) struct Binder {
     device: wgpu::Device,
     queue: wgpu::Queue,
+    /// That of tensors' buffers.
+    usage: BufferUsages,
+    alignment: usize,
     blitter: Blitter,
     error_flags: wgpu::Buffer,
     /// Keyed by their contents, and never written again.
@@ -44,9 +56,17 @@ impl Binder {
         device: wgpu::Device,
         queue: wgpu::Queue,
         error_flags: wgpu::Buffer,
+        ownership: Ownership,
     ) -> Result<Self> {
+        let (usage, alignment) = match ownership {
+            Ownership::Runtime => (STORAGE, ALIGNMENT),
+            Ownership::Application => {
+                let alignment = device.limits().min_storage_buffer_offset_alignment;
+                (STORAGE | FOR_DRAWING, alignment as usize)
+            }
+        };
         let (blitter, (uniforms, bind_groups)) = (Blitter::new(&device)?, Default::default());
-        Ok(Self { device, queue, blitter, error_flags, uniforms, bind_groups })
+        Ok(Self { device, queue, usage, alignment, blitter, error_flags, uniforms, bind_groups })
     }
 
     /// A read-only buffer with these contents.
@@ -66,12 +86,18 @@ impl Binder {
 }
 
 impl Allocator for Binder {
-    type Buffer = wgpu::Buffer;
+    type Buffer = BufferRange;
 
     const ZEROES: bool = true;
 
-    fn allocate(&mut self, size: u64) -> Result<wgpu::Buffer> {
-        allocate(&self.device, size, STORAGE, false)
+    fn allocate(&mut self, size: u64) -> Result<BufferRange> {
+        let buffer = allocate(&self.device, size, self.usage, false)?;
+        Ok(BufferRange { buffer, start: 0, len: size as usize })
+    }
+
+    fn import(&mut self, region: &Region) -> Result<BufferRange> {
+        let len = region.len.next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT as usize);
+        Ok(BufferRange { buffer: buffer_of(region)?.clone(), start: region.address, len })
     }
 
     fn forget_buffers(&mut self) {
@@ -88,19 +114,21 @@ impl Encoder for Binder {
     type Pipeline = Pipeline;
     type Command = Launch;
 
+    const CHECKS_BOUNDS: bool = true;
+
     fn alignment(&self, _: Option<&Self::Pipeline>) -> usize {
-        ALIGNMENT
+        self.alignment
     }
 
-    fn fill(&mut self, buffer: &wgpu::Buffer, bytes: Range<usize>, word: u32) -> Result<Launch> {
+    fn fill(&mut self, buffer: &BufferRange, bytes: Range<usize>, word: u32) -> Result<Launch> {
         let (pipeline, arguments, workgroups) = self.blitter.fill(buffer, bytes, word);
         self.dispatch(&pipeline, arguments, workgroups)
     }
 
     fn copy(
         &mut self,
-        from: (&wgpu::Buffer, usize),
-        to: (&wgpu::Buffer, Range<usize>),
+        from: (&BufferRange, usize),
+        to: (&BufferRange, Range<usize>),
     ) -> Result<Launch> {
         let (pipeline, arguments, workgroups) = self.blitter.copy(from, to);
         self.dispatch(&pipeline, arguments, workgroups)
@@ -110,13 +138,11 @@ impl Encoder for Binder {
     fn dispatch(
         &mut self,
         pipeline: &Pipeline,
-        arguments: Arguments<wgpu::Buffer>,
+        arguments: Arguments<BufferRange>,
         workgroups: [u32; 3],
     ) -> Result<Launch> {
         let ranges = arguments.into_iter().map(|argument| match argument {
-            Argument::Buffer { buffer, bytes, .. } => {
-                Ok(BufferRange { buffer, start: bytes.start, len: bytes.len() })
-            }
+            Argument::Buffer { buffer, bytes, .. } => Ok(buffer.narrowed(bytes)),
             Argument::Values(contents) => self.uniform(contents.into_vec()),
             Argument::ErrorFlags => Ok(BufferRange::all(&self.error_flags)),
         });

@@ -1,6 +1,7 @@
 //! Creating a compute pipeline from a shader, and binding buffers to it.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use wgpu::BufferBindingType;
 
@@ -21,8 +22,8 @@ pub(super) struct Launch {
     pub workgroups: [u32; 3],
 }
 
-/// The bytes of a buffer that a shader sees.
-#[derive(PartialEq, Eq, Hash)]
+/// Some of a buffer's bytes: those that hold a tensor, or those that a shader sees.
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct BufferRange {
     pub buffer: wgpu::Buffer,
     pub start: usize,
@@ -32,6 +33,11 @@ pub(super) struct BufferRange {
 impl BufferRange {
     pub fn all(buffer: &wgpu::Buffer) -> Self {
         Self { buffer: buffer.clone(), start: 0, len: buffer.size() as usize }
+    }
+
+    /// These of its own bytes.
+    pub fn narrowed(self, bytes: Range<usize>) -> Self {
+        Self { start: self.start + bytes.start, len: bytes.len(), ..self }
     }
 }
 

@@ -27,6 +27,8 @@ pub(super) struct StatusPool {
 pub(super) struct StatusBuffer {
     /// Equal slots: the first holds the marker, and each of the others one order's error flags.
     pub buffer: wgpu::Buffer,
+    /// Whether its batch writes it and reads it back.
+    pub is_used: bool,
     markers: wgpu::Buffer,
     flags: wgpu::Buffer,
     marker: usize,
@@ -51,6 +53,7 @@ impl StatusPool {
             });
             StatusBuffer {
                 buffer,
+                is_used: true,
                 markers: self.markers.clone(),
                 flags: self.flags.clone(),
                 marker: 0,
@@ -59,8 +62,11 @@ impl StatusPool {
         })
     }
 
-    /// Takes back a buffer whose marker was written.
+    /// Takes back a buffer whose marker was written, or that was not used.
     pub fn release(&mut self, status: StatusBuffer) {
+        if !status.is_used {
+            return self.spare.push(StatusBuffer { is_used: true, ..status });
+        }
         status.buffer.unmap();
         self.spare.push(StatusBuffer { marker: 1 - status.marker, used_slots: 0, ..status });
     }
@@ -69,6 +75,10 @@ impl StatusPool {
 impl StatusBuffer {
     pub fn is_full(&self) -> bool {
         self.used_slots == MAX_SLOTS
+    }
+
+    pub fn has_flags(&self) -> bool {
+        self.used_slots > 0
     }
 
     /// Records commands that copy the error flags into the next slot and clear them. Returns the

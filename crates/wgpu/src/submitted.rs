@@ -1,8 +1,8 @@
 //! A batch that the GPU has been given, until its orders are reported.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::staging::Staging;
@@ -29,11 +29,29 @@ pub(super) struct MapProgress {
     pending: AtomicUsize,
     /// Whether a buffer could not be mapped, in which case none of the batch's buffers is reused.
     has_failed: AtomicBool,
+    /// The time of its last order, if a stopwatch has measured one.
+    time: OnceLock<Duration>,
+}
+
+/// Keeps a batch from being reported, until it is dropped.
+pub(super) struct Hold(Arc<MapProgress>);
+
+impl Hold {
+    pub fn set_time(&self, time: Duration) {
+        let _ = self.0.time.set(time);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.pending.fetch_sub(1, Ordering::Release);
+    }
 }
 
 pub(super) struct SubmittedBatch {
     pub index: Result<Option<wgpu::SubmissionIndex>>,
-    pub trial: bool,
+    /// Whether wgpu may refuse it with no harm to the device, as it may a batch of trials.
+    pub may_fail: bool,
     pub is_heavy: bool,
     pub entries: Vec<Entry>,
     pub queries: Option<TimestampQueries>,
@@ -49,7 +67,7 @@ impl SubmittedBatch {
         let downloads = self.entries.iter().filter_map(|entry| Some(&entry.download.as_ref()?.0));
         let read = downloads
             .chain(self.queries.as_ref().map(|queries| &queries.readback))
-            .chain([&self.status.buffer])
+            .chain(if self.status.is_used { Some(&self.status.buffer) } else { None })
             .map(|buffer| (buffer, wgpu::MapMode::Read));
         for (buffer, mode) in read.chain(self.uploads.iter().map(|it| (it, wgpu::MapMode::Write))) {
             let progress = self.progress.clone();
@@ -68,12 +86,17 @@ impl SubmittedBatch {
         match &self.index {
             // A refused batch of jobs loses the device. One of trials has changed nothing, so only
             // its own orders fail.
-            Err(error) if !self.trial => Err(error.clone()),
-            Ok(_) if has_ended && !self.status.has_marker() => {
+            Err(error) if !self.may_fail => Err(error.clone()),
+            Ok(_) if has_ended && self.status.is_used && !self.status.has_marker() => {
                 Err(Error::device("the driver signalled a submit that it had not run"))
             }
             _ => Ok(has_ended),
         }
+    }
+
+    pub fn hold(&self) -> Hold {
+        self.progress.pending.fetch_add(1, Ordering::Relaxed);
+        Hold(self.progress.clone())
     }
 
     /// Gives the batch's last order a time from the host's clock.
@@ -100,6 +123,9 @@ impl SubmittedBatch {
         finished: &mut Vec<Done>,
     ) {
         self.reclaim(staging);
+        if let Some(&time) = self.progress.time.get() {
+            self.set_time(time);
+        }
         let is_reusable = self.is_reusable();
         let intervals = match self.queries {
             Some(queries) if is_reusable => timer.read(queries),

@@ -25,9 +25,12 @@ pub(in crate::runtime) struct Alias<'a> {
     pub is_fixed: bool,
 }
 
+/// The GPU that some memory is on, and the object that holds it there.
+type AddressSpace = (Option<usize>, Option<u64>);
+
 /// The memory of the whole tensor behind a view, if that is shared.
 struct Span<'a> {
-    gpu: Option<usize>,
+    space: AddressSpace,
     bytes: Range<usize>,
     sharing: &'a Sharing,
 }
@@ -37,11 +40,11 @@ impl<'a> Span<'a> {
         let sharing = tensor.sharing()?;
         let (gpu, region) = (sharing.shared.home.gpu(), sharing.shared.region.get()?);
         let bytes = region.address..region.address + region.len;
-        Some(Self { gpu: gpu.map(|it| it.0), bytes, sharing })
+        Some(Self { space: (gpu.map(|it| it.0), region.resource_id()), bytes, sharing })
     }
 
-    fn overlaps(&self, gpu: Option<usize>, bytes: &Range<usize>) -> bool {
-        self.gpu == gpu && self.bytes.start.max(bytes.start) < self.bytes.end.min(bytes.end)
+    fn overlaps(&self, space: AddressSpace, bytes: &Range<usize>) -> bool {
+        self.space == space && self.bytes.start.max(bytes.start) < self.bytes.end.min(bytes.end)
     }
 }
 
@@ -51,11 +54,11 @@ pub(in crate::runtime) fn merge(all: &[Alias<'_>]) -> Result<Vec<(usize, Tensor)
     let spans =
         all.iter().enumerate().filter_map(|(index, it)| Some((index, Span::of(it.tensor)?)));
     let mut spans = Vec::from_iter(spans);
-    spans.sort_by_key(|(_, span)| (span.gpu, span.bytes.start));
+    spans.sort_by_key(|(_, span)| (span.space, span.bytes.start));
     let (mut rest, mut replacements) = (&spans[..], Vec::new());
     while let Some((_, first)) = rest.first() {
         let (mut union, mut count) = (first.bytes.clone(), 1);
-        while let Some((_, next)) = rest.get(count).filter(|it| it.1.overlaps(first.gpu, &union)) {
+        while let Some((_, next)) = rest.get(count).filter(|it| it.1.overlaps(first.space, &union)) {
             (union.end, count) = (union.end.max(next.bytes.end), count + 1);
         }
         let (group, later) = rest.split_at(count);
@@ -80,8 +83,9 @@ fn merge_group(
         None => {
             let leases = members().map(|(_, alias, _)| Lease::of(alias.tensor));
             let owner = Box::new(leases.collect::<Result<Vec<_>>>()?);
-            let region = Region { address: union.start, len: union.len(), owner };
             let (runtime, sharing) = (all[group[0].0].tensor.runtime(), group[0].1.sharing);
+            let resource = sharing.shared.region.get().and_then(|it| it.resource.clone());
+            let region = Region { resource, address: union.start, len: union.len(), owner };
             let (home, stream) = (sharing.shared.home, sharing.stream.load(Ordering::Relaxed));
             let view = View::contiguous(0, &[union.len()]);
             let whole =
@@ -129,7 +133,7 @@ impl JobBuilder<'_> {
         spans().enumerate().any(|(index, own)| {
             let mut earlier = spans().take(index);
             earlier.any(|it| {
-                it.overlaps(own.gpu, &own.bytes) && !std::ptr::eq(it.sharing, own.sharing)
+                it.overlaps(own.space, &own.bytes) && !std::ptr::eq(it.sharing, own.sharing)
             })
         })
     }

@@ -12,7 +12,7 @@ use crate::runtime::job::handed_over;
 use crate::runtime::shared::Protection;
 use crate::runtime::wait::block_on;
 use crate::scheduler::Event;
-use crate::shared::{Handover, Shared, Stream};
+use crate::shared::{Handover, Home, Region, Shared, Stream};
 
 /// Keeps a shared tensor's memory alive. Unlike the tensor, it does not keep the runtime running, so the
 /// runtime's own threads may drop it.
@@ -52,6 +52,9 @@ impl Tensor {
             Some(home) => runtime.card_of(home),
             None => runtime.devices().iter().find_map(card),
         };
+        if card.is_none() && self.sharing().is_some_and(|it| it.shared.home.gpu().is_some()) {
+            return MemoryLocation::Wgpu;
+        }
         let stream = self.sharing().map_or(0, |sharing| sharing.stream.load(Ordering::Relaxed));
         card.map_or(MemoryLocation::Host, |card| MemoryLocation::Cuda { card, stream })
     }
@@ -78,19 +81,30 @@ impl Tensor {
     ///
     /// As for that.
     pub async unsafe fn export_async(&self, location: MemoryLocation) -> Result<SharedMemory> {
+        let (home, stream) = self.runtime().home_at(location)?;
+        let address = self.lend(home, stream).await?.address + self.part().start;
+        let strides = self.view().axes.iter().map(|axis| axis.stride).collect();
+        Ok(SharedMemory {
+            strides: Some(strides),
+            is_read_only: self.protection() == Protection::ReadOnly,
+            owner: Box::new(Lease::of(self)?),
+            ..SharedMemory::new(location, address, self.dtype(), self.shape())
+        })
+    }
+
+    /// Makes its whole tensor shared in this home, and gives that tensor's memory.
+    pub(super) async fn lend(&self, home: Home, handle: usize) -> Result<&Region> {
         let (runtime, driver) = (self.runtime(), &self.runtime().core.driver);
         runtime.refuse_while_recording("a tensor cannot be exported")?;
         self.check_usable(runtime)?;
         self.ask_guards(false)?;
         driver.late_failures.take()?;
-        let (home, handle) = runtime.home_at(location)?;
         let Sharing { shared, stream } = self.sharing_state().sharing.get_or_init(|| Sharing {
             shared: Arc::new(Shared { home, region: OnceLock::new() }),
             stream: handle.into(),
         });
         if shared.home.gpu() != home.gpu() {
-            let place =
-                runtime.card_of(shared.home).map_or("the host".into(), |it| format!("cuda{it}"));
+            let place = shared.home.gpu().map_or("the host", |it| &runtime.all_devices()[it.0].name);
             return Err(Error::call(format!("the tensor is shared on {place}, and cannot move")));
         }
         stream.store(handle, Ordering::Relaxed);
@@ -100,16 +114,7 @@ impl Tensor {
         let permit = driver.admission.admit_async().await?;
         driver.send_admitted(permit, Event::Lend(self.part().tensor, shared.clone(), waiter));
         handed_over(&handover).await?;
-
-        let region = shared.region.get().ok_or_else(|| Error::device("it was given no memory"))?;
-        let strides = self.view().axes.iter().map(|axis| axis.stride).collect();
-        let address = region.address + self.part().start;
-        Ok(SharedMemory {
-            strides: Some(strides),
-            is_read_only: self.protection() == Protection::ReadOnly,
-            owner: Box::new(Lease::of(self)?),
-            ..SharedMemory::new(location, address, self.dtype(), self.shape())
-        })
+        shared.region.get().ok_or_else(|| Error::device("it was given no memory"))
     }
 
     /// Notes that new tensors are computed from others, so that they are exported to where those are.

@@ -63,7 +63,7 @@ impl Runtime {
             (false, true) => Protection::Overlapping,
             (false, false) => Protection::None,
         };
-        let region = Region { address: start, len, owner };
+        let region = Region { resource: None, address: start, len, owner };
         self.tensor_in(home, region, stream, view, dtype, protection)
     }
 

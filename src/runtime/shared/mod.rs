@@ -2,8 +2,9 @@
 //!
 //! [`import`] and [`export`] make them, and [`state`] marks them. Before a call is submitted, [`aliases`]
 //! joins those of its imports that overlap, [`guard`] asks their owners, and [`usage`] finds the stream that it
-//! goes on.
+//! goes on. On the application's wgpu device, [`adopted`] imports and exports.
 
+mod adopted;
 mod aliases;
 mod export;
 mod guard;
@@ -22,6 +23,7 @@ use crate::message::DeviceId;
 use crate::shared::Home;
 use state::Sharing;
 
+pub use adopted::SharedBuffer;
 pub(super) use aliases::{Alias, merge};
 pub(super) use state::{Protection, SharingState};
 pub(super) use usage::{CurrentStream, LateFailures, Usage};
@@ -39,6 +41,10 @@ pub enum MemoryLocation {
         /// The `CUstream` or `cudaStream_t` that the memory's jobs go on. 0 is the default stream.
         stream: usize,
     },
+    /// The [wgpu device](crate::RuntimeBuilder::wgpu_device) that the runtime has adopted. Its memory has
+    /// no addresses, so use [`Runtime::import_buffer`] and
+    /// [`Tensor::export_buffer`](crate::Tensor::export_buffer).
+    Wgpu,
 }
 
 /// An array in memory that the application and a runtime both use. [`Runtime::import`] takes one, and
@@ -91,8 +97,14 @@ fn card(device: &DeviceInfo) -> Option<usize> {
 impl Runtime {
     /// The home and the stream of memory that is in this location.
     fn home_at(&self, location: MemoryLocation) -> Result<(Home, usize)> {
-        let MemoryLocation::Cuda { card: wanted, stream } = location else {
-            return Ok((window::HOST, 0));
+        let (wanted, stream) = match location {
+            MemoryLocation::Host => return Ok((window::HOST, 0)),
+            MemoryLocation::Cuda { card, stream } => (card, stream),
+            MemoryLocation::Wgpu => {
+                return Err(Error::call(
+                    "wgpu's memory has no addresses; use `import_buffer` or `export_buffer`",
+                ));
+            }
         };
         let Some(index) = self.all_devices().iter().position(|it| card(it) == Some(wanted)) else {
             let names = Vec::from_iter(self.devices().iter().map(|it| it.name.as_str()));

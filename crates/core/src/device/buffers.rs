@@ -43,7 +43,8 @@ pub struct Buffers<A: Allocator> {
     pool: Pool<A::Buffer>,
     /// Each buffer is kept with its size, which is 0 for an imported one.
     tensors: HashMap<TensorId, (A::Buffer, u64)>,
-    /// The streams on which the application may use each buffer that it has been lent.
+    /// The streams on which the application may use each buffer that it has been lent. There are none
+    /// for a buffer that it may keep.
     lent: HashMap<TensorId, Vec<u64>>,
     /// Lent buffers that have been freed, with the streams whose work on them may not have ended.
     returned: Vec<(A::Buffer, u64, Vec<u64>)>,
@@ -88,6 +89,18 @@ impl<A: Allocator> Buffers<A> {
             streams.push(stream);
         }
         Ok(buffer)
+    }
+
+    /// A tensor's buffer, for the application to keep as long as it likes. It never returns to the pool.
+    pub fn give_away(&mut self, tensor: &Operand) -> Result<A::Buffer> {
+        let buffer = self.tensor(tensor)?;
+        self.lent.entry(tensor.part.tensor).or_default();
+        Ok(buffer)
+    }
+
+    /// Whether the application has this tensor's buffer too.
+    pub fn is_shared(&self, tensor: TensorId) -> bool {
+        self.lent.contains_key(&tensor) || matches!(self.tensors.get(&tensor), Some((_, 0)))
     }
 
     /// Records that all later orders follow the work that is on this stream now. Only so can a lent
@@ -145,6 +158,7 @@ impl<A: Allocator> Buffers<A> {
         match (self.tensors.remove(&tensor), self.lent.remove(&tensor)) {
             (None | Some((_, 0)), _) => {}
             (Some((buffer, size)), None) => self.release(buffer, size),
+            (Some((_, size)), Some(streams)) if streams.is_empty() => self.used_bytes -= size,
             (Some((buffer, size)), Some(streams)) => {
                 self.returned.push((buffer, size, streams));
                 let bytes: u64 = self.returned.iter().map(|&(_, size, _)| size).sum();

@@ -109,7 +109,7 @@ impl Sim {
             Action::Download { from, to } => self.read(&from).map(|bytes| to.store(bytes)),
             Action::Lend(tensor, shared) => {
                 let (len, owner) = (tensor.part.len, Box::new(self.buffer(&tensor)));
-                shared.region.get_or_init(|| Region { address: 0, len, owner });
+                shared.region.get_or_init(|| Region { resource: None, address: 0, len, owner });
                 Ok(())
             }
             Action::Skip => Ok(()),

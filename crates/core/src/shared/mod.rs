@@ -38,8 +38,26 @@ pub struct Shared {
 
 /// A tensor's bytes, from its first element to its last.
 pub struct Region {
+    /// Set for an API that has no addresses. `address` is then an offset in this.
+    pub resource: Option<Resource>,
     pub address: usize,
     pub len: usize,
     /// Keeps the memory alive.
     pub owner: Box<dyn Any + Send + Sync>,
+}
+
+impl Region {
+    /// Two regions can overlap only if this is the same for both.
+    pub fn resource_id(&self) -> Option<u64> {
+        self.resource.as_ref().map(|resource| resource.id)
+    }
+}
+
+/// An object of a GPU's API that holds memory, such as a buffer of wgpu's.
+#[derive(Clone)]
+pub struct Resource {
+    /// The same for each import of one object.
+    pub id: u64,
+    /// Only its back end knows the type.
+    pub handle: Arc<dyn Any + Send + Sync>,
 }

@@ -87,6 +87,9 @@ pub fn run_bytes(kernel: &ComputeKernel, parts: &[Part], tensors: &Tensors) -> u
         (kernel.problem().view_kind(position).is_none()
             && Alignment::WHOLE_TENSOR.needs_staging(position, parts, host.len(), writes))
             || Alignment::STRICTEST.rejects(host.gpu_region(), parts[position])
+            || (0..parts.len()).any(|other| {
+                host.shares_resource(&tensors[parts[other].tensor].host) && writes(other)
+            })
     };
     let staged = (0..parts.len()).filter(may_be_staged).map(|position| parts[position].len);
     let scratch = kernel.scratch().unwrap_or_default().into_iter().map(|(len, _)| len);
