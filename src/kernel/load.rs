@@ -39,6 +39,7 @@ pub(super) fn parse(
             .kernel
             .extend(tables.map(|it| KernelTable { reference: it.reference && !is_group, ..it }));
     }
+    let modules = table.modules.clone();
     ParsedFile::new(
         file,
         table,
@@ -53,7 +54,7 @@ pub(super) fn parse(
             if let Some(kind) = CSource::kind_of(path.get_ref()) {
                 return Ok(Arc::new(CSource::load(path.get_ref(), kind, read)?));
             }
-            let mut source = ShaderSource::load(path.get_ref(), may_be_template, read)?;
+            let mut source = ShaderSource::load(path.get_ref(), may_be_template, &modules, read)?;
             if let Some((_, version)) = &generated
                 && path.get_ref() == elementwise::SHADER
             {

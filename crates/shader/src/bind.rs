@@ -1,7 +1,6 @@
 //! Which tensor or value each of a shader's variables takes: the one of its name, or the one that
 //! the `bind` table gives.
 
-use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use naga::{AddressSpace, ArraySize, GlobalVariable, Handle, Module, Override};
@@ -10,6 +9,7 @@ use naga::{Span, StorageAccess, Type, TypeInner};
 use super::encode::Bytes;
 use super::fault::Fault;
 use super::layout;
+use super::uniform::{self, AccessedMembers};
 use kernelyard_core::error::{Error, Result, suggest};
 use kernelyard_core::kernel::dtype::{Field, Layout};
 use kernelyard_core::kernel::expression::Expression;
@@ -139,9 +139,6 @@ pub(super) fn resources(
     })
 }
 
-/// Gives the names of the struct members that the code accesses, in a type and the types inside it.
-type AccessedMembers<'a> = dyn Fn(Handle<Type>) -> HashSet<&'a str> + 'a;
-
 /// What a variable can be called: its name, its only member's, its type's, and `GROUP.BINDING`.
 /// A GLSL block may have no name of its own, and SPIR-V may have none at all.
 fn names(module: &Module, variable: &GlobalVariable) -> Vec<String> {
@@ -189,7 +186,16 @@ pub(super) fn keys(module: &Module) -> Vec<String> {
         keys.extend(names(module, variable));
         if let TypeInner::Struct { members, .. } = &module.types[variable.ty].inner {
             keys.extend(members.iter().filter_map(|member| member.name.clone()));
+            if extent(module, variable.ty).stride > 0 {
+                continue;
+            }
+        } else if variable.space != AddressSpace::Uniform {
+            continue;
         }
+        let mut parts =
+            Vec::from_iter(uniform::part_keys(module, variable, &names(module, variable)[0]));
+        parts.sort_unstable();
+        keys.extend(parts);
     }
     keys
 }
@@ -229,10 +235,8 @@ fn binding(
     };
     let extent = extent(module, variable.ty);
     let values = |space| {
-        Ok(Binding {
-            resource: Resource::Values(values(module, variable, &names, links, accessed)?),
-            space,
-        })
+        let members = uniform::expressions(module, variable, &names, links, accessed)?;
+        Ok(Binding { resource: Resource::Values(Values { size: extent.fixed, members }), space })
     };
     let is_array =
         matches!(module.types[innermost_type(module, variable.ty)].inner, TypeInner::Array { .. });
@@ -360,63 +364,6 @@ fn check_type(module: &Module, ty: Handle<Type>, buffer: &Buffer<'_>) -> Result<
         )),
         _ => Ok(()),
     }
-}
-
-fn values(
-    module: &Module,
-    variable: &GlobalVariable,
-    names: &[String],
-    links: &BindingContext<'_>,
-    accessed: &AccessedMembers<'_>,
-) -> Result<Values, String> {
-    let fields =
-        layout::fields(module, variable.ty).map_err(|why| format!("`{}`: {why}", names[0]))?;
-    let is_struct = matches!(module.types[variable.ty].inner, TypeInner::Struct { .. });
-    // Fields are grouped by the `bind` entry that fills them: the whole variable's, or one
-    // member's.
-    let whole = links.bound(names);
-    let member = |field: &Field| match field.path.split(['.', '[']).nth(1) {
-        Some(member) if is_struct && whole.is_none() => member.to_owned(),
-        _ => names[0].clone(),
-    };
-    let accessed = LazyCell::new(|| accessed(variable.ty));
-    let mut members = Vec::new();
-    for group in fields.chunk_by(|a, b| member(a) == member(b)) {
-        let name = member(&group[0]);
-        let expressions = match whole.or(links.table.get(&name)) {
-            Some(Bound::Values(list)) if list.len() <= group.len() => list.clone(),
-            Some(_) => {
-                return Err(format!("`bind` must give `{name}` at most {} numbers", group.len()));
-            }
-            None => Vec::new(),
-        };
-        for (index, field) in group.iter().enumerate() {
-            let last =
-                field.path.rsplit('.').next().filter(|last| !last.is_empty()).unwrap_or(&name);
-            let is_axis = matches!(last, "x" | "y" | "z" | "w") && group.len() > 1;
-            let by_name =
-                || if expressions.is_empty() && !is_axis { links.named(last) } else { None };
-            match expressions.get(index).cloned().or_else(by_name) {
-                Some(expression) => members.push((field.clone(), expression)),
-                None if layout::padding_names(field).any(|name| !accessed.contains(name)) => {}
-                None if group.len() > 1 || last.parse::<usize>().is_ok() => {
-                    let (key, count) = if name.parse::<usize>().is_ok() {
-                        (&names[names.len() - 1], fields.len())
-                    } else {
-                        (&name, group.len())
-                    };
-                    return Err(format!("`bind` must give `{key}` a list of {count} numbers"));
-                }
-                None => {
-                    return Err(format!(
-                        "the uniform `{last}` is no dimension, scalar or parameter{} (a `bind` table can give its value)",
-                        suggest(last, links.scope.names())
-                    ));
-                }
-            }
-        }
-    }
-    Ok(Values { size: extent(module, variable.ty).fixed, members })
 }
 
 /// The value of each override that the kernel sets, under the key that wgpu knows it by.

@@ -1,13 +1,30 @@
-//! Refuses a GLSL `#if` that tests a name from the kernel file which the preprocessor cannot
+//! Refuses an `#if` that tests a name from the kernel file which the preprocessor cannot
 //! evaluate. The preprocessor would silently read that name as 0.
 
 use std::collections::{HashMap, HashSet};
+
+use naga::Span;
 
 use super::expand::Expansion;
 use super::fault::Fault;
 use super::tokens::{Language, Token, tokens, words};
 use kernelyard_core::kernel::Value;
 use kernelyard_core::kernel::expression::Scope;
+
+/// In WGSL, every name that is known at compile time can be tested.
+pub(super) fn check_wgsl(expansion: &Expansion<'_>, scope: &Scope) -> Result<(), Fault> {
+    let is_late = |name: &&str| {
+        expansion.source.wgsl.tested.contains(*name)
+            && expansion.constants.iter().all(|(constant, _)| constant != name)
+    };
+    match scope.names().find(is_late) {
+        Some(name) => Err((
+            Span::UNDEFINED,
+            format!("`{name}` may change with each job, so no directive can see it; use a uniform"),
+        )),
+        None => Ok(()),
+    }
+}
 
 pub(super) fn check(expansion: &Expansion<'_>, scope: &Scope) -> Result<(), Fault> {
     let headers = expansion.source.glsl.headers.values();

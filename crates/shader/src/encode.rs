@@ -7,13 +7,13 @@ use kernelyard_core::data::POISON;
 use kernelyard_core::device::{Alignment, Allocator, Buffers};
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::library::PreparedCall;
-use kernelyard_core::kernel::{ComputeKernel, Member, Scalars, Value};
+use kernelyard_core::kernel::{ComputeKernel, Dispatch, Member, Scalars, Value};
 use kernelyard_core::message::Operand;
 use smallvec::{SmallVec, smallvec};
 
 use super::bind::{Extent, PADDING, Resource, padded};
 use super::compiled::{Compiled, Pass};
-use super::error_flags;
+use super::error_flags::{self, WORDS};
 
 /// What makes a back end's commands.
 pub trait Encoder: Allocator {
@@ -49,6 +49,17 @@ pub trait Encoder: Allocator {
         arguments: Arguments<Self::Buffer>,
         workgroups: [u32; 3],
     ) -> Result<Self::Command>;
+
+    /// A command that reads the workgroups from the first words of `counts`, and one that dispatches
+    /// them. The first sets the error flags if there are too many.
+    fn dispatch_indirect(
+        &mut self,
+        _: &Self::Pipeline,
+        _: Arguments<Self::Buffer>,
+        _counts: Argument<Self::Buffer>,
+    ) -> Result<[Self::Command; 2]> {
+        Err(Error::kernel("this device has no indirect dispatch"))
+    }
 
     /// Calls one of the device's libraries, given the memory of each argument and scratch tensor, and
     /// the values that only a job knows.
@@ -105,8 +116,22 @@ pub(super) struct Dispatches(pub Vec<Evaluated>);
 pub(super) struct Evaluated {
     pass: usize,
     workgroups: [u32; 3],
+    indirect: Option<usize>,
+    swapped: Option<[usize; 2]>,
+    copied_back: Option<[usize; 2]>,
     /// The bytes of each binding that takes values.
     values: Vec<Bytes>,
+}
+
+impl Evaluated {
+    /// The tensor that takes the place of the one at a position.
+    fn place(&self, position: usize) -> usize {
+        match self.swapped {
+            Some([first, second]) if position == first => second,
+            Some([first, second]) if position == second => first,
+            _ => position,
+        }
+    }
 }
 
 impl Dispatches {
@@ -117,13 +142,14 @@ impl Dispatches {
     ) -> Result<Self> {
         let mut all = Vec::new();
         kernel.for_each_dispatch(scalars, |dispatch| {
-            let (pass, workgroups) = (dispatch.pass, dispatch.workgroups);
+            let Dispatch { pass, workgroups, indirect, swapped, copied_back, frame } = dispatch;
             let values =
                 compiled.passes[pass].bindings.iter().filter_map(|it| match &it.resource {
-                    Resource::Values(values) => Some(values.pack(dispatch.frame)),
+                    Resource::Values(values) => Some(values.pack(frame)),
                     _ => None,
                 });
-            all.push(Evaluated { pass, workgroups, values: values.collect::<Result<_>>()? });
+            let values = values.collect::<Result<_>>()?;
+            all.push(Evaluated { pass, workgroups, indirect, swapped, copied_back, values });
             Ok(())
         })?;
         Ok(Self(all))
@@ -158,6 +184,7 @@ impl Run<'_> {
             let is_rejected = |region| {
                 let is_exact = E::CHECKS_BOUNDS
                     && !is_opaque
+                    && dispatches.0.iter().all(|it| it.swapped.is_none())
                     && !binds_padding(&compiled.passes, position, part.len);
                 let len = if is_exact { 1 } else { PADDING };
                 // One object cannot be bound both read-only and writable.
@@ -236,7 +263,7 @@ impl<E: Encoder> Launches<'_, E> {
                 let arguments = smallvec![
                     Argument::ErrorFlags,
                     Argument::Values(error_flags::rule(position, limit, dtype).into()),
-                    indices.first(indices.len, error_flags::INDICES),
+                    indices.first(indices.len, WORDS),
                 ];
                 let workgroups = error_flags::workgroups(indices.len);
                 work.push(memory.allocator.dispatch(&check.pipeline, arguments, workgroups)?);
@@ -249,22 +276,50 @@ impl<E: Encoder> Launches<'_, E> {
         }
         for dispatch in &dispatches.0 {
             let Pass { pipeline, bindings } = &passes[dispatch.pass];
+            if let Some(pair) = dispatch.swapped.or(dispatch.copied_back)
+                && bound[pair[0]].len != bound[pair[1]].len
+            {
+                let name = kernel.buffer_name(pair[0]);
+                return Err(Error::kernel(format!("`{name}` is swapped with one of another size")));
+            }
             let mut values = dispatch.values.iter().cloned();
             let mut arguments = Arguments::with_capacity(bindings.len());
-            let bound = bindings.iter().map(|binding| match &binding.resource {
+            let given = bindings.iter().map(|binding| match &binding.resource {
                 Resource::Values(_) => Ok(Argument::Values(values.next().unwrap_or_default())),
                 Resource::ErrorFlags => {
                     *may_set_flags = true;
                     Ok(Argument::ErrorFlags)
                 }
-                &Resource::Buffer { position, extent } => bound[position]
+                &Resource::Buffer { position, extent } => bound[dispatch.place(position)]
                     .bind(extent, memory, before)
                     .map_err(|error| error.at(format!("`{}`", kernel.buffer_name(position)))),
             });
-            for argument in bound {
+            for argument in given {
                 arguments.push(argument?);
             }
-            work.push(memory.allocator.dispatch(pipeline, arguments, dispatch.workgroups)?);
+            match dispatch.indirect.map(|position| &bound[dispatch.place(position)]) {
+                None => work.push(memory.allocator.dispatch(
+                    pipeline,
+                    arguments,
+                    dispatch.workgroups,
+                )?),
+                Some(counts) if counts.len < size_of::<u32>() => {
+                    return Err(Error::kernel("the tensor of an `indirect` holds no count"));
+                }
+                Some(counts) => {
+                    let counts = counts.first(counts.len.min(size_of::<[u32; 3]>()) / 4 * 4, WORDS);
+                    work.extend(memory.allocator.dispatch_indirect(pipeline, arguments, counts)?);
+                    *may_set_flags = true;
+                }
+            }
+            if let Some([to, from]) = dispatch.copied_back.map(|pair| pair.map(|it| &bound[it])) {
+                let bytes = to.start..to.start + to.len;
+                if !bytes.is_empty() {
+                    work.push(
+                        memory.allocator.copy((&from.buffer, from.start), (&to.buffer, bytes))?,
+                    );
+                }
+            }
         }
 
         // Zero any padding that the kernel could have written. Kernels that read whole vectors rely

@@ -12,15 +12,18 @@ use super::memory::Memory;
 use super::shader::{Code, Shader};
 use super::wgsl;
 
-/// In order: whether a loop was cut short, the position plus one of an argument with an index out
-/// of range, and that index's low and high words. All must be zero before a run.
+/// In order: 1 if a loop was cut short or else [`TOO_MANY_WORKGROUPS`], the position plus one of an
+/// argument with an index out of range, and that index's low and high words. All must be zero before a run.
 pub type FlagWords = [u32; 4];
+
+/// Says that an indirect dispatch was left out, since its count was over the device's limit.
+pub const TOO_MANY_WORKGROUPS: u32 = 2;
 
 /// Mesa's software driver silently ends a thread's loops after this many iterations.
 pub const SOFTWARE_LOOP_ITERATIONS: u32 = 65_535;
 
-/// How the index check sees its indices.
-pub(super) const INDICES: Extent = Extent { fixed: 0, stride: 4 };
+/// How the runtime's own shaders see a tensor.
+pub(super) const WORDS: Extent = Extent { fixed: 0, stride: 4 };
 
 const THREADS: u32 = 256;
 const MAX_WORKGROUPS: usize = 1024;
@@ -35,7 +38,7 @@ pub(super) fn index_check() -> Shader {
         (Resource::ErrorFlags, WRITABLE),
         (Resource::Values(Values::unbound(rule(0, 0, DType::U32).len())), AddressSpace::Uniform),
         (
-            Resource::Buffer { position: 0, extent: INDICES },
+            Resource::Buffer { position: 0, extent: WORDS },
             AddressSpace::Storage { access: StorageAccess::LOAD },
         ),
     ];
@@ -66,20 +69,22 @@ pub(super) fn rule(position: usize, limit: u32, dtype: DType) -> Vec<u8> {
 
 /// The workgroups that check this many bytes of indices.
 pub(super) fn workgroups(len: usize) -> [u32; 3] {
-    [(len / INDICES.stride).div_ceil(THREADS as usize).min(MAX_WORKGROUPS) as u32, 1, 1]
+    [(len / WORDS.stride).div_ceil(THREADS as usize).min(MAX_WORKGROUPS) as u32, 1, 1]
 }
 
 /// The error, if any, that the flags report for a run of this kernel.
-pub fn check_flags(
-    [is_truncated, argument, low, high]: FlagWords,
-    kernel: &ComputeKernel,
-) -> Result<()> {
+pub fn check_flags([cause, argument, low, high]: FlagWords, kernel: &ComputeKernel) -> Result<()> {
     if let Some(position) = argument.checked_sub(1) {
         return Err(kernel
             .problem()
             .index_error(position as usize, u64::from(high) << 32 | u64::from(low)));
     }
-    if is_truncated != 0 {
+    if cause == TOO_MANY_WORKGROUPS {
+        return Err(Error::kernel(format!(
+            "{kernel}: an `indirect` count is over the device's `max_workgroups`"
+        )));
+    }
+    if cause != 0 {
         return Err(Error::kernel(format!(
             "{kernel}: the driver cut a loop short, since a thread passed its `max_loop_iterations` of {SOFTWARE_LOOP_ITERATIONS}; \
              spread the work over more threads, or rule out such jobs with a `when`"

@@ -10,6 +10,7 @@ use kernelyard_core::kernel::source::Source;
 use minijinja::{ErrorKind, OutputSpanKind};
 use naga::Span;
 
+use super::preprocess::{Origin, original_names};
 use super::source::ShaderSource;
 use super::template::describe;
 use super::tokens::{Language, tokens, words};
@@ -22,17 +23,25 @@ pub(super) struct Expansion<'a> {
     pub source: &'a ShaderSource,
     pub constants: Constants<'a>,
     pub text: String,
+    /// Where each line came from, if the preprocessor has run.
+    origins: Vec<Origin>,
 }
 
 impl<'a> Expansion<'a> {
     pub fn new(source: &'a ShaderSource, constants: Constants<'a>) -> Result<Self> {
-        let mut expansion =
-            Self { source, constants, text: source.text().unwrap_or_default().into() };
+        let text = source.text().unwrap_or_default().into();
+        let mut expansion = Self { source, constants, text, origins: Vec::new() };
         if let Some(template) = expansion.template() {
             let mut output = LimitedWriter(Vec::new());
             let rendered = template.render_captured_to(expansion.context(), &mut output);
             rendered.map_err(|error| expansion.template_error(&error).with_source(error))?;
             expansion.text = String::from_utf8_lossy(&output.0).into_owned();
+        }
+        let is_wgsl = source.language == Language::Wgsl;
+        if source.wgsl.has_directives || (is_wgsl && expansion.defines().next().is_some()) {
+            let plain = source.wgsl.run((source.path(), &expansion.text), &expansion.constants);
+            (expansion.text, expansion.origins) =
+                plain.map_err(|(origin, why)| Error::kernel(why).at(expansion.place_of(origin)))?;
         }
         if let Some(rewrite) = source.rewrite {
             let rewritten = rewrite(&expansion.text);
@@ -49,14 +58,26 @@ impl<'a> Expansion<'a> {
         }
     }
 
-    /// The constants that GLSL is given as macros.
+    /// The constants that it is given as macros.
     pub fn defines(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
         self.constants.iter().copied().filter(|(name, _)| self.source.defines(name))
     }
 
     /// The file and line that a span of the expanded text came from.
     pub fn place(&self, span: Span) -> String {
-        let origin = span.to_range().and_then(|range| self.origin(range.start));
+        let Some(offset) = span.to_range().map(|range| range.start) else {
+            return self.source.name.clone();
+        };
+        let line = || self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        let last = self.origins.len().checked_sub(1);
+        self.place_of(last.map_or((0, offset), |last| self.origins[line().min(last)]))
+    }
+
+    fn place_of(&self, (file, offset): Origin) -> String {
+        let origin = match file.checked_sub(1) {
+            Some(included) => Some((&self.source.wgsl.files[included], offset)),
+            None => self.origin(offset),
+        };
         origin.map_or(self.source.name.clone(), |(document, at)| document.place(at..at))
     }
 
@@ -66,13 +87,13 @@ impl<'a> Expansion<'a> {
         const MAX_QUOTED_CHARS: usize = 120;
 
         let quote = match self.line_at(span) {
-            Some(line) if self.source.engine.is_some() => {
+            Some(line) if self.source.engine.is_some() || !self.origins.is_empty() => {
                 let line = String::from_iter(line.trim().chars().take(MAX_QUOTED_CHARS));
                 format!(" (the line expands to `{line}`)")
             }
             _ => String::new(),
         };
-        Error::kernel(format!("{message}{quote}")).at(self.place(span))
+        Error::kernel(original_names(&format!("{message}{quote}"))).at(self.place(span))
     }
 
     /// Finds an entry point in the text, since naga keeps no span for it.
@@ -95,7 +116,7 @@ impl<'a> Expansion<'a> {
         self.text[start..].lines().next()
     }
 
-    /// The file, and the offset in it, that produced an offset of the expanded text.
+    /// The file, and the offset in it, that produced an offset of the template's output.
     fn origin(&self, offset: usize) -> Option<(&Document, usize)> {
         let Some(template) = self.template() else {
             return Some((self.source.documents.first()?.1, offset));

@@ -1,7 +1,7 @@
 //! From the text of a shader to something that a device can compile.
 //!
 //! A [`ShaderSource`] is a file of WGSL, GLSL or SPIR-V. For each variant it is expanded as a
-//! template, parsed, and bound to the operation's arguments, which gives a [`Shader`]. For
+//! template, preprocessed, parsed, and bound to the operation's arguments, which gives a [`Shader`]. For
 //! CUDA and OpenCL, [`translate`] turns that into C. A back end keeps what it compiles in
 //! [`CompiledKernels`], and its [`LaunchCache`] turns each job into commands.
 //!
@@ -30,7 +30,9 @@ mod launch;
 mod launch_cache;
 mod layout;
 mod memory;
+mod preprocess;
 mod reflect;
+mod scatter;
 mod shader;
 mod source;
 mod spirv;
@@ -39,6 +41,7 @@ mod structs;
 mod template;
 mod tokens;
 mod tool;
+mod uniform;
 mod wgsl;
 
 pub use self::spirv::{Requirement, Spirv};
@@ -47,7 +50,7 @@ pub use c::{Barriers, Dialect, ENTRY, Options, barriers, translate};
 pub use c_source::{CArgument, CFunction, CSource};
 pub use compiled::{Compiled, CompiledKernels, Pass, ShaderCompiler};
 pub use encode::{Argument, Arguments, Commands, EncodedRun, Encoder, Run};
-pub use error_flags::{FlagWords, SOFTWARE_LOOP_ITERATIONS, check_flags};
+pub use error_flags::{FlagWords, SOFTWARE_LOOP_ITERATIONS, TOO_MANY_WORKGROUPS, check_flags};
 pub use fault::Fault;
 pub use launch::{c_functions, dry_run, shaders};
 pub use launch_cache::LaunchCache;

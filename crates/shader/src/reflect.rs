@@ -16,7 +16,7 @@ use super::source::ShaderSource;
 use super::spirv::Spirv;
 use super::stack::try_with_stack_for;
 use super::tokens::Language;
-use super::{access, conditions, layout, structs, wgsl};
+use super::{access, conditions, layout, scatter, structs, wgsl};
 
 impl Source for ShaderSource {
     fn kind(&self) -> CodeKind {
@@ -40,13 +40,14 @@ impl Source for ShaderSource {
     }
 
     fn defines(&self, name: &str) -> bool {
-        self.language == Language::Glsl
-            && self.mentioned.contains(name)
-            && !self.declared.contains(name)
+        match self.language {
+            Language::Glsl => self.mentioned.contains(name) && !self.declared.contains(name),
+            _ => self.wgsl.undeclared.contains(name),
+        }
     }
 
     fn may_declare(&self, name: &str) -> bool {
-        self.engine.is_some() && self.mentioned.contains(name)
+        (self.engine.is_some() || self.wgsl.has_directives) && self.mentioned.contains(name)
     }
 
     fn may_use(&self, name: &str) -> bool {
@@ -118,7 +119,8 @@ fn read_wgsl(
     entry: Option<&str>,
     links: &BindingContext<'_>,
 ) -> Result<Shader, Fault> {
-    let mut module = wgsl::parse(&expansion.text)?;
+    conditions::check_wgsl(expansion, links.scope)?;
+    let mut module = wgsl::parse_linked(&expansion.text)?;
     let for_other_passes = wgsl::used_by_other_entry_points(&module, entry);
     module.entry_points.retain(|entry| entry.stage == ShaderStage::Compute);
     let position =
@@ -154,10 +156,13 @@ fn read_wgsl(
         wgsl::sizes(&module, &info, &overrides).map_err(|why| (entry, why))?;
     let uses = access::uses(&module, &bindings, effects, links, |span| expansion.place(span));
     let interface = interface(expansion, entry_point, local_size, uses, keys);
+    let mut warnings = warnings(unused, expansion);
+    let scatter = scatter::warning(&module, &bindings, links);
+    warnings.extend(scatter.map(|(span, why)| format!("{}: {why}", expansion.place(span))));
     Ok(Shader {
         interface,
         source_bytes: expansion.bytes().len(),
-        warnings: warnings(unused, expansion),
+        warnings,
         code: Code::Naga(module.into(), overrides),
         bindings,
         memory,

@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use super::fault::Fault;
 use super::glsl;
 use super::include::{join, read_transitively};
+use super::preprocess::Preprocessor;
 use super::spirv::Spirv;
 use super::template::{Engine, has_template_syntax, included, split_tags, tags};
 use super::tokens::{Language, tokens, words};
@@ -28,6 +29,7 @@ pub struct ShaderSource {
     pub(super) documents: IndexMap<String, Document>,
     pub(super) spirv: Vec<u8>,
     pub(super) glsl: glsl::Compiler,
+    pub(super) wgsl: Preprocessor,
     /// If set, each expansion is passed through this before it is compiled.
     pub rewrite: Option<Rewrite>,
     /// Set only if the source is a template.
@@ -41,10 +43,11 @@ pub struct ShaderSource {
 }
 
 impl ShaderSource {
-    /// `read` gives a file by its path from the kernel file.
+    /// `read` gives a file by its path from the kernel file. WGSL may import the files at `modules`.
     pub fn load(
         path: &str,
         may_be_template: bool,
+        modules: &[String],
         mut read: impl FnMut(&str) -> Result<Contents>,
     ) -> Result<Self> {
         let extension = Path::new(path).extension().unwrap_or_default().to_ascii_lowercase();
@@ -62,6 +65,7 @@ impl ShaderSource {
             documents: IndexMap::new(),
             spirv: Vec::new(),
             glsl: glsl::Compiler::default(),
+            wgsl: Preprocessor::default(),
             rewrite: None,
             engine: None,
             fixed_names: HashSet::new(),
@@ -80,9 +84,11 @@ impl ShaderSource {
             }
             if language == Language::Glsl {
                 source.read_headers(read)?;
+            } else {
+                source.read_modules(modules, read)?;
             }
         }
-        let documents = source.documents.values().chain(source.glsl.headers.values());
+        let documents = source.documents.values().chain(source.included().map(|(_, it)| it));
         source.fingerprint = source.hash(documents.map(|document| document.text.as_bytes()));
         source.find_names()?;
         Ok(source)
@@ -106,6 +112,31 @@ impl ShaderSource {
     /// Its path from the kernel file.
     pub(super) fn path(&self) -> &str {
         self.documents.keys().next().map_or("", String::as_str)
+    }
+
+    /// The files that its directives bring in, each with its path.
+    pub(super) fn included(&self) -> impl Iterator<Item = (&String, &Document)> {
+        self.glsl.headers.iter().chain(&self.wgsl.files)
+    }
+
+    fn read_modules(
+        &mut self,
+        modules: &[String],
+        read: impl FnMut(&str) -> Result<Contents>,
+    ) -> Result<()> {
+        let is_template = self.engine.is_some();
+        let texts = Vec::from_iter(self.documents.values().map(|document| {
+            if is_template { split_tags(&document.text).0 } else { document.text.clone() }
+        }));
+        // A template's tags may declare names unseen, so one with no directive gets no macros.
+        if !is_template || texts.iter().any(|text| text.contains('#')) {
+            self.wgsl = Preprocessor::load(self.path(), &texts, modules, read)
+                .map_err(|error| error.at(&self.name))?;
+        }
+        if is_template && !self.wgsl.has_directives {
+            self.wgsl = Preprocessor::default();
+        }
+        Ok(())
     }
 
     fn read_includes(&mut self, read: impl FnMut(&str) -> Result<Contents>) -> Result<()> {
@@ -135,7 +166,7 @@ impl ShaderSource {
             Some(_) => split_tags(&document.text),
             None => (document.text.clone(), Vec::new()),
         }));
-        let headers = self.glsl.headers.values().map(|header| &header.text);
+        let headers = self.included().map(|(_, header)| &header.text);
         let code = texts.iter().map(|(code, _)| code).chain(headers);
         let code = code.flat_map(|code| tokens(self.language, code));
         let code = Vec::from_iter(code.map(|token| token.text).filter(|text| *text != "\n"));
@@ -160,7 +191,10 @@ impl ShaderSource {
             }
         }
         match self.language {
-            Language::Wgsl => names.extend(after(|word| word == "override")),
+            Language::Wgsl => {
+                names.extend(after(|word| word == "override"));
+                names.extend(self.wgsl.tested.iter().cloned());
+            }
             Language::Glsl => {
                 for statement in code.split(|text| matches!(*text, ";" | "{" | "}")) {
                     self.declared.extend(declared_scalars(statement).map(String::from));

@@ -1,5 +1,7 @@
 //! The structs that a kernel file can name.
 
+use std::collections::HashMap;
+
 use naga::{Handle, Module, Span, Type, TypeInner};
 
 use super::fault::Fault;
@@ -7,7 +9,7 @@ use super::source::ShaderSource;
 use super::stack::try_with_stack_for;
 use super::template::has_template_syntax;
 use super::tokens::{Language, tokens, words};
-use super::{layout, wgsl};
+use super::{layout, preprocess, wgsl};
 use kernelyard_core::document::Document;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::DType;
@@ -34,7 +36,7 @@ pub(super) fn names(source: &ShaderSource) -> impl Iterator<Item = &str> {
 }
 
 fn documents(source: &ShaderSource) -> impl Iterator<Item = (&String, &Document)> {
-    source.documents.iter().chain(&source.glsl.headers)
+    source.documents.iter().chain(source.included())
 }
 
 fn declared(document: &Document) -> impl Iterator<Item = &str> {
@@ -56,7 +58,7 @@ fn read(
         let (module, found) = match source.language {
             Language::Glsl => in_glsl(source, path, &document.text, name)?,
             _ => {
-                let module = wgsl::parse(&document.text)?;
+                let module = in_wgsl(source, document, name)?;
                 let found = module
                     .types
                     .iter()
@@ -74,6 +76,36 @@ fn read(
     try_with_stack_for(document.text.len(), find).map_err(|(span, why)| match span.to_range() {
         Some(range) => document.error(range, why),
         None => Error::kernel(why).at(&document.name),
+    })
+}
+
+/// A file that needs the preprocessor cannot be parsed as it is. Then only the struct is, with the
+/// declarations that it names.
+fn in_wgsl(source: &ShaderSource, document: &Document, name: &str) -> Result<Module, Fault> {
+    let fault = match wgsl::parse(&document.text) {
+        Err(fault) if source.wgsl.has_directives || !source.wgsl.undeclared.is_empty() => fault,
+        outcome => return outcome,
+    };
+    let mut declared = HashMap::new();
+    for file in [document].into_iter().chain(documents(source).map(|(_, it)| it)) {
+        for (name, place) in preprocess::declarations(&file.text) {
+            declared.entry(name).or_insert(&file.text[place]);
+        }
+    }
+    let is_type_or_size =
+        |text: &&str| ["struct", "alias", "const"].iter().any(|it| text.starts_with(it));
+    let (mut text, mut wanted) = (String::new(), vec![name]);
+    while let Some(name) = wanted.pop() {
+        if let Some(declaration) = declared.remove(name).filter(is_type_or_size) {
+            text += &(preprocess::without_paths(declaration) + "\n");
+            wanted.extend(tokens(Language::Wgsl, declaration).map(|token| token.text));
+        }
+    }
+    wgsl::parse(&text).map_err(|(_, why)| {
+        if !source.wgsl.has_directives {
+            return fault;
+        }
+        (Span::UNDEFINED, format!("`{name}` is read with no macros or conditions: {why}"))
     })
 }
 

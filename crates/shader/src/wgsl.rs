@@ -7,6 +7,7 @@ use naga::{AddressSpace, Expression, Function, Module, ShaderStage, Span};
 use super::complexity;
 use super::fault::{Fault, with_suggestion};
 use super::memory::Memory;
+use super::preprocess::original_names;
 use super::stack::try_with_stack_for;
 use super::tokens::words;
 use kernelyard_core::kernel::Feature;
@@ -23,8 +24,12 @@ pub fn read_wgsl(text: &str) -> Result<(Module, ModuleInfo), Fault> {
 pub(super) fn parse(text: &str) -> Result<Module, Fault> {
     const ABOUT_NAMES: [&str; 3] = ["no definition", "invalid field", "unknown "];
 
+    /// Other compilers need it. naga has subgroups without it, and refuses it.
+    const SUBGROUPS: &str = "enable subgroups;";
+
     complexity::check(text)?;
-    naga::front::wgsl::parse_str(text).map_err(|error| {
+    let blanked = text.replace(SUBGROUPS, &" ".repeat(SUBGROUPS.len()));
+    naga::front::wgsl::parse_str(&blanked).map_err(|error| {
         let notes = error.notes().map(|note| format!(" ({})", note.trim_end_matches('.')));
         let message = error.message().to_owned() + &String::from_iter(notes);
         let span = error.labels().next().map_or(Span::UNDEFINED, |(span, _)| span);
@@ -35,6 +40,17 @@ pub(super) fn parse(text: &str) -> Result<Module, Fault> {
             _ => (span, message),
         }
     })
+}
+
+/// Parses what the preprocessor has made. An imported variable is bound by the name that its own file
+/// gives it, and an imported entry point is none.
+pub(super) fn parse_linked(text: &str) -> Result<Module, Fault> {
+    let mut module = parse(text)?;
+    module.entry_points.retain(|entry| entry.name == original_names(&entry.name));
+    let variables = module.global_variables.iter_mut().map(|(_, it)| &mut it.name);
+    let overrides = module.overrides.iter_mut().map(|(_, it)| &mut it.name);
+    variables.chain(overrides).flatten().for_each(|name| *name = original_names(name));
+    Ok(module)
 }
 
 pub(super) fn validate(module: &Module, capabilities: Capabilities) -> Result<ModuleInfo, Fault> {

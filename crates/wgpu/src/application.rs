@@ -101,7 +101,8 @@ impl Application {
         let submitted = capture_errors(&self.device, || {
             let mut encoder = self.device.create_command_encoder(&Default::default());
             let state = wgpu::BufferUses::STORAGE_READ_ONLY;
-            let buffer = handle.downcast_ref().map(|buffer| wgpu::BufferTransition { buffer, state });
+            let buffer =
+                handle.downcast_ref().map(|buffer| wgpu::BufferTransition { buffer, state });
             encoder.transition_resources(buffer.into_iter(), std::iter::empty());
             self.queue.submit([encoder.finish()])
         });
@@ -109,7 +110,8 @@ impl Application {
             self.check_alive()?;
         }
         submitted.map(drop).map_err(|error| {
-            let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+            let causes =
+                std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
             let cause = causes.last().map(ToString::to_string).unwrap_or_default();
             Error::call(format!("wgpu cannot use it: {cause}")).with_source(error)
         })

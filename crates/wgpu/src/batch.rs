@@ -163,10 +163,13 @@ impl Batch {
             self.pass = None;
         }
         let mut pass = self.pass.take().unwrap_or_else(|| self.begin(interval, true, true));
-        for Launch { pipeline, group, workgroups: [x, y, z] } in launches {
+        for Launch { pipeline, group, workgroups: [x, y, z], indirect } in launches {
             pass.set_pipeline(pipeline);
             pass.set_bind_group(0, group, &[]);
-            pass.dispatch_workgroups(*x, *y, *z);
+            match indirect {
+                None => pass.dispatch_workgroups(*x, *y, *z),
+                Some(counts) => pass.dispatch_workgroups_indirect(counts, 0),
+            }
         }
         if interval.is_none() {
             self.pass = Some(pass);

@@ -61,7 +61,7 @@ fn blit(
     (pipeline.clone(), smallvec![words_of(buffer), range, source], [workgroups, 1, 1])
 }
 
-fn words_of(buffer: &BufferRange) -> Argument<BufferRange> {
+pub(super) fn words_of(buffer: &BufferRange) -> Argument<BufferRange> {
     let extent = Extent { fixed: 0, stride: 4 };
     Argument::Buffer { buffer: buffer.clone(), bytes: 0..buffer.len, extent }
 }

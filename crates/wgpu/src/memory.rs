@@ -3,18 +3,18 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use smallvec::SmallVec;
-use wgpu::BufferUsages;
+use smallvec::{SmallVec, smallvec};
+use wgpu::{BufferBindingType, BufferUsages};
 
 use super::application::buffer_of;
-use super::blit::Blitter;
+use super::blit::{Blitter, words_of};
 use super::error_scope::allocate;
 use super::gpu::Ownership;
 use super::pipeline::{BufferRange, Launch, Pipeline};
 use kernelyard_core::device::{Allocator, Buffers};
 use kernelyard_core::error::Result;
 use kernelyard_core::shared::Region;
-use kernelyard_shader::{Argument, Arguments, Encoder};
+use kernelyard_shader::{Argument, Arguments, Encoder, TOO_MANY_WORKGROUPS};
 
 /// How many uniform buffers are cached. A scalar that changes with every job would otherwise pile
 /// them up.
@@ -45,6 +45,8 @@ pub(super) struct Binder {
     alignment: usize,
     blitter: Blitter,
     error_flags: wgpu::Buffer,
+    /// The pipeline that checks the counts of indirect dispatches, and the buffer that it puts them in.
+    indirect: Option<(Pipeline, wgpu::Buffer)>,
     /// Keyed by their contents, and never written again.
     uniforms: HashMap<Vec<u8>, wgpu::Buffer>,
     /// Bind groups keep their buffers alive, so this is cleared whenever a buffer is dropped.
@@ -65,8 +67,33 @@ impl Binder {
                 (STORAGE | FOR_DRAWING, alignment as usize)
             }
         };
-        let (blitter, (uniforms, bind_groups)) = (Blitter::new(&device)?, Default::default());
-        Ok(Self { device, queue, usage, alignment, blitter, error_flags, uniforms, bind_groups })
+        let (blitter, (indirect, uniforms, bind_groups)) =
+            (Blitter::new(&device)?, Default::default());
+        Ok(Self {
+            device,
+            queue,
+            usage,
+            alignment,
+            blitter,
+            error_flags,
+            indirect,
+            uniforms,
+            bind_groups,
+        })
+    }
+
+    fn indirect(&mut self) -> Result<(Pipeline, wgpu::Buffer)> {
+        if let Some(known) = &self.indirect {
+            return Ok(known.clone());
+        }
+        let max = self.device.limits().max_compute_workgroups_per_dimension;
+        let constants = [("MAX_WORKGROUPS", max.into()), ("FLAG", TOO_MANY_WORKGROUPS.into())];
+        let types = [false, false, true].map(|read_only| BufferBindingType::Storage { read_only });
+        let source = include_str!("indirect.wgsl");
+        let pipeline = Pipeline::from_wgsl(&self.device, source, &constants, types)?;
+        let usage = BufferUsages::STORAGE | BufferUsages::INDIRECT;
+        let buffer = allocate(&self.device, size_of::<[u32; 4]>() as u64, usage, false)?;
+        Ok(self.indirect.insert((pipeline, buffer)).clone())
     }
 
     /// A read-only buffer with these contents.
@@ -147,14 +174,31 @@ impl Encoder for Binder {
             Argument::ErrorFlags => Ok(BufferRange::all(&self.error_flags)),
         });
         let key = (pipeline.layout.clone(), ranges.collect::<Result<_>>()?);
+        let launch =
+            |group| Launch { pipeline: pipeline.raw.clone(), group, workgroups, indirect: None };
         if let Some(group) = self.bind_groups.get(&key) {
-            return Ok(Launch { pipeline: pipeline.raw.clone(), group: group.clone(), workgroups });
+            return Ok(launch(group.clone()));
         }
         if self.bind_groups.len() == MAX_BIND_GROUPS {
             self.bind_groups.clear();
         }
         let group = pipeline.bind(&self.device, &key.1)?;
         self.bind_groups.insert(key, group.clone());
-        Ok(Launch { pipeline: pipeline.raw.clone(), group, workgroups })
+        Ok(launch(group))
+    }
+
+    fn dispatch_indirect(
+        &mut self,
+        pipeline: &Pipeline,
+        arguments: Arguments<BufferRange>,
+        counts: Argument<BufferRange>,
+    ) -> Result<[Launch; 2]> {
+        let (check, checked) = self.indirect()?;
+        let given = smallvec![words_of(&BufferRange::all(&checked)), Argument::ErrorFlags, counts];
+        let check = self.dispatch(&check, given, [1; 3])?;
+        Ok([
+            check,
+            Launch { indirect: Some(checked), ..self.dispatch(pipeline, arguments, [0; 3])? },
+        ])
     }
 }

@@ -20,6 +20,8 @@ pub(super) struct Launch {
     pub pipeline: wgpu::ComputePipeline,
     pub group: wgpu::BindGroup,
     pub workgroups: [u32; 3],
+    /// In place of `workgroups`, the buffer that holds them.
+    pub indirect: Option<wgpu::Buffer>,
 }
 
 /// Some of a buffer's bytes: those that hold a tensor, or those that a shader sees.

@@ -286,6 +286,7 @@ impl Checker<'_> {
         };
         let limit =
             self.runtime.core.context.settings.max_trial.as_secs_f64().max(MIN_RUN_LIMIT_SECONDS);
+        let is_with_itself = Arc::ptr_eq(reference.kernel.template(), candidate.kernel.template());
         let comparison = ComparisonSpec { reference, candidate, second: None, limit };
         let owned = comparison.clone();
         let test = move |mut verifier: Verifier| async move {
@@ -302,6 +303,9 @@ impl Checker<'_> {
         };
         Ok(match self.runtime.run_comparison(&comparison, test).await? {
             Ok(finding) => finding,
+            Err(Verdict::Wrong(why)) if is_with_itself && !why.contains("unwritten") => {
+                Comparison::Wrong(why + &scatter_advice(problem).unwrap_or_default())
+            }
             Err(Verdict::Wrong(why) | Verdict::Failed(why)) => Comparison::Wrong(why),
             Err(Verdict::Inconclusive(error)) if error.kind() == ErrorKind::Kernel => {
                 Comparison::Wrong(error.to_string())
@@ -334,4 +338,14 @@ impl Checker<'_> {
         }
         runnable.next()
     }
+}
+
+/// What to add if a reference has disagreed with itself, and may be a scatter.
+fn scatter_advice(problem: &Problem) -> Option<String> {
+    let indices = problem.operation().tensors().iter().find(|arg| arg.may_repeat())?;
+    Some(format!(
+        ". The reference disagrees with itself, as a scatter does whose indices repeat. \
+         If it is one, give `{}` `data = \"distinct\"`",
+        indices.name
+    ))
 }

@@ -58,7 +58,8 @@ pub(in crate::runtime) fn merge(all: &[Alias<'_>]) -> Result<Vec<(usize, Tensor)
     let (mut rest, mut replacements) = (&spans[..], Vec::new());
     while let Some((_, first)) = rest.first() {
         let (mut union, mut count) = (first.bytes.clone(), 1);
-        while let Some((_, next)) = rest.get(count).filter(|it| it.1.overlaps(first.space, &union)) {
+        while let Some((_, next)) = rest.get(count).filter(|it| it.1.overlaps(first.space, &union))
+        {
             (union.end, count) = (union.end.max(next.bytes.end), count + 1);
         }
         let (group, later) = rest.split_at(count);

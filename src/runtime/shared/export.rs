@@ -104,7 +104,8 @@ impl Tensor {
             stream: handle.into(),
         });
         if shared.home.gpu() != home.gpu() {
-            let place = shared.home.gpu().map_or("the host", |it| &runtime.all_devices()[it.0].name);
+            let place =
+                shared.home.gpu().map_or("the host", |it| &runtime.all_devices()[it.0].name);
             return Err(Error::call(format!("the tensor is shared on {place}, and cannot move")));
         }
         stream.store(handle, Ordering::Relaxed);

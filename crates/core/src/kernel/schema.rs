@@ -23,6 +23,8 @@ pub(super) type BindTable = IndexMap<String, Spanned<BindEntry>>;
 pub struct FileTable {
     pub operation: Spanned<OperationKey>,
     #[serde(default)]
+    pub modules: Vec<String>,
+    #[serde(default)]
     pub kernel: Vec<KernelTable>,
     #[serde(default)]
     pub elementwise: IndexMap<String, Spanned<String>>,
@@ -136,6 +138,7 @@ pub struct KernelTable {
     pub entry: Option<Spanned<String>>,
     #[serde(default)]
     pub workgroups: Vec<Formula>,
+    pub indirect: Option<Spanned<String>>,
     pub arguments: Option<Vec<Formula>>,
     pub workgroup_size: Option<Vec<Formula>>,
     pub shared_bytes: Option<Formula>,
@@ -178,6 +181,7 @@ impl KernelTable {
             when: Vec::new(),
             entry: None,
             workgroups: Vec::new(),
+            indirect: None,
             arguments: None,
             workgroup_size: None,
             shared_bytes: None,
@@ -235,8 +239,17 @@ pub struct PassTable {
     pub arguments: Option<Vec<Formula>>,
     pub workgroup_size: Option<Vec<Formula>>,
     pub shared_bytes: Option<Formula>,
-    pub repeat: Option<Formula>,
+    pub indirect: Option<Spanned<String>>,
+    pub repeat: Option<Spanned<RepeatEntry>>,
+    pub swap: Option<[Spanned<String>; 2]>,
     pub bind: BindTable,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "expected an expression, or a table of counters with one each")]
+pub enum RepeatEntry {
+    Times(Value),
+    Loops(IndexMap<String, Value>),
 }
 
 #[derive(Clone, Deserialize)]

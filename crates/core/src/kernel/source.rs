@@ -133,6 +133,8 @@ pub struct Buffer<'a> {
     pub layout: Arc<Layout>,
     /// The length of its last axis, where the signature gives a number.
     pub row: Option<usize>,
+    /// See [`TensorArg::may_repeat`](super::TensorArg::may_repeat).
+    pub may_repeat: bool,
 }
 
 /// An entry of a `bind` table.

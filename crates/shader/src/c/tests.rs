@@ -22,12 +22,13 @@ fn shader(declarations: &str, body: &str) -> Shader {
         @compute @workgroup_size(40) fn main() {{ {body} }}"
     );
     let read = |name: &str| Ok(Contents { name: name.into(), bytes: text.clone().into() });
-    let source = ShaderSource::load("k.wgsl", false, read).unwrap();
+    let source = ShaderSource::load("k.wgsl", false, &[], read).unwrap();
     let buffers = [("x", Access::Read), ("out", Access::ReadWrite)].map(|(name, access)| Buffer {
         name,
         access,
         layout: Arc::new(DType::U32.into()),
         row: None,
+        may_repeat: false,
     });
     let (scope, table) = Default::default();
     let links = BindingContext {

@@ -45,6 +45,7 @@ fn a_module_that_is_bound_clamped_guarded_and_watched_is_valid_for_vulkan() {
             access,
             layout: std::sync::Arc::new(DType::F32.into()),
             row: None,
+            may_repeat: false,
         };
         let buffers = [buffer("0.0", Access::Read), buffer("0.1", Access::Write)];
         let links = BindingContext {
@@ -56,7 +57,7 @@ fn a_module_that_is_bound_clamped_guarded_and_watched_is_valid_for_vulkan() {
             table: &Default::default(),
         };
         let mut shader =
-            reflect(&ShaderSource::load("k.spv", false, read).unwrap(), None, &links).unwrap();
+            reflect(&ShaderSource::load("k.spv", false, &[], read).unwrap(), None, &links).unwrap();
         shader.guard_loops(2);
         shader.watch_loops();
         let Code::Spirv(code) = shader.code else { panic!("it was translated") };

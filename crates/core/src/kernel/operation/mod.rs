@@ -177,6 +177,13 @@ impl TensorArg {
         }
     }
 
+    /// Whether it is an input that could hold indices, and whose generated values may repeat.
+    #[doc(hidden)]
+    pub fn may_repeat(&self) -> bool {
+        let is_index = |dtype: &DType| matches!(dtype, DType::I32 | DType::U32 | DType::I64);
+        self.access == Access::Read && self.data.is_none() && self.dtypes.iter().all(is_index)
+    }
+
     pub(super) fn is_present(&self, frame: &[Value]) -> bool {
         self.presence.is_none_or(|slot| frame[slot] == Value::Bool(true))
     }

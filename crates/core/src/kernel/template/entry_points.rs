@@ -32,12 +32,14 @@ impl KernelTemplate {
             access: arg.access,
             layout: arg.typed.layout(frame),
             row: arg.constant_row(),
+            may_repeat: arg.may_repeat(),
         });
         let scratch = self.scratch.iter().map(|scratch| Buffer {
             name: &scratch.name,
             access: Access::ReadWrite,
             layout: scratch.typed.layout(frame),
             row: None,
+            may_repeat: false,
         });
         let buffers = Vec::from_iter(tensors.chain(scratch));
         let entries = self.passes().iter().map(|pass| {
@@ -54,7 +56,9 @@ impl KernelTemplate {
         let entries: Vec<_> = entries.collect::<Result<_>>()?;
         for (position, arg) in self.operation.tensors().iter().enumerate() {
             let is_written = self.call.as_ref().is_some_and(|call| call.binds(position));
-            check_access(position, arg, frame, &entries, is_written)?;
+            let is_swapped = |pass: &Pass| pass.control.swap.is_some_and(|[it, _]| it == position);
+            let is_swapped = self.passes().iter().any(is_swapped);
+            check_access(position, arg, frame, &entries, is_written, is_swapped)?;
         }
         Ok(entries)
     }
@@ -126,8 +130,7 @@ impl KernelTemplate {
         }
         let bound = || self.passes().iter().flat_map(Pass::bound);
         let of_binds = bound().flat_map(Bound::values);
-        let of_passes =
-            self.passes().iter().flat_map(|pass| pass.workgroups.iter().chain(&pass.repeat));
+        let of_passes = self.passes().iter().flat_map(Pass::launch_formulas);
         let of_scratch = self.scratch.iter().flat_map(|scratch| &scratch.shape);
         let calls = self.passes().iter().flat_map(|pass| &pass.call);
         let of_calls = calls.flat_map(|it| it.workgroup_size.iter().chain([&it.shared_bytes]));
@@ -147,6 +150,7 @@ impl KernelTemplate {
             |slot: Option<usize>| slot.is_some_and(|slot| constrained.contains(&slot));
         let is_bound = |position: usize| {
             bound().any(|bound| matches!(*bound, Bound::Buffer(other) if other == position))
+                || self.passes().iter().any(|pass| pass.control.indirect == Some(position))
         };
         let parameters = self.parameters.iter().map(|parameter| ("parameter", &parameter.name));
         let scalars = self
@@ -190,6 +194,7 @@ fn check_access(
     frame: &[Value],
     entries: &[Box<dyn EntryPoint>],
     mut written: bool,
+    is_swapped: bool,
 ) -> Result<()> {
     let name = &arg.name;
     for entry in entries {
@@ -220,6 +225,7 @@ fn check_access(
         && arg.access.writes()
         && arg.is_present(frame)
         && !written
+        && !is_swapped
     {
         return Err(Error::kernel(format!(
             "the shader never writes `{name}`, but its `access` says that it is an output"

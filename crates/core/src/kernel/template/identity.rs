@@ -70,10 +70,16 @@ impl KernelTemplate {
     }
 
     fn encode_pass(&self, pass: &Pass) -> Encoded {
-        let Pass { source, entry, workgroups, repeat, bind, call } = pass;
+        let Pass { source, entry, workgroups, repeat, control, bind, call } = pass;
         let bound = |bound| self.encode_bound(bound);
         let bind = map(bind.iter().map(|(key, entry)| (key.as_str(), bound(entry))));
-        let common = tuple("", &[&source.fingerprint(), entry, workgroups, repeat, &bind]);
+        let mut common = tuple("", &[&source.fingerprint(), entry, workgroups, repeat, &bind]);
+        if !control.is_plain() {
+            let loops = map(control.loops.iter().map(|(slot, it)| (self.scope.name(*slot), it)));
+            let buffer = |position| self.encode_bound(&Bound::Buffer(position));
+            let swap = Vec::from_iter(control.swap.into_iter().flatten().map(buffer));
+            common = tuple("", &[&common, &loops, &swap, &control.indirect.map(buffer)]);
+        }
         let Some(CCall { arguments, workgroup_size: [x, y, z], shared_bytes, options }) = call
         else {
             return common;

@@ -16,13 +16,19 @@ const MAX_C_WORKGROUPS: usize = i32::MAX as usize;
 pub struct Dispatch<'a> {
     pub pass: usize,
     pub workgroups: [u32; 3],
+    /// In place of `workgroups`, the position of the tensor that holds them.
+    pub indirect: Option<usize>,
+    /// The positions of two tensors that each take the other's place in this dispatch.
+    pub swapped: Option<[usize; 2]>,
+    /// If set, the first of these tensors must be given the second's contents afterwards.
+    pub copied_back: Option<[usize; 2]>,
     /// The value of each name in this dispatch.
     pub frame: &'a [Value],
 }
 
 impl Pass {
     pub(super) fn depends_on_job(&self, scope: &Scope) -> bool {
-        let slots = self.workgroups.iter().chain(&self.repeat).flat_map(|formula| formula.slots());
+        let slots = self.launch_formulas().flat_map(Expression::slots);
         slots.map(|slot| scope.known(slot)).any(|known| known == Known::PerJob)
     }
 }
@@ -62,6 +68,12 @@ impl ComputeKernel {
             .chain(self.template.scratch.iter().map(|scratch| &scratch.name))
             .nth(position)
             .map_or("", String::as_str)
+    }
+
+    /// Where a run has the buffer at a position. A guarded kernel has its counter before its scratch.
+    fn bound_position(&self, position: usize) -> usize {
+        position
+            + usize::from(self.is_guarded && position >= self.problem.operation().tensors().len())
     }
 
     /// The total workgroups in a job's dispatches. `None` if its launch sizes cannot be computed.
@@ -108,8 +120,18 @@ impl ComputeKernel {
                     Error::call(repeat.error(&frame, &complaint))
                 })?;
             }
+            let mut turns = Vec::new();
+            if !pass.control.loops.is_empty() {
+                turns = pass.control.turns(&mut frame, &mut left)?;
+                times = turns.len();
+            }
+            let indirect = pass.control.indirect.map(|it| self.bound_position(it));
+            let swap = pass.control.swap.map(|pair| pair.map(|it| self.bound_position(it)));
             for index in 0..times {
                 frame[index_slot] = index.into();
+                if let Some(counters) = turns.get(index) {
+                    pass.control.set(counters, &mut frame);
+                }
                 let mut workgroups = [1; 3];
                 for (axis, formula) in pass.workgroups.iter().enumerate() {
                     let limit =
@@ -124,7 +146,11 @@ impl ComputeKernel {
                     }
                     workgroups[axis] = wanted as u32;
                 }
-                visit(Dispatch { pass: position, workgroups, frame: &frame })?;
+                let is_odd = index % 2 == 1;
+                let swapped = if is_odd { swap } else { None };
+                let copied_back = if !is_odd && index + 1 == times { swap } else { None };
+                let (pass, frame) = (position, &frame[..]);
+                visit(Dispatch { pass, workgroups, indirect, swapped, copied_back, frame })?;
             }
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! A template: one implementation, with its parameters still open.
 
+mod control;
 mod entry_points;
 mod identity;
 mod jobs;
@@ -25,6 +26,7 @@ use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Lim
 use super::{CodeKind, Problem, Target, Value};
 use crate::error::{Error, Result, suggest};
 use crate::view::ViewKind;
+use control::Control;
 use library_call::LibraryCall;
 use strides::StridedArg;
 use support::Requirements;
@@ -52,6 +54,7 @@ pub(super) struct Pass {
     entry: Option<String>,
     workgroups: Vec<Expression>,
     repeat: Option<Expression>,
+    control: Control,
     bind: IndexMap<String, Bound>,
     call: Option<CCall>,
 }
@@ -60,6 +63,12 @@ impl Pass {
     /// The entries of its `bind` table, and its positional arguments.
     fn bound(&self) -> impl Iterator<Item = &Bound> {
         self.bind.values().chain(self.call.iter().flat_map(|call| &call.arguments))
+    }
+
+    /// The expressions that say how many workgroups it has, and how often it runs.
+    fn launch_formulas(&self) -> impl Iterator<Item = &Expression> {
+        let loops = self.control.loops.iter().map(|(_, times)| times);
+        self.workgroups.iter().chain(&self.repeat).chain(loops)
     }
 
     /// Whether its `entry` is a C++ template's instance that has this name among its arguments.
@@ -92,8 +101,8 @@ pub struct KernelTemplate {
     reduced_precision: Option<DType>,
     call: Option<LibraryCall>,
     pub(super) code: Code,
-    /// The operation's names, the built-in ones, those of strides, the parameters, then what is
-    /// derived.
+    /// The operation's names, the built-in ones, those of strides, the parameters, what is derived,
+    /// then the counters of loops.
     pub(super) scope: Scope,
     pub(super) strides: Vec<StridedArg>,
     parameters: Vec<Parameter>,
@@ -350,9 +359,11 @@ impl KernelTemplate {
             waiting.extract_if(.., is_ready).try_for_each(|condition| condition.require(&frame))?;
             match derived.next() {
                 Some(formula) => frame.push(formula.value(&frame)?),
-                None => return Ok(frame),
+                None => break,
             }
         }
+        frame.resize(self.scope.names().len(), Value::Int(0));
+        Ok(frame)
     }
 
     /// Its operation's signature, at the revision that it is written for.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use toml::Spanned;
 
+use super::control::{Control, declare_counters};
 use super::jobs::Job;
 use super::{Code, KernelTemplate, LibraryCall, Parameter, ParameterType};
 use super::{Pass, Scratch, Space, StridedArg};
@@ -15,7 +16,8 @@ use crate::kernel::expression::{Expression, Known, Scope, is_name};
 use crate::kernel::function::Function;
 use crate::kernel::library::{ALGORITHM, DEFAULT_ALGORITHM};
 use crate::kernel::operation::{TypeVariable, Typed, either};
-use crate::kernel::schema::{BindEntry, CallTable, Formula, JobTable, KernelTable, PassTable};
+use crate::kernel::schema::{BindEntry, CallTable, Formula, JobTable, KernelTable};
+use crate::kernel::schema::{PassTable, RepeatEntry};
 use crate::kernel::source::{Bound, CCall, Source, Structs};
 use crate::kernel::target::with_built_ins;
 use crate::kernel::{CodeKind, Fingerprint, Implementations, Operation, Target, Value};
@@ -126,6 +128,7 @@ impl Reader<'_> {
                 .declare(name, Known::Early)
                 .map_err(|why| self.file.error(formula.span(), why))?;
         }
+        declare_counters(table, &mut self.scope, self.file)?;
         let conditions = self.formulas(&table.when, Known::Early)?;
         let scratch = self.scratch(&parameters)?;
         let call = table.call.as_ref().map(|call| self.library_call(call, &scratch)).transpose()?;
@@ -316,12 +319,14 @@ impl Reader<'_> {
 
     fn code(&self, scratch: &[Scratch]) -> Result<Code> {
         let KernelTable { source, function, entry, workgroups, bind, pass, .. } = self.table;
+        let is_launched =
+            entry.is_some() || !workgroups.is_empty() || self.table.indirect.is_some();
         if !self.table.jobs.is_empty() {
             return self.jobs(scratch);
         }
         if function.is_some() || self.table.external.is_some() {
             self.refuse_c_keys(&PassTable::default())?;
-            let has_launch = entry.is_some() || !workgroups.is_empty() || !pass.is_empty();
+            let has_launch = is_launched || !pass.is_empty();
             if source.is_some() || has_launch || !bind.is_empty() || !scratch.is_empty() {
                 let kind = if function.is_some() { "a `function`" } else { "an `external` kernel" };
                 return Err(self.kernel_error(format!(
@@ -349,7 +354,7 @@ impl Reader<'_> {
         if self.table.call.is_some() && source.is_none() && pass.is_empty() {
             return Ok(Code::Passes(Vec::new()));
         }
-        if !pass.is_empty() && (entry.is_some() || !workgroups.is_empty()) {
+        if !pass.is_empty() && is_launched {
             return Err(self.kernel_error(
                 "with passes, `entry` and `workgroups` go in each `[[kernel.pass]]`",
             ));
@@ -357,6 +362,7 @@ impl Reader<'_> {
         let only = PassTable {
             entry: entry.clone(),
             workgroups: workgroups.clone(),
+            indirect: self.table.indirect.clone(),
             ..Default::default()
         };
         let only = [Spanned::new(self.table.name.span(), only)];
@@ -378,10 +384,12 @@ impl Reader<'_> {
             .as_ref()
             .or(self.table.source.as_ref())
             .ok_or_else(|| fail("a kernel needs either `source` or `function`"))?;
-        if !(1..=3).contains(&workgroups.len()) {
-            return Err(fail("a shader needs one to three `workgroups`"));
-        }
         let buffers = self.buffers(scratch);
+        let tensors = (self.operation.tensors(), &buffers[..]);
+        let control = Control::parse(table.get_ref(), tensors, &self.scope, self.file)?;
+        if !matches!((workgroups.len(), control.indirect), (1..=3, None) | (0, Some(_))) {
+            return Err(fail("a shader needs one to three `workgroups`, or else `indirect`"));
+        }
         let bind = self
             .table
             .bind
@@ -390,6 +398,9 @@ impl Reader<'_> {
             .map(|(key, entry)| Ok((key.clone(), self.bound(entry, &buffers)?)));
         let source = &self.context.sources[&(path.to_string(), self.table.template != Some(false))];
         let call = if source.kind().is_c() {
+            if control.swap.is_some() || control.indirect.is_some() {
+                return Err(fail("`swap` and `indirect` are for shaders"));
+            }
             Some(self.call(table, source.kind(), &buffers)?)
         } else {
             self.refuse_c_keys(table.get_ref())?;
@@ -400,10 +411,14 @@ impl Reader<'_> {
             call,
             entry: entry.as_ref().map(Spanned::to_string),
             workgroups: self.formulas(workgroups, Known::PerDispatch)?,
-            repeat: repeat
-                .as_ref()
-                .map(|formula| self.scope.read(formula, self.file, Known::PerJob))
-                .transpose()?,
+            repeat: match repeat.as_ref().map(|entry| (entry.span(), entry.get_ref())) {
+                Some((span, RepeatEntry::Times(times))) => {
+                    let formula = Spanned::new(span, times.clone());
+                    Some(self.scope.read(&formula, self.file, Known::PerJob)?)
+                }
+                _ => None,
+            },
+            control,
             bind: bind.collect::<Result<IndexMap<_, _>>>()?,
         })
     }

@@ -84,6 +84,11 @@ impl KernelTemplate {
         if !self.backends.is_empty() && !self.backends.contains(&backend) {
             return Err(Error::call(format!("its `backends` do not include {backend}")));
         }
+        if backend.needs_translation()
+            && self.passes().iter().any(|it| it.control.indirect.is_some())
+        {
+            return Err(Error::call(format!("{backend} has no `indirect`; use a wgpu device")));
+        }
         let found = self.requirements.iter().find(|it| it.types == types);
         let mut needed = self.features.clone();
         needed.extend(found.iter().flat_map(|it| &it.features));
