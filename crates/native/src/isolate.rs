@@ -142,6 +142,9 @@ fn request<A: Api>(
                 extent,
             }),
             Resource::ErrorFlags => Ok(Argument::ErrorFlags),
+            Resource::Texture { .. } | Resource::Sampler(_) => {
+                Err(Error::kernel("C has no textures"))
+            }
         });
         let call = pipelines[dispatch.pass]
             .call(arguments.collect::<Result<_>>()?, dispatch.workgroups)?;

@@ -122,6 +122,9 @@ impl<A: Api> Encoder for Binder<A> {
                     (extent.last_index(bytes.len()), Slice { buffer, bytes })
                 }
                 Argument::ErrorFlags => ((FLAG_BYTES / WORD - 1) as u32, self.error_flags()),
+                Argument::Texture(_) | Argument::Sampler(_) => {
+                    return Err(Error::kernel("this device has no textures"));
+                }
                 Argument::Values(bytes) => {
                     parameters.push(Parameter::Value(bytes.into_vec()));
                     continue;

@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use naga::front::Typifier;
 use naga::proc::ResolveContext;
 use naga::{AtomicFunction, Block, Expression, Function, GlobalVariable, Handle, Module};
-use naga::{Span, Statement, Type, TypeInner};
+use naga::{ImageClass, Span, Statement, StorageAccess, Type, TypeInner};
 
-use super::bind::{self, Binding, Resource};
+use super::bind::{self, Binding};
 use super::layout;
 use kernelyard_core::kernel::source::{BindingContext, Use};
 
@@ -82,7 +82,7 @@ pub(super) fn uses(
     place: impl Fn(Span) -> String,
 ) -> Vec<Use> {
     let describe = |((binding, effect), (span, _)): ((&Binding, Effect), (Span, String))| {
-        let Resource::Buffer { position, .. } = binding.resource else { return None };
+        let position = binding.position()?;
         let access = links.buffers[position].access;
         let written_input =
             if effect.stores && !access.writes() { Some(place(span)) } else { None };
@@ -93,6 +93,12 @@ pub(super) fn uses(
 }
 
 pub(super) fn effect(module: &Module, variable: Handle<GlobalVariable>) -> Effect {
+    if let TypeInner::Image { class, .. } = module.types[module.global_variables[variable].ty].inner
+    {
+        let stores = matches!(class, ImageClass::Storage { access, .. } if access.contains(StorageAccess::STORE));
+        let read = Effect::read(module.global_variables.get_span(variable));
+        return if stores { Effect::STORE } else { read };
+    }
     // naga lists each function after those that it calls, so their effects are known by then.
     let mut callees = Vec::new();
     for (_, function) in module.functions.iter() {

@@ -9,11 +9,13 @@ use naga::{Span, StorageAccess, Type, TypeInner};
 use super::encode::Bytes;
 use super::fault::Fault;
 use super::layout;
+use super::texture::TextureVariable;
 use super::uniform::{self, AccessedMembers};
 use kernelyard_core::error::{Error, Result, suggest};
 use kernelyard_core::kernel::dtype::{Field, Layout};
 use kernelyard_core::kernel::expression::Expression;
 use kernelyard_core::kernel::source::{BindingContext, Bound, Buffer};
+use kernelyard_core::kernel::texture::Sampler;
 use kernelyard_core::kernel::{DType, Value};
 
 pub struct Binding {
@@ -24,7 +26,21 @@ pub struct Binding {
 
 impl Binding {
     pub fn is_writable(&self) -> bool {
-        matches!(self.space, AddressSpace::Storage { access } if access.contains(StorageAccess::STORE))
+        match (&self.resource, self.space) {
+            (Resource::Texture { variable, .. }, _) => variable.is_writable(),
+            (_, AddressSpace::Storage { access }) => access.contains(StorageAccess::STORE),
+            _ => false,
+        }
+    }
+
+    /// The position of its tensor, if it takes one.
+    pub(super) fn position(&self) -> Option<usize> {
+        match self.resource {
+            Resource::Buffer { position, .. } | Resource::Texture { position, .. } => {
+                Some(position)
+            }
+            _ => None,
+        }
     }
 }
 
@@ -34,6 +50,12 @@ pub enum Resource {
         position: usize,
         extent: Extent,
     },
+    /// A tensor that it takes as a texture.
+    Texture {
+        position: usize,
+        variable: TextureVariable,
+    },
+    Sampler(Sampler),
     Values(Values),
     /// The device's error flags. The shader sets the first word if the driver cut a loop short.
     ErrorFlags,
@@ -211,7 +233,18 @@ pub(super) fn variables(
         binding(module, variable, ambiguous, links, accessed)
             .map_err(|message| (module.global_variables.get_span(handle), message))
     };
-    resources(module).map(bind).collect()
+    let bindings: Vec<Binding> = resources(module).map(bind).collect::<Result<_, _>>()?;
+    for (binding, (span, name)) in bindings.iter().zip(declared(module)) {
+        if let Resource::Texture { position, variable } = binding.resource
+            && variable.is_writable()
+            && bindings.iter().filter(|other| other.position() == Some(position)).count() > 1
+        {
+            let why =
+                format!("`{name}` is a texture that is written, so no other variable can be it");
+            return Err((span, why));
+        }
+    }
+    Ok(bindings)
 }
 
 const READ_ONLY: AddressSpace = AddressSpace::Storage { access: StorageAccess::LOAD };
@@ -228,12 +261,12 @@ fn binding(
     let name = &names[0];
     let position = match links.bound(&names) {
         Some(&Bound::Buffer(position)) => Some(position),
-        Some(Bound::Values(_)) => None,
+        Some(_) => None,
         None => names
             .iter()
             .find_map(|name| links.buffers.iter().position(|buffer| buffer.name == name)),
     };
-    let extent = extent(module, variable.ty);
+    let (extent, ty) = (extent(module, variable.ty), &module.types[variable.ty].inner);
     let values = |space| {
         let members = uniform::expressions(module, variable, &names, links, accessed)?;
         Ok(Binding { resource: Resource::Values(Values { size: extent.fixed, members }), space })
@@ -261,10 +294,19 @@ fn binding(
         (AddressSpace::Uniform, None) => values(AddressSpace::Uniform),
         (AddressSpace::Immediate, None) => values(READ_ONLY),
         (READ_ONLY, None) if extent.stride == 0 && !is_array => values(READ_ONLY),
-        (AddressSpace::Handle, _) => Err(format!(
-            "`{name}` is a texture, a sampler or an array of buffers, which no argument can be"
-        )),
-        (AddressSpace::Storage { .. }, None) => Err(format!(
+        (AddressSpace::Handle, _) if matches!(ty, TypeInner::Sampler { .. }) => {
+            let resource = Resource::Sampler(sampler(ty, &names, links)?);
+            Ok(Binding { resource, space: AddressSpace::Handle })
+        }
+        (AddressSpace::Handle, Some(position)) => {
+            let variable = TextureVariable::new(ty, &links.buffers[position])
+                .map_err(|why| format!("`{name}` {why}"))?;
+            Ok(Binding {
+                resource: Resource::Texture { position, variable },
+                space: AddressSpace::Handle,
+            })
+        }
+        (AddressSpace::Storage { .. } | AddressSpace::Handle, None) => Err(format!(
             "`{name}` is no tensor argument or scratch tensor{} (a `bind` table can say which it is)",
             suggest(name, links.buffers.iter().map(|buffer| buffer.name))
         )),
@@ -272,6 +314,21 @@ fn binding(
             Err(format!("`{name}` is a tensor that is written, so it must be in storage"))
         }
         (_, None) => Err(format!("`{name}` is neither a storage nor a uniform variable")),
+    }
+}
+
+fn sampler(
+    ty: &TypeInner,
+    names: &[String],
+    links: &BindingContext<'_>,
+) -> Result<Sampler, String> {
+    let named = links.samplers.iter().find(|(name, _)| names.contains(name));
+    match (links.bound(names), named) {
+        _ if *ty != (TypeInner::Sampler { comparison: false }) => {
+            Err(format!("`{}` is a sampler for depths, which no argument can be", names[0]))
+        }
+        (Some(&Bound::Sampler(sampler)), _) | (None, Some(&(_, sampler))) => Ok(sampler),
+        _ => Err(format!("`{}` needs an argument with `type = \"sampler\"`", names[0])),
     }
 }
 

@@ -9,7 +9,7 @@ use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel};
 use parking_lot::Mutex;
 
-use super::bind::Binding;
+use super::bind::{Binding, Resource};
 use super::c_source::CFunction;
 use super::error_flags;
 use super::launch::{c_functions, shaders};
@@ -40,6 +40,13 @@ pub struct Compiled<P> {
     pub index_check: Option<Arc<Pass<P>>>,
     /// One for each of the kernel's members.
     pub members: Vec<Arc<Compiled<P>>>,
+}
+
+impl<P> Compiled<P> {
+    pub(super) fn has_textures(&self) -> bool {
+        let mut bindings = self.passes.iter().flat_map(|pass| &pass.bindings);
+        bindings.any(|binding| matches!(binding.resource, Resource::Texture { .. }))
+    }
 }
 
 /// A compiled kernel, or why there is none.

@@ -7,6 +7,7 @@ use kernelyard_core::data::POISON;
 use kernelyard_core::device::{Alignment, Allocator, Buffers};
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::library::PreparedCall;
+use kernelyard_core::kernel::texture::Sampler;
 use kernelyard_core::kernel::{ComputeKernel, Dispatch, Member, Scalars, Value};
 use kernelyard_core::message::Operand;
 use smallvec::{SmallVec, smallvec};
@@ -14,6 +15,7 @@ use smallvec::{SmallVec, smallvec};
 use super::bind::{Extent, PADDING, Resource, padded};
 use super::compiled::{Compiled, Pass};
 use super::error_flags::{self, WORDS};
+use super::texture::TextureSpec;
 
 /// What makes a back end's commands.
 pub trait Encoder: Allocator {
@@ -61,6 +63,17 @@ pub trait Encoder: Allocator {
         Err(Error::kernel("this device has no indirect dispatch"))
     }
 
+    /// The texture to bind for the tensor at a position, and whether that is a temporary. It is the
+    /// tensor's own memory, if that is given and is such a texture.
+    fn texture(
+        &mut self,
+        _: &TextureSpec,
+        _position: usize,
+        _own: Option<&Self::Buffer>,
+    ) -> Result<(Self::Buffer, bool)> {
+        Err(Error::kernel("this device has no textures"))
+    }
+
     /// Calls one of the device's libraries, given the memory of each argument and scratch tensor, and
     /// the values that only a job knows.
     fn call(
@@ -76,6 +89,8 @@ pub trait Encoder: Allocator {
 /// What one of a shader's variables is given.
 pub enum Argument<B> {
     Buffer { buffer: B, bytes: Range<usize>, extent: Extent },
+    Texture(B),
+    Sampler(Sampler),
     Values(Bytes),
     ErrorFlags,
 }
@@ -168,6 +183,15 @@ impl Run<'_> {
         let mut bound = SmallVec::<[BoundTensor<E::Buffer>; 12]>::new();
         let is_opaque = self.kernel.library_call.is_some() || !compiled.members.is_empty();
         let pipeline = compiled.passes.first().filter(|_| !is_opaque).map(|pass| &pass.pipeline);
+        let has_textures = compiled.has_textures();
+        let texture_spec = |position: usize, len: usize| {
+            if !has_textures {
+                return Ok(None);
+            }
+            let is_role =
+                |role| role == position || dispatches.0.iter().any(|it| it.place(role) == position);
+            TextureSpec::of(self.kernel, &compiled.passes, (position, len), is_role)
+        };
         // A view has no padding of its own.
         let alignment = Alignment { start: memory.allocator.alignment(pipeline), len: PADDING };
         for (position, operand @ Operand { part, host }) in self.tensors.iter().enumerate() {
@@ -179,8 +203,38 @@ impl Run<'_> {
             let buffer =
                 if is_overwritten { memory.overwritten(operand) } else { memory.tensor(operand) }?;
             let is_writable = |other: usize| {
-                is_writable(&compiled.passes, other) || (is_opaque && args[other].access.writes())
+                is_writable(&compiled.passes, other)
+                    || ((is_opaque || has_textures)
+                        && args.get(other).is_some_and(|it| it.access.writes()))
             };
+            let named = |error: Error| error.at(format!("`{}`", self.kernel.buffer_name(position)));
+            let format = host.gpu_region().and_then(|it| it.resource.as_ref()?.format);
+            if let Some(given) = format
+                && let Some(wanted) = args[position].format.filter(|&wanted| wanted != given)
+            {
+                let (given, wanted) = (given.name, wanted.name);
+                return Err(named(Error::call(format!(
+                    "the texture is {given}, and not {wanted}"
+                ))));
+            }
+            let is_staged =
+                alignment.needs_staging(position, self.tensors, host.len(), is_writable);
+            if let Some(spec) = texture_spec(position, part.len).map_err(named)? {
+                let own = if operand.is_whole() && !is_staged { Some(&buffer) } else { None };
+                let encoder = &mut memory.allocator;
+                let (texture, is_temporary) =
+                    encoder.texture(&spec, position, own).map_err(named)?;
+                if is_temporary && part.len > 0 {
+                    before.push(encoder.copy((&buffer, part.start), (&texture, 0..part.len))?);
+                    if args[position].access.writes() {
+                        after.push(
+                            encoder.copy((&texture, 0), (&buffer, part.range())).map_err(named)?,
+                        );
+                    }
+                }
+                bound.push(BoundTensor { buffer: texture, start: 0, len: part.len, bound_len: 0 });
+                continue;
+            }
             let is_rejected = |region| {
                 let is_exact = E::CHECKS_BOUNDS
                     && !is_opaque
@@ -191,12 +245,11 @@ impl Run<'_> {
                 let is_taken = |(other, it): (usize, &Operand)| {
                     host.shares_resource(&it.host) && is_writable(other) && !is_writable(position)
                 };
-                Alignment { len, ..alignment }.rejects(Some(region), *part)
+                format.is_some()
+                    || Alignment { len, ..alignment }.rejects(Some(region), *part)
                     || self.tensors.iter().enumerate().any(is_taken)
             };
-            if !alignment.needs_staging(position, self.tensors, host.len(), is_writable)
-                && !host.gpu_region().is_some_and(is_rejected)
-            {
+            if !is_staged && !host.gpu_region().is_some_and(is_rejected) {
                 bound.push(BoundTensor { buffer, start: part.start, len: part.len, bound_len: 0 });
                 continue;
             }
@@ -206,16 +259,24 @@ impl Run<'_> {
                 before.push(encoder.fill(&copy, part.len..padded(part.len), 0)?);
             }
             if args.get(position).is_some_and(|arg| arg.access.writes()) {
-                after.push(encoder.copy((&copy, 0), (&buffer, part.range()))?);
+                after.push(encoder.copy((&copy, 0), (&buffer, part.range())).map_err(named)?);
             }
             bound.push(BoundTensor { buffer: copy, start: 0, len: part.len, bound_len: 0 });
         }
         for (len, zeroed) in self.kernel.scratch()? {
-            let buffer = memory.temporary(len)?;
+            let mut buffer = memory.temporary(len)?;
             if zeroed {
                 work.push(memory.allocator.fill(&buffer, 0..padded(len), 0)?);
             } else if self.trial {
                 before.push(memory.allocator.fill(&buffer, 0..padded(len), POISON)?);
+            }
+            if let Some(spec) = texture_spec(bound.len(), len)? {
+                let (texture, _) = memory.allocator.texture(&spec, bound.len(), None)?;
+                if (zeroed || self.trial) && len > 0 {
+                    let commands = if zeroed { &mut work } else { &mut before };
+                    commands.push(memory.allocator.copy((&buffer, 0), (&texture, 0..len))?);
+                }
+                buffer = texture;
             }
             bound.push(BoundTensor { buffer, start: 0, len, bound_len: 0 });
         }
@@ -286,6 +347,10 @@ impl<E: Encoder> Launches<'_, E> {
             let mut arguments = Arguments::with_capacity(bindings.len());
             let given = bindings.iter().map(|binding| match &binding.resource {
                 Resource::Values(_) => Ok(Argument::Values(values.next().unwrap_or_default())),
+                &Resource::Texture { position, .. } => {
+                    Ok(Argument::Texture(bound[dispatch.place(position)].buffer.clone()))
+                }
+                &Resource::Sampler(sampler) => Ok(Argument::Sampler(sampler)),
                 Resource::ErrorFlags => {
                     *may_set_flags = true;
                     Ok(Argument::ErrorFlags)
@@ -336,10 +401,7 @@ impl<E: Encoder> Launches<'_, E> {
 /// Even an input is bound as writable if the shader reads it atomically.
 fn is_writable<P>(passes: &[Pass<P>], argument: usize) -> bool {
     let mut bindings = passes.iter().flat_map(|pass| &pass.bindings);
-    bindings.any(|binding| {
-        binding.is_writable()
-            && matches!(binding.resource, Resource::Buffer { position, .. } if position == argument)
-    })
+    bindings.any(|binding| binding.is_writable() && binding.position() == Some(argument))
 }
 
 /// Whether any pass is given more than the `len` bytes of an argument.

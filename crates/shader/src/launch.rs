@@ -43,7 +43,7 @@ pub fn dry_run(kernel: &ComputeKernel, limits: &Limits) -> Result<()> {
         let mut bindings = shaders.get(pass).into_iter().flat_map(|shader| &shader.bindings);
         bindings.try_for_each(|binding| match binding.resource {
             Resource::Values(ref values) => values.pack(frame).map(drop),
-            Resource::ErrorFlags => Ok(()),
+            Resource::ErrorFlags | Resource::Texture { .. } | Resource::Sampler(_) => Ok(()),
             Resource::Buffer { position, .. } if sizes[position] == 0 => Ok(()),
             Resource::Buffer { position, extent } => extent
                 .covering(sizes[position])

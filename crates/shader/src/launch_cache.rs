@@ -75,6 +75,7 @@ impl<C> LaunchCache<C> {
             .map_err(|error| error.at(kernel))?;
         // A run that uses temporaries cannot be cached, since later orders reuse those buffers.
         if !memory.has_temporaries()
+            && encoded.before.is_empty()
             && encoded.work.len() <= MAX_COMMANDS
             && self.has_seen(&key, scalars)
         {

@@ -6,7 +6,7 @@ use kernelyard_core::kernel::Fingerprint;
 use kernelyard_core::kernel::dtype::Layout;
 use kernelyard_core::kernel::source::{BindingContext, EntryPoint, Interface, Source, Use};
 use naga::valid::Capabilities;
-use naga::{Module, ResourceBinding, ShaderStage, Span};
+use naga::{AddressSpace, Module, ResourceBinding, ShaderStage, Span};
 
 use super::bind::{self, Resource};
 use super::expand::Expansion;
@@ -193,6 +193,13 @@ fn read_spirv(
     let used = code.used_variables();
     let variables =
         code.describe_variables(&mut module, |id| used.contains(&id), locate).map_err(fault)?;
+
+    if let Some((handle, _)) =
+        bind::resources(&module).find(|it| it.1.space == AddressSpace::Handle)
+    {
+        let why = "only WGSL can take a texture or a sampler, and no shader an array of buffers";
+        return Err((module.global_variables.get_span(handle), why.into()));
+    }
 
     let accessed = code.accessed_members();
     let accessed_within = |ty| {

@@ -62,7 +62,9 @@ impl Shader {
     /// buffers from that position on move up by one.
     pub(crate) fn guard_loops(&mut self, position: usize) {
         for binding in &mut self.bindings {
-            if let Resource::Buffer { position: other, .. } = &mut binding.resource {
+            if let Resource::Buffer { position: other, .. }
+            | Resource::Texture { position: other, .. } = &mut binding.resource
+            {
                 *other += usize::from(*other >= position);
             }
         }

@@ -166,7 +166,7 @@ impl ShaderSource {
             Some(_) => split_tags(&document.text),
             None => (document.text.clone(), Vec::new()),
         }));
-        let headers = self.included().map(|(_, header)| &header.text);
+        let headers = self.glsl.headers.values().chain(self.wgsl.files.values()).map(|it| &it.text);
         let code = texts.iter().map(|(code, _)| code).chain(headers);
         let code = code.flat_map(|code| tokens(self.language, code));
         let code = Vec::from_iter(code.map(|token| token.text).filter(|text| *text != "\n"));

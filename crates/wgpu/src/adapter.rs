@@ -34,13 +34,16 @@ const FEATURES: [(Feature, wgpu::Features); 4] = [
 ];
 
 /// Also enabled where a device has them. A shader that uses one does not compile on other devices.
-const OPTIONAL_FEATURES: [wgpu::Features; 6] = [
+const OPTIONAL_FEATURES: [wgpu::Features; 9] = [
     wgpu::Features::PASSTHROUGH_SHADERS,
     wgpu::Features::SUBGROUP_BARRIER,
     wgpu::Features::SHADER_I16,
     wgpu::Features::SHADER_INT64_ATOMIC_ALL_OPS,
     wgpu::Features::SHADER_INT64,
     wgpu::Features::SHADER_FLOAT32_ATOMIC,
+    wgpu::Features::FLOAT32_FILTERABLE,
+    wgpu::Features::BGRA8UNORM_STORAGE,
+    wgpu::Features::TEXTURE_ADAPTER_SPECIFIC_FORMAT_FEATURES,
 ];
 
 pub struct Adapter {
@@ -152,6 +155,9 @@ fn describe(
     }
     device.timestamps = timestamps && offered.contains(wgpu::Features::TIMESTAMP_QUERY);
     device.limits = limits(offered_limits, device.kind);
+    let layers =
+        offered_limits.max_texture_array_layers.max(offered_limits.max_texture_dimension_3d);
+    device.max_texture_size = [offered_limits.max_texture_dimension_2d, layers];
     device.has_reset_timer = has_reset_timer(info);
     device
 }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use kernelyard_core::device::Reopener;
 use kernelyard_core::error::{Error, Result};
-use kernelyard_core::kernel::DeviceInfo;
+use kernelyard_core::kernel::texture::Format;
+use kernelyard_core::kernel::{DType, DeviceInfo};
 use kernelyard_core::shared::{Region, Resource};
+use kernelyard_shader::Dimension;
 use parking_lot::Mutex;
 
 use super::adapter::describe_adopted;
@@ -15,6 +17,7 @@ use super::adopted::{Adopted, never_reopens};
 use super::compile::Compiler;
 use super::error_scope::capture_errors;
 use super::gpu::{Gpu, Ownership};
+use super::texture::{dimension_of, format_of};
 
 /// The most threads that the shaders for copies and checks have in a workgroup. WebGPU promises as many.
 const MIN_THREADS: u32 = 256;
@@ -83,9 +86,37 @@ impl Application {
             format!("the tensor has {len} bytes, and the device binds {max} of a buffer")
         } else {
             self.check_usable(buffer)?;
-            return Ok(region_of(buffer, offset as usize, len));
+            return Ok(region_of(buffer, None, offset as usize, len));
         };
         Err(Error::call(why))
+    }
+
+    /// The region of a whole texture, and the shape and the type of its tensor.
+    pub fn import_texture(&self, texture: &wgpu::Texture) -> Result<(Region, Vec<usize>, DType)> {
+        let bindings = wgpu::TextureUsages::TEXTURE_BINDING | wgpu::TextureUsages::STORAGE_BINDING;
+        let refuse = |why: &str| Err(Error::call(format!("the texture {why}")));
+        let Some(format) = format_of(texture) else {
+            return refuse(&format!("is {:?}, a format that no tensor can have", texture.format()));
+        };
+        if !texture.usage().intersects(bindings) {
+            return refuse("has neither the usage `TEXTURE_BINDING` nor `STORAGE_BINDING`");
+        }
+        if !texture.usage().contains(wgpu::TextureUsages::COPY_SRC) {
+            return refuse("lacks the usage `COPY_SRC`, which trials need in order to copy it");
+        }
+        if texture.mip_level_count() > 1 || texture.sample_count() > 1 {
+            return refuse("has several mip levels or samples, and a tensor has one");
+        }
+        self.check_usable(texture)?;
+        let sizes = [texture.depth_or_array_layers(), texture.height(), texture.width()];
+        let axes = match dimension_of(texture) {
+            Dimension::One => &sizes[2..],
+            Dimension::Two => &sizes[1..],
+            Dimension::Layers | Dimension::Three => &sizes[..],
+        };
+        let shape = Vec::from_iter(axes.iter().map(|&size| size as usize).chain([format.channels]));
+        let len = shape.iter().product::<usize>() * format.dtype.size();
+        Ok((region_of(texture, Some(format), 0, len), shape, format.dtype))
     }
 
     /// The application has the device's one callback for a loss, so this asks the queue.
@@ -96,14 +127,20 @@ impl Application {
         }
     }
 
-    /// Fails if a buffer is mapped, destroyed or of another device. wgpu says so only at a submit.
+    /// Fails if a buffer or a texture is mapped, destroyed or of another device. wgpu says so only at a submit.
     pub(super) fn check_usable(&self, handle: &dyn Any) -> Result<()> {
         let submitted = capture_errors(&self.device, || {
             let mut encoder = self.device.create_command_encoder(&Default::default());
             let state = wgpu::BufferUses::STORAGE_READ_ONLY;
             let buffer =
                 handle.downcast_ref().map(|buffer| wgpu::BufferTransition { buffer, state });
-            encoder.transition_resources(buffer.into_iter(), std::iter::empty());
+            let (selector, state) = (None, wgpu::TextureUses::COPY_SRC);
+            let texture = handle.downcast_ref().map(|texture| wgpu::TextureTransition {
+                texture,
+                selector,
+                state,
+            });
+            encoder.transition_resources(buffer.into_iter(), texture.into_iter());
             self.queue.submit([encoder.finish()])
         });
         if !matches!(submitted, Ok(Some(_))) {
@@ -120,12 +157,13 @@ impl Application {
 
 pub(super) fn region_of(
     object: &(impl Any + Clone + Hash + Send + Sync),
+    format: Option<Format>,
     address: usize,
     len: usize,
 ) -> Region {
     // wgpu hashes an object's address.
     let id = BuildHasherDefault::<DefaultHasher>::default().hash_one(object);
-    let resource = Resource { id, handle: Arc::new(object.clone()) };
+    let resource = Resource { id, format, handle: Arc::new(object.clone()) };
     Region { resource: Some(resource), address, len, owner: Box::new(()) }
 }
 

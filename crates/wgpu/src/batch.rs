@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::error_scope::{capture_errors, from_wgpu};
-use super::pipeline::{BufferRange, Launch};
+use super::pipeline::{BufferRange, Command, Launch};
 use super::status::StatusBuffer;
 use super::submitted::{Entry, SubmittedBatch};
 use super::timestamps::TimestampQueries;
@@ -28,11 +28,11 @@ const HEAVY_BATCH_ORDERS: usize = 32;
 pub(super) enum Work {
     Nothing,
     /// The kernel is given if it may set the error flags. The error then names it.
-    Run(EncodedRun<Launch>, Option<Arc<ComputeKernel>>),
+    Run(EncodedRun<Command>, Option<Arc<ComputeKernel>>),
     /// A copy or a fill on the device.
-    Blit(Launch),
+    Blit(Command),
     /// A view that is not whole words is uploaded to a temporary, and then blitted into place.
-    Upload(Transfer, Option<Launch>),
+    Upload(Transfer, Option<Command>),
     /// The copy is rounded out to whole words. The range is the part of it that the host wants.
     Download(Transfer, Range<usize>, HostBuffer),
 }
@@ -154,16 +154,25 @@ impl Batch {
         self.uploads.push(staged);
     }
 
-    fn dispatch(&mut self, launches: &[Launch], interval: Option<u32>) {
-        if launches.is_empty() && interval.is_none() {
+    fn dispatch(&mut self, commands: &[Command], interval: Option<u32>) {
+        if commands.is_empty() && interval.is_none() {
             return;
+        }
+        let launches = || {
+            commands
+                .iter()
+                .map_while(|it| if let Command::Launch(it) = it { Some(it) } else { None })
+        };
+        if launches().count() < commands.len() {
+            return self
+                .outside_pass(interval, |batch| commands.iter().for_each(|it| batch.record(it)));
         }
         // Apple's GPUs write timestamps only at a pass's ends, so a timed order has its own.
         if interval.is_some() {
             self.pass = None;
         }
         let mut pass = self.pass.take().unwrap_or_else(|| self.begin(interval, true, true));
-        for Launch { pipeline, group, workgroups: [x, y, z], indirect } in launches {
+        for Launch { pipeline, group, workgroups: [x, y, z], indirect } in launches() {
             pass.set_pipeline(pipeline);
             pass.set_bind_group(0, group, &[]);
             match indirect {
@@ -183,11 +192,47 @@ impl Batch {
         len: usize,
         interval: Option<u32>,
     ) {
+        self.outside_pass(interval, |batch| {
+            batch.encoder.copy_buffer_to_buffer(
+                from.0,
+                from.1 as u64,
+                to.0,
+                to.1 as u64,
+                len as u64,
+            )
+        });
+    }
+
+    /// Records a command while no pass is open.
+    fn record(&mut self, command: &Command) {
+        match command {
+            Command::Launch(_) => self.dispatch(std::slice::from_ref(command), None),
+            Command::TextureToBuffer(from, to) => self.encoder.copy_texture_to_buffer(
+                from.raw.as_image_copy(),
+                from.in_buffer(to),
+                from.raw.size(),
+            ),
+            Command::BufferToTexture(from, to) => self.encoder.copy_buffer_to_texture(
+                to.in_buffer(from),
+                to.raw.as_image_copy(),
+                to.raw.size(),
+            ),
+            Command::TextureToTexture(from, to) => self.encoder.copy_texture_to_texture(
+                from.raw.as_image_copy(),
+                to.raw.as_image_copy(),
+                to.raw.size(),
+            ),
+            Command::Sequence(commands) => commands.iter().for_each(|it| self.record(it)),
+        }
+        self.pass = None;
+    }
+
+    fn outside_pass(&mut self, interval: Option<u32>, record: impl FnOnce(&mut Self)) {
         self.pass = None;
         if interval.is_some() {
             self.begin(interval, true, false);
         }
-        self.encoder.copy_buffer_to_buffer(from.0, from.1 as u64, to.0, to.1 as u64, len as u64);
+        record(self);
         if interval.is_some() {
             self.begin(interval, false, true);
         }

@@ -6,11 +6,13 @@ use naga::{AddressSpace, CooperativeRole, Scalar, TypeInner};
 use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType};
 
 use super::adapter::OwnedDevice;
-use super::pipeline::{Pipeline, ShaderInput};
+use super::pipeline::{Pipeline, ShaderInput, buffer_binding};
+use super::texture;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::source::{EntryPoint, Interface};
+use kernelyard_core::kernel::texture::{Filter, Sampler};
 use kernelyard_core::kernel::{Backend, DeviceInfo};
-use kernelyard_shader::{Code, Pass, Requirement, Shader, ShaderCompiler, Spirv};
+use kernelyard_shader::{Code, Pass, Requirement, Resource, Shader, ShaderCompiler, Spirv};
 
 pub(super) struct Compiler {
     pub info: DeviceInfo,
@@ -30,12 +32,25 @@ impl ShaderCompiler for Compiler {
         let Shader { code, bindings, interface: Interface { name, local_size, place, .. }, .. } =
             shader;
 
+        let is_linear =
+            |it: &Resource| matches!(it, Resource::Sampler(Sampler { filter: Filter::Linear, .. }));
+        let is_filtered = bindings.iter().any(|binding| is_linear(&binding.resource));
         let types = |uniform| {
-            bindings.iter().map(move |binding| match binding.space {
-                AddressSpace::Storage { .. } => {
-                    BufferBindingType::Storage { read_only: !binding.is_writable() }
+            bindings.iter().map(move |binding| match (&binding.resource, binding.space) {
+                (&Resource::Texture { variable, .. }, _) => {
+                    texture::binding_type(variable, is_filtered, self.device.features())
                 }
-                _ => uniform,
+                (sampler @ Resource::Sampler(_), _) => {
+                    wgpu::BindingType::Sampler(if is_linear(sampler) {
+                        wgpu::SamplerBindingType::Filtering
+                    } else {
+                        wgpu::SamplerBindingType::NonFiltering
+                    })
+                }
+                (_, AddressSpace::Storage { .. }) => {
+                    buffer_binding(BufferBindingType::Storage { read_only: !binding.is_writable() })
+                }
+                _ => buffer_binding(uniform),
             })
         };
         let translate = |module, constants: &[(&str, f64)], uniform| {

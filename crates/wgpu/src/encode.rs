@@ -29,8 +29,8 @@ impl Gpu {
                 return Ok(Work::Run(run, flagging_kernel));
             }
             Action::Lend(tensor, shared) => {
-                let range = memory.give_away(tensor)?;
-                shared.region.get_or_init(|| region_of(&range.buffer, 0, tensor.part.len));
+                let range = memory.give_away(tensor)?.into_buffer()?;
+                shared.region.get_or_init(|| region_of(&range.buffer, None, 0, tensor.part.len));
                 return Ok(Work::Nothing);
             }
             Action::Upload { from, to } => return self.upload(from, to, order.trial),
@@ -48,7 +48,7 @@ impl Gpu {
     }
 
     fn download(&mut self, from: &Operand, to: &HostBuffer) -> Result<Work> {
-        let (wanted, buffer) = (from.part.range(), self.memory.tensor(from)?);
+        let (wanted, buffer) = (from.part.range(), self.memory.tensor(from)?.into_buffer()?);
         let (skipped, bytes) =
             (wanted.start % WORD, wanted.start / WORD * WORD..wanted.end.next_multiple_of(WORD));
         let staged = self.staging.empty(bytes.len())?;
@@ -73,7 +73,7 @@ impl Gpu {
         loop {
             let end = len.min(sent + CHUNK_BYTES);
             let staged = self.staging.filled(&values[sent..end.min(values.len())], end - sent)?;
-            let range = buffer.clone().narrowed(start + sent..start + end);
+            let range = buffer.clone().into_buffer()?.narrowed(start + sent..start + end);
             let chunk = Transfer { range, staged };
             if end == len {
                 return Ok(Work::Upload(chunk, blit));

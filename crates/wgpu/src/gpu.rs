@@ -17,7 +17,7 @@ use super::batch::Batch;
 use super::compile;
 use super::error_scope::allocate;
 use super::memory::{Binder, Memory, STORAGE};
-use super::pipeline::Launch;
+use super::pipeline::Command;
 use super::staging::Staging;
 use super::status::{FLAG_BYTES, StatusPool};
 use super::submitted::SubmittedBatch;
@@ -42,7 +42,7 @@ pub struct Gpu {
     pub(super) device: wgpu::Device,
     pub(super) queue: wgpu::Queue,
     pub(super) memory: Memory,
-    pub(super) launch_cache: LaunchCache<Launch>,
+    pub(super) launch_cache: LaunchCache<Command>,
     pub(super) staging: Staging,
     status_pool: StatusPool,
     pub(super) timer: GpuTimer,
@@ -114,7 +114,8 @@ impl Gpu {
                 trial,
             )
         });
-        self.memory.needs_clearing.drain(..).for_each(|(range, _)| batch.clear(range.buffer));
+        let reused = self.memory.needs_clearing.drain(..);
+        reused.flat_map(|(it, _)| it.into_buffer()).for_each(|range| batch.clear(range.buffer));
         batch
     }
 

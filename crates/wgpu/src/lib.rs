@@ -21,6 +21,8 @@ mod stopwatch;
 mod submitted;
 #[cfg(test)]
 mod tests;
+mod texture;
+mod texture_copy;
 mod timestamps;
 
 pub use adapter::{Adapter, adapters, useful_features};

@@ -10,11 +10,13 @@ use super::application::buffer_of;
 use super::blit::{Blitter, words_of};
 use super::error_scope::allocate;
 use super::gpu::Ownership;
-use super::pipeline::{BufferRange, Launch, Pipeline};
+use super::pipeline::{Bindable, BufferRange, Command, Launch, Pipeline};
+use super::texture::{self, Texture, Textures};
+use super::texture_copy::TextureCopier;
 use kernelyard_core::device::{Allocator, Buffers};
-use kernelyard_core::error::Result;
+use kernelyard_core::error::{Error, Result};
 use kernelyard_core::shared::Region;
-use kernelyard_shader::{Argument, Arguments, Encoder, TOO_MANY_WORKGROUPS};
+use kernelyard_shader::{Argument, Arguments, Encoder, TOO_MANY_WORKGROUPS, TextureSpec};
 
 /// How many uniform buffers are cached. A scalar that changes with every job would otherwise pile
 /// them up.
@@ -34,23 +36,51 @@ const FOR_DRAWING: BufferUsages = BufferUsages::VERTEX
     .union(BufferUsages::UNIFORM);
 
 pub(super) type Memory = Buffers<Binder>;
-pub(super) type BufferRanges = SmallVec<[BufferRange; 4]>;
+
+/// What holds a tensor.
+#[derive(Clone)]
+pub(super) enum Storage {
+    Buffer(BufferRange),
+    Texture(Texture),
+}
+
+impl Storage {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Buffer(range) => range.len,
+            Self::Texture(texture) => texture.row() * texture.rows(),
+        }
+    }
+
+    pub fn into_buffer(self) -> Result<BufferRange> {
+        match self {
+            Self::Buffer(range) => Ok(range),
+            Self::Texture(_) => Err(mixed_use()),
+        }
+    }
+}
+
+fn mixed_use() -> Error {
+    Error::kernel("a tensor cannot be both a texture and a buffer in one kernel")
+}
 
 /// Allocates buffers, and binds them to pipelines.
 pub(super) struct Binder {
-    device: wgpu::Device,
+    pub device: wgpu::Device,
     queue: wgpu::Queue,
     /// That of tensors' buffers.
     usage: BufferUsages,
     alignment: usize,
     blitter: Blitter,
+    textures: Textures,
+    pub texture_copier: TextureCopier,
     error_flags: wgpu::Buffer,
     /// The pipeline that checks the counts of indirect dispatches, and the buffer that it puts them in.
     indirect: Option<(Pipeline, wgpu::Buffer)>,
     /// Keyed by their contents, and never written again.
     uniforms: HashMap<Vec<u8>, wgpu::Buffer>,
     /// Bind groups keep their buffers alive, so this is cleared whenever a buffer is dropped.
-    bind_groups: HashMap<(wgpu::BindGroupLayout, BufferRanges), wgpu::BindGroup>,
+    pub bind_groups: HashMap<(wgpu::BindGroupLayout, SmallVec<[Bindable; 4]>), wgpu::BindGroup>,
 }
 
 impl Binder {
@@ -67,9 +97,11 @@ impl Binder {
                 (STORAGE | FOR_DRAWING, alignment as usize)
             }
         };
-        let (blitter, (indirect, uniforms, bind_groups)) =
+        let (blitter, (textures, texture_copier, indirect, uniforms, bind_groups)) =
             (Blitter::new(&device)?, Default::default());
         Ok(Self {
+            textures,
+            texture_copier,
             device,
             queue,
             usage,
@@ -80,6 +112,39 @@ impl Binder {
             uniforms,
             bind_groups,
         })
+    }
+
+    /// It uses a cached bind group if there is one.
+    fn launch(
+        &mut self,
+        pipeline: &Pipeline,
+        arguments: Arguments<Storage>,
+        workgroups: [u32; 3],
+    ) -> Result<Launch> {
+        let given = arguments.into_iter().map(|argument| {
+            Ok(match argument {
+                Argument::Buffer { buffer, bytes, .. } => {
+                    Bindable::Buffer(buffer.into_buffer()?.narrowed(bytes))
+                }
+                Argument::Values(contents) => Bindable::Buffer(self.uniform(contents.into_vec())?),
+                Argument::ErrorFlags => Bindable::Buffer(BufferRange::all(&self.error_flags)),
+                Argument::Texture(Storage::Texture(texture)) => Bindable::Texture(texture.view),
+                Argument::Texture(Storage::Buffer(_)) => return Err(mixed_use()),
+                Argument::Sampler(it) => Bindable::Sampler(self.textures.sampler(&self.device, it)),
+            })
+        });
+        let key = (pipeline.layout.clone(), given.collect::<Result<_>>()?);
+        let launch =
+            |group| Launch { pipeline: pipeline.raw.clone(), group, workgroups, indirect: None };
+        if let Some(group) = self.bind_groups.get(&key) {
+            return Ok(launch(group.clone()));
+        }
+        if self.bind_groups.len() == MAX_BIND_GROUPS {
+            self.bind_groups.clear();
+        }
+        let group = pipeline.bind(&self.device, &key.1)?;
+        self.bind_groups.insert(key, group.clone());
+        Ok(launch(group))
     }
 
     fn indirect(&mut self) -> Result<(Pipeline, wgpu::Buffer)> {
@@ -113,18 +178,23 @@ impl Binder {
 }
 
 impl Allocator for Binder {
-    type Buffer = BufferRange;
+    type Buffer = Storage;
 
     const ZEROES: bool = true;
 
-    fn allocate(&mut self, size: u64) -> Result<BufferRange> {
+    fn allocate(&mut self, size: u64) -> Result<Storage> {
         let buffer = allocate(&self.device, size, self.usage, false)?;
-        Ok(BufferRange { buffer, start: 0, len: size as usize })
+        Ok(Storage::Buffer(BufferRange { buffer, start: 0, len: size as usize }))
     }
 
-    fn import(&mut self, region: &Region) -> Result<BufferRange> {
+    fn import(&mut self, region: &Region) -> Result<Storage> {
+        if let Some(raw) = region.resource.as_ref().and_then(|it| it.handle.downcast_ref()) {
+            let dimension = texture::dimension_of(raw);
+            return Texture::new(&self.device, raw.clone(), dimension).map(Storage::Texture);
+        }
+        let (buffer, start) = (buffer_of(region)?.clone(), region.address);
         let len = region.len.next_multiple_of(wgpu::COPY_BUFFER_ALIGNMENT as usize);
-        Ok(BufferRange { buffer: buffer_of(region)?.clone(), start: region.address, len })
+        Ok(Storage::Buffer(BufferRange { buffer, start, len }))
     }
 
     fn forget_buffers(&mut self) {
@@ -139,7 +209,7 @@ impl Allocator for Binder {
 
 impl Encoder for Binder {
     type Pipeline = Pipeline;
-    type Command = Launch;
+    type Command = Command;
 
     const CHECKS_BOUNDS: bool = true;
 
@@ -147,58 +217,59 @@ impl Encoder for Binder {
         self.alignment
     }
 
-    fn fill(&mut self, buffer: &BufferRange, bytes: Range<usize>, word: u32) -> Result<Launch> {
+    fn fill(&mut self, buffer: &Storage, bytes: Range<usize>, word: u32) -> Result<Command> {
         let (pipeline, arguments, workgroups) = self.blitter.fill(buffer, bytes, word);
         self.dispatch(&pipeline, arguments, workgroups)
     }
 
-    fn copy(
-        &mut self,
-        from: (&BufferRange, usize),
-        to: (&BufferRange, Range<usize>),
-    ) -> Result<Launch> {
-        let (pipeline, arguments, workgroups) = self.blitter.copy(from, to);
-        self.dispatch(&pipeline, arguments, workgroups)
+    fn copy(&mut self, from: (&Storage, usize), to: (&Storage, Range<usize>)) -> Result<Command> {
+        match (from.0, to.0) {
+            (Storage::Buffer(_), Storage::Buffer(_)) => {
+                let (pipeline, arguments, workgroups) = self.blitter.copy(from, to);
+                self.dispatch(&pipeline, arguments, workgroups)
+            }
+            _ if to.1.is_empty() => Ok(Command::Sequence(Vec::new())),
+            (Storage::Texture(it), _) | (_, Storage::Texture(it)) => self.copy_texels(it, from, to),
+        }
     }
 
-    /// It uses a cached bind group if there is one.
     fn dispatch(
         &mut self,
         pipeline: &Pipeline,
-        arguments: Arguments<BufferRange>,
+        arguments: Arguments<Storage>,
         workgroups: [u32; 3],
-    ) -> Result<Launch> {
-        let ranges = arguments.into_iter().map(|argument| match argument {
-            Argument::Buffer { buffer, bytes, .. } => Ok(buffer.narrowed(bytes)),
-            Argument::Values(contents) => self.uniform(contents.into_vec()),
-            Argument::ErrorFlags => Ok(BufferRange::all(&self.error_flags)),
-        });
-        let key = (pipeline.layout.clone(), ranges.collect::<Result<_>>()?);
-        let launch =
-            |group| Launch { pipeline: pipeline.raw.clone(), group, workgroups, indirect: None };
-        if let Some(group) = self.bind_groups.get(&key) {
-            return Ok(launch(group.clone()));
-        }
-        if self.bind_groups.len() == MAX_BIND_GROUPS {
-            self.bind_groups.clear();
-        }
-        let group = pipeline.bind(&self.device, &key.1)?;
-        self.bind_groups.insert(key, group.clone());
-        Ok(launch(group))
+    ) -> Result<Command> {
+        self.launch(pipeline, arguments, workgroups).map(Command::Launch)
     }
 
     fn dispatch_indirect(
         &mut self,
         pipeline: &Pipeline,
-        arguments: Arguments<BufferRange>,
-        counts: Argument<BufferRange>,
-    ) -> Result<[Launch; 2]> {
+        arguments: Arguments<Storage>,
+        counts: Argument<Storage>,
+    ) -> Result<[Command; 2]> {
         let (check, checked) = self.indirect()?;
-        let given = smallvec![words_of(&BufferRange::all(&checked)), Argument::ErrorFlags, counts];
-        let check = self.dispatch(&check, given, [1; 3])?;
-        Ok([
-            check,
-            Launch { indirect: Some(checked), ..self.dispatch(pipeline, arguments, [0; 3])? },
-        ])
+        let target = words_of(&Storage::Buffer(BufferRange::all(&checked)));
+        let check = self.launch(&check, smallvec![target, Argument::ErrorFlags, counts], [1; 3])?;
+        let launch =
+            Launch { indirect: Some(checked), ..self.launch(pipeline, arguments, [0; 3])? };
+        Ok([check, launch].map(Command::Launch))
+    }
+
+    fn texture(
+        &mut self,
+        spec: &TextureSpec,
+        position: usize,
+        own: Option<&Storage>,
+    ) -> Result<(Storage, bool)> {
+        if let Some(own @ Storage::Texture(texture)) = own
+            && texture.fits(spec)?
+        {
+            return Ok((own.clone(), false));
+        }
+        if self.textures.trim() {
+            self.bind_groups.clear();
+        }
+        Ok((Storage::Texture(self.textures.temporary(&self.device, spec, position)?), true))
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use wgpu::BufferBindingType;
 
 use super::error_scope::{capture_errors, from_wgpu};
+use super::texture::Texture;
 use kernelyard_core::error::{ErrorKind, Result};
 
 /// A pipeline whose buffers are numbered in order in group 0.
@@ -13,6 +14,27 @@ use kernelyard_core::error::{ErrorKind, Result};
 pub(super) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
+}
+
+pub(super) enum Command {
+    Launch(Launch),
+    /// These copy a whole texture. Its rows are padded in the buffer.
+    TextureToBuffer(Texture, wgpu::Buffer),
+    BufferToTexture(wgpu::Buffer, Texture),
+    TextureToTexture(Texture, Texture),
+    Sequence(Vec<Command>),
+}
+
+/// What one of a shader's variables is given.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Bindable {
+    Buffer(BufferRange),
+    Texture(wgpu::TextureView),
+    Sampler(wgpu::Sampler),
+}
+
+pub(super) fn buffer_binding(ty: BufferBindingType) -> wgpu::BindingType {
+    wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None }
 }
 
 /// One dispatch, with its buffers bound.
@@ -65,18 +87,22 @@ impl Pipeline {
         types: impl IntoIterator<Item = BufferBindingType>,
     ) -> Result<Self> {
         let source = wgpu::ShaderSource::Wgsl(wgsl.into());
-        Self::new(device, ShaderInput::Translated { source, constants, is_built_in: true }, types)
+        Self::new(
+            device,
+            ShaderInput::Translated { source, constants, is_built_in: true },
+            types.into_iter().map(buffer_binding),
+        )
     }
 
     pub fn new(
         device: &wgpu::Device,
         input: ShaderInput<'_>,
-        types: impl IntoIterator<Item = BufferBindingType>,
+        types: impl IntoIterator<Item = wgpu::BindingType>,
     ) -> Result<Self> {
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+            ty,
             count: None,
         };
         let entries = Vec::from_iter((0..).zip(types).map(entry));
@@ -103,16 +129,17 @@ impl Pipeline {
         created.map_err(|error| from_wgpu(ErrorKind::Kernel, error))
     }
 
-    pub fn bind(&self, device: &wgpu::Device, ranges: &[BufferRange]) -> Result<wgpu::BindGroup> {
-        let entries = (0..).zip(ranges).map(|(binding, BufferRange { buffer, start, len })| {
-            wgpu::BindGroupEntry {
-                binding,
-                resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding {
-                    buffer,
-                    offset: *start as u64,
-                    size: wgpu::BufferSize::new(*len as u64),
-                }),
-            }
+    pub fn bind(&self, device: &wgpu::Device, given: &[Bindable]) -> Result<wgpu::BindGroup> {
+        let entries = (0..).zip(given).map(|(binding, bindable)| {
+            let resource = match bindable {
+                Bindable::Buffer(BufferRange { buffer, start, len }) => {
+                    let (offset, size) = (*start as u64, wgpu::BufferSize::new(*len as u64));
+                    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size })
+                }
+                Bindable::Texture(view) => wgpu::BindingResource::TextureView(view),
+                Bindable::Sampler(sampler) => wgpu::BindingResource::Sampler(sampler),
+            };
+            wgpu::BindGroupEntry { binding, resource }
         });
         let descriptor = wgpu::BindGroupDescriptor {
             label: None,

@@ -14,6 +14,7 @@ use kernelyard_shader::Encoder;
 use super::adapter::{self, adapters};
 use super::batch::Work;
 use super::gpu::Gpu;
+use super::pipeline::Command;
 
 /// A GPU that suffers a fault at its next run, once it is armed.
 struct Faulty {
@@ -61,9 +62,10 @@ fn open() -> Gpu {
 
 fn make_submit_fail(gpu: &mut Gpu, trial: bool) {
     let buffer = gpu.memory.temporary(4).unwrap();
-    let mut launch = gpu.memory.allocator.fill(&buffer, 0..4, 0).unwrap();
+    let mut fill = gpu.memory.allocator.fill(&buffer, 0..4, 0).unwrap();
+    let Command::Launch(launch) = &mut fill else { panic!("a fill is one launch") };
     launch.workgroups = [u32::MAX; 3];
-    gpu.batch(trial).push(TaskId::default(), Ok(Work::Blit(launch)), false, None);
+    gpu.batch(trial).push(TaskId::default(), Ok(Work::Blit(fill)), false, None);
 }
 
 /// Runs twenty jobs that update a tensor in place through a fault. Then reads another tensor,

@@ -61,6 +61,18 @@ impl Runtime {
         self.import_range(slice.buffer(), range, shape.as_ref(), DType::of::<T>())
     }
 
+    /// A tensor that is one of the application's textures, on the same terms as
+    /// [`Self::import_buffer`]. Its type is that of a texel's channels, and its shape is
+    /// `[height, width, channels]`, with the depth or the layers first if it has any.
+    ///
+    /// A shader that takes it as a texture uses it in place, and any other gets a copy. It must have one
+    /// mip level, and the usage `COPY_SRC` besides those that its shaders need.
+    pub fn import_texture(&self, texture: &wgpu::Texture) -> Result<Tensor> {
+        let (application, home) = self.adopted()?;
+        let (region, shape, dtype) = application.import_texture(texture)?;
+        self.tensor_in(home, region, 0, View::contiguous(0, &shape), dtype, Protection::None)
+    }
+
     fn import_range(
         &self,
         buffer: &wgpu::Buffer,
@@ -104,6 +116,10 @@ impl Tensor {
     pub async fn export_buffer_async(&self) -> Result<SharedBuffer> {
         if !self.is_contiguous() || self.bytes() == 0 {
             return Err(Error::call("an empty tensor or a strided view is no range of a buffer"));
+        }
+        let imported = self.sharing().and_then(|it| it.shared.region.get()?.resource.as_ref());
+        if imported.is_some_and(|resource| resource.format.is_some()) {
+            return Err(Error::call("the tensor is a texture, and has no buffer"));
         }
         let region = self.lend(self.runtime().adopted()?.1, 0).await?;
         let (offset, size) = ((region.address + self.part().start) as u64, self.bytes() as u64);

@@ -34,6 +34,8 @@ pub(super) struct AgreementRule {
     pub dtype: DType,
     pub tolerance: f64,
     pub scale: f64,
+    /// Whether its integers are a texture's fractions, which are rounded floats.
+    pub is_normalized: bool,
 }
 
 impl Outputs {
@@ -226,6 +228,7 @@ impl AgreementRule {
             dtype,
             tolerance: number(&compare.tolerance)?.unwrap_or(default_tolerance(dtype)),
             scale: scale.max(number(&compare.min_scale)?.unwrap_or(0.0)),
+            is_normalized: arg.format.is_some_and(|format| format.is_normalized()),
         })
     }
 
@@ -251,6 +254,7 @@ impl AgreementRule {
         let allowed = || (self.tolerance * self.size(b)).max(self.dtype.min_normal());
         (a == b && got.remainder(index) == wanted.remainder(index))
             || (self.dtype.is_float() && b.is_finite() && (a - b).abs() <= allowed())
+            || (self.is_normalized && (a - b).abs() <= (self.tolerance * f64::from(u8::MAX)).ceil())
             || (a.is_nan() && b.is_nan() && got.is_unwritten(index) <= wanted.is_unwritten(index))
     }
 

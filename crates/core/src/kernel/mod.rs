@@ -19,6 +19,7 @@ pub mod schema;
 pub mod source;
 pub mod target;
 mod template;
+pub mod texture;
 mod value;
 
 pub use compiled::{Kernel, KernelCache};

@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
 use super::operation::{Data, Role};
+use super::texture::{Address, Filter};
 use super::{Access, Backend, DType, Feature, ParameterType, Target, Value};
 
 /// An expression's text. A plain number needs no quotes.
@@ -83,6 +84,9 @@ pub struct ArgTable {
     pub below: Option<Formula>,
     pub default: Option<Value>,
     pub role: Option<Role>,
+    pub format: Option<Spanned<String>>,
+    pub filter: Option<Filter>,
+    pub address: Option<Address>,
 }
 
 #[derive(Default, Deserialize)]
@@ -228,6 +232,7 @@ pub struct ScratchTable {
     pub shape: Vec<Formula>,
     #[serde(default)]
     pub zeroed: bool,
+    pub format: Option<Spanned<String>>,
 }
 
 #[derive(Default, Clone, Deserialize)]

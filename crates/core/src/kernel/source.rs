@@ -10,6 +10,7 @@ use indexmap::IndexMap;
 
 use super::dtype::Layout;
 use super::expression::{Expression, Known, Scope};
+use super::texture::{Format, Sampler};
 use super::{Access, Backend, CodeKind, Feature, Fingerprint, Value};
 use crate::error::{Error, Result};
 
@@ -98,6 +99,7 @@ pub struct BindingContext<'a> {
     pub constants: &'a [usize],
     /// The operation's tensors, then the kernel's scratch.
     pub buffers: &'a [Buffer<'a>],
+    pub samplers: &'a [(String, Sampler)],
     pub table: &'a IndexMap<String, Bound>,
     /// Set for CUDA and OpenCL source.
     pub call: Option<&'a CCall>,
@@ -135,21 +137,24 @@ pub struct Buffer<'a> {
     pub row: Option<usize>,
     /// See [`TensorArg::may_repeat`](super::TensorArg::may_repeat).
     pub may_repeat: bool,
+    /// Its format and the number of its axes, if a shader may take it as a texture.
+    pub texture: Option<(Format, usize)>,
 }
 
 /// An entry of a `bind` table.
 #[derive(Debug, Clone)]
 pub enum Bound {
     Buffer(usize),
+    Sampler(Sampler),
     Values(Vec<Expression>),
 }
 
 impl Bound {
-    /// Its expressions. A buffer has none.
+    /// Its expressions. A buffer or a sampler has none.
     pub fn values(&self) -> &[Expression] {
         match self {
             Self::Values(list) => list,
-            Self::Buffer(_) => &[],
+            Self::Buffer(_) | Self::Sampler(_) => &[],
         }
     }
 }

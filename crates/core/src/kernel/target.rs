@@ -185,6 +185,10 @@ pub struct DeviceInfo {
     #[serde(skip)]
     #[doc(hidden)]
     pub max_shader_elements: u64,
+    /// The most texels along a texture's width or height, and the most layers.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub max_texture_size: [u32; 2],
     /// Whether it is used only once a call names it, or for a kernel that runs nowhere else. In a
     /// runtime's list, such devices come after all the others.
     #[serde(skip)]
@@ -212,6 +216,7 @@ impl DeviceInfo {
             accepted_code: &[CodeKind::Function],
             vendor_libraries: Vec::new(),
             max_shader_elements: u64::MAX,
+            max_texture_size: [u32::MAX; 2],
             is_standby: false,
         }
     }

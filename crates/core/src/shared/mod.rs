@@ -10,6 +10,7 @@ use std::any::Any;
 use std::ops::DerefMut;
 use std::sync::{Arc, OnceLock};
 
+use crate::kernel::texture::Format;
 use crate::message::DeviceId;
 
 pub use handover::{Handover, Stream};
@@ -58,6 +59,8 @@ impl Region {
 pub struct Resource {
     /// The same for each import of one object.
     pub id: u64,
+    /// Set if it is a texture.
+    pub format: Option<Format>,
     /// Only its back end knows the type.
     pub handle: Arc<dyn Any + Send + Sync>,
 }

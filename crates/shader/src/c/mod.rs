@@ -70,6 +70,9 @@ fn unsupported_case<T>(kind: &str, case: &impl std::fmt::Debug) -> Translated<T>
 /// touches no memory before the one ahead of it has ended, so it may be launched to overlap.
 pub fn translate(shader: &Shader, options: Options) -> Result<String> {
     let translated = match &shader.code {
+        _ if shader.bindings.iter().any(|it| it.space == naga::AddressSpace::Handle) => {
+            unsupported("a texture")
+        }
         Code::Naga(module, overrides) => with_stack_for(shader.source_bytes, || {
             translate_module(module, overrides, &shader.bindings, options)
         })?,

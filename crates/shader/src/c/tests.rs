@@ -29,6 +29,7 @@ fn shader(declarations: &str, body: &str) -> Shader {
         layout: Arc::new(DType::U32.into()),
         row: None,
         may_repeat: false,
+        texture: None,
     });
     let (scope, table) = Default::default();
     let links = BindingContext {
@@ -37,6 +38,7 @@ fn shader(declarations: &str, body: &str) -> Shader {
         frame: &[],
         constants: &[],
         buffers: &buffers,
+        samplers: &[],
         table: &table,
     };
     reflect(&source, None, &links).unwrap()

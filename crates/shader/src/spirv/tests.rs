@@ -46,6 +46,7 @@ fn a_module_that_is_bound_clamped_guarded_and_watched_is_valid_for_vulkan() {
             layout: std::sync::Arc::new(DType::F32.into()),
             row: None,
             may_repeat: false,
+            texture: None,
         };
         let buffers = [buffer("0.0", Access::Read), buffer("0.1", Access::Write)];
         let links = BindingContext {
@@ -54,6 +55,7 @@ fn a_module_that_is_bound_clamped_guarded_and_watched_is_valid_for_vulkan() {
             frame: &[],
             constants: &[],
             buffers: &buffers,
+            samplers: &[],
             table: &Default::default(),
         };
         let mut shader =

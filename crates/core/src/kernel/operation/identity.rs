@@ -42,6 +42,9 @@ impl Encode for TensorArg {
         if let Some(data) = &data {
             fields.push(("data", data));
         }
+        if let Some(format) = &self.format {
+            fields.push(("format", &format.name));
+        }
         record("TensorArg", &fields)
     }
 }

@@ -18,6 +18,7 @@ use serde::Deserialize;
 
 use super::dtype::Layout;
 use super::expression::{Expression, Scope};
+use super::texture::{Format, Sampler};
 use super::{DType, Fingerprint, Value};
 use crate::error::{Error, Result, suggest};
 
@@ -158,6 +159,9 @@ pub struct TensorArg {
     /// If its values are indices, their exclusive upper bound.
     #[doc(hidden)]
     pub below: Option<Expression>,
+    /// Set if a shader may take it as a texture.
+    #[doc(hidden)]
+    pub format: Option<Format>,
 }
 
 impl TensorArg {
@@ -186,6 +190,11 @@ impl TensorArg {
 
     pub(super) fn is_present(&self, frame: &[Value]) -> bool {
         self.presence.is_none_or(|slot| frame[slot] == Value::Bool(true))
+    }
+
+    /// Its format and the number of its axes, if a shader may take it as a texture.
+    pub(super) fn texture(&self) -> Option<(Format, usize)> {
+        Some((self.format?, self.axes.len()))
     }
 
     /// The length of its last axis, where the signature gives a number.
@@ -271,6 +280,7 @@ pub struct Operation {
     name: String,
     tensors: Vec<TensorArg>,
     scalars: Vec<ScalarArg>,
+    pub(super) samplers: Vec<(String, Sampler)>,
     dimensions: Vec<String>,
     pub(super) types: Vec<TypeVariable>,
     /// The dimensions, the scalars, the types, then each `has_NAME`.

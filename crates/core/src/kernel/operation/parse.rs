@@ -16,6 +16,7 @@ use crate::kernel::expression::{Expression, Known, Scope, is_name};
 use crate::kernel::schema::{ArgTable, CompareTable, Formula, OperationTable, TypesTable};
 use crate::kernel::source::Structs;
 use crate::kernel::target::with_built_ins;
+use crate::kernel::texture::{Format, Sampler};
 use crate::kernel::{DType, Value};
 
 /// The limit on each of: arguments, axes of a shape, type variables and earlier revisions.
@@ -85,7 +86,9 @@ impl Operation {
             )));
         }
 
-        let (tensors, scalars): (Vec<_>, Vec<_>) = args.iter().partition(|arg| arg.shape.is_some());
+        let samplers = samplers(args, file)?;
+        let others = args.iter().filter(|arg| !is_sampler(arg));
+        let (tensors, scalars): (Vec<_>, Vec<_>) = others.partition(|arg| arg.shape.is_some());
         let mut scope = Scope::default();
         let dimensions = dimensions(&tensors, &scalars);
         for name in &dimensions {
@@ -118,7 +121,7 @@ impl Operation {
                 .map_err(|why| arg_error(arg, file, why))?;
         }
         let mut taken = with_built_ins(&scope).map_err(fail)?;
-        for arg in &tensors {
+        for arg in tensors.iter().copied().chain(args.iter().filter(|arg| is_sampler(arg))) {
             taken
                 .declare(arg.name.get_ref(), Known::Early)
                 .map_err(|why| arg_error(arg, file, why))?;
@@ -140,12 +143,14 @@ impl Operation {
         if !tensors.iter().any(|arg| arg.access.writes()) {
             return Err(fail("the operation writes no tensor".into()));
         }
+        let fingerprint = identity::fingerprint(name.get_ref(), &scope, &tensors, &scalars);
         Ok(Self {
             name: name.to_string(),
-            fingerprint: identity::fingerprint(name.get_ref(), &scope, &tensors, &scalars),
+            fingerprint: samplers.iter().fold(fingerprint, |all, (name, it)| all.and(name).and(it)),
             flops_per_element: scope.parse("1", file.place(name.span()), Known::Early)?,
             tensors,
             scalars,
+            samplers,
             dimensions,
             types,
             scope,
@@ -191,6 +196,27 @@ fn dimensions(tensors: &[&ArgTable], scalars: &[&ArgTable]) -> Vec<String> {
     let names = entries.map(|entry| entry.to_string().trim().trim_start_matches("..").to_owned());
     let is_scalar = |name: &String| scalars.iter().any(|arg| arg.name.get_ref() == name);
     Vec::from_iter(names.filter(|name| is_name(name) && !is_scalar(name)).collect::<IndexSet<_>>())
+}
+
+fn is_sampler(arg: &ArgTable) -> bool {
+    arg.type_name.get_ref() == "sampler" && arg.shape.is_none()
+}
+
+fn samplers(args: &[ArgTable], file: &Document) -> Result<Vec<(String, Sampler)>> {
+    let mut all = Vec::new();
+    for arg in args {
+        if is_sampler(arg) {
+            let (filter, address) =
+                (arg.filter.unwrap_or_default(), arg.address.unwrap_or_default());
+            all.push((arg.name.to_string(), Sampler { filter, address }));
+        } else if arg.filter.is_some() || arg.address.is_some() {
+            return Err(arg_error(arg, file, "only a `sampler` has a `filter` or an `address`"));
+        }
+        if arg.format.is_some() && arg.shape.is_none() {
+            return Err(arg_error(arg, file, "a texture needs a `shape`"));
+        }
+    }
+    Ok(all)
 }
 
 fn role(scalar: &ArgTable) -> Role {
@@ -326,7 +352,9 @@ impl Reader<'_> {
                 _ => Err(fail(&format!("`transposed_if` names `{name}`, which is no `bool` mode"))),
             }
         };
+        let format = arg.format.as_ref().map(|name| Format::read(name, &dtypes, shape, self.file));
         Ok(TensorArg {
+            format: format.transpose()?,
             name: arg.name.to_string(),
             access,
             dtypes,

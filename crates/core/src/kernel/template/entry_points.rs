@@ -33,6 +33,7 @@ impl KernelTemplate {
             layout: arg.typed.layout(frame),
             row: arg.constant_row(),
             may_repeat: arg.may_repeat(),
+            texture: arg.texture(),
         });
         let scratch = self.scratch.iter().map(|scratch| Buffer {
             name: &scratch.name,
@@ -40,6 +41,7 @@ impl KernelTemplate {
             layout: scratch.typed.layout(frame),
             row: None,
             may_repeat: false,
+            texture: scratch.format.map(|format| (format, scratch.shape.len())),
         });
         let buffers = Vec::from_iter(tensors.chain(scratch));
         let entries = self.passes().iter().map(|pass| {
@@ -48,6 +50,7 @@ impl KernelTemplate {
                 frame,
                 constants: &self.constants,
                 buffers: &buffers,
+                samplers: &self.signature().samplers,
                 table: &pass.bind,
                 call: pass.call.as_ref(),
             };

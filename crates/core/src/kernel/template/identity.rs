@@ -47,13 +47,13 @@ impl KernelTemplate {
         }
     }
 
-    fn encode_scratch(&self, Scratch { name, typed, shape, zeroed }: &Scratch) -> Encoded {
+    fn encode_scratch(&self, Scratch { name, typed, shape, zeroed, format }: &Scratch) -> Encoded {
         let typed = match *typed {
             Typed::Variable(slot) => Typed::Variable(self.scope.visible_before(slot)),
             Typed::Fixed(_) => typed.clone(),
         };
         Encoded(record(
-            "Scratch",
+            format.map_or("Scratch", |format| format.name),
             &[("name", name), ("typed", &typed), ("shape", shape), ("zeroed", zeroed)],
         ))
     }
@@ -61,6 +61,7 @@ impl KernelTemplate {
     fn encode_bound(&self, bound: &Bound) -> Encoded {
         match bound {
             Bound::Values(values) => tuple("Values", &[values]),
+            Bound::Sampler(sampler) => tuple("", &[sampler]),
             &Bound::Buffer(position) => {
                 let before = self.operation.tensors().iter().take(position);
                 let added = before.filter(|arg| !self.signature().has_argument(&arg.name));

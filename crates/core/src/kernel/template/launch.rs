@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::kernel::expression::{Expression, Known, Scope};
 use crate::kernel::source::Bound;
 use crate::kernel::target::PASS_INDEX;
-use crate::kernel::{ComputeKernel, Value, tensor_bytes};
+use crate::kernel::{ComputeKernel, DeviceInfo, Value, tensor_bytes};
 
 const MAX_DISPATCHES: usize = 65_536;
 
@@ -68,6 +68,36 @@ impl ComputeKernel {
             .chain(self.template.scratch.iter().map(|scratch| &scratch.name))
             .nth(position)
             .map_or("", String::as_str)
+    }
+
+    /// The shape of the buffer that a run has at a position.
+    #[doc(hidden)]
+    pub fn buffer_shape(&self, position: usize) -> Result<Vec<usize>> {
+        let args = self.problem.operation().tensors();
+        if let Some(arg) = args.get(position) {
+            return Ok(self.problem.shape(arg)?.to_vec());
+        }
+        let scratch = self.template.scratch.get(position - self.bound_position(args.len()));
+        let axes = scratch.into_iter().flat_map(|scratch| &scratch.shape);
+        axes.map(|axis| axis.count(&self.frame, "elements")).collect()
+    }
+
+    /// Fails if a tensor that has a format is too large to be a texture on a device.
+    pub(super) fn check_textures(&self, device: &DeviceInfo) -> Result<()> {
+        let args = self.problem.operation().tensors().iter().map(|arg| arg.format);
+        let formats = args.chain(self.template.scratch.iter().map(|scratch| scratch.format));
+        let [side, layers] = device.max_texture_size;
+        for (position, _) in formats.enumerate().filter(|(_, format)| format.is_some()) {
+            let shape = self.buffer_shape(position)?;
+            let mut axes = shape.iter().rev().skip(1).zip([side, side, layers]);
+            if let Some((_, limit)) = axes.find(|&(&size, limit)| size > limit as usize) {
+                return Err(Error::call(format!(
+                    "`{}` is {shape:?}, and the device's textures take {limit} along an axis",
+                    self.buffer_name(position)
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// Where a run has the buffer at a position. A guarded kernel has its counter before its scratch.

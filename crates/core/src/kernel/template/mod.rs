@@ -22,6 +22,7 @@ use super::function::Function;
 use super::operation::{TypeVariable, Typed};
 use super::source::{Bound, CCall, Source};
 use super::target::built_in_values;
+use super::texture::Format;
 use super::{Backend, ComputeKernel, DType, DeviceInfo, Feature, Fingerprint, Limits, Operation};
 use super::{CodeKind, Problem, Target, Value};
 use crate::error::{Error, Result, suggest};
@@ -87,6 +88,7 @@ pub(super) struct Scratch {
     typed: Typed,
     shape: Vec<Expression>,
     zeroed: bool,
+    format: Option<Format>,
 }
 
 /// An implementation's source, its parameters, its constraints and its launch size.
@@ -311,6 +313,7 @@ impl KernelTemplate {
                 check_size(name, typed.dtype(&kernel.frame), bytes as u64, device)?;
             }
         }
+        kernel.check_textures(device)?;
         for call in self.passes().iter().flat_map(|pass| &pass.call) {
             let threads: u128 = call.local_size(&kernel.frame)?.map(u128::from).iter().product();
             let max = device.limits.max_threads;

@@ -20,7 +20,8 @@ use crate::kernel::schema::{BindEntry, CallTable, Formula, JobTable, KernelTable
 use crate::kernel::schema::{PassTable, RepeatEntry};
 use crate::kernel::source::{Bound, CCall, Source, Structs};
 use crate::kernel::target::with_built_ins;
-use crate::kernel::{CodeKind, Fingerprint, Implementations, Operation, Target, Value};
+use crate::kernel::texture::Format;
+use crate::kernel::{CodeKind, DType, Fingerprint, Implementations, Operation, Target, Value};
 
 /// One kernel's limit on each of: passes, parameters, derived values, conditions and scratch
 /// tensors.
@@ -275,9 +276,14 @@ impl Reader<'_> {
             taken
                 .declare(table.name.get_ref(), Known::Early)
                 .map_err(|why| self.file.error(table.name.span(), why))?;
+            let typed =
+                Typed::read(&table.type_name, &variables, &self.context.structs, self.file)?;
+            let dtype = DType::named(table.type_name.get_ref());
+            let format = |name| Format::read(name, dtype.as_slice(), &table.shape, self.file);
             all.push(Scratch {
                 name: table.name.to_string(),
-                typed: Typed::read(&table.type_name, &variables, &self.context.structs, self.file)?,
+                typed,
+                format: table.format.as_ref().map(format).transpose()?,
                 shape: self.formulas(&table.shape, Known::Early)?,
                 zeroed: table.zeroed,
             });
@@ -479,6 +485,10 @@ impl Reader<'_> {
             BindEntry::One(Value::Text(name))
                 if is_name(name) && self.scope.slot(name).is_none() =>
             {
+                let mut samplers = self.signature.samplers.iter();
+                if let Some(&(_, sampler)) = samplers.find(|(own, _)| **own == **name) {
+                    return Ok(Bound::Sampler(sampler));
+                }
                 return buffers
                     .iter()
                     .position(|buffer| **buffer == **name)
