@@ -8,6 +8,7 @@ use super::{Selected, choice, cpu};
 use crate::config::Config;
 use crate::error::{Error, Result, suggest};
 use crate::kernel::Target;
+use crate::kernel::shader::BinaryCache;
 use crate::packed::PackedMemory;
 
 /// How the names of each API's devices begin.
@@ -38,8 +39,11 @@ impl Listing {
         };
         for api in [CUDA, WGPU, OPENCL] {
             if let (WGPU, Some(application)) = (api, application) {
-                let (info, opener) =
-                    application.adopt(config.devices.timestamps, config.devices.memory_limit)?;
+                let (info, opener) = application.adopt(
+                    config.devices.timestamps,
+                    config.devices.memory_limit,
+                    binary_cache(config),
+                )?;
                 listing.devices.push(Selected { info, opener, opened: None });
             } else if is_wanted(api) {
                 let found =
@@ -77,6 +81,12 @@ fn api_of(name: &str) -> Option<&'static str> {
     if api == Some(WGPU) && stem == name { None } else { api }
 }
 
+fn binary_cache(config: &Config) -> Option<BinaryCache> {
+    let max_bytes = config.kernels.disk_cache_limit;
+    let folder = if max_bytes > 0 { crate::config::cache_folder() } else { None };
+    folder.map(|folder| BinaryCache { folder: folder.join("binaries"), max_bytes })
+}
+
 fn wgpu_devices(config: &Config) -> Vec<Result<Selected>> {
     let adapters = kernelyard_wgpu::adapters(config.devices.timestamps);
     if adapters.is_empty() {
@@ -96,10 +106,8 @@ fn wgpu_devices(config: &Config) -> Vec<Result<Selected>> {
 
 #[cfg(feature = "native")]
 fn native_devices(api: &str, config: &Config) -> Vec<Result<Selected>> {
-    use kernelyard_native::{Adapter, BinaryCache, Settings, cuda, opencl};
+    use kernelyard_native::{Adapter, Settings, cuda, opencl};
 
-    let max_bytes = config.kernels.disk_cache_limit;
-    let folder = if max_bytes > 0 { crate::config::cache_folder() } else { None };
     let settings = Settings {
         timestamps: config.devices.timestamps,
         memory_limit: config.devices.memory_limit,
@@ -108,8 +116,7 @@ fn native_devices(api: &str, config: &Config) -> Vec<Result<Selected>> {
         watchdog: config.devices.watchdog,
         copy: crate::thread::copy::copy,
         library_paths: config.devices.library_paths.clone(),
-        binary_cache: folder
-            .map(|folder| BinaryCache { folder: folder.join("binaries"), max_bytes }),
+        binary_cache: binary_cache(config),
     };
     let adapters =
         if api == CUDA { cuda::adapters(&settings) } else { opencl::adapters(&settings) };

@@ -100,7 +100,8 @@ impl RuntimeBuilder {
         self
     }
 
-    /// `kernels.disk_cache_limit`: the bytes of compiled CUDA and OpenCL kernels to keep on disk.
+    /// `kernels.disk_cache_limit`: the bytes of compiled kernels to keep on disk, for CUDA, OpenCL and an
+    /// adopted wgpu device.
     pub fn disk_cache_limit(mut self, bytes: u64) -> Self {
         self.config.kernels.disk_cache_limit = bytes;
         self
@@ -141,6 +142,13 @@ impl RuntimeBuilder {
     pub fn max_trial(mut self, time: Duration) -> Self {
         self.config.selector.max_trial = time;
         self
+    }
+
+    /// How much longer one of the application's frames may take. Mark each with
+    /// [`Runtime::begin_frame`]. This sets `selector.max_trial` to half as much, which leaves room for a
+    /// trial's fills and copies, and for errors in its prediction.
+    pub fn frame_slack(self, slack: Duration) -> Self {
+        self.max_trial(slack / 2)
     }
 
     /// `selector.seed`: seeds the search and the data of proofs.

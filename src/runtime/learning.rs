@@ -181,6 +181,14 @@ impl Runtime {
         self.core.context.quarantines(|operation| self.core.index.find(operation))
     }
 
+    /// Says that the application begins a frame. Until the next, at most one trial starts, which
+    /// [`frame_slack`](crate::RuntimeBuilder::frame_slack) limits. A proof is spread over many frames.
+    ///
+    /// After a second with no frame, trials no longer wait for one.
+    pub fn begin_frame(&self) {
+        self.core.driver.send([Event::Frame]);
+    }
+
     /// The setting `selector.max_trial`.
     #[doc(hidden)]
     pub fn max_trial(&self) -> Duration {

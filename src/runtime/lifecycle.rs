@@ -220,6 +220,7 @@ impl Drop for Threads {
     fn drop(&mut self) {
         let DeviceSupervisor { driver, compile_pools, retire_thread, .. } = &*self.supervisor;
         pollster::block_on(driver.admission.drain());
+        driver.send([Event::EndFrames]);
         let _ = self.registry.send(RegistryMessage::Stop);
         let _ = driver.selector.send(SelectorMessage::Stop);
         // The selector ends first, since it waits for the judge's verdicts.

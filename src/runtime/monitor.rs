@@ -24,6 +24,8 @@ pub(super) async fn run(
     update_metrics(&supervisor);
     while tokio::time::timeout(period, &mut stop).await.is_err() {
         supervisor.watchdog_tick(period);
+        // The scheduler learns the time only when it runs, and a trial may wait for frames to stop.
+        supervisor.driver.send([]);
         update_metrics(&supervisor);
     }
     update_metrics(&supervisor);

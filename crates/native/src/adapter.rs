@@ -7,9 +7,9 @@ use std::time::Duration;
 use kernelyard_core::device::Reopener;
 use kernelyard_core::error::Result;
 use kernelyard_core::kernel::{Backend, CodeKind, DeviceInfo, DeviceKind, Feature, Target};
+use kernelyard_shader::BinaryCache;
 
 use super::api::Api;
-use super::binary_cache::BinaryCache;
 use super::gpu::Gpu;
 
 /// Change it whenever the translator changes what a shader becomes.

@@ -10,7 +10,6 @@ use kernelyard_shader::{Barriers, barriers, translate};
 use kernelyard_shader::{CFunction, ENTRY, Options, Pass, Shader, ShaderCompiler};
 
 use super::api::{Api, Build};
-use super::binary_cache::{BinaryCache, Key};
 use super::c_pipeline::CPipeline;
 use super::c_type::Module;
 
@@ -84,7 +83,7 @@ impl<A: Api> Compiler<A> {
         // Only as many parameters are described as it takes to check this many arguments.
         let count = function.arguments.len().to_string();
         let parts = [&self.identity, name, text, &count].into_iter().chain(&function.options);
-        let key = Key::new(&Vec::from_iter(parts.map(String::as_str)));
+        let key = BinaryKey::new(&Vec::from_iter(parts.map(String::as_str)));
         if let Some(module) = cache.get(key).and_then(|bytes| Module::from_bytes(&bytes)) {
             return Ok(module);
         }
@@ -98,7 +97,7 @@ impl<A: Api> Compiler<A> {
         let entry = CString::new(entry).map_err(Error::kernel)?;
         let build = Build { options, entry: &entry };
         let Some(cache) = &self.cache else { return self.api.compile(source, build, None) };
-        let key = Key::new(&[&[&self.identity, source], options].concat());
+        let key = BinaryKey::new(&[&[&self.identity, source], options].concat());
         if let Some(binary) = cache.get(key)
             // SAFETY: the key names the device's model, its compiler and the options, and the cache
             // checks that a binary is whole.

@@ -11,7 +11,6 @@
 mod adapter;
 mod api;
 mod batch;
-mod binary_cache;
 mod blocking;
 mod c_pipeline;
 mod c_type;
@@ -31,5 +30,4 @@ mod stream;
 mod tests;
 
 pub use adapter::{Adapter, Settings};
-pub use binary_cache::BinaryCache;
 pub use helper::{serve_as_helper, set_helper_command};

@@ -18,7 +18,7 @@ use kernelyard_shader::{CFunction, Dialect, ENTRY};
 use super::api::{Api, Build, Command, Interval, Keep, Launch, Slice};
 use super::c_type::Module;
 use super::staging::CHUNK_BYTES;
-use super::{Adapter, BinaryCache, Settings, cuda, opencl};
+use super::{Adapter, Settings, cuda, opencl};
 
 /// What has been asked of an API, and how many of its next calls of each kind are to fail.
 #[derive(Default)]
@@ -278,7 +278,7 @@ fn a_launch_that_is_refused_fails_only_its_own_job() {
 #[test]
 fn a_restart_compiles_nothing_unless_its_binary_is_damaged() {
     let folder = tempfile::tempdir().unwrap();
-    let cache = BinaryCache { folder: folder.path().into(), max_bytes: 1 << 30 };
+    let cache = kernelyard_shader::BinaryCache { folder: folder.path().into(), max_bytes: 1 << 30 };
     let compiles = || {
         let (device, script) = open(&Settings { binary_cache: Some(cache.clone()), ..settings() });
         let rt = start(device);
@@ -344,7 +344,7 @@ fn an_order_that_runs_out_of_memory_once_it_has_had_an_effect_loses_the_device()
 #[test]
 fn a_users_function_is_kept_on_disk_unless_its_compiler_may_read_other_files() {
     let [folder, headers] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-    let cache = BinaryCache { folder: folder.path().into(), max_bytes: 1 << 30 };
+    let cache = kernelyard_shader::BinaryCache { folder: folder.path().into(), max_bytes: 1 << 30 };
     let serve = |first_line: &str, option: String| {
         let (device, _) = open(&Settings { binary_cache: Some(cache.clone()), ..settings() });
         let rt = start(device);

@@ -13,6 +13,7 @@
 #![warn(clippy::undocumented_unsafe_blocks)]
 
 mod access;
+mod binary_cache;
 mod bind;
 mod c;
 mod c_source;
@@ -46,6 +47,7 @@ mod uniform;
 mod wgsl;
 
 pub use self::spirv::{Requirement, Spirv};
+pub use binary_cache::{BinaryCache, BinaryKey};
 pub use bind::{Binding, Extent, PADDING, Resource, Values, padded};
 pub use c::{Barriers, Dialect, ENTRY, Options, barriers, translate};
 pub use c_source::{CArgument, CFunction, CSource};

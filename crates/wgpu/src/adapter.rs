@@ -96,7 +96,8 @@ pub fn adapters(timestamps: bool) -> Vec<Adapter> {
 
 /// Those of an adapter's features that a runtime uses, if the device that it adopts has them.
 pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
-    let wanted = shader_features() | wgpu::Features::TIMESTAMP_QUERY;
+    let wanted =
+        shader_features() | wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::PIPELINE_CACHE;
     // A request for an experimental feature needs unsafe code.
     (adapter.features() & wanted) - wgpu::Features::all_experimental_mask()
 }

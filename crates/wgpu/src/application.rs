@@ -9,7 +9,7 @@ use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::texture::Format;
 use kernelyard_core::kernel::{DType, DeviceInfo};
 use kernelyard_core::shared::{Region, Resource};
-use kernelyard_shader::Dimension;
+use kernelyard_shader::{BinaryCache, Dimension};
 use parking_lot::Mutex;
 
 use super::adapter::describe_adopted;
@@ -17,6 +17,7 @@ use super::adopted::{Adopted, never_reopens};
 use super::compile::Compiler;
 use super::error_scope::capture_errors;
 use super::gpu::{Gpu, Ownership};
+use super::pipeline_cache::PipelineCache;
 use super::texture::{dimension_of, format_of};
 
 /// The most threads that the shaders for copies and checks have in a workgroup. WebGPU promises as many.
@@ -34,6 +35,7 @@ impl Application {
         &self,
         timestamps: bool,
         memory_limit: Option<u64>,
+        disk: Option<BinaryCache>,
     ) -> Result<(DeviceInfo, Reopener)> {
         let info = describe_adopted(&self.device, timestamps);
         if info.limits.max_threads < MIN_THREADS {
@@ -53,6 +55,7 @@ impl Application {
         let compiler = Compiler {
             info: info.clone(),
             matrix_shapes: matrix_shapes.unwrap_or_default(),
+            cache: disk.and_then(|disk| PipelineCache::load(&self.device, disk)),
             device: self.device.clone().into(),
         };
         let new = || Gpu::new(compiler, self.queue.clone(), Ownership::Application, memory_limit);

@@ -7,6 +7,7 @@ use wgpu::{BufferBindingType, CooperativeMatrixProperties, CooperativeScalarType
 
 use super::adapter::OwnedDevice;
 use super::pipeline::{Pipeline, ShaderInput, buffer_binding};
+use super::pipeline_cache::PipelineCache;
 use super::texture;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::source::{EntryPoint, Interface};
@@ -17,6 +18,7 @@ use kernelyard_shader::{Code, Pass, Requirement, Resource, Shader, ShaderCompile
 pub(super) struct Compiler {
     pub info: DeviceInfo,
     pub matrix_shapes: Vec<CooperativeMatrixProperties>,
+    pub cache: Option<PipelineCache>,
     /// The compiler owns the device, since a compile may outlast the actor.
     pub device: OwnedDevice,
 }
@@ -53,6 +55,7 @@ impl ShaderCompiler for Compiler {
                 _ => buffer_binding(uniform),
             })
         };
+        let cache = self.cache.as_ref().map(|cache| &cache.raw);
         let translate = |module, constants: &[(&str, f64)], uniform| {
             self.check_matrices(&module)?;
             let source = wgpu::ShaderSource::Naga(Cow::Owned(module));
@@ -60,6 +63,7 @@ impl ShaderCompiler for Compiler {
                 &self.device,
                 ShaderInput::Translated { source, constants, is_built_in },
                 types(uniform),
+                cache,
             )
         };
         let read_only = BufferBindingType::Storage { read_only: true };
@@ -77,6 +81,7 @@ impl ShaderCompiler for Compiler {
                         &self.device,
                         ShaderInput::Spirv { words: code.words(), entry },
                         types(read_only),
+                        cache,
                     )
                 })
             }
@@ -85,6 +90,7 @@ impl ShaderCompiler for Compiler {
                 .map_err(Error::kernel)
                 .and_then(|module| translate(module, &[], read_only)),
         };
+        self.cache.as_ref().inspect(|cache| cache.save());
         Ok(Pass { pipeline: pipeline.map_err(|error| error.at(&place))?, bindings })
     }
 }

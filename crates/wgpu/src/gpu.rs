@@ -73,7 +73,7 @@ impl Gpu {
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
         device.on_uncaptured_error(Arc::new(move |error| drop(on_error.set(error.to_string()))));
         let matrix_shapes = adapter.matrix_shapes();
-        let compiler = compile::Compiler { info: adapter.info, matrix_shapes, device };
+        let compiler = compile::Compiler { info: adapter.info, matrix_shapes, cache: None, device };
         Ok(Self { lost, ..Self::new(compiler, queue, Ownership::Runtime, memory_limit)? })
     }
 

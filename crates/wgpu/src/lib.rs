@@ -15,6 +15,7 @@ mod error_scope;
 mod gpu;
 mod memory;
 mod pipeline;
+mod pipeline_cache;
 mod staging;
 mod status;
 mod stopwatch;

@@ -91,6 +91,7 @@ impl Pipeline {
             device,
             ShaderInput::Translated { source, constants, is_built_in: true },
             types.into_iter().map(buffer_binding),
+            None,
         )
     }
 
@@ -98,6 +99,7 @@ impl Pipeline {
         device: &wgpu::Device,
         input: ShaderInput<'_>,
         types: impl IntoIterator<Item = wgpu::BindingType>,
+        cache: Option<&wgpu::PipelineCache>,
     ) -> Result<Self> {
         let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
             binding,
@@ -122,7 +124,7 @@ impl Pipeline {
                 module: &module,
                 entry_point: entry_point.as_deref(),
                 compilation_options,
-                cache: None,
+                cache,
             });
             Self { raw, layout }
         });

@@ -108,6 +108,10 @@ pub enum Event<W> {
     HoldCompiles(bool),
     /// Pauses or resumes the selector's trials.
     Pause(bool),
+    /// The application begins a frame.
+    Frame,
+    /// It will draw no more of them.
+    EndFrames,
     /// Starts or stops timing and tracing every task.
     Trace(bool),
 }

@@ -115,6 +115,7 @@ impl<W: Waiter> World<W> {
     /// do is added to [`Self::messages`] and [`Self::commands`].
     pub fn handle(&mut self, now: Duration, events: impl IntoIterator<Item = Event<W>>) {
         self.now = now;
+        self.trials.end_frames_if_stopped(now);
         for event in events {
             self.apply(event);
         }
@@ -177,6 +178,8 @@ impl<W: Waiter> World<W> {
             Event::AllowTrial => trials.has_budget = true,
             Event::HoldCompiles(are_held) => trials.are_compiles_held = are_held,
             Event::Pause(is_paused) => trials.is_paused = is_paused,
+            Event::Frame => trials.begin_frame(self.now),
+            Event::EndFrames => trials.frame = None,
             Event::Trace(is_on) => self.tracer.is_on = is_on,
         }
     }
@@ -298,6 +301,7 @@ impl<W: Waiter> World<W> {
         {
             return commands.push(trial::rejection(trial, error, waiter));
         }
+        trials.fill_frame();
         // Runs that a caller asked for are not the selector's experiments.
         if origin == Origin::BackgroundTrial {
             trial::announce(&trial, messages);

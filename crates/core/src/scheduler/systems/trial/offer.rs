@@ -65,7 +65,7 @@ fn is_ready<W>(
     let is_budgeted = trial.funding == TrialFunding::Budget;
     let may_compile = !(is_budgeted && trials.are_compiles_held);
     let is_compiled = prefetch_kernels(trial, job, may_compile, devices, caches, messages);
-    is_compiled && (trials.has_budget || !is_budgeted)
+    is_compiled && (trials.has_budget || !is_budgeted) && trials.fits_frame(trial)
 }
 
 /// Asks for a trial's first missing kernel to be compiled, and those of the trials after it. Returns

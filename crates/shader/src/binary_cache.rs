@@ -18,9 +18,9 @@ pub struct BinaryCache {
 
 /// Two independent hashes, since a collision would run the wrong kernel.
 #[derive(Clone, Copy)]
-pub(crate) struct Key([Fingerprint; 2]);
+pub struct BinaryKey([Fingerprint; 2]);
 
-impl Key {
+impl BinaryKey {
     pub fn new(parts: &[&str]) -> Self {
         let hash =
             |seed| parts.iter().fold(seed, |all: Fingerprint, it| all.and_bytes(it.as_bytes()));
@@ -33,7 +33,7 @@ impl Key {
 }
 
 impl BinaryCache {
-    pub(crate) fn get(&self, key: Key) -> Option<Vec<u8>> {
+    pub fn get(&self, key: BinaryKey) -> Option<Vec<u8>> {
         let path = self.path(key);
         let contents = fs::read(&path).ok()?;
         let (binary, checksum) = contents.split_last_chunk()?;
@@ -46,17 +46,17 @@ impl BinaryCache {
         Some(binary.to_vec())
     }
 
-    pub(crate) fn insert(&self, key: Key, binary: &[u8]) {
+    pub fn insert(&self, key: BinaryKey, binary: &[u8]) {
         if let Err(error) = self.write(key, binary).and_then(|()| self.trim()) {
             tracing::debug!("a compiled kernel is not kept in {}: {error}", self.folder.display());
         }
     }
 
-    fn path(&self, Key([high, low]): Key) -> PathBuf {
+    fn path(&self, BinaryKey([high, low]): BinaryKey) -> PathBuf {
         self.folder.join(format!("{:016x}{:016x}", high.0, low.0))
     }
 
-    fn write(&self, key: Key, binary: &[u8]) -> io::Result<()> {
+    fn write(&self, key: BinaryKey, binary: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         let mut file = tempfile::NamedTempFile::new_in(&self.folder)?;
         file.write_all(binary)?;
@@ -100,7 +100,7 @@ mod tests {
     #[test]
     fn a_file_that_is_cut_short_changed_or_renamed_is_a_miss() {
         let (_parent, cache) = cache(1000);
-        let [key, other] = [["a", "bc"], ["ab", "c"]].map(|parts| Key::new(&parts));
+        let [key, other] = [["a", "bc"], ["ab", "c"]].map(|parts| BinaryKey::new(&parts));
         cache.insert(key, b"binary");
         assert_eq!(cache.get(key).unwrap(), b"binary");
 
@@ -120,7 +120,7 @@ mod tests {
     #[test]
     fn the_binary_that_was_used_longest_ago_makes_room() {
         let (_parent, cache) = cache(250);
-        let keys = ["first", "second", "third"].map(|name| Key::new(&[name]));
+        let keys = ["first", "second", "third"].map(|name| BinaryKey::new(&[name]));
         for (seconds, key) in [(1, keys[0]), (2, keys[1])] {
             cache.insert(key, &[0; 100]);
             let file = File::options().append(true).open(cache.path(key)).unwrap();
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn a_reader_always_finds_a_whole_binary_while_others_replace_it() {
         let (_parent, cache) = cache(1 << 30);
-        let (cache, key) = (&cache, Key::new(&["shared"]));
+        let (cache, key) = (&cache, BinaryKey::new(&["shared"]));
         std::thread::scope(|scope| {
             for byte in 0..4 {
                 scope.spawn(move || {
