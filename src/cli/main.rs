@@ -10,6 +10,7 @@ mod explain;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod init;
 mod interrupt;
 mod kernels;
 mod npy;
@@ -62,6 +63,8 @@ enum Command {
     Tune(tune::Tune),
     /// Show the choice for a shape, its reason and the alternatives
     Explain(explain::Explain),
+    /// Write a kernel file for a shader of WGSL or GLSL
+    Init(init::Init),
     /// Validate kernel files, and run their kernels against the reference
     Check(check::Check),
     /// List the registered kernels
@@ -221,6 +224,7 @@ fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
     let json = cli.settings.json;
     match &cli.command {
         Command::Replay(replay) => return replay.execute(json),
+        Command::Init(init) => return init.execute(json),
         Command::Completions { shell } => return completions(*shell),
         _ => {}
     }
@@ -243,7 +247,7 @@ fn execute(cli: &Cli, runtime: &mut Option<Runtime>) -> Result<()> {
         Command::Tune(tune) => tune.execute(runtime, json),
         Command::Profile(command) => command.execute(runtime, json),
         Command::Report(report) => report.execute(runtime, json),
-        Command::Replay(_) | Command::Completions { .. } => Ok(()),
+        Command::Replay(_) | Command::Init(_) | Command::Completions { .. } => Ok(()),
         Command::Devices => devices::execute(runtime, json),
     };
     outcome.and(trace.map_or(Ok(()), |path| runtime.finish_trace(path)))?;

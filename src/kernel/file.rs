@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::{CpuCall, Fingerprint, Function, Implementations, ParsedFile, Value, load};
+use super::{CpuCall, Fingerprint, Function, Implementations, ParsedFile, Value, load, shader};
 use crate::document::{Contents, Document};
 use crate::error::{Error, ErrorKind, Result, suggest};
 
@@ -53,6 +53,15 @@ impl KernelFile {
             );
         }
         Ok(files)
+    }
+
+    /// The text of a kernel file for a shader of WGSL or GLSL, to be saved beside that. It is made from
+    /// the shader's own declarations, and each guess in it is marked `TODO`.
+    pub fn draft(shader: impl AsRef<Path>) -> Result<String> {
+        let (path, mut stamps) = (shader.as_ref(), FileStamps::default());
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let read = |name: &str| stamps.read(&path.parent().unwrap_or(path).join(name));
+        shader::draft(&shader::ShaderSource::load(&name, true, &[], read)?)
     }
 
     /// Takes a file's text. Errors call it `name`.

@@ -26,6 +26,10 @@ impl Effect {
         Self { early_read: Some(span), stores: false }
     }
 
+    pub fn reads_first(self) -> bool {
+        self.early_read.is_some()
+    }
+
     pub fn then(self, next: Self) -> Self {
         let early_read =
             if self.stores { self.early_read } else { self.early_read.or(next.early_read) };

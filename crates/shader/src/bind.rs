@@ -163,7 +163,7 @@ pub(super) fn resources(
 
 /// What a variable can be called: its name, its only member's, its type's, and `GROUP.BINDING`.
 /// A GLSL block may have no name of its own, and SPIR-V may have none at all.
-fn names(module: &Module, variable: &GlobalVariable) -> Vec<String> {
+pub(super) fn names(module: &Module, variable: &GlobalVariable) -> Vec<String> {
     let ty = &module.types[variable.ty];
     let member = match &ty.inner {
         TypeInner::Struct { members, .. } if members.len() == 1 => members[0].name.clone(),
@@ -333,7 +333,7 @@ fn sampler(
 }
 
 /// Strips the single-member structs in which GLSL and SPIR-V wrap a buffer's contents.
-fn innermost_type(module: &Module, ty: Handle<Type>) -> Handle<Type> {
+pub(super) fn innermost_type(module: &Module, ty: Handle<Type>) -> Handle<Type> {
     match &module.types[ty].inner {
         TypeInner::Struct { members, .. } if members.len() == 1 => {
             innermost_type(module, members[0].ty)

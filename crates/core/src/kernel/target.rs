@@ -314,7 +314,7 @@ pub const FEATURES: [Feature; 4] =
     [Feature::F16, Feature::F64, Feature::Subgroups, Feature::CooperativeMatrices];
 
 /// An operation's scope, followed by the names that every kernel has.
-pub(super) fn with_built_ins(operation: &Scope) -> Result<Scope, String> {
+pub fn with_built_ins(operation: &Scope) -> Result<Scope, String> {
     let mut scope = operation.clone();
     DEVICE_NAMES.iter().try_for_each(|name| scope.declare(name, Known::Early).map(drop))?;
     scope.declare(PASS_INDEX, Known::PerDispatch)?;
