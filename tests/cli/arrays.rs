@@ -88,3 +88,21 @@ fn int64_and_bool_have_their_own_types_and_bf16_is_raw_pairs_of_bytes() {
         );
     }
 }
+
+#[test]
+fn init_writes_a_kernel_file_once_and_call_passes_its_textures_as_arrays() {
+    let shell = Shell::new();
+    shell.write(
+        "flip.wgsl",
+        "@group(0) @binding(0) var image: texture_storage_2d<r32float, read>;
+        @group(0) @binding(1) var out: texture_storage_2d<r32float, write>;
+        @compute @workgroup_size(1) fn main(@builtin(global_invocation_id) id: vec3u) {
+            textureStore(out, id.xy, textureLoad(image, textureDimensions(image) - 1 - id.xy));
+        }",
+    );
+    assert_eq!(shell.json("init flip.wgsl")["file"], "flip.toml");
+    shell.fails("init flip.wgsl", 1, "flip.toml");
+    shell.write("x.npy", npy("<f4", false, "(2, 3, 1)", &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]));
+    shell.json("--kernels flip.toml call flip image=x.npy --out out=y.npy");
+    assert_eq!(shell.read_npy("y.npy"), (vec![2, 3, 1], vec![6.0, 5.0, 4.0, 3.0, 2.0, 1.0]));
+}

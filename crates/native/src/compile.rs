@@ -6,7 +6,7 @@ use std::sync::Arc;
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::DeviceKind;
 use kernelyard_core::kernel::source::Interface;
-use kernelyard_shader::{Barriers, barriers, translate};
+use kernelyard_shader::{Barriers, BinaryCache, BinaryKey, barriers, translate};
 use kernelyard_shader::{CFunction, ENTRY, Options, Pass, Shader, ShaderCompiler};
 
 use super::api::{Api, Build};

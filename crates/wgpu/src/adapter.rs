@@ -103,7 +103,11 @@ pub fn useful_features(adapter: &wgpu::Adapter) -> wgpu::Features {
 }
 
 fn shader_features() -> wgpu::Features {
-    FEATURES.iter().map(|&(_, flag)| flag).chain(OPTIONAL_FEATURES).collect()
+    FEATURES
+        .iter()
+        .map(|&(_, flag)| flag)
+        .chain(OPTIONAL_FEATURES)
+        .fold(wgpu::Features::empty(), wgpu::Features::union)
 }
 
 /// Describes a device that the application has opened.

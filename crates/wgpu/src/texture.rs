@@ -212,6 +212,7 @@ impl Textures {
             format: wgpu_format(spec.format),
             usage: usages(spec) | TextureUsages::COPY_SRC | TextureUsages::COPY_DST,
             view_formats: &[],
+            texture_binding_view_dimension: None,
         };
         let raw =
             capture_errors(device, || device.create_texture(&descriptor)).map_err(|error| {
