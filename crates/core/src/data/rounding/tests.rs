@@ -26,7 +26,8 @@ fn data_is_the_same_in_whatever_order_its_pieces_are_drawn() {
     let backwards = |pieces: Vec<Piece<'_>>| in_order(pieces.into_iter().rev().collect());
     let problem = Problem::new(&operation(DType::F32, ""), [("n", 1_100_003), ("m", 1)]).unwrap();
     let [first, second] = [&in_order as &Executor, &backwards].map(|executor| {
-        JobData::new(&problem, DataSpec::ORDINARY, None, 7, executor).unwrap().tensors[0].to_vec()
+        let data = JobData::new(&problem, DataSpec::ORDINARY, None, 7, executor).unwrap();
+        data.tensors[0].load().unwrap().to_vec()
     });
     assert!(first == second && first[..64] != first[4 << 19..][..64]);
 }
