@@ -154,7 +154,7 @@ def _converted(runtime: _native.Runtime, leaf: object) -> object:
 
 def _stand_in(recording: _native.Recording, name: str, leaf: object) -> object:
     if isinstance(leaf, Tensor):
-        return leaf._like(recording.tensor(name, leaf._handle))
+        return leaf._like(recording.tensor(name, leaf._handle, ()))
     if type(leaf) in _NUMBERS:
         return Symbol(recording.scalar(name, leaf), type(leaf))
     return leaf

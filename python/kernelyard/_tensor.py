@@ -66,13 +66,12 @@ class Tensor:
 
         It never copies. If no view can have that shape, reshape `contiguous()` instead.
         """
-        given: Sequence[Any] = [shape] if isinstance(shape, SupportsIndex) else shape
-        axes: list[Any] = [it if type(it) is Symbol else operator.index(it) for it in given]
+        axes = _lengths(shape)
         fixed = [axis for axis in axes if type(axis) is int]
         if fixed.count(-1) == 1 and math.prod(fixed) < 0:
             rest = math.prod(self.shape) // -math.prod(axes)
             axes = [rest if type(axis) is int and axis == -1 else axis for axis in axes]
-        return self._like(self._handle.reshape(list(map(to_native, _checked_shape(tuple(axes))))))
+        return self._like(self._handle.reshape(_native_shape(axes)))
 
     def permute(self, *axes: int | Sequence[int]) -> "Tensor":
         """A view with the axes in this order. A negative axis counts from the last."""
@@ -83,7 +82,7 @@ class Tensor:
 
     def broadcast_to(self, shape: int | Sequence[int]) -> "Tensor":
         """A view that repeats its elements to fill a shape, as `np.broadcast_to` does."""
-        return self._like(self._handle.broadcast_to(_checked_shape(_integers(shape))))
+        return self._like(self._handle.broadcast_to(_native_shape(_lengths(shape))))
 
     def is_contiguous(self) -> bool:
         """Whether its elements lie in row-major order with no gaps."""
@@ -186,10 +185,15 @@ def _integers(given: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(map(operator.index, [given] if isinstance(given, SupportsIndex) else given))
 
 
-def _checked_shape(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+def _lengths(shape: int | Sequence[int]) -> list[Any]:
+    given: Sequence[Any] = [shape] if isinstance(shape, SupportsIndex) else shape
+    return [it if type(it) is Symbol else operator.index(it) for it in given]
+
+
+def _native_shape(axes: list[Any]) -> list[Any]:
     if not all(type(axis) is Symbol or 0 <= axis < 2**63 for axis in axes):
-        raise _native.CallError(f"the shape {axes} has an axis that is negative or too long")
-    return axes
+        raise _native.CallError(f"the shape {tuple(axes)} has an axis that is negative or too long")
+    return list(map(to_native, axes))
 
 
 def copy_to_tensor(runtime: _native.Runtime, values: ArrayLike) -> Tensor:

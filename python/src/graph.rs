@@ -39,9 +39,10 @@ impl Recording {
         Ok(())
     }
 
-    fn tensor(&self, name: &str, like: &Tensor) -> PyResult<Tensor> {
+    fn tensor(&self, name: &str, like: &Tensor, varying: Vec<usize>) -> PyResult<Tensor> {
         let like = like.0.get()?;
-        self.add_input(name, |recording| recording.tensor(name, like)).map(Tensor::from)
+        self.add_input(name, |recording| recording.varying_tensor(name, like, &varying))
+            .map(Tensor::from)
     }
 
     fn scalar(&self, name: &str, example: &Bound<PyAny>) -> PyResult<Symbol> {

@@ -53,8 +53,9 @@ impl Tensor {
         self.0.get()?.permute(axes).map(Self::from).map_err(raise)
     }
 
-    fn broadcast_to(&self, shape: Vec<usize>) -> PyResult<Self> {
-        self.0.get()?.broadcast_to(shape).map(Self::from).map_err(raise)
+    fn broadcast_to(&self, shape: Vec<Bound<PyAny>>) -> PyResult<Self> {
+        let sizes = shape.iter().map(to_symbol).collect::<PyResult<Vec<_>>>()?;
+        self.0.get()?.broadcast_to_sizes(&sizes).map(Self::from).map_err(raise)
     }
 
     fn is_contiguous(&self) -> PyResult<bool> {

@@ -118,13 +118,18 @@ impl Tensor {
     pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
         if self.trace().is_some() {
-            return self.derive(ViewOperation::BroadcastTo(shape.into()));
+            return self.broadcast_to_sizes(&Vec::from_iter(shape.iter().map(|&it| it.into())));
         }
         tensor_bytes(shape, self.dtype())?;
         let view = self.view().broadcast_to(shape).ok_or_else(|| {
             Error::call(format!("the shape {:?} does not broadcast to {shape:?}", self.shape()))
         })?;
         Ok(self.with_view(view, self.dtype()))
+    }
+
+    /// [`Self::broadcast_to`], to a shape that may change between a graph's calls.
+    pub fn broadcast_to_sizes(&self, sizes: &[Symbol]) -> Result<Self> {
+        self.derive(ViewOperation::BroadcastTo(sizes.into()))
     }
 
     /// A view that a recording takes down, if it depends on a call.

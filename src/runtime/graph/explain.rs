@@ -47,7 +47,10 @@ impl Graph {
         let mut bindings = plan.memory.bindings.clone();
         let device = {
             let mut latest = self.0.latest.lock();
-            bindings.scalars.clone_from(&latest.scalars);
+            // The latest scalars might not fit the lengths that the inputs were recorded with.
+            if !program.has_varying_inputs() {
+                bindings.scalars.clone_from(&latest.scalars);
+            }
             latest.device()
         };
         plan.memory.complete(runtime, program, &mut bindings)?;

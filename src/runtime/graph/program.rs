@@ -54,7 +54,7 @@ pub(in crate::runtime) enum ViewOperation {
     Narrow(usize, Symbol, Symbol),
     StepBy(usize, isize),
     Permute(Vec<usize>),
-    BroadcastTo(Vec<usize>),
+    BroadcastTo(Vec<Symbol>),
 }
 
 /// A call of [`Tensor::contiguous`].
@@ -92,6 +92,11 @@ impl Program {
     pub fn has_fixed_shape(&self, id: VariableId) -> bool {
         !self.variables[id].varies.contains(&true)
     }
+
+    pub fn has_varying_inputs(&self) -> bool {
+        let mut inputs = self.inputs.iter();
+        inputs.any(|(_, input)| matches!(*input, Input::Tensor(id) if !self.has_fixed_shape(id)))
+    }
 }
 
 impl ViewOperation {
@@ -118,7 +123,9 @@ impl ViewOperation {
             }
             Self::StepBy(axis, step) => tensor.step_by(*axis, *step),
             Self::Permute(axes) => tensor.permute(axes),
-            Self::BroadcastTo(shape) => tensor.broadcast_to(shape),
+            Self::BroadcastTo(shape) => {
+                tensor.broadcast_to(shape.iter().map(index).collect::<Result<Vec<_>>>()?)
+            }
         }
     }
 
@@ -129,7 +136,7 @@ impl ViewOperation {
 
     fn symbols(&self) -> impl Iterator<Item = &Symbol> {
         let (many, two) = match self {
-            Self::Reshape(shape) => (&shape[..], None),
+            Self::Reshape(shape) | Self::BroadcastTo(shape) => (&shape[..], None),
             Self::Narrow(_, start, len) => (&[][..], Some([start, len])),
             _ => (&[][..], None),
         };
@@ -139,13 +146,12 @@ impl ViewOperation {
     /// [`Variable::varies`] of its result, given that of its tensor. It must apply to that tensor.
     pub(super) fn varies(&self, mut varies: Vec<bool>) -> Vec<bool> {
         match self {
-            Self::Reshape(shape) => {
+            Self::Reshape(shape) | Self::BroadcastTo(shape) => {
                 return shape.iter().map(|it| it.constant().is_none()).collect();
             }
             Self::Narrow(axis, _, len) => varies[*axis] = len.constant().is_none(),
             Self::StepBy(..) => {}
             Self::Permute(axes) => return axes.iter().map(|&axis| varies[axis]).collect(),
-            Self::BroadcastTo(shape) => return vec![false; shape.len()],
         }
         varies
     }

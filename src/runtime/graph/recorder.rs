@@ -137,16 +137,26 @@ impl Recorder {
         let _program = self.state.lock().take();
     }
 
-    pub(super) fn tensor_input(self: &Arc<Self>, name: &str, like: &Tensor) -> Result<Tensor> {
+    pub(super) fn tensor_input(
+        self: &Arc<Self>,
+        name: &str,
+        like: &Tensor,
+        varying: &[usize],
+    ) -> Result<Tensor> {
         self.with(|state| {
             like.check_usable(&self.runtime)?;
-            let example = self.runtime.zeros_of(like.shape(), like.dtype())?;
+            let shape = like.shape();
+            if let Some(axis) = varying.iter().find(|&&axis| axis >= shape.len()) {
+                return Err(Error::call(format!("the shape {shape:?} has no axis {axis}")));
+            }
+            let varies = (0..shape.len()).map(|axis| varying.contains(&axis)).collect();
+            let example = self.runtime.zeros_of(shape, like.dtype())?;
             let id = state.program.variables.len();
             state.add_input(name, Input::Tensor(id))?;
             if !like.is_contiguous() {
                 state.may_be_strided.insert(id);
             }
-            self.traced(Definition::Input, example, None, state)
+            self.traced(Definition::Input, example, Some(varies), state)
         })
     }
 

@@ -48,7 +48,12 @@ impl Runtime {
 impl Recording {
     /// Adds an input for which each call gives a tensor of the same shape and type as `like`.
     pub fn tensor(&self, name: &str, like: &Tensor) -> Result<Tensor> {
-        self.recorder.tensor_input(name, like).map_err(|error| error.at(format!("`{name}`")))
+        self.varying_tensor(name, like, &[])
+    }
+
+    /// [`Self::tensor`], whose lengths along these axes may differ from call to call.
+    pub fn varying_tensor(&self, name: &str, like: &Tensor, axes: &[usize]) -> Result<Tensor> {
+        self.recorder.tensor_input(name, like, axes).map_err(|error| error.at(format!("`{name}`")))
     }
 
     /// Adds an input for which each call gives a number or a flag. The jobs are checked with

@@ -163,7 +163,12 @@ impl<'a> ReplayBuilder<'a> {
                 (Input::Tensor(id), Argument::Tensor(tensor)) => {
                     tensor.check_usable(runtime).map_err(located)?;
                     let recorded = std::mem::replace(&mut bindings.tensors[id], (*tensor).clone());
-                    if (recorded.shape(), recorded.dtype()) != (tensor.shape(), tensor.dtype()) {
+                    let (shape, varies) =
+                        (tensor.shape(), &self.graph.0.program.variables[id].varies);
+                    let fits = |axis: usize| varies[axis] || shape[axis] == recorded.shape()[axis];
+                    if (varies.len(), recorded.dtype()) != (shape.len(), tensor.dtype())
+                        || !(0..shape.len()).all(fits)
+                    {
                         return refuse(format!(
                             "is a {tensor:?}, but the graph was recorded with a {recorded:?}"
                         ));

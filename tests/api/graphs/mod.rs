@@ -41,6 +41,30 @@ fn saxpy_graph(rt: &Runtime, x: &Tensor) -> Graph {
 }
 
 #[test]
+fn an_input_may_vary_along_the_axes_that_it_names_and_no_others() {
+    for rt in frozen_on_each() {
+        let weights = rt.tensor([3], &[1.0f32, 10.0, 100.0]).unwrap();
+        let like = rt.zeros::<f32>([2, 3]).unwrap();
+        let recording = rt.record("rows").unwrap();
+        assert_has(&message(recording.varying_tensor("x", &like, &[2])), &["has no axis 2"]);
+        let x = recording.varying_tensor("x", &like, &[0]).unwrap();
+        let repeated = weights.broadcast_to_sizes(&x.sizes()).unwrap();
+        let y = out(rt.job("dot_rows").arg("x", &x).arg("y", &repeated)).unwrap();
+        let graph = recording.finish(&[("y", &y)]).unwrap();
+
+        for rows in [5, 1, 2] {
+            let values = Vec::from_iter((0..3 * rows).map(|it| it as f32));
+            let x = rt.tensor([rows, 3], &values).unwrap();
+            let y = graph.replay().arg("x", &x).call().unwrap().tensor("y").unwrap();
+            let expected = values.chunks(3).map(|row| row[0] + 10.0 * row[1] + 100.0 * row[2]);
+            assert_eq!(y.read::<f32>().unwrap(), Vec::from_iter(expected));
+        }
+        let wider = rt.zeros::<f32>([2, 4]).unwrap();
+        assert_has(&message(graph.replay().arg("x", &wider).call()), &["was recorded with"]);
+    }
+}
+
+#[test]
 fn a_cache_grows_without_recording_again_and_no_result_is_overwritten() {
     for rt in frozen_on_each() {
         let (cache, row) = (rt.zeros::<f32>([9, 3]).unwrap(), rt.zeros::<f32>([1, 3]).unwrap());
