@@ -77,7 +77,8 @@ fn the_picture_is_right_before_and_after_tuning_and_the_validation_layers_find_n
     static FINDINGS: Findings = Findings(Mutex::new(Vec::new()));
     log::set_logger(&FINDINGS).unwrap();
     log::set_max_level(log::LevelFilter::Warn);
-    let gpu = Gpu::open(wgpu::InstanceFlags::debugging()).unwrap();
+    // `DEBUG` would name WGSL as each shader's language, which Debian 12's layers do not know.
+    let gpu = Gpu::open(wgpu::InstanceFlags::VALIDATION).unwrap();
     if cfg!(target_os = "linux") {
         let libraries = std::fs::read_to_string("/proc/self/maps").unwrap();
         assert!(libraries.contains("khronos_validation"), "scripts/test installs the layers");

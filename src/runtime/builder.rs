@@ -146,9 +146,10 @@ impl RuntimeBuilder {
 
     /// How much longer one of the application's frames may take. Mark each with
     /// [`Runtime::begin_frame`]. This sets `selector.max_trial` to half as much, which leaves room for a
-    /// trial's fills and copies, and for errors in its prediction.
+    /// trial's fills and copies, and for errors in its prediction. Since the frames then limit learning,
+    /// it also raises `selector.budget` to 1.
     pub fn frame_slack(self, slack: Duration) -> Self {
-        self.max_trial(slack / 2)
+        self.max_trial(slack / 2).budget(1.0)
     }
 
     /// `selector.seed`: seeds the search and the data of proofs.

@@ -48,8 +48,8 @@ fn learn(app: &Application, rt: &Runtime, before_round: impl Fn()) -> u64 {
         let expected = values[0].iter().zip(&values[1]).map(|(x, y)| y + 2.0 * x);
         assert_eq!(app.read::<f32>(&buffers[1]), Vec::from_iter(expected));
         let report = job.wait().unwrap();
-        (&*report.selection().chosen.kernel, report.selection().chosen.standing)
-            == ("fast", Standing::Proven)
+        let chosen = &report.selection().chosen;
+        &*chosen.kernel == "fast" && chosen.standing == Standing::Proven
     });
     assert!(rt.quarantines().iter().all(|it| it.candidate.contains("wrong")));
     round
@@ -78,26 +78,21 @@ fn it_learns_with_at_most_one_trial_in_a_frame() {
 }
 
 #[test]
-fn enqueued_does_not_wait_for_the_applications_own_work_even_with_no_timestamps() {
+fn enqueued_does_not_wait_for_a_job_that_is_timed_with_no_timestamps() {
     let app = Application::plain();
-    let rt = app.builder().budget(1.0).build().unwrap();
-    let (source, target) = (app.buffer(&vec![1u8; 32 << 20]), app.buffer(&vec![0u8; 32 << 20]));
-    // A problem's first jobs are all timed, and each length is a new problem.
-    let is_ahead_of_gpu = |round: usize| {
-        let x = rt.import_buffer::<f32>(&app.buffer(&[1f32; 64]), [20 + round]).unwrap();
-        let mut encoder = app.device.create_command_encoder(&Default::default());
-        (0..4 << round).for_each(|_| encoder.copy_buffer_to_buffer(&source, 0, &target, 0, None));
-        app.queue.submit([encoder.finish()]);
-        let has_ended = Arc::new(AtomicBool::new(false));
-        let signal = has_ended.clone();
-        app.queue.on_submitted_work_done(move || signal.store(true, Ordering::Relaxed));
-        let jobs = [(); 3].map(|()| rt.job("relu").arg("x", &x).arg("out", &x).submit().unwrap());
-        jobs.iter().for_each(|job| job.enqueued().unwrap());
-        let is_ahead = !has_ended.load(Ordering::Relaxed);
-        jobs[2].wait().unwrap();
+    let rt = app.builder().build().unwrap();
+    rt.register(rivals()).unwrap();
+    // A problem's first job is timed, and each length is a new problem.
+    let is_ahead_of_gpu = |n: usize| {
+        let [x, y] = [(); 2].map(|()| rt.import_buffer::<f32>(&app.buffer(&signed(n, 0)), [n]));
+        let (x, y) = (x.unwrap(), y.unwrap());
+        let job = rt.job("saxpy").arg("x", &x).arg("y", &y).arg("a", 2.0).submit().unwrap();
+        job.enqueued().unwrap();
+        let is_ahead = !app.device.poll(wgpu::PollType::Poll).unwrap().is_queue_empty();
+        job.wait().unwrap();
         is_ahead
     };
-    assert!((0..8).any(is_ahead_of_gpu));
+    assert!((16..22).any(|bits| is_ahead_of_gpu(1 << bits)));
 }
 
 #[test]

@@ -3,7 +3,6 @@
 mod application;
 mod buffers;
 mod device;
-#[path = "../api/styles/mod.rs"]
 mod styles;
 #[expect(dead_code, reason = "most of it is for the tests of the API")]
 #[path = "../api/support.rs"]

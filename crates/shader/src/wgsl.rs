@@ -24,12 +24,15 @@ pub fn read_wgsl(text: &str) -> Result<(Module, ModuleInfo), Fault> {
 pub(super) fn parse(text: &str) -> Result<Module, Fault> {
     const ABOUT_NAMES: [&str; 3] = ["no definition", "invalid field", "unknown "];
 
-    /// Other compilers need it. naga has subgroups without it, and refuses it.
-    const SUBGROUPS: &str = "enable subgroups;";
+    /// What other compilers and older wgpu take, and naga's spelling of it. No offset may move.
+    const SPELLINGS: [[&str; 2]; 2] =
+        [["enable subgroups;", ""], ["var<push_constant>", "var<immediate>"]];
 
     complexity::check(text)?;
-    let blanked = text.replace(SUBGROUPS, &" ".repeat(SUBGROUPS.len()));
-    naga::front::wgsl::parse_str(&blanked).map_err(|error| {
+    let respelled = SPELLINGS.iter().fold(text.to_owned(), |text, [theirs, ours]| {
+        text.replace(theirs, &format!("{ours:0$}", theirs.len()))
+    });
+    naga::front::wgsl::parse_str(&respelled).map_err(|error| {
         let notes = error.notes().map(|note| format!(" ({})", note.trim_end_matches('.')));
         let message = error.message().to_owned() + &String::from_iter(notes);
         let span = error.labels().next().map_or(Span::UNDEFINED, |(span, _)| span);

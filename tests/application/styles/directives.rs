@@ -97,7 +97,7 @@ fn ggmls_includes_macros_and_conditions_work_and_a_parameter_replaces_a_define()
         #define FACTOR p.a
         #endif
         struct Params { a: f32, n: u32 }
-        @group(0) @binding(0) var<uniform> p: Params;
+        var<push_constant> p: Params;
         @group(0) @binding(1) var<storage, read> x: array<SrcType>;
         @group(0) @binding(2) var<storage, read_write> y: array<T>;
         @compute @workgroup_size(WG_SIZE) fn main(@builtin(global_invocation_id) id: vec3u) {
