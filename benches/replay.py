@@ -9,9 +9,12 @@ import json
 import math
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean, geometric_mean, median
 from typing import Any
+
+import numpy as np
 
 BUDGET = 0.05
 JOBS = 20_000
@@ -76,14 +79,38 @@ def live(binary: Path, table: Path, seed: int, times: list[float]) -> list[float
     return [min(times) / times[result["served"][999]], total / JOBS / min(times), float(broken)]
 
 
-def shapes(binary: Path, table: Path, seed: int) -> float:
-    rows = read(table)
-    choices = replay(binary, "shapes", table, seed)["choices"]
-    return geometric_mean(
-        float(rows[row][column])
-        / min(float(time) for name, time in rows[row].items() if name.endswith("_ms") and time)
-        for row, column in choices[len(choices) // 2 :]
-    )
+def shapes(binary: Path, table: Path, seed: int) -> list[float]:
+    """The slowdown over the second half of the shapes: the selector's, and three neighbours'."""
+    rows, choices = read(table), replay(binary, "shapes", table, seed)["choices"]
+    served = [rows[row] for row, _ in choices]
+    return [
+        geometric_mean(
+            times_of(row)[column] / min(times_of(row).values())
+            for row, column in list(zip(served, columns, strict=True))[len(served) // 2 :]
+        )
+        for columns in ([column for _, column in choices], nearest_neighbours(served))
+    ]
+
+
+def times_of(row: dict[str, str]) -> dict[str, float]:
+    return {name: float(time) for name, time in row.items() if name.endswith("_ms") and time}
+
+
+def nearest_neighbours(rows: list[dict[str, str]]) -> list[str]:
+    """Serves each shape with the kernel whose three nearest runs so far were the fastest."""
+    places = np.log1p([[float(row[it]) for it in row if not it.endswith("_ms")] for row in rows])
+    runs: dict[str, list[int]] = defaultdict(list)
+    chosen = []
+    for at, row in enumerate(rows):
+        predicted = {}
+        for kernel in times_of(row):
+            own = runs[kernel]
+            nearest = np.argsort(np.square(places[own] - places[at]).sum(axis=1))[:3]
+            times = [float(rows[own[it]][kernel]) for it in nearest]
+            predicted[kernel] = geometric_mean(times) if len(times) == 3 else 0.0
+        chosen.append(min(predicted, key=predicted.__getitem__))
+        runs[chosen[-1]].append(at)
+    return chosen
 
 
 def print_table(titles: list[str], lines: list[tuple[str, list[float]]]) -> None:
@@ -135,9 +162,11 @@ def main() -> None:
             lines.append((table.stem, [fmean(each) for each in zip(*runs, strict=True)]))
     print_table(["10", "25", "50", "10 with history", "25", "50", "10 misled", "25", "50"], lines)
 
+    lines = []
     for table in args.shapes:
-        slowdown = fmean(shapes(args.binary, table, seed) for seed in seeds)
-        print(f"{table.stem}: {slowdown:.3f}")
+        runs = [shapes(args.binary, table, seed) for seed in seeds]
+        lines.append((table.stem, [fmean(each) for each in zip(*runs, strict=True)]))
+    print_table(["first choices", "three nearest neighbours"], lines)
 
 
 if __name__ == "__main__":
