@@ -219,10 +219,6 @@ impl Runtime {
         Ok(self.0.get()?.max_trial().as_secs_f64())
     }
 
-    fn constrains(&self, operation: &str) -> PyResult<bool> {
-        Ok(self.0.get()?.constrains(operation))
-    }
-
     /// Those on standby too.
     fn device_names(&self) -> PyResult<Vec<String>> {
         let runtime = self.0.get()?;

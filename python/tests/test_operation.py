@@ -393,11 +393,16 @@ def test_a_job_is_downloaded_unless_its_outputs_plainly_agree(
     assert (x.nbytes in sizes) == is_downloaded
 
 
-def test_a_pin_that_names_the_function_is_an_error():
-    pin = ky.Constraints(operation="slow_row_sums", kernel="row_sums")
+def test_a_pinned_candidate_serves_once_it_is_proven_though_it_is_slower(caplog):
+    pin = ky.Constraints(operation="row_sums", kernel="slow_row_sums")
     with ky.Runtime(devices=["cpu"], profile=None, constraints=pin) as rt:
-        with pytest.raises(ky.ConfigError, match="slow_row_sums: a pin or a constraint"):
-            ky.operation(slow_row_sums, runtime=rt)(array(3, 5))
+        sums, x = ky.operation(row_sums, runtime=rt), array(37, 301)
+        sums.candidate(slow_row_sums, any_shape=True)
+        assert sums.explain(x).chosen.kernel == "row_sums"
+        selection = sums.tune(x)
+        assert (selection.chosen.kernel, selection.reason) == ("slow_row_sums", "pinned")
+        assert sums.explain(array(41, 302)).chosen.kernel == "slow_row_sums"
+    assert "had no effect" not in caplog.text
 
 
 PROGRAM = """

@@ -195,14 +195,6 @@ impl Runtime {
         self.core.context.settings.max_trial
     }
 
-    /// Whether a pin or a constraint of the whole runtime names this operation.
-    #[doc(hidden)]
-    pub fn constrains(&self, operation: &str) -> bool {
-        let settings = &self.core.context.settings;
-        let mut rules = settings.constraints.iter().chain(&settings.pins);
-        rules.any(|rule| rule.operation.as_deref() == Some(operation))
-    }
-
     /// The profile's file, unless profiles are off.
     pub fn profile_path(&self) -> Option<&Path> {
         self.core.profile_path.as_deref()

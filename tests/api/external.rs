@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use kernelyard::external::{Selector, Trial};
 use kernelyard::{
-    ComputeKernel, ErrorKind, KernelFile, KernelSelection, Mode, Problem, Runtime, RuntimeBuilder,
-    Standing,
+    ComputeKernel, Constraints, ErrorKind, KernelFile, KernelSelection, Mode, Problem, Runtime,
+    RuntimeBuilder, Standing,
 };
 
 use crate::support::on;
@@ -151,6 +151,25 @@ fn a_shape_that_is_already_known_takes_up_the_proof_of_another() {
     tuned.set_tuning(true).unwrap();
     serve_until(&tuned, |it| !it.searching);
     assert!((0..20).any(|_| serve_other() == "tiled"));
+}
+
+#[test]
+fn the_reference_stands_in_until_a_pinned_variant_is_proven_however_slow_that_is() {
+    let pin = Constraints::new().pin("tiled", &[("A", 1.into()), ("B", 1.into())]);
+    let (_rt, selector) = start(on("cpu").constrain(pin), "1");
+    let mut served = Vec::new();
+    selector.set_tuning(true).unwrap();
+    while selector.explain().unwrap().searching {
+        let choice = selector.choose().unwrap();
+        served.push(choice.kernel().template().name().to_owned());
+        let micros = if served.last().unwrap() == "plain" { 30 } else { 450 };
+        choice.report(Some(Duration::from_micros(micros)));
+        if let Some(trial) = selector.trial(|_| true) {
+            run(trial);
+        }
+    }
+    served.dedup();
+    assert_eq!(served, ["plain", "tiled"]);
 }
 
 #[test]

@@ -12,10 +12,11 @@ The runtime's selector makes every decision. This package describes a call to it
 | `formula` | Turns `when` and `ranges` into a kernel file's expressions. |
 | `kernel` | A function, its parameters and its variants. |
 | `definition` | All that an operation's author has given. |
-| `signature` | Registers a form as an operation. |
-| `runner` | Runs variants on copies, and watches for cheating. |
+| `registration` | An operation as the runtime has it. `kernelyard.torch` has a kind of its own. |
+| `signature` | Describes a form as an operation. |
 | `distance` | Measures how far apart two outputs are, where they lie. |
 | `timing` | Times jobs and trials, on the caller's thread. |
+| `runner` | Runs variants on copies, and watches for cheating. |
 | `trials` | Makes first runs, proofs and audits, in the background. |
 | `problem` | Serves the calls that are timed, or that come with a trial. |
 | `index` | Finds each call's problem. |

@@ -6,6 +6,7 @@ import logging
 import sys
 import threading
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 from .. import _native
@@ -17,7 +18,7 @@ from .form import Call, Form, check_writable, form_of, leaves_of, result_of
 from .keys import KEYS
 from .layout import EMPTY, Sizes
 from .problem import Problem, ReferenceOnly
-from .runner import Copies
+from .runner import Copies, FunctionRunner
 from .signature import Signature
 
 # At this many an operation forgets them, and finds them again. The runtime keeps what was learned.
@@ -79,11 +80,11 @@ class ProblemIndex:
         problem: Problem | ReferenceOnly
         quick = _native.quick_form(*call, self.definition.ranged_bits)
         if quick and (signature := self._by_quick_form.get(quick[0])):
-            problem = Problem(signature, tuple(quick[1]))
+            problem = _problem(signature, tuple(quick[1]))
         else:
             try:
                 signature, sizes = self._signature_of(call, made)
-                problem = Problem(signature, sizes)
+                problem = _problem(signature, sizes)
                 if quick:
                     self._by_quick_form[quick[0]] = signature
             except Unsupported as why:
@@ -177,20 +178,24 @@ class ProblemIndex:
         return result
 
     def _runtime_with(self, device: str) -> _native.Runtime:
-        global _process_runtime
-        with _lock:
-            if self._runtime is None:
-                self._runtime = _process_runtime = _process_runtime or Runtime()
-        runtime, name = self._runtime._handle, self.definition.name
+        self._runtime = self._runtime or process_runtime()
+        runtime = self._runtime._handle
         if device not in (names := runtime.device_names()):
             raise _native.CallError(
-                f"{name}: its arrays are on {device}, and its runtime has only "
+                f"{self.definition.name}: its arrays are on {device}, and its runtime has only "
                 f"{', '.join(names)}. `kernelyard devices` says what a missing one needs"
             )
-        if runtime.constrains(name):
-            raise _native.ConfigError(
-                f"{name}: a pin or a constraint has this name, but cannot apply to a decorated "
-                "function. To force a variant, call it yourself, or narrow its `tune` and `when`. "
-                "If the pin is for another operation, give the function another name"
-            )
         return runtime
+
+
+def process_runtime() -> Runtime:
+    """For all that is given no runtime of its own. It starts at its first use."""
+    global _process_runtime
+    with _lock:
+        _process_runtime = _process_runtime or Runtime()
+        return _process_runtime
+
+
+def _problem(signature: Signature, sizes: tuple[int, ...]) -> Problem:
+    runner = partial(FunctionRunner, signature, sizes)
+    return Problem(signature, sizes, runner, signature.first_runs)

@@ -1,36 +1,45 @@
 """An operation at one shape: serves the calls that are timed, or that come with a trial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .. import _log, _native
 from .._function import describe_failure
 from .._selection import Candidate, Selection, read_selection
 from .._watch import Binding
-from .form import leaves_of, overlap
-from .signature import Signature, Variant
+from .form import Call
+from .registration import Registration, Runner, Variant
 from .timing import JobTimer, refuse_timing, run_timing
-from .trials import FirstRun, Trials, compile_key
+from .trials import FirstRun, Trials
 
 Usual = tuple[int, Callable[..., Any], list[Binding]]
 """The id of the variant that served last, its function, and the names that it calls code by."""
 
-_NO_VARIANT = 0
+NO_VARIANT = 0
 
 
 class Problem:
-    def __init__(self, signature: Signature, sizes: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        signature: Registration,
+        sizes: tuple[int, ...],
+        runner: Callable[[Call], Runner],
+        first_runs: dict[Hashable, FirstRun],
+    ) -> None:
+        """Problems that share `first_runs` share their variants' compiles."""
         self.signature = signature
         self.selector = signature.selector(sizes)
         self.choose = self.selector.choose
-        self.usual: Usual = _NO_VARIANT, signature.reference.call, []
+        self.usual: Usual = NO_VARIANT, signature.reference.call, []
         self._sizes = sizes
+        self._runner = runner
+        self._first_runs = first_runs
         self._timer: JobTimer | None = None
 
     def serve(self, launch: _native.Launch, args: Any, kwargs: Any) -> Any:
         if _log.pending_warnings:
             _log.warn()
-        signature, device = self.signature, self.signature.form.device
+        signature, device = self.signature, self.signature.device
         may_learn = not device.is_capturing()
         if may_learn:
             device.report_finished()
@@ -45,9 +54,8 @@ class Problem:
                 launch.reject(first.failure)
             if variant is None or first is None or first.failure is not None:
                 return signature.reference.call(*args, **kwargs)
-            call = self._serving(variant)
-            bindings = variant.version.bindings + signature.reference.version.bindings
-            self.usual = launch.id, call, bindings
+            call = variant.call if variant.is_reference else signature.serving(variant, self._sizes)
+            self.usual = launch.id, call, variant.bindings + signature.reference.bindings
 
         try:
             if launch.is_timed and may_learn:
@@ -64,20 +72,20 @@ class Problem:
     ) -> Any:
         """After a serving variant has raised an error, rejects it if the fault is its own."""
         reference = self.signature.reference.call
-        if call is reference or isinstance(error, self.signature.form.device.out_of_memory):
+        if call is reference or isinstance(error, self.signature.device.out_of_memory):
             raise error
         # Written arguments may be half changed, so then the call cannot be made again.
-        result = None if self.signature.written else reference(*args, **kwargs)
-        launch = self.choose(_NO_VARIANT)
+        result = reference(*args, **kwargs) if self.signature.is_repeatable else None
+        launch = self.choose(NO_VARIANT)
         if launch is not None and launch.id == served:
             launch.reject(describe_failure(error))
-        if self.signature.written:
+        if not self.signature.is_repeatable:
             raise error
         return result
 
     def explain(self) -> Selection:
-        if not self.signature.form.device.is_capturing():
-            self.signature.form.device.report_finished()
+        if not self.signature.device.is_capturing():
+            self.signature.device.report_finished()
         return read_selection(self.selector.explain())
 
     def _first_run(
@@ -86,11 +94,12 @@ class Problem:
         """How the variant's first run at such sizes went. `None` until it has ended."""
         if variant.is_reference:
             return FirstRun(0.0)
-        first: FirstRun | None = self.signature.first_runs.get(compile_key(variant, self._sizes))
+        first = self._first_runs.get(self.signature.compile_key(variant, self._sizes))
         if first is not None and (first.seconds is not None or first.failure is not None):
             return first
         if may_start:
-            Trials(self.signature, self._sizes, leaves_of(args, kwargs)).start_first_run(variant)
+            trials = Trials(self.signature, self._sizes, self._runner((args, kwargs)))
+            trials.start_first_run(variant, self._first_runs)
         return None
 
     def _start_trial(
@@ -99,53 +108,26 @@ class Problem:
         first = self._first_run(variant, True, args, kwargs)
         if first is None or (trial := self.selector.take_trial(launch)) is None:
             return
-        signature, sizes, leaves = self.signature, self._sizes, leaves_of(args, kwargs)
+        signature, runner = self.signature, self._runner((args, kwargs))
         if not trial.is_timing:
-            Trials(signature, sizes, leaves).start_comparison(trial)
+            Trials(signature, self._sizes, runner).start_comparison(trial)
         elif first.failure is not None:
             refuse_timing(trial, first.failure)
         else:
             controls = (signature.variant(run.variant()) for run in trial.job_runs()[:-1])
             variants = [it if it and self._has_run(it) else None for it in controls]
-            run_timing(trial, signature, sizes, leaves, [*variants, variant], first.seconds or 0)
+            run_timing(trial, signature, runner, [*variants, variant], first.seconds or 0)
 
     def _has_run(self, variant: Variant) -> bool:
         first = self._first_run(variant, False, (), {})
         return first is not None and first.failure is None
-
-    def _serving(self, variant: Variant) -> Callable[..., Any]:
-        signature, device = self.signature, self.signature.form.device
-        if variant.is_reference:
-            return variant.call
-        call = device.serving(variant.call)
-        if not signature.written:
-            return call
-
-        lengths = {index: it.byte_length(self._sizes) for index, it in signature.form.tensors()}
-        is_flat = not any(signature.form.nestings) and not signature.form.keywords
-
-        def write(*args: Any, **kwargs: Any) -> Any:
-            leaves, spans = args if is_flat else leaves_of(args, kwargs), {}
-            for index, length in lengths.items():
-                start = device.address(leaves[index])
-                spans[index] = range(start, start + length)
-            # No proof has had a written tensor that overlaps another.
-            for written in signature.written:
-                for index, span in spans.items():
-                    if index != written and overlap(span, spans[written]):
-                        return signature.reference.call(*args, **kwargs)
-            for written in signature.written:
-                device.mark_written(leaves[written])
-            return call(*args, **kwargs)
-
-        return write
 
 
 class ReferenceOnly:
     """Takes the place of a problem, for calls that no candidate may serve."""
 
     def __init__(self, name: str, call: Callable[..., Any], why: str) -> None:
-        self.usual: Usual = _NO_VARIANT, call, []
+        self.usual: Usual = NO_VARIANT, call, []
         self._name = name
         self._why = why
 

@@ -1,14 +1,17 @@
 """Runs variants on copies of their arguments, in ways that no known cheat survives."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from .. import _background
-from .._function import describe_failure
-from .device import Array, Mark
-from .form import Call, Form, Output, Result, overlap, result_of
-from .signature import Signature, Variant
+import numpy as np
+
+from .. import _native
+from .device import Array
+from .form import Call, Constant, Form, Output, Result, Variable, leaves_of, overlap, result_of
+from .registration import Failure, Runner, Variant
+from .signature import Signature
+from .timing import attempt, timed_run
 
 # Before and after each copy. A kernel that overruns its tensor a little then reads poison, and
 # writes nothing that matters.
@@ -17,26 +20,12 @@ GUARD_BYTES = 512
 # How long a device is held back while a compared run is enqueued.
 RACE_SECONDS = 1e-3
 
-# The same for a timed run. It covers a launch or two, so that their host time is not counted.
-GATE_SECONDS = 80e-6
-
-# The host is up to this much slower while another thread takes turns with it.
-SHARED_SLOWDOWN = 3
-
 # Freed memory is poisoned in up to this many blocks for each result, and this many bytes in all.
 SCRUBBED_BLOCKS = 8
 SCRUBBED_BYTES = 32 << 20
 
 # A variant's results before its latest are held up to this many bytes.
 HELD_BYTES = 32 << 20
-
-
-class Failure(Exception):
-    """A run has raised an exception, or has broken a rule. The message says how."""
-
-    def __init__(self, message: str, is_broken_rule: bool = True) -> None:
-        super().__init__(message)
-        self.is_broken_rule = is_broken_rule
 
 
 class Copies:
@@ -71,28 +60,12 @@ def unpacked(form: Form, sizes: Sequence[int], leaves: Sequence[Any]) -> list[An
     return unpacked
 
 
-def gate_seconds() -> float:
-    return GATE_SECONDS * (SHARED_SLOWDOWN if _background.is_sharing() else 1)
+class FunctionRunner(Runner):
+    """Its data is a call's leaves."""
 
-
-def timed_run(
-    form: Form, function: Callable[..., Any], call: Call, flushed: Array | None = None
-) -> tuple[Mark, Mark]:
-    """Enqueues a call on copies. Before it, the buffer `flushed` pushes those out of the cache."""
-    device = form.device
-    device.delay(gate_seconds())
-    if flushed is not None:
-        device.poison(flushed)
-    start = device.mark()
-    # It is freed only after the mark, as a job's is.
-    _result = _attempt(form, function, *call)
-    return start, device.mark()
-
-
-class Runner:
-    """Makes the runs of one trial in the background. The reference's come first at each shape."""
-
-    def __init__(self, signature: Signature) -> None:
+    def __init__(self, signature: Signature, sizes: tuple[int, ...], call: Call) -> None:
+        self._sizes = sizes
+        self._leaves = leaves_of(*call)
         self._signature = signature
         self._form = signature.form
         self._device = signature.form.device
@@ -102,11 +75,48 @@ class Runner:
         self._held: dict[Variant, list[Array]] = {}
         self._distinct_results = 0
 
+    def copied_call(self) -> Call:
+        return self._form.call(Copies(self._form, self._sizes).fill(self._leaves))
+
+    def keep(self) -> None:
+        for index, layout in self._form.tensors():
+            self._leaves[index] = self._device.packed(layout.stored(self._leaves[index]))
+
+    def job(self) -> list[Any]:
+        return unpacked(self._form, self._sizes, self._leaves)
+
+    def arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        kinds = zip(self._signature.names, self._form.leaves, self._leaves, strict=True)
+        return (
+            [self._device.download(self._leaves[index]) for index, _ in self._form.tensors()],
+            {name: value for name, kind, value in kinds if isinstance(kind, Variable)},
+        )
+
+    def generated(self, run: _native.TrialRun) -> tuple[tuple[int, ...], list[Any]]:
+        signature, values = self._signature, run.values()
+        sizes = tuple(values[name] for name in signature.size_names)
+        if sizes != self._sizes:
+            # The runtime keeps only the elements few. A gap matters for how it aligns the rows.
+            sizes = tuple(
+                (it - 1) % 16 + 1 if at in signature.gaps else it for at, it in enumerate(sizes)
+            )
+        leaves: list[Any] = []
+        for name, leaf in zip(signature.names, self._form.leaves, strict=True):
+            if isinstance(leaf, Constant):
+                leaves.append(leaf.value)
+            elif isinstance(leaf, Variable):
+                leaves.append(leaf.kind(values[name]))
+            else:
+                host = np.empty(math.prod(leaf.stored_shape(sizes)) * leaf.dtype.itemsize, np.uint8)
+                run.read(name, host)
+                leaves.append(self._device.upload(host))
+        return sizes, unpacked(self._form, sizes, leaves)
+
     def time(
         self, variant: Variant, sizes: tuple[int, ...], leaves: Sequence[Any], repeats: int
     ) -> list[float]:
         call = self._form.call(self._copies_at(sizes).fill(leaves))
-        marks = [timed_run(self._form, variant.call, call) for _ in range(repeats)]
+        marks = [timed_run(self._device, variant.call, call) for _ in range(repeats)]
         self._device.wait(marks[-1][1])
         return [self._device.seconds(*pair) for pair in marks]
 
@@ -125,7 +135,7 @@ class Runner:
             if device.is_asynchronous:
                 self._fill_late(copies, before)
         start = device.mark()
-        value = _attempt(self._form, variant.call, args, kwargs)
+        value = attempt(device, variant.call, args, kwargs)
         end = device.mark()
         result, outputs = result_of(value, own)
         self._check_result(variant, sizes, result)
@@ -197,15 +207,6 @@ class Runner:
         # A candidate may take turns with several buffers of its own.
         kept = len(outputs) * (HELD_BYTES // max(1, sum(map(len, spans))))
         self._held[variant] = outputs + self._held.get(variant, [])[:kept]
-
-
-def _attempt(form: Form, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    try:
-        return call(*args, **kwargs)
-    except form.device.out_of_memory:
-        raise
-    except (Exception, SystemExit) as error:
-        raise Failure(describe_failure(error), is_broken_rule=False) from None
 
 
 def _without_shapes(result: Result) -> Result:

@@ -1,42 +1,25 @@
 """Registers the calls of one form as an operation, whose kernels are all `external`."""
 
-import json
 import re
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from .. import _native
 from .._function import call_by_name, describe_failure
-from .._version import Version
 from .definition import Definition
 from .device import Array, Unsupported
-from .form import Constant, Form, Result, Variable, overlap, result_of
+from .form import Constant, Form, Result, Variable, leaves_of, overlap, result_of
 from .formula import TensorTerms, Term, expression
 from .kernel import Kernel
 from .keys import DEVICES
 from .layout import Layout, Sizes
-
-# Once a size has had more values than this, nearby ones share a plan. Making a plan takes far
-# longer than a short kernel does, and lengths that never repeat would each need one.
-MAX_EXACT_VALUES = 64
-
-# A kernel file's limit.
-MAX_ARGUMENTS = 64
+from .registration import MAX_ARGUMENTS, Registration, Variant
 
 _RESERVED = re.compile(r"(d|gap|result)\d*|[fiu]\d+|bf16|bool|true|false|(max|supports|pass)_.*")
 
 
-@dataclass(frozen=True, eq=False)
-class Variant:
-    kernel: Kernel
-    call: Callable[..., Any]
-    version: Version
-    is_reference: bool
-
-
-class Signature:
+class Signature(Registration):
     def __init__(
         self,
         runtime: _native.Runtime,
@@ -47,25 +30,20 @@ class Signature:
         value: Any,
     ) -> None:
         """`value` is what the reference returned for these leaves."""
-        self.runtime = runtime
+        super().__init__(runtime, form.device, form.mode[0])
         self.definition = definition
         self.form = form
-        self.max_trial = runtime.max_trial()
         self.written = [it for it, _ in form.tensors() if form.owners[it] in definition.writes]
+        self.is_repeatable = not self.written
         self.names = _leaf_names(form)
         self.gaps = {index for _, layout in form.tensors() for _, index in layout.gaps}
         count = len(sizes.values)
         self.size_names = [f"gap{it}" if it in self.gaps else f"d{it}" for it in range(count)]
         self.first_runs: dict[Hashable, Any] = {}
         """What `trials` knows of each variant that it has run, by the kind of its sizes."""
-        self.has_compared = False
-        """Whether any outputs have been compared on the device."""
 
         self._versions = {kernel.name: kernel.version() for kernel in definition.kernels}
         self._bindings = [it for version in self._versions.values() for it in version.bindings]
-        self._variants: dict[Hashable, Variant | None] = {}
-        self._values_seen: list[set[int]] = [set() for _ in range(count)]
-        self._bucketed: list[str] = []
         # If one array is both read and written here, it is returned as the one that is written.
         ids = {id(leaves[index]) for index in self.written}
         own = [
@@ -75,61 +53,56 @@ class Signature:
         self._check(self.result, outputs, leaves)
         self.output_dtypes = [it.dtype for it in (*[leaves[at] for at in self.written], *outputs)]
         self.name = self._describe()
-        self._arguments = self._declare_arguments(sizes, leaves, outputs)
+        self._operation = {
+            "args": self._declare_arguments(sizes, leaves, outputs),
+            "require": [f"{it} > {int(it.startswith('d'))}" for it in self.size_names],
+        }
         self._kernels = [self._declare_kernel(kernel, leaves) for kernel in definition.kernels]
         reference = definition.kernels[0]
-        self.reference = Variant(reference, reference.function, reference.version(), True)
+        self.reference = Variant(reference.function, reference.version().bindings, True, True)
 
-    def register(self) -> None:
-        # Up to the next of four steps between powers of two.
-        step = "max(1, pow(2, ceil_log({0}, 2)) // 8)"
-        rounded = f"ceil_div({{0}}, {step}) * {step}"
-        operation = {
-            "name": self.name,
-            "args": self._arguments,
-            "require": [f"{it} > {int(it.startswith('d'))}" for it in self.size_names],
-            "buckets": {name: rounded.format(name) for name in self._bucketed},
-        }
-        text = f"operation = {_toml(operation)}\nkernel = {_toml(self._kernels)}"
-        self.runtime.register(self.reference.kernel.name, text, {}, [], True)
+    def compile_key(self, variant: Variant, sizes: Sequence[int]) -> Hashable:
+        """Kernels are commonly specialised for a size's next power of two, and for its factors."""
+        if not variant.any_shape:
+            return variant, *sizes
+        return variant, *[((size - 1).bit_length(), min(size & -size, 16)) for size in sizes]
 
-    def selector(self, sizes: Sequence[int]) -> _native.Selector:
-        for name, seen, size in zip(self.size_names, self._values_seen, sizes, strict=True):
-            if len(seen) <= MAX_EXACT_VALUES:
-                seen.add(size)
-                is_shared = len(seen) > MAX_EXACT_VALUES
-                if is_shared and all(kernel.any_shape for kernel in self.definition.kernels):
-                    self._bucketed.append(name)
-                    self.register()
-        values = dict(zip(self.size_names, sizes, strict=True))
-        return self.runtime.selector(self.name, values, self.form.device.name)
+    def serving(self, variant: Variant, sizes: Sequence[int]) -> Callable[..., Any]:
+        form, device = self.form, self.device
+        call = device.serving(variant.call)
+        if not self.written:
+            return call
 
-    def variant(self, named: tuple[str, str, dict[str, Any]] | None) -> Variant | None:
-        """The code for what the selector names.
+        lengths = {index: it.byte_length(sizes) for index, it in form.tensors()}
+        is_flat = not any(form.nestings) and not form.keywords
 
-        `None` if this operation has no such code, since a later definition has taken its place.
-        """
-        if named is None:
-            return None
-        name, version, labels = named
-        key = name, version, *labels.items()
-        if key not in self._variants:
-            self._variants[key] = None
-            for kernel in self.definition.kernels:
-                is_same = kernel.name == name and self._versions[name].text == version
-                if is_same and kernel is self.reference.kernel:
-                    self._variants[key] = self.reference
-                elif is_same and (call := kernel.bind(labels)):
-                    self._variants[key] = Variant(kernel, call, self._versions[name], False)
-        return self._variants[key]
+        def write(*args: Any, **kwargs: Any) -> Any:
+            leaves, spans = args if is_flat else leaves_of(args, kwargs), {}
+            for index, length in lengths.items():
+                start = device.address(leaves[index])
+                spans[index] = range(start, start + length)
+            # No proof has had a written tensor that overlaps another.
+            for written in self.written:
+                for index, span in spans.items():
+                    if index != written and overlap(span, spans[written]):
+                        return self.reference.call(*args, **kwargs)
+            for written in self.written:
+                device.mark_written(leaves[written])
+            return call(*args, **kwargs)
 
-    def variant_of(self, launch: _native.Launch) -> Variant | None:
-        if launch.id not in self._variants:
-            self._variants[launch.id] = self.variant(launch.variant())
-        return self._variants[launch.id]
+        return write
 
     def is_current(self) -> bool:
         return all([look_up() is seen for look_up, seen in self._bindings])
+
+    def _bind(self, name: str, version: str, labels: dict[str, Any]) -> Variant | None:
+        for kernel in self.definition.kernels:
+            if kernel.name == name and self._versions[name].text == version:
+                if kernel is self.definition.kernels[0]:
+                    return self.reference
+                if call := kernel.bind(labels):
+                    return Variant(call, self._versions[name].bindings, kernel.any_shape, False)
+        return None
 
     def _check(self, result: Result, outputs: list[Array], leaves: Sequence[Any]) -> None:
         device = self.form.device
@@ -269,11 +242,3 @@ def _leaf_names(form: Form) -> list[str]:
             name += "_"
         names.append(name)
     return names
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_toml(key)} = {_toml(it)}" for key, it in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return json.dumps(value, ensure_ascii=False)

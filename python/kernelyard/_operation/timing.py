@@ -10,9 +10,16 @@ from contextlib import closing
 from typing import Any
 
 from .. import _background, _native
-from .device import Device, Mark
-from .runner import Copies, Failure, gate_seconds, timed_run
-from .signature import Signature, Variant
+from .._function import describe_failure
+from .device import Array, Device, Mark
+from .form import Call
+from .registration import Failure, Registration, Runner, Variant
+
+# The gate covers a launch or two, so that their host time is not counted.
+GATE_SECONDS = 80e-6
+
+# The host is up to this much slower while another thread takes turns with it.
+SHARED_SLOWDOWN = 3
 
 # On a GPU, a short kernel is timed this many times as often as the selector asks. Its times are
 # noisy, and cost little beside the rest of a trial.
@@ -33,6 +40,32 @@ MAX_HOST_SECONDS = 5e-3
 
 Sample = list[tuple[Mark, Mark]]
 """Each try of one repeat. The shortest counts."""
+
+
+def gate_seconds() -> float:
+    return GATE_SECONDS * (SHARED_SLOWDOWN if _background.is_sharing() else 1)
+
+
+def attempt(device: Device, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return call(*args, **kwargs)
+    except device.out_of_memory:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Failure(describe_failure(error), is_broken_rule=False) from None
+
+
+def timed_run(
+    device: Device, function: Callable[..., Any], call: Call, flushed: Array | None = None
+) -> tuple[Mark, Mark]:
+    """Enqueues a call on copies. Before it, the buffer `flushed` pushes those out of the cache."""
+    device.delay(gate_seconds())
+    if flushed is not None:
+        device.poison(flushed)
+    start = device.mark()
+    # It is freed only after the mark, as a job's is.
+    _result = attempt(device, function, *call)
+    return start, device.mark()
 
 
 class JobTimer:
@@ -65,9 +98,8 @@ class JobTimer:
 
 def run_timing(
     trial: _native.Trial,
-    signature: Signature,
-    sizes: tuple[int, ...],
-    leaves: list[Any],
+    signature: Registration,
+    runner: Runner,
     variants: Sequence[Variant | None],
     first_seconds: float,
 ) -> None:
@@ -76,7 +108,7 @@ def run_timing(
     `variants` has one for each run, or `None` if that must be left out. The last is the candidate,
     whose first run took `first_seconds`.
     """
-    form, device, started = signature.form, signature.form.device, time.perf_counter()
+    device, started = signature.device, time.perf_counter()
     repeats, tries = trial.job_runs()[-1].repeats, 1
     if device.is_asynchronous and first_seconds <= MAX_REPEATED_SECONDS:
         repeats, tries = repeats * OVERSAMPLING if repeats > 1 else 1, MAX_TRIES
@@ -84,9 +116,9 @@ def run_timing(
     if first_seconds * repeats > signature.max_trial:
         return _report(trial, len(variants), [first_seconds])
     try:
-        with device.in_line(), device.in_mode(form.mode[0]):
+        with device.in_line(), device.in_mode(signature.mode):
             began = device.mark()
-            call = form.call(Copies(form, sizes).fill(leaves))
+            call = runner.copied_call()
             size = FLUSH_FACTOR * device.cache_bytes()
             flushed = device.buffer(size) if size else None
             deadline = time.perf_counter() + MAX_HOST_SECONDS
@@ -94,9 +126,9 @@ def run_timing(
             for _ in range(repeats):
                 for variant, own in zip(variants, samples, strict=True):
                     if variant is not None:
-                        own.append([timed_run(form, variant.call, call, flushed)])
+                        own.append([timed_run(device, variant.call, call, flushed)])
                         while len(own[-1]) < tries and device.is_late(own[-1][-1][0]):
-                            own[-1].append(timed_run(form, variant.call, call, flushed))
+                            own[-1].append(timed_run(device, variant.call, call, flushed))
                 if time.perf_counter() > deadline:
                     break
     except BaseException as error:

@@ -14,7 +14,7 @@ from .._dlpack import find_libraries
 from .cuda import CYCLES_PER_SECOND, CudaDevice, mapped_memory, pieces
 from .device import Array, Device, Mark, Unsupported
 
-_TYPES = {
+TYPE_NAMES = {
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float32: "f32",
@@ -64,11 +64,11 @@ def device_of(tensor: Array) -> Device:
         raise Unsupported("torch is tracing, and would not see what a candidate does")
     if key(tensor) is None:
         raise Unsupported("a tensor's memory does not hold its values")
-    return _device(tensor.device)
+    return device_at(tensor.device)
 
 
 @cache
-def _device(device: Any) -> Device:
+def device_at(device: Any) -> Device:
     if device.type == "cpu":
         return TorchDevice()
     if device.type == "cuda" and torch.version.cuda:
@@ -91,9 +91,9 @@ class TorchDevice(Device):
     _place: Any = torch.device("cpu")
 
     def describe(self, array: Array) -> tuple[str, Sequence[int], int]:
-        if array.dtype not in _TYPES:
+        if array.dtype not in TYPE_NAMES:
             raise Unsupported(f"results in {array.dtype} cannot be compared")
-        return _TYPES[array.dtype], array.stride(), array.data_ptr() & 15
+        return TYPE_NAMES[array.dtype], array.stride(), array.data_ptr() & 15
 
     def address(self, array: Array) -> int:
         return int(array.data_ptr())

@@ -1,20 +1,15 @@
 """Makes a variant's first run, and the runs of proofs and audits, in the background."""
 
-import math
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from .. import _background, _native
 from .device import Array
 from .distance import distance
-from .form import Constant, Variable
-from .runner import Failure, Runner, unpacked
-from .signature import Signature, Variant
+from .registration import Failure, Inconclusive, Registration, Runner, Variant
 
 # After a first run that showed nothing, as when memory ran out.
 RETRY_SECONDS = 1.0
@@ -41,32 +36,26 @@ class FirstRun:
     retry_at: float = 0.0
 
 
-def compile_key(variant: Variant, sizes: Sequence[int]) -> Hashable:
-    """Equal for sizes at which a variant should need no other compile.
-
-    Kernels are commonly specialised for a size's next power of two, and for what divides it.
-    """
-    if not variant.kernel.any_shape:
-        return variant, *sizes
-    return variant, *[((size - 1).bit_length(), min(size & -size, 16)) for size in sizes]
+def await_compile(seconds: float) -> None:
+    """Waits for any first run that is under way, but no longer than this."""
+    if _compiling.acquire(timeout=max(seconds, 0)):
+        _compiling.release()
 
 
 class Trials:
     """The work that one call's arguments are copied for. It begins on the caller's thread."""
 
-    def __init__(self, signature: Signature, sizes: tuple[int, ...], leaves: list[Any]) -> None:
+    def __init__(self, signature: Registration, sizes: tuple[int, ...], runner: Runner) -> None:
         self._signature = signature
-        self._form = signature.form
-        self._device = signature.form.device
+        self._device = signature.device
         self._sizes = sizes
-        self._leaves = leaves
+        self._runner = runner
 
-    def start_first_run(self, variant: Variant) -> None:
+    def start_first_run(self, variant: Variant, runs: dict[Hashable, FirstRun]) -> None:
         """Has the variant run in the background, unless another is being compiled."""
-        runs, key = self._signature.first_runs, compile_key(variant, self._sizes)
         if len(runs) >= MAX_FIRST_RUNS:
             runs.clear()
-        first = runs.setdefault(key, FirstRun())
+        first = runs.setdefault(self._signature.compile_key(variant, self._sizes), FirstRun())
         if time.monotonic() < first.retry_at or not _compiling.acquire(blocking=False):
             return
 
@@ -74,30 +63,29 @@ class Trials:
             first.retry_at = time.monotonic() + RETRY_SECONDS
             _compiling.release()
 
-        self._in_background(lambda buffers: self._first_run(variant, first, buffers), end)
+        self._in_background(lambda: self._first_run(variant, first), end)
 
     def start_comparison(self, trial: _native.Trial) -> None:
-        self._in_background(lambda buffers: self._compare(trial, buffers), trial.close)
+        self._in_background(lambda: self._compare(trial), trial.close)
 
-    def _in_background(self, work: Callable[[list[Any]], None], end: Callable[[], None]) -> None:
+    def _in_background(self, work: Callable[[], None], end: Callable[[], None]) -> None:
         """Copies the call's tensors now, for work that comes later. `end` is called in any case."""
-        device, buffers = self._device, list(self._leaves)
-        # The caller's tensors must not be kept alive.
-        self._leaves = []
+        device = self._device
 
         def task() -> None:
             try:
-                with device.in_background(), device.in_mode(self._form.mode[0]):
+                with device.in_background(), device.in_mode(self._signature.mode):
                     device.wait(copied)
-                    work(buffers)
+                    work()
+            except Inconclusive:
+                pass
             except device.out_of_memory:
                 pass
             finally:
                 end()
 
         try:
-            for index, layout in self._form.tensors():
-                buffers[index] = device.packed(layout.stored(buffers[index]))
+            self._runner.keep()
             copied = device.mark()
             _background.run(task)
         except BaseException as error:
@@ -105,53 +93,52 @@ class Trials:
             if not isinstance(error, device.out_of_memory):
                 raise
 
-    def _first_run(self, variant: Variant, first: FirstRun, buffers: list[Any]) -> None:
-        signature = self._signature
-        runner, leaves = Runner(signature), unpacked(self._form, self._sizes, buffers)
+    def _first_run(self, variant: Variant, first: FirstRun) -> None:
+        signature, runner, data = self._signature, self._runner, self._runner.job()
         with _background.sharing_the_gil():
             try:
-                expected = runner.run(signature.reference, self._sizes, leaves)[1]
+                expected = runner.run(signature.reference, self._sizes, data)[1]
             except Failure as failure:
                 # If it raised, the fault lies with this call's arguments.
                 if failure.is_broken_rule:
                     first.failure = str(failure)
                 return
             try:
-                outputs = runner.run(variant, self._sizes, leaves)[1]
+                outputs = runner.run(variant, self._sizes, data)[1]
                 # A library may compile or load code to compare, and no proof should pay for that.
                 if not signature.has_compared:
                     for output in outputs:
                         output[...] = 0
                     self._distances([expected, outputs])
                     signature.has_compared = True
-                first.seconds = runner.time(variant, self._sizes, leaves, 1)[0]
+                first.seconds = runner.time(variant, self._sizes, data, 1)[0]
             except Failure as failure:
                 first.failure = str(failure)
 
-    def _compare(self, trial: _native.Trial, buffers: list[Any]) -> None:
+    def _compare(self, trial: _native.Trial) -> None:
         """Makes every run of a proof or an audit."""
-        runner, compiled = Runner(self._signature), set()
-        if not self._compare_on_job(trial, runner, buffers):
+        runner, compiled = self._runner, set()
+        if not self._compare_on_job(trial):
             return
         while (run := _next_run(trial)) and (variant := self._signature.variant(run.variant())):
             with _background.sharing_the_gil():
-                sizes, leaves = self._generated(run)
-                key = compile_key(variant, sizes)
+                sizes, data = runner.generated(run)
+                key = self._signature.compile_key(variant, sizes)
                 try:
                     # No compile is charged to the budget, and no time may include one.
                     if not (variant.is_reference or key in compiled):
                         compiled.add(key)
-                        runner.time(variant, sizes, leaves, 1)
-                    self._report(trial, _make_run(trial, run, runner, variant, sizes, leaves))
+                        runner.time(variant, sizes, data, 1)
+                    self._report(trial, _make_run(trial, run, runner, variant, sizes, data))
                 except Failure as failure:
                     trial.report_failure(str(failure))
 
-    def _compare_on_job(self, trial: _native.Trial, runner: Runner, buffers: list[Any]) -> bool:
+    def _compare_on_job(self, trial: _native.Trial) -> bool:
         """Returns whether the trial can go on.
 
         A job may be large, so it is downloaded only if its outputs do not plainly agree.
         """
-        job = unpacked(self._form, self._sizes, buffers)
+        runner, job = self._runner, self._runner.job()
         made: list[Made] = []
         for run in trial.job_runs():
             if (variant := self._signature.variant(run.variant())) is None:
@@ -167,7 +154,7 @@ class Trials:
                 return False
 
         if has_arguments := trial.needs_arguments():
-            self._set_arguments(trial, buffers)
+            trial.set_arguments(*runner.arguments())
         if not made:
             return True
         started = time.perf_counter()
@@ -175,7 +162,7 @@ class Trials:
         trial.charge(time.perf_counter() - started)
         if not trial.report_distances([times[0] for times, _ in made], distances):
             if not has_arguments:
-                self._set_arguments(trial, buffers)
+                trial.set_arguments(*runner.arguments())
             for each in made:
                 self._report(trial, each)
         return True
@@ -185,36 +172,9 @@ class Trials:
         by_output = zip(self._signature.output_dtypes, *runs, strict=True)
         return [distance(self._device, dtype, first, rest) for dtype, first, *rest in by_output]
 
-    def _set_arguments(self, trial: _native.Trial, buffers: list[Any]) -> None:
-        kinds = zip(self._signature.names, self._form.leaves, buffers, strict=True)
-        trial.set_arguments(
-            [self._device.download(buffers[index]) for index, _ in self._form.tensors()],
-            {name: value for name, kind, value in kinds if isinstance(kind, Variable)},
-        )
-
     def _report(self, trial: _native.Trial, made: Made) -> None:
         times, outputs = made
         trial.report(times, [self._device.download(output) for output in outputs])
-
-    def _generated(self, run: _native.TrialRun) -> tuple[tuple[int, ...], list[Any]]:
-        signature, values = self._signature, run.values()
-        sizes = tuple(values[name] for name in signature.size_names)
-        if sizes != self._sizes:
-            # The runtime keeps only the elements few. A gap matters for how it aligns the rows.
-            sizes = tuple(
-                (it - 1) % 16 + 1 if at in signature.gaps else it for at, it in enumerate(sizes)
-            )
-        leaves: list[Any] = []
-        for name, leaf in zip(signature.names, self._form.leaves, strict=True):
-            if isinstance(leaf, Constant):
-                leaves.append(leaf.value)
-            elif isinstance(leaf, Variable):
-                leaves.append(leaf.kind(values[name]))
-            else:
-                host = np.empty(math.prod(leaf.stored_shape(sizes)) * leaf.dtype.itemsize, np.uint8)
-                run.read(name, host)
-                leaves.append(self._device.upload(host))
-        return sizes, unpacked(self._form, sizes, leaves)
 
 
 def _make_run(
@@ -223,16 +183,22 @@ def _make_run(
     runner: Runner,
     variant: Variant,
     sizes: tuple[int, ...],
-    leaves: list[Any],
+    data: Any,
 ) -> Made:
     """The budget pays for the run, and for the work around it, which needs the GIL."""
     started = time.thread_time()
     if run.is_compared:
-        seconds, outputs = runner.run(variant, sizes, leaves)
+        seconds, outputs = runner.run(variant, sizes, data)
         times = [seconds]
     else:
-        times, outputs = runner.time(variant, sizes, leaves, run.repeats), []
+        times, outputs = runner.time(variant, sizes, data, run.repeats), []
     trial.charge(time.thread_time() - started - sum(times))
+    if run.is_compared and not variant.is_reference:
+        started = time.perf_counter()
+        try:
+            runner.inspect(sizes, data)
+        finally:
+            trial.charge(time.perf_counter() - started)
     return times, outputs
 
 

@@ -29,22 +29,26 @@ def tune(
         problem = index.find(*call)
         if isinstance(problem, ReferenceOnly):
             return problem.explain()
-        if problem.signature.form.device.is_capturing():
+        if problem.signature.device.is_capturing():
             raise _native.CallError("nothing can be tuned while a CUDA graph is captured")
 
         def make_call() -> None:
             args, kwargs = index.expendable(*call)
             function(*args, **kwargs)
 
-        problem.selector.set_tuning(True)
-        try:
-            return _search(problem, make_call, deadline)
-        finally:
-            problem.selector.set_tuning(False)
+        return tune_problem(problem, make_call, deadline)
 
 
-def _search(problem: Problem, make_call: Callable[[], None], deadline: float) -> Selection:
-    device, selection, idle_checks = problem.signature.form.device, problem.explain(), 0
+def tune_problem(problem: Problem, make_call: Callable[[], object], deadline: float) -> Selection:
+    problem.selector.set_tuning(True)
+    try:
+        return _search(problem, make_call, deadline)
+    finally:
+        problem.selector.set_tuning(False)
+
+
+def _search(problem: Problem, make_call: Callable[[], object], deadline: float) -> Selection:
+    device, selection, idle_checks = problem.signature.device, problem.explain(), 0
     while selection.searching and idle_checks < MAX_IDLE_CHECKS and time.monotonic() < deadline:
         pause, is_idle = min(deadline, time.monotonic() + PROGRESS_SECONDS), True
         while time.monotonic() < pause:

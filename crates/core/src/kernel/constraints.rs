@@ -104,8 +104,14 @@ impl Constraints {
                 .values()
                 .any(|(own, value)| own == name && value.to_string() == wanted.to_string())
         };
-        self.operation.as_ref().is_none_or(|name| name == problem.operation().name())
-            && self.shape.iter().all(has)
+        self.is_for(problem.operation().name()) && self.shape.iter().all(has)
+    }
+
+    /// Each form of a Python function's calls is an operation, such as `norm(x: f32[d0])`. The
+    /// function's name stands for them all.
+    pub(crate) fn is_for(&self, operation: &str) -> bool {
+        let function = operation.split_once('(').map(|(function, _)| function);
+        self.operation.as_deref().is_none_or(|name| name == operation || Some(name) == function)
     }
 
     pub(crate) fn allows_device(&self, device: &DeviceInfo) -> bool {

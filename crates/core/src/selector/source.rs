@@ -94,6 +94,9 @@ impl<'a> CandidateSource<'a> {
         } else {
             Standing::Unproven
         };
+        if record.standing == Standing::Reference && self.problem.external_device().is_some() {
+            record.is_stand_in = record.exclusion.take().is_some();
+        }
         record
     }
 

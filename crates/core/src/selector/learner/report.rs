@@ -45,8 +45,8 @@ impl Learner {
     pub fn unknown_operations(&self) -> impl Iterator<Item = &str> {
         let settings = &self.context.settings;
         let rules = settings.constraints.iter().chain(&settings.pins);
-        let named = rules.filter_map(|rule| rule.operation.as_deref());
-        named.filter(|name| !self.operations.contains_key(*name))
+        let unused = rules.filter(|rule| !self.operations.keys().any(|name| rule.is_for(name)));
+        unused.filter_map(|rule| rule.operation.as_deref())
     }
 
     /// Copies into `self.unsaved` all new proofs, and the changes to the problems from `first` on.

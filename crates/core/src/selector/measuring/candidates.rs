@@ -51,6 +51,11 @@ impl Candidates {
         self.serving.map(|index| &self[index])
     }
 
+    /// The serving candidate, if a rival must be faster to replace it.
+    pub fn incumbent(&self) -> Option<&CandidateRecord> {
+        self.serving().filter(|it| !it.is_stand_in)
+    }
+
     /// The reference that candidates are compared with. It is never a library's, so no library is
     /// proven against itself, and proofs outlast its upgrades.
     pub fn reference(&self) -> Option<&CandidateRecord> {
@@ -71,6 +76,7 @@ impl Candidates {
         (0..self.records.len()).filter(move |&index| {
             self.serving != Some(index)
                 && !self[index].is_rejected()
+                && !self[index].is_stand_in
                 && self.may_try(index, max_run)
         })
     }

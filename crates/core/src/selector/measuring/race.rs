@@ -245,7 +245,7 @@ impl Challenger {
 
     /// Whether it wins on all of its samples, and also leads on the fresh ones alone.
     fn is_ahead(self, candidates: &Candidates) -> bool {
-        let still_leads = candidates.serving.is_none()
+        let still_leads = candidates.incumbent().is_none()
             || self.fresh_lead(candidates).is_some_and(|lead| lead > MARGIN);
         still_leads && lead(candidates, self.index).is_some_and(|lead| lead.is_significant())
     }
@@ -300,10 +300,10 @@ fn could_win(candidates: &Candidates, index: usize, is_searching: bool) -> bool 
 
 fn lead(candidates: &Candidates, index: usize) -> Option<Lead> {
     let rival = &candidates[index];
-    if rival.is_rejected() || candidates.serving == Some(index) {
+    if rival.is_rejected() || rival.is_stand_in || candidates.serving == Some(index) {
         return None;
     }
-    match candidates.serving() {
+    match candidates.incumbent() {
         Some(serving) => Lead::of(rival, serving),
         None => Lead::unopposed(rival),
     }

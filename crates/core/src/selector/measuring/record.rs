@@ -14,6 +14,9 @@ pub(crate) struct CandidateRecord {
     pub standing: Standing,
     /// Why constraints rule it out. An excluded reference is still used in comparisons.
     pub exclusion: Option<String>,
+    /// Whether it is an external reference that constraints rule out. The runtime cannot run a proof
+    /// for a first job to wait for, so this serves until an allowed candidate is proven.
+    pub is_stand_in: bool,
     /// Why it did not compile or run.
     pub failure: Option<String>,
     pub samples: Samples,
@@ -43,6 +46,7 @@ impl CandidateRecord {
             kernel: Arc::new(kernel),
             standing,
             exclusion: None,
+            is_stand_in: false,
             failure: None,
             samples: Samples::default(),
             assumed_deviation: None,
@@ -114,10 +118,14 @@ impl CandidateRecord {
             && size_bound(&self.kernel, device) > limit
     }
 
-    /// Its time as a sort key. Unmeasured candidates follow the slowest, and rejected ones are
-    /// last.
+    /// Its time as a sort key. Unmeasured candidates and stand-ins follow the slowest, and rejected
+    /// ones are last.
     pub fn ranking_time(&self) -> f64 {
-        if self.is_rejected() { f64::INFINITY } else { self.time().unwrap_or(f64::MAX) }
+        match self.time() {
+            _ if self.is_rejected() => f64::INFINITY,
+            Some(time) if !self.is_stand_in => time,
+            _ => f64::MAX,
+        }
     }
 
     pub fn calls_library(&self) -> bool {

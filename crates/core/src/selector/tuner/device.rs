@@ -42,6 +42,7 @@ impl DeviceTuner {
     pub(super) fn new(source: CandidateSource<'_>, saved: &[Saved], may_predict: bool) -> Self {
         let mut candidates = Candidates::new(roofline::estimate(source.problem, source.info()));
         warm_start::add_references(&mut candidates, source);
+        warm_start::add_pinned(&mut candidates, source);
         let winners = warm_start::add_saved(&mut candidates, source, saved);
         let mut searches = SearchPortfolio::default();
         let unpredicted =
@@ -54,10 +55,12 @@ impl DeviceTuner {
         } else {
             winners.first().copied().filter(|&index| !candidates[index].may_serve())
         };
-        let winner =
-            winners.into_iter().find(|&index| candidates[index].may_serve()).or(unpredicted);
+        let is_allowed = |it: &CandidateRecord| it.may_serve() && !it.is_stand_in;
+        let winner = winners.into_iter().find(|&it| is_allowed(&candidates[it])).or(unpredicted);
         let (serving, baseline) =
             if winner.is_some() { (winner, winner) } else { first_choice(&mut candidates, source) };
+        // What a pin loses against a stand-in is no cost of learning.
+        let baseline = baseline.filter(|&index| is_allowed(&candidates[index]));
         candidates.serving = serving;
         let mut race = Race::default();
         race.resume(&candidates, searches.is_searching());
@@ -120,7 +123,9 @@ impl DeviceTuner {
         }
         let choice = warm_start::predict(candidates, source).greedy.filter(|&index| {
             let time = candidates[index].expected_time().unwrap_or(f64::MAX);
-            CLEAR_SPEEDUP * time < candidates.serving_time()
+            candidates.serving != Some(index)
+                && (candidates.incumbent().is_none()
+                    || CLEAR_SPEEDUP * time < candidates.serving_time())
         });
         if choice.is_some() {
             self.race.promote(candidates, choice);
@@ -257,7 +262,10 @@ fn first_choice(
 /// What serves a shape if nothing has been learned.
 fn first_reference(candidates: &Candidates) -> Option<usize> {
     candidates.records.iter().position(|it| {
-        it.standing == Standing::Reference && it.may_serve() && !it.is_compiled_by_library()
+        it.standing == Standing::Reference
+            && it.may_serve()
+            && !it.is_compiled_by_library()
+            && !it.is_stand_in
     })
 }
 

@@ -101,7 +101,9 @@ impl ProblemTuner {
         others.sort_by(|a, b| a.1.ranking_time().total_cmp(&b.1.ranking_time()));
         let runner_up = others.first().map(|&(_, record)| record).filter(|it| !it.is_rejected());
         let lead = runner_up.and_then(|rival| Lead::of(rival, chosen));
-        let reason = if context.is_pinned(self.problem()) {
+        let reason = if chosen.is_stand_in {
+            Reason::Reference
+        } else if context.is_pinned(self.problem()) {
             Reason::Pinned
         } else if !is_fastest_device {
             Reason::Placement

@@ -201,7 +201,8 @@ impl ProblemTuner {
         let name = problem.to_string();
         for (device, info) in self.devices.iter().zip(&context.devices) {
             // What the profile says of an excluded candidate stands, since it had no chance to win.
-            let candidates = device.save(|record| record.exclusion.is_none());
+            let candidates =
+                device.save(|record| record.exclusion.is_none() && !record.is_stand_in);
             if candidates.is_empty() {
                 continue;
             }

@@ -20,6 +20,19 @@ pub(super) fn add_references(candidates: &mut Candidates, source: CandidateSourc
     }
 }
 
+/// A pin leaves no search, and no job of an external problem waits for a proof. So its pinned variant is
+/// a candidate from the start.
+pub(super) fn add_pinned(candidates: &mut Candidates, source: CandidateSource<'_>) {
+    if source.problem.external_device().is_none() || !source.context.is_pinned(source.problem) {
+        return;
+    }
+    for record in source.kernels().filter_map(|kernel| source.first_record(kernel).ok()) {
+        if record.exclusion.is_none() && candidates.find(record.identity).is_none() {
+            candidates.push(record);
+        }
+    }
+}
+
 /// Adds saved candidates. Returns the winners among them that may serve or only need a newer proof,
 /// the fastest first. There can be several, if several processes share the profile. A candidate that
 /// has times already keeps them.
@@ -158,6 +171,9 @@ pub(super) fn predict(candidates: &mut Candidates, source: CandidateSource<'_>) 
                 (true, false) => -CAUTION,
             };
             let bonus = (optimism * deviations[index]).exp();
+            if record.is_stand_in {
+                return f64::INFINITY;
+            }
             if record.is_compiled_by_library() {
                 return record.time().unwrap_or(f64::INFINITY);
             }

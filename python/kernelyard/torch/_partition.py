@@ -1,0 +1,142 @@
+"""Decides which nodes stay in torch, and cuts the others into as few parts as that allows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from .. import _native
+from .._operation.device import Unsupported
+from ._part import Part, Target
+from ._step import Step
+
+_BEFORE_ANY_WEIGHT = "torch needs its result, and it depends on no input of floats"
+
+
+class Partition:
+    def __init__(self, graph: Graph, target: Target, weights: Mapping[Node, int]) -> None:
+        self._nodes = list(graph.nodes)
+        self.steps: dict[Node, Step] = {}
+        self.left: dict[Node, str] = {}
+        """Why each other node that torch runs stays there."""
+        self.preliminary = _preliminary(self._nodes)
+        self._find_steps(target)
+        self._leave_preliminaries()
+
+        # torch has the even stages, and each odd one is a part.
+        self._stages: dict[Node, int] = {}
+        for node in self._nodes:
+            step = self.steps.get(node)
+            inputs = step.operands if step else node.all_input_nodes
+            stage = max((self._stages[it] for it in inputs), default=0)
+            if step is None or not step.is_view:
+                stage += (stage + (step is not None)) % 2
+            self._stages[node] = stage
+
+        self._in_torch, members = self._assign()
+        self.left = {node: why for node, why in self.left.items() if node in self._in_torch}
+        self._parts: dict[int, Part] = {}
+        for stage, own in sorted(members.items()):
+            outputs = [it for it in own if not it.is_view and it.node in self._in_torch]
+            self._parts[stage] = Part(target, own, outputs, weights)
+        self.parts = list(self._parts.values())
+        self.steps = {step.node: step for own in members.values() for step in own}
+
+    def module(self, root: GraphModule) -> Callable[..., Any]:
+        """torch's share. Before the graph's own inputs it takes a function that runs a part."""
+        graph = Graph()
+        run_part, copies = graph.placeholder("run_part"), {}
+        ordered = sorted(self._nodes[:-1], key=lambda it: self._stages[it] + self._stages[it] % 2)
+        numbers = {stage: number for number, stage in enumerate(self._parts)}
+        for node in [it for it in self._nodes if it.op == "placeholder"]:
+            copies[node] = graph.placeholder(node.name)
+        for node in [*ordered, self._nodes[-1]]:
+            stage = self._stages[node]
+            for odd in [it for it in numbers if it <= stage or node.op == "output"]:
+                part = self._parts[odd]
+                arguments = run_part, numbers.pop(odd), *[copies[it] for it in part.inputs]
+                results = graph.call_method("__call__", arguments)
+                for index, step in enumerate(part.outputs):
+                    copies[step.node] = graph.call_method("__getitem__", (results, index))
+            if node in self._in_torch and node not in copies:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        forward: Callable[..., Any] = GraphModule(root, graph).forward
+        return forward
+
+    def _find_steps(self, target: Target) -> None:
+        refusals: dict[str, str | None] = {}
+        for node in (it for it in self._nodes if it.op == "call_function"):
+            try:
+                step = Step(node, target.shapes, target.device)
+            except Unsupported as why:
+                self.left[node] = str(why)
+                continue
+            if step.kind not in refusals:
+                refusals[step.kind] = _refusal(step, target)
+            if refusal := refusals[step.kind]:
+                self.left[node] = refusal
+            else:
+                self.steps[node] = step
+
+    def _leave_preliminaries(self) -> None:
+        """Masks and positions take a few small steps, which are not worth a part of their own."""
+        needed: set[Node] = set()
+        for node in reversed(self._nodes):
+            step = self.steps.get(node)
+            if step and node in needed and node in self.preliminary and not step.is_view:
+                self.left[node], step = _BEFORE_ANY_WEIGHT, None
+                del self.steps[node]
+            # Such a call runs in torch only if one of its results is needed there.
+            has_several = isinstance(node.meta.get("val"), tuple | list) and node.op != "output"
+            if step.is_view and node in needed if step else node in needed or not has_several:
+                needed.update(node.all_input_nodes)
+
+    def _assign(self) -> tuple[set[Node], dict[int, list[Step]]]:
+        """The nodes whose values torch has, and the steps of each part."""
+        in_torch = {self._nodes[-1], *(it for it in self._nodes if _is_check(it))}
+        # The stages that use each step's result.
+        users: dict[Node, set[int]] = {node: set() for node in self._nodes}
+        members: dict[int, list[Step]] = {}
+        for node in reversed(self._nodes):
+            step, stages = self.steps.get(node), users[node]
+            is_ours = step is not None and not step.is_view
+            if step is None or not step.is_view:
+                own = {self._stages[node]} if is_ours else set()
+                if stages - own:
+                    in_torch.add(node)
+                stages = own if stages or node in in_torch else set()
+            if node in in_torch and not is_ours:
+                in_torch.update(node.all_input_nodes)
+            for stage in stages if step else ():
+                assert step is not None
+                members.setdefault(stage, []).append(step)
+                for operand in step.operands:
+                    users[operand].add(stage)
+        return in_torch, {stage: own[::-1] for stage, own in members.items()}
+
+
+def _refusal(step: Step, target: Target) -> str | None:
+    """The runtime knows best what its operations take, so the step is recorded once, alone."""
+    try:
+        Part(target, [step], [step], {}).try_out()
+    except (Unsupported, TypeError, RuntimeError, _native.CallError, _native.KernelError) as why:
+        return str(why).partition("\n")[0]
+    return None
+
+
+def _preliminary(nodes: list[Node]) -> set[Node]:
+    """Those that depend on no input of floats, and so on no weight."""
+    found: set[Node] = set()
+    for node in nodes:
+        value = node.meta.get("val")
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        if not (node.op == "placeholder" and is_float) and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _is_check(node: Node) -> bool:
+    """Whether it is there for what it does, as an assertion is. Dead nodes have been removed."""
+    is_idle = node.target is torch.ops.aten._assert_tensor_metadata.default
+    return node.op == "call_function" and not node.users and not is_idle

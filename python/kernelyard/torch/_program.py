@@ -1,0 +1,210 @@
+"""The candidate: a graph in ATen's operations, whose parts kernelyard runs."""
+
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Sequence, Set
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from .. import _native
+from .._function import describe_failure
+from .._operation.device import Unsupported
+from .._operation.trials import FirstRun
+from .._runtime import Runtime
+from .._version import Version
+from ._lowering import require
+from ._mappings import DECOMPOSED
+from ._part import Part, Target
+from ._partition import Partition
+from ._shapes import Shapes
+from ._step import nested
+
+NEEDS_GRADIENT = "it needs gradients, and kernelyard is for inference; use torch.no_grad()"
+NEEDS_RANDOM = "it draws random numbers, and kernelyard is for inference; use model.eval()"
+WRITES_SHARED = "it writes an input that shares another's memory"
+
+
+class Weights:
+    """The tensors that stay where they are from call to call, and what was recorded on them.
+
+    Recordings read their memory, so they see any change of their values.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], forget: Callable[[Any], object]) -> None:
+        """`forget` is called when one of them dies, since this keeps its memory."""
+        self.tensors = [it.detach() for it in tensors]
+        self.addresses = [it.data_ptr() for it in tensors]
+        self.storages = {it.untyped_storage().data_ptr() for it in tensors}
+        self.recordings: dict[Part, _native.Graph] = {}
+        self.first_runs: dict[Hashable, FirstRun] = {}
+        self._owners = [weakref.ref(it, forget) for it in tensors]
+
+
+# torch's wrapper passes on only the graph's own inputs.
+_weights: ContextVar[Weights] = ContextVar("weights")
+
+
+class Program:
+    """Raises `Unsupported` for a graph that only torch may run."""
+
+    def __init__(
+        self, module: GraphModule, examples: Sequence[Any], runtime: Runtime, device: torch.device
+    ) -> None:
+        traced, self.written = self._trace(module, examples)
+        self.module, self.graph = traced, traced.graph
+        self.graph.eliminate_dead_code()
+        for node in self.graph.nodes:
+            _require_repeatable(node)
+        self.inputs = [it for it in self.graph.nodes if it.op == "placeholder"]
+        self.shapes = Shapes([it.meta.get("val") for it in self.inputs])
+        self.target = Target(runtime, device, self.shapes)
+
+        sources = [it for it in module.graph.nodes if it.op == "placeholder"]
+        self.weights = [
+            at
+            for at, (source, example) in enumerate(zip(sources, examples, strict=True))
+            if _is_static(source, example)
+            and at not in self.written
+            and not self.shapes.type_of(self.inputs[at].meta["val"]).varying_axes()
+        ]
+        """The places of the weights among the inputs."""
+        places = {self.inputs[at]: place for place, at in enumerate(self.weights)}
+        self.partition = Partition(self.graph, self.target, places)
+        self._in_torch = self.partition.module(traced)
+        self.version = self._version(module)
+        self.faults: list[str] = []
+        """The steps that have been found wrong."""
+
+    def __call__(self, weights: Weights, args: Sequence[Any]) -> Any:
+        """It changes an argument only once all of its parts have run."""
+        token = _weights.set(weights)
+        try:
+            return self._wrapped(*args)
+        finally:
+            _weights.reset(token)
+
+    def writable(self, args: Sequence[Any]) -> list[Any]:
+        """The same arguments, with copies of those that a call changes."""
+        written = set(self.written)
+        return [copied(it) if at in written else it for at, it in enumerate(args)]
+
+    def _trace(self, module: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, list[int]]:
+        """The graph as a pure function, and the inputs that torch's wrapper updates after it."""
+        found: list[Any] = []
+
+        def for_inference(traced: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+            found.extend([traced, TracingContext.get().fw_metadata])
+            return _boxed(self._run)
+
+        def for_training(traced: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
+            return _boxed(lambda args: traced(*args))
+
+        compile = aot_autograd(
+            fw_compiler=for_training,
+            inference_compiler=for_inference,
+            decompositions=get_decompositions(DECOMPOSED),
+        )
+        try:
+            self._wrapped = compile(module, examples)
+        except RestartAnalysis:
+            raise
+        except Exception as error:
+            why = describe_failure(error).partition("\n")[0]
+            raise Unsupported(f"torch cannot trace it down to its operators: {why}") from None
+        require(bool(found), NEEDS_GRADIENT)
+        traced, metadata = found
+        count = sum(it.op == "placeholder" for it in traced.graph.nodes)
+        require(not metadata.tokens, "it has side effects, which a trial would repeat")
+        require(count == len(examples), "it has inputs that torch merges or adds")
+        require(not any(it.mutates_metadata for it in metadata.input_info), "it resizes an input")
+        written = [at for at, it in enumerate(metadata.input_info) if it.mutates_data]
+        require(not overlaps(examples, [examples[at] for at in written]), WRITES_SHARED)
+        return traced, written
+
+    def _run(self, args: list[Any]) -> Any:
+        weights, sizes, parts = _weights.get(), self.shapes.read(args), self.partition.parts
+
+        def run_part(number: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
+            return parts[number].run(weights.recordings, weights.tensors, sizes, inputs)
+
+        return self._in_torch(run_part, *args)
+
+    def _version(self, module: GraphModule) -> str:
+        """A hash of all that a proof depends on. It is the same in another process."""
+        steps = self.partition.steps
+        facts: list[object] = [torch.__version__, _source_hash(), self.weights, self.written]
+        facts += [Version(it).text for it in dict.fromkeys(it.mapping for it in steps.values())]
+        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
+        for node in self.graph.nodes:
+            value, given = node.meta.get("val"), [node.args, dict(node.kwargs)]
+            if isinstance(value, torch.Tensor):
+                value = value.dtype, value.shape, value.stride()
+            given = nested(lambda it: numbers[it] if isinstance(it, Node) else repr(it), given)
+            target = None if node.op == "placeholder" else str(node.target)
+            facts.append(
+                (target, given, node in steps, value if node.op == "placeholder" else None)
+            )
+        facts += [self.shapes.guards, len(module.graph.nodes)]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def overlaps(args: Sequence[Any], written: Sequence[Any], others: Set[int] = frozenset()) -> bool:
+    """Whether a written input has the storage of another. A pure function would not show that."""
+    storages = [it.untyped_storage().data_ptr() for it in args if isinstance(it, torch.Tensor)]
+    own = (it.untyped_storage().data_ptr() for it in written)
+    return any(it in others or storages.count(it) > 1 for it in own)
+
+
+def copied(x: torch.Tensor) -> torch.Tensor:
+    """A copy with the same strides."""
+    return memory_of(x).clone().as_strided(x.shape, x.stride())
+
+
+def memory_of(x: torch.Tensor) -> torch.Tensor:
+    """From its first element to its last."""
+    last = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
+    return x.detach().as_strided([last + 1 if x.numel() else 0], [1])
+
+
+def _boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def call(args: list[Any]) -> Any:
+        return function(args)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def _is_static(source: Node, example: Any) -> bool:
+    """Dynamo marks a module's buffers, and whatever `mark_static_address` was given."""
+    is_marked = source.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return isinstance(example, torch.nn.Parameter) or bool(is_marked)
+
+
+def _require_repeatable(node: Node) -> None:
+    """Trials run a graph again, on another thread."""
+    operation: Any = node.target
+    require(not isinstance(operation, torch._ops.HigherOrderOperator), f"it uses {operation}")
+    if not isinstance(operation, torch._ops.OpOverload):
+        return
+    require("c10d" not in operation.namespace, "it communicates with other processes")
+    if torch.Tag.nondeterministic_seeded in operation.tags:
+        names = [it.name for it in operation._schema.arguments]
+        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        require("dropout_p" in names and not given.get("dropout_p"), NEEDS_RANDOM)
+    is_known = operation.namespace in ("aten", "prims")
+    require(is_known or bool(node.users), "it has side effects, which a trial would repeat")
+
+
+@cache
+def _source_hash() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(it.read_bytes() for it in files)).hexdigest()
