@@ -86,3 +86,7 @@ struct SelectorAlone;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/shared-memory.md")]
 struct Sharing;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/wgpu.md")]
+struct InsideAnApplication;
