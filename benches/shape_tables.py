@@ -53,7 +53,7 @@ def convolution(random: Random) -> Call:
     n, c, k, h, w = shape.values()
     out = (n, k, (h - 1) // stride + 1, (w - 1) // stride + 1)
     scalars = {"stride_h": stride, "stride_w": stride, "pad_h": r // 2, "pad_w": r // 2}
-    tensors = {"x": (n, c, h, w), "weight": (k, c, r, r), "out": out}
+    tensors: dict[str, tuple[int, ...]] = {"x": (n, c, h, w), "weight": (k, c, r, r), "out": out}
     return shape | {"r": r, "stride": stride}, tensors, scalars
 
 

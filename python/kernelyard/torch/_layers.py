@@ -230,7 +230,7 @@ def _window(**settings: Sequence[int] | int) -> dict[str, int]:
     """torch takes one number for both axes too."""
     named: dict[str, int] = {}
     for name, given in settings.items():
-        both = given if isinstance(given, list) else [given]
+        both = given if isinstance(given, Sequence) else [given]
         named |= {f"{name}_h": both[0], f"{name}_w": both[-1]}
     return named
 
