@@ -37,7 +37,7 @@ fn a_member_with_the_name_of_padding_needs_a_value_however_it_is_read() {
         ("padding: vec2u", "p.padding.y", "give `padding` a list of 2 numbers"),
         ("pad: u32", "last(p)", "the uniform `pad` is no dimension"),
         ("pad: array<vec4u, 2>", "p.pad[i % 2].z", "give `pad` a list of 8 numbers"),
-        ("inner: Inner", "p.inner.unused", "the uniform `unused` is no dimension"),
+        ("inner: Inner", "p.inner.unused", "the uniform `inner.unused` is no dimension"),
     ] {
         let shader = |read: &str| {
             let body = format!("y[i] += p.a * x[i] + f32({read});");
