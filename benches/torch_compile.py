@@ -138,7 +138,7 @@ class Mode:
         elif name != "eager":
             runtime = ky.Runtime(profile=None, constraints=[PIN] if name == "pinned" else [])
             keywords |= {"backend": ky.torch.backend}
-            options = {"runtime": runtime, "devices": [device]}
+            options = {"runtime": runtime}
             self.model.forward = torch.compile(self.model.forward, options=options, **keywords)
         self.time()
         self.first_call = time.perf_counter() - started

@@ -1,5 +1,6 @@
 """What the tests of `torch.compile` share."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -8,6 +9,10 @@ import kernelyard as ky
 import kernelyard.torch
 
 PIN = ky.Constraints(operation="torch_graph", kernels=["kernelyard"])
+
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+on_the_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 def compile(model, rt, **keywords):
@@ -43,7 +48,7 @@ class Encoder(nn.Module):
 
     def forward(self, ids, mask):
         batch, length = ids.shape
-        x = self.words(ids) + self.places(torch.arange(length))
+        x = self.words(ids) + self.places(torch.arange(length, device=ids.device))
         q, k, v = self.qkv(self.norm(x)).view(batch, length, 3, 2, 12).permute(2, 0, 3, 1, 4)
         seen = F.scaled_dot_product_attention(q, k, v, mask[:, None, None, :].bool())
         x = x + seen.transpose(1, 2).reshape(batch, length, 24)

@@ -13,7 +13,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import PIN, Encoder, calls_served, compile, latest, tokens, tuned
+from compiling import (
+    DEVICES,
+    PIN,
+    Encoder,
+    calls_served,
+    compile,
+    latest,
+    on_the_cpu,
+    tokens,
+    tuned,
+)
 from torch import nn
 from torch.testing import assert_close
 
@@ -23,21 +33,22 @@ from kernelyard.torch import _layers, _mappings
 from kernelyard.torch._part import Part
 
 aten = torch.ops.aten
-ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
+ATTENTIONS = [it for it in _mappings.JOBS if "scaled_dot_product" in str(it)]
 
 
-@pytest.fixture(autouse=True)
-def for_inference():
+@pytest.fixture(autouse=True, params=DEVICES)
+def device(request, monkeypatch):
     torch.manual_seed(5)
     torch.compiler.reset()
-    with torch.no_grad():
-        yield
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad(), torch.device(request.param):
+        yield request.param
 
 
 @pytest.fixture
-def rt():
+def rt(device):
     """Pinned, so that no test depends on which is faster. Trials need not wait for a budget."""
-    with ky.Runtime(devices=["cpu"], profile=None, constraints=PIN, budget=1.0) as runtime:
+    with ky.Runtime(devices=[device], profile=None, constraints=PIN, budget=1.0) as runtime:
         yield runtime
 
 
@@ -65,7 +76,7 @@ def rejection():
     )
 
 
-def test_torch_serves_first_and_kernelyard_takes_over_while_calls_flow(rt):
+def test_torch_serves_first_and_kernelyard_takes_over_while_calls_flow(rt, device):
     model, batch = Encoder(), tokens(3, 11)
     compiled, expected = compile(model, rt), model(*batch)
     assert torch.equal(compiled(*batch), expected) and calls_served(rt) == 0
@@ -78,8 +89,9 @@ def test_torch_serves_first_and_kernelyard_takes_over_while_calls_flow(rt):
     assert_ours(rt, compiled, model, *tokens(3, 11, padding=4))
     assert_close(kept, expected)
 
-    with pytest.raises(IndexError):
-        compiled(batch[0] + 53, batch[1])
+    if device == "cpu":
+        with pytest.raises(IndexError):
+            compiled(batch[0] + 53, batch[1])
     rt.close()
     assert torch.equal(compiled(*batch), expected)
 
@@ -97,15 +109,16 @@ def test_tuning_does_not_wait_for_another_trial_in_the_background(rt):
         held.set()
 
 
-def test_a_slower_graph_never_serves_unless_it_is_pinned(monkeypatch):
+def test_a_slower_graph_never_serves_unless_it_is_pinned(monkeypatch, device):
     run = Part.run
     monkeypatch.setattr(Part, "run", lambda *args: [run(*args) for _ in range(300)][-1])
-    with ky.Runtime(devices=["cpu"], profile=None) as rt:
+    with ky.Runtime(devices=[device], profile=None) as rt:
         tuned(nn.Linear(5, 3), rt, torch.randn(2, 5))
         assert latest().selection.alternatives[0].samples > 0
         assert (latest().chosen, calls_served(rt)) == ("torch", 0)
 
 
+@on_the_cpu
 def test_on_the_cpu_no_call_runs_beside_a_trial():
     running, overlaps, trials = set(), [], []
 
@@ -139,20 +152,21 @@ def first_rows_only(out, table, rows, *_):
 
 
 @pytest.mark.parametrize(
-    ("operation", "mapping", "dtype", "dynamic"),
+    ("operations", "mapping", "dtype", "dynamic"),
     [
-        (ATTENTION, without_mask, torch.float32, False),
-        (ATTENTION, without_mask, torch.bfloat16, True),
-        (aten.gelu, _layers.built_in("gelu"), torch.float32, False),
-        (aten.native_layer_norm, without_bias, torch.float32, False),
-        (aten.embedding, first_rows_only, torch.float32, False),
+        (ATTENTIONS, without_mask, torch.float32, False),
+        (ATTENTIONS, without_mask, torch.bfloat16, True),
+        ([aten.gelu], _layers.built_in("gelu"), torch.float32, False),
+        ([aten.native_layer_norm], without_bias, torch.float32, False),
+        ([aten.embedding], first_rows_only, torch.float32, False),
     ],
     ids=["no mask", "no mask in bf16", "tanh for erf", "no bias", "small ids only"],
 )
 def test_no_caller_sees_a_wrong_mapping_that_the_first_calls_would_hide(
-    rt, monkeypatch, operation, mapping, dtype, dynamic
+    rt, monkeypatch, operations, mapping, dtype, dynamic
 ):
-    monkeypatch.setitem(_mappings.JOBS, operation, mapping)
+    for operation in operations:
+        monkeypatch.setitem(_mappings.JOBS, operation, mapping)
     model, (ids, mask) = Encoder().to(dtype), tokens(3, 11)
     compiled = compile(model, rt, dynamic=dynamic)
 
@@ -160,7 +174,7 @@ def test_no_caller_sees_a_wrong_mapping_that_the_first_calls_would_hide(
         assert torch.equal(compiled(*batch), model(*batch))
 
     serve_until(lambda: ky.torch.explain() and rejection(), lambda: check(ids % 32, mask))
-    assert str(operation) in rejection() or "result0" in rejection()
+    assert any(str(it) in rejection() for it in [*operations, "result0"])
     model.norm.bias.fill_(0.5)
     for _ in range(20):
         check(*tokens(3, 11, padding=5))
@@ -249,7 +263,7 @@ class Decoder(nn.Module):
         return total, total[0], self.cache[0, 0, 1:3], x * 2
 
 
-def test_a_cache_is_updated_once_a_call_and_outputs_alias_what_they_do_in_eager(rt):
+def test_a_cache_is_updated_once_a_call_and_outputs_alias_what_they_do_in_eager(rt, device):
     model = Decoder()
     eager, compiled = copy.deepcopy(model), compile(model, rt)
     totals = torch.zeros(2, 7), torch.zeros(2, 7)
@@ -262,8 +276,9 @@ def test_a_cache_is_updated_once_a_call_and_outputs_alias_what_they_do_in_eager(
         assert_close(model.state_dict(), eager.state_dict())
         assert got[0] is totals[0] and got[1].data_ptr() == totals[0].data_ptr()
         assert got[2].data_ptr() == model.cache[0, 0, 1].data_ptr()
-    with pytest.raises(IndexError):
-        compiled(x, totals[0])
+    if device == "cpu":
+        with pytest.raises(IndexError):
+            compiled(x, totals[0])
     assert model.length == 9
 
 
@@ -290,9 +305,9 @@ def test_results_are_new_memory_unless_they_are_views_in_eager(rt):
     assert got[3].data_ptr() == got[1].data_ptr()
 
 
-def test_autocast_and_inference_mode_give_what_they_do_in_eager(rt):
+def test_autocast_and_inference_mode_give_what_they_do_in_eager(rt, device):
     model, batch = Encoder(), tokens(3, 11, padding=2)
-    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
         compiled = tuned(model, rt, *batch)
         assert_ours(rt, compiled, model, *batch, rtol=0.03, atol=0.03)
     assert torch.equal(compiled(*batch), model(*batch))
@@ -352,12 +367,8 @@ def test_gradients_and_random_numbers_are_left_to_torch_with_one_message_each(rt
     assert [sum(word in it for it in said) for word in ("gradients", "random")] == [1, 1]
 
 
-def test_a_device_must_be_among_the_options_and_mistakes_are_named(rt):
+def test_a_mistaken_option_is_named():
     x = torch.randn(3)
-    for options in ({"devices": ["cuda"]}, {"devices": []}):
-        compiled = torch.compile(math_of, backend=ky.torch.backend, options=options)
-        assert torch.equal(compiled(x), math_of(x))
-        assert "on cpu, which the option `devices` lacks" in latest().why
     for options, words in [({"device": "cpu"}, "no option `device`"), ({"runtime": 3}, "not int")]:
         with pytest.raises(Exception, match=words):
             torch.compile(math_of, backend=ky.torch.backend, options=options)(x)
@@ -394,6 +405,7 @@ def installed(python, tmp_path):
     return python
 
 
+@on_the_cpu
 def test_the_manuals_examples_run(installed):
     manual = (Path(__file__).parents[2] / "docs/torch.md").read_text()
     ended = installed(*re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
@@ -401,6 +413,7 @@ def test_the_manuals_examples_run(installed):
     assert "kernelyard takes 100.0% of its arithmetic" in ended.stdout
 
 
+@on_the_cpu
 def test_the_entry_point_is_enough_and_the_next_process_needs_no_proof(installed):
     ended = installed("MODE = 'learn'", PROGRAM, "with ky.torch.tuning(): compiled(x)")
     assert ended.returncode == 0, ended.stderr

@@ -3,16 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import PIN, calls_served, latest, tuned
+from compiling import DEVICES, PIN, calls_served, latest, tuned
 
 import kernelyard as ky
 
 
-@pytest.fixture
-def rt():
+@pytest.fixture(params=DEVICES)
+def rt(request, monkeypatch):
     torch.manual_seed(3)
     torch.compiler.reset()
-    with ky.Runtime(devices=["cpu"], profile=None, constraints=PIN) as runtime, torch.no_grad():
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    runtime = ky.Runtime(devices=[request.param], profile=None, constraints=PIN)
+    with runtime, torch.no_grad(), torch.device(request.param):
         yield runtime
 
 

@@ -20,9 +20,6 @@ from ._lowering import require
 from ._program import NEEDS_GRADIENT, NEEDS_RANDOM, Program
 from ._report import Report
 
-# Graphs on CUDA have never been run on a card, so they are left to torch unless they are asked for.
-DEFAULT_DEVICES = ("cpu",)
-
 # Dynamo's functions that change what all threads see.
 _GLOBAL_STATE = re.compile(r"sdpa_kernel|deterministic|stream", re.IGNORECASE)
 
@@ -40,20 +37,19 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="kernelyard")` calls with each graph.
 
-    The option `runtime` takes the place of the one for the whole process. `devices` lists the kinds
-    of device, `cpu` and `cuda`, whose graphs kernelyard may run.
+    The option `runtime` takes the place of the one for the whole process.
     """
-    runtime, devices = _read(options or {}, mode)
+    runtime = _read(options or {}, mode)
     number = next(_numbers)
     name = f"graph {number}{_origin(module)}"
     # Dynamo leaves its code to be generated at the first call, which may be on any thread.
     _ = module.code
-    outputs = [_example(it) for it in next(reversed(module.graph.nodes)).args[0]]
+    outputs = [_example(it) for it in module.graph.output_node().args[0]]
     try:
         require(
             not any(getattr(it, "requires_grad", False) for it in _made(module)), NEEDS_GRADIENT
         )
-        device = _device(module, examples, devices)
+        device = _device(module, examples)
         runtime = runtime or process_runtime()
         own = device_at(device).name
         require(own in runtime._handle.device_names(), f"its runtime lacks the device {own}")
@@ -61,9 +57,7 @@ def backend(
         graph: TorchGraph = CompiledGraph(name, module.forward, outputs, program)
     except (Unsupported, _native.ShutDownError) as why:
         graph = TorchGraph(name, module.forward, str(why))
-        if str(why) not in _said and (
-            str(why) in (NEEDS_GRADIENT, NEEDS_RANDOM) or "option" in str(why)
-        ):
+        if str(why) in {NEEDS_GRADIENT, NEEDS_RANDOM} - _said:
             _said.add(str(why))
             logging.getLogger("kernelyard").warning("torch runs a compiled graph, since %s", why)
     _graphs[number] = graph
@@ -75,21 +69,18 @@ def explain() -> Report:
     return Report(graph.report() for _, graph in sorted(_graphs.items()))
 
 
-def _read(options: Mapping[str, Any], mode: str | None) -> tuple[Runtime | None, Sequence[str]]:
-    runtime, devices = options.get("runtime"), options.get("devices", DEFAULT_DEVICES)
-    devices = [devices] if isinstance(devices, str) else devices
+def _read(options: Mapping[str, Any], mode: str | None) -> Runtime | None:
+    runtime = options.get("runtime")
     if mode is not None:
         raise _native.ConfigError(f"the back end `kernelyard` has no modes, such as `{mode}`")
-    for name in options.keys() - {"runtime", "devices"}:
-        raise _native.ConfigError(f"there is no option `{name}`; there are `runtime` and `devices`")
+    for name in options.keys() - {"runtime"}:
+        raise _native.ConfigError(f"there is no option `{name}`; there is only `runtime`")
     if runtime is not None and not isinstance(runtime, Runtime):
         raise TypeError(f"the option `runtime` must be a Runtime, not {type(runtime).__name__}")
-    if not isinstance(devices, list | tuple) or any(it not in ("cpu", "cuda") for it in devices):
-        raise _native.ConfigError(f"the option `devices` lists `cpu` or `cuda`, not {devices!r}")
-    return runtime, devices
+    return runtime
 
 
-def _device(module: GraphModule, examples: Sequence[Any], allowed: Sequence[str]) -> torch.device:
+def _device(module: GraphModule, examples: Sequence[Any]) -> torch.device:
     """The one that the graph's work is on. A card's graph may have numbers on the host too."""
     for it in examples:
         is_plain = type(it) in ARRAY_TYPES and it.layout == torch.strided and not it.is_neg()
@@ -104,13 +95,12 @@ def _device(module: GraphModule, examples: Sequence[Any], allowed: Sequence[str]
     found = found - {torch.device("cpu")} or {torch.device("cpu")}
     require(len(found) == 1, "its tensors are on several cards")
     device: torch.device = found.pop()
-    require(device.type in allowed, f"it is on {device.type}, which the option `devices` lacks")
     return device
 
 
 def _made(module: GraphModule) -> list[Any]:
     """The results that are not simply inputs."""
-    results = next(reversed(module.graph.nodes)).all_input_nodes
+    results = module.graph.output_node().all_input_nodes
     return [_example(it) for it in results if it.op != "placeholder"]
 
 
