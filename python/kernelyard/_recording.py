@@ -126,7 +126,7 @@ class Recording:
 
     def replay(self, inputs: list[Any], options: _native.Options) -> Any:
         """Queues the jobs, and returns what the function would."""
-        leaves, handles = self._leaves.copy(), self.graph.replay(inputs, options)
+        leaves, handles = self._leaves.copy(), self.graph.replay(self._runtime, inputs, options)
         for (place, struct), handle in zip(self._outputs, handles, strict=True):
             leaves[place] = Tensor(handle, self._runtime, struct)
         return rebuild(self._nesting, iter(leaves))

@@ -8,11 +8,13 @@ use pyo3::types::PyTuple;
 use serde_json::json;
 
 use crate::arguments::argument;
+use crate::dlpack::Borrowed;
 use crate::error::{CallError, raise};
 use crate::job::hand_over;
 use crate::options::Options;
 use crate::process::ProcessLocal;
 use crate::report::{json, with_reason};
+use crate::runtime::Runtime;
 use crate::symbol::Symbol;
 use crate::tensor::Tensor;
 use crate::value::scalar;
@@ -97,19 +99,27 @@ pub struct Graph {
 
 #[pymethods]
 impl Graph {
-    /// The inputs and the outputs are in the order that they were recorded in.
+    /// The inputs and the outputs are in the order that they were recorded in. An input may be a
+    /// plain tensor of torch's.
     fn replay(
         &self,
         py: Python,
+        runtime: &Runtime,
         inputs: Vec<Bound<PyAny>>,
         options: &Options,
     ) -> PyResult<Vec<Tensor>> {
-        let graph = self.graph.get()?;
+        let (graph, mut borrowed) = (self.graph.get()?, Borrowed::default());
+        let imports = inputs.iter().map(|given| runtime.import(given, &mut borrowed));
+        let imports = imports.collect::<PyResult<Vec<_>>>()?;
         let mut replay = graph.replay().priority(options.priority);
-        for (name, given) in self.inputs.iter().zip(&inputs) {
-            replay = replay.arg(name, argument(graph.name(), name, given)?);
+        for ((name, given), import) in self.inputs.iter().zip(&inputs).zip(&imports) {
+            replay = match import {
+                Some(tensor) => replay.arg(name, tensor),
+                None => replay.arg(name, argument(graph.name(), name, given)?),
+            };
         }
         let outputs = wait_if_needed(py, replay.call_async())?;
+        borrowed.hold_for(outputs.job());
         hand_over(py, outputs.job())?;
         Ok(outputs.iter().map(|(_, tensor)| tensor.clone().into()).collect())
     }

@@ -12,7 +12,7 @@ use pyo3::types::{PyDict, PyTuple};
 use smallvec::SmallVec;
 
 use crate::arguments::{Given, Keywords, arguments};
-use crate::dlpack::ImportCache;
+use crate::dlpack::{Borrowed, ImportCache};
 use crate::error::raise;
 use crate::graph::Recording;
 use crate::job::Job;
@@ -28,6 +28,17 @@ use crate::{dlpack, function, settings};
 
 #[pyclass(frozen, module = "kernelyard._native")]
 pub struct Runtime(ProcessLocal<Arc<kernelyard::Runtime>>, ProcessLocal<ImportCache>);
+
+impl Runtime {
+    /// See [`ImportCache::import`].
+    pub fn import(
+        &self,
+        given: &Bound<PyAny>,
+        borrowed: &mut Borrowed,
+    ) -> PyResult<Option<kernelyard::Tensor>> {
+        Ok(self.1.get()?.import(self.0.get()?, given, borrowed))
+    }
+}
 
 #[pymethods]
 impl Runtime {

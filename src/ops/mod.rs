@@ -64,7 +64,7 @@ pub(crate) fn files() -> impl Iterator<Item = KernelFile> {
         .chain(elementwise::files())
         .chain(softmax::files())
         .chain(attention::files())
-        .chain([conv2d::file()])
+        .chain(conv2d::NAMES.map(conv2d::file))
         .chain([quantized::file()])
         .chain(pool::files())
         .chain([rope::file(), cumsum::file(), top_k::file(), concat::file()])

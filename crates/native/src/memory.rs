@@ -75,8 +75,12 @@ impl<A: Api> Encoder for Binder<A> {
     type Pipeline = Pipeline<A>;
     type Command = Command<A>;
 
+    fn checks_bounds(pipeline: &Pipeline<A>) -> bool {
+        matches!(pipeline, Pipeline::Translated { .. })
+    }
+
     fn alignment(&self, pipeline: Option<&Pipeline<A>>) -> usize {
-        self.api.alignment(matches!(pipeline, Some(Pipeline::Translated { .. })))
+        self.api.alignment(pipeline.is_some_and(Self::checks_bounds))
     }
 
     fn fill(&mut self, to: &Self::Buffer, bytes: Range<usize>, word: u32) -> Result<Command<A>> {

@@ -24,7 +24,7 @@ pub trait Encoder: Allocator {
 
     /// Whether a kernel can reach only the bytes that are bound, so that shared memory needs padding
     /// only if a shader's elements extend past its end.
-    const CHECKS_BOUNDS: bool = false;
+    fn checks_bounds(pipeline: &Self::Pipeline) -> bool;
 
     /// A kernel can be given a buffer's bytes from any multiple of this. It is given the kernel's
     /// pipeline, or none for a library's call.
@@ -219,25 +219,25 @@ impl Run<'_> {
             }
             let is_staged =
                 alignment.needs_staging(position, self.tensors, host.len(), is_writable);
+            let mut stage = |encoder: &mut E, copy: &E::Buffer| {
+                before.push(encoder.copy((&buffer, part.start), (copy, 0..part.len))?);
+                if args.get(position).is_some_and(|arg| arg.access.writes()) {
+                    after.push(encoder.copy((copy, 0), (&buffer, part.range())).map_err(named)?);
+                }
+                Ok::<_, Error>(())
+            };
             if let Some(spec) = texture_spec(position, part.len).map_err(named)? {
                 let own = if operand.is_whole() && !is_staged { Some(&buffer) } else { None };
-                let encoder = &mut memory.allocator;
                 let (texture, is_temporary) =
-                    encoder.texture(&spec, position, own).map_err(named)?;
+                    memory.allocator.texture(&spec, position, own).map_err(named)?;
                 if is_temporary && part.len > 0 {
-                    before.push(encoder.copy((&buffer, part.start), (&texture, 0..part.len))?);
-                    if args[position].access.writes() {
-                        after.push(
-                            encoder.copy((&texture, 0), (&buffer, part.range())).map_err(named)?,
-                        );
-                    }
+                    stage(&mut memory.allocator, &texture)?;
                 }
                 bound.push(BoundTensor { buffer: texture, start: 0, len: part.len, bound_len: 0 });
                 continue;
             }
             let is_rejected = |region| {
-                let is_exact = E::CHECKS_BOUNDS
-                    && !is_opaque
+                let is_exact = pipeline.is_some_and(E::checks_bounds)
                     && dispatches.0.iter().all(|it| it.swapped.is_none())
                     && !binds_padding(&compiled.passes, position, part.len);
                 let len = if is_exact { 1 } else { PADDING };
@@ -254,12 +254,9 @@ impl Run<'_> {
                 continue;
             }
             let (copy, encoder) = (memory.temporary(part.len)?, &mut memory.allocator);
-            before.push(encoder.copy((&buffer, part.start), (&copy, 0..part.len))?);
+            stage(encoder, &copy)?;
             if !part.len.is_multiple_of(PADDING) {
                 before.push(encoder.fill(&copy, part.len..padded(part.len), 0)?);
-            }
-            if args.get(position).is_some_and(|arg| arg.access.writes()) {
-                after.push(encoder.copy((&copy, 0), (&buffer, part.range())).map_err(named)?);
             }
             bound.push(BoundTensor { buffer: copy, start: 0, len: part.len, bound_len: 0 });
         }

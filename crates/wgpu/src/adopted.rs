@@ -20,6 +20,8 @@ pub(super) struct Adopted {
     application: Application,
     /// While it takes the orders of a call on shared memory.
     call: Option<Call>,
+    /// Whether a call has been submitted since the last poll. A submit polls wgpu by itself.
+    has_submitted: bool,
     gpu: Gpu,
 }
 
@@ -39,7 +41,7 @@ pub(super) fn never_reopens() -> Result<Box<dyn Device>> {
 
 impl Adopted {
     pub fn new(gpu: Gpu, application: Application) -> Self {
-        Self { stopwatch: None, application, call: None, gpu }
+        Self { stopwatch: None, application, call: None, has_submitted: false, gpu }
     }
 
     /// Does some work whose stray errors must not reach the application's handler. As on any other
@@ -77,6 +79,7 @@ impl Adopted {
                 batch.skip_marker();
             }
             self.gpu.submit();
+            self.has_submitted = true;
             if let Some(batch) = self.gpu.submitted.back().filter(|it| !it.status.is_used) {
                 let hold = batch.hold();
                 self.gpu.queue.on_submitted_work_done(move || drop(hold));
@@ -184,8 +187,13 @@ impl Device for Adopted {
     }
 
     fn poll(&mut self) -> Result<Vec<Done>> {
-        // This may run the application's own callbacks, whose errors are for its own handler.
-        self.gpu.maintain()?;
+        if !std::mem::take(&mut self.has_submitted) {
+            // This may run the application's own callbacks, whose errors are for its own handler.
+            self.gpu.maintain()?;
+        }
+        if self.gpu.open.is_none() && !self.gpu.has_news() {
+            return Ok(Vec::new());
+        }
         self.guarded(|it| {
             it.gpu.submit_if_due();
             it.gpu.collect()

@@ -1,5 +1,8 @@
 //! Turning the errors that wgpu raises out of band into `Result`s.
 
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+
 use kernelyard_core::error::{Error, ErrorKind, Result};
 
 pub(super) fn allocate(
@@ -23,9 +26,14 @@ pub(super) fn capture_errors<T>(
 
     let scopes = [Validation, Internal, OutOfMemory].map(|filter| device.push_error_scope(filter));
     let value = calls();
-    let errors: Vec<_> =
-        scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-    errors.into_iter().next().map_or(Ok(value), Err)
+    // Outside a browser a scope's future is ready at once, so it needs no executor.
+    let pop = |scope: wgpu::ErrorScopeGuard| match pin!(scope.pop())
+        .poll(&mut Context::from_waker(Waker::noop()))
+    {
+        Poll::Ready(error) => error,
+        Poll::Pending => None,
+    };
+    scopes.into_iter().rev().map(pop).fold(None, Option::or).map_or(Ok(value), Err)
 }
 
 pub(super) fn from_wgpu(kind: ErrorKind, error: wgpu::Error) -> Error {

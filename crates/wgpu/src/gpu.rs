@@ -151,6 +151,12 @@ impl Gpu {
         status.map_err(|error| Error::device(&error).with_source(error))
     }
 
+    /// Whether [`Self::collect`] would give anything.
+    pub(super) fn has_news(&self) -> bool {
+        let is_running = |batch: &SubmittedBatch| matches!(batch.is_ready(), Ok(false));
+        self.lost.get().is_some() || !self.submitted.front().is_none_or(is_running)
+    }
+
     /// The orders whose submits have ended.
     pub(super) fn collect(&mut self) -> Result<Vec<Done>> {
         if let Some(cause) = self.lost.get() {

@@ -211,7 +211,9 @@ impl Encoder for Binder {
     type Pipeline = Pipeline;
     type Command = Command;
 
-    const CHECKS_BOUNDS: bool = true;
+    fn checks_bounds(_: &Pipeline) -> bool {
+        true
+    }
 
     fn alignment(&self, _: Option<&Self::Pipeline>) -> usize {
         self.alignment

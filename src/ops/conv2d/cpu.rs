@@ -48,6 +48,31 @@ pub(super) fn winograd(call: &mut CpuCall<'_>) -> Result<()> {
     })
 }
 
+/// For tensors with their channels last. It unfolds copies that have them first.
+pub(super) fn transposing(call: &mut CpuCall<'_>) -> Result<()> {
+    let given = Convolution::new(call)?;
+    let (Window { down, across }, groups) = (&given.window, given.groups);
+    let (area, taps) = (given.window.output_area(), down.taps * across.taps);
+    let x = transposed(&given.x, [given.window.input_area(), groups * given.channels]);
+    let weight = transposed(&floats(call, "weight")?, [taps, given.channels]);
+    let convolution = Convolution { x: x.into(), weight: Floats::F32(&weight), ..given };
+    fill_floats(call, "out", |out| {
+        convolution.unfolded(Blocking::default(), out);
+        let result = transposed(out, [groups * convolution.filters, area]);
+        out.copy_from_slice(&result);
+    })
+}
+
+/// Each of a batch of matrices, transposed.
+fn transposed(all: &[f32], [rows, cols]: [usize; 2]) -> Vec<f32> {
+    let mut result = vec![0.0; all.len()];
+    result.par_chunks_mut(rows.max(1)).enumerate().for_each(|(index, line)| {
+        let column = all[index / cols * rows * cols + index % cols..].iter().step_by(cols);
+        line.iter_mut().zip(column).for_each(|(to, &from)| *to = from);
+    });
+    result
+}
+
 struct Convolution<'a> {
     x: Cow<'a, [f32]>,
     weight: Floats<'a>,

@@ -45,17 +45,17 @@ fn main(
             for (var channel = 0u; channel < p.CHANNELS; channel++) {
                 var v = 0.0;
                 if row < p.h && col < p.w {
-                    v = load_x(((image * p.c + item * p.CHANNELS + channel) * p.h + row) * p.w + col);
+                    v = load_x({{ "((image * p.h + row) * p.w + col) * p.c + item * p.CHANNELS + channel" if NHWC else "((image * p.c + item * p.CHANNELS + channel) * p.h + row) * p.w + col" }});
                 }
                 {% for at in range(FILTERS) %}
-                sum{{ at }} += v * load_weight(weights{{ at }} + (channel * p.r + i) * p.s + j);
+                sum{{ at }} += v * load_weight(weights{{ at }} + {{ "(i * p.s + j) * p.CHANNELS + channel" if NHWC else "(channel * p.r + i) * p.s + j" }});
                 {% endfor %}
             }
         }
     }
     {% for at in range(FILTERS) %}
     if first + {{ at }}u < end {
-        store_out((image * p.k + first + {{ at }}u) * area + pixel % area, sum{{ at }}{{ " + load_bias(first + " ~ at ~ "u)" if has_bias else "" }});
+        store_out({{ "pixel * p.k + first + " ~ at ~ "u" if NHWC else "(image * p.k + first + " ~ at ~ "u) * area + pixel % area" }}, sum{{ at }}{{ " + load_bias(first + " ~ at ~ "u)" if has_bias else "" }});
     }
     {% endfor %}
 }

@@ -30,12 +30,17 @@ fn fetch_b(line: u32, term: u32) -> Terms {
     // Before the image's start, these wrap to past its end.
     let top = pixels % area / p.OUT_W * p.stride_h - p.pad_h;
     let left = pixels % p.OUT_W * p.stride_w - p.pad_w;
+    {% if NHWC %}
+    let corner = ((pixels / area * p.h + top) * p.w + left) * p.c + {{ GROUP }} * p.CHANNELS;
+    {% else %}
     let corner = ((pixels / area * p.c + {{ GROUP }} * p.CHANNELS) * p.h + top) * p.w + left;
+    {% endif %}
 
-    let i = term / {{ s }}u % {{ r }}u * {{ dilation_h }}u;
-    let j = term % {{ s }}u * {{ dilation_w }}u;
+    {% set TAP = "term / p.CHANNELS" if NHWC else "term" %}
+    let i = {{ TAP }} / {{ s }}u % {{ r }}u * {{ dilation_h }}u;
+    let j = {{ TAP }} % {{ s }}u * {{ dilation_w }}u;
     let inside = vec4({{ "term < p.K" if RAGGED_K else "true" }}){{ " & (top + i < vec4u(p.h)) & (left + j < vec4u(p.w))" if PADDED else "" }};
-    let at = select(vec4u(), corner + (term / {{ r * s }}u * p.h + i) * p.w + j, inside);
+    let at = select(vec4u(), corner + {{ "(i * p.w + j) * p.c + term % p.CHANNELS" if NHWC else "(term / " ~ r * s ~ "u * p.h + i) * p.w + j" }}, inside);
     return select(Terms(), Terms(load_x(at.x), load_x(at.y), load_x(at.z), load_x(at.w)), inside);
 }
 
@@ -43,7 +48,7 @@ fn store(row: u32, col: u32, sums: Sums) {
     let area = p.OUT_H * p.OUT_W;
     let pixels = col + vec4u(0u, 1u, 2u, 3u);
     let channel = {{ GROUP }} * p.M + row;
-    let at = (pixels / area * p.k + channel) * area + pixels % area;
+    let at = {{ "pixels * p.k + channel" if NHWC else "(pixels / area * p.k + channel) * area + pixels % area" }};
     {% for part in "xyzw" %}
     if row < p.M && pixels.{{ part }} < p.N {
         store_out(at.{{ part }}, sums.{{ part }}{{ " + load_bias(channel)" if has_bias else "" }});

@@ -1,20 +1,25 @@
-//! `conv2d`.
+//! `conv2d`, and `conv2d_nhwc`, whose tensors have their channels last.
 
 mod cpu;
 
 use crate::kernel::KernelFile;
 
-pub(super) fn file() -> KernelFile {
-    let toml = render!([
-        "kernels.toml",
-        "sizes.toml",
-        "../matmul/whole.toml",
-        "../matmul/split.toml",
-        "../matmul/tiles.toml",
-        "../matmul/blocking.toml"
-    ]);
+pub(super) const NAMES: [&str; 2] = ["conv2d", "conv2d_nhwc"];
+
+pub(super) fn file(name: &str) -> KernelFile {
+    let toml = render!(
+        [
+            "kernels.toml",
+            "sizes.toml",
+            "../matmul/whole.toml",
+            "../matmul/split.toml",
+            "../matmul/tiles.toml",
+            "../matmul/blocking.toml"
+        ],
+        name = name
+    );
     kernel_file!(
-        "conv2d",
+        name,
         &toml,
         [
             "direct.wgsl",
@@ -23,9 +28,8 @@ pub(super) fn file() -> KernelFile {
             "../elements.wgsl",
             "../matmul/tiles.wgsl",
             "../matmul/locate.wgsl",
-            "../matmul/operand.wgsl",
-            "../elements.wgsl"
+            "../matmul/operand.wgsl"
         ],
-        [general, unfolded, winograd, shifted]
+        [general, unfolded, winograd, shifted, transposing]
     )
 }

@@ -28,8 +28,11 @@ pub(crate) fn files(devices: &[DeviceInfo]) -> Vec<KernelFile> {
         files.push(file("matmul_i8 on cuBLASLt", include_str!("matmul_i8.toml")));
     }
     if can_call("cuDNN") {
-        let conv2d = file("conv2d on cuDNN", &render!(["conv2d.toml", "tf32.toml"]));
-        files.push(conv2d.source("bias.wgsl", include_str!("bias.wgsl")));
+        for name in super::conv2d::NAMES {
+            let toml = render!(["conv2d.toml", "tf32.toml"], name = name);
+            let conv2d = file(&format!("{name} on cuDNN"), &toml);
+            files.push(conv2d.source("bias.wgsl", include_str!("bias.wgsl")));
+        }
         let attention = file("attention on cuDNN", &render!(["attention.toml"]));
         files.push(attention.source("mend.wgsl", include_str!("mend.wgsl")));
     }

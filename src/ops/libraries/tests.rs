@@ -59,7 +59,7 @@ fn each_kernel_heeds_every_argument_of_its_operation_and_its_shaders_translate_i
     for kernel in kernels() {
         let operation = kernel.operation();
         let heeded: &[&str] = match operation.name() {
-            "conv2d" => &["x", "weight", "bias", "out"],
+            "conv2d" | "conv2d_nhwc" => &["x", "weight", "bias", "out"],
             "attention" => &["q", "k", "v", "mask", "out"],
             "matmul_i8" => &["a", "b", "c"],
             _ => &["a", "b", "bias", "residual", "c"],
@@ -82,7 +82,8 @@ fn each_kernel_heeds_every_argument_of_its_operation_and_its_shaders_translate_i
             let passed = &variant.library_call.as_ref().unwrap().launcher;
             let passed: &Vec<String> = passed.downcast_ref().unwrap();
             // A product's activations decide which kernel applies.
-            let is_activation = |name: &str| name.ends_with("elu") && operation.name() != "conv2d";
+            let is_activation =
+                |name: &str| name.ends_with("elu") && !operation.name().starts_with("conv2d");
             let scalars = operation.scalars().iter().map(|arg| &arg.name);
             let of_job = scalars.filter(|it| !passed.contains(it) && !is_activation(it)).count();
             assert_eq!(of_job, variant.library_values(&[]).unwrap().len(), "{kernel:?}");
@@ -96,5 +97,5 @@ fn each_kernel_heeds_every_argument_of_its_operation_and_its_shaders_translate_i
 #[test]
 fn a_runtime_without_such_a_device_has_none_of_them() {
     assert!(super::files(&[DeviceInfo::new("cpu", DeviceKind::Cpu)]).is_empty());
-    assert_eq!(kernels().len(), 16);
+    assert_eq!(kernels().len(), 20);
 }

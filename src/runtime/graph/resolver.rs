@@ -17,7 +17,7 @@ const MAX_PATTERNS: usize = 32;
 #[derive(Default)]
 pub(super) struct Resolver(Vec<Pattern>);
 
-/// A job with no constraints, whose kernel gets each tensor just as it was given.
+/// A job with no constraints, whose kernel gets each tensor in place.
 struct Pattern {
     args: Vec<(String, Given)>,
     spec: Arc<JobSpec>,
@@ -26,6 +26,8 @@ struct Pattern {
 enum Given {
     /// With its position in the signature.
     Tensor(Tensor, usize),
+    /// The same, for one whose strides the kernel reads.
+    View(Tensor, usize),
     Scalar(Value),
 }
 
@@ -51,8 +53,13 @@ impl Pattern {
             let given = match argument {
                 Argument::Tensor(tensor) => {
                     let (position, _) = problem.operation().tensor(name).ok()?;
-                    let is_plain = tensor.is_contiguous() && problem.view_kind(position).is_none();
-                    is_plain.then(|| Given::Tensor((*tensor).clone(), position))?
+                    match problem.view_kind(position) {
+                        Some(_) => Given::View((*tensor).clone(), position),
+                        None if tensor.is_contiguous() => {
+                            Given::Tensor((*tensor).clone(), position)
+                        }
+                        None => return None,
+                    }
                 }
                 Argument::Scalar(value) => Given::Scalar(value.clone()),
                 Argument::Symbol(_) => return None,
@@ -78,22 +85,37 @@ impl Pattern {
                 (own.shape(), own.dtype()) == (tensor.shape(), tensor.dtype())
                     && tensor.is_contiguous()
             }
+            (Given::View(own, _), Argument::Tensor(tensor)) => {
+                let layout = |it: &Tensor| {
+                    let (part, view) = it.in_aligned_part();
+                    (part.start, part.len, view, it.dtype(), it.is_shared())
+                };
+                layout(own) == layout(tensor)
+            }
             (Given::Scalar(own), Argument::Scalar(value)) => own.is_identical(value),
             _ => false,
         });
         let mut spec = are_alike.then(|| JobSpec::clone(&self.spec))?;
         for ((_, own), (_, argument)) in pairs() {
-            if let (Given::Tensor(_, position), Argument::Tensor(tensor)) = (own, argument) {
-                spec.tensors[*position] = tensor.part();
+            match (own, argument) {
+                (&Given::Tensor(_, at), Argument::Tensor(it)) => spec.tensors[at] = it.part(),
+                (&Given::View(_, at), Argument::Tensor(it)) => {
+                    spec.tensors[at].tensor = it.part().tensor
+                }
+                _ => {}
             }
         }
-        // Outputs in one tensor may overlap, which takes the full check.
-        let written = || {
-            let all = operation.tensors().iter().zip(&spec.tensors);
-            all.filter(|(arg, _)| arg.access.writes()).map(|(_, part)| part.tensor)
+        // Outputs in one tensor may overlap, and a view of an output's tensor needs a copy. Both take
+        // the full check.
+        let is_written = |at: usize| operation.tensors()[at].access.writes();
+        let is_view = |at| spec.route.problem.view_kind(at).is_some();
+        let clash = |a: usize, b: usize| {
+            spec.tensors[a].tensor == spec.tensors[b].tensor
+                && (a != b && is_written(a))
+                && (is_written(b) || is_view(b))
         };
-        let are_apart =
-            written().enumerate().all(|(index, own)| written().take(index).all(|it| it != own));
-        are_apart.then_some(spec)
+        let positions = || 0..spec.tensors.len();
+        let has_clash = positions().any(|a| positions().any(|b| clash(a, b)));
+        (!has_clash).then_some(spec)
     }
 }

@@ -176,7 +176,7 @@ impl Case {
         match self.problem.operation().name() {
             "softmax" => 1e-30,
             "matmul" | "batched_matmul" | "matmul_quantized" => size(&["k"]) / 3.0,
-            "conv2d" => size(&["c", "r", "s"]) / 3.0,
+            "conv2d" | "conv2d_nhwc" => size(&["c", "r", "s"]) / 3.0,
             "cumsum" => size(&["cols"]) / 3.0,
             "index_add" => size(&["n"]) / size(&["rows"]) / 3.0 + 0.1,
             "scatter_add" => size(&["n"]) / size(&["cols"]) / 3.0 + 0.1,

@@ -76,7 +76,8 @@ pub fn element(operation: &str, given: &Given, output: &str, index: usize) -> f6
         }
         "matmul" | "batched_matmul" | "matmul_i8" => product(given, index),
         "matmul_quantized" => quantized_product(given, index),
-        "conv2d" => convolution(given, index),
+        "conv2d" => convolution(given, index, false),
+        "conv2d_nhwc" => convolution(given, index, true),
         "causal_attention" => attention(given, index),
         reduction => reduce(reduction, given, index),
     }
@@ -188,7 +189,7 @@ fn quantized_product(given: &Given, index: usize) -> f64 {
     (0..k).map(term).sum()
 }
 
-fn convolution(given: &Given, index: usize) -> f64 {
+fn convolution(given: &Given, index: usize, is_nhwc: bool) -> f64 {
     let [c, h, w, k, r, s] = ["c", "h", "w", "k", "r", "s"].map(|name| given.size(name));
     let [stride_h, stride_w, pad_h, pad_w] =
         ["stride_h", "stride_w", "pad_h", "pad_w"].map(|name| given.size(name));
@@ -196,17 +197,23 @@ fn convolution(given: &Given, index: usize) -> f64 {
         ["groups", "dilation_h", "dilation_w"].map(|name| given.size(name));
     let high = (h + 2 * pad_h - dilation_h * (r - 1)).div_ceil(stride_h);
     let wide = (w + 2 * pad_w - dilation_w * (s - 1)).div_ceil(stride_w);
-    let (image, filter) = (index / (high * wide) / k, index / (high * wide) % k);
+    let (area, channels) = (high * wide, c / groups);
+    let (filter, pixel) =
+        if is_nhwc { (index % k, index / k % area) } else { (index / area % k, index % area) };
+    let at = |[item, channel, row, col]: [usize; 4], [c, h, w]: [usize; 3]| match is_nhwc {
+        true => ((item * h + row) * w + col) * c + channel,
+        false => ((item * c + channel) * h + row) * w + col,
+    };
     let (x, weight, mut sum) =
         (&given.tensors["x"], &given.tensors["weight"], given.or("bias", filter, 0.0));
-    let terms = c / groups * r * s;
-    for term in 0..terms {
-        let channel = filter * groups / k * c / groups + term / (r * s);
-        let row = index / wide % high * stride_h + term / s % r * dilation_h;
-        let col = index % wide * stride_w + term % s * dilation_w;
+    for term in 0..channels * r * s {
+        let (own, i, j) = (term / (r * s), term / s % r, term % s);
+        let (image, channel) = (index / area / k, filter * groups / k * channels + own);
+        let row = pixel / wide * stride_h + i * dilation_h;
+        let col = pixel % wide * stride_w + j * dilation_w;
         if (pad_h..pad_h + h).contains(&row) && (pad_w..pad_w + w).contains(&col) {
-            sum += x[((image * c + channel) * h + row - pad_h) * w + col - pad_w]
-                * weight[filter * terms + term];
+            sum += x[at([image, channel, row - pad_h, col - pad_w], [c, h, w])]
+                * weight[at([filter, own, i, j], [channels, r, s])];
         }
     }
     sum

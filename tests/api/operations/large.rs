@@ -198,7 +198,7 @@ fn run(
     let (operation, mut numbers) = (problem.operation(), numbers(problem, 1));
     let size = |name: &str| numbers.get(name).copied().unwrap_or(1.0);
     let terms = match operation.name() {
-        "conv2d" => size("c") * size("r") * size("s"),
+        "conv2d" | "conv2d_nhwc" => size("c") * size("r") * size("s"),
         "attention" => 4.0 * size("keys") * size("dim"),
         "cumsum" | "top_k" => 4.0 * size("cols"),
         "scatter_add" | "index_add" => size("n"),

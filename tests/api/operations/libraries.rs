@@ -71,7 +71,7 @@ fn convolution(rt: &Runtime, dtype: DType, turn: usize) -> Problem {
         ("groups", groups),
         ("has_bias", draw(&[0, 1])),
     ];
-    problem(rt, "conv2d", dtype, &sizes)
+    problem(rt, ["conv2d", "conv2d_nhwc"][turn % 3 % 2], dtype, &sizes)
 }
 
 fn library_kernels(rt: &Runtime, problem: &Problem) -> Vec<KernelDescriptor> {
@@ -155,9 +155,9 @@ fn cublaslt_serves_the_products_of_bytes_that_it_can_and_a_shader_the_rest() {
 fn cudnn_serves_the_first_job_of_a_convolution_and_matches_f64() {
     for rt in devices_with("cuDNN").into_iter().map(frozen) {
         for dtype in types(&rt, "conv2d") {
-            let problems = (0..24).map(|turn| convolution(&rt, dtype, turn));
+            let problems = (0..36).map(|turn| convolution(&rt, dtype, turn));
             let served = problems.filter(|problem| check_first_job(&rt, problem)).count();
-            assert!(served >= 12, "it served only {served} in {dtype}");
+            assert!(served > 24, "it served only {served} in {dtype}");
         }
     }
 }

@@ -63,7 +63,7 @@ fn draw(
                 (_, "a_t" | "b_t" | "relu" | "gelu") => return Some(random.bool().into()),
                 (_, name) if name.starts_with("has_") => return Some(random.bool().into()),
                 (_, "batch" | "r" | "s" | "stride_h" | "stride_w" | "kv_heads")
-                | ("conv2d", "n") => &[1, 2, 3],
+                | ("conv2d" | "conv2d_nhwc", "n") => &[1, 2, 3],
                 (_, "pad_h" | "pad_w") => &[0, 1, 4],
                 (_, "dilation_h" | "dilation_w") => &[1, 1, 3],
                 (_, "groups") => &[1, 2, 3, 8, 17],
@@ -73,7 +73,7 @@ fn draw(
                 ("matmul_quantized", "k") => &[6, 60, 96, 384, 4480],
                 (_, "dim") if kernel.template().code_kind() == CodeKind::Cuda => &[8, 64, 104, 256],
                 (_, "dim") => &[1, 5, 12, 64],
-                ("conv2d", _) => &[1, 3, 8, 17, 32, 70],
+                ("conv2d" | "conv2d_nhwc", _) => &[1, 3, 8, 17, 32, 70],
                 (_, name) if !operation.dimensions().iter().any(|known| known == name) => {
                     return None;
                 }
@@ -197,7 +197,9 @@ enum Group {
 fn group(operation: &str) -> Group {
     match operation {
         "matmul" => Group::Matmul,
-        "batched_matmul" | "matmul_i8" | "matmul_quantized" | "conv2d" => Group::OtherProducts,
+        "batched_matmul" | "matmul_i8" | "matmul_quantized" | "conv2d" | "conv2d_nhwc" => {
+            Group::OtherProducts
+        }
         "attention" | "causal_attention" => Group::Attention,
         _ if operation.ends_with("_rows") => Group::RowReductions,
         _ => Group::Rest,

@@ -20,6 +20,7 @@ pub(super) struct Convolution {
     pub strides: [i64; 2],
     pub paddings: [i64; 2],
     pub dilations: [i64; 2],
+    pub has_channels_last: bool,
 }
 
 impl Convolution {
@@ -39,13 +40,15 @@ impl Convolution {
             strides: pair(["stride_h", "stride_w"])?,
             paddings: pair(["pad_h", "pad_w"])?,
             dilations: pair(["dilation_h", "dilation_w"])?,
+            has_channels_last: request.flag("nhwc"),
         })
     }
 
     pub fn operation(&self, cudnn: &Arc<Functions>) -> Result<Arc<Descriptor>> {
         let [x, weight, out] = self.tensors.map(|(tensor, shape)| {
-            Tensor::contiguous(tensor.position as i64, Storage::Device, kind(tensor.dtype)?, shape)
-                .describe(cudnn)
+            let (id, kind) = (tensor.position as i64, kind(tensor.dtype)?);
+            let tensor = Tensor::contiguous(id, Storage::Device, kind, shape);
+            if self.has_channels_last { tensor.channels_last() } else { tensor }.describe(cudnn)
         });
         let convolution = Descriptor::new(cudnn, Kind::Convolution)?
             .with(CONVOLUTION_COMPUTE_TYPE, &[FLOAT])?

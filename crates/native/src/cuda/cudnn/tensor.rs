@@ -44,6 +44,12 @@ impl Tensor {
         Self { id, storage, kind, shape, strides: [c * h * w, h * w, w, 1] }
     }
 
+    /// Of the same shape, but with its second axis innermost in memory.
+    pub fn channels_last(self) -> Self {
+        let [_, c, h, w] = self.shape;
+        Self { strides: [h * w * c, 1, w * c, c], ..self }
+    }
+
     /// With its last two axes swapped.
     pub fn transposed(mut self) -> Self {
         self.shape.swap(2, 3);
