@@ -11,6 +11,7 @@ import argparse
 import gc
 import itertools
 import json
+import operator
 import os
 import random
 import statistics
@@ -46,6 +47,9 @@ STEP = len(SHAPES)
 
 # The most seconds that each part learns for. The peer takes as long as it needs.
 PARTS = {"peer": 0.0, "lengths": 30.0, "shapes": 40.0, "exact": 10.0}
+
+# When each collection of garbage began and ended. It stops every thread.
+COLLECTIONS: list[float] = []
 
 Arguments = tuple[torch.Tensor, ...]
 
@@ -102,7 +106,11 @@ def seconds(work: Callable[[], object]) -> float:
 def describe_stalls(steps: list[tuple[float, float]]) -> str:
     """Takes each step's longest call, and when the step ended."""
     (longest, when), count = max(steps), sum(it > 0.05 for it, _ in steps)
-    return f"longest call {1e3 * longest:.1f} ms (at {when:.1f} s; {count} steps had one over 50)"
+    collection = max(map(operator.sub, COLLECTIONS[1::2], COLLECTIONS[::2]), default=0)
+    return (
+        f"longest call {1e3 * longest:.1f} ms (at {when:.1f} s; {count} steps had one over 50; "
+        f"Python's longest collection took {1e3 * collection:.1f} ms)"
+    )
 
 
 def on_device(functions: Iterable[Callable[[], object]], repeats: int) -> list[float]:
@@ -164,6 +172,7 @@ def operation_for(
     operation.candidate(case.candidate, tune=CONFIGS, any_shape=any_shape)
     # The imports have left a full collection due, which would stall some call or other.
     gc.collect()
+    gc.callbacks.append(lambda *_: COLLECTIONS.append(time.perf_counter()))
     return operation
 
 

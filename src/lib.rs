@@ -64,6 +64,8 @@ pub use runtime::external;
 
 // For the Python module.
 #[doc(hidden)]
+pub use error::BadIndex;
+#[doc(hidden)]
 pub use kernel::Slot;
 #[cfg(feature = "native")]
 #[doc(hidden)]

@@ -1,6 +1,8 @@
 //! An exception for each kind of error.
 
-use kernelyard::ErrorKind;
+use std::error::Error as _;
+
+use kernelyard::{BadIndex, ErrorKind};
 use pyo3::create_exception;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
@@ -9,6 +11,7 @@ create_exception!(kernelyard, Error, PyException, "The base of kernelyard's exce
 create_exception!(kernelyard, ConfigError, Error, "A setting or a profile is wrong.");
 create_exception!(kernelyard, KernelError, Error, "A kernel file is wrong, or a kernel failed.");
 create_exception!(kernelyard, CallError, Error, "A name, a shape or a type does not fit the call.");
+create_exception!(kernelyard, BadIndexError, CallError, "A tensor holds an index out of range.");
 create_exception!(
     kernelyard,
     DeviceError,
@@ -24,6 +27,9 @@ pub fn raise(error: kernelyard::Error) -> PyErr {
     match error.kind() {
         ErrorKind::Config => ConfigError::new_err(message),
         ErrorKind::Kernel => KernelError::new_err(message),
+        _ if error.source().is_some_and(|it| it.is::<BadIndex>()) => {
+            BadIndexError::new_err(message)
+        }
         ErrorKind::Call => CallError::new_err(message),
         ErrorKind::Device => DeviceError::new_err(message),
         ErrorKind::OutOfMemory => OutOfMemoryError::new_err(message),

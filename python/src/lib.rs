@@ -40,8 +40,8 @@ mod _native {
     use crate::dlpack::{add_stream_source, current_stream, set_torch};
     #[pymodule_export]
     use crate::error::{
-        CallError, CancelledError, ConfigError, DeviceError, Error, KernelError, OutOfMemoryError,
-        ShutDownError,
+        BadIndexError, CallError, CancelledError, ConfigError, DeviceError, Error, KernelError,
+        OutOfMemoryError, ShutDownError,
     };
     #[pymodule_export]
     use crate::graph::{Graph, Recording};

@@ -33,6 +33,10 @@ def latest():
 
 def calls_served(rt):
     """How many results kernelyard's graphs have given."""
+    # A GPU's call that was timed counts only once it has ended, and its graph has looked.
+    if "cuda" in DEVICES:
+        torch.cuda.synchronize()
+        ky.torch.explain()
     counts = (it for it in rt.statistics().choices if it.candidate.startswith("torch_graph"))
     return sum(it.jobs for it in counts if it.candidate.endswith("/kernelyard"))
 
@@ -49,7 +53,7 @@ class Encoder(nn.Module):
     def forward(self, ids, mask):
         batch, length = ids.shape
         x = self.words(ids) + self.places(torch.arange(length, device=ids.device))
-        q, k, v = self.qkv(self.norm(x)).view(batch, length, 3, 2, 12).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).view(batch, length, 3, 3, 8).permute(2, 0, 3, 1, 4)
         seen = F.scaled_dot_product_attention(q, k, v, mask[:, None, None, :].bool())
         x = x + seen.transpose(1, 2).reshape(batch, length, 24)
         return x + self.down(F.gelu(self.up(x)))

@@ -35,13 +35,17 @@ def arithmetic(x, y, n):
 
 
 def layouts(x, y, n):
-    changed, rows = x.clone(), n[0, :2] + torch.arange(2) * 4
+    changed, rows = x.clone(), n[0, :2] + torch.arange(2, device=n.device) * 4
     changed[:, 1:3] = y[1:3]
     changed[..., -1] = 4
     return (
         *(x.transpose(0, 2).contiguous(), x.permute(1, 2, 0) * 2, x[:, -3:, 1::2] + 1, x[-1] + y),
         *(x[:, -99:2] * 2, y.t().reshape(-1) * 2, y[None].expand(2, -1, -1).clone(), changed),
         *(torch.cat([x, x[:, :2] * 2, y[None].expand(len(x), -1, -1)], 1), torch.stack([y, -y], 2)),
+        *(
+            torch.cat([-x[..., 4:], x[..., :3]], -1),
+            torch.arange(1, 9.0, 1.25, device=x.device) * y[0],
+        ),
         *(it + 1 for it in (*x.split([2, 5], -1), *x.split(3, 1), x.unbind(1)[3])),
         *(F.pad(x, (1, 2, 0, 3), value=-2), y.repeat(2, 1, 3), torch.ones_like(x) + x.new_zeros(7)),
         *(
@@ -90,10 +94,13 @@ def test_mappings_give_eagers_results_and_layouts_at_any_batch_size(rt, function
     compiled = tuned(function, rt, *first)
     report = latest()
     assert report.chosen == "kernelyard", report
-    assert all("no input of floats" in it.why or "arange" in it.operation for it in report.left), (
-        report
-    )
+    # For a card, torch keeps a number on the host, and spells out a causal mask at these sizes.
+    allowed = ("no input of floats", "is on cpu", "tril")
+    assert all(any(word in repr(it) for word in allowed) for it in report.left), report
 
+    # On a card, sizes of another kind have a first run of their own.
+    with ky.torch.tuning():
+        compiled(*operands(11))
     before = calls_served(rt)
     for given in (operands(3), operands(11)):
         given[0][1, 2, 3] = torch.nan if function is arithmetic else 0

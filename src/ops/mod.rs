@@ -25,6 +25,7 @@ mod cumsum;
 mod elementwise;
 mod exponentials;
 pub(crate) mod fused;
+pub(crate) mod history;
 mod libraries;
 mod matmul;
 mod movement;

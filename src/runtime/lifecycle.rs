@@ -101,6 +101,7 @@ impl RuntimeCore {
             None => Context::new(infos, settings, ProfileData::default()),
         };
         let cores = tuning_threads(config);
+        context.shipped = ops::history::searches;
         context.tuning_threads = cores;
         context.executor = Arc::new(move |pieces| in_parallel(pieces, cores));
         // A run this short cannot trip the watchdog.

@@ -126,6 +126,18 @@ impl StdError for Error {
     }
 }
 
+/// The source of an error for an index that is out of range. That is a fault of a job's data.
+#[derive(Debug)]
+pub struct BadIndex;
+
+impl fmt::Display for BadIndex {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an index is out of range")
+    }
+}
+
+impl StdError for BadIndex {}
+
 impl PartialEq for Error {
     fn eq(&self, other: &Self) -> bool {
         self.0.kind == other.0.kind && self.0.message == other.0.message

@@ -9,7 +9,7 @@ use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::kernel::ComputeKernel;
 use kernelyard_core::message::{Action, Operand, Order};
-use kernelyard_shader::{EncodedRun, Run};
+use kernelyard_shader::{EncodedRun, Purpose, Run};
 
 use super::api::{Api, Command, Pattern, Slice};
 use super::gpu::{Gpu, Timer};
@@ -42,7 +42,7 @@ impl<A: Api> Gpu<A> {
                 Encoded::Commands(Vec::new())
             }
             Action::Run { kernel, tensors, scalars } => {
-                let run = Run { kernel, tensors, scalars, trial: order.trial };
+                let run = Run { kernel, tensors, scalars, purpose: Purpose::of(order) };
                 if kernel.is_isolated() {
                     // A run that is held back may be what writes its indices.
                     if kernel.problem().operation().has_indices() {

@@ -301,7 +301,14 @@ fn tensor(ids: &mut slotmap::SlotMap<TensorId, ()>, len: usize) -> Operand {
 }
 
 fn order(action: Action) -> Order {
-    Order { task: TaskId::default(), action, timed: false, expected: None, trial: false }
+    Order {
+        task: TaskId::default(),
+        action,
+        timed: false,
+        expected: None,
+        trial: false,
+        is_only_timed: false,
+    }
 }
 
 /// Gives a device these orders, and returns its reports.

@@ -8,8 +8,8 @@ use kernelyard_core::device::{Alignment, Allocator, Buffers};
 use kernelyard_core::error::{Error, Result};
 use kernelyard_core::kernel::library::PreparedCall;
 use kernelyard_core::kernel::texture::Sampler;
-use kernelyard_core::kernel::{ComputeKernel, Dispatch, Member, Scalars, Value};
-use kernelyard_core::message::Operand;
+use kernelyard_core::kernel::{Access, ComputeKernel, Dispatch, Member, Scalars, Value};
+use kernelyard_core::message::{Operand, Order};
 use smallvec::{SmallVec, smallvec};
 
 use super::bind::{Extent, PADDING, Resource, padded};
@@ -112,7 +112,26 @@ pub struct Run<'a> {
     pub kernel: &'a Arc<ComputeKernel>,
     pub tensors: &'a [Operand],
     pub scalars: &'a Scalars,
-    pub trial: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Job,
+    /// Its scratch tensors start as poison.
+    Comparison,
+    /// Its results are dropped, so an output that it gets a copy of is copied neither way.
+    Timing,
+}
+
+impl Purpose {
+    pub fn of(order: &Order) -> Self {
+        match (order.trial, order.is_only_timed) {
+            (false, _) => Self::Job,
+            (true, false) => Self::Comparison,
+            (true, true) => Self::Timing,
+        }
+    }
 }
 
 /// An argument or a scratch tensor, as it is bound.
@@ -220,8 +239,11 @@ impl Run<'_> {
             let is_staged =
                 alignment.needs_staging(position, self.tensors, host.len(), is_writable);
             let mut stage = |encoder: &mut E, copy: &E::Buffer| {
-                before.push(encoder.copy((&buffer, part.start), (copy, 0..part.len))?);
-                if args.get(position).is_some_and(|arg| arg.access.writes()) {
+                let access = args.get(position).map_or(Access::Read, |arg| arg.access);
+                if access.reads() || self.purpose != Purpose::Timing {
+                    before.push(encoder.copy((&buffer, part.start), (copy, 0..part.len))?);
+                }
+                if access.writes() && self.purpose != Purpose::Timing {
                     after.push(encoder.copy((copy, 0), (&buffer, part.range())).map_err(named)?);
                 }
                 Ok::<_, Error>(())
@@ -260,16 +282,17 @@ impl Run<'_> {
             }
             bound.push(BoundTensor { buffer: copy, start: 0, len: part.len, bound_len: 0 });
         }
+        let is_poisoned = self.purpose == Purpose::Comparison;
         for (len, zeroed) in self.kernel.scratch()? {
             let mut buffer = memory.temporary(len)?;
             if zeroed {
                 work.push(memory.allocator.fill(&buffer, 0..padded(len), 0)?);
-            } else if self.trial {
+            } else if is_poisoned {
                 before.push(memory.allocator.fill(&buffer, 0..padded(len), POISON)?);
             }
             if let Some(spec) = texture_spec(bound.len(), len)? {
                 let (texture, _) = memory.allocator.texture(&spec, bound.len(), None)?;
-                if (zeroed || self.trial) && len > 0 {
+                if (zeroed || is_poisoned) && len > 0 {
                     let commands = if zeroed { &mut work } else { &mut before };
                     commands.push(memory.allocator.copy((&buffer, 0), (&texture, 0..len))?);
                 }

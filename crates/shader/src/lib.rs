@@ -54,7 +54,7 @@ pub use c::{Barriers, Dialect, ENTRY, Options, barriers, translate};
 pub use c_source::{CArgument, CFunction, CSource};
 pub use compiled::{Compiled, CompiledKernels, Pass, ShaderCompiler};
 pub use draft::draft;
-pub use encode::{Argument, Arguments, Commands, EncodedRun, Encoder, Run};
+pub use encode::{Argument, Arguments, Commands, EncodedRun, Encoder, Purpose, Run};
 pub use error_flags::{FlagWords, SOFTWARE_LOOP_ITERATIONS, TOO_MANY_WORKGROUPS, check_flags};
 pub use fault::Fault;
 pub use launch::{c_functions, dry_run, shaders};

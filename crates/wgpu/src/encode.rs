@@ -9,7 +9,7 @@ use kernelyard_core::data::POISON;
 use kernelyard_core::error::Result;
 use kernelyard_core::host::HostBuffer;
 use kernelyard_core::message::{Action, Operand, Order};
-use kernelyard_shader::{Encoder, Run, padded};
+use kernelyard_shader::{Encoder, Purpose, Run, padded};
 
 /// Buffers are copied in whole words.
 const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
@@ -23,7 +23,7 @@ impl Gpu {
                 return Ok(Work::Nothing);
             }
             Action::Run { kernel, tensors, scalars } => {
-                let run = Run { kernel, tensors, scalars, trial: order.trial };
+                let run = Run { kernel, tensors, scalars, purpose: Purpose::of(order) };
                 let run = self.launch_cache.encode(run, &self.kernels, memory)?;
                 let flagging_kernel = if run.may_set_flags { Some(kernel.clone()) } else { None };
                 return Ok(Work::Run(run, flagging_kernel));

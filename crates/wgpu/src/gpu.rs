@@ -85,7 +85,12 @@ impl Gpu {
     ) -> Result<Self> {
         let (device, info) = (compiler.device.clone(), compiler.info.clone());
         let error_flags = allocate(&device, FLAG_BYTES, STORAGE, false)?;
-        let binder = Binder::new(device.clone(), queue.clone(), error_flags.clone(), ownership)?;
+        let mut binder =
+            Binder::new(device.clone(), queue.clone(), error_flags.clone(), ownership)?;
+        // Otherwise a texture's first trial would compile it, and a frame would wait for that.
+        if ownership == Ownership::Application {
+            binder.rows_pipeline()?;
+        }
         Ok(Self {
             kernels: Arc::new(CompiledKernels::new(compiler, info.clone())),
             info,

@@ -202,8 +202,14 @@ fn a_trials_submit_that_fails_fails_all_twenty_of_its_orders_and_leaves_no_old_d
         host: HostBuffer::zeros(64),
     });
     let start = |gpu: &mut Gpu, action| {
-        let order =
-            Order { task: TaskId::default(), action, timed: false, expected: None, trial: true };
+        let order = Order {
+            task: TaskId::default(),
+            action,
+            timed: false,
+            expected: None,
+            trial: true,
+            is_only_timed: false,
+        };
         gpu.start(order).unwrap();
     };
     let finish = |gpu: &mut Gpu| {
@@ -234,8 +240,14 @@ fn a_long_order_has_a_submit_to_itself() {
         [LONG_ORDER / 2, LONG_ORDER / 2, LONG_ORDER, LONG_ORDER, LONG_ORDER / 2].map(|time| {
             let (action, expected) =
                 (Action::Poison(Operand { part, host: HostBuffer::zeros(64) }), Some(time));
-            let order =
-                Order { task: TaskId::default(), action, timed: false, expected, trial: false };
+            let order = Order {
+                task: TaskId::default(),
+                action,
+                timed: false,
+                expected,
+                trial: false,
+                is_only_timed: false,
+            };
             gpu.start(order).unwrap();
             gpu.submitted.len()
         });

@@ -16,7 +16,7 @@ use super::memory::{Binder, STORAGE, Storage};
 use super::pipeline::{BufferRange, Command, Pipeline};
 use super::texture::Texture;
 
-/// What such copies need. Each part is made when it is first used.
+/// What such copies need. Each part is made when it is first used, unless it has been prepared.
 #[derive(Default)]
 pub(super) struct TextureCopier {
     pipeline: Option<Pipeline>,
@@ -81,7 +81,7 @@ impl Binder {
         }
     }
 
-    fn rows_pipeline(&mut self) -> Result<Pipeline> {
+    pub(super) fn rows_pipeline(&mut self) -> Result<Pipeline> {
         match &mut self.texture_copier.pipeline {
             Some(pipeline) => Ok(pipeline.clone()),
             missing => {

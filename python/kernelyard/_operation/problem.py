@@ -76,6 +76,9 @@ class Problem:
             raise error
         # Written arguments may be half changed, so then the call cannot be made again.
         result = reference(*args, **kwargs) if self.signature.is_repeatable else None
+        # A GPU reports it only at a later call, which the reference may well get through.
+        if isinstance(error, _native.BadIndexError):
+            raise error
         launch = self.choose(NO_VARIANT)
         if launch is not None and launch.id == served:
             launch.reject(describe_failure(error))

@@ -48,6 +48,8 @@ class Registration(ABC):
     reference: Variant
     output_dtypes: list[Any]
     """The type of each buffer that a compared run gives."""
+    has_writes: bool
+    """Whether a call changes any of its arguments."""
     is_repeatable: bool
     """Whether the reference can still serve a call in which a candidate has raised."""
     _operation: dict[str, Any]
@@ -153,6 +155,9 @@ class Runner(ABC):
     @abstractmethod
     def run(self, variant: Variant, sizes: tuple[int, ...], data: Any) -> tuple[float, list[Array]]:
         """Returns the time, and a buffer for each output that is compared."""
+
+    def warm_up(self, variant: Variant, data: Any) -> None:  # noqa: B027
+        """After a variant's first run, brings it to the speed at which it would serve."""
 
     def inspect(self, sizes: tuple[int, ...], data: Any) -> None:  # noqa: B027
         """Raises `Failure` for any fault of the candidate's that its outputs might not show."""

@@ -34,7 +34,7 @@ class Signature(Registration):
         self.definition = definition
         self.form = form
         self.written = [it for it, _ in form.tensors() if form.owners[it] in definition.writes]
-        self.is_repeatable = not self.written
+        self.has_writes, self.is_repeatable = bool(self.written), not self.written
         self.names = _leaf_names(form)
         self.gaps = {index for _, layout in form.tensors() for _, index in layout.gaps}
         count = len(sizes.values)

@@ -7,6 +7,7 @@ opened before then, since its time may include a wait for the host.
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import cache
 from typing import Any
 
 from .. import _background, _native
@@ -118,7 +119,8 @@ def run_timing(
     try:
         with device.in_line(), device.in_mode(signature.mode):
             began = device.mark()
-            call = runner.copied_call()
+            # A run may leave its arguments invalid for the next, as by filling a cache.
+            copied_call = runner.copied_call if signature.has_writes else cache(runner.copied_call)
             size = FLUSH_FACTOR * device.cache_bytes()
             flushed = device.buffer(size) if size else None
             deadline = time.perf_counter() + MAX_HOST_SECONDS
@@ -126,9 +128,9 @@ def run_timing(
             for _ in range(repeats):
                 for variant, own in zip(variants, samples, strict=True):
                     if variant is not None:
-                        own.append([timed_run(device, variant.call, call, flushed)])
+                        own.append([timed_run(device, variant.call, copied_call(), flushed)])
                         while len(own[-1]) < tries and device.is_late(own[-1][-1][0]):
-                            own[-1].append(timed_run(device, variant.call, call, flushed))
+                            own[-1].append(timed_run(device, variant.call, copied_call(), flushed))
                 if time.perf_counter() > deadline:
                     break
     except BaseException as error:

@@ -10,6 +10,7 @@ as torch runs it. Its candidate runs parts of it as kernelyard's graphs, with to
 | `_lowering` | What a mapping makes its jobs with. |
 | `_layouts`, `_layers` | The mappings that take more than a line. |
 | `_mappings` | The table: a line for each of torch's operations. |
+| `_idioms` | Runs of nodes that are one operation here. |
 | `_step` | One node, with its mapping. |
 | `_part` | Steps that are recorded and replayed as one. |
 | `_partition` | Decides what stays in torch, and cuts the rest into parts. |

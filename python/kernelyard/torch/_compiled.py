@@ -18,7 +18,6 @@ from .._operation.problem import NO_VARIANT, Problem
 from .._operation.torch_device import device_at
 from .._operation.trials import await_compile
 from .._operation.tuning import tune_problem
-from .._selection import read_selection
 from ._lowering import require
 from ._program import WRITES_SHARED, Program, Weights, overlaps
 from ._report import GraphReport, report_of
@@ -75,7 +74,7 @@ class CompiledGraph(TorchGraph):
         self._operations: dict[tuple[int, ...], GraphOperation] = {}
         # By the ids of the weights.
         self._weights: dict[tuple[int, ...], tuple[Weights, dict[Sizes, Problem]]] = {}
-        self._latest: _native.Selector | None = None
+        self._latest: Problem | None = None
         self._others = sorted(set(range(len(program.inputs))) - set(program.weights))
         self._lock = threading.Lock()
         if not program.partition.parts:
@@ -91,14 +90,14 @@ class CompiledGraph(TorchGraph):
         except (Unsupported, _native.Error) as why:
             self._why, self._latest = str(why), None
         else:
-            self._latest = problem.selector
+            self._latest = problem
             with turn(problem.signature, is_trial=False):
                 return problem.serve(launch, (weights, args), {})
         return self._reference(*args)
 
     def report(self) -> GraphReport:
         try:
-            selection = read_selection(self._latest.explain()) if self._latest else None
+            selection = self._latest.explain() if self._latest else None
         except _native.Error as error:
             self._why, selection = str(error), None
         why = selection.why if selection else self._why
@@ -111,9 +110,8 @@ class CompiledGraph(TorchGraph):
         require(min(sizes, default=1) > 0, "an integer argument is below 1")
         weights, problems = self._weights_of(args)
         if program.written:
-            others = [args[at] for at in self._others]
-            is_shared = overlaps(others, [args[at] for at in program.written], weights.storages)
-            require(not is_shared, WRITES_SHARED)
+            others = {at: args[at] for at in self._others}
+            require(not overlaps(others, program.written, weights.storages), WRITES_SHARED)
         problem = problems.get(sizes)
         if problem is None:
             with self._lock:

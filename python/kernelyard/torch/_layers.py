@@ -10,6 +10,8 @@ from .._tensor import Tensor
 from ._layouts import moved
 from ._lowering import Lowering, Mapping, dtype_of, require
 
+NHWC_DEVICES = {"cuda"}
+
 
 def formula(text: str, names: str = "a b") -> Mapping:
     """`names` are for the operation's first arguments."""
@@ -17,7 +19,7 @@ def formula(text: str, names: str = "a b") -> Mapping:
 
 
 def built_in(operation: str) -> Mapping:
-    return lambda out, x: out.call(operation, x=out.cast(x))
+    return lambda out, x: out.elementwise(operation, x=out.cast(x))
 
 
 def scaled(sign: str) -> Mapping:
@@ -58,18 +60,25 @@ def clamp(out: Lowering, x: Tensor, low: Any = None, high: Any = None) -> Tensor
     return x if high is None else out.formula("select(x, high, x > high)", x=x, high=high)
 
 
+def product(out: Lowering, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    operation, stored = "matmul" if len(a.shape) == 2 else "batched_matmul", moved(b, -1, -2)
+    # The runtime would see that a view is transposed, but too late to fuse the job.
+    if stored.is_contiguous() and not b.is_contiguous():
+        return out.call(operation, a=a, b=stored, bias=bias, b_t=True)
+    return out.call(operation, a=a, b=b, bias=bias)
+
+
 def add_product(
     out: Lowering, bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    operation = "matmul" if len(a.shape) == 2 else "batched_matmul"
     if beta == 1 and alpha == 1 and len(bias.shape) == 1 and _same(bias.shape[0], b.shape[-1]):
-        return out.call(operation, a=a, b=b, bias=bias)
+        return product(out, a, b, bias)
     require(alpha != 0, "torch leaves out its product, even if that is NaN")
-    product = out.call(operation, a=a, b=b)
+    c = product(out, a, b)
     # As in torch, a NaN in the bias has no effect then.
     if beta == 0:
-        return out.formula("alpha * c", c=product, alpha=alpha)
-    return out.formula("beta * a + alpha * c", a=bias, c=product, alpha=alpha, beta=beta)
+        return out.formula("alpha * c", c=c, alpha=alpha)
+    return out.formula("beta * a + alpha * c", a=bias, c=c, alpha=alpha, beta=beta)
 
 
 def convolution(
@@ -90,7 +99,11 @@ def convolution(
         x, weight = (out.reshape(it, [*it.shape[:2], 1, it.shape[2]]) for it in (x, weight))
         strides, pads, dilations = [1, *strides], [0, *pads], [1, *dilations]
     window = _window(stride=strides, pad=pads, dilation=dilations)
-    return out.call("conv2d", x=x, weight=weight, bias=bias, groups=groups, **window)
+    if not _stays_nhwc(out, x):
+        return out.call("conv2d", x=x, weight=weight, bias=bias, groups=groups, **window)
+    x, weight = moved(x, 1, 3), moved(weight, 1, 3)
+    result = out.call("conv2d_nhwc", x=x, weight=weight, bias=bias, groups=groups, **window)
+    return moved(result, 3, 1)
 
 
 def attention(mask: int | None, dropout: int) -> Mapping:
@@ -174,6 +187,17 @@ def reduction(operation: str) -> Mapping:
     return mapping
 
 
+def mean(out: Lowering, x: Tensor, axes: Sequence[int] | None = None, *_: Any, **__: Any) -> Tensor:
+    x = out.cast(x)
+    is_fixed = all(type(it) is int for it in x.shape[2:])
+    if _stays_nhwc(out, x) and is_fixed and sorted(it % 4 for it in axes or ()) == [2, 3]:
+        # A global pool. Its pixels need no copy as the rows of a plane, with a channel a column.
+        batch, channels, height, width = x.shape
+        planes = out.reshape(moved(x, 1, 3), [batch, height * width, channels])
+        return out.call("avg_pool2d", x=planes, kernel_h=height * width, kernel_w=1)
+    return out.call("mean_rows", x=_rows(out, x, axes))
+
+
 def vector_norm(
     out: Lowering, x: Tensor, order: float, axes: Sequence[int] | None, *_: Any, **__: Any
 ) -> Tensor:
@@ -193,7 +217,17 @@ def max_pool(
 ) -> Tensor:
     _require_first(out)
     window = _window(kernel=kernel, stride=strides or kernel, pad=pads, dilation=dilations)
-    return out.call("max_pool2d", x=x, ceil_mode=ceil_mode, **window)
+    if not _stays_nhwc(out, x):
+        return out.call("max_pool2d", x=x, ceil_mode=ceil_mode, **window)
+
+    def down(planes: Tensor, axis: str) -> Tensor:
+        own = {f"{name[:-2]}_h": it for name, it in window.items() if name.endswith(axis)}
+        return out.call("max_pool2d", x=planes, ceil_mode=ceil_mode, kernel_w=1, **own)
+
+    # A maximum can be taken along one axis at a time, with all later axes as a plane's columns.
+    batch, channels, height, _ = out.shape
+    lines = down(out.flatten(moved(x, 1, 3), 2), "_h")
+    return moved(down(out.reshape(lines, [batch, height, x.shape[3], channels]), "_w"), 3, 1)
 
 
 def average_pool(
@@ -216,6 +250,12 @@ def adaptive_pool(out: Lowering, x: Tensor, counts: Sequence[int]) -> Tensor:
     is_even = all(type(size) is type(count) is int and size % count == 0 for size, count in pairs)
     require(is_even, "its windows differ in size")
     return out.call("avg_pool2d", x=x, **_window(kernel=[size // count for size, count in pairs]))
+
+
+def _stays_nhwc(out: Lowering, x: Tensor) -> bool:
+    """Whether images have their channels last, on a device whose kernels are faster so."""
+    is_nhwc = len(x.shape) == 4 and moved(x, 1, 3).is_contiguous() and not x.is_contiguous()
+    return is_nhwc and out.device.type in NHWC_DEVICES
 
 
 def _require_first(out: Lowering) -> None:

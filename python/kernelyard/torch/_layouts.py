@@ -3,6 +3,7 @@
 A length may be a symbol, so none of them branches on one.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from .._symbol import to_native
 from .._tensor import Tensor
 from ._lowering import Lowering, dtype_of, require
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def moved(x: Tensor, source: int, destination: int) -> Tensor:
@@ -103,7 +106,10 @@ def index(out: Lowering, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def index_copy(out: Lowering, x: Tensor, axis: int, indices: Tensor, new: Tensor) -> Tensor:
     """Each row of the result is chosen between the old one, and the last new one that names it."""
     size, indices = x.shape[axis], out.flatten(indices, 0)
-    count, rows = indices.shape[0], out.reshape(_count_to(out, size), [size, 1])
+    count = indices.shape[0]
+    if type(count) is type(size) is int and count == 1 and out.dtype in _FLOATS:
+        return _with_row(out, x, axis, out.cast(indices, torch.int64), new)
+    rows = out.reshape(_count_to(out, size), [size, 1])
     # As in torch, an index that is out of range is an error.
     named = out.reshape(out.call("gather", table=rows, indices=indices), [1, count])
     order = _count_to(out, count)
@@ -126,6 +132,22 @@ def index_put(
     return index_copy(out, x, axis, positions, new)
 
 
+def _with_row(out: Lowering, x: Tensor, axis: int, index: Tensor, new: Tensor) -> Tensor:
+    """One job, as a cache needs for each token. A GPU reports a bad index late, so it gives NaN."""
+    size, old = x.shape[axis], "out" if x is out.disposable else "x"
+    out.check_index(index, size)
+    chosen = f"select({old}, row, row_index == new_index)"
+    return out.formula(
+        f"select({chosen}, spoilt, (new_index < 0) | (new_index >= end_index))",
+        row=new,
+        spoilt=math.nan,
+        row_index=out.reshape(out.arange(size), _with([1] * len(x.shape), axis, size)),
+        new_index=index,
+        end_index=size,
+        **{old: x},
+    )
+
+
 def _only_index(out: Lowering, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[int, Tensor]:
     given = [(axis, it) for axis, it in enumerate(indices) if it is not None]
     require(len(given) == 1, "it indexes several axes at once")
@@ -144,6 +166,14 @@ def _joined(out: Lowering, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return tensors[0]
     half, axis = len(tensors) // 2, axis % len(tensors[0].shape)
     a, b = _joined(out, tensors[:half], axis), _joined(out, tensors[half:], axis)
+    *rows, length = a.shape
+    are_halves = axis == len(rows) and type(length) is type(b.shape[-1]) is int
+    # As in a rotary embedding. A formula reads views in place, and fuses with those after it.
+    if are_halves and length == b.shape[-1] and out.dtype in _FLOATS:
+        a, b = (out.reshape(it, [*rows, 1, length]) for it in (a, b))
+        half_index = out.reshape(out.arange(2), [2, 1])
+        both = out.formula("select(a, b, half_index == 1)", a=a, b=b, half_index=half_index)
+        return out.reshape(both, [*rows, 2 * length])
     both = out.call("concat", a=out.flatten(a, axis), b=out.flatten(b, axis))
     return out.reshape(both, _with(a.shape, axis, a.shape[axis] + b.shape[axis]))
 

@@ -46,12 +46,12 @@ VIEWS: dict[Any, Mapping] = {
     **_each(_filled(0), aten.zeros, aten.zeros_like, aten.new_zeros),
     **_each(_filled(1), aten.ones, aten.ones_like, aten.new_ones),
     **_each(_full, aten.full, aten.full_like, aten.new_full, aten.scalar_tensor),
+    aten.arange: lambda out, *bounds, **_: out.arange(*bounds, dtype=out.dtype),
 }
 
 JOBS: dict[Any, Mapping] = {
     # Products.
-    aten.mm.default: lambda out, a, b: out.call("matmul", a=a, b=b),
-    aten.bmm.default: lambda out, a, b: out.call("batched_matmul", a=a, b=b),
+    **_each(layers.product, aten.mm.default, aten.bmm.default),
     **_each(layers.add_product, aten.addmm.default, aten.baddbmm.default),
     aten.convolution: layers.convolution,
     aten._scaled_dot_product_flash_attention_for_cpu: layers.attention(mask=None, dropout=0),
@@ -68,7 +68,7 @@ JOBS: dict[Any, Mapping] = {
     aten._log_softmax: along("log_softmax"),
     aten.cumsum: along("cumsum"),
     aten.sum: reduction("sum_rows"),
-    aten.mean: reduction("mean_rows"),
+    aten.mean: layers.mean,
     **_each(reduction("max_rows"), aten.amax, aten.max.default),
     aten.linalg_vector_norm: layers.vector_norm,
     aten.max_pool2d_with_indices: layers.max_pool,
@@ -119,7 +119,7 @@ JOBS: dict[Any, Mapping] = {
     aten.sigmoid: built_in("sigmoid"),
     aten.tanh: built_in("tanh"),
     aten.silu: built_in("silu"),
-    aten.gelu: lambda out, x, approximate="none": out.call(_GELUS[approximate], x=x),
+    aten.gelu: lambda out, x, approximate="none": out.elementwise(_GELUS[approximate], x=x),
     # Conditions.
     aten.eq: comparison("=="),
     aten.ne: comparison("!="),

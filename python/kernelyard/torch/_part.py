@@ -13,9 +13,9 @@ from .._dlpack import import_array
 from .._runtime import Runtime
 from .._symbol import Symbol
 from .._tensor import Tensor
-from ._lowering import Lowering
+from ._lowering import Lowering, inverse
 from ._shapes import Shapes, Sizes, TensorType
-from ._step import Step
+from ._step import Step, nested
 
 # The sizes for which a part remembers the values of its expressions.
 MAX_REMEMBERED = 1024
@@ -37,8 +37,12 @@ class Part:
         steps: Sequence[Step],
         outputs: Sequence[Step],
         weights: Mapping[Node, int],
+        updates: Mapping[Node, Step],
     ) -> None:
-        """`weights` has the place of each of the graph's weights among them."""
+        """`weights` has the place of each of the graph's weights among them. `updates` has the
+        inputs that it overwrites, each with the step that gives its new value.
+        """
+        self._updates = updates
         self._target = target
         self._steps = steps
         self.outputs = outputs
@@ -46,9 +50,14 @@ class Part:
         given = {
             node: it for step in steps for node, it in step.operands.items() if node not in made
         }
+        given |= {node: target.shapes.type_of(node.meta["val"]) for node in updates}
         self.inputs: dict[Node, TensorType] = {n: it for n, it in given.items() if n not in weights}
         self._weights = {node: weights[node] for node in given if node in weights}
-        self._varying = [it.varying_axes() for it in self.inputs.values()]
+        # A recording takes each input for contiguous, so it gets their axes in that order.
+        self._stored = [it.stored() for it in self.inputs.values()]
+        self._varying = [it.varying_axes() for it in self._stored]
+        orders = (it.order for it in self.inputs.values())
+        self._orders = [None if list(it) == sorted(it) else it for it in orders]
         self._expressions = list({it: None for step in steps for it in step.expressions})
         self._scalars = lru_cache(MAX_REMEMBERED)(
             lambda sizes: [target.shapes.evaluate(it, sizes) for it in self._expressions]
@@ -64,19 +73,20 @@ class Part:
         """Its results are new at each call, and lie in memory as torch's own would."""
         runtime, scalars = self._target.runtime, self._scalars(sizes)
         handle = runtime._handle
-        # Where lengths change, so may the gaps between rows, and with them which views can be made.
-        handles = [
-            import_array(handle, it.contiguous() if axes else it)
-            for it, axes in zip(inputs, self._varying, strict=True)
-        ]
+        given = []
+        for x, order, axes in zip(inputs, self._orders, self._varying, strict=True):
+            x = x.permute(order) if order else x
+            # Where lengths change, so may the gaps between rows, and so which views can be made.
+            given.append(x.contiguous() if axes else x)
         if self not in recordings:
+            handles = [import_array(handle, it) for it in given]
             with handle.record("torch") as recording:
                 outputs = self._record(recording, weights, handles, scalars)
                 named = [
                     (it.node.name, x._handle) for it, x in zip(self.outputs, outputs, strict=True)
                 ]
                 recordings[self] = recording.finish(named)
-        results = recordings[self].replay([*handles, *scalars], runtime._options)
+        results = recordings[self].replay(handle, [*given, *scalars], runtime._options)
         return [torch.from_dlpack(Tensor(it, handle)) for it in results]
 
     def try_out(self) -> None:
@@ -85,7 +95,7 @@ class Part:
         out = Lowering(target.runtime, target.device)
         examples = [
             out.constant(0, it.dtype).broadcast_to(target.shapes.shape(it, sizes))._handle
-            for it in self.inputs.values()
+            for it in self._stored
         ]
         with target.runtime._handle.record("torch") as recording:
             self._record(recording, (), examples, self._scalars(sizes))
@@ -101,22 +111,54 @@ class Part:
         out = Lowering(runtime, self._target.device)
         tensors = {node: runtime.from_dlpack(weights[at]) for node, at in self._weights.items()}
         for node, like, axes in zip(self.inputs, examples, self._varying, strict=True):
-            tensors[node] = Tensor(recording.tensor(node.name, like, axes), runtime._handle)
+            stored = Tensor(recording.tensor(node.name, like, axes), runtime._handle)
+            tensors[node] = stored.permute(inverse(self.inputs[node].order))
         symbols = {
             it: Symbol(recording.scalar(str(it), value), it.kind)
             for it, value in zip(self._expressions, scalars, strict=True)
         }
-        has_own_memory = {}
-        for step in self._steps:
-            jobs = out.jobs
-            tensors[step.node] = step.lower(out, tensors, symbols.__getitem__)
-            has_own_memory[step] = out.jobs > jobs
+        with_memory = self._lower(out, tensors, symbols)
 
-        results = []
-        for step in self.outputs:
-            order = step.type.order
-            stored = tensors[step.node].permute(order)
-            if not (has_own_memory[step] and stored.is_contiguous()):
+        def result(step: Step) -> Tensor:
+            stored = tensors[step.node].permute(step.type.order)
+            if not (step in with_memory and stored.is_contiguous()):
                 stored = out.call("copy", x=stored)
-            results.append(stored.permute([order.index(axis) for axis in range(len(order))]))
+            return stored.permute(inverse(step.type.order))
+
+        results = [result(step) for step in self.outputs]
+        # A new value may be a view of another input, so all are taken before any is written.
+        changes = [
+            (tensors[node], result(step))
+            for node, step in self._updates.items()
+            if tensors[step.node] is not tensors[node]
+        ]
+        for old, new in changes:
+            out.call("copy", x=new, out=old)
+        out.finish()
         return results
+
+    def _lower(
+        self, out: Lowering, tensors: dict[Node, Tensor], symbols: Mapping[Any, Symbol]
+    ) -> set[Step]:
+        """Adds each step's result to `tensors`. Returns those whose result has its own memory."""
+        # Its other reader is the node that overwrites it.
+        replaced = {step: node for node, step in self._updates.items() if len(node.users) == 2}
+        with_memory: set[Step] = set()
+        # Each of a model's layers may compute the same mask again.
+        firsts: dict[str, Node] = {}
+        same: dict[Node, Node] = {}
+        for step in self._steps:
+            operands = nested(
+                lambda it: same.get(it, it) if isinstance(it, Node) else it,
+                [step.args, step.kwargs],
+            )
+            first = same[step.node] = firsts.setdefault(f"{step.kind} {operands}", step.node)
+            if first is not step.node:
+                tensors[step.node] = tensors[first]
+                continue
+            is_replaced = replaced.get(step) in step.operands
+            jobs, out.disposable = out.jobs, tensors[replaced[step]] if is_replaced else None
+            tensors[step.node] = step.lower(out, tensors, symbols.__getitem__)
+            if out.jobs > jobs and tensors[step.node] is not out.disposable:
+                with_memory.add(step)
+        return with_memory

@@ -9,9 +9,13 @@ from torch.fx import Graph, GraphModule, Node
 from .. import _native
 from .._operation.device import Unsupported
 from ._part import Part, Target
-from ._step import Step
+from ._step import Step, is_update
 
 _BEFORE_ANY_WEIGHT = "torch needs its result, and it depends on no input of floats"
+
+# A failed replay spoils all that it writes. On the CPU torch must be able to make that call again,
+# to raise its own error. On a GPU that error would end the process.
+IN_PLACE_DEVICES = {"cuda"}
 
 
 class Partition:
@@ -22,6 +26,8 @@ class Partition:
         """Why each other node that torch runs stays there."""
         self.preliminary = _preliminary(self._nodes)
         self._find_steps(target)
+        self.updates = {it for it in self._nodes if is_update(it) and self._may_take(it, target)}
+        """The nodes that overwrite an input, and that the last part does."""
         self._leave_preliminaries()
 
         # torch has the even stages, and each odd one is a part.
@@ -32,14 +38,22 @@ class Partition:
             stage = max((self._stages[it] for it in inputs), default=0)
             if step is None or not step.is_view:
                 stage += (stage + (step is not None)) % 2
-            self._stages[node] = stage
+            self._stages[node] = len(self._nodes) * 2 if is_update(node) else stage
+        last = max((self._stages[n] for n, it in self.steps.items() if not it.is_view), default=0)
+        self.updates = {
+            it
+            for it in self.updates
+            if self._may_take(it, target) and self._stages[it.all_input_nodes[1]] == last
+        }
 
         self._in_torch, members = self._assign()
         self.left = {node: why for node, why in self.left.items() if node in self._in_torch}
         self._parts: dict[int, Part] = {}
         for stage, own in sorted(members.items()):
             outputs = [it for it in own if not it.is_view and it.node in self._in_torch]
-            self._parts[stage] = Part(target, own, outputs, weights)
+            pairs = [it.all_input_nodes for it in self._nodes if it in self.updates]
+            updates = {old: self.steps[new] for old, new in pairs if stage == last}
+            self._parts[stage] = Part(target, own, outputs, weights, updates)
         self.parts = list(self._parts.values())
         self.steps = {step.node: step for own in members.values() for step in own}
 
@@ -79,10 +93,29 @@ class Partition:
             else:
                 self.steps[node] = step
 
+    def _may_take(self, update: Node, target: Target) -> bool:
+        """Whether a step makes the new value, and torch has no use for the input."""
+
+        def is_ours(node: Node) -> bool:
+            step = self.steps.get(node)
+            return step is not None and (not step.is_view or all(map(is_ours, node.users)))
+
+        old, new = update.all_input_nodes[0], update.all_input_nodes[-1]
+        step = self.steps.get(new)
+        if target.device.type not in IN_PLACE_DEVICES or not step or step.is_view or update.users:
+            return False
+        own = target.shapes.type_of(old.meta["val"])
+        return (
+            old.meta["val"].device == target.device
+            and (own.dtype, own.shape) == (step.type.dtype, step.type.shape)
+            and not own.varying_axes()
+            and all(is_ours(it) for it in old.users if it is not update)
+        )
+
     def _leave_preliminaries(self) -> None:
         """Masks and positions take a few small steps, which are not worth a part of their own."""
         needed: set[Node] = set()
-        for node in reversed(self._nodes):
+        for node in (it for it in reversed(self._nodes) if it not in self.updates):
             step = self.steps.get(node)
             if step and node in needed and node in self.preliminary and not step.is_view:
                 self.left[node], step = _BEFORE_ANY_WEIGHT, None
@@ -94,9 +127,11 @@ class Partition:
 
     def _assign(self) -> tuple[set[Node], dict[int, list[Step]]]:
         """The nodes whose values torch has, and the steps of each part."""
-        in_torch = {self._nodes[-1], *(it for it in self._nodes if _is_check(it))}
+        in_torch = {self._nodes[-1], *filter(_is_check, self._nodes)} - self.updates
         # The stages that use each step's result.
         users: dict[Node, set[int]] = {node: set() for node in self._nodes}
+        for _, new in (it.all_input_nodes for it in self.updates):
+            users[new].add(self._stages[new])
         members: dict[int, list[Step]] = {}
         for node in reversed(self._nodes):
             step, stages = self.steps.get(node), users[node]
@@ -119,7 +154,7 @@ class Partition:
 def _refusal(step: Step, target: Target) -> str | None:
     """The runtime knows best what its operations take, so the step is recorded once, alone."""
     try:
-        Part(target, [step], [step], {}).try_out()
+        Part(target, [step], [step], {}, {}).try_out()
     except (Unsupported, TypeError, RuntimeError, _native.CallError, _native.KernelError) as why:
         return str(why).partition("\n")[0]
     return None

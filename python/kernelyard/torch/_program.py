@@ -2,7 +2,8 @@
 
 import hashlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
@@ -26,7 +27,7 @@ from ._mappings import DECOMPOSED
 from ._part import Part, Target
 from ._partition import Partition
 from ._shapes import Shapes
-from ._step import nested
+from ._step import is_update, nested
 
 NEEDS_GRADIENT = "it needs gradients, and kernelyard is for inference; use torch.no_grad()"
 NEEDS_RANDOM = "it draws random numbers, and kernelyard is for inference; use model.eval()"
@@ -85,7 +86,7 @@ class Program:
         """The steps that have been found wrong."""
 
     def __call__(self, weights: Weights, args: Sequence[Any]) -> Any:
-        """It changes an argument only once all of its parts have run."""
+        """Unless its last part has `updates`, it changes an argument only once all have run."""
         token = _weights.set(weights)
         try:
             return self._wrapped(*args)
@@ -98,7 +99,7 @@ class Program:
         return [copied(it) if at in written else it for at, it in enumerate(args)]
 
     def _trace(self, module: GraphModule, examples: Sequence[Any]) -> tuple[GraphModule, list[int]]:
-        """The graph as a pure function, and the inputs that torch's wrapper updates after it."""
+        """The graph as a pure function with any updates at its end, and the inputs that change."""
         found: list[Any] = []
 
         def for_inference(traced: GraphModule, _: Any) -> Callable[[list[Any]], Any]:
@@ -112,6 +113,7 @@ class Program:
             fw_compiler=for_training,
             inference_compiler=for_inference,
             decompositions=get_decompositions(DECOMPOSED),
+            keep_inference_input_mutations=True,
         )
         try:
             self._wrapped = compile(module, examples)
@@ -127,7 +129,7 @@ class Program:
         require(count == len(examples), "it has inputs that torch merges or adds")
         require(not any(it.mutates_metadata for it in metadata.input_info), "it resizes an input")
         written = [at for at, it in enumerate(metadata.input_info) if it.mutates_data]
-        require(not overlaps(examples, [examples[at] for at in written]), WRITES_SHARED)
+        require(not overlaps(dict(enumerate(examples)), written), WRITES_SHARED)
         return traced, written
 
     def _run(self, args: list[Any]) -> Any:
@@ -157,11 +159,14 @@ class Program:
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def overlaps(args: Sequence[Any], written: Sequence[Any], others: Set[int] = frozenset()) -> bool:
+def overlaps(
+    args: Mapping[int, Any], written: Sequence[int], others: Set[int] = frozenset()
+) -> bool:
     """Whether a written input has the storage of another. A pure function would not show that."""
-    storages = [it.untyped_storage().data_ptr() for it in args if isinstance(it, torch.Tensor)]
-    own = (it.untyped_storage().data_ptr() for it in written)
-    return any(it in others or storages.count(it) > 1 for it in own)
+    tensors = ((at, it) for at, it in args.items() if isinstance(it, torch.Tensor))
+    storages = {at: it.untyped_storage().data_ptr() for at, it in tensors}
+    counts = Counter(storages.values())
+    return any(storages[at] in others or counts[storages[at]] > 1 for at in written)
 
 
 def copied(x: torch.Tensor) -> torch.Tensor:
@@ -200,6 +205,7 @@ def _require_repeatable(node: Node) -> None:
         names = [it.name for it in operation._schema.arguments]
         given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
         require("dropout_p" in names and not given.get("dropout_p"), NEEDS_RANDOM)
+    require(is_update(node) or not operation._schema.is_mutable, f"it uses {operation}")
     is_known = operation.namespace in ("aten", "prims")
     require(is_known or bool(node.users), "it has side effects, which a trial would repeat")
 

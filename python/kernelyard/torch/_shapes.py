@@ -35,6 +35,11 @@ class TensorType:
     order: tuple[int, ...]
     """Its axes as they lie in memory, from the outermost."""
 
+    def stored(self) -> "TensorType":
+        """With its axes in the order that they lie in."""
+        shape = tuple(self.shape[axis] for axis in self.order)
+        return TensorType(self.dtype, shape, tuple(range(len(shape))))
+
     def varying_axes(self) -> list[int]:
         return [axis for axis, length in enumerate(self.shape) if isinstance(length, Expression)]
 

@@ -3,25 +3,27 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
 from .._operation.device import Unsupported
 from .._operation.torch_device import TYPE_NAMES
 from .._symbol import Symbol
 from .._tensor import Tensor
+from ._idioms import idiom_of
 from ._lowering import Lowering, require
 from ._mappings import mapping_of
-from ._shapes import Expression, Shapes, TensorType
+from ._shapes import SYMBOLIC, Expression, Shapes, TensorType
 
 
 class Step:
     """Raises `Unsupported` for a node that cannot be one."""
 
     def __init__(self, node: Node, shapes: Shapes, device: torch.device) -> None:
-        self.node = node
+        self.node, self._shapes = node, shapes
         call, self.index = call_of(node)
         self.operation: Any = call.target
         found = mapping_of(self.operation)
@@ -45,6 +47,8 @@ class Step:
         if self.operation is torch.ops.aten.cat.default:
             # A cache begins as a tensor with no elements, which may even have other axes.
             given[0] = [it for it in given[0] if 0 not in shapes.type_of(it.meta["val"]).shape]
+        self._idiom = idiom_of(call, self.mapping, given, shapes)
+        self.mapping, given = self._idiom or (self.mapping, given)
         self.args, self.kwargs = nested(convert, given), nested(convert, dict(call.kwargs))
         types = nested(lambda it: self.operands[it] if isinstance(it, Node) else it, self.args)
         self.kind = repr((self.operation, self.index, types, self.kwargs, self.type))
@@ -63,7 +67,7 @@ class Step:
     ) -> Tensor:
         """Makes its jobs. `number` gives each expression's value, or its symbol."""
         out.shape = [number(it) if isinstance(it, Expression) else it for it in self.type.shape]
-        out.dtype, out.index = self.type.dtype, self.index
+        out.dtype, out.order, out.index = self.type.dtype, self.type.order, self.index
         args, kwargs = self.arguments(tensors, number)
         result = self.mapping(out, *args, **kwargs)
         # This also tells the runtime which lengths are fixed, where it could not see that.
@@ -73,9 +77,23 @@ class Step:
         return result if plain[0] == plain[1] else out.reshape(result)
 
     def in_torch(self, tensors: Mapping[Node, Any], number: Callable[[Any], Any]) -> Any:
+        if self._idiom:
+            return self._spell_out(self.node, tensors, number)
         args, kwargs = self.arguments(tensors, number)
         result = self.operation(*args, **kwargs)
         return result if self.index is None else result[self.index]
+
+    def _spell_out(
+        self, node: Node, tensors: Mapping[Node, Any], number: Callable[[Any], Any]
+    ) -> Any:
+        """Runs all the nodes between the operands and this one."""
+        if node in tensors:
+            return tensors[node]
+        if isinstance(node.meta["val"], SYMBOLIC):
+            return number(self._shapes.number(node.meta["val"]))
+        target: Any = node.target
+        value = partial(self._spell_out, tensors=tensors, number=number)
+        return target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
 
 
 def call_of(node: Node) -> tuple[Node, int | None]:
@@ -83,6 +101,11 @@ def call_of(node: Node) -> tuple[Node, int | None]:
     if node.target is operator.getitem and isinstance(call := node.args[0], Node):
         return call, int(str(node.args[1]))
     return node, None
+
+
+def is_update(node: Node) -> bool:
+    """Whether it overwrites an input with its new value. All such nodes come at a graph's end."""
+    return node.target is torch.ops.aten.copy_.default
 
 
 def nested(function: Callable[[Any], Any], value: Any) -> Any:

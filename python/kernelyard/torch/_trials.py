@@ -1,5 +1,6 @@
 """A graph as an operation of the runtime, and the runs of its trials."""
 
+import math
 import random
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
@@ -38,6 +39,9 @@ MAX_FLIPPED = 0.02
 # The elements of each weight that are watched for a change that its version does not count.
 WATCHED = 8
 
+# On a GPU, each kernel's first jobs are timed one by one, which makes a replay ten times as slow.
+WARM_UP_RUNS = 24
+
 Arguments = Sequence[Any]
 
 
@@ -67,7 +71,8 @@ class GraphOperation(Registration):
             sizes += f" as {'.'.join(map(str, pattern))}"
         place = f"{program.target.device.type}{mode_text}"
         self.name = f"{OPERATION}({sizes}) on {place} #{program.version[:8]}"
-        self.is_repeatable = True
+        self.has_writes = bool(program.written)
+        self.is_repeatable = not program.partition.updates
         self.reference = Variant(lambda _, args: reference(*args), [], True, True)
         self._candidate = Variant(program, [], variation.is_possible, False)
 
@@ -98,8 +103,9 @@ class GraphOperation(Registration):
         self.register()
 
     def compile_key(self, variant: Variant, sizes: Sequence[int]) -> Hashable:
-        """One recording takes every size, but on a GPU other sizes may need other kernels."""
-        return variant, *[it.bit_length() for it in sizes if self.device.is_asynchronous]
+        """One recording takes every size, but a GPU's kernels follow magnitudes and alignments."""
+        kinds = [(it.bit_length(), math.gcd(it, 8)) for it in sizes]
+        return variant, *(kinds if self.device.is_asynchronous else ())
 
     def serving(self, variant: Variant, sizes: Sequence[int]) -> Callable[..., Any]:
         return self.device.serving(variant.call)
@@ -111,7 +117,11 @@ class GraphOperation(Registration):
         steps = self.program.partition.steps.values()
         widths = [it.type.dtype.itemsize for it in steps if it.type.dtype.is_floating_point]
         # On a GPU, torch may multiply f32 in TF32, which is as coarse as f16.
-        is_coarse = min(widths, default=4) == 2 or self.device.is_asynchronous
+        has_tf32 = self.device.is_asynchronous and (
+            torch.backends.cuda.matmul.fp32_precision == "tf32"
+            or any("convolution" in str(it.target) for it in self.program.graph.nodes)
+        )
+        is_coarse = min(widths, default=4) == 2 or has_tf32
         rule = (
             _RULES[2 if is_coarse else 4] if dtype.is_floating_point else {"outliers": MAX_FLIPPED}
         )
@@ -191,6 +201,10 @@ class GraphRunner(Runner):
         if sizes == self._sizes:
             self._outputs[variant] = buffers
         return device.seconds(start, end), buffers
+
+    def warm_up(self, variant: Variant, data: list[Arguments]) -> None:
+        for _ in range(WARM_UP_RUNS if self._device.is_asynchronous else 0):
+            self.time(variant, self._sizes, data, 1)
 
     def inspect(self, sizes: Sizes, data: list[Arguments]) -> None:
         if sizes in self._inspected:

@@ -12,6 +12,7 @@ from torch.fx import Node, map_arg
 from .._operation.device import Unsupported
 from ._program import Program, copied
 from ._shapes import Sizes
+from ._step import is_update
 
 aten = torch.ops.aten
 
@@ -170,10 +171,12 @@ class Variation:
 
 
 def evaluate(program: Program, node: Node, values: dict[Node, Any]) -> Any:
-    """Runs one node in torch."""
+    """Runs one node in torch, and changes no input."""
     target: Any = node.target
     if node.op == "get_attr":
         return getattr(program.module, target)
+    if is_update(node):
+        return values[node.all_input_nodes[-1]]
     return target(
         *map_arg(node.args, values.__getitem__), **map_arg(node.kwargs, values.__getitem__)
     )

@@ -164,6 +164,8 @@ pub struct Order {
     pub expected: Option<Duration>,
     /// Whether it is part of a trial or a check. If so, its failure must not fail any job.
     pub trial: bool,
+    /// Whether it is a trial's run whose results nothing reads.
+    pub is_only_timed: bool,
 }
 
 impl Order {

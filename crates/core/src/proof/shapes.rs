@@ -29,12 +29,19 @@ impl Verifier {
         comparison: &ComparisonSpec,
         any_shape: bool,
     ) -> Vec<ComparisonSpec> {
+        /// A prime, so that extents which are folded below it are still ragged.
+        const SHORT_EXTENT: i64 = 37;
+
         let targets = small_targets(shape(comparison), any_shape, self.seed);
         let mut found: Vec<ComparisonSpec> = Vec::new();
-        // The reference is compiled again only if there is no other way to find enough shapes.
-        for same_compile in [SameCompile::Both, SameCompile::Candidate] {
+        // Where a compile fixes a long axis, the others must be shorter than was aimed for. The
+        // reference is compiled again only if there is no other way to find enough shapes.
+        let ways = [SameCompile::Both, SameCompile::Candidate]
+            .map(|same_compile| [i64::MAX, SHORT_EXTENT].map(|limit| (same_compile, limit)));
+        for &(same_compile, limit) in ways.as_flattened() {
             for target in targets.iter().take(3 * MAX_SMALL_SHAPES) {
-                if let Some(next) = self.small_shape_near(comparison, target, same_compile)
+                let target = Vec::from_iter(target.iter().map(|size| (size - 1) % limit + 1));
+                if let Some(next) = self.small_shape_near(comparison, &target, same_compile)
                     && found.iter().all(|known| shape(known) != shape(&next))
                 {
                     found.push(next);

@@ -22,6 +22,10 @@ pub(super) const STAGE_BYTES: u64 = 32 << 20;
 /// The most seconds in a stage of several runs. Jobs run between stages, so it bounds their delay.
 const STAGE_SECONDS: f64 = 0.05;
 
+/// About what a run costs a GPU's actor, with its new tensors and its transfers. It matters only where
+/// the limit is a frame's slack.
+const HOST_SECONDS: f64 = 400e-6;
+
 /// Where a procedure leaves the stage that it needs, and finds that stage's outcome.
 #[derive(Default)]
 pub(super) struct Exchange {
@@ -112,7 +116,7 @@ impl Verifier {
 
     /// Makes runs, in short stages. A kernel's own failure is returned as that run's result.
     pub(super) async fn run(&self, runs: &[Run]) -> OrVerdict<Vec<Result<RunOutput>>> {
-        let (mut results, mut max_runs) = (Vec::new(), usize::MAX);
+        let (mut results, mut max_runs) = (Vec::new(), (self.limit / HOST_SECONDS) as usize);
         while results.len() < runs.len() {
             let left = &runs[results.len()..];
             let (mut bytes, mut seconds) = (0, 0.0);

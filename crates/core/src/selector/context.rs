@@ -12,6 +12,7 @@ use indexmap::IndexSet;
 use super::family::Family;
 use super::predicting::roofline;
 use super::proving::{QuarantineTable, StagedTrial, TrialProgress};
+use super::shipped::ShippedSearch;
 use crate::data::{Executor, in_order};
 use crate::kernel::{Constraints, DeviceInfo, DeviceKind, Fingerprint};
 use crate::kernel::{Implementations, Point, Problem, Value};
@@ -37,6 +38,8 @@ pub struct Context {
     pub(super) quarantine_table: QuarantineTable,
     /// The only points that a search may try, when a table of recorded times is replayed.
     pub(super) listed_points: Option<IndexSet<Point>>,
+    /// Gives the searches that come with the built-in kernels.
+    pub shipped: fn() -> &'static [ShippedSearch],
     /// How many threads may work for a caller that tunes.
     pub tuning_threads: usize,
     /// Draws large data on that many threads.
@@ -82,6 +85,7 @@ impl Context {
             profile,
             families: DashMap::new(),
             listed_points: None,
+            shipped: || &[],
             tuning_threads: 1,
             executor: Arc::new(in_order),
             max_tuning_run: 0.0,

@@ -30,6 +30,7 @@ mod predicting;
 mod proving;
 pub mod scripted;
 mod searching;
+mod shipped;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -40,3 +41,4 @@ pub use context::Context;
 pub use learner::{Effect, Learner};
 pub use measuring::duration;
 pub use proving::{TrialProgress, TrialResult};
+pub use shipped::ShippedSearch;

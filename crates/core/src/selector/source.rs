@@ -5,7 +5,9 @@ use super::context::Context;
 use super::family::Family;
 use super::measuring::CandidateRecord;
 use super::proving::Coverage;
+use super::shipped;
 use crate::error::Result;
+use crate::kernel::DeviceKind;
 use crate::kernel::{CodeKind, Point, Problem, Value};
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Implementations, KernelDescriptor};
 use crate::message::{DeviceId, Standing};
@@ -128,7 +130,18 @@ impl<'a> CandidateSource<'a> {
             template: kernel.template(),
             records,
         };
-        self.family.searches.nearest(&*self.context.profile, &query)
+        let mut searches = self.family.searches.nearest(&*self.context.profile, &query);
+        // They were measured on a card, and say little of the host's cores.
+        let is_card =
+            matches!(self.info().kind, DeviceKind::DiscreteGpu | DeviceKind::IntegratedGpu);
+        if searches.is_empty() && is_card && query.template.is_built_in {
+            searches.extend(shipped::nearest(
+                (self.context.shipped)(),
+                query.template,
+                self.problem,
+            ));
+        }
+        searches
     }
 
     pub fn coverage(&self, kernel: &ComputeKernel) -> Coverage {

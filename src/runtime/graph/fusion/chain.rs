@@ -201,6 +201,7 @@ impl Chain {
         }
         let broadcast = if is_view && example.shape() != full { Some(full.to_vec()) } else { None };
         let tensor = FusedTensor { id, broadcast, shape: shape.actual };
+        tensor.view(example).ok()?;
         if let Some((_, name)) =
             self.read.iter().find(|(known, _)| *known == tensor && arg.access == Access::Read)
         {

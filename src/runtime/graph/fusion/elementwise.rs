@@ -1,5 +1,7 @@
 //! A group of nothing but formulas. It is an `[elementwise]` operation, and gets that table's kernels.
 
+use std::cmp::Reverse;
+
 use toml::Table;
 
 use super::chain::{Chain, Kind};
@@ -18,7 +20,12 @@ pub(super) fn generate<'a>(group: &Group, mut signature: Signature<'a>) -> Optio
     let with_rows = given().find(|(arg, _)| arg.access.writes() && arg.rank() > 1);
     let shape = match with_rows {
         Some((_, id)) => Shape::new(&["..rows", "cols"], output_shape(id)),
-        None => Shape::new(&["..n"], output_shape(given().find(|(arg, _)| arg.access.writes())?.1)),
+        None => {
+            // A view can have its axes split, but seldom joined. So this takes the first with the most.
+            let outputs = given().filter(|(arg, _)| arg.access.writes());
+            let axes = |shape: &&[usize]| Reverse(shape.iter().filter(|&&len| len > 1).count());
+            Shape::new(&["..n"], outputs.map(|(_, id)| output_shape(id)).min_by_key(axes)?)
+        }
     };
     let is_flat =
         with_rows.is_none() && given().all(|(arg, _)| arg.folds() || arg.is_one_element());

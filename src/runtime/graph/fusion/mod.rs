@@ -137,18 +137,21 @@ impl Group {
     }
 }
 
+impl FusedTensor {
+    /// Takes its variable's tensor.
+    fn view(&self, tensor: &Tensor) -> Result<Tensor> {
+        match &self.broadcast {
+            Some(wide) => tensor.broadcast_to(wide)?.reshape(&self.shape),
+            None if tensor.shape() == self.shape => Ok(tensor.clone()),
+            None => tensor.reshape(&self.shape),
+        }
+    }
+}
+
 impl FusedJob {
     /// Its tensors in one call. Fails if one is a view that cannot take its shape.
     pub fn views(&self, bindings: &Bindings) -> Result<Vec<Tensor>> {
-        let view = |FusedTensor { id, broadcast, shape }: &FusedTensor| {
-            let tensor = &bindings.tensors[*id];
-            match broadcast {
-                Some(wide) => tensor.broadcast_to(wide)?.reshape(shape),
-                None if tensor.shape() == shape => Ok(tensor.clone()),
-                None => tensor.reshape(shape),
-            }
-        };
-        self.tensors.iter().map(|(_, tensor)| view(tensor)).collect()
+        self.tensors.iter().map(|(_, it)| it.view(&bindings.tensors[it.id])).collect()
     }
 
     pub fn builder<'a>(

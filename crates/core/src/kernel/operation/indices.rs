@@ -1,7 +1,7 @@
 //! Arguments that hold indices, each of which must be `below` some size.
 
 use super::{Operation, Problem};
-use crate::error::{Error, Result};
+use crate::error::{BadIndex, Error, Result};
 use crate::kernel::DType;
 
 impl Operation {
@@ -53,6 +53,6 @@ impl Problem {
         let below = arg.below.as_ref().map_or("", |below| &below.text);
         let message =
             format!("`{}` holds {index}, but an index must be from 0 to below `{below}`", arg.name);
-        Error::call(message).at(self)
+        Error::call(message).at(self).with_source(BadIndex)
     }
 }

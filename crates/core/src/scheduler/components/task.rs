@@ -161,6 +161,7 @@ pub enum Work<W> {
     Scratch {
         action: Box<Action>,
         step: Option<usize>,
+        is_only_timed: bool,
     },
 }
 

@@ -160,7 +160,8 @@ pub fn message<W>(id: TaskId, task: &Task<W>, is_traced: bool, tensors: &Tensors
         Work::Replay(_) | Work::Fence(_) => Action::Skip,
         Work::Job { .. } | Work::Read { .. } => unreachable!("it was placed on no device"),
     };
-    DeviceMessage::Order(Order { task: id, action, timed, expected, trial })
+    let is_only_timed = matches!(task.work, Work::Scratch { is_only_timed: true, .. });
+    DeviceMessage::Order(Order { task: id, action, timed, expected, trial, is_only_timed })
 }
 
 /// Sends a task's message, and wakes the tasks that waited for its dispatch.

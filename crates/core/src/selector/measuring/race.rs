@@ -210,10 +210,12 @@ impl Challenger {
         /// samples need, so it waits until they are all in.
         const COSTLY_PROOF_JOBS: f64 = 3.0;
 
-        let output_bytes = candidates[self.index].kernel.problem().output_bytes();
+        let problem = candidates[self.index].kernel.problem();
         let proof_time = candidates.reference().and_then(CandidateRecord::time).unwrap_or(0.0)
-            + trial_transfer_seconds(output_bytes as u64);
-        let is_costly = proof_time > COSTLY_PROOF_JOBS * candidates.serving_time();
+            + trial_transfer_seconds(problem.output_bytes() as u64);
+        // An application's proof also does work that the selector cannot foresee.
+        let is_costly = proof_time > COSTLY_PROOF_JOBS * candidates.serving_time()
+            || problem.external_device().is_some();
         let head_start = if is_costly { 0 } else { MIN_FRESH_SAMPLES };
         self.is_ahead(candidates) && self.fresh + head_start >= self.fresh_needed(candidates)
     }

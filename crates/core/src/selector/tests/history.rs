@@ -14,6 +14,7 @@ use crate::selector::archive::{Query, Ranking, SearchArchive};
 use crate::selector::measuring::CandidateRecord;
 use crate::selector::scripted::{ScriptedRuntime, device};
 use crate::selector::searching::{Domain, Search};
+use crate::selector::shipped::{self, ShippedSearch};
 use crate::settings;
 
 /// Four parameters of six values each.
@@ -203,6 +204,24 @@ fn look_up(archive: &SearchArchive, profile: &ProfileData, n: i64) -> Vec<Rankin
         &LoadedProfile::new(profile.clone()),
         &Query { family: "op", device: "own", extents: &[n], template, records: &[] },
     )
+}
+
+#[test]
+fn the_shipped_search_is_the_nearest_of_that_kernel_and_type_without_its_lost_variants() {
+    let search = |kernel: &str, dtype: &str, n: i64, best: i64| {
+        serde_json::json!({
+            "operation": "op", "kernel": kernel, "dtype": dtype, "extents": [n],
+            "parameters": ["B", "A"], "variants": [[0, best], [9, 0], [2, 1]],
+        })
+    };
+    let all =
+        [("k", "f32", 10, 1), ("k", "f32", 3000, 2), ("k", "f16", 999, 3), ("j", "f32", 999, 4)];
+    let all = all.map(|(kernel, dtype, n, best)| search(kernel, dtype, n, best));
+    let all: Vec<ShippedSearch> = serde_json::from_value(all.into()).unwrap();
+    let rt = runtime(0, ProfileData::default());
+    let (template, problem) = (rt.implementations.kernels[0].template(), problem(&rt, 1000));
+    assert_eq!(shipped::nearest(&all, template, &problem), Some(vec![Point(2), Point(13)]));
+    assert_eq!(shipped::nearest(&all[2..], template, &problem), None);
 }
 
 #[test]

@@ -73,6 +73,7 @@ pub fn orders<W>(
         timed: is_traced,
         expected: choice.selection.chosen.time,
         trial: false,
+        is_only_timed: false,
     };
     let mut orders = Vec::from_iter(segment.jobs().iter().zip(&segment.choices).map(order));
     for index in segment.samples.iter().flat_map(|sample| sample.jobs.clone()) {

@@ -137,7 +137,7 @@ impl<W> Builder<'_, W> {
         };
         for _ in 0..step.runs {
             let action = self.tensors.run_action(&step.kernel, &parts, &scalars).into();
-            let work = Work::Scratch { action, step: Some(index) };
+            let work = Work::Scratch { action, step: Some(index), is_only_timed: !step.is_kept };
             self.add_task(Task::new(work, reads.clone(), writes.clone()), step.device, runs_ahead);
         }
         writes
@@ -163,7 +163,7 @@ impl<W> Builder<'_, W> {
         let output = self.add_tensor(TensorState::zeros(bytes, self.devices.gpus()));
         if step.is_poisoned {
             let action = Action::Poison(self.tensors.operand(output)).into();
-            let work = Work::Scratch { action, step: None };
+            let work = Work::Scratch { action, step: None, is_only_timed: false };
             let fill = Task::new(work, TensorIds::new(), smallvec![output.tensor]);
             self.add_task(fill, step.device, runs_ahead);
         }
@@ -187,7 +187,8 @@ impl<W> Builder<'_, W> {
     fn snapshot(&mut self, part: Part, device: DeviceId) -> Part {
         let copy = self.add_tensor(TensorState::zeros(part.len, self.devices.gpus()));
         let (from, to) = (self.tensors.operand(part), self.tensors.operand(copy));
-        let work = Work::Scratch { action: Action::Copy { from, to }.into(), step: None };
+        let action = Action::Copy { from, to }.into();
+        let work = Work::Scratch { action, step: None, is_only_timed: false };
         self.add_task(
             Task::new(work, smallvec![part.tensor], smallvec![copy.tensor]),
             device,

@@ -1,0 +1,76 @@
+"""Runs of nodes with which models spell out what is one operation here.
+
+A step takes the place of such a run's last node. Its reference is still those nodes.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._tensor import Tensor
+from ._lowering import Lowering, Mapping
+from ._shapes import Shapes
+
+aten = torch.ops.aten
+
+Idiom = tuple[Mapping, list[Any]]
+"""A mapping, and the arguments that it takes."""
+
+
+def idiom_of(call: Node, mapping: Mapping, args: list[Any], shapes: Shapes) -> Idiom | None:
+    """`mapping` and `args` are those of the call alone."""
+    if "scaled_dot_product" in str(call.target):
+        k, v = (_before_repeat(it, shapes) for it in args[1:3])
+        if k and v and _shape(k, shapes)[1] == _shape(v, shapes)[1]:
+            return mapping, [args[0], k, v, *args[3:]]
+    found = _rms_norm_arguments(call, shapes)
+    return (_rms_norm, found) if found else None
+
+
+def _rms_norm(out: Lowering, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return out.call("rms_norm", x=x, weight=weight, eps=eps)
+
+
+def _rms_norm_arguments(node: Node, shapes: Shapes) -> list[Any] | None:
+    """`weight * (x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))`, in f32 inside the brackets."""
+    weight, scaled = _arguments(node, aten.mul.Tensor, 2)
+    wide, factor = _arguments(_before_cast(scaled), aten.mul.Tensor, 2)
+    [total] = _arguments(factor, aten.rsqrt.default, 1)
+    mean, eps = _arguments(total, aten.add.Tensor, 2)
+    squares, axes, keeps_axis = _arguments(mean, aten.mean.dim, 3)
+    base, exponent = _arguments(squares, aten.pow.Tensor_Scalar, 2)
+    if (base, exponent, axes, keeps_axis, type(eps)) != (wide, 2, [-1], True, float):
+        return None
+    x = _before_cast(wide)
+    types = {getattr(it.meta["val"], "dtype", None) for it in (x, weight, scaled)}
+    is_plain = len(types) == 1 and wide.meta["val"].dtype == torch.float32
+    is_row = is_plain and _shape(weight, shapes) == _shape(x, shapes)[-1:]
+    return [x, weight, eps] if is_row else None
+
+
+def _before_repeat(node: Node, shapes: Shapes) -> Node | None:
+    """The keys or values, if each of their heads has been repeated for a group of queries."""
+    copy, _ = _arguments(node, aten._unsafe_view.default, 2)
+    [repeated] = _arguments(copy, aten.clone.default, 1, "memory_format")
+    spread, _ = _arguments(repeated, aten.expand.default, 2)
+    source, axis = _arguments(spread, aten.unsqueeze.default, 2)
+    if axis != 2 or len(own := _shape(source, shapes)) != 4:
+        return None
+    wide, joined = _shape(repeated, shapes), _shape(node, shapes)
+    is_repeat = wide[:2] + wide[3:] == own and joined[:1] + joined[2:] == own[:1] + own[2:]
+    return source if is_repeat else None
+
+
+def _arguments(node: Any, operation: Any, count: int, *keywords: str) -> list[Any]:
+    """All `None`, unless it is such a call with no other keywords."""
+    is_such = isinstance(node, Node) and node.target is operation and len(node.args) == count
+    return list(node.args) if is_such and node.kwargs.keys() <= {*keywords} else [None] * count
+
+
+def _before_cast(node: Any) -> Any:
+    return _arguments(node, aten._to_copy.default, 1, "dtype")[0] or node
+
+
+def _shape(node: Node, shapes: Shapes) -> tuple[Any, ...]:
+    return shapes.type_of(node.meta["val"]).shape
