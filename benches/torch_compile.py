@@ -61,12 +61,20 @@ def forward(model: Any, **inputs: Any) -> Workload:
 def generation(model: Any, device: str) -> Workload:
     prompt = torch.randint(1000, 20000, (1, 8), device=device)
     counts = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    caches: dict[Any, Any] = {}
 
     def run(it: Any) -> Any:
+        # Each copy of the model keeps its cache, since torch's CUDA graphs need it in one place.
+        if it not in caches:
+            config = it.config
+            caches[it] = transformers.StaticCache(config, prompt.shape[1] + NEW_TOKENS)
+            heads = config.num_key_value_heads, config.head_dim
+            caches[it].early_initialization(1, *heads, it.dtype, it.device)
+        caches[it].reset()
         return it.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
-            cache_implementation="static",
+            past_key_values=caches[it],
             disable_compile=True,
             do_sample=False,
             pad_token_id=0,
@@ -235,6 +243,8 @@ def main() -> None:
 
     torch.set_grad_enabled(False)
     torch._dynamo.config.recompile_limit = 64
+    # The copies share their code, so one mode's sizes would make the next one's dynamic.
+    torch._dynamo.config.automatic_dynamic_shapes = False
     # No mode's first call should pay for loading torch's compiler.
     torch.compile(torch.nn.Linear(2, 2), backend="aot_eager")(torch.ones(1, 2))
     for name in options.models or (SEEDED if is_gpu else PRETRAINED):

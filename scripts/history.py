@@ -20,6 +20,9 @@ OUTPUT = Path(__file__).resolve().parents[1] / "src/ops/history/searches.json"
 # A library's algorithms differ from version to version, and tensor cores have few variants.
 KERNELS = ["plain", "direct", "online", "teams", "thin", "tiled", "implicit", "split"]
 
+# A kernel that gets fewer trials is far from the best at that shape.
+MIN_VARIANTS = 12
+
 HEADS = {"batch": 2, "heads": 10, "kv_heads": 5, "dim": 96}
 IMAGES = {"n": 6, "c": 96, "h": 40, "w": 40, "k": 160, "r": 3, "s": 3, "pad_h": 1, "pad_w": 1}
 ROWS = {"rows": 6000, "cols": 1280}
@@ -38,7 +41,7 @@ PROBLEMS: list[tuple[str, str, dict[str, Any], int]] = [
 
 
 def searches(operation: str, dtype: str, profile: Path) -> list[dict[str, Any]]:
-    """Of a profile with one shape, a search for each kernel that has several variants."""
+    """Of a profile with one shape, a search for each kernel that has had enough trials."""
     [device] = json.loads(profile.read_text())["devices"].values()
     [shape] = (it for family in device["families"].values() for it in family["shapes"].values())
     timed = [it for it in shape["candidates"] if it["nanoseconds"] and "failure" not in it]
@@ -46,7 +49,7 @@ def searches(operation: str, dtype: str, profile: Path) -> list[dict[str, Any]]:
     found = []
     for kernel in sorted({it["kernel"] for it in timed}):
         own = [it["parameters"] for it in timed if it["kernel"] == kernel]
-        if len(own) > 2:
+        if len(own) >= MIN_VARIANTS:
             place = {"operation": operation, "kernel": kernel, "dtype": dtype}
             variants = {"parameters": list(own[0]), "variants": [[*it.values()] for it in own]}
             found.append({**place, "extents": shape["extents"], **variants})

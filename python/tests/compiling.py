@@ -1,9 +1,12 @@
 """What the tests of `torch.compile` share."""
 
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 
 import kernelyard as ky
 import kernelyard.torch
@@ -13,6 +16,22 @@ PIN = ky.Constraints(operation="torch_graph", kernels=["kernelyard"])
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 on_the_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+
+
+@pytest.fixture(autouse=True, params=DEVICES)
+def device(request, monkeypatch):
+    torch.manual_seed(5)
+    torch.compiler.reset()
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad(), torch.device(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def rt(device):
+    """Pinned, so that no test depends on which is faster. Trials need not wait for a budget."""
+    with ky.Runtime(devices=[device], profile=None, constraints=PIN, budget=1.0) as runtime:
+        yield runtime
 
 
 def compile(model, rt, **keywords):
@@ -39,6 +58,30 @@ def calls_served(rt):
         ky.torch.explain()
     counts = (it for it in rt.statistics().choices if it.candidate.startswith("torch_graph"))
     return sum(it.jobs for it in counts if it.candidate.endswith("/kernelyard"))
+
+
+def assert_ours(rt, compiled, model, *args, **tolerances):
+    before = calls_served(rt)
+    result = compiled(*args)
+    assert calls_served(rt) == before + 1, latest()
+    assert_close(result, model(*args), **tolerances)
+    return result
+
+
+def serve_until(condition, call):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, latest()
+        call()
+
+
+def rejection():
+    selection = latest().selection
+    return (
+        next((it.rejection for it in selection.alternatives if it.rejection), None)
+        if selection
+        else None
+    )
 
 
 class Encoder(nn.Module):

@@ -204,8 +204,16 @@ impl Machine {
             return self.ask(|caller| Event::Submit(jobs.remove(0), caller));
         }
         let (numbers, (groups, device, failure)) = ((1..=jobs.len()).collect(), Default::default());
-        let replay =
-            Replay { name: "random".into(), jobs, numbers, groups, priority, device, failure };
+        let replay = Replay {
+            name: "random".into(),
+            jobs,
+            numbers,
+            groups,
+            priority,
+            is_observed: true,
+            device,
+            failure,
+        };
         self.ask(|caller| Event::Replay(replay.into(), caller))
     }
 

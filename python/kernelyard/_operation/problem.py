@@ -59,7 +59,7 @@ class Problem:
 
         try:
             if launch.is_timed and may_learn:
-                self._timer = self._timer or JobTimer(device)
+                self._timer = self._timer or JobTimer(signature)
                 return self._timer.run(launch, call, args, kwargs)
             result = call(*args, **kwargs)
         except Exception as error:

@@ -48,6 +48,8 @@ class Registration(ABC):
     reference: Variant
     output_dtypes: list[Any]
     """The type of each buffer that a compared run gives."""
+    is_whole_model = False
+    """Whether a call is hundreds of launches, and so takes the host far longer than a gate does."""
     has_writes: bool
     """Whether a call changes any of its arguments."""
     is_repeatable: bool
@@ -158,6 +160,10 @@ class Runner(ABC):
 
     def warm_up(self, variant: Variant, data: Any) -> None:  # noqa: B027
         """After a variant's first run, brings it to the speed at which it would serve."""
+
+    def is_inspection_charged(self) -> bool:
+        """Whether the budget pays for `inspect`."""
+        return True
 
     def inspect(self, sizes: tuple[int, ...], data: Any) -> None:  # noqa: B027
         """Raises `Failure` for any fault of the candidate's that its outputs might not show."""

@@ -4,6 +4,7 @@ A timed run waits behind a delay, the gate, until all of it is enqueued. It is l
 opened before then, since its time may include a wait for the host.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -39,6 +40,13 @@ MAX_REPEATED_SECONDS = 5e-3
 # Once its runs have kept the caller for this long, a trial starts no more repeats.
 MAX_HOST_SECONDS = 5e-3
 
+# The repeats, the tries and the host's seconds for a whole model on a GPU. Its first run in a while
+# finds the host's caches cold, and a win takes several samples in a row.
+MODEL_TIMING = 4, 2, 15e-3
+
+# A model that takes longer gets only the runs that the selector asks for.
+MAX_MODEL_SECONDS = 50e-3
+
 Sample = list[tuple[Mark, Mark]]
 """Each try of one repeat. The shortest counts."""
 
@@ -72,11 +80,11 @@ def timed_run(
 class JobTimer:
     """Times one problem's jobs. If one is late, the next is timed in its place."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, signature: Registration) -> None:
+        self._device = signature.device
         self._was_late = False
         # A kernel that always keeps the host for long is always late, and that counts against it.
-        self._usual_host_seconds = gate_seconds()
+        self._usual_host_seconds = math.inf if signature.is_whole_model else gate_seconds()
 
     def run(self, launch: _native.Launch, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         device = self._device
@@ -110,12 +118,14 @@ def run_timing(
     whose first run took `first_seconds`.
     """
     device, started = signature.device, time.perf_counter()
-    repeats, tries = trial.job_runs()[-1].repeats, 1
-    if device.is_asynchronous and first_seconds <= MAX_REPEATED_SECONDS:
-        repeats, tries = repeats * OVERSAMPLING if repeats > 1 else 1, MAX_TRIES
-    samples: list[list[Sample]] = [[] for _ in variants]
+    repeats, tries, patience = trial.job_runs()[-1].repeats, 1, MAX_HOST_SECONDS
     if first_seconds * repeats > signature.max_trial:
         return _report(trial, len(variants), [first_seconds])
+    if device.is_asynchronous and signature.is_whole_model and first_seconds <= MAX_MODEL_SECONDS:
+        repeats, tries, patience = MODEL_TIMING
+    elif device.is_asynchronous and first_seconds <= MAX_REPEATED_SECONDS:
+        repeats, tries = repeats * OVERSAMPLING if repeats > 1 else 1, MAX_TRIES
+    samples: list[list[Sample]] = [[] for _ in variants]
     try:
         with device.in_line(), device.in_mode(signature.mode):
             began = device.mark()
@@ -123,13 +133,15 @@ def run_timing(
             copied_call = runner.copied_call if signature.has_writes else cache(runner.copied_call)
             size = FLUSH_FACTOR * device.cache_bytes()
             flushed = device.buffer(size) if size else None
-            deadline = time.perf_counter() + MAX_HOST_SECONDS
+            deadline = time.perf_counter() + patience
             # They take turns, so that whatever disturbs one disturbs both.
             for _ in range(repeats):
                 for variant, own in zip(variants, samples, strict=True):
                     if variant is not None:
                         own.append([timed_run(device, variant.call, copied_call(), flushed)])
                         while len(own[-1]) < tries and device.is_late(own[-1][-1][0]):
+                            if signature.is_whole_model and time.perf_counter() > deadline:
+                                break
                             own[-1].append(timed_run(device, variant.call, copied_call(), flushed))
                 if time.perf_counter() > deadline:
                     break

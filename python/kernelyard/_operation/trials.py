@@ -199,7 +199,8 @@ def _make_run(
         try:
             runner.inspect(sizes, data)
         finally:
-            trial.charge(time.perf_counter() - started)
+            if runner.is_inspection_charged():
+                trial.charge(time.perf_counter() - started)
     return times, outputs
 
 

@@ -1,6 +1,7 @@
 """Steps that are recorded once for each set of weights, and replayed as one."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,9 @@ from ._step import Step, nested
 
 # The sizes for which a part remembers the values of its expressions.
 MAX_REMEMBERED = 1024
+
+is_observed: ContextVar[bool] = ContextVar("is_observed", default=True)
+"""Whether the runtime may time a replay's jobs, and run trials on them."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,9 @@ class Part:
                     (it.node.name, x._handle) for it, x in zip(self.outputs, outputs, strict=True)
                 ]
                 recordings[self] = recording.finish(named)
-        results = recordings[self].replay(handle, [*given, *scalars], runtime._options)
+        results = recordings[self].replay(
+            handle, [*given, *scalars], runtime._options, is_observed.get()
+        )
         return [torch.from_dlpack(Tensor(it, handle)) for it in results]
 
     def try_out(self) -> None:

@@ -24,7 +24,7 @@ from .._runtime import Runtime
 from .._version import Version
 from ._lowering import require
 from ._mappings import DECOMPOSED
-from ._part import Part, Target
+from ._part import Part, Target, is_observed
 from ._partition import Partition
 from ._shapes import Shapes
 from ._step import is_update, nested
@@ -92,6 +92,14 @@ class Program:
             return self._wrapped(*args)
         finally:
             _weights.reset(token)
+
+    def unobserved(self, weights: Weights, args: Sequence[Any]) -> Any:
+        """For a trial. What the runtime does to learn would spoil the time of a rare run."""
+        token = is_observed.set(False)
+        try:
+            return self(weights, args)
+        finally:
+            is_observed.reset(token)
 
     def writable(self, args: Sequence[Any]) -> list[Any]:
         """The same arguments, with copies of those that a call changes."""

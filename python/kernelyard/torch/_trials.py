@@ -71,10 +71,11 @@ class GraphOperation(Registration):
             sizes += f" as {'.'.join(map(str, pattern))}"
         place = f"{program.target.device.type}{mode_text}"
         self.name = f"{OPERATION}({sizes}) on {place} #{program.version[:8]}"
+        self.has_served, self.is_whole_model = False, True
         self.has_writes = bool(program.written)
         self.is_repeatable = not program.partition.updates
         self.reference = Variant(lambda _, args: reference(*args), [], True, True)
-        self._candidate = Variant(program, [], variation.is_possible, False)
+        self._candidate = Variant(program.unobserved, [], variation.is_possible, False)
 
         written = [program.inputs[at].meta["val"] for at in program.written]
         groups: dict[str, list[int]] = {}
@@ -108,7 +109,8 @@ class GraphOperation(Registration):
         return variant, *(kinds if self.device.is_asynchronous else ())
 
     def serving(self, variant: Variant, sizes: Sequence[int]) -> Callable[..., Any]:
-        return self.device.serving(variant.call)
+        self.has_served = True
+        return self.device.serving(self.program)
 
     def _bind(self, name: str, version: str, labels: dict[str, Any]) -> Variant | None:
         return self.reference if name == REFERENCE else self._candidate
@@ -204,7 +206,13 @@ class GraphRunner(Runner):
 
     def warm_up(self, variant: Variant, data: list[Arguments]) -> None:
         for _ in range(WARM_UP_RUNS if self._device.is_asynchronous else 0):
-            self.time(variant, self._sizes, data, 1)
+            call = self._weights, self._program.writable(data[0])
+            attempt(self._device, self._program, call, {})
+            self._device.wait(self._device.mark())
+
+    def is_inspection_charged(self) -> bool:
+        """A GPU's proof is made once, as a compile is. Its debt would delay the takeover."""
+        return self._operation.has_served or not self._device.is_asynchronous
 
     def inspect(self, sizes: Sizes, data: list[Arguments]) -> None:
         if sizes in self._inspected:

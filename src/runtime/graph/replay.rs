@@ -22,6 +22,7 @@ pub struct ReplayBuilder<'a> {
     graph: &'a Graph,
     args: Vec<(&'a str, Argument<'a>)>,
     priority: Priority,
+    is_observed: bool,
 }
 
 /// What the latest calls leave for the next.
@@ -48,7 +49,12 @@ impl Latest {
 impl Graph {
     /// Begins a call. Any mistake in it is reported when it is submitted.
     pub fn replay(&self) -> ReplayBuilder<'_> {
-        ReplayBuilder { graph: self, args: Vec::new(), priority: Priority::Normal }
+        ReplayBuilder {
+            graph: self,
+            args: Vec::new(),
+            priority: Priority::Normal,
+            is_observed: true,
+        }
     }
 }
 
@@ -62,6 +68,13 @@ impl<'a> ReplayBuilder<'a> {
     /// Sets the priority of all its jobs.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.priority = priority;
+        self
+    }
+
+    /// For a caller that times the whole call: with `false`, no job is timed and no trial runs in it.
+    #[doc(hidden)]
+    pub fn observed(mut self, is_observed: bool) -> Self {
+        self.is_observed = is_observed;
         self
     }
 
@@ -97,6 +110,7 @@ impl<'a> ReplayBuilder<'a> {
             numbers: Vec::with_capacity(program.jobs.len()),
             groups: Vec::new(),
             priority: self.priority,
+            is_observed: self.is_observed,
             device: OnceLock::new(),
             failure: OnceLock::new(),
         };

@@ -52,6 +52,13 @@ const CHAIN: Case = Case(&[7, 13], "mul+silu+add+scale", |it, x| {
     Ok(vec![out(it.0.job("scale").arg("x", &sum).arg("factor", -1.5))?, product])
 });
 
+/// Its second job splits an axis, and reads a view that cannot be joined again.
+const SPLIT_AXIS: Case = Case(&[5, 6], "silu+mul+relu", |it, x| {
+    let halves = it.unary("silu", x)?.reshape([5, 2, 3])?;
+    let product = it.binary("mul", &halves, &it.constant(&[2, 1], 1)?)?;
+    Ok(vec![it.unary("relu", &product.reshape([5, 6])?)?])
+});
+
 const AROUND_A_NORM: Case = Case(&[5, 44], "add+rms_norm+mul", |it, x| {
     let sum = it.binary("add", x, &it.constant(&[5, 44], 1)?)?;
     Ok(vec![it.binary("mul", &it.norm("rms_norm", &sum)?, &it.constant(&[5, 1], 4)?)?, sum])
@@ -158,6 +165,12 @@ fn a_chain_of_formulas_with_views_and_broadcasts() {
         CHAIN.assert_fused("cpu", dtype, None);
     }
     CHAIN.assert_fused_on_gpus(None);
+}
+
+#[test]
+fn a_chain_in_which_one_job_splits_an_axis() {
+    SPLIT_AXIS.assert_fused("cpu", DType::F32, None);
+    SPLIT_AXIS.assert_fused_on_gpus(None);
 }
 
 #[test]

@@ -89,6 +89,43 @@ fn a_cache_grows_without_recording_again_and_no_result_is_overwritten() {
 }
 
 #[test]
+fn jobs_that_differ_only_in_their_views_each_read_their_own() {
+    for rt in frozen_on_each() {
+        let values = [1, 2].map(|seed| signed(3 * 8, seed));
+        let [x, y] = values.each_ref().map(|it| rt.tensor([3, 8], it).unwrap());
+        let recording = rt.record("views").unwrap();
+        let inputs = [("x", &x), ("y", &y)].map(|(name, it)| recording.tensor(name, it).unwrap());
+        let places = [(0, 0), (1, 0), (1, 3), (0, 3)];
+        let results = places.map(|(input, start)| {
+            let view = inputs[input].slice(1, start..start + 5).unwrap();
+            out(rt.job("scale").arg("x", &view).arg("factor", 2.0)).unwrap()
+        });
+        let names = ["a", "b", "c", "d"];
+        let graph = recording.finish(&Vec::from_iter(names.into_iter().zip(&results))).unwrap();
+        let outputs = graph.replay().arg("x", &y).arg("y", &x).call().unwrap();
+        for (name, (input, start)) in names.into_iter().zip(places) {
+            let rows = values[1 - input].chunks(8).flat_map(|row| &row[start..start + 5]);
+            let got = outputs.tensor(name).unwrap().read::<f32>().unwrap();
+            assert_eq!(got, Vec::from_iter(rows.map(|it| 2.0 * it)), "{name}");
+        }
+    }
+}
+
+#[test]
+fn no_job_of_an_unobserved_replay_is_timed() {
+    let rt = on("cpu").build().unwrap();
+    let x = rt.tensor([999], &signed(999, 1)).unwrap();
+    let graph = record(&rt, &x, |x, _| out(rt.job("relu").arg("x", x))).unwrap();
+    let samples_after = |is_observed| {
+        let replay = graph.replay().observed(is_observed).arg("x", &x).arg("n", 1);
+        replay.call().unwrap().job().wait().unwrap();
+        graph.explain().unwrap()[0].selection.chosen.samples
+    };
+    assert!((0..20).all(|_| samples_after(false) == 0));
+    until("a job is timed", || samples_after(true) > 0);
+}
+
+#[test]
 fn temporaries_share_their_memory() {
     assert_shares(|x, _| Ok(x.clone()));
     assert_shares(|x, rows| x.narrow(0, 0, rows));

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use super::resize::{SMALL_BYTES, SMALL_FLOPS, TILE_MODULUS, approach, is_small};
 use super::verdict::OrVerdict;
 use super::verifier::Verifier;
+use crate::device::link::trial_transfer_seconds;
 use crate::kernel::Problem;
 use crate::message::ComparisonSpec;
 
@@ -139,7 +140,10 @@ impl Verifier {
             Some(ComparisonSpec { candidate, reference, ..comparison.clone() })
         };
         let nearest = approach(shape(comparison), target, |problem| at(problem).is_some());
-        at(&nearest).filter(|comparison| is_small(shape(comparison)))
+        // Under a frame's slack, even a small shape's transfers may take too long.
+        let bytes = nearest.bytes();
+        let fits = bytes <= SMALL_BYTES / 4 || 2.0 * trial_transfer_seconds(bytes) <= self.limit;
+        if fits && is_small(&nearest) { at(&nearest) } else { None }
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Replay {
     pub numbers: Vec<usize>,
     pub groups: Vec<Group>,
     pub priority: Priority,
+    /// Whether the selector may time its jobs, and run trials on them.
+    pub is_observed: bool,
     /// Where its first task was placed.
     pub device: OnceLock<DeviceId>,
     /// The error of the first of its tasks to fail.

@@ -27,6 +27,9 @@ impl ShippedSearch {
     }
 }
 
+/// A shape that is further off, by a factor of 20 along one axis, wants other variants.
+const MAX_DISTANCE: f32 = 3.0;
+
 /// A kernel's search at the nearest shape, in the problem's type.
 pub(super) fn nearest(
     searches: &[ShippedSearch],
@@ -40,6 +43,9 @@ pub(super) fn nearest(
         .iter()
         .filter(|it| (&*it.operation, &*it.kernel, &*it.dtype, it.extents.len()) == own);
     let distance = |search: &ShippedSearch| shape_distance(&search.extents, &extents);
-    let ranking = fitting.min_by(|a, b| distance(a).total_cmp(&distance(b)))?.ranking(template);
+    let ranking = fitting
+        .filter(|it| distance(it) <= MAX_DISTANCE)
+        .min_by(|a, b| distance(a).total_cmp(&distance(b)))?
+        .ranking(template);
     if ranking.is_empty() { None } else { Some(ranking) }
 }

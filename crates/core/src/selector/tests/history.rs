@@ -222,6 +222,7 @@ fn the_shipped_search_is_the_nearest_of_that_kernel_and_type_without_its_lost_va
     let (template, problem) = (rt.implementations.kernels[0].template(), problem(&rt, 1000));
     assert_eq!(shipped::nearest(&all, template, &problem), Some(vec![Point(2), Point(13)]));
     assert_eq!(shipped::nearest(&all[2..], template, &problem), None);
+    assert_eq!(shipped::nearest(&all[..1], template, &problem), None, "it is too far off");
 }
 
 #[test]

@@ -90,6 +90,9 @@ impl Cuts {
         now: Duration,
         mut has_trial: impl FnMut(&Route, Duration) -> bool,
     ) -> Option<usize> {
+        if !replay.is_observed {
+            return None;
+        }
         if self.latest.is_some_and(|latest| self.work.max(now.saturating_sub(latest)) < CUT_PERIOD)
         {
             self.work += replay.jobs.iter().map(|job| job.route.plan()[0].predicted).sum();

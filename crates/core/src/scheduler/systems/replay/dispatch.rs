@@ -18,6 +18,9 @@ const SAMPLING_PERIOD: Duration = Duration::from_millis(20);
 /// In half of the replays, a group is counted in place of its jobs. So both learn, and the same time
 /// does not earn twice for trials.
 pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: &mut Device, now: Duration) {
+    if !segment.replay.is_observed {
+        return;
+    }
     let puts_off = !device.is_host() && now < device.queue.next_sampled_replay;
     if !puts_off && segment.range.end == segment.replay.jobs.len() {
         device.queue.next_sampled_replay = now + SAMPLING_PERIOD;
@@ -57,7 +60,8 @@ pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: &mut Device, now:
 /// The jobs whose inputs are ready when a segment begins, so that a trial can run on them.
 pub fn first_jobs<W>(segment: &Segment<W>) -> impl Iterator<Item = &Arc<JobSpec>> {
     let groups = segment.groups().filter(|group| group.jobs.start == segment.range.start);
-    groups.map(|group| &group.spec).chain(segment.jobs().first())
+    let jobs = groups.map(|group| &group.spec).chain(segment.jobs().first());
+    jobs.filter(|_| segment.replay.is_observed)
 }
 
 /// An order for each job. While a trace is recorded, all are timed.
