@@ -101,19 +101,19 @@ pub struct Graph {
 impl Graph {
     /// The inputs and the outputs are in the order that they were recorded in. An input may be a
     /// plain tensor of torch's.
-    #[pyo3(signature = (runtime, inputs, options, is_observed = true))]
+    #[pyo3(signature = (runtime, inputs, options, weight = 1))]
     fn replay(
         &self,
         py: Python,
         runtime: &Runtime,
         inputs: Vec<Bound<PyAny>>,
         options: &Options,
-        is_observed: bool,
+        weight: u32,
     ) -> PyResult<Vec<Tensor>> {
         let (graph, mut borrowed) = (self.graph.get()?, Borrowed::default());
         let imports = inputs.iter().map(|given| runtime.import(given, &mut borrowed));
         let imports = imports.collect::<PyResult<Vec<_>>>()?;
-        let mut replay = graph.replay().priority(options.priority).observed(is_observed);
+        let mut replay = graph.replay().priority(options.priority).weight(weight);
         for ((name, given), import) in self.inputs.iter().zip(&inputs).zip(&imports) {
             replay = match import {
                 Some(tensor) => replay.arg(name, tensor),

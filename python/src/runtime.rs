@@ -226,6 +226,10 @@ impl Runtime {
         self.0.get()?.selector(&problem, device).map(Selector::from).map_err(raise)
     }
 
+    fn budget(&self) -> PyResult<f64> {
+        Ok(self.0.get()?.budget())
+    }
+
     fn max_trial(&self) -> PyResult<f64> {
         Ok(self.0.get()?.max_trial().as_secs_f64())
     }

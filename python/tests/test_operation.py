@@ -292,12 +292,14 @@ def test_lengths_that_never_repeat_share_plans(cpu):
     assert sums.explain(x).chosen.standing == "proven"
 
 
-def test_a_winner_that_raises_is_rejected_and_the_reference_takes_the_call(cpu):
+@pytest.mark.parametrize("error", [AssertionError, ky._native.BadIndexError])
+def test_a_winner_that_raises_is_rejected_and_the_reference_takes_the_call(cpu, error):
     sums, x = ky.operation(slow_row_sums, runtime=cpu), array(37, 301)
 
     @sums.candidate
     def unlucky(x):
-        assert x[0, 0] != 13, "thirteen"
+        if x[0, 0] == 13:
+            raise error("thirteen")
         return row_sums(x)
 
     assert sums.tune(x).chosen.kernel == "unlucky"

@@ -117,6 +117,14 @@ def test_an_idiom_is_held_to_the_nodes_that_spell_it(rt, monkeypatch):
     assert "on generated operands" in rejection()
 
 
+def test_a_norm_whose_weight_is_a_number_is_no_idiom(rt):
+    def norm(x):
+        return torch.mul(2.0, x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+    x = torch.randn(3, 13)
+    assert_close(tuned(norm, rt, x)(x), norm(x))
+
+
 def test_images_with_their_channels_last_are_never_transposed(rt, recorded):
     model = nn.Sequential(
         *(nn.Conv2d(3, 6, (3, 2), (1, 2), 1), nn.BatchNorm2d(6), nn.SiLU()),

@@ -189,6 +189,12 @@ impl Runtime {
         self.core.driver.send([Event::Frame]);
     }
 
+    /// The setting `selector.budget`.
+    #[doc(hidden)]
+    pub fn budget(&self) -> f64 {
+        self.core.context.settings.budget
+    }
+
     /// The setting `selector.max_trial`.
     #[doc(hidden)]
     pub fn max_trial(&self) -> Duration {

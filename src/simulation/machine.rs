@@ -210,7 +210,7 @@ impl Machine {
             numbers,
             groups,
             priority,
-            is_observed: true,
+            weight: 1,
             device,
             failure,
         };

@@ -1,8 +1,9 @@
 //! Holds back the runs of a batch, so that the API can enqueue them as one launch.
 
-use std::sync::Arc;
+use std::mem::take;
 
 use kernelyard_core::message::{Done, Order, TaskId};
+use kernelyard_shader::EncodedRun;
 
 use super::api::{Api, Command};
 use super::encode::Encoded;
@@ -12,7 +13,7 @@ use super::stream::Step;
 pub(crate) struct Batch<A: Api> {
     /// The place of the first run that is held, or of the next order if none is.
     place: usize,
-    runs: Vec<(TaskId, Arc<[Command<A>]>)>,
+    runs: Vec<(TaskId, EncodedRun<Command<A>>)>,
 }
 
 impl<A: Api> Batch<A> {
@@ -22,15 +23,20 @@ impl<A: Api> Batch<A> {
 }
 
 impl<A: Api> Gpu<A> {
-    /// Holds an order back, if it is in a batch and is nothing but its kernel's work. Otherwise it
+    /// Holds an order back, if it is in a batch and the host need not read its flags. Otherwise it
     /// enqueues all that is held, so that the order can follow.
-    pub(crate) fn hold(&mut self, order: &Order, encoded: Option<&Encoded<'_, A>>) -> bool {
+    pub(crate) fn hold(&mut self, order: &Order, encoded: Option<&mut Encoded<'_, A>>) -> bool {
         let Some(batch) = &mut self.batch else { return false };
+        // Shared tensors often need copies, which stay where they are. Other copies are of views, and
+        // one that moved would cost the whole batch its graph.
+        let takes_copies = self.joined.is_some();
         if let Some(Encoded::Run(run, _)) = encoded
-            && (run.before.is_empty() && run.after.is_empty() && !run.may_set_flags)
-            && (self.memory.needs_clearing.is_empty() && !order.is_long())
+            && (takes_copies || (run.before.is_empty() && run.after.is_empty()))
+            && (!run.may_set_flags && self.memory.needs_clearing.is_empty() && !order.is_long())
         {
-            batch.runs.push((order.task, run.work.clone()));
+            let (before, after) = (take(&mut run.before), take(&mut run.after));
+            let run = EncodedRun { before, work: run.work.clone(), after, may_set_flags: false };
+            batch.runs.push((order.task, run));
             return true;
         }
         self.release(1);
@@ -42,11 +48,13 @@ impl<A: Api> Gpu<A> {
         let Some(batch) = &mut self.batch else { return };
         let next = Batch::new(batch.place + batch.runs.len() + skipped);
         let Batch { place, runs } = std::mem::replace(batch, next);
-        let commands = Vec::from_iter(runs.iter().flat_map(|(_, work)| work.iter()));
+        let commands = Vec::from_iter(runs.iter().flat_map(|(_, run)| stages(run)).flatten());
         // SAFETY: as in `send`, since these are the commands of runs.
         let is_enqueued = unsafe { self.api.enqueue_again(place, &commands) };
-        for (task, work) in &runs {
-            let result = if is_enqueued { Ok(()) } else { self.send(work, &mut Timer::Off) };
+        for (task, run) in &runs {
+            let send = |commands| self.send(commands, &mut Timer::Off);
+            let result =
+                if is_enqueued { Ok(()) } else { stages(run).into_iter().try_for_each(send) };
             if result.is_err() {
                 self.record_failure();
             }
@@ -54,4 +62,8 @@ impl<A: Api> Gpu<A> {
             self.stream.push(Step::Report(Done::untimed(*task, result), None));
         }
     }
+}
+
+fn stages<C>(run: &EncodedRun<C>) -> [&[C]; 3] {
+    [&run.before, &run.work, &run.after]
 }

@@ -171,8 +171,8 @@ impl<A: Api> Device for Gpu<A> {
             self.stream.fence().map_err(lost)?;
         }
         let started = if order.timed { Some(Instant::now()) } else { None };
-        let encoded = self.encode(&order);
-        if self.hold(&order, encoded.as_ref().ok()) {
+        let mut encoded = self.encode(&order);
+        if self.hold(&order, encoded.as_mut().ok()) {
             self.memory.end_order();
             return Ok(None);
         }

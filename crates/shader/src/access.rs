@@ -16,30 +16,29 @@ use kernelyard_core::kernel::source::{BindingContext, Use};
 pub struct Effect {
     /// The first read that is sure to come before any store.
     early_read: Option<Span>,
+    /// Whether any read may come before every store.
+    pub may_read_first: bool,
     pub stores: bool,
 }
 
 impl Effect {
-    pub const STORE: Self = Self { early_read: None, stores: true };
+    pub const STORE: Self = Self { early_read: None, may_read_first: false, stores: true };
 
     pub fn read(span: Span) -> Self {
-        Self { early_read: Some(span), stores: false }
-    }
-
-    pub fn reads_first(self) -> bool {
-        self.early_read.is_some()
+        Self { early_read: Some(span), may_read_first: true, stores: false }
     }
 
     pub fn then(self, next: Self) -> Self {
         let early_read =
             if self.stores { self.early_read } else { self.early_read.or(next.early_read) };
-        Self { early_read, stores: self.stores || next.stores }
+        let may_read_first = self.may_read_first || (!self.stores && next.may_read_first);
+        Self { early_read, may_read_first, stores: self.stores || next.stores }
     }
 
     /// For the parts of a loop. A store late in the body still precedes the next iteration's reads.
     pub fn in_any_order(parts: impl IntoIterator<Item = Self>) -> Self {
         let all = parts.into_iter().fold(Self::default(), Self::then);
-        if all.stores { Self::STORE } else { all }
+        if all.stores { Self { early_read: None, ..all } } else { all }
     }
 
     /// For the arms of a branch. Threads may take different arms, so a store in one arm may precede
@@ -47,7 +46,8 @@ impl Effect {
     pub fn of_branches(branches: impl IntoIterator<Item = Self>) -> Self {
         let mut effects = Vec::from_iter(branches);
         effects.sort_by_key(|effect| effect.early_read.is_some());
-        effects.into_iter().fold(Self::default(), Self::then)
+        let may_read_first = effects.iter().any(|effect| effect.may_read_first);
+        Self { may_read_first, ..effects.into_iter().fold(Self::default(), Self::then) }
     }
 }
 

@@ -58,9 +58,9 @@ class Problem:
             self.usual = launch.id, call, variant.bindings + signature.reference.bindings
 
         try:
-            if launch.is_timed and may_learn:
+            if launch.is_timed and may_learn and (timed := signature.timed(call)):
                 self._timer = self._timer or JobTimer(signature)
-                return self._timer.run(launch, call, args, kwargs)
+                return self._timer.run(launch, timed, args, kwargs)
             result = call(*args, **kwargs)
         except Exception as error:
             return self.recover(error, launch.id, call, args, kwargs)
@@ -76,8 +76,7 @@ class Problem:
             raise error
         # Written arguments may be half changed, so then the call cannot be made again.
         result = reference(*args, **kwargs) if self.signature.is_repeatable else None
-        # A GPU reports it only at a later call, which the reference may well get through.
-        if isinstance(error, _native.BadIndexError):
+        if self.signature.is_callers_fault(error):
             raise error
         launch = self.choose(NO_VARIANT)
         if launch is not None and launch.id == served:
@@ -109,7 +108,9 @@ class Problem:
         self, launch: _native.Launch, variant: Variant, args: Any, kwargs: Any
     ) -> None:
         first = self._first_run(variant, True, args, kwargs)
-        if first is None or (trial := self.selector.take_trial(launch)) is None:
+        if first is None or (first.failure is None and self.signature.puts_off_trial(args)):
+            return
+        if (trial := self.selector.take_trial(launch)) is None:
             return
         signature, runner = self.signature, self._runner((args, kwargs))
         if not trial.is_timing:

@@ -111,6 +111,18 @@ class Registration(ABC):
         """False once any of its code has been edited."""
         return True
 
+    def timed(self, call: Callable[..., Any]) -> Callable[..., Any] | None:
+        """What serves in place of `call` when the selector wants a time. `None` gives it none."""
+        return call
+
+    def is_callers_fault(self, error: Exception) -> bool:
+        """Whether a candidate is blameless for an error that the reference has not raised."""
+        return False
+
+    def puts_off_trial(self, args: Any) -> bool:
+        """Whether a candidate that has run is still to be left alone, at a call with `args`."""
+        return False
+
     @abstractmethod
     def compile_key(self, variant: Variant, sizes: Sequence[int]) -> Hashable:
         """Equal for sizes at which a variant should need no other compile."""
@@ -157,9 +169,6 @@ class Runner(ABC):
     @abstractmethod
     def run(self, variant: Variant, sizes: tuple[int, ...], data: Any) -> tuple[float, list[Array]]:
         """Returns the time, and a buffer for each output that is compared."""
-
-    def warm_up(self, variant: Variant, data: Any) -> None:  # noqa: B027
-        """After a variant's first run, brings it to the speed at which it would serve."""
 
     def is_inspection_charged(self) -> bool:
         """Whether the budget pays for `inspect`."""

@@ -111,7 +111,6 @@ class Trials:
                         output[...] = 0
                     self._distances([expected, outputs])
                     signature.has_compared = True
-                runner.warm_up(variant, data)
                 first.seconds = runner.time(variant, self._sizes, data, 1)[0]
             except Failure as failure:
                 first.failure = str(failure)

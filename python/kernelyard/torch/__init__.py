@@ -18,6 +18,7 @@ as torch runs it. Its candidate runs parts of it as kernelyard's graphs, with to
 | `_variation` | Other valid arguments, made from a call's. |
 | `_inspection` | Compares each step with torch's, on the same operands. |
 | `_turns` | Keeps calls and trials on the CPU out of each other's way. |
+| `_practice` | Lets the candidate's kernels learn before it serves. |
 | `_trials` | The operation as the runtime has it, and its trials' runs. |
 | `_report` | What `explain` returns. |
 | `_compiled` | Serves a graph's calls. |

@@ -164,4 +164,9 @@ class CompiledGraph(TorchGraph):
         make_call()
         await_compile(min(_deadline.get() - time.monotonic(), MAX_RECORDING_SECONDS))
         if problem.explain().searching:
-            tune_problem(problem, make_call, _deadline.get())
+            assert isinstance(problem.signature, GraphOperation)
+            problem.signature.practice.is_hurried = True
+            try:
+                tune_problem(problem, make_call, _deadline.get())
+            finally:
+                problem.signature.practice.is_hurried = False

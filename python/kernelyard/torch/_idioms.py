@@ -42,6 +42,8 @@ def _rms_norm_arguments(node: Node, shapes: Shapes) -> list[Any] | None:
     base, exponent = _arguments(squares, aten.pow.Tensor_Scalar, 2)
     if (base, exponent, axes, keeps_axis, type(eps)) != (wide, 2, [-1], True, float):
         return None
+    if not isinstance(weight, Node):
+        return None
     x = _before_cast(wide)
     types = {getattr(it.meta["val"], "dtype", None) for it in (x, weight, scaled)}
     is_plain = len(types) == 1 and wide.meta["val"].dtype == torch.float32

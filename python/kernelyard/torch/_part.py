@@ -21,8 +21,8 @@ from ._step import Step, nested
 # The sizes for which a part remembers the values of its expressions.
 MAX_REMEMBERED = 1024
 
-is_observed: ContextVar[bool] = ContextVar("is_observed", default=True)
-"""Whether the runtime may time a replay's jobs, and run trials on them."""
+replay_weight: ContextVar[int] = ContextVar("replay_weight", default=1)
+"""The calls that a replay counts as. At 0, the runtime times no job and runs no trial in it."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Part:
                 ]
                 recordings[self] = recording.finish(named)
         results = recordings[self].replay(
-            handle, [*given, *scalars], runtime._options, is_observed.get()
+            handle, [*given, *scalars], runtime._options, replay_weight.get()
         )
         return [torch.from_dlpack(Tensor(it, handle)) for it in results]
 

@@ -24,7 +24,7 @@ from .._runtime import Runtime
 from .._version import Version
 from ._lowering import require
 from ._mappings import DECOMPOSED
-from ._part import Part, Target, is_observed
+from ._part import Part, Target, replay_weight
 from ._partition import Partition
 from ._shapes import Shapes
 from ._step import is_update, nested
@@ -94,12 +94,15 @@ class Program:
             _weights.reset(token)
 
     def unobserved(self, weights: Weights, args: Sequence[Any]) -> Any:
-        """For a trial. What the runtime does to learn would spoil the time of a rare run."""
-        token = is_observed.set(False)
+        """For a run that is timed whole, since what the runtime does to learn would spoil that."""
+        return self.standing_for(0, weights, args)
+
+    def standing_for(self, calls: int, weights: Weights, args: Sequence[Any]) -> Any:
+        token = replay_weight.set(calls)
         try:
             return self(weights, args)
         finally:
-            is_observed.reset(token)
+            replay_weight.reset(token)
 
     def writable(self, args: Sequence[Any]) -> list[Any]:
         """The same arguments, with copies of those that a call changes."""

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Hashable, Sequence
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from .._operation.registration import (
 from .._operation.timing import attempt, timed_run
 from .._operation.torch_device import TYPE_NAMES, device_at
 from ._inspection import Inspection
+from ._practice import Practice
 from ._program import Program, Weights, copied, memory_of
 from ._shapes import Sizes
 from ._turns import turn
@@ -39,8 +40,8 @@ MAX_FLIPPED = 0.02
 # The elements of each weight that are watched for a change that its version does not count.
 WATCHED = 8
 
-# On a GPU, each kernel's first jobs are timed one by one, which makes a replay ten times as slow.
-WARM_UP_RUNS = 24
+# On a GPU, at most one call in so many is timed whole. Its kernels learn from the others.
+CALLS_PER_TIMED = 4
 
 Arguments = Sequence[Any]
 
@@ -76,6 +77,7 @@ class GraphOperation(Registration):
         self.is_repeatable = not program.partition.updates
         self.reference = Variant(lambda _, args: reference(*args), [], True, True)
         self._candidate = Variant(program.unobserved, [], variation.is_possible, False)
+        self.practice, self._turns = Practice(self, program), cycle(range(CALLS_PER_TIMED))
 
         written = [program.inputs[at].meta["val"] for at in program.written]
         groups: dict[str, list[int]] = {}
@@ -110,7 +112,21 @@ class GraphOperation(Registration):
 
     def serving(self, variant: Variant, sizes: Sequence[int]) -> Callable[..., Any]:
         self.has_served = True
+        self.practice.end()
         return self.device.serving(self.program)
+
+    def timed(self, call: Callable[..., Any]) -> Callable[..., Any] | None:
+        if call is self.reference.call or not self.device.is_asynchronous:
+            return call
+        return None if next(self._turns) else self.device.serving(self.program.unobserved)
+
+    def is_callers_fault(self, error: Exception) -> bool:
+        """A GPU reports a bad index at a later call, which the reference may well get through."""
+        is_untested = self.device.is_asynchronous or not self.is_repeatable
+        return is_untested and isinstance(error, _native.BadIndexError)
+
+    def puts_off_trial(self, args: Any) -> bool:
+        return self.practice.goes_on(*args)
 
     def _bind(self, name: str, version: str, labels: dict[str, Any]) -> Variant | None:
         return self.reference if name == REFERENCE else self._candidate
@@ -203,12 +219,6 @@ class GraphRunner(Runner):
         if sizes == self._sizes:
             self._outputs[variant] = buffers
         return device.seconds(start, end), buffers
-
-    def warm_up(self, variant: Variant, data: list[Arguments]) -> None:
-        for _ in range(WARM_UP_RUNS if self._device.is_asynchronous else 0):
-            call = self._weights, self._program.writable(data[0])
-            attempt(self._device, self._program, call, {})
-            self._device.wait(self._device.mark())
 
     def is_inspection_charged(self) -> bool:
         """A GPU's proof is made once, as a compile is. Its debt would delay the takeover."""

@@ -22,7 +22,7 @@ pub struct ReplayBuilder<'a> {
     graph: &'a Graph,
     args: Vec<(&'a str, Argument<'a>)>,
     priority: Priority,
-    is_observed: bool,
+    weight: u32,
 }
 
 /// What the latest calls leave for the next.
@@ -49,12 +49,7 @@ impl Latest {
 impl Graph {
     /// Begins a call. Any mistake in it is reported when it is submitted.
     pub fn replay(&self) -> ReplayBuilder<'_> {
-        ReplayBuilder {
-            graph: self,
-            args: Vec::new(),
-            priority: Priority::Normal,
-            is_observed: true,
-        }
+        ReplayBuilder { graph: self, args: Vec::new(), priority: Priority::Normal, weight: 1 }
     }
 }
 
@@ -71,10 +66,11 @@ impl<'a> ReplayBuilder<'a> {
         self
     }
 
-    /// For a caller that times the whole call: with `false`, no job is timed and no trial runs in it.
+    /// Sets how many calls it counts as, for what its jobs earn. At 0, no job is timed and no trial
+    /// runs in it, which suits a caller that times the whole call.
     #[doc(hidden)]
-    pub fn observed(mut self, is_observed: bool) -> Self {
-        self.is_observed = is_observed;
+    pub fn weight(mut self, calls: u32) -> Self {
+        self.weight = calls;
         self
     }
 
@@ -110,7 +106,7 @@ impl<'a> ReplayBuilder<'a> {
             numbers: Vec::with_capacity(program.jobs.len()),
             groups: Vec::new(),
             priority: self.priority,
-            is_observed: self.is_observed,
+            weight: self.weight,
             device: OnceLock::new(),
             failure: OnceLock::new(),
         };

@@ -112,17 +112,17 @@ fn jobs_that_differ_only_in_their_views_each_read_their_own() {
 }
 
 #[test]
-fn no_job_of_an_unobserved_replay_is_timed() {
+fn no_job_of_a_replay_without_weight_is_timed() {
     let rt = on("cpu").build().unwrap();
     let x = rt.tensor([999], &signed(999, 1)).unwrap();
     let graph = record(&rt, &x, |x, _| out(rt.job("relu").arg("x", x))).unwrap();
-    let samples_after = |is_observed| {
-        let replay = graph.replay().observed(is_observed).arg("x", &x).arg("n", 1);
+    let samples_after = |weight| {
+        let replay = graph.replay().weight(weight).arg("x", &x).arg("n", 1);
         replay.call().unwrap().job().wait().unwrap();
         graph.explain().unwrap()[0].selection.chosen.samples
     };
-    assert!((0..20).all(|_| samples_after(false) == 0));
-    until("a job is timed", || samples_after(true) > 0);
+    assert!((0..20).all(|_| samples_after(0) == 0));
+    until("a job is timed", || samples_after(1) > 0);
 }
 
 #[test]

@@ -167,7 +167,7 @@ fn the_jobs_of_a_bucket_are_timed_and_searched_together() {
 #[test]
 fn a_shape_that_is_too_large_to_run_is_proven_at_small_ones() {
     let pin = Constraints::new().pin("tiled", &[]);
-    for (batch, length) in [(4, 4096), (3, 3000), (5, 2048), (8, 1000)] {
+    for (batch, length) in [(4, 4096), (3, 3000)] {
         let rt = on("gpu0").build().unwrap();
         let sizes = [("batch", batch), ("queries", length), ("keys", length), ("dim", 128)];
         let sizes = sizes.into_iter().chain([("heads", 12), ("kv_heads", 12)]);

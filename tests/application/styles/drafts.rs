@@ -87,3 +87,20 @@ fn a_draft_has_textures_samplers_structs_vectors_and_a_pass_for_each_entry_point
     assert_has(&drafted("paint.wgsl", shader).1, &expected);
     assert_has(&message(KernelFile::draft("absent.wgsl")), &["absent.wgsl"]);
 }
+
+#[test]
+fn a_buffer_that_a_loop_or_a_branch_updates_is_read_and_written() {
+    for (body, access) in [
+        ("for (var i = 0; i < 2; i++) { a[id.x] += 1.0; }", "read_write"),
+        ("if id.x == 0 { a[0] = 1.0; } else { a[id.x] *= 2.0; }", "read_write"),
+        ("a[id.x] = 0.0; for (var i = 0; i < 2; i++) { a[id.x] += 1.0; }", "write"),
+    ] {
+        let shader = format!(
+            "@group(0) @binding(0) var<storage, read_write> a: array<f32>;
+            @compute @workgroup_size(1) fn main(@builtin(global_invocation_id) id: vec3u) {{
+                {body}
+            }}"
+        );
+        assert_has(&drafted("step.wgsl", &shader).1, &[&format!("access = \"{access}\"")]);
+    }
+}

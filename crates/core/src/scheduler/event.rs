@@ -48,8 +48,8 @@ pub struct Replay {
     pub numbers: Vec<usize>,
     pub groups: Vec<Group>,
     pub priority: Priority,
-    /// Whether the selector may time its jobs, and run trials on them.
-    pub is_observed: bool,
+    /// The calls that it counts as for the selector. At 0, no job is timed and no trial runs in it.
+    pub weight: u32,
     /// Where its first task was placed.
     pub device: OnceLock<DeviceId>,
     /// The error of the first of its tasks to fail.

@@ -209,7 +209,8 @@ fn describe(command: &Command<Cuda>, to: &mut Vec<u8>) -> Result<()> {
         Command::Fill(slice, Pattern::Word(word)) => {
             add(&[2, start(slice), slice.bytes.len() as u64, (*word).into()])
         }
-        _ => return Err(Error::device("it has a copy")),
+        Command::Copy { from, to } => add(&[3, start(from), start(to), to.bytes.len() as u64]),
+        _ => return Err(Error::device("it has a transfer or constants")),
     }
     Ok(())
 }

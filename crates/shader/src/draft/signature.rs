@@ -114,12 +114,15 @@ impl Signature {
         if name != key {
             self.bind.insert(key.into(), format!("{name:?}"));
         }
-        let mut access = match (effect.stores, effect.reads_first()) {
+        let mut access = match (effect.stores, effect.may_read_first) {
             (false, _) => "read",
             (true, false) => "write",
             (true, true) => "read_write",
         };
         let (mut dimensions, mut keys, mut todo) = (Vec::new(), String::new(), "its shape");
+        if access == "write" {
+            todo = "its shape, and `read_write` if only a part is written";
+        }
         let (ty, fixed) = match module.types[declared.ty].inner {
             TypeInner::Sampler { .. } => {
                 let keys = "type = \"sampler\", filter = \"linear\", address = \"clamp_to_edge\"";

@@ -90,7 +90,7 @@ impl Cuts {
         now: Duration,
         mut has_trial: impl FnMut(&Route, Duration) -> bool,
     ) -> Option<usize> {
-        if !replay.is_observed {
+        if replay.weight == 0 {
             return None;
         }
         if self.latest.is_some_and(|latest| self.work.max(now.saturating_sub(latest)) < CUT_PERIOD)

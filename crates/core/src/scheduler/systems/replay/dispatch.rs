@@ -18,7 +18,7 @@ const SAMPLING_PERIOD: Duration = Duration::from_millis(20);
 /// In half of the replays, a group is counted in place of its jobs. So both learn, and the same time
 /// does not earn twice for trials.
 pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: &mut Device, now: Duration) {
-    if !segment.replay.is_observed {
+    if segment.replay.weight == 0 {
         return;
     }
     let puts_off = !device.is_host() && now < device.queue.next_sampled_replay;
@@ -61,7 +61,7 @@ pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: &mut Device, now:
 pub fn first_jobs<W>(segment: &Segment<W>) -> impl Iterator<Item = &Arc<JobSpec>> {
     let groups = segment.groups().filter(|group| group.jobs.start == segment.range.start);
     let jobs = groups.map(|group| &group.spec).chain(segment.jobs().first());
-    jobs.filter(|_| segment.replay.is_observed)
+    jobs.filter(|_| segment.replay.weight > 0)
 }
 
 /// An order for each job. While a trace is recorded, all are timed.

@@ -58,7 +58,8 @@ pub fn reply<W>(segment: Segment<W>, done: Done, commands: &mut Commands<W>) {
             for PendingSample { spec, choice, jobs, weight } in samples {
                 match jobs.map(time_of).sum::<Option<Duration>>() {
                     Some(time) => {
-                        let sample = Sample { replay_on_cpu, ..choice.sample(time, weight) };
+                        let jobs = weight.saturating_mul(replay.weight);
+                        let sample = Sample { replay_on_cpu, ..choice.sample(time, jobs) };
                         commands.push(Command::Sample(sample));
                     }
                     None => spec.route.tuned().restore_untimed(choice.device, weight),
