@@ -8,6 +8,7 @@ from ._graph import Graph
 from ._job import Job
 from ._log import QuarantineWarning
 from ._native import (
+    BadIndexError,
     CallError,
     CancelledError,
     ConfigError,
@@ -29,6 +30,7 @@ from ._symbol import Symbol
 from ._tensor import Tensor
 
 __all__ = [
+    "BadIndexError",
     "CallError",
     "CancelledError",
     "Candidate",

@@ -1,3 +1,4 @@
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,3 +103,13 @@ def test_submit_takes_only_its_own_runtimes_tensors(cpu, rt):
         cpu.submit("relu", x=rt.tensor(X), out=out)
     with pytest.raises(TypeError, match="relu: `x` .* ndarray"):
         cpu.submit("relu", x=X, out=out)
+
+
+def test_every_error_can_be_sent_to_another_process(cpu):
+    table, indices = np.zeros((1, 1), np.float32), np.array([5], np.int32)
+    with pytest.raises(ky.BadIndexError, match="holds 5") as caught:
+        cpu.call("gather", table=table, indices=indices).numpy()
+    kinds = [it for it in vars(ky._native).values() if isinstance(it, type)]
+    for error in [caught.value, *(it("why") for it in kinds if issubclass(it, ky.Error))]:
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy)) == (type(error), str(error))

@@ -292,7 +292,7 @@ def test_lengths_that_never_repeat_share_plans(cpu):
     assert sums.explain(x).chosen.standing == "proven"
 
 
-@pytest.mark.parametrize("error", [AssertionError, ky._native.BadIndexError])
+@pytest.mark.parametrize("error", [AssertionError, ky.BadIndexError])
 def test_a_winner_that_raises_is_rejected_and_the_reference_takes_the_call(cpu, error):
     sums, x = ky.operation(slow_row_sums, runtime=cpu), array(37, 301)
 
