@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::database::Database;
 use super::fault::{Fault, Outcome};
 use super::lock::{LOCK_TIMEOUT, WriteLock};
-use super::{json, sharing};
+use super::{json, nfs, sharing};
 use crate::error::Result;
 use crate::kernel::Fingerprint;
 
@@ -123,6 +123,7 @@ impl Form {
         const HEADER: &[u8; 16] = b"SQLite format 3\0";
         const MIN_BYTES: u64 = 512;
 
+        nfs::refresh(path);
         let metadata = match fs::metadata(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::Nothing),
             other => other?,
@@ -201,7 +202,7 @@ pub(super) fn write(lock: &WriteLock, is_database: bool, data: &ProfileData) -> 
     if is_database {
         Database::write(lock, |database| database.replace(data))
     } else {
-        Ok(json::write(&lock.path, data)?)
+        json::write(lock, data)
     }
 }
 

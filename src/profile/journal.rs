@@ -119,7 +119,7 @@ fn create(folder: &Path) -> io::Result<(PathBuf, File)> {
         process_token(),
         fastrand::u64(..)
     ));
-    let file = sharing::open_lock(&path)?;
+    let file = sharing::create(&path)?;
     file.try_lock()?;
     Ok((path, file))
 }

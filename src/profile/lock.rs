@@ -5,7 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::sharing;
+use super::fault::Outcome;
+use super::{nfs, sharing};
 
 /// A process that is stopped while it saves must not keep the others from ending.
 pub(super) const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
@@ -58,7 +59,7 @@ impl WriteLock {
                         "another process has kept it locked for {LOCK_TIMEOUT:?}"
                     )));
                 }
-                outcome => return Ok(outcome.map(|()| Self { file, path })?),
+                outcome => break outcome?,
             }
             std::thread::sleep(Duration::from_millis(1));
             let now = Stamp::of(&path);
@@ -66,6 +67,36 @@ impl WriteLock {
                 (stamp, changed) = (now, Instant::now());
             }
         }
+        nfs::refresh(&path);
+        Ok(Self { file, path })
+    }
+
+    /// Creates the profile, or a file beside it, where there is none or an empty one. `fill` gets it
+    /// under another name, so that nobody ever sees a part of it.
+    pub fn create<T>(
+        &self,
+        path: &Path,
+        fill: impl FnOnce(&File, &Path) -> Outcome<T>,
+    ) -> Outcome<T> {
+        let draft = beside(&self.path, ".new");
+        let _ = fs::remove_file(&draft);
+        let (file, empty) = (File::create_new(&draft)?, fs::metadata(path).ok());
+        match &empty {
+            Some(empty) => sharing::copy_access(&file, empty),
+            None => sharing::share(&file, path),
+        }
+        let finish = || {
+            let outcome = fill(&file, &draft)?;
+            file.sync_all()?;
+            drop(file);
+            match empty {
+                Some(_) => fs::rename(&draft, path)?,
+                None => nfs::rename_new(&draft, path)?,
+            }
+            let _ = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all());
+            Ok(outcome)
+        };
+        finish().inspect_err(|_| _ = fs::remove_file(&draft))
     }
 }
 

@@ -14,6 +14,7 @@ mod file;
 mod journal;
 mod json;
 mod lock;
+mod nfs;
 mod sharing;
 mod store;
 mod summary;

@@ -4,22 +4,39 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::path::Path;
 
-/// Opens a lock file, and creates it if it is missing.
+use super::lock::beside;
+
+/// Opens a lock file, and creates it if it is missing. It has its permissions before it has its
+/// name, so that no other user finds it read-only, even if this process is killed.
 pub(super) fn open_lock(path: &Path) -> io::Result<File> {
-    match File::create_new(path) {
-        Ok(file) => {
-            share(&file, path);
-            Ok(file)
-        }
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => open_to_lock(path),
-        Err(error) => Err(error),
+    match open_to_lock(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        outcome => return outcome,
     }
+    let draft = beside(path, &format!(".{:016x}", fastrand::u64(..)));
+    create(&draft)?;
+    // Some file systems have no links. A rename might replace a lock that is held.
+    let outcome = fs::hard_link(&draft, path).or_else(|_| create(path).map(drop));
+    let _ = fs::remove_file(&draft);
+    match outcome {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+        _ => open_to_lock(path),
+    }
+}
+
+/// Creates a file, and [`share`]s it.
+pub(super) fn create(path: &Path) -> io::Result<File> {
+    File::create_new(path).inspect(|file| share(file, path))
 }
 
 /// NFS only locks a file that is open for writing. Other file systems also lock a read-only one, so
 /// this falls back to that for another user's file.
 pub(super) fn open_to_lock(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).open(path).or_else(|_| File::open(path))
+    match File::options().read(true).write(true).open(path) {
+        // A file that was missing may be there by now, and would be opened read-only for no reason.
+        Err(error) if error.kind() != io::ErrorKind::NotFound => File::open(path),
+        outcome => outcome,
+    }
 }
 
 /// Whether a file's mode lets nobody write it. That is respected even by root.

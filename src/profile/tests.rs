@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::database::Database;
 use super::file::{self, Profile};
-use super::lock::LOCK_TIMEOUT;
+use super::lock::{LOCK_TIMEOUT, beside};
 use super::{NewsScope, OpenProfile, ProfileData};
 use crate::config::Config;
 use crate::kernel::{DeviceInfo, DeviceKind, Fingerprint, Problem, Value};
@@ -220,4 +220,30 @@ fn a_database_that_is_deleted_is_made_again_and_one_with_a_damaged_entry_is_not_
     assert!(rt.save_profile().unwrap_err().to_string().contains("cannot read the profile"));
     drop(rt);
     assert!(std::fs::read(&path).unwrap() == before);
+}
+
+/// To a client of NFS, a profile that another machine has just made may seem to be missing.
+#[test]
+fn a_new_profile_never_replaces_one_that_seemed_to_be_missing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("p.db");
+    let outcome = file::locked(&path, |lock| {
+        Database::write(lock, |_| Ok(std::fs::write(&path, "another machine's")?))
+    });
+    assert!(outcome.is_err());
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), "another machine's");
+    let mut names = Vec::from_iter(folder.path().read_dir().unwrap().map(|it| it.unwrap().path()));
+    names.sort();
+    assert_eq!(names, [path.clone(), beside(&path, ".lock")]);
+}
+
+/// A client of NFS that once saw it empty would not undo a write that was killed later.
+#[test]
+fn a_journal_is_never_empty() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("p.db");
+    with_shapes("device", 0..1).save(&path).unwrap();
+    let size = || Ok(beside(&path, "-journal").metadata()?.len());
+    assert!(file::locked(&path, |lock| Database::write(lock, |_| size())).unwrap() > 0);
+    assert!(size().unwrap() > 0);
 }

@@ -76,7 +76,7 @@ fn a_second_user_of_a_shared_folder_adds_to_its_profile() {
 }
 
 #[test]
-fn two_users_of_a_group_share_a_database_though_one_dies_inside_a_save() {
+fn two_users_of_a_group_share_a_profile_though_one_dies_inside_a_save() {
     let shell = Shell::new();
     let path = |name: &str| shell.0.path().join(name);
     // Only root can be another user.
@@ -88,8 +88,7 @@ fn two_users_of_a_group_share_a_database_though_one_dies_inside_a_save() {
     fs::copy(env!("CARGO_BIN_EXE_kernelyard"), path("kernelyard")).unwrap();
     // Each user has a group of their own, and the folder's as a second one.
     let run_as = |user: u32, limit: &str, line: &str| {
-        let script =
-            format!("ulimit -c 0 -f {limit}; exec ./kernelyard {line} --device cpu --profile p.db");
+        let script = format!("ulimit -c 0 -f {limit}; exec ./kernelyard {line} --device cpu");
         let mut command = Command::new("bash");
         command.args(["-c", &script]).current_dir(path(""));
         // SAFETY: a forked child may make these calls, and the pointer is to one group.
@@ -100,19 +99,27 @@ fn two_users_of_a_group_share_a_database_though_one_dies_inside_a_save() {
         // SAFETY: the closure neither allocates nor locks.
         unsafe { command.pre_exec(become_user) }.output().unwrap().status.code()
     };
-    assert_eq!(run_as(54_321, "unlimited", "tune relu n=5 --for 100ms"), Some(0));
-    assert_eq!(run_as(54_322, "unlimited", "tune relu n=6 --for 100ms"), Some(0));
+    let tune_as = |user: u32, n: u32, name: &str| {
+        let line = format!("tune relu n={n} --for 100ms --profile {name}");
+        assert_eq!(run_as(user, "unlimited", &line), Some(0), "{line}");
+    };
+    for name in ["p.db", "p.json"] {
+        tune_as(54_321, 5, name);
+        tune_as(54_322, 6, name);
+    }
 
     // The system ends this merge when the file grows, which is after it has overwritten some pages.
     shell.write("large.json", crate::migration::large_profile(300).to_string());
     let before = fs::read(path("p.db")).unwrap();
-    assert_eq!(run_as(54_321, "200", "profile merge large.json"), None);
+    assert_eq!(run_as(54_321, "200", "profile merge large.json --profile p.db"), None);
     assert!(fs::read(path("p.db")).unwrap()[..before.len()] != before);
 
-    assert_eq!(run_as(54_322, "unlimited", "tune relu n=7 --for 100ms"), Some(0));
-    let shown = shell.json("profile show p.db --device cpu");
-    let problems = shown["entries"].as_array().unwrap().iter().map(|it| &it["problem"]);
-    assert_eq!(Vec::from_iter(problems), ["relu n=5", "relu n=6", "relu n=7"]);
+    for (user, name) in [(54_322, "p.db"), (54_321, "p.json")] {
+        tune_as(user, 7, name);
+        let shown = shell.json(&format!("profile show {name} --device cpu"));
+        let problems = shown["entries"].as_array().unwrap().iter().map(|it| &it["problem"]);
+        assert_eq!(Vec::from_iter(problems), ["relu n=5", "relu n=6", "relu n=7"]);
+    }
 }
 
 #[test]

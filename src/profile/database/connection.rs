@@ -17,6 +17,9 @@ const APPLICATION_ID: i64 = 0x4b59_5244;
 /// Format 1 is JSON.
 const FORMAT: u32 = 2;
 
+/// A journal that starts with zeros has nothing to undo.
+const BLANK_JOURNAL_BYTES: u64 = 512;
+
 /// Numbers the writes. Every row has changed since revision 0.
 pub(in crate::profile) type Revision = i64;
 
@@ -41,7 +44,7 @@ impl Database {
     /// Makes a change, all of it or none. A file that is missing or empty is created.
     pub fn write<T>(lock: &WriteLock, change: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
         let Some(metadata) = fs::metadata(&lock.path).ok().filter(|it| it.len() > 0) else {
-            return Self::create(&lock.path, change);
+            return Self::create(lock, change);
         };
         let mut database = Self::open(&lock.path, LOCK_TIMEOUT)?;
         // The journal stays, since a client of NFS may go on believing that a file is missing, and
@@ -55,23 +58,19 @@ impl Database {
         let journal = beside(&lock.path, "-journal");
         if File::options().write(true).open(&journal).is_err() {
             let _ = fs::remove_file(&journal);
-            sharing::copy_access(&File::create_new(&journal)?, &metadata);
+            lock.create(&journal, |file, _| {
+                sharing::copy_access(file, &metadata);
+                // SQLite takes an empty journal for a missing one, and NFS caches sizes too.
+                Ok(file.set_len(BLANK_JOURNAL_BYTES)?)
+            })?;
         }
         database.check_format()?;
         database.commit(change)
     }
 
-    /// It is made under another name, so that nobody ever sees a part of it.
-    fn create<T>(path: &Path, change: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
-        let draft = beside(path, ".new");
-        let _ = fs::remove_file(&draft);
-        let file = File::create_new(&draft)?;
-        match fs::metadata(path) {
-            Ok(empty) => sharing::copy_access(&file, &empty),
-            Err(_) => sharing::share(&file, path),
-        }
-        let fill = || {
-            let mut database = Self::connect(&draft, LOCK_TIMEOUT)?;
+    fn create<T>(lock: &WriteLock, change: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
+        lock.create(&lock.path, |_, draft| {
+            let mut database = Self::connect(draft, LOCK_TIMEOUT)?;
             database.connection.execute_batch(&format!(
                 "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA auto_vacuum = FULL;
                  PRAGMA foreign_keys = ON; BEGIN; PRAGMA application_id = {APPLICATION_ID};
@@ -82,15 +81,10 @@ impl Database {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             database.revision = now.as_micros() as Revision;
             let outcome = database.commit(change)?;
-            file.sync_all()?;
-            drop(file);
             // A deleted file's journal would be played back into this one.
-            let _ = fs::remove_file(beside(path, "-journal"));
-            fs::rename(&draft, path)?;
-            let _ = File::open(path.with_file_name(".")).and_then(|folder| folder.sync_all());
+            let _ = fs::remove_file(beside(&lock.path, "-journal"));
             Ok(outcome)
-        };
-        fill().inspect_err(|_| _ = fs::remove_file(&draft))
+        })
     }
 
     fn connect(path: &Path, patience: Duration) -> Outcome<Self> {

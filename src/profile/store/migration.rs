@@ -13,6 +13,7 @@ use crate::profile::fault::Outcome;
 use crate::profile::file::{self, Form, Profile};
 use crate::profile::journal::CrashJournal;
 use crate::profile::lock::{LOCK_TIMEOUT, Stamp};
+use crate::profile::nfs;
 
 /// What a runtime with the default profile should use.
 pub(super) enum Migrated {
@@ -24,6 +25,7 @@ pub(super) enum Migrated {
 
 pub(super) fn migrate(database: PathBuf, is_read_only: bool) -> Migrated {
     let json = database.with_extension("json");
+    nfs::refresh(&json);
     if Stamp::of(&json).is_none_or(|stamp| stamp.bytes == 0) && !json.is_symlink() {
         return Migrated::File(database);
     }

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::kernel::DeviceInfo;
 use crate::profile::file::{self, Profile};
 use crate::profile::lock::Stamp;
+use crate::profile::nfs;
 
 /// Some files, and all that they held.
 pub(super) struct Snapshot {
@@ -114,5 +115,5 @@ impl ProfileReader for WholeStore {
 }
 
 fn stamps(paths: &[PathBuf]) -> Vec<Option<Stamp>> {
-    paths.iter().map(|path| Stamp::of(path)).collect()
+    paths.iter().inspect(|path| nfs::refresh(path)).map(|path| Stamp::of(path)).collect()
 }
