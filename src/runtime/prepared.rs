@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::graph::Recorder;
-use super::staging::{Resolved, Submission};
+use super::staging::Submission;
 use super::wait::block_on;
 use super::{Argument, Job, JobBuilder, Runtime, Symbol, Tensor};
 use crate::error::{Error, Result};
@@ -106,7 +106,7 @@ impl PreparedJob {
 
     /// The problem that its times count for.
     pub(super) async fn tuned_problem(&self) -> Result<Problem> {
-        Ok(self.resolve().await?.route().tuned().problem.clone())
+        Ok(self.checked().await?.resolved.route().tuned().problem.clone())
     }
 
     fn record(&self) -> Option<Result<Job>> {
@@ -126,10 +126,6 @@ impl PreparedJob {
         }
         submission.usage = self.call.runtime.usage(tensors)?;
         Ok(submission)
-    }
-
-    pub(super) async fn resolve(&self) -> Result<Resolved> {
-        Ok(self.checked().await?.resolved)
     }
 
     /// The checked job. It is checked again after `set`, or once its route is out of date.

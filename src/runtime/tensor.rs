@@ -3,7 +3,7 @@
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytemuck::checked;
 use tokio::sync::oneshot;
@@ -27,6 +27,16 @@ use crate::view::View;
 /// Its memory is freed once its last clone and view are dropped and its last job has ended.
 #[derive(Clone)]
 pub struct Tensor(Arc<Elements>);
+
+/// Knows a tensor's clones again, and does not keep its memory.
+#[derive(Clone, Default)]
+pub(super) struct WeakTensor(Weak<Elements>);
+
+impl WeakTensor {
+    pub fn is(&self, tensor: &Tensor) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&tensor.0)
+    }
+}
 
 struct Elements {
     allocation: Arc<Allocation>,
@@ -348,6 +358,10 @@ impl Tensor {
     /// The same for all its clones, and for no other tensor that is alive.
     pub(super) fn address(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(super) fn downgrade(&self) -> WeakTensor {
+        WeakTensor(Arc::downgrade(&self.0))
     }
 
     pub(super) fn runtime(&self) -> &Runtime {

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::dataflow::Dataflow;
 use super::program::{Bindings, Definition, Program, VariableId};
+use super::version::{FIXED, NEW};
 use crate::error::Result;
 use crate::runtime::{Runtime, Tensor};
 use crate::view::View;
@@ -13,8 +14,6 @@ use crate::view::View;
 pub(super) struct Memory {
     /// The tensor of each fixed variable. The others have their examples.
     pub bindings: Bindings,
-    /// For each variable, whether every call uses the same view of the same tensor.
-    pub is_fixed: Vec<bool>,
     /// The first and the last step of each temporary.
     lives: HashMap<VariableId, [usize; 2]>,
     /// The variables that are another's very tensor.
@@ -30,13 +29,9 @@ impl Memory {
     /// `steps` has the jobs in the order that they run. Those of one step may run as one.
     pub fn plan(runtime: &Runtime, flow: &Dataflow<'_>, steps: &[Vec<usize>]) -> Result<Self> {
         let program = flow.program;
-        let (bindings, mut pool) = (program.examples.clone(), Pool::default());
-        let mut memory = Self {
-            bindings,
-            is_fixed: Vec::new(),
-            lives: lives(flow, steps),
-            aliases: HashMap::default(),
-        };
+        let mut memory =
+            Self { lives: lives(flow, steps), ..Self::unshared(program, HashMap::default()) };
+        let mut pool = Pool::default();
         for (id, variable) in program.variables.iter().enumerate() {
             let fixed = match &variable.definition {
                 Definition::Input | Definition::Output(..) => None,
@@ -51,14 +46,14 @@ impl Memory {
                     }
                     None => None,
                 },
-                Definition::View(of, view) if memory.is_fixed[*of] && view.is_fixed() => {
+                Definition::View(of, view) if memory.is_fixed(*of) && view.is_fixed() => {
                     Some(make(runtime, program, id, &memory.bindings)?)
                 }
                 Definition::View(..) => None,
             };
-            memory.is_fixed.push(fixed.is_some());
             if let Some(tensor) = fixed {
-                memory.bindings.tensors[id] = tensor;
+                memory.bindings.tensors.shared()[id] = tensor;
+                memory.bindings.versions[id] = FIXED;
             }
         }
         Ok(memory)
@@ -66,8 +61,13 @@ impl Memory {
 
     /// Each call makes every tensor anew, but for these aliases.
     pub fn unshared(program: &Program, aliases: HashMap<VariableId, VariableId>) -> Self {
-        let (bindings, is_fixed) = (program.examples.clone(), vec![false; program.variables.len()]);
-        Self { bindings, is_fixed, lives: HashMap::default(), aliases }
+        let versions = vec![NEW; program.variables.len()];
+        let bindings = Bindings { versions, symbols: NEW, ..program.examples.clone() };
+        Self { bindings, lives: HashMap::default(), aliases }
+    }
+
+    fn is_fixed(&self, id: VariableId) -> bool {
+        self.bindings.versions[id] == FIXED
     }
 
     /// Makes the tensors that differ from call to call. `bindings` must have the call's inputs.
@@ -78,15 +78,16 @@ impl Memory {
         bindings: &mut Bindings,
     ) -> Result<()> {
         let mut pool = Pool::default();
-        for id in (0..self.is_fixed.len()).filter(|&id| !self.is_fixed[id]) {
+        for id in (0..program.variables.len()).filter(|&id| !self.is_fixed(id)) {
             let tensor = match self.aliases.get(&id) {
                 Some(&other) => bindings.tensors[other].clone(),
                 None => make(runtime, program, id, bindings)?,
             };
-            bindings.tensors[id] = match self.lives.get(&id) {
+            let tensor = match self.lives.get(&id) {
                 Some(&life) => pool.share(id, tensor, life),
                 None => tensor,
             };
+            bindings.tensors.set(id, tensor);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@
 //!    [`program`], with a [`symbol`] wherever a number may change.
 //! 2. The [`plan`] follows the program's [`dataflow`]. It has the groups that [`fusion`] finds, and
 //!    the [`memory`] of the temporaries.
-//! 3. Each [`replay`] has a [`resolver`] check only the jobs whose arguments may have changed.
+//! 3. Each [`replay`] has a [`resolver`] check only the jobs whose [`version`] has changed.
 
 mod contiguity;
 mod dataflow;
@@ -19,6 +19,7 @@ mod recording;
 mod replay;
 mod resolver;
 mod symbol;
+mod version;
 
 use std::fmt;
 use std::sync::Arc;
@@ -60,7 +61,7 @@ impl Graph {
     async fn new(runtime: &Runtime, name: &str, mut program: Program) -> Result<Self> {
         outside::merge_captured(&mut program)?;
         let mut latest = Latest::default();
-        latest.scalars.clone_from(&program.examples.scalars);
+        latest.inputs.scalars.clone_from(&program.examples.scalars);
         let graph = Self(Arc::new(Shared {
             runtime: runtime.clone(),
             name: name.into(),

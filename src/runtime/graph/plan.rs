@@ -9,12 +9,13 @@ use super::dataflow::Dataflow;
 use super::fusion::{self, FusedJob};
 use super::memory::Memory;
 use super::outside::Outside;
-use super::program::{Bindings, Program, RecordedJob};
+use super::program::{Bindings, Program};
 use super::resolver::Resolver;
-use crate::error::{Error, Result};
+use super::version::Memo;
+use crate::error::Result;
 use crate::kernel::{Implementations, Problem, Target};
+use crate::runtime::Runtime;
 use crate::runtime::staging::Resolved;
-use crate::runtime::{PreparedJob, Runtime};
 use crate::scheduler::JobSpec;
 
 pub(super) struct Plan {
@@ -35,13 +36,12 @@ pub(super) struct Step {
 pub(super) struct PlannedJob {
     /// Its index among the recorded jobs.
     pub index: usize,
-    /// Set if its arguments never change. Otherwise each call checks it.
-    prepared: Option<PreparedJob>,
+    memo: Memo,
 }
 
 pub(super) struct Fused {
     job: FusedJob,
-    prepared: Option<PreparedJob>,
+    memo: Memo,
 }
 
 impl Plan {
@@ -51,15 +51,15 @@ impl Plan {
         let order = Vec::from_iter(groups.iter().map(|(jobs, _)| jobs.clone()));
         let memory = Memory::plan(runtime, &flow, &order)?;
 
-        let mut steps = Vec::new();
+        let (mut steps, mut resolver) = (Vec::new(), Resolver::default());
         for (indices, fused) in groups {
             let mut step = Step { jobs: Vec::new(), fused: None };
             for index in indices {
-                let prepared = prepare(runtime, &program.jobs[index], &memory).await;
-                step.jobs.push(PlannedJob {
-                    index,
-                    prepared: prepared.map_err(|error| located(error, index))?,
-                });
+                let job = PlannedJob::new(index, program, &memory);
+                if job.memo.is_fixed() {
+                    job.resolve(runtime, program, &memory.bindings, &mut resolver).await?;
+                }
+                step.jobs.push(job);
             }
             // If a group cannot be served as one, its jobs still can.
             if let Some(job) = fused
@@ -70,10 +70,10 @@ impl Plan {
                     .jobs
                     .iter()
                     .all(|it| is_constrained_alike(runtime, &flow.jobs[it.index].problem, &problem))
-                && let Ok(prepared) = builder.prepare_async().await
+                && resolver.resolve(&builder).await.is_ok()
             {
-                let prepared = job.is_fixed(&memory.is_fixed).then_some(prepared);
-                step.fused = Some(Fused { job, prepared });
+                let memo = Memo::new(job.tensors(), job.scalars(), &memory.bindings);
+                step.fused = Some(Fused { job, memo });
             }
             steps.push(step);
         }
@@ -94,11 +94,12 @@ impl Plan {
             return Ok(None);
         }
         let copies = HashSet::from_iter(needless.iter().map(|made| made.next_job - 1));
-        let step = |index| Step { jobs: vec![PlannedJob { index, prepared: None }], fused: None };
-        let steps =
-            (0..program.jobs.len()).filter(|index| !copies.contains(index)).map(step).collect();
         let sources = needless.iter().filter_map(|made| Some((made.copy?, made.source))).collect();
         let memory = Memory::unshared(program, sources);
+        let step =
+            |index| Step { jobs: vec![PlannedJob::new(index, program, &memory)], fused: None };
+        let steps =
+            (0..program.jobs.len()).filter(|index| !copies.contains(index)).map(step).collect();
         let (assumptions, outside, operations) = (Vec::new(), self.outside.clone(), Vec::new());
         Ok(Some(Self { memory, steps, assumptions, outside, operations }))
     }
@@ -120,6 +121,11 @@ impl Plan {
 }
 
 impl PlannedJob {
+    fn new(index: usize, program: &Program, memory: &Memory) -> Self {
+        let job = &program.jobs[index];
+        Self { index, memo: Memo::new(job.tensors(), job.scalars(), &memory.bindings) }
+    }
+
     pub async fn resolve(
         &self,
         runtime: &Runtime,
@@ -127,15 +133,13 @@ impl PlannedJob {
         bindings: &Bindings,
         resolver: &mut Resolver,
     ) -> Result<Resolved> {
-        let resolve = async {
-            match &self.prepared {
-                Some(prepared) => prepared.resolve().await,
-                None => {
-                    resolver.resolve(&program.jobs[self.index].builder(runtime, bindings)?).await
-                }
-            }
+        let check = async {
+            let job = program.jobs[self.index].builder(runtime, bindings)?;
+            // Boxed, to keep the future small when there is nothing to check.
+            Box::pin(resolver.resolve(&job)).await
         };
-        resolve.await.map_err(|error| located(error, self.index))
+        let resolved = self.memo.get_or_check(bindings, check).await;
+        resolved.map_err(|error| error.at(format!("job {}", self.index + 1)))
     }
 }
 
@@ -147,33 +151,16 @@ impl Fused {
         bindings: &Bindings,
         resolver: &mut Resolver,
     ) -> Option<Arc<JobSpec>> {
-        let resolved = match &self.prepared {
-            Some(prepared) => prepared.resolve().await,
-            None => {
-                let views = self.job.views(bindings).ok()?;
-                resolver.resolve(&self.job.builder(runtime, bindings, &views).ok()?).await
-            }
+        let check = async {
+            let views = self.job.views(bindings)?;
+            Box::pin(resolver.resolve(&self.job.builder(runtime, bindings, &views)?)).await
         };
+        let resolved = self.memo.get_or_check(bindings, check).await;
         if let Ok(Resolved::Single(job)) = resolved { Some(job) } else { None }
     }
-}
-
-async fn prepare(
-    runtime: &Runtime,
-    job: &RecordedJob,
-    memory: &Memory,
-) -> Result<Option<PreparedJob>> {
-    if !job.is_fixed(&memory.is_fixed) {
-        return Ok(None);
-    }
-    job.builder(runtime, &memory.bindings)?.prepare_async().await.map(Some)
 }
 
 /// Whether each of the runtime's constraints and pins on a job applies to its group too.
 fn is_constrained_alike(runtime: &Runtime, job: &Problem, group: &Problem) -> bool {
     runtime.core.context.constraints(job).all(|rule| rule.applies_to(group))
-}
-
-fn located(error: Error, index: usize) -> Error {
-    error.at(format!("job {}", index + 1))
 }

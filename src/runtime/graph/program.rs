@@ -1,5 +1,8 @@
 //! What a recording leaves: how each tensor comes about, and the jobs.
 
+use std::ops::Index;
+use std::sync::Arc;
+
 use super::Symbol;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
@@ -84,7 +87,38 @@ pub(super) enum RecordedArgument {
 #[derive(Clone, Default)]
 pub(super) struct Bindings {
     pub scalars: Vec<Value>,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Tensors,
+    /// Each variable's [version](super::version), and that of the symbols. Examples have none.
+    pub versions: Vec<u64>,
+    pub symbols: u64,
+}
+
+/// A tensor for each variable. A call changes few of its plan's, so clones share the rest.
+#[derive(Clone, Default)]
+pub(super) struct Tensors {
+    shared: Arc<Vec<Tensor>>,
+    own: Vec<Option<Tensor>>,
+}
+
+impl Tensors {
+    /// For a recording or a plan, whose tensors many calls start from.
+    pub fn shared(&mut self) -> &mut Vec<Tensor> {
+        Arc::make_mut(&mut self.shared)
+    }
+
+    /// For one call.
+    pub fn set(&mut self, id: VariableId, tensor: Tensor) {
+        self.own.resize(self.shared.len(), None);
+        self.own[id] = Some(tensor);
+    }
+}
+
+impl Index<VariableId> for Tensors {
+    type Output = Tensor;
+
+    fn index(&self, id: VariableId) -> &Tensor {
+        self.own.get(id).and_then(Option::as_ref).unwrap_or(&self.shared[id])
+    }
 }
 
 impl Program {
@@ -187,11 +221,14 @@ impl RecordedJob {
         if let Some(&RecordedArgument::Tensor(id)) = self.argument(name) { Some(id) } else { None }
     }
 
-    /// Whether its arguments are the same at every call, given which variables are.
-    pub fn is_fixed(&self, is_fixed: &[bool]) -> bool {
-        self.args.iter().all(|(_, argument)| match argument {
-            RecordedArgument::Tensor(id) => is_fixed[*id],
-            RecordedArgument::Scalar(symbol) => symbol.constant().is_some(),
+    pub fn tensors(&self) -> impl Iterator<Item = VariableId> {
+        self.args.iter().filter_map(|(name, _)| self.tensor(name))
+    }
+
+    pub fn scalars(&self) -> impl Iterator<Item = &Symbol> {
+        self.args.iter().filter_map(|(_, argument)| match argument {
+            RecordedArgument::Scalar(symbol) => Some(symbol),
+            RecordedArgument::Tensor(_) => None,
         })
     }
 }

@@ -364,7 +364,7 @@ impl State {
         let root = if let Definition::View(of, _) = definition { variables[of].root } else { id };
         let varies = varies.unwrap_or_else(|| vec![false; example.shape().len()]);
         variables.push(Variable { definition, root, varies });
-        examples.tensors.push(example);
+        examples.tensors.shared().push(example);
         Ok(id)
     }
 }

@@ -6,8 +6,8 @@ use super::Graph;
 use super::plan::Plan;
 use super::program::{Bindings, Input};
 use super::resolver::Resolver;
+use super::version::Inputs;
 use crate::error::{Error, Result, suggest};
-use crate::kernel::Value;
 use crate::message::{DeviceId, Priority};
 use crate::route::Chosen;
 use crate::runtime::staging::Resolved;
@@ -32,7 +32,7 @@ pub(super) struct Latest {
     device: Option<DeviceId>,
     /// A replay whose device was not known when it was submitted.
     unplaced: Option<Arc<Replay>>,
-    pub scalars: Vec<Value>,
+    pub inputs: Inputs,
 }
 
 impl Latest {
@@ -99,7 +99,11 @@ impl<'a> ReplayBuilder<'a> {
             plan = Arc::new(other);
         }
 
-        let device = shared.latest.lock().device();
+        let device = {
+            let mut latest = shared.latest.lock();
+            latest.inputs.update(program, &mut bindings);
+            latest.device()
+        };
         let mut replay = Replay {
             name: shared.name.clone(),
             jobs: Vec::with_capacity(program.jobs.len()),
@@ -142,10 +146,7 @@ impl<'a> ReplayBuilder<'a> {
             driver.submit_replay(driver.admission.admit_async().await?, replay.clone(), usage);
         let made = program.outputs.iter().map(|(_, id)| &bindings.tensors[*id]);
         Tensor::pass_on_origin(plan.outside.tensors(&bindings), made);
-        let mut latest = shared.latest.lock();
-        latest.unplaced.get_or_insert(replay);
-        latest.scalars.clone_from(&bindings.scalars);
-        drop(latest);
+        shared.latest.lock().unplaced.get_or_insert(replay);
         let outputs =
             program.outputs.iter().map(|(name, id)| (name.clone(), bindings.tensors[*id].clone()));
         Ok(Outputs::new(job, outputs.collect()))
@@ -172,7 +173,8 @@ impl<'a> ReplayBuilder<'a> {
                 }
                 (Input::Tensor(id), Argument::Tensor(tensor)) => {
                     tensor.check_usable(runtime).map_err(located)?;
-                    let recorded = std::mem::replace(&mut bindings.tensors[id], (*tensor).clone());
+                    bindings.tensors.set(id, (*tensor).clone());
+                    let recorded = &plan.memory.bindings.tensors[id];
                     let (shape, varies) =
                         (tensor.shape(), &self.graph.0.program.variables[id].varies);
                     let fits = |axis: usize| varies[axis] || shape[axis] == recorded.shape()[axis];

@@ -89,6 +89,55 @@ fn a_cache_grows_without_recording_again_and_no_result_is_overwritten() {
 }
 
 #[test]
+fn threads_that_call_one_graph_each_get_the_results_of_their_own_inputs() {
+    let rt = frozen("cpu");
+    let graph = record(&rt, &rt.zeros::<f32>([5]).unwrap(), |x, n| {
+        let doubled = out(rt.job("add").arg("a", x).arg("b", x))?;
+        out(rt.job("sum_rows").arg("x", &doubled.narrow(0, n, 2)?))
+    })
+    .unwrap();
+    let serve = |factor: f32| {
+        let x = rt.tensor([5], &[1.0, 2.0, 4.0, 8.0, 16.0].map(|it| it * factor)).unwrap();
+        for n in (0..400).map(|call| call / 3 % 4) {
+            let sum = call(&graph, &x, n).unwrap().read::<f32>().unwrap();
+            assert_eq!(sum, [6.0 * factor * (1 << n) as f32]);
+        }
+    };
+    std::thread::scope(|scope| {
+        [1.0, -3.0, 7.0].map(|factor| _ = scope.spawn(move || serve(factor)))
+    });
+}
+
+/// On CUDA a library makes the product. Its result moves at each call, and the jobs around it do not.
+#[test]
+fn a_new_result_in_the_middle_of_a_long_replay_is_right_at_every_call() {
+    for rt in frozen_on_each() {
+        let calls = if rt.devices()[0].name.starts_with("cuda") { 300 } else { 3 };
+        let swap = Vec::from_iter((0..16 * 16).map(|at| f32::from(at / 16 == (at % 16) ^ 1)));
+        let swap = rt.tensor([16, 16], &swap).unwrap();
+        let product = |x: &Tensor| rt.job("matmul").arg("a", x).arg("b", &swap).call()?.tensor("c");
+        let five = |x: &Tensor| (0..5).try_fold(x.clone(), |x, _| product(&x));
+        let recording = rt.record("middle").unwrap();
+        let middle = five(&five(&recording.tensor("x", &swap).unwrap()).unwrap()).unwrap();
+        let last = five(&five(&product(&middle).unwrap()).unwrap()).unwrap();
+        let graph = recording.finish(&[("middle", &middle), ("last", &last)]).unwrap();
+
+        let values = |call: usize| Vec::from_iter((0..256).map(|at| (at + 3 * call) as f32));
+        let results = Vec::from_iter((0..calls).map(|call| {
+            let x = rt.tensor([16, 16], &values(call)).unwrap();
+            let outputs = graph.replay().arg("x", &x).call().unwrap();
+            outputs.job().wait().unwrap();
+            outputs
+        }));
+        for (call, outputs) in results.iter().enumerate() {
+            let read = |name| outputs.tensor(name).unwrap().read::<f32>().unwrap();
+            assert_eq!(read("middle"), values(call));
+            assert_eq!(read("last"), Vec::from_iter((0..256).map(|at| values(call)[at ^ 1])));
+        }
+    }
+}
+
+#[test]
 fn jobs_that_differ_only_in_their_views_each_read_their_own() {
     for rt in frozen_on_each() {
         let values = [1, 2].map(|seed| signed(3 * 8, seed));

@@ -86,13 +86,20 @@ fn compare(rt: &Runtime, plain: &Runtime, seed: u64, calls: u64) -> Result<()> {
     let graph = recording.finish(&[("last", &outputs[0]), ("other", &outputs[1])])?;
 
     let mut pairs = vec![(state, plain_state.clone())];
+    let (mut random, mut latest) = (Rng::with_seed(!seed), [1; 3]);
+    let (mut x, mut plain_x) = (tensor(rt, 1)?, tensor(plain, 1)?);
     for call in 1..=calls {
-        let (at, factor) = ((seed + 5 * call) as usize % SIDE, (call % 7) as f32 * 0.3 - 1.0);
-        let (x, plain_x) = (tensor(rt, call)?, tensor(plain, call)?);
+        // Each input is often what it was, so that some jobs are checked again and some are not.
+        latest = latest.map(|earlier| if random.bool() { call } else { earlier });
+        let at = (seed + 5 * latest[0]) as usize % SIDE;
+        let factor = (latest[1] % 7) as f32 * 0.3 - 1.0;
+        if latest[2] == call {
+            (x, plain_x) = (tensor(rt, call)?, tensor(plain, call)?);
+        }
         let ours = graph.replay().arg("x", &x).arg("at", at).arg("factor", factor).call()?;
         let theirs = program(plain, seed, [&plain_x, &plain_state], [&at.into(), &factor.into()])?;
         pairs.extend(ours.iter().map(|(_, tensor)| tensor.clone()).zip(theirs));
-        pairs.push((x, plain_x));
+        pairs.push((x.clone(), plain_x.clone()));
     }
     for (index, (ours, theirs)) in pairs.into_iter().enumerate() {
         assert_eq!(ours.shape(), theirs.shape(), "seed {seed}");
@@ -112,7 +119,7 @@ fn a_replay_agrees_with_its_jobs_one_by_one() {
         let (mode, seeds) = if device == "cpu" { (Mode::Learn, 60) } else { (Mode::Frozen, 12) };
         let rt = on(device).mode(mode).budget(1.0).build().unwrap();
         // A replay becomes a CUDA graph only once its first jobs have been timed.
-        let calls = if device.starts_with("cuda") { 40 } else { 6 };
+        let calls = if device.starts_with("cuda") { 40 } else { 8 };
         for seed in 0..seeds {
             compare(&rt, &plain, seed, calls).unwrap_or_else(|it| panic!("{device}, {seed}: {it}"));
         }

@@ -27,10 +27,13 @@ pub enum Value {
 }
 
 impl Value {
-    /// Whether two are equal to the bit, which 0.0 and -0.0 are not.
+    /// Whether two are equal to the bit, as a NaN is to itself, and as 0.0 and -0.0 are not.
     #[doc(hidden)]
     pub fn is_identical(&self, other: &Self) -> bool {
-        self == other && self.as_f64().map(f64::to_bits) == other.as_f64().map(f64::to_bits)
+        match (self, other) {
+            (Self::Float(own), Self::Float(other)) => own.to_bits() == other.to_bits(),
+            _ => self == other,
+        }
     }
 
     /// As an integer, with a flag as 0 or 1.

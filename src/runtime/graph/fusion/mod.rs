@@ -169,9 +169,11 @@ impl FusedJob {
             .try_fold(job, |job, (name, symbol)| Ok(job.arg(name, symbol.evaluate(bindings)?)))
     }
 
-    /// Whether its arguments are the same at every call, given which variables are.
-    pub fn is_fixed(&self, is_fixed: &[bool]) -> bool {
-        self.tensors.iter().all(|(_, tensor)| is_fixed[tensor.id])
-            && self.scalars.iter().all(|(_, symbol)| symbol.constant().is_some())
+    pub fn tensors(&self) -> impl Iterator<Item = VariableId> {
+        self.tensors.iter().map(|(_, tensor)| tensor.id)
+    }
+
+    pub fn scalars(&self) -> impl Iterator<Item = &Symbol> {
+        self.scalars.iter().map(|(_, symbol)| symbol)
     }
 }
