@@ -40,7 +40,7 @@ pub(super) struct Saver {
 struct Turn {
     /// It gives back what it was to save.
     save: Option<(Result<()>, ProfileData, Duration)>,
-    news: Option<(Result<ProfileData>, Duration)>,
+    news: Option<(Result<ProfileData>, NewsScope, Duration)>,
 }
 
 pub(super) enum Event {
@@ -110,7 +110,7 @@ impl Saver {
                 turn.save = Some((outcome, unsaved, started.elapsed()));
             }
             let started = Instant::now();
-            turn.news = scope.map(|scope| (store.news(scope), started.elapsed()));
+            turn.news = scope.map(|scope| (store.news(scope), scope, started.elapsed()));
             turn
         }));
     }
@@ -127,11 +127,14 @@ impl Saver {
             Err(error) => return (Err(Error::config(&error).with_source(error)), news),
         };
         match turn.news {
-            Some((Ok(fetched), time)) => {
-                self.next_news = self.next_news.max(now + time * PAUSE_PER_WORK);
+            Some((Ok(fetched), scope, time)) => {
+                // Quarantines are fetched at every turn, so on a slow disk their pause would never end.
+                if scope == NewsScope::All {
+                    self.next_news = now + time * PAUSE_PER_WORK;
+                }
                 news = fetched;
             }
-            Some((Err(error), _)) => outcome = Err(error),
+            Some((Err(error), ..)) => outcome = Err(error),
             None => {}
         }
         if let Some((saved, unsaved, time)) = turn.save {
@@ -146,5 +149,57 @@ impl Saver {
             outcome = saved.and(outcome);
         }
         (outcome, news)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kernelyard_core::profile::{FamilyEntry, ProfileReader, ShapeEntry, ShapeSummary};
+
+    use super::*;
+    use crate::config::Config;
+
+    /// Reading it earns a longer pause than that between two turns, as on a busy NFS server.
+    struct SlowStore;
+
+    impl ProfileReader for SlowStore {
+        fn family(&self, _: &str, _: &str) -> FamilyEntry {
+            FamilyEntry::default()
+        }
+
+        fn shape(&self, _: &str, _: &str, _: &str) -> Option<ShapeEntry> {
+            None
+        }
+
+        fn similar_shapes(&self, _: &str, _: f32) -> Vec<Arc<ShapeSummary>> {
+            Vec::new()
+        }
+    }
+
+    impl Store for SlowStore {
+        fn save(&self, _: &ProfileData) -> Result<()> {
+            Ok(())
+        }
+
+        fn news(&self, _: NewsScope) -> Result<ProfileData> {
+            std::thread::sleep(PAUSE * 5 / 4 / PAUSE_PER_WORK);
+            Ok(ProfileData::default())
+        }
+    }
+
+    #[tokio::test]
+    async fn fetching_quarantines_from_a_slow_store_does_not_put_off_the_other_news() {
+        let metrics = Metrics::new(None, &[], &Config::default());
+        let (mut saver, mut fetches) = (Saver::new(Arc::new(SlowStore), metrics.into()), 0);
+        for _ in 0..40 {
+            if let Event::Due { scope, .. } = saver.next_event().await {
+                fetches += usize::from(scope == NewsScope::All);
+                if fetches == 2 {
+                    return;
+                }
+                saver.start(None, Some(scope));
+            }
+        }
+        panic!("all the news was fetched {fetches} times in 20 turns");
     }
 }
