@@ -60,14 +60,14 @@ pub(crate) trait Api: Sized + Send + Sync + 'static {
     /// them.
     unsafe fn enqueue(&self, commands: &[Command<Self>]) -> Result<()>;
 
-    /// Enqueues as one launch commands that are much like those of an earlier call with this `place`.
-    /// If it returns `false`, it has enqueued none.
+    /// Enqueues in few launches commands that are much like those of an earlier call with this `place`.
+    /// It returns how many it has enqueued, and the caller must enqueue the rest.
     ///
     /// # Safety
     ///
     /// As for [`Self::enqueue`].
-    unsafe fn enqueue_again(&self, _place: usize, _commands: &[&Command<Self>]) -> bool {
-        false
+    unsafe fn enqueue_again(&self, _place: usize, _commands: &[&Command<Self>]) -> usize {
+        0
     }
 
     /// Enqueues commands, and returns the events for [`Self::elapsed`], if there is work to time.

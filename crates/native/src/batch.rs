@@ -10,6 +10,10 @@ use super::encode::Encoded;
 use super::gpu::{Gpu, Timer};
 use super::stream::Step;
 
+/// On the application's stream, so many of a replay's runs go ahead of the others. Its caller often
+/// waits for each result, so the device is idle until then.
+const HEAD: usize = 12;
+
 pub(crate) struct Batch<A: Api> {
     /// The place of the first run that is held, or of the next order if none is.
     place: usize,
@@ -27,16 +31,15 @@ impl<A: Api> Gpu<A> {
     /// enqueues all that is held, so that the order can follow.
     pub(crate) fn hold(&mut self, order: &Order, encoded: Option<&mut Encoded<'_, A>>) -> bool {
         let Some(batch) = &mut self.batch else { return false };
-        // Shared tensors often need copies, which stay where they are. Other copies are of views, and
-        // one that moved would cost the whole batch its graph.
-        let takes_copies = self.joined.is_some();
         if let Some(Encoded::Run(run, _)) = encoded
-            && (takes_copies || (run.before.is_empty() && run.after.is_empty()))
             && (!run.may_set_flags && self.memory.needs_clearing.is_empty() && !order.is_long())
         {
             let (before, after) = (take(&mut run.before), take(&mut run.after));
             let run = EncodedRun { before, work: run.work.clone(), after, may_set_flags: false };
             batch.runs.push((order.task, run));
+            if self.joined.is_some() && batch.place + batch.runs.len() == HEAD {
+                self.release(0);
+            }
             return true;
         }
         self.release(1);
@@ -48,13 +51,13 @@ impl<A: Api> Gpu<A> {
         let Some(batch) = &mut self.batch else { return };
         let next = Batch::new(batch.place + batch.runs.len() + skipped);
         let Batch { place, runs } = std::mem::replace(batch, next);
-        let commands = Vec::from_iter(runs.iter().flat_map(|(_, run)| stages(run)).flatten());
+        let all = Vec::from_iter(runs.iter().flat_map(|(_, run)| commands(run)));
         // SAFETY: as in `send`, since these are the commands of runs.
-        let is_enqueued = unsafe { self.api.enqueue_again(place, &commands) };
+        let mut enqueued = unsafe { self.api.enqueue_again(place, &all) };
         for (task, run) in &runs {
-            let send = |commands| self.send(commands, &mut Timer::Off);
-            let result =
-                if is_enqueued { Ok(()) } else { stages(run).into_iter().try_for_each(send) };
+            let send = |command| self.send(std::slice::from_ref(command), &mut Timer::Off);
+            let result = commands(run).skip(enqueued).try_for_each(send);
+            enqueued = enqueued.saturating_sub(commands(run).count());
             if result.is_err() {
                 self.record_failure();
             }
@@ -64,6 +67,6 @@ impl<A: Api> Gpu<A> {
     }
 }
 
-fn stages<C>(run: &EncodedRun<C>) -> [&[C]; 3] {
-    [&run.before, &run.work, &run.after]
+fn commands<A: Api>(run: &EncodedRun<Command<A>>) -> impl Iterator<Item = &Command<A>> {
+    run.before.iter().chain(&*run.work).chain(&run.after).filter(|it| !it.is_empty())
 }

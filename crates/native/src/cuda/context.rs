@@ -312,12 +312,11 @@ impl Api for Cuda {
         })
     }
 
-    unsafe fn enqueue_again(&self, place: usize, commands: &[&Command<Self>]) -> bool {
-        let commands = Vec::from_iter(commands.iter().copied().filter(|it| !it.is_empty()));
+    unsafe fn enqueue_again(&self, place: usize, commands: &[&Command<Self>]) -> usize {
         // SAFETY: the context is current, and the caller vouches for the rest.
         let launch =
-            || unsafe { Ok(self.graphs.lock().launch(place, &commands, self.stream.next(true)?)) };
-        self.enter(launch).unwrap_or(false)
+            || unsafe { Ok(self.graphs.lock().launch(place, commands, self.stream.next(true)?)) };
+        self.enter(launch).unwrap_or(0)
     }
 
     unsafe fn enqueue_timed(&self, commands: &[Command<Self>]) -> Result<Option<Interval<Self>>> {

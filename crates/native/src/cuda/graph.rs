@@ -2,6 +2,7 @@
 //!
 //! A graph is captured once the same commands have come twice. After that, a launch whose arguments
 //! differ is changed in place. Any other difference drops the graph, until the commands repeat again.
+//! A copy or a library's call that keeps moving is left out, with a graph on each side of it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,6 +21,12 @@ const MIN_COMMANDS: usize = 4;
 /// Beyond this many batches, the half that were used longest ago are dropped.
 const MAX_BATCHES: usize = 512;
 
+/// A command counts as moving once it has differed three times within a few hundred calls. It then
+/// stays so for hundreds more, since a capture takes as long as many launches.
+const UNREST_PER_MOVE: u32 = 256;
+const MOVING: u32 = 2 * UNREST_PER_MOVE + 1;
+const MAX_UNREST: u32 = 4 * UNREST_PER_MOVE;
+
 pub(super) struct Graphs {
     /// Another thread may wait on the device's own stream, and that would spoil a capture.
     capturing: Arc<Stream>,
@@ -31,21 +38,32 @@ pub(super) struct Graphs {
 
 #[derive(Default)]
 struct Batch {
-    /// All that each command depended on at the latest call. These are plain addresses, so that a
-    /// graph keeps no buffer alive.
-    descriptions: Vec<Vec<u8>>,
-    graph: Option<Graph>,
+    known: Vec<Known>,
+    /// In order. None has a command that is moving.
+    graphs: Vec<Graph>,
     has_failed: bool,
     last_call: u64,
     /// Held, so that no other function can get the address in the key.
     _functions: Vec<Arc<Function>>,
 }
 
+/// One of a batch's commands.
+#[derive(Default)]
+struct Known {
+    /// All that it depended on at the latest call. These are plain addresses, so that a graph keeps
+    /// no buffer alive.
+    description: Vec<u8>,
+    /// It rises when a command that cannot be changed in place differs, and falls by one otherwise.
+    unrest: u32,
+}
+
 struct Graph {
+    /// The place in the batch of its first command.
+    first: usize,
     stream: Arc<Stream>,
     captured: Handle,
     executable: Handle,
-    /// The node of each launch.
+    /// For each command, its node if it is a launch.
     nodes: Vec<Option<Handle>>,
 }
 
@@ -59,9 +77,14 @@ impl Graphs {
     /// # Safety
     ///
     /// As for that, and the context must be current. No command may be empty.
-    pub unsafe fn launch(&mut self, place: usize, commands: &[&Command<Cuda>], on: Handle) -> bool {
+    pub unsafe fn launch(
+        &mut self,
+        place: usize,
+        commands: &[&Command<Cuda>],
+        on: Handle,
+    ) -> usize {
         if commands.len() < MIN_COMMANDS {
-            return false;
+            return 0;
         }
         self.calls += 1;
         if self.batches.len() >= MAX_BATCHES {
@@ -77,26 +100,38 @@ impl Graphs {
         });
         batch.last_call = self.calls;
         if batch.has_failed {
-            return false;
+            return 0;
         }
         let (driver, stream) = (&*self.capturing.driver, self.capturing.handle);
         let target = Target { driver, stream, overlaps: self.overlaps };
+        let mut enqueued = 0;
         // SAFETY: the caller vouches for the commands, which have the functions of the batch's key.
-        let launched = unsafe { batch.follow(commands, &target, &self.capturing) }.and_then(|it| {
-            // SAFETY: the graph now does just what the commands do.
-            let launch = |graph: &Graph| unsafe { driver.cuGraphLaunch(graph.executable, on) };
-            it.map_or(Ok(false), |it| driver.check("launching a graph", launch(it)).map(|()| true))
-        });
-        launched.unwrap_or_else(|error| {
+        // Each graph then does just what its commands do.
+        let result = unsafe {
+            batch.follow(commands, &target, &self.capturing).and_then(|()| {
+                let direct = Target { driver, stream: on, overlaps: false };
+                batch.graphs.iter().try_for_each(|graph| {
+                    while enqueued < graph.first {
+                        direct.submit(commands[enqueued])?;
+                        enqueued += 1;
+                    }
+                    driver
+                        .check("launching a graph", driver.cuGraphLaunch(graph.executable, on))?;
+                    enqueued += graph.nodes.len();
+                    Ok(())
+                })
+            })
+        };
+        if let Err(error) = result {
             tracing::debug!("{} commands are launched one by one: {error}", commands.len());
-            (batch.graph, batch.has_failed) = (None, true);
-            false
-        })
+            (batch.graphs, batch.has_failed) = (Vec::new(), true);
+        }
+        enqueued
     }
 }
 
 impl Batch {
-    /// Takes in a call's commands, and returns a graph of them if it has one.
+    /// Takes in a call's commands, and brings its graphs up to date with them.
     ///
     /// # Safety
     ///
@@ -106,30 +141,47 @@ impl Batch {
         commands: &[&Command<Cuda>],
         target: &Target<'_>,
         capturing: &Arc<Stream>,
-    ) -> Result<Option<&Graph>> {
-        let (mut repeats, mut description) = (!self.descriptions.is_empty(), Vec::new());
-        self.descriptions.resize(commands.len(), Vec::new());
-        for (index, (command, known)) in commands.iter().zip(&mut self.descriptions).enumerate() {
+    ) -> Result<()> {
+        let (mut repeats, mut description) = (!self.known.is_empty(), Vec::new());
+        self.known.resize_with(commands.len(), Known::default);
+        for (index, (command, known)) in commands.iter().zip(&mut self.known).enumerate() {
             describe(command, &mut description)?;
-            if description == *known {
-                continue;
-            }
-            std::mem::swap(known, &mut description);
-            match (command, &self.graph) {
-                (Command::Launch(launch), Some(graph)) => {
-                    let node = graph.nodes[index].ok_or_else(|| Error::device("it has no node"))?;
-                    // SAFETY: the caller vouches for the launch, and `describe` refuses constants.
-                    unsafe { target.update(graph.executable, node, launch) }?;
+            let was_moving = known.unrest >= MOVING;
+            if description == known.description {
+                known.unrest = known.unrest.saturating_sub(1);
+            } else {
+                std::mem::swap(&mut known.description, &mut description);
+                let graph = self.graphs.iter().rfind(|graph| graph.first <= index);
+                let node = graph.and_then(|it| Some((it, *it.nodes.get(index - it.first)?)));
+                match (command, node) {
+                    (Command::Launch(launch), Some((graph, node))) => {
+                        let node = node.ok_or_else(|| Error::device("it has no node"))?;
+                        // SAFETY: the caller vouches for the launch, and `describe` refuses constants.
+                        unsafe { target.update(graph.executable, node, launch) }?;
+                    }
+                    (Command::Launch(_), None) => {}
+                    _ => {
+                        repeats &= was_moving;
+                        known.unrest = (known.unrest + UNREST_PER_MOVE).min(MAX_UNREST);
+                    }
                 }
-                (Command::Launch(_), None) => {}
-                _ => (repeats, self.graph) = (false, None),
+            }
+            repeats &= was_moving == (known.unrest >= MOVING);
+        }
+        if !repeats {
+            self.graphs.clear();
+        } else if self.graphs.is_empty() {
+            let mut first = 0;
+            for still in self.known.split(|it| it.unrest >= MOVING) {
+                if still.len() >= MIN_COMMANDS {
+                    let own = &commands[first..][..still.len()];
+                    // SAFETY: the caller vouches for the commands.
+                    self.graphs.push(unsafe { Graph::capture(first, own, target, capturing) }?);
+                }
+                first += still.len() + 1;
             }
         }
-        if repeats && self.graph.is_none() {
-            // SAFETY: the caller vouches for the commands.
-            self.graph = Some(unsafe { Graph::capture(commands, target, capturing) }?);
-        }
-        Ok(self.graph.as_ref())
+        Ok(())
     }
 }
 
@@ -138,13 +190,14 @@ impl Graph {
     ///
     /// As for [`Graphs::launch`]. `target` must be the stream `capturing`.
     unsafe fn capture(
+        first: usize,
         commands: &[&Command<Cuda>],
         target: &Target<'_>,
         capturing: &Arc<Stream>,
     ) -> Result<Self> {
         let (Target { driver, stream, .. }, none) = (*target, Handle::NULL);
-        let mut graph =
-            Self { stream: capturing.clone(), captured: none, executable: none, nodes: Vec::new() };
+        let (kept, nodes) = (capturing.clone(), Vec::new());
+        let mut graph = Self { first, stream: kept, captured: none, executable: none, nodes };
         // SAFETY: only this thread uses the stream, and the caller vouches for the commands. The list
         // of last nodes lives until the next call on the stream.
         unsafe {
