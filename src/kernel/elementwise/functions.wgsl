@@ -4,6 +4,12 @@
 fn isnan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
 fn isinf(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) == 0x7f800000u; }
 
+// The nearest bf16, or the even one of two. A fused kernel rounds with it where its jobs would store.
+fn as_bf16_(x: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    return select(bitcast<f32>((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u), x, isnan(x));
+}
+
 fn expm1(x: f32) -> f32 {
     let tail = fma(x, fma(x, fma(x, fma(x, 1.0 / 362880, 1.0 / 40320), 1.0 / 5040), 1.0 / 720), 1.0 / 120);
     let series = x * fma(x, fma(x, fma(x, fma(x, tail, 1.0 / 24), 1.0 / 6), 0.5), 1.0);

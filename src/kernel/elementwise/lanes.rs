@@ -51,6 +51,8 @@ pub(super) enum Operator {
     Bitcast(Kind),
     /// `erfc` of functions.wgsl. On the CPU, its two dozen steps would each be a pass over the lanes.
     Erfc,
+    /// `as_bf16_` of functions.wgsl, which a GPU may have as one instruction.
+    AsBf16,
 }
 
 /// The largest floats that WGSL turns into each integer type.
@@ -142,6 +144,7 @@ pub(super) fn apply(operator: Operator, operands: [&[u32]; 3], out: &mut [u32]) 
             _ => return false,
         },
         Operator::Erfc => each!(f32, |a, _, _| erfc(a)),
+        Operator::AsBf16 => return false,
         Operator::Convert(Float, Sint) => each!(f32, |a, _, _| a.clamp(f32::MIN, MOST_I32) as i32),
         Operator::Convert(Float, Uint) => each!(f32, |a, _, _| a.clamp(0.0, MOST_U32) as u32),
         Operator::Convert(Float, Bool) => each!(f32, |a, _, _| u32::from(a != 0.0)),

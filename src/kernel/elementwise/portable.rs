@@ -113,6 +113,7 @@ fn apply(operator: Operator, operands: [usize; 3], program: &Program) -> Option<
         Operator::Select(_) => format!("select({c}, {b}, {a})"),
         Operator::Convert(from, to) => convert(from, to, &a),
         Operator::Bitcast(to) => format!("bitcast<{}>({a})", type_name(to)),
+        Operator::AsBf16 => format!("kernelyard_as_bf16({a})"),
         Operator::Erfc => return None,
     })
 }
@@ -127,7 +128,10 @@ fn float_operands(operator: Binary, [a, b]: [usize; 2], program: &Program) -> [S
                 program.steps[register],
                 Step::Constant(_)
                     | Step::Apply(
-                        Operator::Select(_) | Operator::Convert(..) | Operator::Bitcast(_),
+                        Operator::Select(_)
+                            | Operator::Convert(..)
+                            | Operator::Bitcast(_)
+                            | Operator::AsBf16,
                         _
                     )
             )
@@ -138,32 +142,31 @@ fn float_operands(operator: Binary, [a, b]: [usize; 2], program: &Program) -> [S
 }
 
 fn binary(operator: Binary, is_float: bool, a: &str, b: &str) -> Option<String> {
-    let (sign, compares) = match operator {
+    let sign = match operator {
+        Binary::Equal if is_float => return Some(format!("kernelyard_equal({a}, {b})")),
+        Binary::Less if is_float => return Some(format!("kernelyard_less({a}, {b})")),
+        Binary::LessEqual if is_float => return Some(format!("kernelyard_at_most({a}, {b})")),
         Binary::Modulo if is_float => return Some(format!("remainder_({a}, {b})")),
         Binary::NotEqual => return Some(format!("!({})", binary(Binary::Equal, is_float, a, b)?)),
         // A device need not take the count modulo 32.
         Binary::ShiftLeft => return Some(format!("{a} << ({b} & 31u)")),
         Binary::ShiftRight => return Some(format!("{a} >> ({b} & 31u)")),
-        Binary::Add => ("+", false),
-        Binary::Subtract => ("-", false),
-        Binary::Multiply => ("*", false),
-        Binary::Divide => ("/", false),
-        Binary::Modulo => ("%", false),
-        Binary::And => ("&", false),
-        Binary::InclusiveOr => ("|", false),
-        Binary::ExclusiveOr => ("^", false),
-        Binary::Equal => ("==", true),
-        Binary::Less => ("<", true),
-        Binary::LessEqual => ("<=", true),
-        Binary::Greater => (">", true),
-        Binary::GreaterEqual => (">=", true),
+        Binary::Add => "+",
+        Binary::Subtract => "-",
+        Binary::Multiply => "*",
+        Binary::Divide => "/",
+        Binary::Modulo => "%",
+        Binary::And => "&",
+        Binary::InclusiveOr => "|",
+        Binary::ExclusiveOr => "^",
+        Binary::Equal => "==",
+        Binary::Less => "<",
+        Binary::LessEqual => "<=",
+        Binary::Greater => return binary(Binary::Less, is_float, b, a),
+        Binary::GreaterEqual => return binary(Binary::LessEqual, is_float, b, a),
         _ => return None,
     };
-    if compares && is_float {
-        Some(format!("are_numbers_({a}, {b}) & (rank_({a}) {sign} rank_({b}))"))
-    } else {
-        Some(format!("{a} {sign} {b}"))
-    }
+    Some(format!("{a} {sign} {b}"))
 }
 
 fn long_binary(operator: Binary, a: &str, b: &str) -> Option<String> {

@@ -19,8 +19,18 @@ fn with_sign_(size: u32, is_negative: bool) -> f32 {
     return bitcast<f32>(size | select(0u, 0x80000000u, is_negative));
 }
 
-fn min_(a: f32, b: f32) -> f32 { return select(a, b, is_nan_(a) | (!is_nan_(b) & (rank_(b) < rank_(a)))); }
-fn max_(a: f32, b: f32) -> f32 { return select(a, b, is_nan_(a) | (!is_nan_(b) & (rank_(b) > rank_(a)))); }
+// CUDA has one instruction for each function whose name starts so.
+fn kernelyard_equal(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) == rank_(b)); }
+fn kernelyard_less(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) < rank_(b)); }
+fn kernelyard_at_most(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) <= rank_(b)); }
+
+fn kernelyard_as_bf16(v: f32) -> f32 {
+    let bits = bitcast<u32>(v);
+    return select(bitcast<f32>((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u), v, is_nan_(v));
+}
+
+fn min_(a: f32, b: f32) -> f32 { return select(a, b, is_nan_(a) | kernelyard_less(b, a)); }
+fn max_(a: f32, b: f32) -> f32 { return select(a, b, is_nan_(a) | kernelyard_less(a, b)); }
 
 // Drivers' own can overflow, and are coarse near 0.
 fn tanh_(v: f32) -> f32 {

@@ -87,6 +87,9 @@ impl Program {
                         (Target::Cpu, Some("erfc")) => {
                             self.push(Step::Apply(Operator::Erfc, [given[0]; 3]), kind)
                         }
+                        (Target::Gpu, Some("as_bf16_")) => {
+                            self.push(Step::Apply(Operator::AsBf16, [given[0]; 3]), kind)
+                        }
                         _ => self.inline(module, info, callee, &given, target)?[0],
                     }
                 }

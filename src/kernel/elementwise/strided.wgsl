@@ -1,5 +1,6 @@
 // Each thread takes PER_THREAD vectors of four elements, a workgroup's width apart, so that a warp's
-// loads touch. A tensor's padding makes its last vector whole.
+// loads touch. A tensor's padding makes its last vector whole. An i64 needs none, so that a shared
+// position or counter is used where it is.
 {% set LANE_TYPES = { "f16": "f32", "bf16": "f32", "f32": "f32", "i8": "i32", "i32": "i32", "u8": "u32", "u32": "u32", "i64": "i64", "bool": "u32" } %}
 {# Four elements in registers. An i64 is a pair of words, and a bool is a word that may be any byte. #}
 {% macro four(type) %}{{ "array<vec2u, 4>" if type == "i64" else "vec4<" ~ LANE_TYPES[type] ~ ">" }}{% endmacro %}
@@ -18,22 +19,34 @@ struct Params {
 
 @group(0) @binding(0) var<uniform> params: Params;
 
+{% if TENSORS | selectattr("type", "eq", "bf16") | list %}
+// To nearest even, where a NaN stays one.
+fn kernelyard_pack_bf16(low: f32, high: f32) -> u32 {
+    let wide = bitcast<vec2u>(vec2(low, high));
+    let even = wide + 0x7fffu + ((wide >> vec2(16u)) & vec2(1u));
+    let bits = select(even, wide | vec2(0x400000u), (wide & vec2(0x7fffffffu)) > vec2(0x7f800000u));
+    return (bits.x >> 16u) | (bits.y & 0xffff0000u);
+}
+{% endif %}
+
 {% for arg in TENSORS %}
 {% set buffer, vector = "arg_" ~ arg.name, four(arg.type) %}
-{% set stored = "u32" if arg.type in BYTES else "vec2u" if arg.type == "bf16" else "vec4u" if arg.type == "i64" else "vec4<" ~ arg.type ~ ">" %}
+{% set stored = "u32" if arg.type in BYTES else "vec2u" if arg.type in ["bf16", "i64"] else "vec4<" ~ arg.type ~ ">" %}
 @group(0) @binding({{ loop.index }}) var<storage, {{ "read_write" if arg.writes else "read" }}> {{ buffer }}: array<{{ stored }}>;
 
 fn vector_{{ arg.name }}(at: u32) -> {{ vector }} {
     {% if arg.type == "i64" %}
-    let first = {{ buffer }}[2u * at];
-    let second = {{ buffer }}[2u * at + 1u];
-    return array(first.xy, first.zw, second.xy, second.zw);
+    return array({% for part in range(4) %}{{ buffer }}[4u * at + {{ part }}u], {% endfor %});
     {% elif arg.type == "bf16" %}
     let words = {{ buffer }}[at];
     return bitcast<vec4f>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
     {% else %}
     return {{ "unpack" ~ BYTES[arg.type] if arg.type in BYTES else vector }}({{ buffer }}[at]);
     {% endif %}
+}
+
+fn element_{{ arg.name }}(at: u32) -> {{ "vec2u" if arg.type == "i64" else LANE_TYPES[arg.type] }} {
+    return {{ buffer ~ "[at]" if arg.type == "i64" else "vector_" ~ arg.name ~ "(at / 4u)[at % 4u]" }};
 }
 
 fn load_{{ arg.name }}(at: u32) -> {{ vector }} {
@@ -43,7 +56,7 @@ fn load_{{ arg.name }}(at: u32) -> {{ vector }} {
         return vector_{{ arg.name }}(at % (length / 4u));
     }
     let each = (4u * at + vec4u(0u, 1u, 2u, 3u)) % length;
-    return {{ vector }}({% for part in "xyzw" %}vector_{{ arg.name }}(each.{{ part }} / 4u)[each.{{ part }} % 4u], {% endfor %});
+    return {{ vector }}({% for part in "xyzw" %}element_{{ arg.name }}(each.{{ part }}), {% endfor %});
     {% else %}
     return vector_{{ arg.name }}(at);
     {% endif %}
@@ -52,17 +65,11 @@ fn load_{{ arg.name }}(at: u32) -> {{ vector }} {
 {% if arg.writes %}
 fn store_{{ arg.name }}(at: u32, v: {{ vector }}) {
     {% if arg.type == "i64" %}
-    {{ buffer }}[2u * at] = vec4(v[0], v[1]);
-    // The padding holds only one more element.
-    if 4u * at + 2u < params.ELEMENTS {
-        {{ buffer }}[2u * at + 1u] = vec4(v[2], v[3]);
-    }
+    {% for part in range(4) %}
+    if 4u * at + {{ part }}u < params.ELEMENTS { {{ buffer }}[4u * at + {{ part }}u] = v[{{ part }}]; }
+    {% endfor %}
     {% elif arg.type == "bf16" %}
-    // To nearest even, where a NaN stays one.
-    let wide = bitcast<vec4u>(v);
-    let even = wide + 0x7fffu + ((wide >> vec4(16u)) & vec4(1u));
-    let bits = select(even, wide | vec4(0x400000u), (wide & vec4(0x7fffffffu)) > vec4(0x7f800000u));
-    {{ buffer }}[at] = (bits.xz >> vec2(16u)) | (bits.yw & vec2(0xffff0000u));
+    {{ buffer }}[at] = vec2(kernelyard_pack_bf16(v.x, v.y), kernelyard_pack_bf16(v.z, v.w));
     {% else %}
     {{ buffer }}[at] = {{ "pack" ~ BYTES[arg.type] ~ "Clamp" if arg.type in BYTES else stored }}(v);
     {% endif %}

@@ -37,7 +37,7 @@ fn load_{{ name }}(at: u32) -> {{ vector }} {
     } else if views.{{ name }}_aligned != 0u {
         return vector_{{ name }}(first / 4u);
     }
-    return {{ vector }}({% for part in "xyzw" %}vector_{{ name }}(each.{{ part }} / 4u)[each.{{ part }} % 4u], {% endfor %});
+    return {{ vector }}({% for part in "xyzw" %}element_{{ name }}(each.{{ part }}), {% endfor %});
     {% else %}
     return contiguous_{{ name }}(at);
     {% endif %}

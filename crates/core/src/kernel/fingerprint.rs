@@ -39,12 +39,12 @@ pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str
     /// strided.wgsl. Update one after an edit that changes no result of any formula that was accepted
     /// before, and slows none.
     const FIRST_RELEASE: [u64; 6] = [
-        0xa269_64a4_f0d4_3333,
-        0xb758_bd33_f7d3_f026,
+        0xd498_ee40_c866_ef60,
+        0x0d51_0f49_47a9_94bd,
         0xfb0f_8f8b_7230_57ce,
-        0x8fe3_8611_feb7_8e9f,
+        0x893d_7c5b_0b26_fa7c,
         0x9690_55cb_3ee4_c988,
-        0x53aa_9a06_dcf1_a901,
+        0x989b_7008_83e4_0384,
     ];
 
     let has_changed =

@@ -12,6 +12,16 @@ use super::types::Types;
 use super::{Translated, constants, scalar, unsupported};
 use crate::memory::Memory;
 
+/// Functions of the generated shaders that WGSL must spell out. A prelude may have a faster macro of
+/// the same name.
+const INTRINSICS: [&str; 5] = [
+    "kernelyard_equal",
+    "kernelyard_less",
+    "kernelyard_at_most",
+    "kernelyard_as_bf16",
+    "kernelyard_pack_bf16",
+];
+
 pub(super) struct FunctionWriter<'a, 'b> {
     pub program: &'b Program<'a>,
     pub module: &'a Module,
@@ -66,6 +76,12 @@ pub(super) fn write<'a>(
     let result = function.result.as_ref().map(|result| result.ty);
     let returns = result.map_or(Ok("void".into()), |ty| types.name(ty))?;
     emit!(text, "FUNCTION {returns} {name}({}) {{", join(parameters, ", "));
+    if let Some(own) = INTRINSICS.iter().find(|&&it| function.name.as_deref() == Some(it)) {
+        let arguments = join((0..function.arguments.len()).map(|at| format!("a{at}")), ", ");
+        emit!(text, "#ifdef {own}");
+        emit!(text, "return {own}({arguments});");
+        emit!(text, "#endif");
+    }
     if let Some(ty) = result {
         emit!(text, "{returns} result = {};", constants::zero(&module.types[ty].inner));
     }

@@ -280,17 +280,15 @@ fn bounds(arg: &ArgTable) -> Table {
 /// A formula for what a tensor of this type would give back, if that can differ from the value. So a
 /// fused kernel rounds exactly where the jobs would.
 fn as_stored(value: &str, dtype: DType) -> Option<String> {
-    let bits = format!("bitcast<u32>({value})");
-    // To nearest even, dropping this many bits.
-    let rounded = |dropped: u32| {
-        let (half, kept) = ((1u32 << (dropped - 1)) - 1, u32::MAX << dropped);
-        format!("bitcast<f32>(({bits} + {half}u + (({bits} >> {dropped}u) & 1u)) & {kept}u)")
-    };
     match dtype {
-        DType::BF16 => Some(format!("select({}, {value}, isnan({value}))", rounded(16))),
+        DType::BF16 => Some(format!("as_bf16_({value})")),
         DType::F16 => {
+            let bits = format!("bitcast<u32>({value})");
+            // To nearest even, dropping 13 bits.
+            let rounded =
+                format!("bitcast<f32>(({bits} + 0xfffu + (({bits} >> 13u) & 1u)) & 0xffffe000u)");
             let infinity = format!("bitcast<f32>(({bits} & 0x80000000u) | 0x7f800000u)");
-            let normal = format!("select({}, {infinity}, abs({value}) >= 65520.0)", rounded(13));
+            let normal = format!("select({rounded}, {infinity}, abs({value}) >= 65520.0)");
             let subnormal = format!("round({value} * 16777216.0) / 16777216.0");
             Some(format!("select({subnormal}, {normal}, abs({value}) >= 0.00006103515625)"))
         }

@@ -64,6 +64,15 @@ FUNCTION i32 dot4_i8(u32 a, u32 b, i32 sum) { i32 y; asm("dp4a.s32.s32 %0, %1, %
 FUNCTION u32 dot4_u8(u32 a, u32 b, u32 sum) { u32 y; asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(sum)); return y; }
 #endif
 
+#define kernelyard_equal(a, b) (a == b)
+#define kernelyard_less(a, b) (a < b)
+#define kernelyard_at_most(a, b) (a <= b)
+#if __CUDA_ARCH__ >= 800
+FUNCTION u32 pack_bf16(f32 low, f32 high) { u32 y; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }
+#define kernelyard_pack_bf16(low, high) pack_bf16(low, high)
+#define kernelyard_as_bf16(x) f32_from_bits(pack_bf16(0.0f, x))
+#endif
+
 #define ATOMIC_32(name) atomic##name
 #define ATOMIC_64(name) atomic##name
 #define atomic_add_f32(space, pointer, value, old) old = atomicAdd(pointer, value)
