@@ -1,5 +1,6 @@
-// A thread for each window. Its size is compiled in, so that a small one is unrolled.
-{% from "../elements.wgsl" import enable, input, output %}
+// A thread for each window, or for WIDTH of them side by side if each is one column. A window's size
+// is compiled in, so that a small one is unrolled.
+{% from "../elements.wgsl" import enable, input, output, lane %}
 {{ enable([T]) }}
 
 struct Params {
@@ -7,17 +8,21 @@ struct Params {
     stride_h: u32, stride_w: u32, pad_h: u32, pad_w: u32, dilation_h: u32, dilation_w: u32,
 }
 
-{{ input("x", 0, T) }}
-{{ output("out", 1, T) }}
+alias Floats = {{ lane("f32", WIDTH) }};
+alias Bits = {{ lane("u32", WIDTH) }};
+
+{{ input("x", 0, T, WIDTH) }}
+{{ output("out", 1, T, WIDTH) }}
 @group(0) @binding(2) var<uniform> p: Params;
 
 {% if KIND == "max" %}
-fn merge(a: f32, b: f32) -> f32 {
-    let is_nan = (bitcast<vec2u>(vec2f(a, b)) & vec2u(0x7fffffffu)) > vec2u(0x7f800000u);
-    return select(b, a, is_nan.x || (!is_nan.y && a >= b));
+fn merge(a: Floats, b: Floats) -> Floats {
+    let a_is_nan = (bitcast<Bits>(a) & Bits(0x7fffffffu)) > Bits(0x7f800000u);
+    let b_is_nan = (bitcast<Bits>(b) & Bits(0x7fffffffu)) > Bits(0x7f800000u);
+    return select(b, a, a_is_nan | (!b_is_nan & (a >= b)));
 }
 {% else %}
-fn merge(a: f32, b: f32) -> f32 {
+fn merge(a: Floats, b: Floats) -> Floats {
     return a + b;
 }
 
@@ -33,7 +38,7 @@ fn counted(first: u32, size: u32, pad: u32, length: u32) -> f32 {
 
 @compute @workgroup_size({{ BLOCK }})
 fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) groups: vec3u) {
-    let index = id.y * groups.x * {{ BLOCK }}u + id.x;
+    let index = (id.y * groups.x * {{ BLOCK }}u + id.x) * {{ WIDTH }}u;
     let plane = index / p.OUT_W / p.OUT_H;
     if plane >= p.planes {
         return;
@@ -43,7 +48,7 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) group
 
     // A variable, since a constant cannot be infinite.
     var bits = {{ "0xff800000u" if KIND == "max" else "0u" }};
-    let nothing = bitcast<f32>(bits);
+    let nothing = Floats(bitcast<f32>(bits));
     var whole = nothing;
     for (var i = 0u; i < {{ kernel_h }}u; i++) {
         var line = nothing;
@@ -52,7 +57,7 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) group
             let row = top + i * p.dilation_h - p.pad_h;
             let col = left + j * p.dilation_w - p.pad_w;
             if row < p.h && col < p.w {
-                line = merge(line, load_x((plane * p.h + row) * p.w + col));
+                line = merge(line, load_x(((plane * p.h + row) * p.w + col) / {{ WIDTH }}u));
             }
         }
         whole = merge(whole, line);
@@ -60,5 +65,5 @@ fn main(@builtin(global_invocation_id) id: vec3u, @builtin(num_workgroups) group
     {% if KIND == "average" %}
     whole /= counted(top, {{ kernel_h }}u, p.pad_h, p.h) * counted(left, {{ kernel_w }}u, p.pad_w, p.w);
     {% endif %}
-    store_out(index, whole);
+    store_out(index / {{ WIDTH }}u, whole);
 }

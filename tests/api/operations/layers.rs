@@ -1,6 +1,6 @@
 //! The edge cases of convolutions, pools, `rope`, `cumsum`, `top_k`, the scatters and `concat`.
 
-use kernelyard::{Backend, Constraints, DeviceKind, Runtime, Target, Value};
+use kernelyard::{Backend, Constraints, DType, DeviceKind, Runtime, Target, Value};
 
 use super::case::Case;
 use crate::support::{assert_has, frozen, frozen_on_each, message, signed};
@@ -71,6 +71,21 @@ fn a_pools_stride_is_its_window_unless_given_and_a_maximum_keeps_nan() {
         assert_eq!(pool("avg_pool2d", true), "[-3.0, NaN, 5.5]");
         let job = rt.job("max_pool2d").arg("x", &x).arg("kernel_h", 3).arg("kernel_w", 1);
         assert_has(&message(job.call()), &["kernel_h = 3"]);
+    }
+}
+
+#[test]
+fn pools_down_the_columns_match_f64() {
+    let window = [("planes", 3), ("h", 11), ("kernel_h", 3), ("stride_h", 2), ("pad_h", 1)];
+    for rt in runtimes() {
+        for (name, w) in [("max_pool2d", 12), ("avg_pool2d", 20), ("max_pool2d", 7)] {
+            let column = [("w", w), ("kernel_w", 1), ("stride_w", 1), ("pad_w", 0)];
+            let sizes = window.iter().chain(&column).map(|&(name, size)| (name, size.into()));
+            for dtype in [DType::F32, DType::BF16] {
+                let values = Vec::from_iter(sizes.clone().chain([("T", Value::from(dtype))]));
+                Case::pinned(&rt, name, &values, &Constraints::new()).check();
+            }
+        }
     }
 }
 
