@@ -194,6 +194,21 @@ fn the_epilogue_of_a_product() {
 }
 
 #[test]
+fn a_formula_between_a_product_and_a_norm_joins_the_product_only_if_that_is_thin() {
+    let residual = |it: &Block<'_>, x: &Tensor| {
+        Ok(vec![it.norm("layer_norm", &it.binary("add", &it.linear(x, 24, 1)?, x)?)?])
+    };
+    for rt in gpus().iter().map(|device| frozen(device)) {
+        let groups = |shape| {
+            let graph = Case(shape, "", residual).record(&Block(&rt, DType::F32)).0;
+            Vec::from_iter(graph.explain().unwrap().iter().map(|it| it.operations.join("+")))
+        };
+        assert_eq!(groups(&[2, 24]), ["matmul+add", "layer_norm"]);
+        assert_eq!(groups(&[67, 24]), ["matmul", "add+layer_norm"]);
+    }
+}
+
+#[test]
 fn a_norm_before_thin_products_that_share_it() {
     PROJECTIONS.assert_fused_on_gpus(None);
     GATE.assert_fused_on_gpus(None);

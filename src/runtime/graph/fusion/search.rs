@@ -1,4 +1,6 @@
 //! Finds groups greedily: thin products first, then other anchors, then the formulas that are left.
+//!
+//! A wide product is the last anchor to choose. A library often serves it, and would fuse nothing.
 
 use foldhash::HashMap;
 
@@ -7,7 +9,7 @@ use super::chain::Formulas;
 use super::order::Order;
 use super::thin::{MAX_PRODUCTS, is_thin};
 use crate::kernel::Target;
-use crate::ops::fused::anchor;
+use crate::ops::fused::{MAX_THIN_ROWS, anchor};
 use crate::runtime::graph::dataflow::Dataflow;
 use crate::runtime::graph::program::RecordedArgument;
 
@@ -28,7 +30,15 @@ pub(super) fn steps(flow: &Dataflow<'_>, target: Target) -> Vec<(Vec<usize>, Opt
     // Only shaders are generated around an anchor.
     if target == Target::Gpu {
         jobs.clone().for_each(|job| search.start_with_thin_products(job));
-        jobs.clone().for_each(|job| search.start_with_anchor(job));
+        let is_wide = |job: usize| {
+            let recorded = &flow.program.jobs[job];
+            let product = anchor(&recorded.operation).filter(|it| it.input.is_none());
+            let result = product.and_then(|it| recorded.tensor(it.output));
+            let shape = result.map_or(&[][..], |id| flow.program.examples.tensors[id].shape());
+            shape.iter().nth_back(1).is_some_and(|&rows| rows > MAX_THIN_ROWS)
+        };
+        let (wide, others): (Vec<_>, Vec<_>) = jobs.clone().partition(|&job| is_wide(job));
+        others.into_iter().chain(wide).for_each(|job| search.start_with_anchor(job));
     }
     jobs.for_each(|job| search.start_with_formulas(job));
     let Search { order, mut groups, .. } = search;
