@@ -46,7 +46,7 @@ WIDTH = 4096
 STEP = len(SHAPES)
 
 # The most seconds that each part learns for. The peer takes as long as it needs.
-PARTS = {"peer": 0.0, "lengths": 30.0, "shapes": 40.0, "exact": 10.0}
+PARTS = {"peer": 0.0, "lengths": 30.0, "shapes": 40.0, "exact": 90.0}
 
 # When each collection of garbage began and ended. It stops every thread.
 COLLECTIONS: list[float] = []

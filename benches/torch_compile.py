@@ -12,6 +12,8 @@ of its rounds. `--lengths` also gives a model lengths that never repeat.
 
 import argparse
 import copy
+import functools
+import gc
 import random
 import time
 from collections.abc import Callable
@@ -148,9 +150,22 @@ class Mode:
             keywords |= {"backend": ky.torch.backend}
             options = {"runtime": runtime}
             self.model.forward = torch.compile(self.model.forward, options=options, **keywords)
+        self.calls: list[float] = []
+        """The host's time in each call of the model."""
+        self.model.forward = self._clocked(self.model.forward)
         self.time()
         self.first_call = time.perf_counter() - started
         self._graphs = {it.name for it in ky.torch.explain()} - earlier
+
+    def _clocked(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def clocked(*args: Any, **keywords: Any) -> Any:
+            started = time.perf_counter()
+            result = forward(*args, **keywords)
+            self.calls.append(time.perf_counter() - started)
+            return result
+
+        return clocked
 
     def time(self, run: Callable[[Any], Any] | None = None) -> float:
         started = time.perf_counter()
@@ -170,17 +185,20 @@ class Mode:
 
     def learn(self, seconds: float) -> str:
         started, takeover = time.perf_counter(), "never"
-        times: list[float] = []
         if self.name == "pinned":
             with ky.torch.tuning():
                 self.time()
             return f"tuned in {time.perf_counter() - started:.1f} s"
-        while not times or time.perf_counter() - started < seconds:
-            times.append(self.time())
-            if takeover == "never" and self.share():
+        self.calls.clear()
+        # Tracing leaves a full collection due, which would stall some call or other in any mode.
+        gc.collect()
+        while not self.calls or time.perf_counter() - started < seconds:
+            self.time()
+            if not self.share():
+                takeover = "never"
+            elif takeover == "never":
                 takeover = f"after {time.perf_counter() - started:.1f} s"
-        stall = (max(times) - median(times)) * 1e3
-        return f"took over {takeover}; the slowest run was {stall:.0f} ms over the median"
+        return f"took over {takeover}; the slowest call took {max(self.calls) * 1e3:.0f} ms"
 
 
 def compare(workload: Workload, options: argparse.Namespace) -> None:

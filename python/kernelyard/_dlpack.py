@@ -28,8 +28,8 @@ def is_foreign(value: object) -> bool:
     return hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
 
 
-def import_array(runtime: _native.Runtime, array: Any) -> _native.Tensor:
-    """A tensor in an array's memory."""
+def import_array(runtime: _native.Runtime, array: Any, is_guarded: bool = True) -> _native.Tensor:
+    """A tensor in an array's memory. With no guard, the caller checks that it has not moved."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"a {type(array).__name__} has no `__dlpack__`, so it cannot share memory")
     find_libraries()
@@ -51,7 +51,7 @@ def import_array(runtime: _native.Runtime, array: Any) -> _native.Tensor:
     # JAX's arrays never change, though their capsules do not say so.
     is_read_only = type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
     tensor = runtime.import_capsule(capsule, is_read_only, is_bf16)
-    if is_torchs:
+    if is_torchs and is_guarded:
         tensor.guard(array)
     return tensor
 

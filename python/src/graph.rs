@@ -100,8 +100,8 @@ pub struct Graph {
 #[pymethods]
 impl Graph {
     /// The inputs and the outputs are in the order that they were recorded in. An input may be a
-    /// plain tensor of torch's.
-    #[pyo3(signature = (runtime, inputs, options, weight = 1))]
+    /// plain tensor of torch's. If it `waits`, it returns once the jobs have ended.
+    #[pyo3(signature = (runtime, inputs, options, weight = 1, waits = false))]
     fn replay(
         &self,
         py: Python,
@@ -109,6 +109,7 @@ impl Graph {
         inputs: Vec<Bound<PyAny>>,
         options: &Options,
         weight: u32,
+        waits: bool,
     ) -> PyResult<Vec<Tensor>> {
         let (graph, mut borrowed) = (self.graph.get()?, Borrowed::default());
         let imports = inputs.iter().map(|given| runtime.import(given, &mut borrowed));
@@ -123,6 +124,9 @@ impl Graph {
         let outputs = wait_if_needed(py, replay.call_async())?;
         borrowed.hold_for(outputs.job());
         hand_over(py, outputs.job())?;
+        if waits {
+            wait(py, outputs.job().wait_async())?;
+        }
         Ok(outputs.iter().map(|(_, tensor)| tensor.clone().into()).collect())
     }
 

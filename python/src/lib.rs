@@ -37,7 +37,7 @@ mod _native {
     #[pymodule_export]
     use crate::call_key::{quick_form, quick_key};
     #[pymodule_export]
-    use crate::dlpack::{add_stream_source, current_stream, set_torch};
+    use crate::dlpack::{add_stream_source, addresses, current_stream, set_torch};
     #[pymodule_export]
     use crate::error::{
         BadIndexError, CallError, CancelledError, ConfigError, DeviceError, Error, KernelError,

@@ -86,8 +86,7 @@ def test_a_decoder_updates_its_caches_in_place_and_keeps_its_norms_whole(rt, rec
         assert_close(model.state_dict(), eager.state_dict(), **tolerance)
     report = latest()
     assert (report.chosen, report.parts, report.left) == ("kernelyard", 1, ())
-    # Only the lengths are copied, and one job checks every index.
-    assert [recorded.count(it) for it in ("rms_norm", "copy", "gather")] == [2, 2, 1]
+    assert [recorded.count(it) for it in ("rms_norm", "copy")] == [2, 0]
     assert _background.wait(60)
     with pytest.raises(ky.CallError, match="an index must be"):
         serve_until(lambda: not compiled(x).isnan().all(), lambda: None)
@@ -108,6 +107,66 @@ def test_updates_in_place_see_the_old_values_of_each_other(rt, recorded):
     for _ in range(3):
         assert_close([compiled(*ours), ours], [swap(*theirs), theirs])
     assert (latest().chosen, latest().left) == ("kernelyard", ())
+
+
+def test_a_counter_is_not_updated_in_place_while_its_old_value_is_needed(rt, recorded):
+    def count(x, first, second):
+        before, view = first * 3, second.clone()
+        first.add_(2)
+        second.sub_(1)
+        return x * before + x * view * second
+
+    ours = [torch.randn(3), torch.tensor([4, 5, 6]), torch.tensor([7, -8, 9])]
+    theirs = copy.deepcopy(ours)
+    compiled = tuned(count, rt, *copy.deepcopy(ours))
+    for _ in range(3):
+        assert_close([compiled(*ours), ours], [count(*theirs), theirs])
+    assert (latest().chosen, latest().left) == ("kernelyard", ())
+
+
+@pytest.mark.parametrize(
+    "then", [lambda x: x.argmax(-1), lambda x: torch.where(x > 0, 1.0, 2.0), torch.nan_to_num]
+)
+def test_a_bad_index_that_no_nan_would_show_fails_its_own_call(rt, device, then):
+    table, ids = nn.Embedding(11, 6), torch.tensor([3, 10, 0])
+    compiled = tuned(lambda ids: then(table(ids).sin()), rt, ids)
+    assert_ours(rt, compiled, lambda ids: then(table(ids).sin()), ids)
+    assert _background.wait(60)
+    with pytest.raises(IndexError if device == "cpu" else ky.BadIndexError):
+        compiled(torch.tensor([3, 11, 0]))
+
+
+def test_what_torch_would_make_alike_at_every_call_is_made_once_but_never_returned(rt):
+    def pick(x):
+        rows, columns = torch.arange(3)[:, None] + 0, torch.arange(2) * 2
+        return x.exp()[rows, columns].sin(), (columns + 1)[None]
+
+    x = torch.randn(3, 4)
+    compiled = tuned(pick, rt, x)
+    for _ in range(3):
+        assert_ours(rt, compiled, pick, torch.randn(3, 4))[1].zero_()
+
+
+def test_as_strided_stays_in_torch_unless_it_moves_nothing(rt):
+    def strided(x):
+        y = x.exp()
+        return y.as_strided((2, 1, 3), (3, 9, 1)) * 2, y.as_strided((2, 1, 3), (1, 9, 2)) * 2
+
+    x = torch.randn(2, 1, 3)
+    assert_ours(rt, tuned(strided, rt, x), strided, x)
+    assert [(it.operation, it.count) for it in latest().left] == [("aten.as_strided.default", 1)]
+
+
+@pytest.mark.parametrize("shape", [(7, 5), (2, 5, 3, 9)])
+def test_a_batch_norm_in_bf16_is_as_near_to_f64_as_its_type_allows(rt, shape):
+    norm = (nn.BatchNorm1d if len(shape) == 2 else nn.BatchNorm2d)(5).eval()
+    for values in (norm.weight, norm.bias, norm.running_mean):
+        values.normal_(3, 4)
+    norm.running_var.uniform_(0.1, 2)
+    norm, x = norm.bfloat16(), (3 + 4 * torch.randn(shape)).bfloat16()
+    exact = copy.deepcopy(norm).double()
+    compiled = tuned(norm, rt, x)
+    assert_ours(rt, compiled, lambda x: exact(x.double()).bfloat16(), x, rtol=8e-3, atol=1e-4)
 
 
 def test_an_idiom_is_held_to_the_nodes_that_spell_it(rt, monkeypatch):

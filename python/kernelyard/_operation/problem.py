@@ -74,10 +74,10 @@ class Problem:
         reference = self.signature.reference.call
         if call is reference or isinstance(error, self.signature.device.out_of_memory):
             raise error
-        # Written arguments may be half changed, so then the call cannot be made again.
-        result = reference(*args, **kwargs) if self.signature.is_repeatable else None
         if self.signature.is_callers_fault(error):
             raise error
+        # Written arguments may be half changed, so then the call cannot be made again.
+        result = reference(*args, **kwargs) if self.signature.is_repeatable else None
         launch = self.choose(NO_VARIANT)
         if launch is not None and launch.id == served:
             launch.reject(describe_failure(error))

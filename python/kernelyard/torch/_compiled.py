@@ -75,7 +75,9 @@ class CompiledGraph(TorchGraph):
         # By the ids of the weights.
         self._weights: dict[tuple[int, ...], tuple[Weights, dict[Sizes, Problem]]] = {}
         self._latest: Problem | None = None
-        self._others = sorted(set(range(len(program.inputs))) - set(program.weights))
+        values = enumerate(it.meta.get("val") for it in program.inputs)
+        tensors = {at for at, it in values if isinstance(it, torch.Tensor)}
+        self._others = sorted(tensors - set(program.weights))
         self._lock = threading.Lock()
         if not program.partition.parts:
             self._why = "none of its work is worth a part"
@@ -110,8 +112,7 @@ class CompiledGraph(TorchGraph):
         require(min(sizes, default=1) > 0, "an integer argument is below 1")
         weights, problems = self._weights_of(args)
         if program.written:
-            others = {at: args[at] for at in self._others}
-            require(not overlaps(others, program.written, weights.storages), WRITES_SHARED)
+            self._require_apart(args, sizes, weights)
         problem = problems.get(sizes)
         if problem is None:
             with self._lock:
@@ -120,11 +121,20 @@ class CompiledGraph(TorchGraph):
                 problem = problems[sizes] = self._problem(weights, sizes)
         return problem, weights
 
+    def _require_apart(self, args: Sequence[Any], sizes: Sizes, weights: Weights) -> None:
+        key = sizes, _native.addresses([args[at] for at in self._others])
+        if key not in weights.apart:
+            others = {at: args[at] for at in self._others}
+            require(not overlaps(others, self._program.written, weights.storages), WRITES_SHARED)
+            if len(weights.apart) >= MAX_PROBLEMS:
+                weights.apart.clear()
+            weights.apart.add(key)
+
     def _weights_of(self, args: Sequence[Any]) -> tuple[Weights, dict[Sizes, Problem]]:
         tensors = [args[at] for at in self._program.weights]
         key, known = tuple(map(id, tensors)), self._weights
         found = known.get(key)
-        if found is not None and found[0].addresses == list(map(torch.Tensor.data_ptr, tensors)):
+        if found is not None and found[0].addresses == _native.addresses(tensors):
             return found
         with self._lock:
             for old in list(known)[: 1 - MAX_WEIGHT_SETS]:

@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from .._tensor import Tensor
+from ._layouts import halves
 from ._lowering import Lowering, Mapping
 from ._shapes import Shapes
 
@@ -24,6 +25,10 @@ def idiom_of(call: Node, mapping: Mapping, args: list[Any], shapes: Shapes) -> I
         k, v = (_before_repeat(it, shapes) for it in args[1:3])
         if k and v and _shape(k, shapes)[1] == _shape(v, shapes)[1]:
             return mapping, [args[0], k, v, *args[3:]]
+    if call.target is aten.as_strided.default and _keeps_every_place(call, shapes):
+        return (lambda _, x: x), args[:1]
+    if call.target is aten.cat.default and (found := _rotated_halves(args, shapes)):
+        return (lambda out, a, b: halves(out, a, b, "-")), found
     found = _rms_norm_arguments(call, shapes)
     return (_rms_norm, found) if found else None
 
@@ -49,6 +54,26 @@ def _rms_norm_arguments(node: Node, shapes: Shapes) -> list[Any] | None:
     is_plain = len(types) == 1 and wide.meta["val"].dtype == torch.float32
     is_row = is_plain and _shape(weight, shapes) == _shape(x, shapes)[-1:]
     return [x, weight, eps] if is_row else None
+
+
+def _keeps_every_place(node: Node, shapes: Shapes) -> bool:
+    """Whether `as_strided` changes only the strides of axes of one element, as a pool's does."""
+    source, shape, strides = _arguments(node, aten.as_strided.default, 3)
+    if source is None or list(_shape(source, shapes)) != list(shape):
+        return False
+    own = map(shapes.number, source.meta["val"].stride())
+    return all(length == 1 or a == b for length, a, b in zip(shape, own, strides, strict=True))
+
+
+def _rotated_halves(args: list[Any], shapes: Shapes) -> list[Any] | None:
+    """`cat([-a, b], -1)`, as in a rotary embedding."""
+    tensors, axis = args
+    [a] = _arguments(tensors[0], aten.neg.default, 1) if len(tensors) == 2 else [None]
+    if a is None or axis not in (-1, len(_shape(a, shapes)) - 1):
+        return None
+    own, other = (shapes.type_of(it.meta["val"]) for it in (a, tensors[1]))
+    is_alike = (own.dtype, own.shape) == (other.dtype, other.shape) and type(own.shape[-1]) is int
+    return [a, tensors[1]] if is_alike and own.dtype.is_floating_point else None
 
 
 def _before_repeat(node: Node, shapes: Shapes) -> Node | None:

@@ -27,6 +27,9 @@ def scaled(sign: str) -> Mapping:
 
     def mapping(out: Lowering, a: Any, b: Any, alpha: Any = 1) -> Tensor:
         if type(alpha) is int and alpha == 1:
+            # As a cache's length is counted up.
+            if a is out.disposable and not isinstance(b, Tensor):
+                return out.formula(f"out {sign} b", out=a, b=b)
             return out.formula(f"a {sign} b", a=a, b=b)
         return out.formula(f"a {sign} alpha * b", a=a, b=b, alpha=alpha)
 
@@ -156,8 +159,15 @@ def batch_norm(out: Lowering, x: Tensor, *rest: Any) -> Tensor:
     _require_first(out)
     weight, bias, mean, variance = map(_per_channel, [out] * 4, rest, (1, 0, 0, 1))
     text = "weight * inverseSqrt(variance + eps)"
-    factor = out.formula(text, torch.float32, weight=weight, variance=variance, eps=rest[-1])
-    return out.formula("(x - mean) * factor + bias", x=x, mean=mean, factor=factor, bias=bias)
+    given = {"weight": weight, "variance": variance, "eps": rest[-1]}
+    if dtype_of(x) == torch.float32:
+        factor = out.formula(text, **given)
+        return out.formula("(x - mean) * factor + bias", x=x, mean=mean, factor=factor, bias=bias)
+    # One operand less to load. What cancels then is far below the rounding that `x` has had.
+    row_index = out.reshape(out.arange(2), [2, *[1] * (len(out.shape) - 1)])
+    text = f"select({text}, bias - mean * {text}, row_index == 1)"
+    both = out.formula(text, torch.float32, mean=mean, bias=bias, row_index=row_index, **given)
+    return out.formula("x * factor + shift", x=x, factor=both[:1], shift=both[1:])
 
 
 def along(operation: str) -> Mapping:

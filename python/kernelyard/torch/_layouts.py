@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .._operation.device import Unsupported
 from .._symbol import to_native
 from .._tensor import Tensor
 from ._lowering import Lowering, dtype_of, require
@@ -47,8 +48,21 @@ def split(out: Lowering, x: Tensor, lengths: Any, axis: int) -> Tensor:
     return _narrow(x, axis, start, out.shape[axis])
 
 
+def as_strided(*_: Any) -> Tensor:
+    raise Unsupported("it depends on how torch lays out its memory")
+
+
 def cat(out: Lowering, tensors: Sequence[Tensor], axis: int) -> Tensor:
     return _joined(out, [out.cast(it) for it in tensors], axis)
+
+
+def halves(out: Lowering, a: Tensor, b: Tensor, sign: str = "") -> Tensor:
+    """Joins the two halves of each row in a formula, which reads views in place and can be fused."""
+    *rows, length = a.shape
+    a, b = (out.reshape(it, [*rows, 1, length]) for it in (a, b))
+    half_index = out.reshape(out.arange(2), [2, 1])
+    both = out.formula(f"select({sign}a, b, half_index == 1)", a=a, b=b, half_index=half_index)
+    return out.reshape(both, [*rows, 2 * length])
 
 
 def pad(out: Lowering, x: Tensor, widths: Sequence[Any], value: Any) -> Tensor:
@@ -166,14 +180,9 @@ def _joined(out: Lowering, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return tensors[0]
     half, axis = len(tensors) // 2, axis % len(tensors[0].shape)
     a, b = _joined(out, tensors[:half], axis), _joined(out, tensors[half:], axis)
-    *rows, length = a.shape
-    are_halves = axis == len(rows) and type(length) is type(b.shape[-1]) is int
-    # As in a rotary embedding. A formula reads views in place, and fuses with those after it.
-    if are_halves and length == b.shape[-1] and out.dtype in _FLOATS:
-        a, b = (out.reshape(it, [*rows, 1, length]) for it in (a, b))
-        half_index = out.reshape(out.arange(2), [2, 1])
-        both = out.formula("select(a, b, half_index == 1)", a=a, b=b, half_index=half_index)
-        return out.reshape(both, [*rows, 2 * length])
+    are_halves = axis == len(a.shape) - 1 and type(a.shape[-1]) is type(b.shape[-1]) is int
+    if are_halves and a.shape[-1] == b.shape[-1] and out.dtype in _FLOATS:
+        return halves(out, a, b)
     both = out.call("concat", a=out.flatten(a, axis), b=out.flatten(b, axis))
     return out.reshape(both, _with(a.shape, axis, a.shape[axis] + b.shape[axis]))
 

@@ -41,18 +41,22 @@ class Lowering:
     index: int | None
     """Which result is wanted, of an operation that has several."""
     disposable: Tensor | None = None
-    """An operand that the result replaces, and that nothing else reads."""
+    """An operand that the result replaces, and that nothing reads any more."""
 
     def __init__(self, runtime: Runtime, device: torch.device) -> None:
         self.runtime = runtime
         self.jobs = 0
         self.device = device
+        self.hides_bad_index = False
+        """Whether an index may be out of range with no NaN to show it."""
         self._constants: dict[str, Tensor] = {}
         self._checked: list[tuple[Tensor, int]] = []
         self._is_out_of_range: Tensor | None = None
 
     def call(self, operation: str, /, **arguments: Any) -> Tensor:
         self.jobs += 1
+        if operation == "gather" and not dtype_of(arguments["table"]).is_floating_point:
+            self.hides_bad_index = True
         result: Tensor = self.runtime.call(operation, **arguments)
         return result
 
@@ -106,7 +110,16 @@ class Lowering:
         dtype = dtype or self.dtype
         if type(value) not in (bool, int, float):
             return self.formula("zero + value", dtype, zero=self.constant(0, dtype), value=value)
-        return self._made_once(torch.full, (), value, dtype=dtype)
+        handle = self.runtime._handle
+        if not handle.is_recording():
+            return self._made_once(torch.full, (), value, dtype=dtype)
+        # Shared memory has no padding, so a shader would need a copy of it at every call.
+        key = repr((value, dtype))
+        if key not in self._constants:
+            data = torch.full([1], value, dtype=dtype, device="cpu").view(torch.uint8).numpy().data
+            own = handle.tensor((), TYPE_NAMES[dtype], dtype.itemsize, data)
+            self._constants[key] = Tensor(own, handle)
+        return self._constants[key]
 
     def arange(self, *bounds: Any, dtype: torch.dtype = torch.int64) -> Tensor:
         require(all(type(it) in (int, float) for it in bounds), "its length changes")
@@ -122,7 +135,7 @@ class Lowering:
         self._checked.append((index, size))
         self._is_out_of_range = self.formula(
             "select(earlier, 1, (own_index < 0) | (own_index >= end_index))",
-            torch.int32,
+            torch.int64,
             earlier=0 if self._is_out_of_range is None else self._is_out_of_range,
             own_index=index,
             end_index=size,
@@ -131,7 +144,7 @@ class Lowering:
     def finish(self) -> None:
         if self._is_out_of_range is not None:
             one_row = self.constant(0, torch.int32).reshape([1, 1])
-            self.call("gather", table=one_row, indices=self._is_out_of_range)
+            self.runtime.call("gather", table=one_row, indices=self._is_out_of_range)
 
     def cast(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype

@@ -39,6 +39,7 @@ VIEWS: dict[Any, Mapping] = {
     **_each(layouts.transpose, aten.t, aten.transpose.int),
     aten.permute: lambda out, x, axes: x.permute(axes),
     aten.expand: lambda out, x, *_, **__: x.broadcast_to(out.shape),
+    aten.as_strided.default: layouts.as_strided,
     aten.slice.Tensor: layouts.slice_of,
     aten.select.int: layouts.select,
     aten.unbind.int: lambda out, x, axis: layouts.select(out, x, axis, out.index),

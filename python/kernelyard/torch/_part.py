@@ -16,7 +16,7 @@ from .._symbol import Symbol
 from .._tensor import Tensor
 from ._lowering import Lowering, inverse
 from ._shapes import Shapes, Sizes, TensorType
-from ._step import Step, nested
+from ._step import Step, is_update, nested
 
 # The sizes for which a part remembers the values of its expressions.
 MAX_REMEMBERED = 1024
@@ -42,11 +42,14 @@ class Part:
         outputs: Sequence[Step],
         weights: Mapping[Node, int],
         updates: Mapping[Node, Step],
+        hides_bad_index: bool = False,
     ) -> None:
         """`weights` has the place of each of the graph's weights among them. `updates` has the
         inputs that it overwrites, each with the step that gives its new value.
         """
         self._updates = updates
+        # A GPU reports a bad index late. Unless NaN shows it meanwhile, a call waits for that.
+        self._waits = hides_bad_index
         self._target = target
         self._steps = steps
         self.outputs = outputs
@@ -91,7 +94,7 @@ class Part:
                 ]
                 recordings[self] = recording.finish(named)
         results = recordings[self].replay(
-            handle, [*given, *scalars], runtime._options, replay_weight.get()
+            handle, [*given, *scalars], runtime._options, replay_weight.get(), self._waits
         )
         return [torch.from_dlpack(Tensor(it, handle)) for it in results]
 
@@ -115,7 +118,11 @@ class Part:
     ) -> list[Tensor]:
         runtime = self._target.runtime
         out = Lowering(runtime, self._target.device)
-        tensors = {node: runtime.from_dlpack(weights[at]) for node, at in self._weights.items()}
+        # Each run begins by checking the addresses of all the weights at once.
+        tensors = {
+            node: Tensor(import_array(runtime._handle, weights[at], False), runtime._handle)
+            for node, at in self._weights.items()
+        }
         for node, like, axes in zip(self.inputs, examples, self._varying, strict=True):
             stored = Tensor(recording.tensor(node.name, like, axes), runtime._handle)
             tensors[node] = stored.permute(inverse(self.inputs[node].order))
@@ -127,7 +134,7 @@ class Part:
 
         def result(step: Step) -> Tensor:
             stored = tensors[step.node].permute(step.type.order)
-            if not (step in with_memory and stored.is_contiguous()):
+            if not (step.node in with_memory and stored.is_contiguous()):
                 stored = out.call("copy", x=stored)
             return stored.permute(inverse(step.type.order))
 
@@ -141,15 +148,15 @@ class Part:
         for old, new in changes:
             out.call("copy", x=new, out=old)
         out.finish()
+        self._waits |= out.hides_bad_index
         return results
 
     def _lower(
         self, out: Lowering, tensors: dict[Node, Tensor], symbols: Mapping[Any, Symbol]
-    ) -> set[Step]:
+    ) -> set[Node]:
         """Adds each step's result to `tensors`. Returns those whose result has its own memory."""
-        # Its other reader is the node that overwrites it.
-        replaced = {step: node for node, step in self._updates.items() if len(node.users) == 2}
-        with_memory: set[Step] = set()
+        replaced = {step: node for node, step in self._updates.items()}
+        with_memory: set[Node] = set()
         # Each of a model's layers may compute the same mask again.
         firsts: dict[str, Node] = {}
         same: dict[Node, Node] = {}
@@ -162,9 +169,11 @@ class Part:
             if first is not step.node:
                 tensors[step.node] = tensors[first]
                 continue
-            is_replaced = replaced.get(step) in step.operands
-            jobs, out.disposable = out.jobs, tensors[replaced[step]] if is_replaced else None
+            old, jobs, out.disposable = replaced.get(step), out.jobs, None
+            if old in step.operands:
+                readers = (it for it in old.users if it is not step.node and not is_update(it))
+                out.disposable = tensors[old] if with_memory.issuperset(readers) else None
             tensors[step.node] = step.lower(out, tensors, symbols.__getitem__)
             if out.jobs > jobs and tensors[step.node] is not out.disposable:
-                with_memory.add(step)
+                with_memory.add(step.node)
         return with_memory

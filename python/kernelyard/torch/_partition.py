@@ -1,5 +1,6 @@
 """Decides which nodes stay in torch, and cuts the others into as few parts as that allows."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,10 +9,16 @@ from torch.fx import Graph, GraphModule, Node
 
 from .. import _native
 from .._operation.device import Unsupported
+from ._mappings import mapping_of
 from ._part import Part, Target
 from ._step import Step, is_update
 
 _BEFORE_ANY_WEIGHT = "torch needs its result, and it depends on no input of floats"
+
+# The most elements that are kept, of a tensor that torch would make alike at every call.
+MAX_CONSTANT = 1 << 16
+
+_SKIPS_NAN = re.compile("nan|fmax|fmin|sort|topk|median|sign|sgn|threshold|shrink|heaviside")
 
 # A failed replay spoils all that it writes. On the CPU torch must be able to make that call again,
 # to raise its own error. On a GPU that error would end the process.
@@ -49,11 +56,13 @@ class Partition:
         self._in_torch, members = self._assign()
         self.left = {node: why for node, why in self.left.items() if node in self._in_torch}
         self._parts: dict[int, Part] = {}
+        hiding = _losing_nan(self._nodes)
         for stage, own in sorted(members.items()):
             outputs = [it for it in own if not it.is_view and it.node in self._in_torch]
             pairs = [it.all_input_nodes for it in self._nodes if it in self.updates]
             updates = {old: self.steps[new] for old, new in pairs if stage == last}
-            self._parts[stage] = Part(target, own, outputs, weights, updates)
+            hides = any(it.node in hiding and it.takes_indices for it in own)
+            self._parts[stage] = Part(target, own, outputs, weights, updates, hides)
         self.parts = list(self._parts.values())
         self.steps = {step.node: step for own in members.values() for step in own}
 
@@ -62,6 +71,7 @@ class Partition:
         graph = Graph()
         run_part, copies = graph.placeholder("run_part"), {}
         ordered = sorted(self._nodes[:-1], key=lambda it: self._stages[it] + self._stages[it] % 2)
+        constants = _constants(self._nodes)
         numbers = {stage: number for number, stage in enumerate(self._parts)}
         for node in [it for it in self._nodes if it.op == "placeholder"]:
             copies[node] = graph.placeholder(node.name)
@@ -75,6 +85,8 @@ class Partition:
                     copies[step.node] = graph.call_method("__getitem__", (results, index))
             if node in self._in_torch and node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
+                if node in constants:
+                    copies[node].target = _called_once(node.target)
         forward: Callable[..., Any] = GraphModule(root, graph).forward
         return forward
 
@@ -164,11 +176,53 @@ def _preliminary(nodes: list[Node]) -> set[Node]:
     """Those that depend on no input of floats, and so on no weight."""
     found: set[Node] = set()
     for node in nodes:
-        value = node.meta.get("val")
-        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
-        if not (node.op == "placeholder" and is_float) and found.issuperset(node.all_input_nodes):
+        is_float_input = node.op == "placeholder" and _holds_floats(node.meta.get("val"))
+        if not is_float_input and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found
+
+
+def _constants(nodes: list[Node]) -> set[Node]:
+    """The small tensors that depend on no input, and of which no result can be a view."""
+    found: set[Node] = set()
+    for node in nodes:
+        value = node.meta.get("val")
+        if mapping_of(node.target) and found.issuperset(node.all_input_nodes):
+            count = value.numel() if isinstance(value, torch.Tensor) else None
+            if type(count) is int and count <= MAX_CONSTANT:
+                found.add(node)
+    exposed = set(nodes[-1].all_input_nodes)
+    for node in reversed(nodes):
+        _, is_view = mapping_of(node.target) or (None, True)
+        if node in exposed and is_view:
+            exposed.update(node.all_input_nodes)
+    return found - exposed
+
+
+def _called_once(function: Any) -> Callable[..., Any]:
+    results: list[Any] = []
+
+    def constant(*args: Any, **kwargs: Any) -> Any:
+        if not results:
+            results.append(function(*args, **kwargs))
+        return results[0]
+
+    return constant
+
+
+def _losing_nan(nodes: list[Node]) -> set[Node]:
+    """Those in which a NaN may leave no trace: it may be compared, or converted, or skipped."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        value = node.meta.get("val")
+        is_exact = isinstance(value, torch.Tensor) and not value.is_floating_point()
+        if is_exact or _SKIPS_NAN.search(str(node.target)) or not found.isdisjoint(node.users):
+            found.add(node)
+    return found
+
+
+def _holds_floats(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
 def _is_check(node: Node) -> bool:

@@ -24,6 +24,9 @@ MAX_ROUNDS = 200
 # One round in so many compares the two, each by the best of a few runs.
 ROUNDS_PER_COMPARISON, COMPARED_RUNS = 20, 3
 
+# Once they have kept the caller for this long, no more of those runs start.
+MAX_COMPARISON_SECONDS = 15e-3
+
 # Practice ends once the candidate takes this share of torch's time, which wins beyond doubt.
 GOAL = 0.85
 
@@ -90,7 +93,12 @@ class Practice:
             began, self._compared = device.mark(), []
             if self._rounds_left % ROUNDS_PER_COMPARISON == 0:
                 both = self._operation.reference.call, program.unobserved
-                self._compared = [[run(call) for _ in range(COMPARED_RUNS)] for call in both]
+                self._compared = [[], []]
+                for _ in range(COMPARED_RUNS):
+                    for runs, call in zip(self._compared, both, strict=True):
+                        runs.append(run(call))
+                    if time.monotonic() > started + MAX_COMPARISON_SECONDS:
+                        break
             else:
                 # It stands for the calls that paid for it, so its kernels earn as if they served.
                 run(partial(program.standing_for, round(1 / max(self._budget, 0.01))))

@@ -26,7 +26,7 @@ from ._lowering import require
 from ._mappings import DECOMPOSED
 from ._part import Part, Target, replay_weight
 from ._partition import Partition
-from ._shapes import Shapes
+from ._shapes import Shapes, Sizes
 from ._step import is_update, nested
 
 NEEDS_GRADIENT = "it needs gradients, and kernelyard is for inference; use torch.no_grad()"
@@ -40,11 +40,13 @@ class Weights:
     Recordings read their memory, so they see any change of their values.
     """
 
-    def __init__(self, tensors: Sequence[torch.Tensor], forget: Callable[[Any], object]) -> None:
+    def __init__(self, tensors: list[torch.Tensor], forget: Callable[[Any], object]) -> None:
         """`forget` is called when one of them dies, since this keeps its memory."""
         self.tensors = [it.detach() for it in tensors]
-        self.addresses = [it.data_ptr() for it in tensors]
+        self.addresses = _native.addresses(tensors)
         self.storages = {it.untyped_storage().data_ptr() for it in tensors}
+        self.apart: set[tuple[Sizes, bytes]] = set()
+        """The sizes and addresses of other inputs, with which no written one overlapped."""
         self.recordings: dict[Part, _native.Graph] = {}
         self.first_runs: dict[Hashable, FirstRun] = {}
         self._owners = [weakref.ref(it, forget) for it in tensors]

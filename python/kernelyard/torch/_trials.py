@@ -121,7 +121,7 @@ class GraphOperation(Registration):
         return None if next(self._turns) else self.device.serving(self.program.unobserved)
 
     def is_callers_fault(self, error: Exception) -> bool:
-        """A GPU reports a bad index at a later call, which the reference may well get through."""
+        """On a GPU a bad index may be an earlier call's, and in torch it would end the process."""
         is_untested = self.device.is_asynchronous or not self.is_repeatable
         return is_untested and isinstance(error, _native.BadIndexError)
 
@@ -193,6 +193,7 @@ class GraphRunner(Runner):
         """It runs once, since no data makes a graph much slower."""
         call: Call = (self._weights, self._program.writable(_required(data)[0])), {}
         with turn(self._operation, is_trial=True):
+            self._require_weights_in_place()
             start, end = timed_run(self._device, variant.call, call)
         self._device.wait(end)
         return [self._device.seconds(start, end)]
@@ -207,6 +208,7 @@ class GraphRunner(Runner):
         with turn(self._operation, is_trial=True):
             start = device.mark()
             for args in map(self._program.writable, _required(data)):
+                self._require_weights_in_place()
                 outputs = attempt(device, variant.call, (self._weights, args), {})
                 results.append([*outputs, *(args[at] for at in self._program.written)])
             end = device.mark()
@@ -258,6 +260,11 @@ class GraphRunner(Runner):
         memories = [memory_of(it) for it in tensors if it.device == self._program.target.device]
         samples = [self._device.packed(it[:: len(it) // WATCHED + 1]) for it in memories]
         return versions, self._device.download(torch.cat(samples)).tobytes() if samples else b""
+
+    def _require_weights_in_place(self) -> None:
+        """torch may have moved one since the call, and recordings would read its old memory."""
+        if _native.addresses(self._weights.tensors) != self._weights.addresses:
+            raise Inconclusive
 
     def _require_same_weights(self) -> None:
         """They are not copied, so the program may change them between two runs."""

@@ -1,9 +1,10 @@
 //! What DLPack leaves out for torch: a tensor's memory can move, and autograd counts the writes to it.
 
 use kernelyard::{Error, ErrorKind, Tensor};
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+
+use super::torch::address;
 
 /// Has each call on an import check that its source is still there, and report any write.
 pub fn guard(import: &Tensor, source: &Bound<PyAny>) -> PyResult<()> {
@@ -34,8 +35,4 @@ pub fn count_write(tensor: &Bound<PyAny>) -> PyResult<()> {
     static INCREMENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let increment = INCREMENT.import(tensor.py(), "torch.autograd.graph", "increment_version")?;
     increment.call1((tensor,)).map(drop)
-}
-
-fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {
-    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
 }

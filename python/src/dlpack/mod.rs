@@ -15,4 +15,4 @@ pub use guard::{count_write, guard};
 pub use import::from_capsule;
 pub use owner::{Borrowed, release_returned, stop_releasing};
 pub use streams::{add_stream_source, current_stream, follow_streams};
-pub use torch::{Torch, set_torch};
+pub use torch::{Torch, addresses, set_torch};

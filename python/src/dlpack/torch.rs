@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use smallvec::SmallVec;
 
 use super::abi::{self, Array, Describe, Exchange};
@@ -85,27 +86,33 @@ impl Torch {
             && self.modes.iter().all(|mode| is_true(mode.bind(py).call0()) == Some(false))
     }
 
-    /// `None` unless this is a tensor whose memory holds its values.
-    pub fn layout(&self, tensor: &Bound<PyAny>) -> Option<Layout> {
+    /// Its shape and strides stay valid until Python code runs again.
+    fn array(&self, tensor: &Bound<PyAny>) -> Option<Array> {
         if !self.is_tensor(tensor) {
             return None;
         }
-        let (py, mut array) = (tensor.py(), MaybeUninit::<Array>::uninit());
-        // SAFETY: the function is that of the tensor's type. If it returns 0 it has filled in the array,
-        // whose shape and strides have `rank` entries, and stay valid until Python code runs again.
-        let (array, [shape, strides]) = unsafe {
+        let mut array = MaybeUninit::<Array>::uninit();
+        // SAFETY: the function is that of the tensor's type. If it returns 0 it has filled in the array.
+        unsafe {
             if (self.describe)(tensor.as_ptr(), array.as_mut_ptr()) != 0 {
-                drop(PyErr::take(py));
+                drop(PyErr::take(tensor.py()));
                 return None;
             }
-            let array = array.assume_init();
+            Some(array.assume_init())
+        }
+    }
+
+    /// `None` unless this is a tensor whose memory holds its values.
+    pub fn layout(&self, tensor: &Bound<PyAny>) -> Option<Layout> {
+        let (py, array) = (tensor.py(), self.array(tensor)?);
+        // SAFETY: its shape and strides have `rank` entries, and no Python code has run since.
+        let [shape, strides] = unsafe {
             let entries = |start: *const i64| match array.rank {
                 0 => Some(&[][..]),
                 _ if start.is_null() => None,
                 rank => Some(slice::from_raw_parts(start, rank as usize)),
             };
-            let both = [entries(array.shape)?, entries(array.strides)?];
-            (array, both)
+            [entries(array.shape)?, entries(array.strides)?]
         };
         let layout = Layout {
             address: array.address(),
@@ -129,6 +136,24 @@ impl Torch {
             _ => Err(PyErr::fetch(py)),
         }
     }
+}
+
+/// Where a tensor's first element is.
+pub(super) fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {
+    match Torch::get().and_then(|torch| torch.array(tensor)) {
+        Some(array) => Ok(array.address()),
+        None => tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract(),
+    }
+}
+
+/// The addresses of some tensors, as a key. A model has hundreds, and `data_ptr` is slow.
+#[pyfunction]
+pub fn addresses(tensors: &Bound<PyList>) -> PyResult<Vec<u8>> {
+    let mut key = Vec::with_capacity(tensors.len() * size_of::<usize>());
+    for tensor in tensors {
+        key.extend(address(&tensor)?.to_ne_bytes());
+    }
+    Ok(key)
 }
 
 fn is_true(value: PyResult<Bound<PyAny>>) -> Option<bool> {
