@@ -124,8 +124,22 @@ def test_a_counter_is_not_updated_in_place_while_its_old_value_is_needed(rt, rec
     assert (latest().chosen, latest().left) == ("kernelyard", ())
 
 
+def test_an_idiom_reads_an_input_before_that_is_updated_in_place(rt, recorded):
+    def rotate(a, b):
+        negative = -a
+        product = negative * b
+        a.add_(0.01)
+        return product, torch.cat([negative, b], -1)
+
+    b = torch.randn(2, 64).bfloat16()
+    compiled = tuned(rotate, rt, torch.randn(2, 64).bfloat16(), b)
+    assert not compiled(torch.zeros_like(b), b)[1][:, :64].any()
+    assert latest().chosen == "kernelyard"
+
+
 @pytest.mark.parametrize(
-    "then", [lambda x: x.argmax(-1), lambda x: torch.where(x > 0, 1.0, 2.0), torch.nan_to_num]
+    "then",
+    [lambda x: x.argmax(-1), lambda x: torch.where(x > 0, 1.0, 2.0), lambda x: x.kthvalue(1, 0)[0]],
 )
 def test_a_bad_index_that_no_nan_would_show_fails_its_own_call(rt, device, then):
     table, ids = nn.Embedding(11, 6), torch.tensor([3, 10, 0])

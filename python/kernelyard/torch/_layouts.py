@@ -57,7 +57,7 @@ def cat(out: Lowering, tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def halves(out: Lowering, a: Tensor, b: Tensor, sign: str = "") -> Tensor:
-    """Joins the two halves of each row in a formula, which reads views in place and can be fused."""
+    """Joins the halves of each row in a formula, which reads views in place and can be fused."""
     *rows, length = a.shape
     a, b = (out.reshape(it, [*rows, 1, length]) for it in (a, b))
     half_index = out.reshape(out.arange(2), [2, 1])

@@ -170,8 +170,10 @@ class Part:
                 tensors[step.node] = tensors[first]
                 continue
             old, jobs, out.disposable = replaced.get(step), out.jobs, None
-            if old in step.operands:
-                readers = (it for it in old.users if it is not step.node and not is_update(it))
+            if old is not None and old in step.operands:
+                # An idiom reads past the nodes that spell it.
+                users = [*old.users, *(it.node for it in self._steps if old in it.operands)]
+                readers = (it for it in users if it is not step.node and not is_update(it))
                 out.disposable = tensors[old] if with_memory.issuperset(readers) else None
             tensors[step.node] = step.lower(out, tensors, symbols.__getitem__)
             if out.jobs > jobs and tensors[step.node] is not out.disposable:

@@ -1,6 +1,5 @@
 """Decides which nodes stay in torch, and cuts the others into as few parts as that allows."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,14 +10,12 @@ from .. import _native
 from .._operation.device import Unsupported
 from ._mappings import mapping_of
 from ._part import Part, Target
-from ._step import Step, is_update
+from ._step import Step, call_of, is_update
 
 _BEFORE_ANY_WEIGHT = "torch needs its result, and it depends on no input of floats"
 
 # The most elements that are kept, of a tensor that torch would make alike at every call.
 MAX_CONSTANT = 1 << 16
-
-_SKIPS_NAN = re.compile("nan|fmax|fmin|sort|topk|median|sign|sgn|threshold|shrink|heaviside")
 
 # A failed replay spoils all that it writes. On the CPU torch must be able to make that call again,
 # to raise its own error. On a GPU that error would end the process.
@@ -183,7 +180,7 @@ def _preliminary(nodes: list[Node]) -> set[Node]:
 
 
 def _constants(nodes: list[Node]) -> set[Node]:
-    """The small tensors that depend on no input, and of which no result can be a view."""
+    """The small tensors that depend on no input, and can share no memory with a result."""
     found: set[Node] = set()
     for node in nodes:
         value = node.meta.get("val")
@@ -192,10 +189,11 @@ def _constants(nodes: list[Node]) -> set[Node]:
             if type(count) is int and count <= MAX_CONSTANT:
                 found.add(node)
     exposed = set(nodes[-1].all_input_nodes)
-    for node in reversed(nodes):
-        _, is_view = mapping_of(node.target) or (None, True)
-        if node in exposed and is_view:
-            exposed.update(node.all_input_nodes)
+    views = [it for it in nodes if (mapping_of(it.target) or (None, True))[1]]
+    for node in (it for it in reversed(views) if it in exposed):
+        exposed.update(node.all_input_nodes)
+    for node in (it for it in views if not exposed.isdisjoint(it.all_input_nodes)):
+        exposed.add(node)
     return found - exposed
 
 
@@ -211,12 +209,13 @@ def _called_once(function: Any) -> Callable[..., Any]:
 
 
 def _losing_nan(nodes: list[Node]) -> set[Node]:
-    """Those in which a NaN may leave no trace: it may be compared, or converted, or skipped."""
+    """Those in which a NaN may leave no trace: it may be compared, or meet an unknown operation."""
     found: set[Node] = set()
     for node in reversed(nodes):
         value = node.meta.get("val")
-        is_exact = isinstance(value, torch.Tensor) and not value.is_floating_point()
-        if is_exact or _SKIPS_NAN.search(str(node.target)) or not found.isdisjoint(node.users):
+        is_known = mapping_of(call_of(node)[0].target) is not None or is_update(node)
+        loses_nan = isinstance(value, torch.Tensor) and not (is_known and value.is_floating_point())
+        if loses_nan or not found.isdisjoint(node.users):
             found.add(node)
     return found
 

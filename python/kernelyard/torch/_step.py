@@ -2,7 +2,6 @@
 
 import math
 import operator
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -18,8 +17,6 @@ from ._idioms import idiom_of
 from ._lowering import Lowering, require
 from ._mappings import mapping_of
 from ._shapes import SYMBOLIC, Expression, Shapes, TensorType
-
-_INDEXING = re.compile("embedding|index")
 
 
 class Step:
@@ -54,7 +51,8 @@ class Step:
         self.mapping, given = self._idiom or (self.mapping, given)
         self.args, self.kwargs = nested(convert, given), nested(convert, dict(call.kwargs))
         types = nested(lambda it: self.operands[it] if isinstance(it, Node) else it, self.args)
-        self.takes_indices = bool(_INDEXING.search(str(self.operation)))
+        names = {it.name for it in self.operation._schema.arguments}
+        self.takes_indices = not self.is_view and not names.isdisjoint({"index", "indices"})
         self.kind = repr((self.operation, self.index, types, self.kwargs, self.type))
         """It is the same for steps that differ only in their data, as a model's layers do."""
 

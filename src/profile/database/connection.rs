@@ -81,8 +81,12 @@ impl Database {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             database.revision = now.as_micros() as Revision;
             let outcome = database.commit(change)?;
-            // A deleted file's journal would be played back into this one.
-            let _ = fs::remove_file(beside(&lock.path, "-journal"));
+            // A deleted file's journal would be played back into this one. A file that only seemed to
+            // be missing needs its own.
+            crate::profile::nfs::refresh(&lock.path);
+            if !fs::metadata(&lock.path).is_ok_and(|it| it.len() > 0) {
+                let _ = fs::remove_file(beside(&lock.path, "-journal"));
+            }
             Ok(outcome)
         })
     }

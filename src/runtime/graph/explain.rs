@@ -49,7 +49,7 @@ impl Graph {
             let mut latest = self.0.latest.lock();
             // The latest scalars might not fit the lengths that the inputs were recorded with.
             if !program.has_varying_inputs() {
-                bindings.scalars.clone_from(&latest.inputs.scalars);
+                bindings.scalars.clone_from(&latest.scalars);
             }
             latest.device()
         };

@@ -52,7 +52,7 @@ impl Memory {
                 Definition::View(..) => None,
             };
             if let Some(tensor) = fixed {
-                memory.bindings.tensors.shared()[id] = tensor;
+                memory.bindings.tensors.base_mut()[id] = tensor;
                 memory.bindings.versions[id] = FIXED;
             }
         }
@@ -62,7 +62,7 @@ impl Memory {
     /// Each call makes every tensor anew, but for these aliases.
     pub fn unshared(program: &Program, aliases: HashMap<VariableId, VariableId>) -> Self {
         let versions = vec![NEW; program.variables.len()];
-        let bindings = Bindings { versions, symbols: NEW, ..program.examples.clone() };
+        let bindings = Bindings { versions, symbol_version: NEW, ..program.examples.clone() };
         Self { bindings, lives: HashMap::default(), aliases }
     }
 

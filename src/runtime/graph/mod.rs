@@ -61,7 +61,7 @@ impl Graph {
     async fn new(runtime: &Runtime, name: &str, mut program: Program) -> Result<Self> {
         outside::merge_captured(&mut program)?;
         let mut latest = Latest::default();
-        latest.inputs.scalars.clone_from(&program.examples.scalars);
+        latest.scalars.clone_from(&program.examples.scalars);
         let graph = Self(Arc::new(Shared {
             runtime: runtime.clone(),
             name: name.into(),

@@ -53,7 +53,7 @@ pub(super) fn merge_captured(program: &mut Program) -> Result<()> {
     let is_captured =
         |&id: &usize| matches!(program.variables[id].definition, Definition::Captured);
     let ids = Vec::from_iter((0..program.variables.len()).filter(is_captured));
-    let tensors = program.examples.tensors.shared();
+    let tensors = program.examples.tensors.base_mut();
     let aliases =
         ids.iter().map(|&id| Alias { tensor: &tensors[id], is_written: true, is_fixed: false });
     for (index, view) in merge(&Vec::from_iter(aliases))? {

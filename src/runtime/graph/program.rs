@@ -4,6 +4,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use super::Symbol;
+use super::version::Version;
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{Constraints, Value};
@@ -88,27 +89,27 @@ pub(super) enum RecordedArgument {
 pub(super) struct Bindings {
     pub scalars: Vec<Value>,
     pub tensors: Tensors,
-    /// Each variable's [version](super::version), and that of the symbols. Examples have none.
-    pub versions: Vec<u64>,
-    pub symbols: u64,
+    /// Each variable's [version](super::version), and that of every symbol. Examples have none.
+    pub versions: Vec<Version>,
+    pub symbol_version: Version,
 }
 
 /// A tensor for each variable. A call changes few of its plan's, so clones share the rest.
 #[derive(Clone, Default)]
 pub(super) struct Tensors {
-    shared: Arc<Vec<Tensor>>,
+    base: Arc<Vec<Tensor>>,
     own: Vec<Option<Tensor>>,
 }
 
 impl Tensors {
     /// For a recording or a plan, whose tensors many calls start from.
-    pub fn shared(&mut self) -> &mut Vec<Tensor> {
-        Arc::make_mut(&mut self.shared)
+    pub fn base_mut(&mut self) -> &mut Vec<Tensor> {
+        Arc::make_mut(&mut self.base)
     }
 
     /// For one call.
     pub fn set(&mut self, id: VariableId, tensor: Tensor) {
-        self.own.resize(self.shared.len(), None);
+        self.own.resize(self.base.len(), None);
         self.own[id] = Some(tensor);
     }
 }
@@ -117,7 +118,7 @@ impl Index<VariableId> for Tensors {
     type Output = Tensor;
 
     fn index(&self, id: VariableId) -> &Tensor {
-        self.own.get(id).and_then(Option::as_ref).unwrap_or(&self.shared[id])
+        self.own.get(id).and_then(Option::as_ref).unwrap_or(&self.base[id])
     }
 }
 

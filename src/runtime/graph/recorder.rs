@@ -364,7 +364,7 @@ impl State {
         let root = if let Definition::View(of, _) = definition { variables[of].root } else { id };
         let varies = varies.unwrap_or_else(|| vec![false; example.shape().len()]);
         variables.push(Variable { definition, root, varies });
-        examples.tensors.shared().push(example);
+        examples.tensors.base_mut().push(example);
         Ok(id)
     }
 }

@@ -8,6 +8,7 @@ use super::program::{Bindings, Input};
 use super::resolver::Resolver;
 use super::version::Inputs;
 use crate::error::{Error, Result, suggest};
+use crate::kernel::Value;
 use crate::message::{DeviceId, Priority};
 use crate::route::Chosen;
 use crate::runtime::staging::Resolved;
@@ -32,7 +33,9 @@ pub(super) struct Latest {
     device: Option<DeviceId>,
     /// A replay whose device was not known when it was submitted.
     unplaced: Option<Arc<Replay>>,
-    pub inputs: Inputs,
+    inputs: Inputs,
+    /// Those of the latest call that was accepted.
+    pub scalars: Vec<Value>,
 }
 
 impl Latest {
@@ -146,7 +149,10 @@ impl<'a> ReplayBuilder<'a> {
             driver.submit_replay(driver.admission.admit_async().await?, replay.clone(), usage);
         let made = program.outputs.iter().map(|(_, id)| &bindings.tensors[*id]);
         Tensor::pass_on_origin(plan.outside.tensors(&bindings), made);
-        shared.latest.lock().unplaced.get_or_insert(replay);
+        let mut latest = shared.latest.lock();
+        latest.unplaced.get_or_insert(replay);
+        latest.scalars.clone_from(&bindings.scalars);
+        drop(latest);
         let outputs =
             program.outputs.iter().map(|(name, id)| (name.clone(), bindings.tensors[*id].clone()));
         Ok(Outputs::new(job, outputs.collect()))

@@ -26,7 +26,7 @@ pub(super) const NEW: Version = Version::MAX;
 pub(super) struct Inputs {
     call: Version,
     tensors: Vec<(WeakTensor, Version)>,
-    pub scalars: Vec<Value>,
+    scalars: Vec<Value>,
     /// That of every symbol, which may follow any scalar and any length that varies.
     symbols: Version,
 }
@@ -51,7 +51,7 @@ impl Inputs {
             }
             bindings.versions[id] = *version;
         }
-        bindings.symbols = self.symbols;
+        bindings.symbol_version = self.symbols;
         for id in 0..bindings.versions.len() {
             if bindings.versions[id] == NEW
                 && let Definition::View(of, view) = &program.variables[id].definition
@@ -95,7 +95,7 @@ impl Memo {
         bindings: &Bindings,
         check: impl Future<Output = Result<Resolved>>,
     ) -> Result<Resolved> {
-        let symbols = if self.has_symbols { bindings.symbols } else { FIXED };
+        let symbols = if self.has_symbols { bindings.symbol_version } else { FIXED };
         let version =
             self.variables.iter().fold(symbols, |all, &id| all.max(bindings.versions[id]));
         if let Some((known, job)) = &*self.latest.lock()

@@ -21,7 +21,7 @@ const MIN_COMMANDS: usize = 4;
 /// Beyond this many batches, the half that were used longest ago are dropped.
 const MAX_BATCHES: usize = 512;
 
-/// A command counts as moving once it has differed three times within a few hundred calls. It then
+/// A command counts as moving once it has been new three times within a few hundred calls. It then
 /// stays so for hundreds more, since a capture takes as long as many launches.
 const UNREST_PER_MOVE: u32 = 256;
 const MOVING: u32 = 2 * UNREST_PER_MOVE + 1;
