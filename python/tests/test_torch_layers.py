@@ -152,7 +152,8 @@ def test_a_bad_index_that_no_nan_would_show_fails_its_own_call(rt, device, then)
 
 def test_what_torch_would_make_alike_at_every_call_is_made_once_but_never_returned(rt):
     def pick(x):
-        rows, columns = torch.arange(3)[:, None] + 0, torch.arange(2) * 2
+        rows = torch.arange(3, device=x.device)[:, None] + 0
+        columns = torch.arange(2, device=x.device) * 2
         return x.exp()[rows, columns].sin(), (columns + 1)[None]
 
     x = torch.randn(3, 4)
