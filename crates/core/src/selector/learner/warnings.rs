@@ -26,8 +26,8 @@ impl Warnings {
             if self.0.insert(kernel.clone()) {
                 effects.push(Effect::Warn(format!(
                     "{kernel} looks faster for {problem}, but serves only the shapes where it has \
-                     been proven. If it handles every size that its `when` admits, run `kernelyard \
-                     check` and give it `any_shape = true`"
+                     been proven. If it handles every size that its `when` admits, give it \
+                     `any_shape`. If it is in a kernel file, run `kernelyard check` first"
                 )));
             }
         }
