@@ -93,6 +93,14 @@ def test_a_decoder_updates_its_caches_in_place_and_keeps_its_norms_whole(rt, rec
     assert not rt.quarantines()
 
 
+def assert_updates_as_eager(rt, function, ours):
+    theirs = copy.deepcopy(ours)
+    compiled = tuned(function, rt, *copy.deepcopy(ours))
+    for _ in range(3):
+        assert_close([compiled(*ours), ours], [function(*theirs), theirs])
+    assert (latest().chosen, latest().left) == ("kernelyard", ())
+
+
 def test_updates_in_place_see_the_old_values_of_each_other(rt, recorded):
     def swap(a, b, rows, at):
         kept, old = a.clone(), rows.clone()
@@ -102,11 +110,7 @@ def test_updates_in_place_see_the_old_values_of_each_other(rt, recorded):
         return old.sin(), rows * 2
 
     ours = [torch.randn(5), torch.randn(5), torch.randn(3, 5), torch.ones(1, dtype=torch.int64)]
-    theirs = copy.deepcopy(ours)
-    compiled = tuned(swap, rt, *copy.deepcopy(ours))
-    for _ in range(3):
-        assert_close([compiled(*ours), ours], [swap(*theirs), theirs])
-    assert (latest().chosen, latest().left) == ("kernelyard", ())
+    assert_updates_as_eager(rt, swap, ours)
 
 
 def test_a_counter_is_not_updated_in_place_while_its_old_value_is_needed(rt, recorded):
@@ -117,11 +121,7 @@ def test_a_counter_is_not_updated_in_place_while_its_old_value_is_needed(rt, rec
         return x * before + x * view * second
 
     ours = [torch.randn(3), torch.tensor([4, 5, 6]), torch.tensor([7, -8, 9])]
-    theirs = copy.deepcopy(ours)
-    compiled = tuned(count, rt, *copy.deepcopy(ours))
-    for _ in range(3):
-        assert_close([compiled(*ours), ours], [count(*theirs), theirs])
-    assert (latest().chosen, latest().left) == ("kernelyard", ())
+    assert_updates_as_eager(rt, count, ours)
 
 
 def test_an_idiom_reads_an_input_before_that_is_updated_in_place(rt, recorded):
