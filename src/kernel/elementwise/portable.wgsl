@@ -19,12 +19,12 @@ fn with_sign_(size: u32, is_negative: bool) -> f32 {
     return bitcast<f32>(size | select(0u, 0x80000000u, is_negative));
 }
 
-// CUDA has one instruction for each function whose name starts so.
-fn kernelyard_equal(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) == rank_(b)); }
-fn kernelyard_less(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) < rank_(b)); }
-fn kernelyard_at_most(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) <= rank_(b)); }
+// CUDA has one instruction for each of these.
+/* intrinsic */ fn kernelyard_equal(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) == rank_(b)); }
+/* intrinsic */ fn kernelyard_less(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) < rank_(b)); }
+/* intrinsic */ fn kernelyard_at_most(a: f32, b: f32) -> bool { return are_numbers_(a, b) & (rank_(a) <= rank_(b)); }
 
-fn kernelyard_as_bf16(v: f32) -> f32 {
+/* intrinsic */ fn kernelyard_as_bf16(v: f32) -> f32 {
     let bits = bitcast<u32>(v);
     return select(bitcast<f32>((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u), v, is_nan_(v));
 }

@@ -21,7 +21,7 @@ struct Params {
 
 {% if TENSORS | selectattr("type", "eq", "bf16") | list %}
 // To nearest even, where a NaN stays one.
-fn kernelyard_pack_bf16(low: f32, high: f32) -> u32 {
+/* intrinsic */ fn kernelyard_pack_bf16(low: f32, high: f32) -> u32 {
     let wide = bitcast<vec2u>(vec2(low, high));
     let even = wide + 0x7fffu + ((wide >> vec2(16u)) & vec2(1u));
     let bits = select(even, wide | vec2(0x400000u), (wide & vec2(0x7fffffffu)) > vec2(0x7f800000u));

@@ -44,7 +44,7 @@ pub fn source_version<'a>(own: &'a str, others: impl IntoIterator<Item = &'a str
         0xfb0f_8f8b_7230_57ce,
         0x893d_7c5b_0b26_fa7c,
         0x9690_55cb_3ee4_c988,
-        0x989b_7008_83e4_0384,
+        0xbd06_e53e_f2e2_5b34,
     ];
 
     let has_changed =

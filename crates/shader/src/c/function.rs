@@ -12,15 +12,9 @@ use super::types::Types;
 use super::{Translated, constants, scalar, unsupported};
 use crate::memory::Memory;
 
-/// Functions of the generated shaders that WGSL must spell out. A prelude may have a faster macro of
-/// the same name.
-const INTRINSICS: [&str; 5] = [
-    "kernelyard_equal",
-    "kernelyard_less",
-    "kernelyard_at_most",
-    "kernelyard_as_bf16",
-    "kernelyard_pack_bf16",
-];
+/// The comment before a generated function that WGSL must spell out, and for which a prelude may have a
+/// faster macro of the same name. Any other function keeps its body, whatever its name.
+const INTRINSIC: &str = "/* intrinsic */ fn kernelyard_";
 
 pub(super) struct FunctionWriter<'a, 'b> {
     pub program: &'b Program<'a>,
@@ -76,7 +70,10 @@ pub(super) fn write<'a>(
     let result = function.result.as_ref().map(|result| result.ty);
     let returns = result.map_or(Ok("void".into()), |ty| types.name(ty))?;
     emit!(text, "FUNCTION {returns} {name}({}) {{", join(parameters, ", "));
-    if let Some(own) = INTRINSICS.iter().find(|&&it| function.name.as_deref() == Some(it)) {
+    if let Some(own) = &function.name
+        && let Some(rest) = own.strip_prefix("kernelyard_")
+        && program.source.contains(&format!("{INTRINSIC}{rest}("))
+    {
         let arguments = join((0..function.arguments.len()).map(|at| format!("a{at}")), ", ");
         emit!(text, "#ifdef {own}");
         emit!(text, "return {own}({arguments});");

@@ -10,7 +10,8 @@ use super::text::{Text, emit, join};
 use super::types::Types;
 use super::variables::Variables;
 use super::{Dialect, Options, Translated, function, unsupported, unsupported_case};
-use crate::bind::{Binding, Resource};
+use crate::bind::Resource;
+use crate::shader::Shader;
 
 /// The name of every translated kernel.
 pub const ENTRY: &str = "kernelyard_main";
@@ -18,10 +19,10 @@ pub const ENTRY: &str = "kernelyard_main";
 pub(super) fn write(
     module: &Module,
     info: &ModuleInfo,
-    bindings: &[Binding],
+    shader: &Shader,
     options: Options,
 ) -> Translated<String> {
-    let program = Program::new(module, bindings, options)?;
+    let program = Program::new(module, shader, options)?;
     let (mut types, mut text) = (Types::new(module)?, Text::default());
     let mut initializers = Initializers::new(module);
     for (handle, constant) in module.constants.iter() {

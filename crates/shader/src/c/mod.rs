@@ -27,7 +27,6 @@ use naga::back::pipeline_constants::process_overrides;
 use naga::valid::Capabilities;
 use naga::{Module, ShaderStage, Statement};
 
-use super::bind::Binding;
 use super::shader::{Code, Shader};
 use super::stack::with_stack_for;
 use super::wgsl;
@@ -64,7 +63,7 @@ fn unsupported_case<T>(kind: &str, case: &impl std::fmt::Debug) -> Translated<T>
 /// Its parameters follow the shader's bindings. [`Values`](crate::Values) are one parameter, their
 /// packed bytes. A buffer is two: a pointer aligned to 16 bytes, and its
 /// [`last_index`](crate::Extent::last_index) as a `u32`. Nothing may write to a buffer that is not
-/// [writable](Binding::is_writable) while the kernel runs.
+/// [writable](crate::bind::Binding::is_writable) while the kernel runs.
 ///
 /// On CUDA a last `u32` gives the size of the largest input to prefetch. The kernel
 /// touches no memory before the one ahead of it has ended, so it may be launched to overlap.
@@ -74,7 +73,7 @@ pub fn translate(shader: &Shader, options: Options) -> Result<String> {
             unsupported("a texture")
         }
         Code::Naga(module, overrides) => with_stack_for(shader.source_bytes, || {
-            translate_module(module, overrides, &shader.bindings, options)
+            translate_module(module, overrides, shader, options)
         })?,
         Code::Spirv(_) => unsupported("GLSL or SPIR-V"),
     };
@@ -129,7 +128,7 @@ pub fn barriers(shader: &Shader) -> Barriers {
 fn translate_module(
     module: &Module,
     overrides: &[(String, f64)],
-    bindings: &[Binding],
+    shader: &Shader,
     options: Options,
 ) -> Translated<String> {
     let invalid = |why| Unsupported(format!("an invalid shader ({why})"));
@@ -138,5 +137,5 @@ fn translate_module(
     let (module, info) =
         process_overrides(module, &info, entry, &overrides.iter().cloned().collect())
             .map_err(|error| invalid(wgsl::causes(&error)))?;
-    kernel::write(&module, &info, bindings, options)
+    kernel::write(&module, &info, shader, options)
 }

@@ -5,6 +5,7 @@ use naga::{Barrier, Function, GlobalVariable, Handle, Module, Statement, TypeInn
 use super::subgroups::{self, WARP_SIZE};
 use super::{Dialect, Options, Translated, cooperative, flow, unsupported};
 use crate::bind::{Binding, Resource};
+use crate::shader::Shader;
 
 /// Inlining can grow a short shader exponentially, and so keep a compiler busy for hours.
 const MAX_INLINED_EXPRESSIONS: usize = 1 << 21;
@@ -13,6 +14,7 @@ pub(super) struct Program<'a> {
     pub module: &'a Module,
     pub options: Options,
     pub bindings: &'a [Binding],
+    pub source: &'a str,
     /// By handle. A function comes after all that it calls.
     callees: Vec<Callee>,
 }
@@ -24,8 +26,9 @@ struct Callee {
 }
 
 impl<'a> Program<'a> {
-    pub fn new(module: &'a Module, bindings: &'a [Binding], options: Options) -> Translated<Self> {
-        let mut program = Self { module, options, bindings, callees: Vec::new() };
+    pub fn new(module: &'a Module, shader: &'a Shader, options: Options) -> Translated<Self> {
+        let (bindings, source) = (&shader.bindings, &shader.interface.text);
+        let mut program = Self { module, options, bindings, source, callees: Vec::new() };
         for (_, function) in module.functions.iter() {
             let uses_subgroups = program.uses_subgroups(&function.body);
             let inlined_expressions = program.inlined_expressions(function);

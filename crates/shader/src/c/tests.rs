@@ -141,3 +141,13 @@ fn a_barrier_in_a_branch_is_found_through_calls_and_loops() {
     assert_eq!(found("for (var i = 0u; i < x[0]; i++) { wait(); }"), Barriers::OutsideBranches);
     assert_eq!(found("if x[0] > 0 { loop { wait(); break; } }"), Barriers::InABranch);
 }
+
+#[test]
+fn only_a_function_that_is_marked_as_an_intrinsic_gives_way_to_the_preludes_macro() {
+    let function = "fn kernelyard_less(a: f32, b: f32) -> bool { return a > b; }";
+    let body = "out[0] = u32(kernelyard_less(f32(x[0]), 2.0));";
+    let is_replaced = |declaration: &str| {
+        translate(&shader(declaration, body), CUDA).unwrap().contains("return kernelyard_less(")
+    };
+    assert!(!is_replaced(function) && is_replaced(&format!("/* intrinsic */ {function}")));
+}
