@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::fault::Outcome;
-use super::{nfs, sharing};
+use super::{nfs, reservation, sharing};
 
 /// A process that is stopped while it saves must not keep the others from ending.
 pub(super) const LOCK_TIMEOUT: Duration = Duration::from_secs(20);
@@ -67,8 +67,9 @@ impl WriteLock {
                 (stamp, changed) = (now, Instant::now());
             }
         }
-        nfs::refresh(&path);
-        Ok(Self { file, path })
+        let lock = Self { file, path };
+        nfs::refresh(&lock.path);
+        reservation::make(&lock.path).map(|()| lock)
     }
 
     /// Creates the profile, or a file beside it, where there is none or an empty one. `fill` gets it

@@ -15,6 +15,7 @@ mod journal;
 mod json;
 mod lock;
 mod nfs;
+mod reservation;
 mod sharing;
 mod store;
 mod summary;

@@ -9,7 +9,7 @@ use rusqlite::{Connection, OpenFlags, Params, Row};
 use crate::kernel::Fingerprint;
 use crate::profile::fault::{Fault, Outcome};
 use crate::profile::lock::{LOCK_TIMEOUT, WriteLock, beside};
-use crate::profile::sharing;
+use crate::profile::{reservation, sharing};
 
 /// "KYRD", which tells a profile from another program's database.
 const APPLICATION_ID: i64 = 0x4b59_5244;
@@ -35,6 +35,8 @@ pub(in crate::profile) struct Database {
 impl Database {
     /// Opens it for reading. `patience` is how long to wait for a write to end.
     pub fn open(path: &Path, patience: Duration) -> Outcome<Self> {
+        // Even a reader undoes what it takes for a dead process's write.
+        reservation::check(path).map_err(|why| Fault::Unusable(why.to_string()))?;
         let mut database = Self::connect(path, patience)?;
         database.connection.execute_batch("BEGIN")?;
         database.check_format()?;
