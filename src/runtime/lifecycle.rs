@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 use super::driver::{SchedulerDriver, Waiter};
+use super::external::Precedence;
 use super::monitor;
 use super::shared::CurrentStream;
 use super::supervisor::DeviceSupervisor;
@@ -51,6 +52,7 @@ pub(super) struct RuntimeCore {
     pub packed: Arc<PackedMemory>,
     pub registry: mpsc::UnboundedSender<RegistryMessage>,
     pub current_stream: OnceLock<CurrentStream>,
+    pub(super) precedence: Mutex<Precedence>,
     /// The wgpu device that it has adopted.
     pub application: Option<Application>,
     /// Taken by whoever begins the shutdown.
@@ -183,6 +185,7 @@ impl RuntimeCore {
             packed,
             registry,
             current_stream: OnceLock::new(),
+            precedence: Mutex::default(),
             application: None,
             threads,
             stopped,

@@ -5,9 +5,12 @@
 //! reports times and outputs.
 
 mod launch;
+mod precedence;
 mod selector;
 mod trial;
 
 pub use launch::Launch;
 pub use selector::Selector;
 pub use trial::{Trial, TrialRun};
+
+pub(super) use precedence::Precedence;

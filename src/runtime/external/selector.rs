@@ -3,13 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::{Launch, Trial};
 use crate::error::{Error, Result};
 use crate::kernel::{ComputeKernel, Problem};
-use crate::message::{self, KernelSelection, TrialFunding};
+use crate::message::{self, KernelSelection, Standing, TrialFunding};
 use crate::route::Route;
 use crate::runtime::Runtime;
 use crate::runtime::learning::TuningGuard;
@@ -78,7 +79,12 @@ impl Selector {
             funding != TrialFunding::Caller && core.context.paused.load(Ordering::Relaxed);
         let is_budgeted = funding == TrialFunding::Budget;
         let is_paid = |takes: bool| !is_budgeted || core.driver.trial_budget(takes);
-        if is_paused || !is_paid(false) || !is_ready(&kernel) || !is_paid(true) {
+        let has_turn = || {
+            let is_on_reference = route.plan()[0].selection.chosen.standing == Standing::Reference;
+            let is_free = is_paid(false);
+            !is_budgeted || core.precedence.lock().grants(is_on_reference, is_free, Instant::now())
+        };
+        if is_paused || !has_turn() || !is_ready(&kernel) || !is_paid(true) {
             return None;
         }
         let trial = take(&mut |trial| trial.id == id);

@@ -4,6 +4,8 @@
 //! statistical claim for [`most_seeds`] or on average. `KERNELYARD_FIRST_SEED=1000` runs them on
 //! other seeds.
 
+mod budget;
+mod devices;
 mod history;
 mod host;
 
@@ -321,86 +323,6 @@ fn a_proven_rival_that_looks_faster_but_has_yet_to_win_is_given_as_the_reason() 
 }
 
 #[test]
-fn learning_keeps_to_its_budget_at_every_job_and_takes_under_one_percent_once_it_has_stopped() {
-    // The first reference is the fastest variant, and the second is the slowest.
-    for reference in [1000.0, 8000.0] {
-        every_seed(2, |seed| {
-            let (mut rt, mut random) = (runtime(60, seed), Rng::with_seed(seed));
-            let time = |variant: usize| {
-                if variant == 0 { reference } else { 1100.0 + 100.0 * (variant * 37 % 60) as f64 }
-            };
-            let (mut total, mut longest_trial_run) = (0.0, 0.0f64);
-            let has_stopped = (1..100_000).any(|jobs| {
-                serve(&mut rt, 1, |variant, is_trial| {
-                    total += time(variant);
-                    if is_trial {
-                        longest_trial_run = longest_trial_run.max(time(variant));
-                    }
-                    time(variant) * noise(&mut random, 0.02)
-                });
-                let allowed = (1.0 + BUDGET) * reference * f64::from(jobs) + longest_trial_run;
-                assert!(total <= allowed, "{total} is over {allowed} at job {jobs}");
-                !explain(&rt).searching
-            });
-            assert!(has_stopped);
-
-            let (mut serving, mut learning) = (0.0, 0.0);
-            serve(&mut rt, 20_000, |variant, is_trial| {
-                *if is_trial { &mut learning } else { &mut serving } += time(variant);
-                time(variant) * noise(&mut random, 0.02)
-            });
-            assert!(learning > 0.0 && learning < 0.01 * serving, "{learning} beside {serving}");
-        });
-    }
-}
-
-#[test]
-fn a_slower_rival_that_wins_by_luck_is_replaced_before_it_has_lost_the_budget() {
-    most_seeds(10, |seed| {
-        let (mut rt, mut random, mut is_lucky) = (runtime(2, seed), Rng::with_seed(seed), true);
-        let served = serve(&mut rt, 4000, |variant, is_trial| {
-            // The rival looks fast until it serves. Then it is 30% slower, and very noisy.
-            is_lucky &= variant == 0 || is_trial;
-            match variant {
-                0 => 1000.0,
-                _ if is_lucky => 800.0,
-                _ => 1300.0 * (0.1 + 1.8 * random.f64()),
-            }
-        });
-        let lost = 0.3 * served.iter().filter(|&&variant| variant == 1).count() as f64;
-        lost > 0.0 && lost <= BUDGET * served.len() as f64
-    });
-}
-
-#[test]
-fn a_shape_that_is_far_slower_than_predicted_is_still_audited_and_tuned() {
-    every_seed(5, |seed| {
-        let mut rt = runtime(3, seed);
-        assert_eq!(winner_after(&mut rt, 3000, |variant, _| [400.0, 100.0, 200.0][variant]), 1);
-
-        let (slow, audits) = (problem(&rt, 8192), rt.learner.statistics().audits);
-        let mut run =
-            |kernel: &ComputeKernel, _| Some(Duration::from_millis([80, 40, 20][variant(kernel)]));
-        let served = (0..2000).map(|_| variant(&rt.serve(&slow, &mut run).unwrap().kernel));
-        let served = Vec::from_iter(served);
-        assert_eq!([served[0], served[1999]], [1, 2]);
-        assert!(rt.learner.statistics().audits > audits);
-    });
-}
-
-#[test]
-fn a_hopeless_variant_runs_once() {
-    every_seed(2, |seed| {
-        let (mut rt, mut runs) = (runtime(3, seed), 0);
-        let winner = winner_after(&mut rt, 100_000, |variant, _| {
-            runs += usize::from(variant == 1);
-            [2000.0, 200_000.0, 1000.0][variant]
-        });
-        assert_eq!((runs, winner), (1, 2));
-    });
-}
-
-#[test]
 fn a_length_that_grows_with_every_job_is_learned_without_a_search_for_each_and_in_bounded_memory() {
     every_seed(1, |seed| {
         // More shapes than the 8,192 that are remembered.
@@ -432,32 +354,6 @@ fn with_a_cpu_and(kind: DeviceKind) -> Context {
         Default::default(),
         Default::default(),
     )
-}
-
-/// What is expected of another device, once the CPU has run a job of 100 MB in this time.
-fn expected_on(kind: DeviceKind, time: Duration) -> Duration {
-    let (rt, context) = (runtime(1, 0), with_a_cpu_and(kind));
-    let mut tuner = ProblemTuner::new(problem(&rt, 25_000_000), &rt.implementations, &context);
-    let kernel = tuner.devices[0].candidates[0].kernel.clone();
-    tuner.record_sample(
-        &Sample { device: DeviceId(0), kernel, time, jobs: 1, replay_on_cpu: None },
-        &context,
-    );
-    Duration::from_secs_f64(tuner.devices[1].ranking_time(&context))
-}
-
-#[test]
-fn a_cpu_under_load_does_not_lose_its_jobs_to_an_untried_software_gpu() {
-    let time = Duration::from_millis(500);
-    assert!(expected_on(DeviceKind::SoftwareGpu, time) > time);
-}
-
-#[test]
-fn a_job_that_touches_little_of_its_arguments_is_not_taken_to_be_long_on_an_untried_device() {
-    let [whole, little] =
-        [5000, 2].map(|micros| expected_on(DeviceKind::DiscreteGpu, Duration::from_micros(micros)));
-    // By the roofline, reading all 100 MB takes 250 µs, and a launch takes 10.
-    assert!(whole.as_micros() >= 250 && little.as_micros() < 2 * 10, "{whole:?} {little:?}");
 }
 
 #[test]
@@ -498,115 +394,4 @@ fn a_shape_too_large_for_a_proof_of_its_own_is_tuned_with_proofs_at_small_shapes
             assert_eq!(variant(&served.unwrap().kernel), 1);
         }
     });
-}
-
-#[test]
-fn a_slow_device_gets_no_trial_while_its_jobs_may_yet_move_to_a_far_faster_one() {
-    let (rt, context) = (runtime(4, 0), with_a_cpu_and(DeviceKind::DiscreteGpu));
-    // A job has 2 GB. A trial takes a second to move that, and a GPU 5 ms to read it.
-    let mut tuner = ProblemTuner::new(problem(&rt, 500_000_000), &rt.implementations, &context);
-    let (kernel, time) = (tuner.devices[0].candidates[0].kernel.clone(), Duration::from_millis(40));
-    let sample = Sample { device: DeviceId(0), kernel, time, jobs: 1, replay_on_cpu: None };
-    let first_trial = (1..100).find_map(|jobs| {
-        tuner.record_sample(&sample, &context);
-        let mut planner =
-            TrialPlanner { tuner: &mut tuner, context: &context, random: &mut Rng::with_seed(0) };
-        Some((jobs, planner.next_trial(0, |_| 1.0)?.candidate.device))
-    });
-    assert!(matches!(first_trial, Some((25..=26, DeviceId(0)))), "{first_trial:?}");
-}
-
-#[test]
-fn the_cpu_gets_no_trial_of_a_job_whose_replay_would_be_far_slower_there() {
-    for (replay_on_cpu, is_tried) in [(None, true), (Some(2.0), true), (Some(20.0), false)] {
-        let (rt, context) = (runtime(4, 0), with_a_cpu_and(DeviceKind::DiscreteGpu));
-        let mut tuner = ProblemTuner::new(problem(&rt, 64), &rt.implementations, &context);
-        let (device, time) = (DeviceId(1), Duration::from_micros(10));
-        let (kernel, mut tried) = (tuner.devices[1].candidates[0].kernel.clone(), HashSet::new());
-        let (sample, mut random) =
-            (Sample { device, kernel, time, jobs: 1000, replay_on_cpu }, Rng::with_seed(0));
-        for id in 0..200 {
-            tuner.record_sample(&sample, &context);
-            let mut planner =
-                TrialPlanner { tuner: &mut tuner, context: &context, random: &mut random };
-            if let Some(trial) = planner.next_trial(id, |_| 1.0) {
-                tried.insert(trial.candidate.device);
-                let result = run_trial(trial, &mut |_: &ComputeKernel, _| Some(time));
-                tuner.record_trial(&result, &context);
-            }
-        }
-        assert_eq!((tried.contains(&DeviceId(0)), tried.contains(&device)), (is_tried, true));
-    }
-}
-
-/// Serves jobs on a device of some kind and a GPU, whose variants take `micros(device, variant)`. Checks the budget
-/// after every job. Returns the last job's time, and how many variants the GPU tried beside its
-/// reference.
-fn serve_on_two_devices(
-    first: DeviceKind,
-    seed: u64,
-    micros: impl Fn(usize, usize) -> f64,
-) -> (f64, usize) {
-    let devices = vec![device(first), device(DeviceKind::DiscreteGpu)];
-    let (rt, context) =
-        (runtime(24, seed), Context::new(devices, Default::default(), Default::default()));
-    let mut tuner = ProblemTuner::new(problem(&rt, 4096), &rt.implementations, &context);
-    let (mut random, mut tried) = (Rng::with_seed(seed), HashSet::new());
-    let (mut total, mut longest_trial_run, mut last) = (0.0, 0.0f64, 0.0);
-    for job in 1..40_000 {
-        let Choice { device, kernel, .. } = tuner.route(&context).unwrap().plan()[0].clone();
-        last = micros(device.0, variant(&kernel));
-        total += last;
-        let time = Duration::from_secs_f64(1e-6 * last);
-        tuner.record_sample(
-            &Sample { device, kernel, time, jobs: 1, replay_on_cpu: None },
-            &context,
-        );
-
-        let mut planner =
-            TrialPlanner { tuner: &mut tuner, context: &context, random: &mut random };
-        if let Some(trial) = planner.next_trial(job, |_| f64::MAX) {
-            let device = trial.candidate.device.0;
-            let result = run_trial(trial, &mut |kernel: &ComputeKernel, _| {
-                let time = micros(device, variant(kernel));
-                tried.insert((device, variant(kernel)));
-                total += time;
-                longest_trial_run = longest_trial_run.max(time);
-                Some(Duration::from_secs_f64(1e-6 * time))
-            });
-            tuner.record_trial(&result, &context);
-        }
-        // Frozen mode would pay for one job on the GPU too, to find that it is slower.
-        let frozen = micros(1, 0) + micros(0, 0) * job as f64;
-        assert!(total <= (1.0 + BUDGET) * frozen + longest_trial_run, "{total} at job {job}");
-        if job % 100 == 0 && !tuner.explain(&context).unwrap().searching {
-            break;
-        }
-    }
-    (last, tried.iter().filter(|&&(device, variant)| device == 1 && variant != 0).count())
-}
-
-#[test]
-fn a_device_whose_reference_is_far_behind_is_searched_within_the_budget_and_wins() {
-    every_seed(3, |seed| {
-        // Most of the GPU's variants are as slow as its reference.
-        let micros = |device, variant: usize| match (device, variant) {
-            (0, _) => 1000.0,
-            (_, 17) => 300.0,
-            _ => 12_000.0,
-        };
-        assert_eq!(serve_on_two_devices(DeviceKind::Cpu, seed, micros).0, 300.0);
-        // The same beside another card, if both are far faster than the roofline's 10 µs.
-        let on_fast_cards = |device, variant| micros(device, variant) / 1000.0;
-        assert_eq!(serve_on_two_devices(DeviceKind::DiscreteGpu, seed, on_fast_cards).0, 0.3);
-    });
-}
-
-#[test]
-fn a_device_that_stays_far_behind_gets_few_trials_and_one_at_its_roofline_gets_none() {
-    let (last, tried) =
-        serve_on_two_devices(DeviceKind::Cpu, 0, |device, _| [1000.0, 200_000.0][device]);
-    assert_eq!((last, tried), (1000.0, 2));
-    // Nothing on a GPU beats a job that is shorter than a launch.
-    assert_eq!(serve_on_two_devices(DeviceKind::Cpu, 0, |device, _| [1.0, 10.0][device]), (1.0, 0));
 }

@@ -25,6 +25,7 @@ pub(crate) struct DeviceTuner {
     pub(super) outdated_winner: Option<usize>,
     /// There are no trials here until the problem's serving time reaches this.
     pub(super) backoff_until: f64,
+    pub(super) backoffs: usize,
     pub(super) compile_credit: Option<CompileCredit>,
     /// The serving candidate's time in jobs, over its time in the latest trial that ran it beside a
     /// rival. Trials' times are scaled by it.
@@ -73,6 +74,7 @@ impl DeviceTuner {
             baseline,
             outdated_winner,
             backoff_until: 0.0,
+            backoffs: 0,
             compile_credit: None,
             jobs_to_trials: 1.0,
             seen_proofs: source.family.proof_count(),

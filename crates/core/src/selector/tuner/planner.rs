@@ -71,7 +71,7 @@ impl TrialPlanner<'_> {
 
         let cost = self.builder(proposal.device).cost(proposal.kind)?;
         let credit = self.use_compile_credit(proposal);
-        let funds = self.tuner.account.balance().min(funds(proposal.device)) + credit;
+        let funds = self.own_funds().min(funds(proposal.device)) + credit;
         if funding == TrialFunding::Budget
             && !cost.is_affordable(funds, self.reserve(proposal.device))
         {
@@ -86,7 +86,25 @@ impl TrialPlanner<'_> {
 
     fn is_in_debt(&self) -> bool {
         let credits = self.tuner.devices.iter().filter_map(|device| device.compile_credit);
-        self.tuner.account.balance() + credits.map(|credit| credit.seconds).sum::<f64>() <= 0.0
+        self.own_funds() + credits.map(|credit| credit.seconds).sum::<f64>() <= 0.0
+    }
+
+    /// While a reference serves that a rival has far outrun, the problem may borrow from the others as
+    /// much as that rival would have saved so far. Otherwise one dear trial could hold it back for
+    /// minutes, since its own jobs earn little until the rival serves.
+    fn own_funds(&self) -> f64 {
+        const MIN_SPEEDUP: f64 = 2.0;
+
+        let ProblemTuner { account, devices, active, .. } = &*self.tuner;
+        let share_saved = || {
+            let candidates = &devices[active.as_ref()?.0].candidates;
+            let time =
+                candidates.serving().filter(|it| it.standing == Standing::Reference)?.time()?;
+            let rival = candidates.fastest(candidates.rivals(self.context.max_trial()))?;
+            let own = candidates[rival].time().filter(|own| MIN_SPEEDUP * own <= time)?;
+            Some(1.0 - own / time)
+        };
+        account.balance() + share_saved().unwrap_or(0.0) * account.serving
     }
 
     /// The credit that a proposal may use. An audit, or another candidate's trial, ends the credit.

@@ -13,9 +13,10 @@ use crate::selector::proving::TrialResult;
 use crate::selector::source::CandidateSource;
 use crate::selector::trial_kind::TrialKind;
 
-/// After an inconclusive trial, jobs must serve this many times its cost before the next on that
-/// device. Trials that keep showing nothing then take a quarter of a percent of the time.
-const BACKOFF_FACTOR: f64 = 400.0;
+/// After its first, its second and each later inconclusive trial, a problem's jobs must serve this many
+/// times the cost before the next on that device. One may be bad luck, but trials that keep showing
+/// nothing take only a quarter of a percent of the time.
+const BACKOFF_FACTORS: [f64; 3] = [1.0, 20.0, 400.0];
 
 impl ProblemTuner {
     /// Records a trial's result, unless the trial is no longer waited for.
@@ -60,8 +61,9 @@ impl ProblemTuner {
             device.candidates.need_full_proof.push(record.kernel_name().into());
             device.candidates.can_prove_in_full = false;
         } else if !is_decided && result.verdict != Verdict::Unseedable {
-            let wait = result.cost.max(device.time()) * BACKOFF_FACTOR;
-            device.backoff_until = self.account.serving + wait;
+            let factor = BACKOFF_FACTORS[device.backoffs.min(BACKOFF_FACTORS.len() - 1)];
+            device.backoff_until = self.account.serving + factor * result.cost.max(device.time());
+            device.backoffs += 1;
         }
         // An audit's runs come in a burst, so their times are not comparable with those of jobs.
         if !matches!(kind, TrialKind::Audit(_)) {
