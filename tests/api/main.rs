@@ -38,6 +38,7 @@ mod scheduling;
 mod shaders;
 mod shared;
 mod signatures;
+mod strided_kernels;
 mod strides;
 mod support;
 mod templates;
