@@ -7,7 +7,7 @@ python3 benches/torch_compile.py --device cpu   # six pretrained models in f32
 On a GPU the weights are random, so that nothing is downloaded. kernelyard starts from an empty
 profile, and has its default settings. It serves for `--learn` seconds before it is timed. `pinned`
 is tuned first, and serves even if it is slower. The modes take turns, and each time is the median
-of its rounds. `--lengths` also gives a model lengths that never repeat.
+of its rounds' means. `--lengths` also gives a model lengths that never repeat.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import torch
@@ -213,7 +213,7 @@ def compare(workload: Workload, options: argparse.Namespace) -> None:
             times, deadline = [mode.time()], time.perf_counter() + options.round_seconds
             while time.perf_counter() < deadline:
                 times.append(mode.time())
-            mode.times.append(median(times) / workload.steps)
+            mode.times.append(mean(times[1:] or times) / workload.steps)
 
     expected = modes[0].result.float()
     ours = next((median(it.times) for it in modes if it.name in notes), float("nan"))

@@ -71,7 +71,7 @@ pub use kernel::Slot;
 #[doc(hidden)]
 pub use kernelyard_native::{serve_as_helper, set_helper_command};
 #[doc(hidden)]
-pub use runtime::poll_for;
+pub use runtime::{Capture, poll_for};
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/tutorial.md")]

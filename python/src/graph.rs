@@ -2,12 +2,13 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kernelyard::GraphStep;
+use kernelyard::{GraphStep, Outputs, ReplayBuilder};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 use serde_json::json;
 
 use crate::arguments::argument;
+use crate::capture::Capture;
 use crate::dlpack::Borrowed;
 use crate::error::{CallError, raise};
 use crate::job::hand_over;
@@ -111,23 +112,27 @@ impl Graph {
         weight: u32,
         waits: bool,
     ) -> PyResult<Vec<Tensor>> {
-        let (graph, mut borrowed) = (self.graph.get()?, Borrowed::default());
-        let imports = inputs.iter().map(|given| runtime.import(given, &mut borrowed));
-        let imports = imports.collect::<PyResult<Vec<_>>>()?;
-        let mut replay = graph.replay().priority(options.priority).weight(weight);
-        for ((name, given), import) in self.inputs.iter().zip(&inputs).zip(&imports) {
-            replay = match import {
-                Some(tensor) => replay.arg(name, tensor),
-                None => replay.arg(name, argument(graph.name(), name, given)?),
-            };
-        }
-        let outputs = wait_if_needed(py, replay.call_async())?;
-        borrowed.hold_for(outputs.job());
-        hand_over(py, outputs.job())?;
-        if waits {
-            wait(py, outputs.job().wait_async())?;
-        }
-        Ok(outputs.iter().map(|(_, tensor)| tensor.clone().into()).collect())
+        let submit = |replay: ReplayBuilder| {
+            let replay = replay.priority(options.priority).weight(weight);
+            Ok((wait_if_needed(py, replay.call_async())?, ()))
+        };
+        Ok(self.call(py, runtime, &inputs, waits, submit)?.0)
+    }
+
+    /// A replay, which is also returned as one launch if it can be.
+    fn capture(
+        &self,
+        py: Python,
+        runtime: &Runtime,
+        inputs: Vec<Bound<PyAny>>,
+        options: &Options,
+        waits: bool,
+    ) -> PyResult<(Vec<Tensor>, Option<Capture>)> {
+        let submit = |replay: ReplayBuilder| {
+            wait_if_needed(py, replay.priority(options.priority).weight(0).capture_async())
+        };
+        let (outputs, capture) = self.call(py, runtime, &inputs, waits, submit)?;
+        Ok((outputs, capture().map(Capture::from)))
     }
 
     /// Whether a tensor of its recording is still alive.
@@ -137,6 +142,36 @@ impl Graph {
 
     fn explain(&self, py: Python) -> PyResult<String> {
         json(Vec::from_iter(wait(py, self.graph.get()?.explain_async())?.iter().map(step_json)))
+    }
+}
+
+impl Graph {
+    /// Binds the inputs, has `submit` submit the replay, and hands its memory back.
+    fn call<T>(
+        &self,
+        py: Python,
+        runtime: &Runtime,
+        inputs: &[Bound<PyAny>],
+        waits: bool,
+        submit: impl FnOnce(ReplayBuilder) -> PyResult<(Outputs, T)>,
+    ) -> PyResult<(Vec<Tensor>, T)> {
+        let (graph, mut borrowed) = (self.graph.get()?, Borrowed::default());
+        let imports = inputs.iter().map(|given| runtime.import(given, &mut borrowed));
+        let imports = imports.collect::<PyResult<Vec<_>>>()?;
+        let mut replay = graph.replay();
+        for ((name, given), import) in self.inputs.iter().zip(inputs).zip(&imports) {
+            replay = match import {
+                Some(tensor) => replay.arg(name, tensor),
+                None => replay.arg(name, argument(graph.name(), name, given)?),
+            };
+        }
+        let (outputs, more) = submit(replay)?;
+        borrowed.hold_for(outputs.job());
+        hand_over(py, outputs.job())?;
+        if waits {
+            wait(py, outputs.job().wait_async())?;
+        }
+        Ok((outputs.iter().map(|(_, tensor)| tensor.clone().into()).collect(), more))
     }
 }
 

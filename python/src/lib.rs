@@ -8,6 +8,7 @@
 
 mod arguments;
 mod call_key;
+mod capture;
 mod dlpack;
 mod error;
 mod function;
@@ -36,6 +37,8 @@ mod _native {
     use crate::arguments::set_tensor_class;
     #[pymodule_export]
     use crate::call_key::{quick_form, quick_key};
+    #[pymodule_export]
+    use crate::capture::Capture;
     #[pymodule_export]
     use crate::dlpack::{add_stream_source, addresses, current_stream, set_torch};
     #[pymodule_export]

@@ -24,21 +24,22 @@ def rounds(monkeypatch):
     """How long each run took that stood for other calls. No candidate is fast enough to stop."""
     monkeypatch.setattr(_practice, "PRACTICE_DEVICES", {"cpu", "cuda"})
     monkeypatch.setattr(_practice, "GOAL", 0)
-    times, standing_for = [], Program.standing_for
+    times, run = [], Program.run
 
-    def noting(self, calls, *args):
+    def noting(self, weights, args, calls, serves=False):
         started = time.monotonic()
-        result = standing_for(self, calls, *args)
-        times.extend([time.monotonic() - started] if calls else [])
+        result = run(self, weights, args, calls, serves)
+        times.extend([time.monotonic() - started] if calls and not serves else [])
         return result
 
-    monkeypatch.setattr(Program, "standing_for", noting)
+    monkeypatch.setattr(Program, "run", noting)
     return times
 
 
 def kernels_tried():
     [(weights, _)] = list(_backend._graphs.values())[-1]._weights.values()
-    steps = [it for each in weights.recordings.values() for it in read_explanation(each.explain())]
+    graphs = [it.graph for it in weights.recordings.values()]
+    steps = [it for each in graphs for it in read_explanation(each.explain())]
     candidates = (
         it for step in steps for it in [step.selection.chosen, *step.selection.alternatives]
     )

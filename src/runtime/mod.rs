@@ -52,7 +52,7 @@ mod sync {
 pub use builder::RuntimeBuilder;
 pub use call::{Argument, JobBuilder};
 pub use check::{CheckOutcome, KernelCheck};
-pub use graph::{Graph, GraphStep, Recording, ReplayBuilder, Symbol};
+pub use graph::{Capture, Graph, GraphStep, Recording, ReplayBuilder, Symbol};
 pub use handle::Runtime;
 pub use job::{Job, JobReport};
 pub use outputs::Outputs;

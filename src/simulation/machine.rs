@@ -213,6 +213,7 @@ impl Machine {
             weight: 1,
             device,
             failure,
+            capture: None,
         };
         self.ask(|caller| Event::Replay(replay.into(), caller))
     }

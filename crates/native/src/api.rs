@@ -115,12 +115,24 @@ pub(crate) trait Interop<A: Api> {
     /// `release` as soon as the application's may be destroyed.
     fn leave(&self, release: &dyn Fn()) -> Result<A::Event>;
 
-    /// Enqueues a fill of some floats with NaN, which happens only if an error flag is set by then.
-    ///
+    /// A command that does nothing unless an error flag is set. It then fills some floats with NaN, and
+    /// copies the flags to the pinned memory at the address `report`, unless that is 0.
+    fn spoiler(&self, flags: Slice<A>, floats: Slice<A>, report: usize) -> Result<Command<A>>;
+
     /// # Safety
     ///
-    /// As for [`Api::enqueue`].
-    unsafe fn spoil_if(&self, flags: Slice<A>, floats: Slice<A>) -> Result<()>;
+    /// As for [`Api::enqueue`], at each of the result's launches. No command may be empty.
+    unsafe fn instantiate(&self, commands: &[&Command<A>]) -> Result<Box<dyn Executable>>;
+}
+
+/// Commands as one launch. Dropping it waits until it is idle.
+pub(crate) trait Executable: Send + Sync {
+    /// # Safety
+    ///
+    /// The stream must be of its device's context, and the same at each launch.
+    unsafe fn launch(&self, stream: usize) -> Result<()>;
+
+    fn is_idle(&self) -> bool;
 }
 
 #[derive(Clone, Copy)]

@@ -2,6 +2,7 @@
 
 use std::mem::take;
 
+use kernelyard_core::device::BATCH;
 use kernelyard_core::message::{Done, Order, TaskId};
 use kernelyard_shader::EncodedRun;
 
@@ -22,7 +23,7 @@ pub(crate) struct Batch<A: Api> {
 
 impl<A: Api> Batch<A> {
     pub fn new(place: usize) -> Self {
-        Self { place, runs: Vec::new() }
+        Self { place, runs: Vec::with_capacity(BATCH) }
     }
 }
 
@@ -48,9 +49,7 @@ impl<A: Api> Gpu<A> {
 
     /// Enqueues the runs that are held. `skipped` orders lie between those and the next.
     pub(crate) fn release(&mut self, skipped: usize) {
-        let Some(batch) = &mut self.batch else { return };
-        let next = Batch::new(batch.place + batch.runs.len() + skipped);
-        let Batch { place, runs } = std::mem::replace(batch, next);
+        let Some(Batch { place, mut runs }) = self.batch.take() else { return };
         let all = Vec::from_iter(runs.iter().flat_map(|(_, run)| commands(run)));
         // SAFETY: as in `send`, since these are the commands of runs.
         let mut enqueued = unsafe { self.api.enqueue_again(place, &all) };
@@ -64,9 +63,11 @@ impl<A: Api> Gpu<A> {
             let result = result.map_err(|error| error.at(&self.info.name));
             self.stream.push(Step::Report(Done::untimed(*task, result), None));
         }
+        let place = place + runs.drain(..).len() + skipped;
+        self.batch = Some(Batch { place, runs });
     }
 }
 
-fn commands<A: Api>(run: &EncodedRun<Command<A>>) -> impl Iterator<Item = &Command<A>> {
+pub(crate) fn commands<A: Api>(run: &EncodedRun<Command<A>>) -> impl Iterator<Item = &Command<A>> {
     run.before.iter().chain(&*run.work).chain(&run.after).filter(|it| !it.is_empty())
 }

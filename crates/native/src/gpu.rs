@@ -8,12 +8,14 @@ use kernelyard_core::error::{Error, ErrorKind, Result};
 use kernelyard_core::kernel::{DeviceInfo, Fingerprint};
 use kernelyard_core::message::{Done, Order, TensorId};
 use kernelyard_core::profile;
+use kernelyard_core::shared::Launcher;
 use kernelyard_shader::{CompiledKernels, LaunchCache};
 
 use super::adapter::Settings;
 use super::api::{Api, Command, Interval};
 use super::batch::Batch;
 use super::blocking::BlockingTransfers;
+use super::capture::Captures;
 use super::compile;
 use super::encode::Encoded;
 use super::isolate::Isolation;
@@ -34,6 +36,7 @@ pub(crate) struct Gpu<A: Api> {
     pub transfers: BlockingTransfers<A>,
     pub isolation: Isolation,
     pub batch: Option<Batch<A>>,
+    pub captures: Captures<A>,
     pub joined: Option<Joined>,
     is_learning: bool,
 }
@@ -77,6 +80,7 @@ impl<A: Api> Gpu<A> {
             transfers: BlockingTransfers::new(api.clone()),
             isolation: Isolation::new(info, settings),
             batch: None,
+            captures: Captures::default(),
             joined: None,
             is_learning: settings.is_learning,
             api,
@@ -218,6 +222,11 @@ impl<A: Api> Device for Gpu<A> {
     fn end_batch(&mut self) {
         self.release(0);
         self.batch = None;
+    }
+
+    fn capture(&mut self, orders: &[Order]) -> Option<Arc<dyn Launcher>> {
+        let log = |error: &Error| tracing::debug!("a replay is not captured: {error}");
+        self.make_capture(orders).inspect_err(log).ok()
     }
 
     fn end_replay(&mut self) -> Result<()> {

@@ -14,6 +14,7 @@ mod batch;
 mod blocking;
 mod c_pipeline;
 mod c_type;
+mod capture;
 mod compile;
 pub mod cuda;
 mod encode;

@@ -15,23 +15,24 @@ use super::c_pipeline::CPipeline;
 use super::compile::Pipeline;
 
 pub(crate) const WORD: usize = size_of::<u32>();
-const FLAG_BYTES: usize = size_of::<FlagWords>();
+pub(crate) const FLAG_BYTES: usize = size_of::<FlagWords>();
 
 pub(crate) type Memory<A> = Buffers<Binder<A>>;
 
 /// Allocates buffers, and binds them to functions.
 pub(crate) struct Binder<A: Api> {
     api: Arc<A>,
-    error_flags: Arc<A::Buffer>,
+    /// Where the commands that are made next set their error flags.
+    pub flags: Arc<A::Buffer>,
 }
 
 impl<A: Api> Binder<A> {
     pub fn new(api: Arc<A>) -> Result<Self> {
-        Ok(Self { error_flags: Arc::new(api.allocate(FLAG_BYTES)?), api })
+        Ok(Self { flags: Arc::new(api.allocate(FLAG_BYTES)?), api })
     }
 
     pub fn error_flags(&self) -> Slice<A> {
-        Slice::new(&self.error_flags, 0..FLAG_BYTES)
+        Slice::new(&self.flags, 0..FLAG_BYTES)
     }
 
     fn dispatch_c(

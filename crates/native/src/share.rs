@@ -6,8 +6,8 @@ use kernelyard_core::error::{Error, Result};
 use kernelyard_core::message::{Action, Operand, Order};
 use kernelyard_core::shared::{Region, Shared};
 
-use super::api::{Api, Slice};
-use super::gpu::Gpu;
+use super::api::{Api, Command, Slice};
+use super::gpu::{Gpu, Timer};
 
 /// The application's stream that a device has joined.
 pub(crate) struct Joined {
@@ -23,6 +23,7 @@ impl<A: Api> Gpu<A> {
         let stream = self.api.interop().and_then(|interop| unsafe { interop.join(handle) });
         if let Ok(id) = stream {
             self.memory.follow(id);
+            self.end_captures();
         }
         self.joined = Some(Joined { stream, has_failed: false });
     }
@@ -57,11 +58,17 @@ impl<A: Api> Gpu<A> {
     /// The application goes on before a job's error flags are read. So if the job has set one, the device
     /// itself fills its contiguous float outputs with NaN.
     pub(crate) fn spoil_if_flagged(&mut self, order: &Order) -> Result<()> {
-        let Action::Run { kernel, tensors, .. } = &order.action else { return Ok(()) };
         if self.joined.is_none() || order.trial {
             return Ok(());
         }
-        let problem = kernel.problem();
+        let spoilers = self.spoilers(order, 0)?;
+        self.send(&spoilers, &mut Timer::Off)
+    }
+
+    /// The commands that do that. Unless `report` is 0, they also copy the flags to that pinned memory.
+    pub(crate) fn spoilers(&mut self, order: &Order, report: usize) -> Result<Vec<Command<A>>> {
+        let Action::Run { kernel, tensors, .. } = &order.action else { return Ok(Vec::new()) };
+        let (problem, mut outputs) = (kernel.problem(), Vec::new());
         for (position, (arg, operand)) in
             problem.operation().tensors().iter().zip(tensors).enumerate()
         {
@@ -69,12 +76,13 @@ impl<A: Api> Gpu<A> {
                 && problem.dtype(arg).is_float()
                 && problem.view_kind(position).is_none()
             {
-                let floats = Slice::new(&self.memory.tensor(operand)?, operand.part.range());
-                let flags = self.memory.allocator.error_flags();
-                // SAFETY: the scheduler keeps each part within its tensor.
-                unsafe { self.api.interop()?.spoil_if(flags, floats) }?;
+                outputs.push(Slice::new(&self.memory.tensor(operand)?, operand.part.range()));
             }
         }
-        Ok(())
+        let (allocator, interop) = (&self.memory.allocator, self.api.interop()?);
+        if outputs.is_empty() && report != 0 {
+            outputs.push(Slice::new(&allocator.flags, 0..0));
+        }
+        outputs.into_iter().map(|it| interop.spoiler(allocator.error_flags(), it, report)).collect()
     }
 }

@@ -94,7 +94,7 @@ impl<A: Api> Stream<A> {
         self.steps.push_back(step);
     }
 
-    /// Pinned memory that no command uses. A [`Step`] must give it back.
+    /// Pinned memory that no command uses. A [`Step`] or [`Self::unstage`] must give it back.
     pub fn stage(&mut self, len: usize) -> Result<Staged<A>> {
         let host_time = self.host_time;
         while !self.staging.has_room(len) && !self.steps.is_empty() {
@@ -103,6 +103,11 @@ impl<A: Api> Stream<A> {
         // The order that waited here has counted that time already.
         self.host_time = self.host_time.min(host_time);
         self.staging.acquire(len)
+    }
+
+    /// Takes back pinned memory that no command uses any more.
+    pub fn unstage(&mut self, staged: Staged<A>) {
+        self.staging.release(staged);
     }
 
     /// Whether it holds so little that taking all of its steps needs only microseconds.

@@ -3,6 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +123,10 @@ class Registration(ABC):
     def puts_off_trial(self, args: Any) -> bool:
         """Whether a candidate that has run is still to be left alone, at a call with `args`."""
         return False
+
+    def giving_way(self) -> AbstractContextManager[Any]:
+        """Surrounds background work whose time nothing depends on."""
+        return nullcontext()
 
     @abstractmethod
     def compile_key(self, variant: Variant, sizes: Sequence[int]) -> Hashable:

@@ -36,6 +36,10 @@ class FirstRun:
     retry_at: float = 0.0
 
 
+def is_compiling() -> bool:
+    return _compiling.locked()
+
+
 def await_compile(seconds: float) -> None:
     """Waits for any first run that is under way, but no longer than this."""
     if _compiling.acquire(timeout=max(seconds, 0)):
@@ -109,7 +113,8 @@ class Trials:
                 if not signature.has_compared:
                     for output in outputs:
                         output[...] = 0
-                    self._distances([expected, outputs])
+                    with signature.giving_way():
+                        self._distances([expected, outputs])
                     signature.has_compared = True
                 first.seconds = runner.time(variant, self._sizes, data, 1)[0]
             except Failure as failure:

@@ -72,8 +72,8 @@ class CompiledGraph(TorchGraph):
         self._program, self._device = program, device_at(program.target.device)
         self._operation = partial(GraphOperation, program, Variation(program), reference, outputs)
         self._operations: dict[tuple[int, ...], GraphOperation] = {}
-        # By the ids of the weights.
-        self._weights: dict[tuple[int, ...], tuple[Weights, dict[Sizes, Problem]]] = {}
+        # By the addresses of the weights.
+        self._weights: dict[bytes, tuple[Weights, dict[Sizes, Problem]]] = {}
         self._latest: Problem | None = None
         values = enumerate(it.meta.get("val") for it in program.inputs)
         tensors = {at for at, it in values if isinstance(it, torch.Tensor)}
@@ -132,12 +132,13 @@ class CompiledGraph(TorchGraph):
 
     def _weights_of(self, args: Sequence[Any]) -> tuple[Weights, dict[Sizes, Problem]]:
         tensors = [args[at] for at in self._program.weights]
-        key, known = tuple(map(id, tensors)), self._weights
+        key, known = _native.addresses(tensors), self._weights
         found = known.get(key)
-        if found is not None and found[0].addresses == _native.addresses(tensors):
+        if found is not None:
             return found
         with self._lock:
-            for old in list(known)[: 1 - MAX_WEIGHT_SETS]:
+            moved = [old for old, (it, _) in list(known.items()) if it.is_of(tensors)]
+            for old in [*moved, *list(known)[: 1 - MAX_WEIGHT_SETS]]:
                 known.pop(old, None)
             found = known[key] = Weights(tensors, lambda _: known.pop(key, None)), {}
         # Recording is worth nothing if each call brings other weights.

@@ -18,6 +18,7 @@ from .._operation.torch_device import device_at
 from ._lowering import Lowering
 from ._program import Program, memory_of
 from ._step import Step
+from ._turns import GivingWay
 from ._variation import HOLES, counts_from_the_end, evaluate, index_bounds
 
 # Those of the runtime's own operations.
@@ -60,7 +61,7 @@ class Inspection:
         program, seen = self._program, set()
         number = partial(program.shapes.evaluate, sizes=program.shapes.read(args))
         values = dict(zip(program.inputs, args, strict=True))
-        with torch.autocast(self._target.device.type, enabled=False):
+        with torch.autocast(self._target.device.type, enabled=False), GivingWay():
             for node in (
                 it for it in program.graph.nodes if it.op not in ("placeholder", "output")
             ):

@@ -1,7 +1,6 @@
 """Steps that are recorded once for each set of weights, and replayed as one."""
 
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -15,14 +14,12 @@ from .._runtime import Runtime
 from .._symbol import Symbol
 from .._tensor import Tensor
 from ._lowering import Lowering, inverse
+from ._replays import Replays
 from ._shapes import Shapes, Sizes, TensorType
 from ._step import Step, is_update, nested
 
 # The sizes for which a part remembers the values of its expressions.
 MAX_REMEMBERED = 1024
-
-replay_weight: ContextVar[int] = ContextVar("replay_weight", default=1)
-"""The calls that a replay counts as. At 0, the runtime times no job and runs no trial in it."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +42,11 @@ class Part:
         hides_bad_index: bool = False,
     ) -> None:
         """`weights` has the place of each of the graph's weights among them. `updates` has the
-        inputs that it overwrites, each with the step that gives its new value.
+        inputs that it overwrites, each with the step that gives its new value. It `hides_bad_index`
+        if the graph may lose the NaN that shows one.
         """
         self._updates = updates
-        # A GPU reports a bad index late. Unless NaN shows it meanwhile, a call waits for that.
-        self._waits = hides_bad_index
+        self._hides_bad_index = hides_bad_index
         self._target = target
         self._steps = steps
         self.outputs = outputs
@@ -72,52 +69,58 @@ class Part:
 
     def run(
         self,
-        recordings: dict["Part", _native.Graph],
+        recordings: dict["Part", Replays],
         weights: Sequence[torch.Tensor],
         sizes: Sizes,
         inputs: Sequence[torch.Tensor],
+        weight: int,
+        serves: bool,
     ) -> list[torch.Tensor]:
         """Its results are new at each call, and lie in memory as torch's own would."""
-        runtime, scalars = self._target.runtime, self._scalars(sizes)
-        handle = runtime._handle
-        given = []
+        given, scalars = [], self._scalars(sizes)
         for x, order, axes in zip(inputs, self._orders, self._varying, strict=True):
             x = x.permute(order) if order else x
             # Where lengths change, so may the gaps between rows, and so which views can be made.
             given.append(x.contiguous() if axes else x)
         if self not in recordings:
-            handles = [import_array(handle, it) for it in given]
-            with handle.record("torch") as recording:
-                outputs = self._record(recording, weights, handles, scalars)
-                named = [
-                    (it.node.name, x._handle) for it, x in zip(self.outputs, outputs, strict=True)
-                ]
-                recordings[self] = recording.finish(named)
-        results = recordings[self].replay(
-            handle, [*given, *scalars], runtime._options, replay_weight.get(), self._waits
-        )
-        return [torch.from_dlpack(Tensor(it, handle)) for it in results]
+            recordings[self] = self._recorded(weights, given, scalars)
+        if serves:
+            return recordings[self].serve(given, scalars, weight, sizes)
+        return recordings[self].replay(given, scalars, weight)
 
     def try_out(self) -> None:
         """Raises whatever recording it would. It needs no data, and so takes no weights."""
         target, sizes = self._target, self._target.shapes.traced
-        out = Lowering(target.runtime, target.device)
+        out, outside = (Lowering(target.runtime, target.device) for _ in range(2))
         examples = [
-            out.constant(0, it.dtype).broadcast_to(target.shapes.shape(it, sizes))._handle
+            outside.constant(0, it.dtype).broadcast_to(target.shapes.shape(it, sizes))._handle
             for it in self._stored
         ]
         with target.runtime._handle.record("torch") as recording:
-            self._record(recording, (), examples, self._scalars(sizes))
+            self._record(out, recording, (), examples, self._scalars(sizes))
+
+    def _recorded(
+        self, weights: Sequence[torch.Tensor], given: Sequence[torch.Tensor], scalars: Sequence[Any]
+    ) -> Replays:
+        runtime, device = self._target.runtime, self._target.device
+        out, examples = Lowering(runtime, device), [import_array(runtime._handle, x) for x in given]
+        with runtime._handle.record("torch") as recording:
+            outputs = self._record(out, recording, weights, examples, scalars)
+            named = [(it.node.name, x._handle) for it, x in zip(self.outputs, outputs, strict=True)]
+            graph = recording.finish(named)
+        # A GPU reports a bad index late. Unless NaN shows it meanwhile, a call waits for that.
+        waits = self._hides_bad_index or out.hides_bad_index
+        return Replays(runtime, device, graph, [it in self._updates for it in self.inputs], waits)
 
     def _record(
         self,
+        out: Lowering,
         recording: _native.Recording,
         weights: Sequence[torch.Tensor],
         examples: Sequence[_native.Tensor],
         scalars: Sequence[Any],
     ) -> list[Tensor]:
         runtime = self._target.runtime
-        out = Lowering(runtime, self._target.device)
         # Each run begins by checking the addresses of all the weights at once.
         tensors = {
             node: Tensor(import_array(runtime._handle, weights[at], False), runtime._handle)
@@ -148,7 +151,6 @@ class Part:
         for old, new in changes:
             out.call("copy", x=new, out=old)
         out.finish()
-        self._waits |= out.hides_bad_index
         return results
 
     def _lower(

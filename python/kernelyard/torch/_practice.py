@@ -92,7 +92,7 @@ class Practice:
         with device.in_line(), device.in_mode(self._operation.mode):
             began, self._compared = device.mark(), []
             if self._rounds_left % ROUNDS_PER_COMPARISON == 0:
-                both = self._operation.reference.call, program.unobserved
+                both = self._operation.reference.call, partial(program.run, calls=0)
                 self._compared = [[], []]
                 for _ in range(COMPARED_RUNS):
                     for runs, call in zip(self._compared, both, strict=True):
@@ -101,6 +101,6 @@ class Practice:
                         break
             else:
                 # It stands for the calls that paid for it, so its kernels earn as if they served.
-                run(partial(program.standing_for, round(1 / max(self._budget, 0.01))))
+                run(partial(program.run, calls=round(1 / max(self._budget, 0.01))))
             self._latest = started, time.monotonic(), (began, device.mark())
         self._rounds_left -= 1

@@ -24,8 +24,9 @@ from .._runtime import Runtime
 from .._version import Version
 from ._lowering import require
 from ._mappings import DECOMPOSED
-from ._part import Part, Target, replay_weight
+from ._part import Part, Target
 from ._partition import Partition
+from ._replays import Replays
 from ._shapes import Shapes, Sizes
 from ._step import is_update, nested
 
@@ -47,13 +48,17 @@ class Weights:
         self.storages = {it.untyped_storage().data_ptr() for it in tensors}
         self.apart: set[tuple[Sizes, bytes]] = set()
         """The sizes and addresses of other inputs, with which no written one overlapped."""
-        self.recordings: dict[Part, _native.Graph] = {}
+        self.recordings: dict[Part, Replays] = {}
         self.first_runs: dict[Hashable, FirstRun] = {}
         self._owners = [weakref.ref(it, forget) for it in tensors]
 
+    def is_of(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether it was made for these very tensors, wherever their memory is now."""
+        return all(own() is it for own, it in zip(self._owners, tensors, strict=True))
+
 
 # torch's wrapper passes on only the graph's own inputs.
-_weights: ContextVar[Weights] = ContextVar("weights")
+_call: ContextVar[tuple[Weights, int, bool]] = ContextVar("call")
 
 
 class Program:
@@ -87,24 +92,17 @@ class Program:
         self.faults: list[str] = []
         """The steps that have been found wrong."""
 
-    def __call__(self, weights: Weights, args: Sequence[Any]) -> Any:
-        """Unless its last part has `updates`, it changes an argument only once all have run."""
-        token = _weights.set(weights)
+    def run(self, weights: Weights, args: Sequence[Any], calls: int, serves: bool = False) -> Any:
+        """Unless its last part has `updates`, it changes an argument only once all have run.
+
+        It stands for so many `calls`. That is 0 for a run that is timed whole, since what the
+        runtime does to learn would spoil the time. It `serves` if its results go to the caller.
+        """
+        token = _call.set((weights, calls, serves))
         try:
             return self._wrapped(*args)
         finally:
-            _weights.reset(token)
-
-    def unobserved(self, weights: Weights, args: Sequence[Any]) -> Any:
-        """For a run that is timed whole, since what the runtime does to learn would spoil that."""
-        return self.standing_for(0, weights, args)
-
-    def standing_for(self, calls: int, weights: Weights, args: Sequence[Any]) -> Any:
-        token = replay_weight.set(calls)
-        try:
-            return self(weights, args)
-        finally:
-            replay_weight.reset(token)
+            _call.reset(token)
 
     def writable(self, args: Sequence[Any]) -> list[Any]:
         """The same arguments, with copies of those that a call changes."""
@@ -146,10 +144,12 @@ class Program:
         return traced, written
 
     def _run(self, args: list[Any]) -> Any:
-        weights, sizes, parts = _weights.get(), self.shapes.read(args), self.partition.parts
+        weights, calls, serves = _call.get()
+        sizes, parts = self.shapes.read(args), self.partition.parts
 
         def run_part(number: int, *inputs: torch.Tensor) -> list[torch.Tensor]:
-            return parts[number].run(weights.recordings, weights.tensors, sizes, inputs)
+            part = parts[number]
+            return part.run(weights.recordings, weights.tensors, sizes, inputs, calls, serves)
 
         return self._in_torch(run_part, *args)
 

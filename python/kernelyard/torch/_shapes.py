@@ -1,5 +1,6 @@
 """A graph's sizes, and the expressions of them that torch has traced."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -103,10 +104,22 @@ class Shapes:
     def evaluate(self, number: Any, sizes: Sizes) -> Any:
         if not isinstance(number, Expression):
             return number
-        return number.kind(number.term.xreplace(dict(zip(self._sources, sizes, strict=True))))
+        return number.kind(_value(number.term, dict(zip(self._sources, sizes, strict=True))))
 
     def shape(self, of: TensorType, sizes: Sizes) -> list[int]:
         return [self.evaluate(length, sizes) for length in of.shape]
+
+
+def _value(term: Any, values: dict[Any, int]) -> Any:
+    """SymPy's own substitution is slow, so it gets only what is no sum or product of integers."""
+    if term.is_Integer:
+        return int(term)
+    if term.is_Symbol:
+        return values[term]
+    if term.is_Add or term.is_Mul:
+        operands = [_value(it, values) for it in term.args]
+        return sum(operands) if term.is_Add else math.prod(operands)
+    return term.xreplace(values)
 
 
 def _symbols_in(numbers: Sequence[Any]) -> set[Any]:

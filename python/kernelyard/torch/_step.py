@@ -17,6 +17,7 @@ from ._idioms import idiom_of
 from ._lowering import Lowering, require
 from ._mappings import mapping_of
 from ._shapes import SYMBOLIC, Expression, Shapes, TensorType
+from ._turns import give_way
 
 
 class Step:
@@ -68,6 +69,7 @@ class Step:
         self, out: Lowering, tensors: Mapping[Node, Tensor], number: Callable[[Any], Any]
     ) -> Tensor:
         """Makes its jobs. `number` gives each expression's value, or its symbol."""
+        give_way()
         out.shape = [number(it) if isinstance(it, Expression) else it for it in self.type.shape]
         out.dtype, out.order, out.index = self.type.dtype, self.type.order, self.index
         args, kwargs = self.arguments(tensors, number)

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -21,11 +22,12 @@ from .._operation.registration import (
 )
 from .._operation.timing import attempt, timed_run
 from .._operation.torch_device import TYPE_NAMES, device_at
+from .._operation.trials import is_compiling
 from ._inspection import Inspection
 from ._practice import Practice
 from ._program import Program, Weights, copied, memory_of
 from ._shapes import Sizes
-from ._turns import turn
+from ._turns import GivingWay, turn
 from ._variation import Variation
 
 OPERATION, REFERENCE, CANDIDATE = "torch_graph", "torch", "kernelyard"
@@ -41,7 +43,7 @@ MAX_FLIPPED = 0.02
 WATCHED = 8
 
 # On a GPU, at most one call in so many is timed whole. Its kernels learn from the others.
-CALLS_PER_TIMED = 4
+CALLS_PER_TIMED = 8
 
 Arguments = Sequence[Any]
 
@@ -76,7 +78,7 @@ class GraphOperation(Registration):
         self.has_writes = bool(program.written)
         self.is_repeatable = not program.partition.updates
         self.reference = Variant(lambda _, args: reference(*args), [], True, True)
-        self._candidate = Variant(program.unobserved, [], variation.is_possible, False)
+        self._candidate = Variant(partial(program.run, calls=0), [], variation.is_possible, False)
         self.practice, self._turns = Practice(self, program), cycle(range(CALLS_PER_TIMED))
 
         written = [program.inputs[at].meta["val"] for at in program.written]
@@ -113,12 +115,12 @@ class GraphOperation(Registration):
     def serving(self, variant: Variant, sizes: Sequence[int]) -> Callable[..., Any]:
         self.has_served = True
         self.practice.end()
-        return self.device.serving(self.program)
+        return self._serving(calls=1)
 
     def timed(self, call: Callable[..., Any]) -> Callable[..., Any] | None:
         if call is self.reference.call or not self.device.is_asynchronous:
             return call
-        return None if next(self._turns) else self.device.serving(self.program.unobserved)
+        return None if next(self._turns) else self._serving(calls=0)
 
     def is_callers_fault(self, error: Exception) -> bool:
         """On a GPU a bad index may be an earlier call's, and in torch it would end the process."""
@@ -126,7 +128,14 @@ class GraphOperation(Registration):
         return is_untested and isinstance(error, _native.BadIndexError)
 
     def puts_off_trial(self, args: Any) -> bool:
-        return self.practice.goes_on(*args)
+        """A first run may keep the device's actor for long, and the call would wait behind it."""
+        return (self.device.is_asynchronous and is_compiling()) or self.practice.goes_on(*args)
+
+    def giving_way(self) -> GivingWay:
+        return GivingWay()
+
+    def _serving(self, calls: int) -> Callable[..., Any]:
+        return self.device.serving(partial(self.program.run, calls=calls, serves=True))
 
     def _bind(self, name: str, version: str, labels: dict[str, Any]) -> Variant | None:
         return self.reference if name == REFERENCE else self._candidate

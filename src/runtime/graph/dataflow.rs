@@ -82,6 +82,16 @@ impl<'a> Dataflow<'a> {
             && self.jobs[first].given().any(overwrites)
     }
 
+    /// Whether that is so for every tensor that the graph makes and writes. A call could then run on the
+    /// tensors of the call before.
+    pub fn is_repeatable(&self) -> bool {
+        self.program.variables.iter().enumerate().all(|(id, variable)| {
+            matches!(variable.definition, Definition::Input | Definition::Captured)
+                || self.writers[id].is_empty()
+                || self.is_overwritten_first(id)
+        })
+    }
+
     /// Whether a variable shows each element of its root once, at every call.
     pub fn is_whole(&self, id: VariableId) -> bool {
         let example = &self.program.examples.tensors[id];

@@ -25,6 +25,12 @@ pub(super) struct Memory {
 #[derive(Default)]
 struct Pool(BTreeMap<(usize, usize, VariableId), Tensor>);
 
+/// A call's first output of each kind whose shape varies. A model's layers have the same few.
+#[derive(Default)]
+struct Outputs(Vec<VariableId>);
+
+const MAX_KINDS: usize = 32;
+
 impl Memory {
     /// `steps` has the jobs in the order that they run. Those of one step may run as one.
     pub fn plan(runtime: &Runtime, flow: &Dataflow<'_>, steps: &[Vec<usize>]) -> Result<Self> {
@@ -42,7 +48,8 @@ impl Memory {
                 }
                 Definition::Zeros | Definition::Values(_) => match memory.lives.get(&id) {
                     Some(&life) => {
-                        Some(pool.share(id, make(runtime, program, id, &memory.bindings)?, life))
+                        let new = make(runtime, program, id, &memory.bindings)?;
+                        Some(pool.share(id, &new, life, || Ok(new.clone()))?)
                     }
                     None => None,
                 },
@@ -66,6 +73,22 @@ impl Memory {
         Self { bindings, lives: HashMap::default(), aliases }
     }
 
+    /// The same, but each call has temporaries of its own.
+    pub fn private(&self, program: &Program) -> Self {
+        let mut bindings = self.bindings.clone();
+        for (variable, version) in program.variables.iter().zip(&mut bindings.versions) {
+            if self.lives.contains_key(&variable.root) {
+                *version = NEW;
+            }
+        }
+        Self { bindings, lives: self.lives.clone(), aliases: self.aliases.clone() }
+    }
+
+    /// The temporaries of a call.
+    pub fn temporaries(&self, bindings: &Bindings) -> Vec<Tensor> {
+        self.lives.keys().map(|&id| bindings.tensors[id].clone()).collect()
+    }
+
     fn is_fixed(&self, id: VariableId) -> bool {
         self.bindings.versions[id] == FIXED
     }
@@ -77,15 +100,22 @@ impl Memory {
         program: &Program,
         bindings: &mut Bindings,
     ) -> Result<()> {
-        let mut pool = Pool::default();
+        let (mut pool, mut outputs) = (Pool::default(), Outputs::default());
         for id in (0..program.variables.len()).filter(|&id| !self.is_fixed(id)) {
-            let tensor = match self.aliases.get(&id) {
+            let earlier = outputs.find_or_add(program, id, bindings);
+            let like = match self.aliases.get(&id).or(earlier.as_ref()) {
                 Some(&other) => bindings.tensors[other].clone(),
                 None => make(runtime, program, id, bindings)?,
             };
+            let new = || match earlier {
+                Some(_) if !self.aliases.contains_key(&id) => {
+                    runtime.zeros_of(like.shape(), like.dtype())
+                }
+                _ => Ok(like.clone()),
+            };
             let tensor = match self.lives.get(&id) {
-                Some(&life) => pool.share(id, tensor, life),
-                None => tensor,
+                Some(&life) => pool.share(id, &like, life, new)?,
+                None => new()?,
             };
             bindings.tensors.set(id, tensor);
         }
@@ -125,15 +155,44 @@ fn lives(flow: &Dataflow<'_>, steps: &[Vec<usize>]) -> HashMap<VariableId, [usiz
 }
 
 impl Pool {
-    /// A new tensor, or in its place one of the same size whose last step is before its first.
-    fn share(&mut self, id: VariableId, new: Tensor, [first, last]: [usize; 2]) -> Tensor {
-        let bytes = new.bytes();
+    /// A tensor like this one, in memory whose last step is before its first, or else a new one.
+    fn share(
+        &mut self,
+        id: VariableId,
+        like: &Tensor,
+        [first, last]: [usize; 2],
+        new: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let bytes = like.bytes();
         let ended = self.0.range((bytes, 0, 0)..(bytes, first, 0)).next_back().map(|(&key, _)| key);
         let tensor = match ended.and_then(|key| self.0.remove(&key)) {
-            Some(earlier) => earlier.with_view(View::contiguous(0, new.shape()), new.dtype()),
-            None => new,
+            Some(earlier) => earlier.with_view(View::contiguous(0, like.shape()), like.dtype()),
+            None => new()?,
         };
         self.0.insert((bytes, last, id), tensor.clone());
-        tensor
+        Ok(tensor)
+    }
+}
+
+impl Outputs {
+    /// An earlier output that must have this variable's shape and type, since its job is alike.
+    fn find_or_add(
+        &mut self,
+        program: &Program,
+        id: VariableId,
+        bindings: &Bindings,
+    ) -> Option<VariableId> {
+        let definition = |id: VariableId| match &program.variables[id].definition {
+            Definition::Output(job, name) => Some((job, name)),
+            _ => None,
+        };
+        let (job, name) = definition(id)?;
+        let found = self.0.iter().copied().find(|&other| {
+            definition(other).is_some_and(|it| it.1 == name && it.0.is_like(job, bindings))
+        });
+        if found.is_none() && self.0.len() < MAX_KINDS {
+            self.0.push(id);
+        }
+        found
     }
 }

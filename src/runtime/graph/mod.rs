@@ -5,7 +5,9 @@
 //! 2. The [`plan`] follows the program's [`dataflow`]. It has the groups that [`fusion`] finds, and
 //!    the [`memory`] of the temporaries.
 //! 3. Each [`replay`] has a [`resolver`] check only the jobs whose [`version`] has changed.
+//! 4. A [`capture`] keeps one replay, for a caller that repeats it exactly.
 
+mod capture;
 mod contiguity;
 mod dataflow;
 mod explain;
@@ -33,6 +35,7 @@ use plan::Plan;
 use program::Program;
 use replay::Latest;
 
+pub use capture::Capture;
 pub use explain::GraphStep;
 pub use recording::Recording;
 pub use replay::ReplayBuilder;

@@ -23,6 +23,8 @@ pub(super) struct Plan {
     pub steps: Vec<Step>,
     assumptions: Vec<Assumption>,
     pub outside: Outside,
+    /// Whether a replay may be captured.
+    pub is_repeatable: bool,
     /// Each operation that it uses, as it was when the plan was made.
     operations: Vec<Arc<Implementations>>,
 }
@@ -72,18 +74,17 @@ impl Plan {
                     .all(|it| is_constrained_alike(runtime, &flow.jobs[it.index].problem, &problem))
                 && resolver.resolve(&builder).await.is_ok()
             {
-                let memo = Memo::new(job.tensors(), job.scalars(), &memory.bindings);
-                step.fused = Some(Fused { job, memo });
+                step.fused = Some(Fused::new(job, &memory));
             }
             steps.push(step);
         }
         let assumptions =
             program.made_contiguous.iter().filter_map(|it| Assumption::of(&flow, it)).collect();
-        let outside = Outside::of(&flow);
+        let (outside, is_repeatable) = (Outside::of(&flow), flow.is_repeatable());
         let mut operations = Vec::from_iter(flow.jobs.into_iter().map(|job| job.kernels));
         operations.sort_by_key(Arc::as_ptr);
         operations.dedup_by_key(|kernels| Arc::as_ptr(kernels));
-        Ok(Self { memory, steps, assumptions, outside, operations })
+        Ok(Self { memory, steps, assumptions, outside, is_repeatable, operations })
     }
 
     /// Another plan for one call, if a `contiguous` that was recorded as a copy is none there, and a
@@ -101,7 +102,19 @@ impl Plan {
         let steps =
             (0..program.jobs.len()).filter(|index| !copies.contains(index)).map(step).collect();
         let (assumptions, outside, operations) = (Vec::new(), self.outside.clone(), Vec::new());
-        Ok(Some(Self { memory, steps, assumptions, outside, operations }))
+        Ok(Some(Self { memory, steps, assumptions, outside, is_repeatable: false, operations }))
+    }
+
+    /// The same steps, for one call that shares no temporary with any other.
+    pub fn private(&self, program: &Program) -> Self {
+        let memory = self.memory.private(program);
+        let step = |Step { jobs, fused }: &Step| Step {
+            jobs: jobs.iter().map(|job| PlannedJob::new(job.index, program, &memory)).collect(),
+            fused: fused.as_ref().map(|it| Fused::new(it.job.clone(), &memory)),
+        };
+        let steps = self.steps.iter().map(step).collect();
+        let (assumptions, outside) = (self.assumptions.clone(), self.outside.clone());
+        Self { memory, steps, assumptions, outside, operations: Vec::new(), ..*self }
     }
 
     /// Whether the CPU would fuse more with a plan of its own.
@@ -144,6 +157,10 @@ impl PlannedJob {
 }
 
 impl Fused {
+    fn new(job: FusedJob, memory: &Memory) -> Self {
+        Self { memo: Memo::new(job.tensors(), job.scalars(), &memory.bindings), job }
+    }
+
     /// The group as one job, unless this call's views would need copies for that.
     pub async fn resolve(
         &self,

@@ -214,6 +214,22 @@ impl RecordedJob {
         Ok(job)
     }
 
+    /// Whether in this call it differs from another at most in its tensors' memory.
+    pub fn is_like(&self, other: &Self, bindings: &Bindings) -> bool {
+        let are_alike = |pair: (&RecordedArgument, &RecordedArgument)| match pair {
+            (&RecordedArgument::Tensor(a), &RecordedArgument::Tensor(b)) => {
+                let [a, b] = [a, b].map(|id| &bindings.tensors[id]);
+                (a.shape(), a.dtype()) == (b.shape(), b.dtype())
+            }
+            (RecordedArgument::Scalar(a), RecordedArgument::Scalar(b)) => {
+                matches!([a, b].map(|it| it.evaluate(bindings)), [Ok(a), Ok(b)] if a.is_identical(&b))
+            }
+            _ => false,
+        };
+        (&self.operation, self.args.len()) == (&other.operation, other.args.len())
+            && self.args.iter().zip(&other.args).all(|(a, b)| a.0 == b.0 && are_alike((&a.1, &b.1)))
+    }
+
     pub fn argument(&self, name: &str) -> Option<&RecordedArgument> {
         self.args.iter().find(|(own, _)| own == name).map(|(_, argument)| argument)
     }
@@ -223,7 +239,10 @@ impl RecordedJob {
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = VariableId> {
-        self.args.iter().filter_map(|(name, _)| self.tensor(name))
+        self.args.iter().filter_map(|(_, argument)| match argument {
+            RecordedArgument::Tensor(id) => Some(*id),
+            RecordedArgument::Scalar(_) => None,
+        })
     }
 
     pub fn scalars(&self) -> impl Iterator<Item = &Symbol> {

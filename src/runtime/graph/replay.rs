@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::Graph;
 use super::plan::Plan;
 use super::program::{Bindings, Input};
 use super::resolver::Resolver;
 use super::version::Inputs;
+use super::{Capture, Graph};
 use crate::error::{Error, Result, suggest};
 use crate::kernel::Value;
 use crate::message::{DeviceId, Priority};
@@ -14,7 +14,7 @@ use crate::route::Chosen;
 use crate::runtime::staging::Resolved;
 use crate::runtime::wait::block_on;
 use crate::runtime::{Argument, Outputs, Tensor};
-use crate::scheduler::{Group, JobSpec, Replay};
+use crate::scheduler::{CaptureRequest, Group, JobSpec, Replay};
 
 /// A call of a [`Graph`] that has not been submitted.
 #[derive(Debug, Clone)]
@@ -24,6 +24,13 @@ pub struct ReplayBuilder<'a> {
     args: Vec<(&'a str, Argument<'a>)>,
     priority: Priority,
     weight: u32,
+}
+
+struct Submitted {
+    outputs: Outputs,
+    replay: Arc<Replay>,
+    /// Those of a replay that is to be captured.
+    temporaries: Vec<Tensor>,
 }
 
 /// What the latest calls leave for the next.
@@ -88,14 +95,33 @@ impl<'a> ReplayBuilder<'a> {
 
     /// [`Self::call`], without blocking.
     pub async fn call_async(&self) -> Result<Outputs> {
-        self.submit().await.map_err(|error| error.at(format!("the graph `{}`", self.graph.name())))
+        Ok(self.submit(false).await.map_err(|error| self.locate(error))?.outputs)
     }
 
-    async fn submit(&self) -> Result<Outputs> {
+    /// [`Self::call_async`], for a call at weight 0 whose inputs are all shared on CUDA. Once its job is
+    /// [enqueued](crate::Job::enqueued), the function gives the call as one launch, if it can be one.
+    #[doc(hidden)]
+    pub async fn capture_async(
+        &self,
+    ) -> Result<(Outputs, impl FnOnce() -> Option<Capture> + use<>)> {
+        let Submitted { outputs, replay, temporaries } =
+            self.submit(true).await.map_err(|error| self.locate(error))?;
+        let graph = self.graph.clone();
+        Ok((outputs, move || Capture::of(graph, &replay, temporaries)))
+    }
+
+    fn locate(&self, error: Error) -> Error {
+        error.at(format!("the graph `{}`", self.graph.name()))
+    }
+
+    async fn submit(&self, captures: bool) -> Result<Submitted> {
         let shared = &*self.graph.0;
         let (runtime, program) = (&shared.runtime, &shared.program);
         runtime.refuse_while_recording("it cannot be called")?;
         let mut plan = self.graph.plan().await?;
+        if captures {
+            plan = Arc::new(plan.private(program));
+        }
         let mut bindings = self.bind(&plan)?;
         if let Some(other) = plan.without_copies(program, &bindings)? {
             bindings = self.bind(&other)?;
@@ -116,6 +142,7 @@ impl<'a> ReplayBuilder<'a> {
             weight: self.weight,
             device: OnceLock::new(),
             failure: OnceLock::new(),
+            capture: None,
         };
         // The copies of staged jobs must not be released before the replay is enqueued.
         let mut staged = Vec::new();
@@ -143,6 +170,11 @@ impl<'a> ReplayBuilder<'a> {
             replay.groups.extend(group.map(|spec| Group { spec, jobs: start..replay.jobs.len() }));
         }
 
+        let mut temporaries = Vec::new();
+        if captures && plan.is_repeatable && Capture::is_worthwhile(&replay) {
+            replay.capture = Some(CaptureRequest::default());
+            temporaries = plan.memory.temporaries(&bindings);
+        }
         let (replay, driver) = (Arc::new(replay), &runtime.core.driver);
         let usage = runtime.usage(plan.outside.tensors(&bindings))?;
         let job =
@@ -150,12 +182,12 @@ impl<'a> ReplayBuilder<'a> {
         let made = program.outputs.iter().map(|(_, id)| &bindings.tensors[*id]);
         Tensor::pass_on_origin(plan.outside.tensors(&bindings), made);
         let mut latest = shared.latest.lock();
-        latest.unplaced.get_or_insert(replay);
+        latest.unplaced.get_or_insert_with(|| replay.clone());
         latest.scalars.clone_from(&bindings.scalars);
         drop(latest);
         let outputs =
             program.outputs.iter().map(|(name, id)| (name.clone(), bindings.tensors[*id].clone()));
-        Ok(Outputs::new(job, outputs.collect()))
+        Ok(Submitted { outputs: Outputs::new(job, outputs.collect()), replay, temporaries })
     }
 
     /// The plan's bindings, with this call's inputs and all that follows from them.

@@ -49,6 +49,9 @@ pub struct Buffers<A: Allocator> {
     /// Lent buffers that have been freed, with the streams whose work on them may not have ended.
     returned: Vec<(A::Buffer, u64, Vec<u64>)>,
     temporaries: Vec<(A::Buffer, u64)>,
+    /// While this is set, each buffer that an order uses is lent to a capture. That counts as a stream
+    /// with this id, which nothing follows until [`Self::take_back`].
+    pub borrower: Option<u64>,
     /// Tensors' new buffers that may hold old data. They must be cleared before their first use.
     pub needs_clearing: Vec<(A::Buffer, u64)>,
 }
@@ -67,6 +70,7 @@ impl<A: Allocator> Buffers<A> {
             lent,
             returned,
             temporaries,
+            borrower: None,
             needs_clearing,
         }
     }
@@ -83,12 +87,24 @@ impl<A: Allocator> Buffers<A> {
 
     /// A tensor's buffer, for the application to use on the stream with this id.
     pub fn lend(&mut self, tensor: &Operand, stream: u64) -> Result<A::Buffer> {
-        let buffer = self.tensor(tensor)?;
-        let streams = self.lent.entry(tensor.part.tensor).or_default();
+        self.tensor(tensor).inspect(|_| self.record_loan(tensor.part.tensor, stream))
+    }
+
+    fn record_loan(&mut self, tensor: TensorId, stream: u64) {
+        let streams = self.lent.entry(tensor).or_default();
         if !streams.contains(&stream) {
             streams.push(stream);
         }
-        Ok(buffer)
+    }
+
+    /// Ends the loans to a [borrower](Self::borrower), whose work must have ended.
+    pub fn take_back(&mut self, borrower: u64) {
+        self.lent.retain(|_, streams| {
+            let was_only_loan = streams[..] == [borrower];
+            streams.retain(|&other| other != borrower);
+            !was_only_loan
+        });
+        self.follow(borrower);
     }
 
     /// A tensor's buffer, for the application to keep as long as it likes. It never returns to the pool.
@@ -117,6 +133,9 @@ impl<A: Allocator> Buffers<A> {
     }
 
     fn find_or_add(&mut self, tensor: &Operand, must_be_zero: bool) -> Result<A::Buffer> {
+        if let Some(borrower) = self.borrower {
+            self.record_loan(tensor.part.tensor, borrower);
+        }
         if let Some((buffer, _)) = self.tensors.get(&tensor.part.tensor) {
             return Ok(buffer.clone());
         }
@@ -137,9 +156,18 @@ impl<A: Allocator> Buffers<A> {
     /// A buffer for the current order only. Its contents are undefined.
     pub fn temporary(&mut self, len: usize) -> Result<A::Buffer> {
         let size = footprint(len);
-        let (buffer, _) = self.take(size)?;
+        let own = self.borrower.and_then(|id| self.scratch_of(id, size));
+        let buffer = match own {
+            Some(position) => self.returned.swap_remove(position).0,
+            None => self.take(size)?.0,
+        };
         self.temporaries.push((buffer.clone(), size));
         Ok(buffer)
+    }
+
+    /// No tensor is freed while a capture is made, so all that it has returned were its temporaries.
+    fn scratch_of(&self, borrower: u64, size: u64) -> Option<usize> {
+        self.returned.iter().position(|(_, own, streams)| *own == size && streams[..] == [borrower])
     }
 
     pub fn has_temporaries(&self) -> bool {
@@ -150,7 +178,10 @@ impl<A: Allocator> Buffers<A> {
     /// orders in sequence.
     pub fn end_order(&mut self) {
         while let Some((buffer, size)) = self.temporaries.pop() {
-            self.release(buffer, size);
+            match self.borrower {
+                Some(borrower) => self.returned.push((buffer, size, vec![borrower])),
+                None => self.release(buffer, size),
+            }
         }
     }
 

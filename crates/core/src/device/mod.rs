@@ -13,11 +13,12 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::kernel::{ComputeKernel, DeviceInfo, Fingerprint, Kernel};
 use crate::message::{Done, Order, TensorId};
+use crate::shared::Launcher;
 
 pub use buffers::{Allocator, Buffers};
 pub use pool::Pool;
 pub use progress::Progress;
-pub use replay::OpenReplays;
+pub use replay::{BATCH, OpenReplays};
 pub use staging::Alignment;
 
 /// Compiles a kernel, from any thread. Its device keeps the outcome until it is told to evict it.
@@ -61,6 +62,12 @@ pub trait Device: Send {
     fn begin_batch(&mut self, _place: usize) {}
 
     fn end_batch(&mut self) {}
+
+    /// Keeps a replay's orders as one launch, on the stream that it has joined. It runs none of them, and
+    /// they are started next. A launch finds each tensor as the one before has left it.
+    fn capture(&mut self, _orders: &[Order]) -> Option<Arc<dyn Launcher>> {
+        None
+    }
 
     /// Says that the orders so far should be reported without waiting for any that follow.
     fn end_replay(&mut self) -> Result<()> {

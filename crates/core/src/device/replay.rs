@@ -8,7 +8,7 @@ use crate::message::{Done, Order, ReplayOrders, ReplayReport, TaskId};
 
 /// The orders in a batch. A timed job or a trial spoils only its own batch, and a new winner changes
 /// only those that it is in.
-const BATCH: usize = 64;
+pub const BATCH: usize = 64;
 
 /// The replays that a device has begun and not yet finished, the oldest first.
 #[derive(Default)]
@@ -29,8 +29,13 @@ impl OpenReplays {
     pub fn start(
         &mut self,
         device: &mut dyn Device,
-        ReplayOrders { orders, first, total }: ReplayOrders,
+        ReplayOrders { orders, first, total, launcher }: ReplayOrders,
     ) -> Result<(Option<Done>, Option<Error>)> {
+        if let Some(slot) = launcher
+            && let Some(launcher) = device.capture(&orders)
+        {
+            let _ = slot.set(launcher);
+        }
         let task = orders[0].task;
         let mut open = OpenReplay { task, started: 0, report: ReplayReport::default() };
         let (mut orders, mut refusal) = (orders.into_iter(), None);

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::error::{Error, Result};
 use crate::host::HostBuffer;
 use crate::kernel::{ComputeKernel, Fingerprint, Scalars};
-use crate::shared::{Handover, Shared};
+use crate::shared::{Handover, LauncherSlot, Shared};
 
 slotmap::new_key_type! {
     /// A job, or a transfer or other step that the scheduler adds around one.
@@ -99,12 +99,14 @@ impl AsRef<Part> for Operand {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "nearly every order is a run")]
 pub enum Action {
     /// Runs a kernel, with its arguments in the signature's order. Outputs do not overlap each
     /// other. If an input overlaps an output, the kernel reads the values from before the run.
     Run {
         kernel: Arc<ComputeKernel>,
-        tensors: SmallVec<[Operand; 4]>,
+        /// Room for a fused job's. A thread that frees another's memory may wait for its allocator.
+        tensors: SmallVec<[Operand; 8]>,
         scalars: Scalars,
     },
     /// Copies a part to the whole of another tensor.
@@ -213,6 +215,8 @@ pub struct ReplayOrders {
     /// The first one's index among the jobs of the whole replay, and the number of those.
     pub first: usize,
     pub total: usize,
+    /// Set if they are also to be [captured](crate::device::Device::capture).
+    pub launcher: Option<LauncherSlot>,
 }
 
 #[derive(Default)]

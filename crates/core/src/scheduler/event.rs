@@ -11,7 +11,7 @@ use crate::kernel::{ComputeKernel, Fingerprint, Kernel, Scalars};
 use crate::message::{DeviceId, DeviceLoss, DeviceMessage, Done, Part, Priority, Sample};
 use crate::message::{Span, TensorId, Trial, TrialOutcome};
 use crate::route::{Chosen, Route};
-use crate::shared::{Handover, Shared};
+use crate::shared::{Handover, LauncherSlot, Shared};
 
 pub(crate) type Parts = SmallVec<[Part; 4]>;
 
@@ -54,6 +54,15 @@ pub struct Replay {
     pub device: OnceLock<DeviceId>,
     /// The error of the first of its tasks to fail.
     pub failure: OnceLock<Error>,
+    pub capture: Option<CaptureRequest>,
+}
+
+/// Asks for a replay to be kept as one launch. That is done only if it runs as one untimed task.
+#[derive(Default)]
+pub struct CaptureRequest {
+    pub launcher: LauncherSlot,
+    /// What serves each job in the launcher.
+    pub choices: OnceLock<Vec<Chosen>>,
 }
 
 /// Some of a replay's jobs that run one by one, though a fused kernel might do them at once.

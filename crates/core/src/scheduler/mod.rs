@@ -32,5 +32,7 @@ mod world;
 
 pub use components::MemoryUse;
 
-pub use event::{Command, DeviceEvent, Event, Group, JobSpec, Replay, StagedCall, Waiter};
+pub use event::{
+    CaptureRequest, Command, DeviceEvent, Event, Group, JobSpec, Replay, StagedCall, Waiter,
+};
 pub use world::World;

@@ -5,6 +5,7 @@
 //! that uses it has a [`Handover`], which says when the application may go on.
 
 mod handover;
+mod launcher;
 
 use std::any::Any;
 use std::ops::DerefMut;
@@ -14,6 +15,7 @@ use crate::kernel::texture::Format;
 use crate::message::DeviceId;
 
 pub use handover::{Handover, Stream};
+pub use launcher::{Launcher, LauncherSlot};
 
 /// The bytes of a region in the host's memory.
 pub type Window = Box<dyn DerefMut<Target = [u8]> + Send + Sync>;

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::driver::{self, Address, Attribute, Driver, FATAL_ERROR, NOT_READY, SUCCESS, Status};
 use super::gate::Gate;
 use super::graph::Graphs;
+use super::green::Green;
 use super::interop::Order;
 use super::launch::Target;
 use super::nvrtc::Nvrtc;
@@ -25,12 +26,11 @@ const ALIGNMENT: usize = 256;
 /// What a translated shader needs: that of a cooperative matrix.
 const SHADER_ALIGNMENT: usize = 32;
 
-/// The first driver whose graphs let kernels overlap, and the first cards.
-const OVERLAP_DRIVER: c_int = 12_030;
+/// The first cards on which kernels can overlap.
 const OVERLAP_MAJOR: c_int = 9;
 
 pub(crate) struct Cuda {
-    graphs: Mutex<Graphs>,
+    pub(super) graphs: Result<Mutex<Graphs>>,
     pub(super) stream: Arc<Stream>,
     /// A helper process has none, since it is sent binaries.
     nvrtc: Option<Arc<Nvrtc>>,
@@ -51,15 +51,19 @@ pub(super) struct Stream {
 
 impl Stream {
     fn new(driver: &Arc<Driver>, context: Handle) -> Result<Self> {
-        let (driver, mut handle) = (driver.clone(), Handle::NULL);
-        let (order, spare_events) = Default::default();
-        let mut stream = Self { driver, context, handle, order, spare_events };
+        let mut handle = Handle::NULL;
+        let mut stream = Self::with_handle(driver, context, handle);
         // SAFETY: the context is current.
         stream.call("making a stream", |driver| unsafe {
             driver.cuStreamCreate(&mut handle, driver::STREAM_NON_BLOCKING)
         })?;
         stream.handle = handle;
         Ok(stream)
+    }
+
+    pub fn with_handle(driver: &Arc<Driver>, context: Handle, handle: Handle) -> Self {
+        let (order, spare_events) = Default::default();
+        Self { driver: driver.clone(), context, handle, order, spare_events }
     }
 
     /// Makes a call with the context current. Any thread may get here, the host's too, so that
@@ -166,16 +170,17 @@ impl Cuda {
         if let Some(error) = FATAL_ERROR.get() {
             return Err(error.clone());
         }
-        let (mut context, mut version, mut major) = (Handle::NULL, 0, 0);
+        let (mut context, mut major) = (Handle::NULL, 0);
         // SAFETY: the device is the driver's.
         let status = unsafe {
-            driver.cuDriverGetVersion(&mut version);
             driver.cuDeviceGetAttribute(&mut major, Attribute::ComputeCapabilityMajor, device);
             driver.cuDevicePrimaryCtxRetain(&mut context, device)
         };
         driver.check("making a context", status)?;
-        let overlaps = version >= OVERLAP_DRIVER && major >= OVERLAP_MAJOR;
-        let graphs = Graphs::new(Stream::new(&driver, context)?, overlaps).into();
+        let overlaps = major >= OVERLAP_MAJOR;
+        let log = |error: &Error| tracing::info!("no CUDA graph is used: {error}");
+        let green = Green::of(&driver, device, context).inspect_err(log);
+        let graphs = green.map(|green| Graphs::new(green, overlaps).into());
         Ok(Self {
             graphs,
             stream: Stream::new(&driver, context)?.into(),
@@ -205,7 +210,7 @@ impl Cuda {
     }
 
     /// An event with these flags, which has yet to be recorded.
-    fn event(&self, flags: c_uint) -> Result<Event> {
+    pub(super) fn event(&self, flags: c_uint) -> Result<Event> {
         let mut spare = self.stream.spare_events.lock();
         let mut handle = Handle::NULL;
         match spare.iter().rposition(|&(_, own)| own == flags) {
@@ -313,9 +318,10 @@ impl Api for Cuda {
     }
 
     unsafe fn enqueue_again(&self, place: usize, commands: &[&Command<Self>]) -> usize {
+        let Ok(graphs) = &self.graphs else { return 0 };
         // SAFETY: the context is current, and the caller vouches for the rest.
         let launch =
-            || unsafe { Ok(self.graphs.lock().launch(place, commands, self.stream.next(true)?)) };
+            || unsafe { Ok(graphs.lock().launch(place, commands, self.stream.next(true)?)) };
         self.enter(launch).unwrap_or(0)
     }
 

@@ -8,11 +8,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use kernelyard_core::error::{Error, Result};
+use parking_lot::Mutex;
 
-use super::context::{Cuda, Function, Stream, start};
-use super::driver::{STREAM_CAPTURE_MODE_RELAXED, SUCCESS};
+use super::context::{Cuda, Event, Function, Stream, start};
+use super::driver::{NOT_READY, STREAM_CAPTURE_MODE_RELAXED, SUCCESS};
+use super::green::Green;
+use super::interop::handle_of;
 use super::launch::Target;
-use crate::api::{Command, Parameter, Pattern};
+use crate::api::{Command, Executable, Parameter, Pattern};
 use crate::library::Handle;
 
 /// Fewer commands are launched as quickly one by one.
@@ -28,8 +31,7 @@ const MOVING: u32 = 2 * UNREST_PER_MOVE + 1;
 const MAX_UNREST: u32 = 4 * UNREST_PER_MOVE;
 
 pub(super) struct Graphs {
-    /// Another thread may wait on the device's own stream, and that would spoil a capture.
-    capturing: Arc<Stream>,
+    green: &'static Mutex<Green>,
     overlaps: bool,
     /// By their place, and the address of each command's function.
     batches: HashMap<(usize, Vec<usize>), Batch>,
@@ -57,7 +59,7 @@ struct Known {
     unrest: u32,
 }
 
-struct Graph {
+pub(super) struct Graph {
     /// The place in the batch of its first command.
     first: usize,
     stream: Arc<Stream>,
@@ -67,9 +69,15 @@ struct Graph {
     nodes: Vec<Option<Handle>>,
 }
 
+/// A graph that the application launches, and an event behind its latest launch.
+pub(super) struct Standalone {
+    pub graph: Graph,
+    pub end: Event,
+}
+
 impl Graphs {
-    pub fn new(capturing: Stream, overlaps: bool) -> Self {
-        Self { capturing: capturing.into(), overlaps, batches: HashMap::new(), calls: 0 }
+    pub fn new(green: &'static Mutex<Green>, overlaps: bool) -> Self {
+        Self { green, overlaps, batches: HashMap::new(), calls: 0 }
     }
 
     /// [`Api::enqueue_again`](crate::api::Api::enqueue_again), on this stream.
@@ -102,13 +110,14 @@ impl Graphs {
         if batch.has_failed {
             return 0;
         }
-        let (driver, stream) = (&*self.capturing.driver, self.capturing.handle);
+        let green = self.green.lock();
+        let (driver, stream) = (&*green.stream.driver, green.stream.handle);
         let target = Target { driver, stream, overlaps: self.overlaps };
         let mut enqueued = 0;
         // SAFETY: the caller vouches for the commands, which have the functions of the batch's key.
         // Each graph then does just what its commands do.
         let result = unsafe {
-            batch.follow(commands, &target, &self.capturing).and_then(|()| {
+            batch.follow(commands, &target, &green).and_then(|()| {
                 let direct = Target { driver, stream: on, overlaps: false };
                 batch.graphs.iter().try_for_each(|graph| {
                     while enqueued < graph.first {
@@ -128,6 +137,20 @@ impl Graphs {
         }
         enqueued
     }
+
+    /// One graph of all these commands, which is never changed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::launch`].
+    pub unsafe fn instantiate(&mut self, commands: &[&Command<Cuda>]) -> Result<Graph> {
+        commands.iter().try_for_each(|command| describe(command, &mut Vec::new()))?;
+        let green = self.green.lock();
+        let (driver, stream) = (&*green.stream.driver, green.stream.handle);
+        let target = Target { driver, stream, overlaps: self.overlaps };
+        // SAFETY: the caller vouches for the commands.
+        unsafe { Graph::capture(0, commands, &target, &green) }
+    }
 }
 
 impl Batch {
@@ -140,7 +163,7 @@ impl Batch {
         &mut self,
         commands: &[&Command<Cuda>],
         target: &Target<'_>,
-        capturing: &Arc<Stream>,
+        green: &Green,
     ) -> Result<()> {
         let (mut repeats, mut description) = (!self.known.is_empty(), Vec::new());
         self.known.resize_with(commands.len(), Known::default);
@@ -157,7 +180,7 @@ impl Batch {
                     (Command::Launch(launch), Some((graph, node))) => {
                         let node = node.ok_or_else(|| Error::device("it has no node"))?;
                         // SAFETY: the caller vouches for the launch, and `describe` refuses constants.
-                        unsafe { target.update(graph.executable, node, launch) }?;
+                        green.enter(|| unsafe { target.update(graph.executable, node, launch) })?;
                     }
                     (Command::Launch(_), None) => {}
                     _ => {
@@ -176,7 +199,7 @@ impl Batch {
                 if still.len() >= MIN_COMMANDS {
                     let own = &commands[first..][..still.len()];
                     // SAFETY: the caller vouches for the commands.
-                    self.graphs.push(unsafe { Graph::capture(first, own, target, capturing) }?);
+                    self.graphs.push(unsafe { Graph::capture(first, own, target, green) }?);
                 }
                 first += still.len() + 1;
             }
@@ -188,15 +211,15 @@ impl Batch {
 impl Graph {
     /// # Safety
     ///
-    /// As for [`Graphs::launch`]. `target` must be the stream `capturing`.
+    /// As for [`Graphs::launch`]. `target` must be the stream of `green`.
     unsafe fn capture(
         first: usize,
         commands: &[&Command<Cuda>],
         target: &Target<'_>,
-        capturing: &Arc<Stream>,
+        green: &Green,
     ) -> Result<Self> {
         let (Target { driver, stream, .. }, none) = (*target, Handle::NULL);
-        let (kept, nodes) = (capturing.clone(), Vec::new());
+        let (kept, nodes) = (green.stream.clone(), Vec::new());
         let mut graph = Self { first, stream: kept, captured: none, executable: none, nodes };
         // SAFETY: only this thread uses the stream, and the caller vouches for the commands. The list
         // of last nodes lives until the next call on the stream.
@@ -229,6 +252,39 @@ impl Drop for Graph {
             driver.cuGraphExecDestroy(self.executable);
             driver.cuGraphDestroy(self.captured)
         });
+    }
+}
+
+impl Executable for Standalone {
+    unsafe fn launch(&self, stream: usize) -> Result<()> {
+        let stream = handle_of(stream);
+        // SAFETY: the caller vouches for the stream, and whoever made the graph for its commands.
+        self.graph.stream.call("launching a graph", |driver| unsafe {
+            match driver.cuGraphLaunch(self.graph.executable, stream) {
+                SUCCESS => driver.cuEventRecord(self.end.handle, stream),
+                failure => failure,
+            }
+        })
+    }
+
+    fn is_idle(&self) -> bool {
+        let mut status = SUCCESS;
+        let _ = self.graph.stream.call("a graph", |driver| {
+            // SAFETY: the event is of the current context.
+            status = unsafe { driver.cuEventQuery(self.end.handle) };
+            SUCCESS
+        });
+        status != NOT_READY
+    }
+}
+
+impl Drop for Standalone {
+    fn drop(&mut self) {
+        // SAFETY: the event is of the current context.
+        let _ = self
+            .graph
+            .stream
+            .call("a graph", |it| unsafe { it.cuEventSynchronize(self.end.handle) });
     }
 }
 

@@ -11,7 +11,8 @@ use kernelyard_core::error::{Error, Result};
 
 use super::context::{Buffer, Cuda, Event, Function, Stream};
 use super::driver::{self, Address, Driver, SUCCESS, Status};
-use crate::api::{Api, Build, Call, Command, Interop, Launch, Parameter, Slice};
+use super::graph::Standalone;
+use crate::api::{Api, Build, Call, Command, Executable, Interop, Launch, Parameter, Slice};
 use crate::library::Handle;
 
 /// The id of the default stream, which is never destroyed or captured.
@@ -22,27 +23,38 @@ const DEFAULT_STREAM: u64 = u64::MAX;
 const PER_THREAD: usize = 2;
 
 /// Sets every bit of some 16-bit words, if either of two flags is set. That is NaN in every float type.
+/// Its first thread also copies all four flags to `report`, if there is one, with those two last.
 const SPOIL: &CStr = c"
 .version 7.0
 .target sm_50
 .address_size 64
-.visible .entry kernelyard_spoil(.param .u64 flags, .param .u64 start, .param .u64 bytes) {
+.visible .entry kernelyard_spoil(.param .u64 flags, .param .u64 start, .param .u64 bytes, .param .u64 report) {
     .reg .u32 first, second, thread, block;
-    .reg .u64 address, at, end, offset;
+    .reg .u64 address, at, end, offset, flag_pair;
     .reg .u16 ones;
-    .reg .pred is_done;
+    .reg .pred is_done, is_silent;
     ld.param.u64 address, [flags];
     ld.global.u32 first, [address];
     ld.global.u32 second, [address+4];
     or.b32 first, first, second;
     setp.eq.u32 is_done, first, 0;
     @is_done ret;
-    ld.param.u64 at, [start];
-    ld.param.u64 end, [bytes];
-    add.u64 end, end, at;
     mov.u32 thread, %tid.x;
     mov.u32 block, %ctaid.x;
     mad.lo.u32 thread, block, 256, thread;
+    ld.param.u64 at, [report];
+    setp.eq.u64 is_silent, at, 0;
+    setp.ne.or.u32 is_silent, thread, 0, is_silent;
+    @is_silent bra reported;
+    ld.global.u64 flag_pair, [address+8];
+    st.volatile.u64 [at+8], flag_pair;
+    membar.sys;
+    ld.global.u64 flag_pair, [address];
+    st.volatile.u64 [at], flag_pair;
+reported:
+    ld.param.u64 at, [start];
+    ld.param.u64 end, [bytes];
+    add.u64 end, end, at;
     mul.wide.u32 offset, thread, 2;
     add.u64 at, at, offset;
     mov.u16 ones, 0xffff;
@@ -116,6 +128,10 @@ impl Stream {
     }
 }
 
+pub(super) fn handle_of(stream: usize) -> Handle {
+    if stream <= PER_THREAD { Handle::NULL } else { Handle::at(stream) }
+}
+
 /// Makes one stream wait for all that another has now.
 ///
 /// # Safety
@@ -186,7 +202,7 @@ impl Interop<Self> for Cuda {
     }
 
     unsafe fn join(&self, stream: usize) -> Result<u64> {
-        let stream = if stream <= PER_THREAD { Handle::NULL } else { Handle::at(stream) };
+        let stream = handle_of(stream);
         let (own, driver) = (&*self.stream, &*self.stream.driver);
         // SAFETY: the context is current, and the caller vouches for the stream.
         self.enter(|| unsafe {
@@ -215,17 +231,29 @@ impl Interop<Self> for Cuda {
         end
     }
 
-    unsafe fn spoil_if(&self, flags: Slice<Self>, floats: Slice<Self>) -> Result<()> {
-        let bytes = Parameter::value(&(floats.bytes.len() as u64).to_ne_bytes());
+    fn spoiler(
+        &self,
+        flags: Slice<Self>,
+        floats: Slice<Self>,
+        report: usize,
+    ) -> Result<Command<Self>> {
+        let [bytes, report] =
+            [floats.bytes.len(), report].map(|it| Parameter::value(&(it as u64).to_ne_bytes()));
         let call = Call {
-            parameters: vec![Parameter::Pointer(flags), Parameter::Pointer(floats), bytes],
+            parameters: vec![Parameter::Pointer(flags), Parameter::Pointer(floats), bytes, report],
             workgroups: [SPOIL_GRID[0], 1, 1],
             local_size: [SPOIL_GRID[1], 1, 1],
             shared_bytes: 0,
             constants: Vec::new(),
             is_translated: false,
         };
-        // SAFETY: those are its three parameters, and it writes only the floats.
-        unsafe { self.enqueue(&[Command::Launch(Launch { function: self.spoil()?, call })]) }
+        Ok(Command::Launch(Launch { function: self.spoil()?, call }))
+    }
+
+    unsafe fn instantiate(&self, commands: &[&Command<Self>]) -> Result<Box<dyn Executable>> {
+        let graphs = self.graphs.as_ref().map_err(Error::clone)?;
+        // SAFETY: the context is current, and the caller vouches for the commands.
+        let graph = self.enter(|| unsafe { graphs.lock().instantiate(commands) })?;
+        Ok(Box::new(Standalone { graph, end: self.event(driver::EVENT_DISABLE_TIMING)? }))
     }
 }

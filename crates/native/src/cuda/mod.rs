@@ -7,6 +7,7 @@ mod cudnn;
 pub(crate) mod driver;
 mod gate;
 mod graph;
+mod green;
 mod interop;
 mod launch;
 mod nvrtc;

@@ -40,6 +40,7 @@ struct Group {
 }
 
 /// A group as one job of its operation.
+#[derive(Clone)]
 pub(super) struct FusedJob {
     operation: String,
     tensors: Vec<(String, FusedTensor)>,

@@ -11,7 +11,11 @@ use crate::scheduler::event::{Group, JobSpec, Waiter};
 
 /// A timed job keeps a GPU from launching its batch as one. So routine samples come together, in one
 /// replay of each such period.
-const SAMPLING_PERIOD: Duration = Duration::from_millis(20);
+const SAMPLING_PERIOD: Duration = Duration::from_millis(40);
+
+/// A new problem wants all of its jobs timed, and a model has one in each layer. Timing a job on a GPU
+/// costs the host more than launching it, so the last of this many stands for the rest of a segment's.
+const MAX_SAMPLES_PER_ROUTE: usize = 2;
 
 /// Counts each job on its route, and notes which are to be timed.
 ///
@@ -25,13 +29,20 @@ pub fn count_jobs<W: Waiter>(segment: &mut Segment<W>, device: &mut Device, now:
     if !puts_off && segment.range.end == segment.replay.jobs.len() {
         device.queue.next_sampled_replay = now + SAMPLING_PERIOD;
     }
-    let (first, mut samples) = (segment.range.start, Vec::new());
+    let (first, mut samples) = (segment.range.start, Vec::<PendingSample>::new());
     let mut is_counted = vec![false; segment.range.len()];
     let mut count = |spec: &Arc<JobSpec>, choice: &Chosen, jobs: Range<usize>| {
         if std::mem::replace(&mut is_counted[jobs.start], true) {
             return;
         }
         is_counted[jobs.clone()].fill(true);
+        if choice.sample_every == 1 && !device.is_host() {
+            let mut own = samples.iter_mut().filter(|it| Arc::ptr_eq(&it.spec.route, &spec.route));
+            if let Some(last) = own.nth(MAX_SAMPLES_PER_ROUTE - 1) {
+                last.weight += 1;
+                return;
+            }
+        }
         if let Some(weight) = spec.route.tuned().count_job(choice, puts_off) {
             samples.push(PendingSample {
                 spec: spec.clone(),
@@ -83,5 +94,11 @@ pub fn orders<W>(
     for index in segment.samples.iter().flat_map(|sample| sample.jobs.clone()) {
         orders[index].timed = true;
     }
-    ReplayOrders { orders, first: segment.range.start, total: segment.replay.jobs.len() }
+    let total = segment.replay.jobs.len();
+    let request = segment.replay.capture.as_ref().filter(|request| {
+        let is_whole = orders.len() == total && !orders.iter().any(|order| order.timed);
+        is_whole && request.choices.set(segment.choices.clone()).is_ok()
+    });
+    let launcher = request.map(|request| request.launcher.clone());
+    ReplayOrders { orders, first: segment.range.start, total, launcher }
 }
