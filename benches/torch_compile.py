@@ -228,7 +228,9 @@ def compare(workload: Workload, options: argparse.Namespace) -> None:
 
 
 def vary_lengths(workload: Workload, batch: int, device: str) -> None:
-    """Each length around 128 comes once. A copy that is compiled for 128 alone takes turns."""
+    """Each length around 128 comes once, and the last 80 count. A copy that is compiled for 128
+    alone takes turns.
+    """
 
     def at(length: int) -> Callable[[Any], Any]:
         return forward(None, **text(batch, length, device)).run
@@ -237,9 +239,9 @@ def vary_lengths(workload: Workload, batch: int, device: str) -> None:
     modes = [Mode("pinned", middle, device, dynamic=it) for it in (False, True)]
     for mode in modes:
         mode.learn(0)
-    lengths = [it for it in range(88, 169) if it != 128]
+    lengths = [it for it in range(28, 229) if it != 128]
     random.Random(0).shuffle(lengths)
-    pairs = [(modes[0].time(), modes[1].time(at(it))) for it in lengths]
+    pairs = [(modes[0].time(), modes[1].time(at(it))) for it in lengths][-80:]
     fixed, varied = (sum(it) / len(pairs) * 1e3 for it in zip(*pairs, strict=True))
     print(f"at 128 tokens: {fixed:.2f} ms; at a new length: {varied:.2f} ms, {fixed / varied:.2f}×")
 

@@ -27,9 +27,13 @@ impl Capture {
     /// A full queue makes a launch wait, so it gives up the GIL.
     fn launch(&self, py: Python, stream: usize) -> PyResult<()> {
         let capture = self.0.get()?;
-        // SAFETY: its only caller, `_replays.py`, finds it by the stream and by the address of each input
-        // that it has not copied. torch frees those in the stream's order.
+        // SAFETY: its only caller, `_replays.py`, finds it by the stream, and by the address and the layout
+        // of each input that it has not copied. torch frees those in the stream's order.
         py.detach(|| unsafe { capture.launch(stream) }).map_err(raise)
+    }
+
+    fn writes(&self, address: usize) -> PyResult<bool> {
+        Ok(self.0.get()?.writes(address))
     }
 
     fn is_idle(&self) -> PyResult<bool> {

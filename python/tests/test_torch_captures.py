@@ -140,3 +140,37 @@ def test_it_is_dropped_once_another_kernel_serves_or_the_runtime_closes(rt):
     rt.close()
     assert not any(it.is_current() for it in latest)
     assert_close(compiled(*given), model(*given))
+
+
+def test_an_input_that_is_updated_in_place_may_keep_its_address_and_change_its_strides(rt):
+    def update(view, x):
+        view.add_(x.tanh())
+        return (view * x).softmax(-1)
+
+    def call(function, memory, width):
+        return function(memory.view(-1, width)[:5, :4], x)
+
+    memory, twin, x = torch.zeros(200), torch.zeros(200), torch.randn(5, 4)
+    compiled, launched = compiling.compile(update, rt), 0
+    for width in (10, 20, 25, 40):
+        with ky.torch.tuning():
+            call(compiled, memory, width)
+        twin.copy_(memory.zero_())
+        for _ in range(40):
+            assert_close(call(compiled, memory, width), call(update, twin, width))
+            launched += is_launched()
+        assert_close(memory, twin)
+    assert launched
+
+
+def test_a_call_that_cannot_be_captured_is_seldom_tried_again(rt, monkeypatch):
+    model, given, tries = Plain(), arguments(), []
+    compiled, capture = tuned(model, rt, *given), _replays.Replays._capture
+    for replays in all_replays():
+        replays._captured.clear()
+    monkeypatch.setattr(torch.Tensor, "data_ptr", lambda _: 0)
+    monkeypatch.setattr(Problem, "_start_trial", lambda *_: None)
+    monkeypatch.setattr(_replays.Replays, "_capture", lambda *it: tries.append(1) or capture(*it))
+    for _ in range(200):
+        assert_close(compiled(*given), model(*given), rtol=1e-4, atol=1e-5)
+    assert (len(tries), captures()) == (1, [])

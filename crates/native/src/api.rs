@@ -125,7 +125,7 @@ pub(crate) trait Interop<A: Api> {
     unsafe fn instantiate(&self, commands: &[&Command<A>]) -> Result<Box<dyn Executable>>;
 }
 
-/// Commands as one launch. Dropping it waits until it is idle.
+/// Commands as one launch. Dropping it waits for it.
 pub(crate) trait Executable: Send + Sync {
     /// # Safety
     ///
@@ -133,6 +133,9 @@ pub(crate) trait Executable: Send + Sync {
     unsafe fn launch(&self, stream: usize) -> Result<()>;
 
     fn is_idle(&self) -> bool;
+
+    /// Waits until it is idle.
+    fn wait(&self);
 }
 
 #[derive(Clone, Copy)]

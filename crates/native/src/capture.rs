@@ -3,6 +3,7 @@
 //! Its launches are not ordered with the device's other work, so it shares no memory that either
 //! writes: not even the error flags. Its buffers stay out of the pool until it is dropped and idle.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -31,6 +32,8 @@ struct Capture<A: Api> {
     executable: Box<dyn Executable>,
     /// These keep its functions and its buffers alive.
     _runs: Vec<EncodedRun<Command<A>>>,
+    /// The addresses of the tensors that it writes.
+    written: Vec<Range<usize>>,
     /// The kernels that may set error flags. The device copies those to `reports` if one is set.
     checked: Vec<Arc<ComputeKernel>>,
     reports: Arc<A::Pinned>,
@@ -73,7 +76,10 @@ impl<A: Api> Gpu<A> {
     pub(crate) fn end_captures(&mut self) {
         let has_ended =
             |(_, it, _): &mut (_, Arc<Capture<A>>, _)| Arc::strong_count(it) == 1 && it.is_idle();
-        for (id, _, reports) in self.captures.all.extract_if(.., has_ended) {
+        for (id, capture, reports) in self.captures.all.extract_if(.., has_ended) {
+            if let Err(error) = capture.take_failure() {
+                tracing::warn!("an earlier call on shared memory has failed: {error}");
+            }
             self.memory.take_back(id);
             self.stream.unstage(reports);
         }
@@ -82,6 +88,7 @@ impl<A: Api> Gpu<A> {
     fn record_all(&mut self, orders: &[Order], reports: &Arc<A::Pinned>) -> Result<Capture<A>> {
         // The device's own cache has commands that use its flags, and would not lend their buffers.
         let (mut cache, mut runs, mut checked) = (LaunchCache::default(), Vec::new(), Vec::new());
+        let mut written = Vec::new();
         for order in orders {
             let Action::Run { kernel, tensors, scalars } = &order.action else {
                 return Err(Error::call("an order is no run"));
@@ -101,6 +108,12 @@ impl<A: Api> Gpu<A> {
                 run.after.extend(self.spoilers(order, report)?);
                 checked.push(kernel.clone());
             }
+            for (arg, operand) in kernel.problem().operation().tensors().iter().zip(tensors) {
+                if arg.access.writes() {
+                    let start = self.api.interop()?.address_of(&*self.memory.tensor(operand)?);
+                    written.push(start..start + operand.host.len());
+                }
+            }
             self.memory.end_order();
             runs.push(run);
         }
@@ -109,7 +122,7 @@ impl<A: Api> Gpu<A> {
         let executable = unsafe {
             self.api.interop()?.instantiate(&Vec::from_iter(runs.iter().flat_map(commands)))
         }?;
-        Ok(Capture { executable, _runs: runs, checked, reports: reports.clone() })
+        Ok(Capture { executable, _runs: runs, written, checked, reports: reports.clone() })
     }
 }
 
@@ -119,11 +132,26 @@ impl<A: Api> Launcher for Capture<A> {
         unsafe { self.executable.launch(stream) }
     }
 
+    fn writes(&self, address: usize) -> bool {
+        self.written.iter().any(|it| it.contains(&address))
+    }
+
     fn is_idle(&self) -> bool {
         self.executable.is_idle()
     }
 
     fn take_failure(&self) -> Result<()> {
+        // One bad call may fail several jobs, and must raise only once.
+        self.take_reports().inspect_err(|_| {
+            self.executable.wait();
+            let _ = self.take_reports();
+        })
+    }
+}
+
+impl<A: Api> Capture<A> {
+    /// Clears them all, and returns the first.
+    fn take_reports(&self) -> Result<()> {
         let words = A::address(&self.reports).cast::<u64>();
         let results = self.checked.iter().enumerate().map(|(index, kernel)| {
             // SAFETY: the memory starts a page and has two words for each, which the host reaches only
@@ -133,7 +161,6 @@ impl<A: Api> Launcher for Capture<A> {
             let [a, b] = [cause.swap(0, Ordering::Acquire), detail.load(Ordering::Relaxed)];
             check_flags([a, a >> 32, b, b >> 32].map(|word| word as u32), kernel)
         });
-        // One bad call may fail several jobs, and must raise only once.
-        Vec::from_iter(results).into_iter().collect()
+        results.fold(Ok(()), Result::and)
     }
 }

@@ -134,7 +134,7 @@ class CompiledGraph(TorchGraph):
         tensors = [args[at] for at in self._program.weights]
         key, known = _native.addresses(tensors), self._weights
         found = known.get(key)
-        if found is not None:
+        if found is not None and not found[0].has_moved:
             return found
         with self._lock:
             moved = [old for old, (it, _) in list(known.items()) if it.is_of(tensors)]

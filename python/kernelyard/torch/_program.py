@@ -50,6 +50,8 @@ class Weights:
         """The sizes and addresses of other inputs, with which no written one overlapped."""
         self.recordings: dict[Part, Replays] = {}
         self.first_runs: dict[Hashable, FirstRun] = {}
+        self.has_moved = False
+        """Whether a trial has found one elsewhere. Other weights may have its old address."""
         self._owners = [weakref.ref(it, forget) for it in tensors]
 
     def is_of(self, tensors: Sequence[torch.Tensor]) -> bool:

@@ -18,8 +18,8 @@ from .._runtime import Runtime
 from .._tensor import Tensor
 from ._shapes import Sizes
 
-# A call is captured once it has come this often.
-MIN_CALLS = 8
+# A call is captured once it has come this often. If it cannot be, it waits for so many more.
+MIN_CALLS, CALLS_AFTER_REFUSAL = 8, 256
 
 # Each has its own temporaries. One makes room for another after so many calls without a use.
 MAX_CAPTURES, MAX_UNUSED_CALLS = 4, 256
@@ -110,7 +110,7 @@ class Replays:
         ]
         stream = _native.current_stream(self._device.index or 0)
         staying = [x for x, it in zip(inputs, stays, strict=True) if it]
-        key = sizes, stream, _native.addresses(staying)
+        key = sizes, stream, _native.addresses(staying), *map(torch.Tensor.stride, staying)
         found = self._captured.get(key)
         if found and not found.capture.is_current():
             self._retired.append(self._captured.pop(key).capture)
@@ -120,16 +120,14 @@ class Replays:
                 return self._capture(key, inputs, stays, scalars)
             return self.replay(inputs, scalars, weight)
 
-        found.latest_call = self._calls
+        # A replay takes the copies too, so that its audits are of the same problems.
+        given, found.latest_call = _copied(inputs, found.inputs), self._calls
         if weight and found.is_replay_due():
             calls, found.launches, found.replayed_at = found.launches + 1, 0, time.monotonic()
-            results = self.replay(inputs, scalars, weight * calls)
+            results = self.replay(given, scalars, weight * calls)
             found.replay_seconds = min(time.monotonic() - found.replayed_at, MAX_COUNTED_SECONDS)
             return results
         found.launches += 1
-        for own, x in zip(found.inputs, inputs, strict=True):
-            if own is not None:
-                own.copy_(x)
         found.capture.launch(stream)
         results = [it.clone() for it in found.outputs]
         if self._waits:
@@ -168,19 +166,25 @@ class Replays:
                 None if it else torch.empty(x.shape, dtype=x.dtype, device=x.device)
                 for x, it in zip(inputs, stays, strict=True)
             ]
-        given = [x if own is None else own.copy_(x) for x, own in zip(inputs, copies, strict=True)]
         made, capture = self.graph.capture(
-            self._handle, [*given, *scalars], self._options, self._waits
+            self._handle, [*_copied(inputs, copies), *scalars], self._options, self._waits
         )
         outputs = self._lent(made)
         self._next_capture = started + (time.monotonic() - started) / CAPTURE_SHARE
-        if capture is None:
+        if capture is None or not all(capture.writes(it.data_ptr()) for it in outputs):
+            self._counts[key] = -CALLS_AFTER_REFUSAL
             return outputs
         self._captured[key] = _Captured(capture, copies, outputs, self._calls, started)
         return [it.clone() for it in outputs]
 
     def _lent(self, results: Sequence[_native.Tensor]) -> list[torch.Tensor]:
         return [torch.from_dlpack(Tensor(it, self._handle)) for it in results]
+
+
+def _copied(
+    inputs: Sequence[torch.Tensor], places: Sequence[torch.Tensor | None]
+) -> list[torch.Tensor]:
+    return [x if it is None else it.copy_(x) for x, it in zip(inputs, places, strict=True)]
 
 
 def can_capture(device: torch.device) -> bool:

@@ -273,6 +273,7 @@ class GraphRunner(Runner):
     def _require_weights_in_place(self) -> None:
         """torch may have moved one since the call, and recordings would read its old memory."""
         if _native.addresses(self._weights.tensors) != self._weights.addresses:
+            self._weights.has_moved = True
             raise Inconclusive
 
     def _require_same_weights(self) -> None:

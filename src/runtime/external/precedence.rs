@@ -5,31 +5,30 @@
 
 use std::time::{Duration, Instant};
 
-/// The longest that the others leave a free turn to such a problem, and that its asking counts for.
-const PATIENCE: Duration = Duration::from_millis(50);
+/// Such a problem goes first for this long after it has asked.
+const MEMORY: Duration = Duration::from_millis(50);
+
+/// So that no audit starves, nobody goes first in one slot of so many.
+const SLOT: Duration = Duration::from_millis(50);
+const SLOTS: u128 = 8;
 
 #[derive(Default)]
 pub(in crate::runtime) struct Precedence {
-    /// When a problem on its reference last had a trial waiting.
-    asked: Option<Instant>,
-    /// When another first left it the turn that is free now.
-    yielded: Option<Instant>,
+    /// The first and the latest time that a problem on its reference had a trial waiting.
+    asked: Option<(Instant, Instant)>,
 }
 
 impl Precedence {
-    /// Whether a problem with a waiting trial may take the turn.
-    pub fn grants(&mut self, is_on_reference: bool, is_free: bool, now: Instant) -> bool {
-        let is_recent = |time: Instant| now.saturating_duration_since(time) < PATIENCE;
+    /// Whether a problem with a waiting trial may take the turn, if that is free.
+    pub fn grants(&mut self, is_on_reference: bool, now: Instant) -> bool {
         if is_on_reference {
-            self.asked = Some(now);
+            self.asked.get_or_insert((now, now)).1 = now;
+            return true;
         }
-        if !is_free {
-            self.yielded = None;
-            return false;
-        }
-        is_on_reference
-            || !self.asked.is_some_and(is_recent)
-            || !is_recent(*self.yielded.get_or_insert(now))
+        self.asked.is_none_or(|(first, latest)| {
+            let slot = now.saturating_duration_since(first).as_nanos() / SLOT.as_nanos();
+            now.saturating_duration_since(latest) > MEMORY || slot % SLOTS == SLOTS - 1
+        })
     }
 }
 
@@ -38,22 +37,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_problem_on_its_reference_goes_first_but_cannot_keep_the_turn_unused() {
+    fn a_problem_on_its_reference_goes_first_while_it_asks_but_not_always() {
         let (mut precedence, start) = (Precedence::default(), Instant::now());
-        // Whether it is on its reference, whether the turn is free, the time, and whether it may.
-        for (is_on_reference, is_free, millis, may) in [
-            (false, true, 0, true),
-            (true, false, 1, false),
-            (false, true, 2, false),
-            (true, true, 40, true),
-            (false, true, 51, false),
-            (false, true, 53, true),
-            (false, false, 54, false),
-            (false, true, 55, false),
-            (false, true, 91, true),
-        ] {
-            let now = start + Duration::from_millis(millis);
-            assert_eq!(precedence.grants(is_on_reference, is_free, now), may, "at {millis} ms");
-        }
+        let at = |millis| start + Duration::from_millis(millis);
+        assert!(precedence.grants(false, at(0)));
+        let others = (0..800).filter(|&millis| {
+            assert!(precedence.grants(true, at(millis)));
+            precedence.grants(false, at(millis))
+        });
+        assert_eq!(others.count(), 100);
+        assert_eq!([840, 860].map(|it| precedence.grants(false, at(it))), [false, true]);
     }
 }

@@ -81,10 +81,9 @@ impl Selector {
         let is_paid = |takes: bool| !is_budgeted || core.driver.trial_budget(takes);
         let has_turn = || {
             let is_on_reference = route.plan()[0].selection.chosen.standing == Standing::Reference;
-            let is_free = is_paid(false);
-            !is_budgeted || core.precedence.lock().grants(is_on_reference, is_free, Instant::now())
+            !is_budgeted || core.precedence.lock().grants(is_on_reference, Instant::now())
         };
-        if is_paused || !has_turn() || !is_ready(&kernel) || !is_paid(true) {
+        if is_paused || !has_turn() || !is_paid(false) || !is_ready(&kernel) || !is_paid(true) {
             return None;
         }
         let trial = take(&mut |trial| trial.id == id);

@@ -88,6 +88,12 @@ impl Capture {
         self.launcher.launch(stream)
     }
 
+    /// Whether a launch writes the tensor that has this byte. An output that was evicted before it was
+    /// exported is elsewhere.
+    pub fn writes(&self, address: usize) -> bool {
+        self.launcher.writes(address)
+    }
+
     /// Whether every launch has ended.
     pub fn is_idle(&self) -> bool {
         self.launcher.is_idle()

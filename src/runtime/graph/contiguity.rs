@@ -6,7 +6,6 @@ use super::dataflow::Dataflow;
 use super::program::{Bindings, MadeContiguous, Program, VariableId};
 use crate::error::{Error, Result};
 
-#[derive(Clone)]
 pub(super) struct Assumption {
     made: MadeContiguous,
     is_copy_written: bool,

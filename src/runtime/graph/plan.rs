@@ -113,7 +113,7 @@ impl Plan {
             fused: fused.as_ref().map(|it| Fused::new(it.job.clone(), &memory)),
         };
         let steps = self.steps.iter().map(step).collect();
-        let (assumptions, outside) = (self.assumptions.clone(), self.outside.clone());
+        let (assumptions, outside) = (Vec::new(), self.outside.clone());
         Self { memory, steps, assumptions, outside, operations: Vec::new(), ..*self }
     }
 

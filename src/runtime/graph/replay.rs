@@ -11,7 +11,7 @@ use crate::error::{Error, Result, suggest};
 use crate::kernel::Value;
 use crate::message::{DeviceId, Priority};
 use crate::route::Chosen;
-use crate::runtime::staging::Resolved;
+use crate::runtime::staging::{Resolved, StagedJobs};
 use crate::runtime::wait::block_on;
 use crate::runtime::{Argument, Outputs, Tensor};
 use crate::scheduler::{CaptureRequest, Group, JobSpec, Replay};
@@ -119,62 +119,22 @@ impl<'a> ReplayBuilder<'a> {
         let (runtime, program) = (&shared.runtime, &shared.program);
         runtime.refuse_while_recording("it cannot be called")?;
         let mut plan = self.graph.plan().await?;
-        if captures {
-            plan = Arc::new(plan.private(program));
-        }
         let mut bindings = self.bind(&plan)?;
         if let Some(other) = plan.without_copies(program, &bindings)? {
             bindings = self.bind(&other)?;
             plan = Arc::new(other);
         }
-
-        let device = {
-            let mut latest = shared.latest.lock();
-            latest.inputs.update(program, &mut bindings);
-            latest.device()
-        };
-        let mut replay = Replay {
-            name: shared.name.clone(),
-            jobs: Vec::with_capacity(program.jobs.len()),
-            numbers: Vec::with_capacity(program.jobs.len()),
-            groups: Vec::new(),
-            priority: self.priority,
-            weight: self.weight,
-            device: OnceLock::new(),
-            failure: OnceLock::new(),
-            capture: None,
-        };
         // The copies of staged jobs must not be released before the replay is enqueued.
-        let mut staged = Vec::new();
-        let mut resolver = Resolver::default();
-        for step in &plan.steps {
-            let (start, mut group) = (replay.jobs.len(), None);
-            if let Some(fused) = &step.fused {
-                group = fused.resolve(runtime, &bindings, &mut resolver).await;
-            }
-            if let Some(spec) = group.take_if(|spec| is_fused(spec, device)) {
-                replay.jobs.push(spec);
-                replay.numbers.push(step.jobs[0].index + 1);
-                continue;
-            }
-            for job in &step.jobs {
-                match job.resolve(runtime, program, &bindings, &mut resolver).await? {
-                    Resolved::Single(spec) => replay.jobs.push(spec),
-                    Resolved::Staged(jobs) => {
-                        replay.jobs.extend(jobs.steps.iter().cloned().map(Arc::new));
-                        staged.push(jobs);
-                    }
-                }
-                replay.numbers.resize(replay.jobs.len(), job.index + 1);
-            }
-            replay.groups.extend(group.map(|spec| Group { spec, jobs: start..replay.jobs.len() }));
+        let (mut staged, mut temporaries) = (Vec::new(), Vec::new());
+        let mut replay = self.resolve(&plan, &mut bindings, &mut staged).await?;
+        if captures && plan.is_repeatable && Capture::is_worthwhile(&replay) {
+            let private = plan.private(program);
+            bindings = self.bind(&private)?;
+            replay = Box::pin(self.resolve(&private, &mut bindings, &mut staged)).await?;
+            replay.capture = Some(CaptureRequest::default());
+            temporaries = private.memory.temporaries(&bindings);
         }
 
-        let mut temporaries = Vec::new();
-        if captures && plan.is_repeatable && Capture::is_worthwhile(&replay) {
-            replay.capture = Some(CaptureRequest::default());
-            temporaries = plan.memory.temporaries(&bindings);
-        }
         let (replay, driver) = (Arc::new(replay), &runtime.core.driver);
         let usage = runtime.usage(plan.outside.tensors(&bindings))?;
         let job =
@@ -188,6 +148,57 @@ impl<'a> ReplayBuilder<'a> {
         let outputs =
             program.outputs.iter().map(|(name, id)| (name.clone(), bindings.tensors[*id].clone()));
         Ok(Submitted { outputs: Outputs::new(job, outputs.collect()), replay, temporaries })
+    }
+
+    /// The jobs of a call, each checked and with its route.
+    async fn resolve(
+        &self,
+        plan: &Plan,
+        bindings: &mut Bindings,
+        staged: &mut Vec<Arc<StagedJobs>>,
+    ) -> Result<Replay> {
+        let shared = &*self.graph.0;
+        let (runtime, program) = (&shared.runtime, &shared.program);
+        let device = {
+            let mut latest = shared.latest.lock();
+            latest.inputs.update(program, bindings);
+            latest.device()
+        };
+        let mut replay = Replay {
+            name: shared.name.clone(),
+            jobs: Vec::with_capacity(program.jobs.len()),
+            numbers: Vec::with_capacity(program.jobs.len()),
+            groups: Vec::new(),
+            priority: self.priority,
+            weight: self.weight,
+            device: OnceLock::new(),
+            failure: OnceLock::new(),
+            capture: None,
+        };
+        let mut resolver = Resolver::default();
+        for step in &plan.steps {
+            let (start, mut group) = (replay.jobs.len(), None);
+            if let Some(fused) = &step.fused {
+                group = fused.resolve(runtime, bindings, &mut resolver).await;
+            }
+            if let Some(spec) = group.take_if(|spec| is_fused(spec, device)) {
+                replay.jobs.push(spec);
+                replay.numbers.push(step.jobs[0].index + 1);
+                continue;
+            }
+            for job in &step.jobs {
+                match job.resolve(runtime, program, bindings, &mut resolver).await? {
+                    Resolved::Single(spec) => replay.jobs.push(spec),
+                    Resolved::Staged(jobs) => {
+                        replay.jobs.extend(jobs.steps.iter().cloned().map(Arc::new));
+                        staged.push(jobs);
+                    }
+                }
+                replay.numbers.resize(replay.jobs.len(), job.index + 1);
+            }
+            replay.groups.extend(group.map(|spec| Group { spec, jobs: start..replay.jobs.len() }));
+        }
+        Ok(replay)
     }
 
     /// The plan's bindings, with this call's inputs and all that follows from them.

@@ -10,10 +10,14 @@ pub trait Launcher: Send + Sync {
     /// Puts it on the stream that the replay went on, which its caller vouches for.
     fn launch(&self, stream: usize) -> Result<()>;
 
+    /// Whether a launch writes the tensor that has this byte.
+    fn writes(&self, address: usize) -> bool;
+
     /// Whether every launch has ended.
     fn is_idle(&self) -> bool;
 
-    /// The error of a job that has failed in some launch. Each is returned once.
+    /// The error of a job that has failed in some launch. If there is one, it waits for them all, and
+    /// forgets any other.
     fn take_failure(&self) -> Result<()>;
 }
 

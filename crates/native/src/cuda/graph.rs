@@ -11,7 +11,7 @@ use kernelyard_core::error::{Error, Result};
 use parking_lot::Mutex;
 
 use super::context::{Cuda, Event, Function, Stream, start};
-use super::driver::{NOT_READY, STREAM_CAPTURE_MODE_RELAXED, SUCCESS};
+use super::driver::{Driver, NOT_READY, STREAM_CAPTURE_MODE_RELAXED, SUCCESS};
 use super::green::Green;
 use super::interop::handle_of;
 use super::launch::Target;
@@ -276,15 +276,17 @@ impl Executable for Standalone {
         });
         status != NOT_READY
     }
+
+    fn wait(&self) {
+        // SAFETY: the event is of the current context.
+        let wait = |driver: &Driver| unsafe { driver.cuEventSynchronize(self.end.handle) };
+        let _ = self.graph.stream.call("a graph", wait);
+    }
 }
 
 impl Drop for Standalone {
     fn drop(&mut self) {
-        // SAFETY: the event is of the current context.
-        let _ = self
-            .graph
-            .stream
-            .call("a graph", |it| unsafe { it.cuEventSynchronize(self.end.handle) });
+        self.wait();
     }
 }
 

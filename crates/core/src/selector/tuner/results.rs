@@ -80,6 +80,10 @@ impl ProblemTuner {
             && device.candidates.serving != was_serving
         {
             device.share_timing(source, replaced);
+            // What it has borrowed must not hold back its first winner's audits. The device still owes it.
+            if device.candidates[replaced].standing == Standing::Reference {
+                self.account.earned = self.account.earned.max(self.account.learning);
+            }
         }
     }
 
