@@ -154,9 +154,9 @@ def test_a_step_is_wrong_even_where_the_output_hides_it(rt, monkeypatch):
 
 
 def test_steps_that_are_put_together_wrongly_fail_on_varied_masks(rt, monkeypatch):
-    def unmasked(self, recordings, weights, sizes, inputs):
+    def unmasked(self, recordings, weights, sizes, inputs, *rest):
         inputs = [torch.ones_like(it) if it is padding(inputs) else it for it in inputs]
-        return run(self, recordings, weights, sizes, inputs)
+        return run(self, recordings, weights, sizes, inputs, *rest)
 
     def padding(inputs):
         return next(it for it in inputs if it.dim() == 2 and it.max() <= 1)

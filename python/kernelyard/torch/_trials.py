@@ -259,7 +259,8 @@ class GraphRunner(Runner):
             is_own = sizes == self._sizes
             near = [own] if is_own else variation.sizes_near(wanted, own)
             found = (variation.vary(self._args, it, self._seed + sum(sizes)) for it in near)
-            varied: list[Arguments] = list(islice(filter(None, found), 1))
+            with GivingWay():
+                varied: list[Arguments] = list(islice(filter(None, found), 1))
             self._data[sizes] = [self._args, *varied] if is_own else varied
         return self._data[sizes]
 
