@@ -109,7 +109,8 @@ impl Tensor {
             return Err(Error::call(format!("the tensor is shared on {place}, and cannot move")));
         }
         stream.store(handle, Ordering::Relaxed);
-        let stream = home.gpu().map(|device| Stream { device, handle });
+        let is_followed = runtime.core.current_stream.get().is_some();
+        let stream = home.gpu().map(|device| Stream { device, handle, is_followed });
         let handover = Arc::new(Handover::new(stream, stream.is_none(), 1));
         let waiter = Waiter::Lend(handover.clone());
         let permit = driver.admission.admit_async().await?;

@@ -30,6 +30,9 @@ impl Runtime {
     /// card, and not on its tensors' own. That is for a framework in which each thread has a current
     /// stream: `current` is called by the thread that submits. It can be set only once.
     ///
+    /// Jobs on two streams are then ordered only by the tensors that they have in common. If two imports
+    /// overlap, wait until the first job is enqueued.
+    ///
     /// # Safety
     ///
     /// Each stream must be of its card's primary context, and must live until the job's
@@ -55,7 +58,11 @@ impl Runtime {
                 continue;
             };
             let handle = if current.is_some() { 0 } else { sharing.stream.load(Ordering::Relaxed) };
-            let first = *usage.stream.get_or_insert(Stream { device, handle });
+            let first = *usage.stream.get_or_insert(Stream {
+                device,
+                handle,
+                is_followed: current.is_some(),
+            });
             if first.device != device {
                 let [first, other] =
                     [first.device, device].map(|it| &self.all_devices()[it.0].name);

@@ -210,3 +210,35 @@ fn a_call_goes_on_one_stream_of_one_card() {
     double(&rt, &x, &other_stream).unwrap();
     assert_eq!(*card.streams.lock(), [Some(100)]);
 }
+
+#[test]
+fn a_job_that_must_wait_holds_up_other_streams_only_if_they_are_not_followed() {
+    for is_followed in [false, true] {
+        let [card, other] = [(); 2].map(|()| Arc::<Card>::default());
+        let devices = vec![gpu("cuda0", &card), gpu("cuda1", &other)];
+        let (rt, stream) =
+            (start(builder().mode(Mode::Frozen), devices), Arc::new(AtomicU32::new(16)));
+        if is_followed {
+            let stream = stream.clone();
+            // SAFETY: a simulated card does not use the stream.
+            unsafe { rt.follow_streams(move |_| Ok(stream.load(Ordering::Relaxed) as usize)) }
+                .unwrap();
+        }
+        let [(held, out), (behind, same), (beside, apart)] =
+            [16, 16, 32].map(|stream| import(&rt, 0, stream, 1.0));
+        let (x, late) = (rt.tensor([4], &[3.0f32; 4]).unwrap(), rt.zeros::<f32>([4]).unwrap());
+        late.pin_to("cuda1").unwrap();
+        other.is_held.store(true, Ordering::Relaxed);
+        let submit = |x, out| rt.job("double").arg("x", x).arg("out", out).submit().unwrap();
+        let mut jobs = vec![submit(&x, &late), submit(&late, &out), submit(&same, &same)];
+        stream.store(32, Ordering::Relaxed);
+        jobs.push(submit(&apart, &apart));
+
+        let patience = Duration::from_millis(if is_followed { 120_000 } else { 50 });
+        assert_eq!(jobs[3].wait_timeout(patience).unwrap().is_some(), is_followed);
+        assert_eq!(first(&behind), 1.0);
+        other.is_held.store(false, Ordering::Relaxed);
+        jobs.iter().for_each(|job| _ = job.wait().unwrap());
+        assert_eq!([held, behind, beside].map(|it| first(&it)), [12.0, 2.0, 2.0]);
+    }
+}

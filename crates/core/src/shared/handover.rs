@@ -16,6 +16,8 @@ use crate::message::DeviceId;
 pub struct Stream {
     pub device: DeviceId,
     pub handle: usize,
+    /// Whether each thread has its own current stream. The application then orders its streams itself.
+    pub is_followed: bool,
 }
 
 type Owners = SmallVec<[Box<dyn Send>; 1]>;

@@ -109,8 +109,9 @@ pub struct Queue {
     pub reported: u64,
     /// When a replay may next take routine samples.
     pub next_sampled_replay: Duration,
-    /// The latest task that was admitted for one of the application's streams on this device.
-    pub last_on_stream: Option<TaskId>,
+    /// The latest task that was admitted for one of the application's streams on this device. Each
+    /// stream that is followed has its own, by its handle.
+    pub last_on_stream: Vec<(Option<usize>, TaskId)>,
 }
 
 impl Queue {

@@ -37,6 +37,8 @@ pub fn write_backs<W: Waiter>(task: &Task<W>, tensors: &Tensors) -> Vec<Task<W>>
 
 /// Puts a new task behind the last one on the same kind of shared memory. Two imports may be the same
 /// memory, so their tensors do not show all that depends on what.
+///
+/// Streams that are followed do not wait for each other, or one thread's compile would stall all others.
 pub fn follow_earlier<W>(
     id: TaskId,
     predecessors: &mut TaskIds,
@@ -44,8 +46,16 @@ pub fn follow_earlier<W>(
     devices: &mut Devices,
 ) {
     let Some(uses_host) = tasks[id].handover.as_ref().map(|it| it.uses_host) else { return };
-    let on_stream =
-        tasks[id].stream().and_then(|it| devices[it.device].queue.last_on_stream.replace(id));
+    let on_stream = tasks[id].stream().and_then(|stream| {
+        let (latest, own) = (
+            &mut devices[stream.device].queue.last_on_stream,
+            stream.is_followed.then_some(stream.handle),
+        );
+        let earlier = latest.iter().find(|it| it.0 == own).map(|it| it.1);
+        latest.retain(|&(other, task)| other != own && tasks.contains(task));
+        latest.push((own, id));
+        earlier
+    });
     let on_host = if uses_host { tasks.last_on_host.replace(id) } else { None };
     for earlier in [on_stream, on_host].into_iter().flatten() {
         let Some(task) = tasks.get(earlier) else { continue };
