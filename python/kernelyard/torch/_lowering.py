@@ -49,6 +49,8 @@ class Lowering:
         self.device = device
         self.hides_bad_index = False
         """Whether an index may be out of range with no NaN to show it."""
+        self.borrowed: list[torch.Tensor] = []
+        """The constants that are in torch's memory."""
         self._constants: dict[str, Tensor] = {}
         self._checked: list[tuple[Tensor, int]] = []
         self._is_out_of_range: Tensor | None = None
@@ -175,6 +177,7 @@ class Lowering:
         if key not in self._constants:
             tensor = make(*args, dtype=dtype, device=self.device)
             self._constants[key] = self.runtime.from_dlpack(tensor)
+            self.borrowed.append(tensor)
         return self._constants[key]
 
     def _registered(self, text: str, arguments: list[dict[str, Any]]) -> str:

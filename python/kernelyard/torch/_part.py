@@ -110,7 +110,8 @@ class Part:
             graph = recording.finish(named)
         # A GPU reports a bad index late. Unless NaN shows it meanwhile, a call waits for that.
         waits = self._hides_bad_index or out.hides_bad_index
-        return Replays(runtime, device, graph, [it in self._updates for it in self.inputs], waits)
+        is_written = [it in self._updates for it in self.inputs]
+        return Replays(runtime, device, graph, out.borrowed, is_written, waits)
 
     def _record(
         self,

@@ -65,11 +65,12 @@ class Replays:
         runtime: Runtime,
         device: torch.device,
         graph: _native.Graph,
+        constants: Sequence[torch.Tensor],
         is_written: Sequence[bool],
         waits: bool,
     ) -> None:
         """`is_written` is for each input. If it `waits`, a call ends only with its jobs."""
-        self.graph = graph
+        self.graph, self._constants = graph, constants
         self._handle, self._options = runtime._handle, runtime._options
         self._device, self._is_written, self._waits = device, is_written, waits
         self._counts: dict[Hashable, int] = {}
@@ -92,7 +93,7 @@ class Replays:
         self, inputs: Sequence[torch.Tensor], scalars: Sequence[Any], weight: int, sizes: Sizes
     ) -> list[torch.Tensor]:
         """The same, for a call whose results go to the caller."""
-        if not can_capture(self._device) or not self._lock.acquire(blocking=False):
+        if self._device.type != "cuda" or not self._lock.acquire(blocking=False):
             return self.replay(inputs, scalars, weight)
         try:
             return self._serve(inputs, scalars, weight, sizes)
@@ -174,6 +175,9 @@ class Replays:
         if capture is None or not all(capture.writes(it.data_ptr()) for it in outputs):
             self._counts[key] = -CALLS_AFTER_REFUSAL
             return outputs
+        # They were made on another stream, and may be freed while a launch still reads them.
+        for constant in self._constants:
+            constant.record_stream(torch.cuda.current_stream(self._device))
         self._captured[key] = _Captured(capture, copies, outputs, self._calls, started)
         return [it.clone() for it in outputs]
 
@@ -185,7 +189,3 @@ def _copied(
     inputs: Sequence[torch.Tensor], places: Sequence[torch.Tensor | None]
 ) -> list[torch.Tensor]:
     return [x if it is None else it.copy_(x) for x, it in zip(inputs, places, strict=True)]
-
-
-def can_capture(device: torch.device) -> bool:
-    return device.type == "cuda"

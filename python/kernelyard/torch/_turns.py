@@ -72,7 +72,7 @@ def give_way() -> None:
             time.sleep(SHARED_SECONDS / 10)
 
 
-class GivingWay(TorchFunctionMode):
+class GivingWay(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     """Gives way before each of torch's operations, whose first run may hold the driver."""
 
     def __torch_function__(

@@ -251,3 +251,52 @@ impl<A: Allocator> Buffers<A> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::HostBuffer;
+    use crate::message::Part;
+
+    /// Its buffers are numbered from 1.
+    struct Counter(u32);
+
+    impl Allocator for Counter {
+        type Buffer = u32;
+
+        const ZEROES: bool = true;
+
+        fn allocate(&mut self, _: u64) -> Result<u32> {
+            self.0 += 1;
+            Ok(self.0)
+        }
+
+        fn reclaim(&mut self) {}
+    }
+
+    #[test]
+    fn a_borrower_reuses_its_scratch_and_nobody_else_gets_its_buffers_until_they_are_taken_back() {
+        let (mut buffers, mut ids) = (Buffers::new(Counter(0), None), slotmap::SlotMap::with_key());
+        let [freed, kept] = [(); 2].map(|()| Operand {
+            part: Part { tensor: ids.insert(()), start: 0, len: 64 },
+            host: HostBuffer::zeros(64),
+        });
+        let scratch = |buffers: &mut Buffers<Counter>, count| {
+            let mut taken = Vec::from_iter((0..count).map(|_| buffers.temporary(64).unwrap()));
+            buffers.end_order();
+            taken.sort_unstable();
+            taken
+        };
+        buffers.borrower = Some(7);
+        assert_eq!([scratch(&mut buffers, 1), scratch(&mut buffers, 1)], [[1], [1]]);
+        assert_eq!([&freed, &kept].map(|it| buffers.tensor(it).unwrap()), [2, 3]);
+        buffers.borrower = None;
+        buffers.free(freed.part.tensor);
+        buffers.follow(8);
+        assert_eq!(scratch(&mut buffers, 1), [4]);
+
+        buffers.take_back(7);
+        buffers.free(kept.part.tensor);
+        assert_eq!(scratch(&mut buffers, 4), [1, 2, 3, 4]);
+    }
+}
