@@ -1,6 +1,7 @@
 //! A model's files, from Hugging Face or from a folder.
 
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use hf_hub::{HFClientSync, HFError};
 use serde::de::DeserializeOwned;
@@ -41,9 +42,11 @@ impl Files {
         match self {
             Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.exists())),
             Self::Hub { owner, name } => {
-                let model = HFClientSync::new()?.model(owner, name);
+                // Each download makes its link in the cache anew, so that is followed at once.
+                static DOWNLOADING: Mutex<()> = Mutex::new(());
+                let (model, _turn) = (HFClientSync::new()?.model(owner, name), DOWNLOADING.lock());
                 match model.download_file().filename(file).send() {
-                    Ok(path) => Ok(Some(path)),
+                    Ok(link) => Ok(Some(link.canonicalize()?)),
                     Err(HFError::EntryNotFound { .. }) => Ok(None),
                     Err(error) => Err(format!(
                         "{self} is not a folder, and its {file} cannot be downloaded: {error}"
