@@ -34,14 +34,15 @@ _gpu_calls: dict[int, float] = {}
 @contextmanager
 def turn(operation: Registration, *, is_trial: bool) -> Iterator[None]:
     thread = threading.get_ident()
+    if operation.device.is_asynchronous and is_trial:
+        yield
+        return
     if operation.device.is_asynchronous:
-        if not is_trial:
-            _gpu_calls[thread] = time.monotonic()
+        _gpu_calls[thread] = time.monotonic()
         try:
             yield
         finally:
-            if not is_trial:
-                _gpu_calls.pop(thread, None)
+            _gpu_calls.pop(thread, None)
         return
     own = _trials if is_trial else _calls
     patience = min(operation.max_trial, threading.TIMEOUT_MAX)

@@ -101,7 +101,6 @@ impl Capture {
 
     /// The error of a job that has failed in some launch. It is returned once.
     pub fn take_failure(&self) -> Result<()> {
-        let located = |error: crate::Error| error.at(format!("the graph `{}`", self.graph.name()));
-        self.launcher.take_failure().map_err(located)
+        self.launcher.take_failure().map_err(|error| self.graph.locate(error))
     }
 }

@@ -27,7 +27,7 @@ struct Pool(BTreeMap<(usize, usize, VariableId), Tensor>);
 
 /// A call's first output of each kind whose shape varies. A model's layers have the same few.
 #[derive(Default)]
-struct Outputs(Vec<VariableId>);
+struct FirstOutputs(Vec<VariableId>);
 
 const MAX_KINDS: usize = 32;
 
@@ -100,18 +100,17 @@ impl Memory {
         program: &Program,
         bindings: &mut Bindings,
     ) -> Result<()> {
-        let (mut pool, mut outputs) = (Pool::default(), Outputs::default());
+        let (mut pool, mut firsts) = (Pool::default(), FirstOutputs::default());
         for id in (0..program.variables.len()).filter(|&id| !self.is_fixed(id)) {
-            let earlier = outputs.find_or_add(program, id, bindings);
-            let like = match self.aliases.get(&id).or(earlier.as_ref()) {
-                Some(&other) => bindings.tensors[other].clone(),
+            let alias = self.aliases.get(&id).copied();
+            let earlier = firsts.find_or_add(program, id, bindings).filter(|_| alias.is_none());
+            let like = match alias.or(earlier) {
+                Some(other) => bindings.tensors[other].clone(),
                 None => make(runtime, program, id, bindings)?,
             };
             let new = || match earlier {
-                Some(_) if !self.aliases.contains_key(&id) => {
-                    runtime.zeros_of(like.shape(), like.dtype())
-                }
-                _ => Ok(like.clone()),
+                Some(_) => runtime.zeros_of(like.shape(), like.dtype()),
+                None => Ok(like.clone()),
             };
             let tensor = match self.lives.get(&id) {
                 Some(&life) => pool.share(id, &like, life, new)?,
@@ -174,7 +173,7 @@ impl Pool {
     }
 }
 
-impl Outputs {
+impl FirstOutputs {
     /// An earlier output that must have this variable's shape and type, since its job is alike.
     fn find_or_add(
         &mut self,

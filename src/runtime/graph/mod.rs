@@ -29,7 +29,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Runtime;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kernel::Target;
 use plan::Plan;
 use program::Program;
@@ -80,6 +80,10 @@ impl Graph {
     /// The name that it was recorded under.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    fn locate(&self, error: Error) -> Error {
+        error.at(format!("the graph `{}`", self.name()))
     }
 
     /// The plan for its next replay. Jobs are grouped for a GPU if there is one, unless the CPU ran the

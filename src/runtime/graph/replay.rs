@@ -95,7 +95,7 @@ impl<'a> ReplayBuilder<'a> {
 
     /// [`Self::call`], without blocking.
     pub async fn call_async(&self) -> Result<Outputs> {
-        Ok(self.submit(false).await.map_err(|error| self.locate(error))?.outputs)
+        Ok(self.submit(false).await.map_err(|error| self.graph.locate(error))?.outputs)
     }
 
     /// [`Self::call_async`], for a call at weight 0 whose inputs are all shared on CUDA. Once its job is
@@ -105,13 +105,9 @@ impl<'a> ReplayBuilder<'a> {
         &self,
     ) -> Result<(Outputs, impl FnOnce() -> Option<Capture> + use<>)> {
         let Submitted { outputs, replay, temporaries } =
-            self.submit(true).await.map_err(|error| self.locate(error))?;
+            self.submit(true).await.map_err(|error| self.graph.locate(error))?;
         let graph = self.graph.clone();
         Ok((outputs, move || Capture::of(graph, &replay, temporaries)))
-    }
-
-    fn locate(&self, error: Error) -> Error {
-        error.at(format!("the graph `{}`", self.graph.name()))
     }
 
     async fn submit(&self, captures: bool) -> Result<Submitted> {
